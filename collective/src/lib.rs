@@ -1,0 +1,1 @@
+//! Internal to rowferry: the communicator and its backends.

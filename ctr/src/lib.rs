@@ -1,0 +1,1 @@
+//! Internal to rowferry: click-log readers and the models behind rowferry train.

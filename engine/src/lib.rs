@@ -1,0 +1,1 @@
+//! Distributed training of models with huge embedding tables.

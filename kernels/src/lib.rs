@@ -1,0 +1,1 @@
+//! Internal to rowferry: arithmetic on buffers and rows.

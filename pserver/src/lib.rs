@@ -1,0 +1,1 @@
+//! Internal to rowferry: tables, rounds, and their gRPC service and client.

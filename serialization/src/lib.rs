@@ -1,0 +1,1 @@
+//! Internal to rowferry: variables to bytes and back.

@@ -1,0 +1,1 @@
+//! Internal to rowferry: tensors and sparse rows.
