@@ -1,0 +1,100 @@
+//! A generated click log whose true click probabilities are known.
+//!
+//! Each id has a small weight and a hidden vector. Most of the signal is in dot products between
+//! the vectors of two fields. A field's vectors come in opposite pairs and are drawn equally
+//! often, so no single id says anything about those products: a linear model cannot learn them.
+
+use std::f64::consts::TAU;
+use std::ops::Range;
+
+use super::batches::{Examples, RowSource};
+use super::error::DataError;
+use super::random::Random;
+use super::tokens::{Field, FieldKind};
+use crate::metrics;
+
+pub(super) const ROWS: u64 = 200_000;
+
+/// Names and numbers of ids. The numbers are even, for the opposite pairs.
+const FIELDS: [(&str, usize); 6] =
+    [("user", 200), ("ad", 100), ("site", 50), ("region", 30), ("hour", 24), ("device", 8)];
+/// The fields whose vectors meet: user and ad, site and region, hour and device.
+const PAIRS: [(usize, usize); 3] = [(0, 1), (2, 3), (4, 5)];
+const BIAS: f64 = -1.0;
+const MAX_WEIGHT: f64 = 0.4;
+const PAIR_STRENGTH: f64 = 1.5;
+
+/// Keys that keep the generator's streams apart.
+const ID_STREAM: u64 = 1;
+const ROW_STREAM: u64 = 2;
+
+#[derive(Debug)]
+struct Truth {
+    id: u64,
+    weight: f64,
+    vector: [f64; 2],
+}
+
+#[derive(Debug)]
+pub(super) struct Demo {
+    fields: Vec<Field>,
+    /// By field, then by id.
+    truths: Vec<Vec<Truth>>,
+}
+
+struct Row {
+    ids: [u64; FIELDS.len()],
+    logit: f64,
+    label: f32,
+}
+
+impl Demo {
+    pub(super) fn new() -> Demo {
+        let fields = FIELDS.map(|(name, _)| Field::new(name, FieldKind::Id));
+        let truth = |field: usize, value: usize| {
+            let mut random = Random::new([ID_STREAM, field as u64, (value / 2) as u64]);
+            let (sin, cos) = (TAU * random.unit()).sin_cos();
+            let weights = [random.unit(), random.unit()].map(|u| MAX_WEIGHT * (2.0 * u - 1.0));
+            Truth {
+                id: fields[field].id(value.to_string().as_bytes()),
+                weight: weights[value % 2],
+                vector: if value.is_multiple_of(2) { [cos, sin] } else { [-cos, -sin] },
+            }
+        };
+        let truths = (0..FIELDS.len())
+            .map(|field| (0..FIELDS[field].1).map(|value| truth(field, value)).collect())
+            .collect();
+        Demo { fields: fields.into(), truths }
+    }
+
+    pub(super) fn fields(&self) -> &[Field] {
+        &self.fields
+    }
+
+    pub(super) fn best_auc(&self, rows: Range<u64>) -> Option<f64> {
+        let (logits, labels): (Vec<f32>, Vec<f32>) =
+            rows.map(|row| self.row(row)).map(|row| (row.logit as f32, row.label)).unzip();
+        metrics::auc(&logits, &labels)
+    }
+
+    fn row(&self, row: u64) -> Row {
+        let mut random = Random::new([ROW_STREAM, row, 0]);
+        let drawn: [&Truth; FIELDS.len()] =
+            std::array::from_fn(|field| &self.truths[field][random.below(FIELDS[field].1)]);
+        let dot = |a: [f64; 2], b: [f64; 2]| a[0] * b[0] + a[1] * b[1];
+        let pairwise: f64 = PAIRS.iter().map(|&(a, b)| dot(drawn[a].vector, drawn[b].vector)).sum();
+        let linear: f64 = drawn.iter().map(|truth| truth.weight).sum();
+        let logit = BIAS + linear + PAIR_STRENGTH * pairwise;
+        let clicked = random.unit() < 1.0 / (1.0 + (-logit).exp());
+        Row { ids: drawn.map(|truth| truth.id), logit, label: f32::from(clicked) }
+    }
+}
+
+impl RowSource for &Demo {
+    fn read(&mut self, row: u64, examples: &mut Examples) -> Result<(), DataError> {
+        let row = self.row(row);
+        examples.singles.extend_from_slice(&row.ids);
+        examples.labels.push(row.label);
+        Ok(())
+    }
+}

@@ -1,0 +1,192 @@
+//! What can be wrong with the input, where, and what to do about it.
+
+use std::fmt;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::layout::{CRITEO_COLUMNS, MAX_COLUMNS};
+use super::records::MAX_ROW_BYTES;
+
+/// A [`Problem`] and as much of its place as is known: file, line and column.
+#[derive(Debug)]
+pub struct DataError(Box<Located>);
+
+/// Boxed, so that the results passed around for every row stay small.
+#[derive(Debug)]
+struct Located {
+    problem: Problem,
+    path: Option<PathBuf>,
+    line: Option<u64>,
+    column: Option<usize>,
+    column_name: String,
+}
+
+/// The kinds of bad input. Each message ends with the way out.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages say what each variant and field is")]
+pub enum Problem {
+    #[error("no training file was given; name one, or try --demo")]
+    NoFiles,
+    #[error("cannot read it: {0}; check the path and its permissions")]
+    Io(io::Error),
+    #[error("this is a directory; name the files in it")]
+    Directory,
+    #[error("this is a pipe or a device, which cannot be read twice; save the data to a file")]
+    NotAFile,
+    #[error("the file changed while it was being read; train on a copy that nothing writes to")]
+    Changed,
+    #[error("the gzip stream is cut short or damaged ({0}); copy or compress the file again")]
+    Gzip(io::Error),
+    #[error(
+        "this is not UTF-8 text (it has zero bytes, as UTF-16, workbooks and Parquet do); \
+         save it as UTF-8 CSV, plain or gzip"
+    )]
+    NotText,
+    #[error("the file is empty; check the step that wrote it")]
+    Empty,
+    #[error("the file has a header but no rows; check the step that wrote it")]
+    NoRows,
+    #[error("the row is longer than the limit of {MAX_ROW_BYTES} bytes; check its line endings")]
+    RowTooLong,
+    #[error(
+        "a quote opens here and is not closed; close it, or quote the cell and double the quotes \
+         inside it"
+    )]
+    UnclosedQuote,
+    #[error("the header has {found} columns and the limit is {MAX_COLUMNS}; remove some")]
+    TooManyColumns { found: usize },
+    #[error(
+        "the row has {found} cells where {expected} were expected; give it one cell for each \
+         column, and quote any cell that contains {separator:?}"
+    )]
+    Width { found: usize, expected: usize, separator: char },
+    #[error(
+        "without --label the file must have Criteo's {CRITEO_COLUMNS} columns and no header, but \
+         this line has {}: {}; if it is a header, name the column to predict with --label",
+        .cells.len(), list(.cells)
+    )]
+    NotCriteo { cells: Vec<String> },
+    #[error(
+        "{flag} names {}, but the columns are {}; use one of those (files other than Criteo's \
+         need a header, with commas, tabs or semicolons between the names)",
+        quote(.name), list(.columns)
+    )]
+    UnknownColumn { flag: &'static str, name: String, columns: Vec<String> },
+    #[error("column {first} has the same name (letter case is ignored); rename one of them")]
+    DuplicateColumn { first: usize },
+    #[error("{} is named by both {first} and {second}; take it out of one", quote(.name))]
+    ConflictingFlags { name: String, first: &'static str, second: &'static str },
+    #[error("the first file has the column {} and this one does not; add it, or --drop it", quote(.name))]
+    MissingColumn { name: String },
+    #[error("the first file has no such column; add it there, or --drop it")]
+    ExtraColumn,
+    #[error("no column is left to learn from besides the label; add one, or --drop fewer")]
+    NoFields,
+    #[error(
+        "the label {} is not one of 1/0, 1/-1, yes/no or true/false; correct it, or list the \
+         labels that mean 1 with --positive (if this line is a header, pass --label)",
+        quote(.text)
+    )]
+    BadLabel { text: String },
+    #[error(
+        "no training row has a label in --positive {}; the first labels are {}",
+        list(.positive), list(.seen)
+    )]
+    PositiveNeverMatches { positive: Vec<String>, seen: Vec<String> },
+    #[error(
+        "{} is not a number; write it like -1234.5, with a decimal point and no unit or \
+         thousands separator, or leave the cell empty",
+        quote(.text)
+    )]
+    BadNumber { text: String },
+}
+
+impl Problem {
+    pub(super) fn in_file(self, path: &Path) -> DataError {
+        let mut error = DataError::from(self);
+        error.0.path = Some(path.to_owned());
+        error
+    }
+}
+
+impl From<Problem> for DataError {
+    fn from(problem: Problem) -> DataError {
+        let column_name = String::new();
+        DataError(Box::new(Located { problem, path: None, line: None, column: None, column_name }))
+    }
+}
+
+impl DataError {
+    /// What is wrong.
+    pub fn problem(&self) -> &Problem {
+        &self.0.problem
+    }
+
+    /// The file at fault.
+    pub fn path(&self) -> Option<&Path> {
+        self.0.path.as_deref()
+    }
+
+    /// The line on which the row starts, from 1, as an editor counts.
+    pub fn line(&self) -> Option<u64> {
+        self.0.line
+    }
+
+    /// The cell's place in its row, from 1.
+    pub fn column(&self) -> Option<usize> {
+        self.0.column
+    }
+
+    pub(super) fn at_line(mut self, line: u64) -> DataError {
+        self.0.line = Some(line);
+        self
+    }
+
+    /// `index` counts from 0, and `name` is empty when it is not known.
+    pub(super) fn at_column(mut self, index: usize, name: &str) -> DataError {
+        self.0.column = Some(index + 1);
+        self.0.column_name = name.to_owned();
+        self
+    }
+}
+
+impl fmt::Display for DataError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Located { problem, path, line, column, column_name } = &*self.0;
+        if let Some(path) = path {
+            write!(f, "{}", path.to_string_lossy().escape_debug())?;
+            if let Some(line) = line {
+                write!(f, ", line {line}")?;
+            }
+            if let Some(column) = column {
+                write!(f, ", column {column}")?;
+            }
+            if !column_name.is_empty() {
+                write!(f, " ({})", quote(column_name))?;
+            }
+            write!(f, ": ")?;
+        }
+        write!(f, "{problem}")
+    }
+}
+
+impl std::error::Error for DataError {}
+
+/// Users' text, escaped and shortened so that it cannot flood or steer a terminal.
+fn quote(text: &str) -> String {
+    const SHOWN_CHARS: usize = 40;
+    match text.char_indices().nth(SHOWN_CHARS) {
+        Some((cut, _)) => format!("{:?}…", &text[..cut]),
+        None => format!("{text:?}"),
+    }
+}
+
+fn list(texts: &[String]) -> String {
+    const SHOWN_ITEMS: usize = 24;
+    let shown: Vec<String> = texts.iter().take(SHOWN_ITEMS).map(|text| quote(text)).collect();
+    match texts.len() - shown.len() {
+        0 => shown.join(", "),
+        hidden => format!("{} and {hidden} more", shown.join(", ")),
+    }
+}
