@@ -1,1 +1,5 @@
 //! Internal to rowferry: click-log readers and the models behind rowferry train.
+
+pub mod data;
+pub mod metrics;
+pub mod model;

@@ -1,0 +1,235 @@
+//! The perceptron's first layer, which holds most of its arithmetic.
+//!
+//! Its output is a sum over fields of `vector · weights`. In a field with few distinct rows most
+//! of these products are repeats, so such a field is *grouped*: each distinct row is multiplied
+//! once, and examples add up the results. Backward, a group's deltas are added up before they are
+//! multiplied. The other fields are *direct*: they are copied side by side for one plain product.
+
+use std::ops::Range;
+
+use ndarray::{ArrayView2, s};
+use rayon::prelude::*;
+
+use super::TILE;
+use super::dense::{self, Activation};
+use super::fields::{Batch, RowGradients};
+use super::groups::{Grouper, Groups};
+use super::matrix::{self, Matrix};
+use super::product::{Mode, multiply};
+use super::simd::{self, vectorized};
+
+/// A field is grouped if its rows occur at least this often on average. With fewer repeats, the
+/// products fall out of the cache and fetching them costs more than computing them.
+const MIN_REPEATS: usize = 4;
+
+#[derive(Default)]
+pub struct FirstLayer {
+    dim: usize,
+    grouper: Grouper,
+    /// One for each single field, so that each keeps buffers of its own size.
+    candidates: Vec<GroupedField>,
+    /// The fields that are grouped in this batch.
+    grouped: Vec<usize>,
+    direct: DirectFields,
+}
+
+#[derive(Default)]
+struct GroupedField {
+    in_use: bool,
+    groups: Groups,
+    /// By group: the vector, and in the end its gradient.
+    vectors: Matrix,
+    /// By group: the vector times the weights, and later the sum of the examples' deltas.
+    outputs: Matrix,
+    transposed_weights: Matrix,
+}
+
+#[derive(Default)]
+struct DirectFields {
+    fields: Vec<usize>,
+    /// By example: the row of each field.
+    rows: Vec<u32>,
+    /// By example: the fields' vectors, and in the end their gradients.
+    vectors: Matrix,
+    /// The fields' weights without gaps, and later their gradient.
+    weights: Matrix,
+    transposed_weights: Matrix,
+}
+
+impl FirstLayer {
+    /// Fills `outputs`, which already has its shape.
+    pub fn forward(
+        &mut self,
+        batch: &Batch<'_>,
+        variable: &[f32],
+        activation: Activation,
+        outputs: &mut Matrix,
+    ) {
+        let width = outputs.view().ncols();
+        let (weights, bias) = dense::split(variable, width);
+        self.choose_routes(batch);
+        self.direct.gather(batch, weights);
+        self.candidates.par_iter_mut().enumerate().filter(|(_, field)| field.in_use).for_each(
+            |(number, field)| field.multiply(batch, field_weights(weights, number, batch.dim)),
+        );
+        outputs.par_tiles_mut().for_each(|(examples, tile)| {
+            self.add_up_groups(examples.clone(), bias, tile);
+            let target = matrix::view_mut(tile, examples.len(), width);
+            let vectors = self.direct.vectors.view().slice_move(s![examples, ..]);
+            multiply(vectors, self.direct.weights.view(), target, Mode::Add);
+            activation.apply(tile);
+        });
+    }
+
+    /// Overwrites the gradient of the layer's variable. The rows' gradients are left for
+    /// [`Self::backward_rows`], so that they are computed while this one travels.
+    pub fn backward(
+        &mut self,
+        deltas: ArrayView2<'_, f32>,
+        variable: &[f32],
+        gradient: &mut [f32],
+    ) {
+        let FirstLayer { dim, candidates, direct, .. } = self;
+        let (dim, width) = (*dim, deltas.ncols());
+        let (weights, _) = dense::split(variable, width);
+        let (weight_gradients, bias_gradient) = gradient.split_at_mut(weights.len());
+
+        direct.transposed_weights.transpose_from(direct.weights.view());
+        direct.weights.values_mut().fill(0.0);
+        bias_gradient.fill(0.0);
+        for examples in matrix::tiles(deltas.nrows()) {
+            let tile = s![examples.clone(), ..];
+            let (vectors, deltas) = (direct.vectors.view().slice_move(tile), deltas.slice(tile));
+            let weights = direct.weights.values_mut();
+            rayon::join(
+                || dense::add_gradients(vectors, deltas, weights, bias_gradient),
+                || {
+                    let grouped = candidates.par_iter_mut().filter(|field| field.in_use);
+                    grouped.for_each(|field| field.add_deltas(examples.clone(), deltas));
+                },
+            );
+        }
+
+        let size = dim * width;
+        for (field, computed) in direct.fields.iter().zip(direct.weights.values().chunks(size)) {
+            weight_gradients[field * size..][..size].copy_from_slice(computed);
+        }
+        let fields = candidates.par_iter_mut().zip(weight_gradients.par_chunks_mut(size));
+        fields.enumerate().filter(|(_, (field, _))| field.in_use).for_each(
+            |(number, (field, gradient))| {
+                let target = matrix::view_mut(gradient, dim, width);
+                multiply(field.vectors.view().t(), field.outputs.view(), target, Mode::Overwrite);
+                field.transposed_weights.transpose_from(field_weights(weights, number, dim));
+            },
+        );
+    }
+
+    /// Adds the gradients of the vectors to those of their rows.
+    pub fn backward_rows(&mut self, deltas: ArrayView2<'_, f32>, gradients: &mut RowGradients<'_>) {
+        let FirstLayer { dim, candidates, grouped, direct, .. } = self;
+        candidates.par_iter_mut().filter(|field| field.in_use).for_each(|field| {
+            let (deltas, weights) = (field.outputs.view(), field.transposed_weights.view());
+            multiply(deltas, weights, field.vectors.view_mut(), Mode::Overwrite);
+        });
+        let weights = direct.transposed_weights.view();
+        multiply(deltas, weights, direct.vectors.view_mut(), Mode::Overwrite);
+
+        // On one thread, because any two fields or examples may share a row.
+        scatter(&direct.vectors, *dim, &direct.rows, gradients);
+        for field in grouped.iter().map(|&number| &candidates[number]) {
+            scatter(&field.vectors, *dim, &field.groups.rows, gradients);
+        }
+    }
+
+    /// Decides for this batch which fields are grouped and which are direct.
+    fn choose_routes(&mut self, batch: &Batch<'_>) {
+        self.dim = batch.dim;
+        self.candidates.resize_with(batch.single_fields, GroupedField::default);
+        self.grouped.clear();
+        self.direct.fields.clear();
+        let limit = batch.examples / MIN_REPEATS;
+        for (number, field) in self.candidates.iter_mut().enumerate() {
+            field.in_use = self.grouper.group(batch, number, limit, &mut field.groups);
+            if field.in_use { &mut self.grouped } else { &mut self.direct.fields }.push(number);
+        }
+        self.direct.fields.extend(batch.single_fields..batch.fields);
+    }
+
+    /// Sets each example's output to the bias plus the products of its groups.
+    fn add_up_groups(&self, examples: Range<usize>, bias: &[f32], outputs: &mut [f32]) {
+        vectorized!({
+            for (example, output) in examples.zip(outputs.chunks_exact_mut(bias.len())) {
+                simd::copy(output, bias);
+                for field in self.grouped.iter().map(|&number| &self.candidates[number]) {
+                    simd::add(output, field.outputs.row(field.groups.of_example[example] as usize));
+                }
+            }
+        })
+    }
+}
+
+impl GroupedField {
+    fn multiply(&mut self, batch: &Batch<'_>, weights: ArrayView2<'_, f32>) {
+        self.vectors.reshape(self.groups.rows.len(), batch.dim);
+        self.outputs.reshape(self.groups.rows.len(), weights.ncols());
+        gather(batch, &self.groups.rows, self.vectors.values_mut());
+        multiply(self.vectors.view(), weights, self.outputs.view_mut(), Mode::Overwrite);
+    }
+
+    /// Adds a tile's deltas to the sums of their groups, which the first tile starts from zero.
+    fn add_deltas(&mut self, examples: Range<usize>, deltas: ArrayView2<'_, f32>) {
+        if examples.start == 0 {
+            self.outputs.values_mut().fill(0.0);
+        }
+        let values = deltas.to_slice().expect("the deltas are row-major");
+        let groups = &self.groups.of_example[examples];
+        vectorized!({
+            for (&group, delta) in groups.iter().zip(values.chunks_exact(deltas.ncols())) {
+                simd::add(self.outputs.row_mut(group as usize), delta);
+            }
+        })
+    }
+}
+
+impl DirectFields {
+    /// Copies the fields' vectors and weights side by side.
+    fn gather(&mut self, batch: &Batch<'_>, weights: ArrayView2<'_, f32>) {
+        let (count, dim) = (self.fields.len(), batch.dim);
+        self.weights.reshape(count * dim, weights.ncols());
+        let targets = self.weights.values_mut().chunks_exact_mut(dim * weights.ncols());
+        for (&field, target) in self.fields.iter().zip(targets) {
+            matrix::view_mut(target, dim, weights.ncols())
+                .assign(&field_weights(weights, field, dim));
+        }
+        self.rows.clear();
+        for rows in (0..batch.examples).map(|example| batch.example(example)) {
+            self.rows.extend(self.fields.iter().map(|&field| rows[field]));
+        }
+        self.vectors.reshape(batch.examples, count * dim);
+        let tiles = self.vectors.par_tiles_mut().zip(self.rows.par_chunks(TILE * count.max(1)));
+        tiles.for_each(|((_, vectors), rows)| gather(batch, rows, vectors));
+    }
+}
+
+/// The rows of the layer's weights that one field's vector meets.
+fn field_weights(weights: ArrayView2<'_, f32>, field: usize, dim: usize) -> ArrayView2<'_, f32> {
+    weights.slice_move(s![field * dim..(field + 1) * dim, ..])
+}
+
+/// Copies the vectors of `rows` to `vectors`, one after another.
+fn gather(batch: &Batch<'_>, rows: &[u32], vectors: &mut [f32]) {
+    vectorized!({
+        for (&row, vector) in rows.iter().zip(vectors.chunks_exact_mut(batch.dim)) {
+            simd::copy(vector, &batch.row(row)[1..]);
+        }
+    })
+}
+
+/// The reverse of [`gather`]: adds each vector's gradient to that of its row.
+fn scatter(vectors: &Matrix, dim: usize, rows: &[u32], gradients: &mut RowGradients<'_>) {
+    vectorized!({
+        for (&row, vector) in rows.iter().zip(vectors.values().chunks_exact(dim)) {
+            simd::add(&mut gradients.row(row)[1..], vector);
+        }
+    })
+}

@@ -1,0 +1,59 @@
+//! The perceptron's initial weights, which depend on the seed and the widths alone.
+
+use super::Layer;
+
+/// Draws every weight and bias uniformly from ±1/√inputs, as `torch.nn.Linear` does. One
+/// SplitMix64 stream, started at `seed`, fills the layers in order.
+pub fn perceptron(widths: &[usize], seed: u64) -> Vec<Layer> {
+    let mut stream = SplitMix64(seed);
+    let layer = |(number, pair): (usize, &[usize])| {
+        let (inputs, outputs) = (pair[0], pair[1]);
+        let bound = 1.0 / (inputs as f32).sqrt();
+        let initial = (0..(inputs + 1) * outputs).map(|_| bound * stream.next_signed()).collect();
+        Layer { name: format!("mlp.{number}"), initial }
+    };
+    widths.windows(2).enumerate().map(layer).collect()
+}
+
+struct SplitMix64(u64);
+
+impl SplitMix64 {
+    fn next_bits(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let bits = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        bits ^ (bits >> 31)
+    }
+
+    /// The top 24 bits, mapped exactly onto [-1, 1).
+    fn next_signed(&mut self) -> f32 {
+        (self.next_bits() >> 40) as f32 / (1 << 23) as f32 - 1.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_stream_is_the_published_splitmix64() {
+        let mut stream = SplitMix64(1234567);
+        let expected = [6457827717110365317, 3203168211198807973, 9817491932198370423];
+        assert_eq!(expected.map(|_| stream.next_bits()), expected);
+    }
+
+    #[test]
+    fn each_layer_is_uniform_within_the_bound_of_its_inputs() {
+        let layers = perceptron(&[400, 100, 100], 7);
+        for (layer, (size, bound)) in layers.iter().zip([(40_100, 0.05), (10_100, 0.1)]) {
+            assert_eq!(layer.initial.len(), size);
+            assert!(layer.initial.iter().all(|value| value.abs() <= bound));
+            for quarter in [-1.0, -0.5, 0.0, 0.5] {
+                let range = quarter * bound..(quarter + 0.5) * bound;
+                let count = layer.initial.iter().filter(|&value| range.contains(value)).count();
+                assert!((count as f32 / size as f32 - 0.25).abs() < 0.02, "{count} in {range:?}");
+            }
+        }
+        assert_ne!(layers[0].initial, perceptron(&[400, 100, 100], 8)[0].initial);
+    }
+}

@@ -1,0 +1,104 @@
+//! A row-major buffer that changes shape from step to step without allocating.
+
+use std::ops::Range;
+
+use ndarray::{ArrayView2, ArrayViewMut2};
+use rayon::prelude::*;
+
+use super::TILE;
+
+/// Values in a cache line. A vector load that straddles two lines costs double.
+const LINE: usize = 16;
+
+#[derive(Default)]
+pub struct Matrix {
+    storage: Vec<f32>,
+    /// Where in `storage` the first cache line starts.
+    start: usize,
+    rows: usize,
+    columns: usize,
+}
+
+impl Matrix {
+    /// Sets the shape. The values are then arbitrary.
+    pub fn reshape(&mut self, rows: usize, columns: usize) {
+        let needed = rows * columns + LINE;
+        if self.storage.len() < needed {
+            self.storage.resize(needed, 0.0);
+            self.start = self.storage.as_ptr().addr().wrapping_neg() / size_of::<f32>() % LINE;
+        }
+        (self.rows, self.columns) = (rows, columns);
+    }
+
+    /// Becomes the transpose of `source`.
+    pub fn transpose_from(&mut self, source: ArrayView2<'_, f32>) {
+        let (height, width) = source.dim();
+        self.reshape(width, height);
+        if source.is_empty() {
+            return;
+        }
+        let source = source.to_slice().expect("the source is row-major");
+        // A band of source rows fills one cache line of each target row.
+        for (top, band) in (0..).step_by(LINE).zip(source.chunks(LINE * width)) {
+            for (column, target) in self.values_mut().chunks_exact_mut(height).enumerate() {
+                for (value, row) in target[top..].iter_mut().zip(band.chunks_exact(width)) {
+                    *value = row[column];
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn values(&self) -> &[f32] {
+        &self.storage[self.start..][..self.rows * self.columns]
+    }
+
+    #[inline(always)]
+    pub fn values_mut(&mut self) -> &mut [f32] {
+        &mut self.storage[self.start..][..self.rows * self.columns]
+    }
+
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> &[f32] {
+        &self.values()[row * self.columns..][..self.columns]
+    }
+
+    #[inline(always)]
+    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        let columns = self.columns;
+        &mut self.values_mut()[row * columns..][..columns]
+    }
+
+    pub fn view(&self) -> ArrayView2<'_, f32> {
+        view(self.values(), self.rows, self.columns)
+    }
+
+    pub fn view_mut(&mut self) -> ArrayViewMut2<'_, f32> {
+        let (rows, columns) = (self.rows, self.columns);
+        view_mut(self.values_mut(), rows, columns)
+    }
+
+    /// The numbers and the values of each [`TILE`] rows. There are none without columns.
+    pub fn par_tiles_mut(
+        &mut self,
+    ) -> impl IndexedParallelIterator<Item = (Range<usize>, &mut [f32])> {
+        let columns = self.columns.max(1);
+        self.values_mut()
+            .par_chunks_mut(TILE * columns)
+            .enumerate()
+            .map(move |(tile, values)| (tile * TILE..tile * TILE + values.len() / columns, values))
+    }
+}
+
+/// The row numbers of each [`TILE`] rows.
+pub fn tiles(rows: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..rows).step_by(TILE).map(move |start| start..rows.min(start + TILE))
+}
+
+pub fn view(values: &[f32], rows: usize, columns: usize) -> ArrayView2<'_, f32> {
+    ArrayView2::from_shape((rows, columns), values).expect("the values fill the shape")
+}
+
+pub fn view_mut(values: &mut [f32], rows: usize, columns: usize) -> ArrayViewMut2<'_, f32> {
+    ArrayViewMut2::from_shape((rows, columns), values).expect("the values fill the shape")
+}

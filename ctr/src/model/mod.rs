@@ -1,0 +1,169 @@
+//! DeepFM, the factorization machine and logistic regression: forward and backward on the CPU.
+//!
+//! A logit is the sum of two parts that read the same embedding rows: the linear and pairwise
+//! terms (`fm`), and either a multi-layer perceptron (`mlp`) or a plain bias.
+//!
+//! Results have the same bits for any number of threads and any order of the batch's rows: work
+//! is cut into pieces of fixed size, and every sum runs in the order of examples and fields.
+
+mod dense;
+mod fields;
+mod first_layer;
+mod fm;
+mod groups;
+mod init;
+mod loss;
+mod matrix;
+#[cfg(target_arch = "x86_64")]
+mod microkernel;
+mod mlp;
+mod product;
+mod simd;
+
+use fields::Fields;
+use fm::Fm;
+use mlp::Mlp;
+
+/// Examples that are handled together: few enough that their activations stay in the L2 cache.
+const TILE: usize = 256;
+
+/// Which terms make up the logit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Linear terms, pairwise terms and a multi-layer perceptron.
+    DeepFm,
+    /// Linear terms, pairwise terms and a bias.
+    Fm,
+    /// Linear terms and a bias.
+    Lr,
+}
+
+/// The shape of a model.
+#[derive(Clone, Debug)]
+pub struct Architecture {
+    /// Which terms make up the logit.
+    pub kind: Kind,
+    /// Fields that hold one id in every example.
+    pub single_fields: usize,
+    /// Fields that hold a bag of ids, whose rows are averaged.
+    pub multi_fields: usize,
+    /// Length of an embedding vector. [`Kind::Lr`] ignores it.
+    pub dim: usize,
+    /// Widths of the hidden layers. Only [`Kind::DeepFm`] has any.
+    pub hidden: Vec<usize>,
+}
+
+/// One batch, as references into the embedding rows that it uses.
+#[derive(Clone, Copy, Debug)]
+pub struct Input<'a> {
+    /// The number of examples, which may be 0.
+    pub examples: usize,
+    /// The batch's distinct rows in any order, each [`Model::row_width`] long.
+    pub rows: &'a [f32],
+    /// Positions in `rows`: every example's single fields, and then the members of all bags.
+    pub index: &'a [u32],
+    /// Where each bag starts among the members, example by example, and where the last one ends.
+    /// Not read if the model has no multi fields.
+    pub bag_offsets: &'a [usize],
+}
+
+/// One dense variable: a layer's weights, as `[inputs, outputs]`, followed by its bias.
+#[derive(Clone, Debug)]
+pub struct Layer {
+    /// Unique within the model.
+    pub name: String,
+    /// The values before training.
+    pub initial: Vec<f32>,
+}
+
+/// An architecture and the buffers that its steps reuse. It holds no weights.
+///
+/// A training step calls [`forward`](Self::forward), [`loss`](Self::loss),
+/// [`backward_layer`](Self::backward_layer) for each layer from last to first, and
+/// [`backward_rows`](Self::backward_rows), all with one input. They use the current rayon pool,
+/// and panic if a slice does not fit the architecture.
+pub struct Model {
+    fields: Fields,
+    fm: Fm,
+    mlp: Option<Mlp>,
+    logits: Vec<f32>,
+    logit_gradients: Vec<f32>,
+}
+
+impl Model {
+    /// Makes a model. Its buffers grow to fit the largest batch that it sees.
+    ///
+    /// # Panics
+    /// If a DeepFM has no fields, a `dim` of 0 or a hidden layer of width 0.
+    pub fn new(architecture: Architecture) -> Model {
+        let Architecture { kind, single_fields, multi_fields, dim, hidden } = architecture;
+        let dim = if kind == Kind::Lr { 0 } else { dim };
+        Model {
+            fields: Fields::new(single_fields, multi_fields, dim),
+            fm: Fm::default(),
+            mlp: (kind == Kind::DeepFm)
+                .then(|| Mlp::new((single_fields + multi_fields) * dim, &hidden)),
+            logits: Vec::new(),
+            logit_gradients: Vec::new(),
+        }
+    }
+
+    /// The length of an embedding row: the linear term, and then the vector.
+    pub fn row_width(&self) -> usize {
+        self.fields.row_width()
+    }
+
+    /// The dense variables, input layer first. Without a perceptron there is one: the bias.
+    pub fn layers(&self, seed: u64) -> Vec<Layer> {
+        match &self.mlp {
+            Some(mlp) => init::perceptron(mlp.widths(), seed),
+            None => vec![Layer { name: "bias".to_owned(), initial: vec![0.0] }],
+        }
+    }
+
+    /// Computes each example's logit. `weights` has one entry for each of [`Self::layers`].
+    pub fn forward(&mut self, weights: &[&[f32]], input: &Input<'_>) -> &[f32] {
+        let batch = self.fields.pool(input);
+        self.logits.clear();
+        match &mut self.mlp {
+            Some(mlp) => self.logits.extend_from_slice(mlp.forward(weights, &batch)),
+            None => self.logits.resize(input.examples, weights[0][0]),
+        }
+        self.fm.forward(&batch, &mut self.logits);
+        &self.logits
+    }
+
+    /// The mean binary cross-entropy of the latest logits, or 0 if there are none. The backward
+    /// pass differentiates this value. A NaN logit makes it NaN.
+    pub fn loss(&mut self, labels: &[f32]) -> f32 {
+        self.logit_gradients.resize(self.logits.len(), 0.0);
+        loss::cross_entropy(&self.logits, labels, &mut self.logit_gradients)
+    }
+
+    /// Overwrites `gradient` with the gradient of the layer whose values are `weights`.
+    pub fn backward_layer(
+        &mut self,
+        layer: usize,
+        input: &Input<'_>,
+        weights: &[f32],
+        gradient: &mut [f32],
+    ) {
+        assert_eq!(input.examples, self.logit_gradients.len(), "the loss is of another batch");
+        assert_eq!(weights.len(), gradient.len(), "a gradient has the size of its layer");
+        match &mut self.mlp {
+            Some(mlp) => mlp.backward_layer(layer, &self.logit_gradients, weights, gradient),
+            None => gradient[0] = self.logit_gradients.iter().sum(),
+        }
+    }
+
+    /// Overwrites `row_gradients` with the gradient of `input.rows`, summed over all uses of a row.
+    pub fn backward_rows(&mut self, input: &Input<'_>, row_gradients: &mut [f32]) {
+        assert_eq!(input.examples, self.logit_gradients.len(), "the loss is of another batch");
+        self.fields.backward(input, row_gradients, |batch, gradients| {
+            self.fm.backward(batch, &self.logit_gradients, gradients);
+            if let Some(mlp) = &mut self.mlp {
+                mlp.backward_rows(&self.logit_gradients, gradients);
+            }
+        });
+    }
+}

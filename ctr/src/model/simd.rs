@@ -1,0 +1,106 @@
+//! Element-wise loops, compiled for the widest vectors that the CPU turns out to have.
+//!
+//! The compiler neither reorders nor fuses these operations, so all widths give the same bits.
+
+#![allow(unsafe_code)]
+
+/// Runs a block with the CPU's widest vectors. This reaches only the code that is inlined into
+/// the block, hence the `#[inline(always)]` on what such blocks call.
+macro_rules! vectorized {
+    ($body:block) => {
+        simd::dispatch(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(super) use vectorized;
+
+#[inline(always)]
+pub fn dispatch<R>(body: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx512f")]
+        fn avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        #[target_feature(enable = "avx2")]
+        fn avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        if is_x86_feature_detected!("avx512f") {
+            // SAFETY: the feature was just detected.
+            return unsafe { avx512(body) };
+        }
+        if is_x86_feature_detected!("avx2") {
+            // SAFETY: the feature was just detected.
+            return unsafe { avx2(body) };
+        }
+    }
+    body()
+}
+
+/// Replaces each value of `target` by `formula` of it and of the sources' values at its position.
+#[inline(always)]
+pub fn update<const SOURCES: usize>(
+    target: &mut [f32],
+    sources: [&[f32]; SOURCES],
+    formula: impl Fn(f32, [f32; SOURCES]) -> f32,
+) {
+    // A plain loop is vectorized for long slices only, and an embedding vector is short.
+    let done = update_pieces::<16, SOURCES>(target, sources, 0, &formula);
+    if done < target.len() {
+        let done = update_pieces::<4, SOURCES>(target, sources, done, &formula);
+        update_pieces::<1, SOURCES>(target, sources, done, &formula);
+    }
+}
+
+/// Updates whole pieces of `N` values from `start` on, and returns where they end.
+#[inline(always)]
+fn update_pieces<const N: usize, const SOURCES: usize>(
+    target: &mut [f32],
+    sources: [&[f32]; SOURCES],
+    mut start: usize,
+    formula: &impl Fn(f32, [f32; SOURCES]) -> f32,
+) -> usize {
+    while let Some(piece) = target[start..].first_chunk_mut::<N>() {
+        let mut pieces = [[0.0; N]; SOURCES];
+        for (piece, source) in pieces.iter_mut().zip(sources) {
+            piece.copy_from_slice(&source[start..][..N]);
+        }
+        let mut values = *piece;
+        for (lane, value) in values.iter_mut().enumerate() {
+            *value = formula(*value, std::array::from_fn(|source| pieces[source][lane]));
+        }
+        *piece = values;
+        start += N;
+        keep_pieces_apart();
+    }
+    start
+}
+
+/// Stops the compiler from vectorizing across the turns of a loop whose every turn already is one
+/// vector. It would do so with gathers and scatters, at a tenth of the speed.
+#[inline(always)]
+fn keep_pieces_apart() {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there are no instructions.
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
+}
+
+#[inline(always)]
+pub fn copy(target: &mut [f32], source: &[f32]) {
+    update(target, [source], |_, [source]| source);
+}
+
+#[inline(always)]
+pub fn add(target: &mut [f32], source: &[f32]) {
+    update(target, [source], |target, [source]| target + source);
+}
+
+#[inline(always)]
+pub fn add_scaled(target: &mut [f32], scale: f32, source: &[f32]) {
+    update(target, [source], |target, [source]| target + scale * source);
+}
