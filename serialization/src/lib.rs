@@ -1,1 +1,31 @@
-//! Internal to rowferry: variables to bytes and back.
+//! Variables to bytes and back.
+//!
+//! A variable travels as a small *meta*, a [`sendrecv::VariableMessage`], and an *attachment* that
+//! holds its values and row ids; `proto/sendrecv.proto` specifies both. Start reading at
+//! [`Envelope`], which pairs the two as a protobuf message. [`Layout`] is a meta that has been
+//! checked, and [`decode`] reads an attachment from any chunked buffer.
+//!
+//! This crate is internal and makes no compatibility promise. The bytes that it writes do.
+
+#[cfg(target_endian = "big")]
+compile_error!("payloads are little-endian, and are copied to and from memory as they are");
+
+mod attachment;
+mod chunks;
+mod decode;
+mod envelope;
+mod error;
+mod layout;
+#[allow(unsafe_code)]
+mod unaligned;
+
+/// The messages of `proto/sendrecv.proto`.
+pub mod sendrecv {
+    include!(concat!(env!("OUT_DIR"), "/sendrecv.rs"));
+}
+
+pub use chunks::bytes_of;
+pub use decode::decode;
+pub use envelope::Envelope;
+pub use error::DecodeError;
+pub use layout::Layout;

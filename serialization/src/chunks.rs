@@ -1,0 +1,62 @@
+//! Bytes that lie in several places, shared and read without joining them.
+
+use std::ops::Deref;
+
+use bytemuck::Pod;
+use bytes::{Buf, Bytes};
+
+/// Shares `values` as bytes, without a copy.
+pub fn bytes_of<T: Pod + Send>(values: Vec<T>) -> Bytes {
+    share(values, |values| bytemuck::cast_slice(values))
+}
+
+/// Shares the bytes that `view` finds in `owner`, which lives until their last clone is dropped.
+pub(crate) fn share<T: Send + 'static>(owner: T, view: fn(&T) -> &[u8]) -> Bytes {
+    struct Viewed<T>(T, fn(&T) -> &[u8]);
+
+    impl<T> AsRef<[u8]> for Viewed<T> {
+        fn as_ref(&self) -> &[u8] {
+            (self.1)(&self.0)
+        }
+    }
+
+    Bytes::from_owner(Viewed(owner, view))
+}
+
+/// A reading position in a borrowed list of chunks.
+pub(crate) struct Cursor<'a, Chunk> {
+    /// Empty only at the very end.
+    current: &'a [u8],
+    later: &'a [Chunk],
+    remaining: usize,
+}
+
+impl<'a, Chunk: Deref<Target = [u8]>> Cursor<'a, Chunk> {
+    pub(crate) fn new(chunks: &'a [Chunk]) -> Self {
+        let remaining = chunks.iter().map(|chunk| chunk.len()).sum();
+        let mut cursor = Self { current: &[], later: chunks, remaining };
+        cursor.advance(0);
+        cursor
+    }
+}
+
+impl<Chunk: Deref<Target = [u8]>> Buf for Cursor<'_, Chunk> {
+    fn remaining(&self) -> usize {
+        self.remaining
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.current
+    }
+
+    fn advance(&mut self, mut count: usize) {
+        self.remaining -= count;
+        while count >= self.current.len()
+            && let Some((next, later)) = self.later.split_first()
+        {
+            count -= self.current.len();
+            (self.current, self.later) = (next, later);
+        }
+        self.current = &self.current[count..];
+    }
+}
