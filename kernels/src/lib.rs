@@ -1,1 +1,34 @@
-//! Internal to rowferry: arithmetic on buffers and rows.
+//! Arithmetic on buffers and rows: reduce, convert, dedupe, gather, pool, initialise and optimize.
+//!
+//! Every kernel gives the same bits at any SIMD level and thread count. Vector lanes and threads
+//! only ever take different outputs; the operations behind one output keep their order, and a
+//! multiply is never fused with an add. Only the sign and payload of a NaN are left open, as Rust
+//! leaves them. `tests/` holds each kernel to a plain scalar twin.
+//!
+//! Start reading at `simd/mod.rs`, which picks the instruction set, and `lanes.rs`, the loop that
+//! most kernels share. Callers check sizes at the door, so a mismatch here is a panic.
+//!
+//! This crate is internal and makes no compatibility promise.
+
+mod convert;
+mod dedupe;
+mod hash;
+mod initial;
+mod lanes;
+mod optimizers;
+mod pool;
+mod reduce;
+mod rows;
+#[allow(unsafe_code)]
+mod simd;
+mod threads;
+
+pub use convert::{first_non_finite, narrow, scale, widen};
+pub use dedupe::Deduper;
+pub use hash::mix64;
+pub use initial::{Distribution, initial_rows};
+pub use optimizers::{Adam, RowRule, adagrad, adam, sgd, update_rows};
+pub use pool::{Pooling, pool, pool_backward};
+pub use reduce::{Part, Reduction, reduce};
+pub use rows::{ABSENT, gather, scatter_add};
+pub use simd::{at_each_simd_level, prefetch, simd_level};

@@ -1,0 +1,183 @@
+//! The value of a row that has never been updated.
+//!
+//! It is a function of (table key, id, column) alone, so any shard computes it without storing it.
+//! Saved models rely on it for the ids they never saw: what follows is a stored format.
+//!
+//! # Random bits
+//! Integer arithmetic wraps, and `mix64` is [`mix64`].
+//!
+//! ```text
+//! key  = mix64(mix64(id + 0x9E3779B97F4A7C15) ^ table_key)              64 bits
+//! a    = (the low half of key) + column * 0x9E3779B9                    32 bits from here on
+//! b    = (a ^ (a >> 16)) * 0x21F0AAAD
+//! c    = ((b ^ (b >> 15)) + (the high half of key)) * 0x735A2D97
+//! bits = c ^ (c >> 15)
+//! ```
+//!
+//! # Values
+//! Each operation is one IEEE 754 `f32` operation, rounded to nearest, in the order written.
+//! Polynomials are evaluated by Horner's rule. Nothing comes from a maths library.
+//!
+//! ```text
+//! uniform = min(low + (high - low) * ((bits >> 8) * 2^-24), high)
+//!
+//! x       = (((bits as i32) >> 7) | 1) * 2^-24                          in (-1, 1)
+//! q       = (1 - x) * (1 + x) = (1 + f) * 2^e                           f in [0, 1), e whole
+//! s       = sqrt((1 - e) - f * LOG2(f))                                 sqrt(1 - log2 q)
+//! normal  = mean + std * (x * QUANTILE(s))
+//! ```
+//!
+//! `LOG2` and `QUANTILE` are the polynomials below. `x * QUANTILE(s)` is the standard normal's
+//! quantile at `(1 + x) / 2` to within 0.0005, and reaches 5.4 standard deviations either way.
+
+use crate::lanes::{dispatch_rows, update};
+use crate::mix64;
+use crate::simd::dispatch;
+use crate::threads::for_row_runs;
+
+/// A minimax fit of `log2(1 + f) / f`, constant term first.
+const LOG2: [f32; 5] = [1.4419652, -0.70965916, 0.41758358, -0.19625364, 0.046378154];
+
+/// A minimax fit of the quantile divided by `x`, constant term first. In terms of `s`, one
+/// polynomial serves both centre and tails, so no lane has to branch.
+const QUANTILE: [f32; 7] =
+    [0.8299083, 0.7029689, -0.7298848, 0.61237884, -0.18610154, 0.025828132, -0.0013762554];
+
+const TWO_TO_MINUS_24: f32 = 1.0 / (1 << 24) as f32;
+
+/// Rows whose bits are drawn before they are shaped: few enough to stay in the nearest cache.
+const BLOCK_ROWS: usize = 64;
+
+/// What the values of new rows are drawn from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Distribution {
+    /// Always this value.
+    Constant(f32),
+    /// Evenly from an interval.
+    Uniform {
+        /// The least value.
+        low: f32,
+        /// The greatest value.
+        high: f32,
+    },
+    /// From a bell curve.
+    Normal {
+        /// The centre.
+        mean: f32,
+        /// The standard deviation.
+        std: f32,
+    },
+}
+
+/// Writes the initial row of `ids[i]` to row `i` of `out`.
+pub fn initial_rows(
+    distribution: Distribution,
+    table_key: u64,
+    ids: &[u64],
+    width: usize,
+    out: &mut [f32],
+) {
+    assert_eq!(out.len(), ids.len() * width, "`out` needs one row for each id");
+    match distribution {
+        Distribution::Constant(value) => out.fill(value),
+        Distribution::Uniform { low, high } => {
+            draw(
+                table_key,
+                ids,
+                width,
+                out,
+                #[inline(always)]
+                move |bits| {
+                    let value = low + (high - low) * ((bits >> 8) as i32 as f32 * TWO_TO_MINUS_24);
+                    if value > high { high } else { value }
+                },
+            );
+        }
+        Distribution::Normal { mean, std } => {
+            draw(
+                table_key,
+                ids,
+                width,
+                out,
+                #[inline(always)]
+                move |bits| mean + std * standard_normal(bits),
+            );
+        }
+    }
+}
+
+/// Bits are drawn row by row, but `shape` runs over whole blocks, in full vectors at any width.
+fn draw(
+    table_key: u64,
+    ids: &[u64],
+    width: usize,
+    out: &mut [f32],
+    shape: impl Fn(u32) -> f32 + Copy + Sync,
+) {
+    let steps: Vec<u32> =
+        (0..width).map(|column| (column as u32).wrapping_mul(0x9E37_79B9)).collect();
+    for_row_runs(out, width, |first, out| {
+        for (out, ids) in out.chunks_mut(BLOCK_ROWS * width).zip(ids[first..].chunks(BLOCK_ROWS)) {
+            random_bits(table_key, ids, &steps, bytemuck::cast_slice_mut(out));
+            dispatch(
+                #[inline(always)]
+                move |_| {
+                    for value in out {
+                        *value = shape(value.to_bits());
+                    }
+                },
+            );
+        }
+    });
+}
+
+/// Fills at most `BLOCK_ROWS` rows. `steps` has what each column adds to its row's key.
+fn random_bits(table_key: u64, ids: &[u64], steps: &[u32], out: &mut [u32]) {
+    dispatch_rows(
+        steps.len(),
+        #[inline(always)]
+        move |width| {
+            let mut keys = [0; BLOCK_ROWS];
+            for (key, id) in keys.iter_mut().zip(ids) {
+                *key = mix64(mix64(id.wrapping_add(0x9E37_79B9_7F4A_7C15)) ^ table_key);
+            }
+            for (row, &key) in out.chunks_exact_mut(width).zip(&keys) {
+                update(
+                    [row],
+                    &steps[..width],
+                    #[inline(always)]
+                    |_, step| {
+                        let a = (key as u32).wrapping_add(step);
+                        let b = (a ^ (a >> 16)).wrapping_mul(0x21F0_AAAD);
+                        let c = (b ^ (b >> 15))
+                            .wrapping_add((key >> 32) as u32)
+                            .wrapping_mul(0x735A_2D97);
+                        [c ^ (c >> 15)]
+                    },
+                );
+            }
+        },
+    );
+}
+
+#[inline(always)]
+fn standard_normal(bits: u32) -> f32 {
+    const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
+    const EXPONENT_BIAS: i32 = f32::MAX_EXP - 1;
+
+    let x = ((bits as i32 >> 7) | 1) as f32 * TWO_TO_MINUS_24;
+    let q = ((1.0 - x) * (1.0 + x)).to_bits();
+    let one_minus_e = (1 + EXPONENT_BIAS).wrapping_sub((q >> FRACTION_BITS) as i32);
+    let f = f32::from_bits(q & ((1 << FRACTION_BITS) - 1) | 1f32.to_bits()) - 1.0;
+    let s = (one_minus_e as f32 - f * horner(LOG2, f)).sqrt();
+    x * horner(QUANTILE, s)
+}
+
+#[inline(always)]
+fn horner<const TERMS: usize>(coefficients: [f32; TERMS], x: f32) -> f32 {
+    let mut sum = coefficients[TERMS - 1];
+    for power in (0..TERMS - 1).rev() {
+        sum = sum * x + coefficients[power];
+    }
+    sum
+}

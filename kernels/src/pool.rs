@@ -1,0 +1,100 @@
+//! Pools bags of rows into one row each, as `torch.nn.EmbeddingBag` does.
+//!
+//! Bag `b` is the entries `offsets[b]..offsets[b + 1]` of `index`. Entry `i` stands for row
+//! `index[i]`, times `weights[i]` if there are weights.
+
+use crate::lanes::{add_scaled, dispatch_rows};
+use crate::rows::prefetch_ahead;
+use crate::threads::for_row_runs;
+
+/// How a bag's rows become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pooling {
+    /// Their sum, in order.
+    Sum,
+    /// Their sum divided by their number, whatever their weights.
+    Mean,
+}
+
+/// Writes one pooled row for each bag to `out`. An empty bag gives zeros.
+pub fn pool(
+    rows: &[f32],
+    width: usize,
+    index: &[u32],
+    offsets: &[usize],
+    weights: Option<&[f32]>,
+    pooling: Pooling,
+    out: &mut [f32],
+) {
+    assert_eq!(out.len(), bag_count(index, offsets, weights) * width, "`out` needs a row per bag");
+    for_row_runs(out, width, |first, out| {
+        dispatch_rows(
+            width,
+            #[inline(always)]
+            move |width| {
+                for (out, bag) in out.chunks_exact_mut(width).zip(offsets[first..].windows(2)) {
+                    out.fill(0.0);
+                    for at in bag[0]..bag[1] {
+                        prefetch_ahead(rows, width, width, index, at);
+                        let weight = weights.map_or(1.0, |weights| weights[at]);
+                        add_scaled(out, &rows[index[at] as usize * width..][..width], weight);
+                    }
+                    let count = bag[1] - bag[0];
+                    if pooling == Pooling::Mean && count > 1 {
+                        for sum in out {
+                            *sum /= count as f32;
+                        }
+                    }
+                }
+            },
+        );
+    });
+}
+
+/// Adds the gradient of [`pool`] with respect to its rows to `row_gradients`, in order of entry.
+pub fn pool_backward(
+    bag_gradients: &[f32],
+    width: usize,
+    index: &[u32],
+    offsets: &[usize],
+    weights: Option<&[f32]>,
+    pooling: Pooling,
+    row_gradients: &mut [f32],
+) {
+    let bags = bag_count(index, offsets, weights);
+    assert_eq!(bag_gradients.len(), bags * width, "`bag_gradients` needs a row per bag");
+    if bag_gradients.is_empty() {
+        return;
+    }
+    dispatch_rows(
+        width,
+        #[inline(always)]
+        move |width| {
+            for (gradient, bag) in bag_gradients.chunks_exact(width).zip(offsets.windows(2)) {
+                let divisor = match pooling {
+                    Pooling::Sum => 1.0,
+                    Pooling::Mean => (bag[1] - bag[0]) as f32,
+                };
+                for at in bag[0]..bag[1] {
+                    prefetch_ahead(row_gradients, width, width, index, at);
+                    let weight = weights.map_or(1.0, |weights| weights[at]);
+                    let row = &mut row_gradients[index[at] as usize * width..][..width];
+                    add_scaled(row, gradient, weight / divisor);
+                }
+            }
+        },
+    );
+}
+
+fn bag_count(index: &[u32], offsets: &[usize], weights: Option<&[f32]>) -> usize {
+    assert!(
+        offsets.first() == Some(&0) && offsets.last() == Some(&index.len()) && offsets.is_sorted(),
+        "`offsets` must rise from 0 to the {} entries of `index`",
+        index.len(),
+    );
+    assert!(
+        weights.is_none_or(|weights| weights.len() == index.len()),
+        "each entry needs a weight"
+    );
+    offsets.len() - 1
+}

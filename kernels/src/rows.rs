@@ -1,0 +1,69 @@
+//! Moves rows out of a table, and adds rows into one.
+
+use crate::lanes::{add_scaled, dispatch_rows, update};
+use crate::simd::prefetch_span;
+use crate::threads::for_row_runs;
+
+/// In place of a row number: there is no such row, so leave this entry out.
+pub const ABSENT: u32 = u32::MAX;
+
+/// Enough rows in flight to hide a trip to memory.
+const PREFETCH_AHEAD: usize = 16;
+
+/// Copies `source[index[i] * stride..][..width]` to row `i` of `out`. [`ABSENT`] leaves that row of
+/// `out` as it is.
+pub fn gather(source: &[f32], stride: usize, width: usize, index: &[u32], out: &mut [f32]) {
+    assert_eq!(out.len(), index.len() * width, "`out` needs one row for each index");
+    for_row_runs(out, width, |first, out| {
+        let index = &index[first..][..out.len() / width];
+        dispatch_rows(
+            width,
+            #[inline(always)]
+            move |width| {
+                for (at, (out, &row)) in out.chunks_exact_mut(width).zip(index).enumerate() {
+                    prefetch_ahead(source, stride, width, index, at);
+                    if row != ABSENT {
+                        let row = &source[row as usize * stride..][..width];
+                        update(
+                            [out],
+                            row,
+                            #[inline(always)]
+                            |_, value| [value],
+                        );
+                    }
+                }
+            },
+        );
+    });
+}
+
+/// Adds `factor` times row `i` of `values` to row `index[i]` of `out`, in order of `i`. [`ABSENT`]
+/// is skipped.
+pub fn scatter_add(values: &[f32], width: usize, index: &[u32], factor: f32, out: &mut [f32]) {
+    assert_eq!(values.len(), index.len() * width, "`values` needs one row for each index");
+    if values.is_empty() {
+        return;
+    }
+    dispatch_rows(
+        width,
+        #[inline(always)]
+        move |width| {
+            for (at, (values, &row)) in values.chunks_exact(width).zip(index).enumerate() {
+                prefetch_ahead(out, width, width, index, at);
+                if row != ABSENT {
+                    add_scaled(&mut out[row as usize * width..][..width], values, factor);
+                }
+            }
+        },
+    );
+}
+
+/// Prefetches `len` values of the row that a walk through `index`, now `at` an entry, needs soon.
+#[inline(always)]
+pub(crate) fn prefetch_ahead(table: &[f32], stride: usize, len: usize, index: &[u32], at: usize) {
+    if let Some(&row) = index.get(at + PREFETCH_AHEAD) {
+        // An unmapped address would cost a page walk every time.
+        let row = std::hint::select_unpredictable(row == ABSENT, 0, row);
+        prefetch_span(table, row as usize * stride, len);
+    }
+}
