@@ -42,3 +42,49 @@ pub fn logloss(logits: &[f32], labels: &[f32]) -> Option<f64> {
     });
     (!logits.is_empty()).then(|| losses.sum::<f64>() / logits.len() as f64)
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::{Config, RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn both_match_scikit_learn() {
+        let logits = [0.5, -1.25, 2.0, 0.5, -0.75, 0.0, 3.5, -2.0, 0.5, -0.0];
+        let labels = [1.0, 0.0, 1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0, 1.0];
+        assert_eq!(auc(&logits, &labels), Some(0.62));
+        assert!((logloss(&logits, &labels).unwrap() - 0.8480931841479048).abs() < 1e-14);
+    }
+
+    #[test]
+    fn logloss_survives_confident_logits() {
+        assert_eq!(logloss(&[1000.0, -3000.0], &[0.0, 1.0]), Some(2000.0));
+        assert_eq!(logloss(&[f32::INFINITY, -3000.0], &[1.0, 0.0]), Some(0.0));
+    }
+
+    #[test]
+    fn undefined_results_are_not_numbers() {
+        assert_eq!(auc(&[0.1, 0.2], &[1.0, 1.0]), None);
+        assert_eq!(logloss(&[], &[]), None);
+        assert!(auc(&[f32::NAN, 0.2], &[1.0, 0.0]).unwrap().is_nan());
+        assert!(logloss(&[f32::NAN, 0.2], &[1.0, 0.0]).unwrap().is_nan());
+    }
+
+    proptest! {
+        #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+        #[test]
+        fn auc_is_the_share_of_ordered_pairs(rows in prop::collection::vec((-4..4i8, any::<bool>()), 0..60)) {
+            let class = |wanted: bool| rows.iter().filter(move |row| row.1 == wanted).map(|row| row.0);
+            let credits: Vec<f64> = class(true)
+                .flat_map(|a| class(false).map(move |b| f64::from((a - b).signum() + 1) / 2.0))
+                .collect();
+            let expected = (!credits.is_empty()).then(|| credits.iter().sum::<f64>() / credits.len() as f64);
+            let (logits, labels): (Vec<f32>, Vec<f32>) =
+                rows.iter().map(|&(logit, label)| (f32::from(logit), f32::from(label))).unzip();
+            prop_assert_eq!(auc(&logits, &labels), expected);
+        }
+    }
+}

@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use super::error::DataError;
 use super::random::Random;
+use super::tokens::{Field, FieldKind};
 
 /// The most rows that are shuffled together: 41 MB of ids over all workers, with 39 fields.
 /// Changing it changes every batch.
@@ -51,16 +52,35 @@ pub(super) trait RowSource: Send {
 pub(super) struct Examples {
     single_fields: usize,
     multi_fields: usize,
-    pub(super) singles: Vec<u64>,
-    pub(super) members: Vec<u64>,
-    pub(super) bag_offsets: Vec<usize>,
-    pub(super) labels: Vec<f32>,
+    singles: Vec<u64>,
+    members: Vec<u64>,
+    bag_offsets: Vec<usize>,
+    labels: Vec<f32>,
 }
 
 impl Examples {
-    pub(super) fn new(single_fields: usize, multi_fields: usize) -> Examples {
+    pub(super) fn new(fields: &[Field]) -> Examples {
+        let multi_fields = fields.iter().filter(|field| field.kind() == FieldKind::Multi).count();
+        Examples::with_shape(fields.len() - multi_fields, multi_fields)
+    }
+
+    fn with_shape(single_fields: usize, multi_fields: usize) -> Examples {
         let (singles, members, labels) = Default::default();
         Examples { single_fields, multi_fields, singles, members, bag_offsets: vec![0], labels }
+    }
+
+    pub(super) fn push_label(&mut self, positive: bool) {
+        self.labels.push(f32::from(positive));
+    }
+
+    #[inline]
+    pub(super) fn push_singles(&mut self, ids: impl Iterator<Item = u64>) {
+        self.singles.extend(ids);
+    }
+
+    pub(super) fn push_bag(&mut self, members: impl Iterator<Item = u64>) {
+        self.members.extend(members);
+        self.bag_offsets.push(self.members.len());
     }
 
     /// Empties it and makes room for `rows`, exactly: doubling would waste most of a window.
@@ -74,15 +94,28 @@ impl Examples {
         self.labels.reserve_exact(rows);
     }
 
-    fn push_from(&mut self, other: &Examples, index: usize) {
-        let singles = &other.singles[index * self.single_fields..][..self.single_fields];
-        self.singles.extend_from_slice(singles);
-        for bag in index * self.multi_fields..(index + 1) * self.multi_fields {
-            let members = other.bag_offsets[bag]..other.bag_offsets[bag + 1];
-            self.members.extend_from_slice(&other.members[members]);
-            self.bag_offsets.push(self.members.len());
+    fn singles_of(&self, example: usize) -> &[u64] {
+        &self.singles[example * self.single_fields..][..self.single_fields]
+    }
+
+    fn gather(&mut self, from: &Examples, examples: &[u32]) {
+        const IDS_PER_CACHE_LINE: usize = 8;
+        for group in examples.chunks(32) {
+            let group = || group.iter().map(|&example| example as usize);
+            // Shuffled rows are not in the cache. Touching many first lets their misses overlap.
+            for example in group() {
+                let lines = from.singles_of(example).iter().step_by(IDS_PER_CACHE_LINE);
+                std::hint::black_box(lines.fold(0, |touched, id| touched ^ id));
+            }
+            for example in group() {
+                self.singles.extend_from_slice(from.singles_of(example));
+                for bag in example * self.multi_fields..(example + 1) * self.multi_fields {
+                    let members = &from.members[from.bag_offsets[bag]..from.bag_offsets[bag + 1]];
+                    self.push_bag(members.iter().copied());
+                }
+                self.labels.push(from.labels[example]);
+            }
         }
-        self.labels.push(other.labels[index]);
     }
 
     fn into_batch(mut self) -> Batch {
@@ -187,17 +220,20 @@ impl<'a> Batches<'a> {
     }
 
     fn assemble(&mut self, step: u64) -> Result<Batch, DataError> {
-        let positions = self.schedule.own_positions(step);
-        let mut batch = Examples::new(self.examples.single_fields, self.examples.multi_fields);
-        batch.reset((positions.end - positions.start) as usize);
-        for position in positions {
-            if !self.window.contains(&position) {
-                let loaded = self.load_window_at(position);
+        let Range { mut start, end } = self.schedule.own_positions(step);
+        let mut batch =
+            Examples::with_shape(self.examples.single_fields, self.examples.multi_fields);
+        batch.reset((end - start) as usize);
+        while start < end {
+            if !self.window.contains(&start) {
+                let loaded = self.load_window_at(start);
                 // A change to the file explains whatever else went wrong.
                 self.source.check_unchanged().and(loaded)?;
             }
-            let index = self.example_at[(position - self.window.start) as usize];
-            batch.push_from(&self.examples, index as usize);
+            let run = end.min(self.window.end) - start;
+            let examples = &self.example_at[(start - self.window.start) as usize..][..run as usize];
+            batch.gather(&self.examples, examples);
+            start += run;
         }
         Ok(batch.into_batch())
     }

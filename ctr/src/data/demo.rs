@@ -1,7 +1,7 @@
 //! A generated click log whose true click probabilities are known.
 //!
-//! Each id has a small weight and a hidden vector. Most of the signal is in dot products between
-//! the vectors of two fields. A field's vectors come in opposite pairs and are drawn equally
+//! Each id has a small weight and a hidden vector. Most of the signal is in the dot products between
+//! the vectors of a row. A field's vectors come in opposite pairs and are drawn equally
 //! often, so no single id says anything about those products: a linear model cannot learn them.
 
 use std::f64::consts::TAU;
@@ -18,11 +18,9 @@ pub(super) const ROWS: u64 = 200_000;
 /// Names and numbers of ids. The numbers are even, for the opposite pairs.
 const FIELDS: [(&str, usize); 6] =
     [("user", 200), ("ad", 100), ("site", 50), ("region", 30), ("hour", 24), ("device", 8)];
-/// The fields whose vectors meet: user and ad, site and region, hour and device.
-const PAIRS: [(usize, usize); 3] = [(0, 1), (2, 3), (4, 5)];
 const BIAS: f64 = -1.0;
 const MAX_WEIGHT: f64 = 0.4;
-const PAIR_STRENGTH: f64 = 1.5;
+const PAIR_STRENGTH: f64 = 0.7;
 
 /// Keys that keep the generator's streams apart.
 const ID_STREAM: u64 = 1;
@@ -45,7 +43,7 @@ pub(super) struct Demo {
 struct Row {
     ids: [u64; FIELDS.len()],
     logit: f64,
-    label: f32,
+    clicked: bool,
 }
 
 impl Demo {
@@ -72,8 +70,10 @@ impl Demo {
     }
 
     pub(super) fn best_auc(&self, rows: Range<u64>) -> Option<f64> {
-        let (logits, labels): (Vec<f32>, Vec<f32>) =
-            rows.map(|row| self.row(row)).map(|row| (row.logit as f32, row.label)).unzip();
+        let (logits, labels): (Vec<f32>, Vec<f32>) = rows
+            .map(|row| self.row(row))
+            .map(|row| (row.logit as f32, f32::from(row.clicked)))
+            .unzip();
         metrics::auc(&logits, &labels)
     }
 
@@ -82,19 +82,20 @@ impl Demo {
         let drawn: [&Truth; FIELDS.len()] =
             std::array::from_fn(|field| &self.truths[field][random.below(FIELDS[field].1)]);
         let dot = |a: [f64; 2], b: [f64; 2]| a[0] * b[0] + a[1] * b[1];
-        let pairwise: f64 = PAIRS.iter().map(|&(a, b)| dot(drawn[a].vector, drawn[b].vector)).sum();
+        let pairs = (0..drawn.len()).flat_map(|a| (0..a).map(move |b| (a, b)));
+        let pairwise: f64 = pairs.map(|(a, b)| dot(drawn[a].vector, drawn[b].vector)).sum();
         let linear: f64 = drawn.iter().map(|truth| truth.weight).sum();
         let logit = BIAS + linear + PAIR_STRENGTH * pairwise;
         let clicked = random.unit() < 1.0 / (1.0 + (-logit).exp());
-        Row { ids: drawn.map(|truth| truth.id), logit, label: f32::from(clicked) }
+        Row { ids: drawn.map(|truth| truth.id), logit, clicked }
     }
 }
 
 impl RowSource for &Demo {
     fn read(&mut self, row: u64, examples: &mut Examples) -> Result<(), DataError> {
         let row = self.row(row);
-        examples.singles.extend_from_slice(&row.ids);
-        examples.labels.push(row.label);
+        examples.push_singles(row.ids.into_iter());
+        examples.push_label(row.clicked);
         Ok(())
     }
 }

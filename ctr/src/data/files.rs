@@ -1,13 +1,15 @@
 //! Delimited text files as one table: checked, counted once, then read once for each pass.
 
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::Columns;
 use super::batches::{Examples, RowSource};
+use super::cells::{Record, to_string};
 use super::error::{DataError, Problem};
 use super::layout::{Header, Layout, Schema};
-use super::records::{Record, Records, to_string};
+use super::records::Records;
 use super::tokens::{Field, FieldKind, LabelRule};
 
 /// How many rows of each file are encoded on opening, so that a wrong flag fails at once.
@@ -27,7 +29,7 @@ struct TextFile {
     stamp: Stamp,
     layout: Layout,
     /// The row numbers of the whole table that this file holds. Set by [`Files::count`].
-    rows: std::ops::Range<u64>,
+    rows: Range<u64>,
 }
 
 /// What the counting pass found.
@@ -89,7 +91,7 @@ impl Files {
 
     fn try_first_rows(&self, file: &TextFile) -> Result<(), DataError> {
         let mut records = file.records()?;
-        let (mut scratch, mut discarded) = (Vec::new(), Examples::new(0, 0));
+        let (mut scratch, mut discarded) = (Vec::new(), Examples::new(self.fields()));
         for row in 0..TRIAL_ROWS {
             match records.next()? {
                 Some(record) => self.encode(file, &record, &mut scratch, &mut discarded)?,
@@ -147,19 +149,27 @@ impl Files {
         file.check_width(record, cells.len())?;
         let positive =
             file.is_positive(&self.labels, record, cells.get(file.layout.label_column))?;
-        examples.labels.push(f32::from(positive));
-        for (field, &column) in self.schema.fields.iter().zip(&file.layout.field_columns) {
-            let text = cells.get(column);
-            match field.kind() {
-                FieldKind::Id => examples.singles.push(field.id(text)),
+        examples.push_label(positive);
+        for run in &file.layout.runs {
+            let fields = &self.schema.fields[run.fields.clone()];
+            let texts = fields.iter().zip(cells.range(run.columns.clone()));
+            match run.kind {
+                FieldKind::Id => examples.push_singles(texts.map(|(field, text)| field.id(text))),
                 FieldKind::Numeric => {
-                    let bad =
-                        || file.error(record, column, Problem::BadNumber { text: to_string(text) });
-                    examples.singles.push(field.numeric_id(text).ok_or_else(bad)?);
+                    let mut bad = None;
+                    examples.push_singles(texts.enumerate().map(|(index, (field, text))| {
+                        field.numeric_id(text).unwrap_or_else(|| {
+                            bad.get_or_insert(run.columns.start + index);
+                            0
+                        })
+                    }));
+                    if let Some(column) = bad {
+                        let problem = Problem::BadNumber { text: to_string(cells.get(column)) };
+                        return Err(file.error(record, column, problem));
+                    }
                 }
                 FieldKind::Multi => {
-                    examples.members.extend(field.member_ids(text));
-                    examples.bag_offsets.push(examples.members.len());
+                    texts.for_each(|(field, text)| examples.push_bag(field.member_ids(text)));
                 }
             }
         }
@@ -188,12 +198,14 @@ impl TextFile {
         Ok(())
     }
 
+    #[inline]
     fn label_cell<'a>(&self, record: &Record<'a>) -> Result<&'a [u8], DataError> {
         let width = record.width();
         self.check_width(record, width)?;
         Ok(record.cell(self.layout.label_column, width))
     }
 
+    #[inline]
     fn is_positive(
         &self,
         rule: &LabelRule,
@@ -206,6 +218,7 @@ impl TextFile {
         })
     }
 
+    #[inline]
     fn check_width(&self, record: &Record, found: usize) -> Result<(), DataError> {
         let expected = self.layout.header.names.len();
         if found == expected {

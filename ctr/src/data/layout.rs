@@ -1,6 +1,7 @@
 //! Finds a file's separator and header, and matches its columns to the flags.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::Path;
 
 use super::Columns;
@@ -56,14 +57,19 @@ impl Header {
     }
 
     fn criteo(path: &Path) -> Result<Header, DataError> {
-        let first_row = best_separator(path, 1, |row| row.names.len() == CRITEO_COLUMNS)?;
-        if first_row.names.len() != CRITEO_COLUMNS {
+        // A separator at the end of every line adds a column, which gets no name.
+        let fits = |row: &Header| {
+            row.names.get(CRITEO_COLUMNS..).is_some_and(|rest| rest.is_empty() || rest == [""])
+        };
+        let first_row = best_separator(path, 1, fits)?;
+        if !fits(&first_row) {
             let problem = Problem::NotCriteo { cells: first_row.names.clone() };
             return Err(first_row.error(path, problem));
         }
         let ids = (1..=CRITEO_IDS).map(|number| format!("C{number}"));
         let names = [CRITEO_LABEL.to_owned()].into_iter().chain(criteo_counts()).chain(ids);
-        Ok(Header { preamble: 0, names: names.collect(), ..first_row })
+        let names = names.chain([String::new()]).take(first_row.names.len()).collect();
+        Ok(Header { preamble: 0, names, ..first_row })
     }
 
     /// The first of `rows` rows that is wider than all above it and `fits`, or else the widest.
@@ -142,7 +148,17 @@ pub(super) struct Schema {
 pub(super) struct Layout {
     pub(super) header: Header,
     pub(super) label_column: usize,
-    pub(super) field_columns: Vec<usize>,
+    /// All fields, in order.
+    pub(super) runs: Vec<Run>,
+}
+
+/// Fields of one kind that are neighbours in both the schema and the file, and so can be encoded
+/// in one tight loop. Criteo's layout is two runs.
+#[derive(Debug)]
+pub(super) struct Run {
+    pub(super) kind: FieldKind,
+    pub(super) fields: Range<usize>,
+    pub(super) columns: Range<usize>,
 }
 
 impl Schema {
@@ -210,6 +226,21 @@ impl Schema {
             let error = header.error(path, Problem::ExtraColumn);
             return Err(error.at_column(extra, &header.names[extra]));
         }
-        Ok(Layout { header, label_column, field_columns })
+        Ok(Layout { header, label_column, runs: self.runs(&field_columns) })
+    }
+
+    fn runs(&self, field_columns: &[usize]) -> Vec<Run> {
+        let mut runs: Vec<Run> = Vec::new();
+        for (field, &column) in field_columns.iter().enumerate() {
+            let kind = self.fields[field].kind();
+            match runs.last_mut() {
+                Some(run) if run.kind == kind && run.columns.end == column => {
+                    run.fields.end += 1;
+                    run.columns.end += 1;
+                }
+                _ => runs.push(Run { kind, fields: field..field + 1, columns: column..column + 1 }),
+            }
+        }
+        runs
     }
 }

@@ -1,16 +1,20 @@
 //! Click logs as batches of 64-bit ids, streamed in bounded memory. `docs/data.md` is the manual.
 //!
-//! From the bottom up: `records` cuts a file into rows, `layout` says what each column is for,
-//! `tokens` turns a cell into an id, and `files` joins them into a `RowSource`. `demo` is a second
-//! source. `batches` shuffles and shares out the rows of either, and knows nothing of formats.
+//! From the bottom up: `records` cuts a file into rows and `cells` a row into cells, `layout` says
+//! what each column is for, `tokens` turns a cell into an id, and `files` joins them into a
+//! `RowSource`. `demo` is a second source. `batches` shuffles and shares out the rows of either,
+//! and knows nothing of formats.
 
 mod batches;
+mod cells;
 mod demo;
 mod error;
 mod files;
 mod layout;
 mod random;
 mod records;
+#[cfg(test)]
+mod tests;
 mod tokens;
 
 use std::ops::Range;
@@ -159,7 +163,7 @@ impl Dataset {
     }
 
     fn batches(&self, rows: Range<u64>, order: Order, share: Share, batch: usize) -> Batches<'_> {
-        let examples = batches::Examples::new(self.single_fields(), self.multi_fields());
+        let examples = batches::Examples::new(self.fields());
         let source: Box<dyn batches::RowSource> = match &self.origin {
             Origin::Files(files) => Box::new(files.pass()),
             Origin::Demo(demo) => Box::new(demo),

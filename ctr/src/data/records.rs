@@ -1,4 +1,4 @@
-//! Cuts delimited text, plain or gzip, into records and records into cells.
+//! Cuts delimited text, plain or gzip, into records.
 //!
 //! A line without quotes is found with `memchr` and is not split until somebody asks, so passing
 //! over another worker's row costs little. A line with a quote goes through `csv-core`.
@@ -11,6 +11,7 @@ use std::path::Path;
 use csv_core::ReadFieldResult;
 use flate2::read::MultiGzDecoder;
 
+use super::cells::{BLOCK, Cells, Record};
 use super::error::{DataError, Problem};
 
 pub(super) const MAX_ROW_BYTES: usize = 1 << 20;
@@ -34,23 +35,6 @@ pub(super) struct Records<'a> {
     quoted: Box<QuotedRow>,
 }
 
-/// One row of a file.
-pub(super) struct Record<'a> {
-    pub(super) line: u64,
-    /// The cells, with one byte between neighbours.
-    text: &'a [u8],
-    separator: u8,
-    /// Where the cells end, if the row had quotes and so is split already.
-    ends: Option<&'a [u32]>,
-}
-
-/// A row that has been split.
-#[derive(Clone, Copy)]
-pub(super) struct Cells<'a> {
-    text: &'a [u8],
-    ends: &'a [u32],
-}
-
 impl<'a> Records<'a> {
     pub(super) fn open(path: &'a Path, separator: u8) -> Result<Records<'a>, DataError> {
         let (input, gzip) = open_bytes(path).map_err(|error| Problem::Io(error).in_file(path))?;
@@ -59,7 +43,7 @@ impl<'a> Records<'a> {
             input,
             gzip,
             separator,
-            buffer: vec![0; MAX_ROW_BYTES + READ_BYTES + 1],
+            buffer: vec![0; MAX_ROW_BYTES + READ_BYTES + BLOCK],
             unread: 0..0,
             at_end: false,
             line: 1,
@@ -77,7 +61,7 @@ impl<'a> Records<'a> {
         Ok(records)
     }
 
-    #[inline]
+    #[inline(always)] // A record returned through memory stalls the loads that unpack it.
     pub(super) fn next(&mut self) -> Result<Option<Record<'_>>, DataError> {
         loop {
             let (start, line, separator) = (self.unread.start, self.line, self.separator);
@@ -95,12 +79,10 @@ impl<'a> Records<'a> {
             if unread[stop] != b'"' {
                 self.finish_line(stop);
                 if !is_blank(&self.buffer[start..start + stop], separator) {
-                    let text = &self.buffer[start..start + stop];
-                    return Ok(Some(Record { line, text, separator, ends: None }));
+                    return Ok(Some(Record::plain(line, &self.buffer[start..], stop, separator)));
                 }
-            } else if self.next_quoted()? && !is_blank(self.quoted.text(), separator) {
-                let (text, ends) = (self.quoted.text(), Some(&self.quoted.ends[..]));
-                return Ok(Some(Record { line, text, separator, ends }));
+            } else if self.next_quoted()? && !is_blank(self.quoted.cells().text, separator) {
+                return Ok(Some(Record::already_split(line, self.quoted.cells())));
             }
         }
     }
@@ -121,7 +103,7 @@ impl<'a> Records<'a> {
             Parsed::Incomplete if line_breaks(unread) == 0 => Problem::RowTooLong,
             Parsed::Incomplete | Parsed::RunawayQuote => Problem::UnclosedQuote,
         };
-        Err(problem.in_file(self.path).at_line(self.line).at_column(self.quoted.ends.len(), ""))
+        Err(problem.in_file(self.path).at_line(self.line).at_column(self.quoted.cells().len(), ""))
     }
 
     /// Consumes `length` bytes and the line break after them. CRLF passes as a line and a blank.
@@ -180,12 +162,18 @@ fn line_breaks(text: &[u8]) -> u64 {
     memchr::memchr2_iter(b'\n', b'\r', text).filter(|&at| !ends_crlf(at)).count() as u64
 }
 
+/// csv-core forgives stray quotes. In a cell of several lines, that would swallow rows.
+fn is_strictly_quoted(raw: &[u8]) -> bool {
+    let doubled = |run: &[u8]| run[0] != b'"' || run.len().is_multiple_of(2);
+    matches!(raw.trim_ascii(), [b'"', inner @ .., b'"'] if inner.chunk_by(u8::eq).all(doubled))
+}
+
 /// The latest row with quotes, unquoted.
 struct QuotedRow {
     parser: csv_core::Reader,
     separator: u8,
     text: Vec<u8>,
-    ends: Vec<u32>,
+    starts: Vec<u32>,
 }
 
 enum Parsed {
@@ -201,16 +189,18 @@ enum Parsed {
 impl QuotedRow {
     fn new(separator: u8) -> QuotedRow {
         let parser = csv_core::ReaderBuilder::new().delimiter(separator).build();
-        QuotedRow { parser, separator, text: vec![0; MAX_ROW_BYTES + 2], ends: Vec::new() }
+        QuotedRow { parser, separator, text: vec![0; MAX_ROW_BYTES + 2], starts: vec![0] }
     }
 
-    fn text(&self) -> &[u8] {
-        &self.text[..self.ends.last().map_or(0, |&end| end as usize)]
+    fn cells(&self) -> Cells<'_> {
+        let end = self.starts.last().map_or(0, |&next| next as usize);
+        Cells { text: &self.text[..end], starts: &self.starts }
     }
 
     fn parse(&mut self, input: &[u8]) -> Parsed {
         self.parser.reset();
-        self.ends.clear();
+        self.starts.truncate(1);
+        let first_line = memchr::memchr2(b'\n', b'\r', input).unwrap_or(input.len());
         let (mut read, mut written) = (0, 0);
         loop {
             // csv-core sees a quote only as a cell's first byte, and people write `a, "b"`.
@@ -224,97 +214,16 @@ impl QuotedRow {
                 return Parsed::Incomplete;
             };
             let raw = &input[read..read + cell_read - 1];
-            if raw.starts_with(b"\"") && !raw.trim_ascii().ends_with(b"\"") && line_breaks(raw) > 0
-            {
+            if read + raw.len() > first_line && line_breaks(raw) > 0 && !is_strictly_quoted(raw) {
                 return Parsed::RunawayQuote;
             }
             read += cell_read;
-            written += cell_written;
-            self.ends.push(written as u32);
+            self.text[written + cell_written] = self.separator;
+            written += cell_written + 1;
+            self.starts.push(written as u32);
             if record_end {
                 return Parsed::Row { length: read - 1 };
             }
-            self.text[written] = self.separator;
-            written += 1;
         }
     }
-}
-
-impl<'a> Record<'a> {
-    /// The number of cells, without splitting.
-    pub(super) fn width(&self) -> usize {
-        let count = || memchr::memchr_iter(self.separator, self.text).count() + 1;
-        self.ends.map_or_else(count, <[u32]>::len)
-    }
-
-    /// Cell `index` of `width`, without splitting: it searches from the nearer end.
-    pub(super) fn cell(&self, index: usize, width: usize) -> &'a [u8] {
-        if let Some(ends) = self.ends {
-            return Cells { text: self.text, ends }.get(index);
-        }
-        let mut cells = self.text.split(|&byte| byte == self.separator);
-        let cell =
-            if index < width / 2 { cells.nth(index) } else { cells.nth_back(width - 1 - index) };
-        cell.unwrap_or_default().trim_ascii()
-    }
-
-    #[inline]
-    pub(super) fn split(&self, scratch: &'a mut Vec<u32>) -> Cells<'a> {
-        let ends = self.ends.unwrap_or_else(|| {
-            find_cell_ends(self.text, self.separator, scratch);
-            scratch
-        });
-        Cells { text: self.text, ends }
-    }
-
-    pub(super) fn to_strings(&self) -> Vec<String> {
-        let mut scratch = Vec::new();
-        let cells = self.split(&mut scratch);
-        (0..cells.len()).map(|index| to_string(cells.get(index))).collect()
-    }
-}
-
-impl<'a> Cells<'a> {
-    pub(super) fn len(&self) -> usize {
-        self.ends.len()
-    }
-
-    /// The cell without the white space around it.
-    #[inline]
-    pub(super) fn get(&self, index: usize) -> &'a [u8] {
-        let start = if index == 0 { 0 } else { self.ends[index - 1] + 1 };
-        self.text[start as usize..self.ends[index] as usize].trim_ascii()
-    }
-}
-
-pub(super) fn to_string(cell: &[u8]) -> String {
-    String::from_utf8_lossy(cell).into_owned()
-}
-
-/// Cells are a few bytes long, too short for a `memchr` call each, so this finds the separators
-/// of 64 bytes at a time.
-fn find_cell_ends(text: &[u8], separator: u8, ends: &mut Vec<u32>) {
-    ends.clear();
-    let (blocks, rest) = text.as_chunks::<64>();
-    let mut last = [!separator; 64];
-    last[..rest.len()].copy_from_slice(rest);
-    for (start, block) in (0..).step_by(64).zip(blocks.iter().chain([&last])) {
-        let mut found = positions_of(separator, block);
-        ends.extend((0..found.count_ones()).map(|_| {
-            let end = start + found.trailing_zeros();
-            found &= found - 1;
-            end
-        }));
-    }
-    ends.push(text.len() as u32);
-}
-
-/// Bit `i` is set where `block[i]` is `needle`.
-#[inline]
-fn positions_of(needle: u8, block: &[u8; 64]) -> u64 {
-    /// Multiplying by this moves the low bit of each byte into the top byte.
-    const GATHER: u64 = 0x0102_0408_1020_4080;
-    let matches = block.map(|byte| u8::from(byte == needle));
-    let words = matches.as_chunks::<8>().0.iter().map(|&word| u64::from_le_bytes(word));
-    words.rev().fold(0, |found, word| found << 8 | word.wrapping_mul(GATHER) >> 56)
 }

@@ -1,7 +1,5 @@
 //! The text of a cell as an id or a label. Trained models depend on every rule here.
 
-use std::sync::LazyLock;
-
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 /// How the cells of a column become ids.
@@ -21,11 +19,19 @@ pub struct Field {
     name: String,
     kind: FieldKind,
     seed: u64,
+    /// For a numeric field, the ids of 0 to 999. Most numbers in a click log are small counts, and
+    /// parsing a float and taking its logarithm would cost more than all the rest.
+    small_count_ids: Vec<u64>,
 }
 
 impl Field {
     pub(super) fn new(name: &str, kind: FieldKind) -> Field {
-        Field { name: name.to_owned(), kind, seed: xxh3_64(fold(name).as_bytes()) }
+        let seed = xxh3_64(fold(name).as_bytes());
+        let mut field = Field { name: name.to_owned(), kind, seed, small_count_ids: Vec::new() };
+        if kind == FieldKind::Numeric {
+            field.small_count_ids = (0..1000).map(|count| field.bucket_id(count.into())).collect();
+        }
+        field
     }
 
     /// The name as the first file's header spells it.
@@ -46,16 +52,24 @@ impl Field {
     /// `None` if the text is neither a number nor a way of writing that it is missing.
     #[inline]
     pub(super) fn numeric_id(&self, text: &[u8]) -> Option<u64> {
-        let bucket = match small_count(text).and_then(|count| SMALL_BUCKETS.get(count)) {
-            Some(&bucket) => i64::from(bucket),
-            None if text.is_empty() => return Some(self.id(b"")),
-            None => match number(text) {
-                Some(x) if !x.is_nan() => bucket(x),
-                None if !is_any_of(text, &MISSING) => return None,
-                _ => return Some(self.id(b"")),
-            },
-        };
-        Some(self.id(&bucket.to_le_bytes()))
+        match small_count(text) {
+            Some(count) => Some(self.small_count_ids[count]),
+            None if text.is_empty() => Some(self.id(b"")),
+            None => self.any_number_id(text),
+        }
+    }
+
+    #[inline(never)]
+    fn any_number_id(&self, text: &[u8]) -> Option<u64> {
+        match number(text) {
+            Some(x) if !x.is_nan() => Some(self.bucket_id(x)),
+            None if !is_any_of(text, &MISSING) => None,
+            _ => Some(self.id(b"")),
+        }
+    }
+
+    fn bucket_id(&self, x: f64) -> u64 {
+        self.id(&bucket(x).to_le_bytes())
     }
 
     /// An empty cell has one member, the missing token, so no bag is empty.
@@ -72,24 +86,20 @@ pub(super) fn fold(name: &str) -> String {
 /// What R, pandas, spreadsheets, databases and the UCI sets write for a missing number.
 const MISSING: [&str; 7] = ["NA", "N/A", "#N/A", "null", "None", "\\N", "?"];
 
-/// Most numbers in a click log are small counts, and a logarithm costs more than all the rest.
-static SMALL_BUCKETS: LazyLock<[u8; 10_000]> =
-    LazyLock::new(|| std::array::from_fn(|count| bucket(count as f64) as u8));
-
 /// sign(x) · floor(ln(1 + |x|)²). The infinities saturate.
 fn bucket(x: f64) -> i64 {
     let log = x.abs().ln_1p();
     (log * log).copysign(x) as i64
 }
 
+/// Reads up to three digits with no branch on their number, which could not be predicted.
 #[inline]
 fn small_count(text: &[u8]) -> Option<usize> {
-    if !(1..=4).contains(&text.len()) {
-        return None;
-    }
-    text.iter().try_fold(0, |count, byte| {
-        byte.is_ascii_digit().then(|| count * 10 + usize::from(byte - b'0'))
-    })
+    const PLACE_VALUES: [[usize; 2]; 3] = [[0, 0], [10, 0], [100, 10]];
+    let [first_place, middle_place] = *PLACE_VALUES.get(text.len().wrapping_sub(1))?;
+    let digit = |at: usize| usize::from(text[at].wrapping_sub(b'0'));
+    let (first, middle, last) = (digit(0), digit(text.len() / 2), digit(text.len() - 1));
+    (first.max(middle).max(last) <= 9).then(|| first * first_place + middle * middle_place + last)
 }
 
 fn number(text: &[u8]) -> Option<f64> {

@@ -1,0 +1,186 @@
+use std::fs::OpenOptions;
+
+use proptest::prelude::*;
+
+use super::*;
+
+/// The whole message, without the temporary folder.
+fn message(log: Log) -> String {
+    let folder = format!("{}/", log.folder.path().display());
+    log.read().unwrap_err().to_string().replace(&folder, "")
+}
+
+#[track_caller]
+fn assert_fails(log: Log, start: &str) {
+    let message = message(log);
+    assert!(message.starts_with(start), "expected {start:?}, got {message:?}");
+}
+
+#[test]
+fn paths_that_are_not_files() {
+    let log = Log::new(numbered(0..1));
+    let socket = log.folder.path().join("socket");
+    let _listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+    let error = |train| {
+        check(&Source::Files { train, test: None, columns: Columns::default() }).unwrap_err()
+    };
+    let missing = log.folder.path().join("missing.csv");
+    assert_eq!(error(vec![missing.clone()]).path(), Some(&*missing));
+    assert!(matches!(error(vec![missing]).problem(), Problem::Io(_)));
+    assert!(matches!(error(vec![log.folder.path().into()]).problem(), Problem::Directory));
+    assert!(matches!(error(vec![socket]).problem(), Problem::NotAFile));
+    assert!(matches!(error(vec![]).problem(), Problem::NoFiles));
+}
+
+#[test]
+fn files_without_rows() {
+    assert_fails(Log::new(""), "part0.csv: the file is empty");
+    assert_fails(Log::criteo(gzip("\n\n")), "part0.csv: the file is empty");
+    assert_fails(
+        Log::new(numbered(0..5)).tested_on("click,row"),
+        "part1.csv: the file has a header but no rows",
+    );
+    let utf16: Vec<u8> = numbered(0..5).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_fails(Log::new(utf16), "part0.csv: this is not UTF-8 text");
+}
+
+#[test]
+fn bad_rows_are_placed_by_line_and_column() {
+    // A blank line, CRLF and a cell of two lines come first, so the bad row is on line 5.
+    let log = |row: &str| {
+        Log::new(format!("click,a,n\r\n\r\n1,\"x\r\ny\",1\r\n{row}\n0,z,2\n0,\"z\",3\n"))
+            .flag("--numeric", "n")
+    };
+    for (row, start) in [
+        ("1,x", "column 3 (\"n\"): the row has 2 cells where 3 were expected"),
+        ("1,\"x\",2,3", "column 4: the row has 4 cells where 3 were expected"),
+        ("2,x,1", "column 1 (\"click\"): the label \"2\" is not one of"),
+        (",x,1", "column 1 (\"click\"): the label \"\" is not one of"),
+        ("1,x,\"1,5\"", "column 3 (\"n\"): \"1,5\" is not a number"),
+        ("1,\"x,1", "column 2: a quote opens here and is not closed"),
+    ] {
+        assert_fails(log(row), &format!("part0.csv, line 5, {start}"));
+    }
+}
+
+#[test]
+fn a_bad_held_out_row_is_found_by_counting_and_not_by_the_quick_check() {
+    for last_row in ["1", "maybe,7"] {
+        let log = Log::new(numbered(0..500) + last_row);
+        check(&log.source()).unwrap();
+        assert_eq!(Dataset::open(&log.source()).unwrap_err().line(), Some(502));
+    }
+}
+
+#[test]
+fn a_bad_number_is_met_by_its_rows_worker_alone_and_ends_the_pass() {
+    let log = Log::new(numbered(0..500)).tested_on(numbered(0..500) + "1,x\n1,2\n1,3\n");
+    let log = log.flag("--numeric", "row");
+    let data = log.open();
+    let mut owner = data.test_batches(Share { rank: 0, workers: 2 }, 2);
+    let error = owner.next().unwrap().unwrap_err();
+    assert_eq!((error.line(), error.column()), (Some(502), Some(2)));
+    assert!(owner.next().is_none());
+    assert!(data.test_batches(Share { rank: 1, workers: 2 }, 2).all(|batch| batch.is_ok()));
+}
+
+#[test]
+fn headers_and_flags_that_disagree() {
+    let log = || Log::new("click,a,b\n1,2,3\n");
+    let on_line_1 = |log, start: &str| assert_fails(log, &format!("part0.csv, line 1{start}"));
+    on_line_1(Log::new("y;a\n1;2\n"), r#": --label names "click", but the columns are "y", "a";"#);
+    on_line_1(Log::new("y,a\n1,click\n1,2"), ": --label names");
+    for flag in ["--drop", "--numeric", "--multi"] {
+        on_line_1(log().flag(flag, "a,c"), &format!(": {flag} names \"c\""));
+    }
+    on_line_1(Log::new("click,a,A\n1,2,3\n"), ", column 3 (\"A\"): column 2 has the same name");
+    on_line_1(log().flag("--drop", "a,b"), ": no column is left");
+    on_line_1(Log::criteo("click,a\n1,2\n"), ": without --label the file must have Criteo's 40");
+    assert_fails(log().flag("--drop", "click"), "\"click\" is named by both --label and --drop");
+    assert_fails(
+        log().and("click,a\n1,2\n"),
+        "part1.csv, line 1: the first file has the column \"b\"",
+    );
+    assert_fails(
+        log().and("click,a,b,c\n1,2,3,4\n"),
+        "part1.csv, line 1, column 4 (\"c\"): the first file has no such",
+    );
+}
+
+#[test]
+fn positive_must_match_a_training_row() {
+    let only_held_out = format!("click,a\n{}won,x\n", "lost,x\ndrew,x\n".repeat(5));
+    assert_eq!(
+        message(Log::new(only_held_out).flag("--positive", "won")),
+        "part0.csv, column 1 (\"click\"): no training row has a label in --positive \"won\"; \
+         the first labels are \"lost\", \"drew\", \"won\""
+    );
+}
+
+#[test]
+fn a_gzip_stream_cut_anywhere() {
+    let whole = gzip(numbered(0..30_000));
+    for length in [2, 12, whole.len() / 2, whole.len() - 1] {
+        let error = Log::new(&whole[..length]).read().unwrap_err();
+        assert!(matches!(error.problem(), Problem::Gzip(_)), "{length}: {error}");
+    }
+}
+
+#[test]
+fn limits_hold_to_the_byte_and_column() {
+    let row = |bytes: usize, quote: &str| {
+        Log::new(format!("click,a\n1,{quote}{}{quote}\n", "x".repeat(bytes - 2 - 2 * quote.len())))
+    };
+    for quote in ["", "\""] {
+        row(1 << 20, quote).read().unwrap();
+        let error = row((1 << 20) + 1, quote).read().unwrap_err();
+        assert!(matches!((error.problem(), error.line()), (Problem::RowTooLong, Some(2))));
+    }
+    for rows_after in [0, 400_000] {
+        let unclosed = format!("click,a\n1,\"x\n{}", "0,y\n".repeat(rows_after));
+        assert_fails(Log::new(unclosed), "part0.csv, line 2, column 2: a quote opens here");
+    }
+    let wide = |columns: usize| {
+        let names: String = (1..columns).map(|column| format!(",c{column}")).collect();
+        Log::new(format!("click{names}\n1{}\n", ",".repeat(columns - 1)))
+    };
+    wide(4096).read().unwrap();
+    assert_fails(
+        wide(4097),
+        "part0.csv, line 1: the header has 4097 columns and the limit is 4096",
+    );
+}
+
+#[test]
+fn a_file_that_changes_before_or_during_a_pass() {
+    let log = Log::new(numbered(0..5)).tested_on(numbered(0..10_000));
+    let data = log.open();
+    let mut during = data.test_batches(ALONE, 4096);
+    during.next().unwrap().unwrap();
+    let mut file = OpenOptions::new().append(true).open(log.test.as_ref().unwrap()).unwrap();
+    file.write_all(b"1,1\n").unwrap();
+    for mut pass in [during, data.test_batches(ALONE, 1)] {
+        assert!(matches!(pass.next().unwrap().unwrap_err().problem(), Problem::Changed));
+    }
+}
+
+#[test]
+fn users_text_is_escaped_and_shortened() {
+    let message = message(Log::new(format!("click,a\n\x1b[2J{},x\n", "é".repeat(9000))));
+    assert!(message.contains(r#"the label "\u{1b}[2Jéé"#) && message.len() < 400, "{message}");
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
+
+    #[test]
+    fn garbled_text_is_an_error_or_as_many_rows_as_were_counted(
+        body in "([01],[a1|\"]{0,3}[\r\n]|[01,;\"\t\r\n \u{feff}]){0,12}",
+    ) {
+        let log = Log::new(format!("click,a\n{body}")).flag("--multi", "a");
+        if let Ok(data) = Dataset::open(&log.source()) {
+            let rows: usize = log.read().unwrap().iter().map(|batch| batch.labels.len()).sum();
+            prop_assert_eq!(rows as u64, data.train_rows() + data.test_rows());
+        }
+    }
+}
