@@ -1,1 +1,25 @@
-//! Internal to rowferry: the communicator and its backends.
+//! Collectives among the ranks of a job. Internal to rowferry: no compatibility promise.
+//!
+//! [`Communicator`] puts calls in one order and runs them, blocking or in the background. Each
+//! call gets a [`Turn`], which has the typed collectives. A [`Backend`] moves the bytes, after the
+//! ranks have compared their [`Signature`]s.
+
+mod backend;
+mod buffer;
+mod communicator;
+mod error;
+mod patience;
+mod schedule;
+mod shm;
+mod signature;
+mod turn;
+
+pub use backend::Backend;
+pub use buffer::Buffer;
+pub use communicator::{Communicator, Pending};
+pub use error::{CollectiveError, Result};
+pub use patience::{Deadline, Patience, Vigil};
+pub use schedule::{chunks, slice_of};
+pub use shm::{Mailbox, SegmentAddress, SharedMemory};
+pub use signature::{Fold, Signature};
+pub use turn::Turn;

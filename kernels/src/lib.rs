@@ -19,6 +19,7 @@ mod optimizers;
 mod pool;
 mod reduce;
 mod rows;
+mod shares;
 #[allow(unsafe_code)]
 mod simd;
 mod threads;
@@ -31,4 +32,5 @@ pub use optimizers::{Adam, RowRule, adagrad, adam, sgd, update_rows};
 pub use pool::{Pooling, pool, pool_backward};
 pub use reduce::{Part, Reduction, reduce};
 pub use rows::{ABSENT, gather, scatter_add};
+pub use shares::shares;
 pub use simd::{at_each_simd_level, prefetch, simd_level};

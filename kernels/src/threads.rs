@@ -5,9 +5,10 @@ const LEAST_VALUES_PER_TASK: usize = 1 << 16;
 
 /// The rows to give each task, or `None` if the calling thread should do all of the work.
 pub(crate) fn rows_per_task(rows: usize, width: usize) -> Option<usize> {
-    // Size comes first: asking for the thread count starts the global pool.
     let most_tasks = rows * width / LEAST_VALUES_PER_TASK;
-    if most_tasks < 2 || rayon::current_num_threads() < 2 {
+    // Outside a pool, rayon would start its global one, which ignores the job's thread budget.
+    if most_tasks < 2 || rayon::current_thread_index().is_none() || rayon::current_num_threads() < 2
+    {
         return None;
     }
     // Spare tasks let the others take over from a thread that loses its core.

@@ -1,0 +1,41 @@
+//! The few operations on bytes from which every collective is made.
+
+use std::sync::Arc;
+
+use crate::buffer::Region;
+use crate::{Fold, Result, Signature};
+
+/// A way to move bytes among the ranks.
+///
+/// Every call starts with [`agree`](Self::agree), so the other methods may trust that all ranks
+/// passed matching lengths. Buffers are aligned to their elements.
+pub trait Backend: Send {
+    /// Waits for all ranks, and returns their signatures in rank order if they match.
+    fn agree(&mut self, call: &Signature) -> Result<Vec<Signature>>;
+
+    /// Replaces `data` with the fold of all ranks' data.
+    fn reduce(&mut self, call: &Signature, fold: &Fold, data: &mut [u8]) -> Result<()>;
+
+    /// Agrees, then reduces. A backend that can do both in one exchange overrides this.
+    fn allreduce(&mut self, call: &Signature, data: &mut [u8]) -> Result<Fold> {
+        let fold = Fold::agreed(&self.agree(call)?);
+        self.reduce(call, &fold, data)?;
+        Ok(fold)
+    }
+
+    /// Replaces `data` with the root's.
+    fn broadcast(&mut self, call: &Signature, root: usize, data: &mut [u8]) -> Result<()>;
+
+    /// Fills `outputs[r]` with the data of rank `r`, whose length it already has.
+    fn allgather(&mut self, call: &Signature, data: &[u8], outputs: &mut [&mut [u8]])
+    -> Result<()>;
+
+    /// Sends the `r`-th of the equal parts of `data` to rank `r`, and receives that rank's part
+    /// for this one as the `r`-th part of `output`.
+    fn all_to_all(&mut self, call: &Signature, data: &[u8], output: &mut [u8]) -> Result<()>;
+
+    /// Zeroed memory that this backend reduces without copying, if it has such a thing.
+    fn allocate(&mut self, _call: &Signature, _bytes: usize) -> Result<Option<Arc<Region>>> {
+        Ok(None)
+    }
+}

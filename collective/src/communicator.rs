@@ -1,0 +1,112 @@
+//! One order for all of a rank's collectives, whether they block or run in the background.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::{Backend, CollectiveError, Result, Turn};
+
+type Task = Box<dyn FnOnce() + Send>;
+
+/// Runs collectives in the order in which they were asked for.
+///
+/// Waits here need no deadline of their own: they wait for earlier calls, which all have one.
+pub struct Communicator {
+    line: Arc<Line>,
+    tickets: AtomicU64,
+    background: Mutex<mpsc::Sender<Task>>,
+}
+
+struct Line {
+    rank: usize,
+    size: usize,
+    state: Mutex<State>,
+    advanced: Condvar,
+}
+
+struct State {
+    backend: Box<dyn Backend>,
+    finished: u64,
+    failure: Option<CollectiveError>,
+}
+
+impl Line {
+    fn run<T>(&self, ticket: u64, call: impl FnOnce(Turn<'_>) -> Result<T>) -> Result<T> {
+        let mut state = self.state.lock();
+        self.advanced.wait_while(&mut state, |state| state.finished + 1 != ticket);
+        let result = match state.failure.clone() {
+            Some(failure) => Err(failure),
+            None => call(Turn::new(state.backend.as_mut(), self.rank, self.size, ticket)),
+        };
+        if let Err(failure) = &result {
+            state.failure = Some(failure.clone());
+        }
+        state.finished = ticket;
+        self.advanced.notify_all();
+        result
+    }
+}
+
+impl Communicator {
+    /// A communicator for `rank` of `size`, with a thread for its background calls.
+    pub fn new(backend: Box<dyn Backend>, rank: usize, size: usize) -> Result<Self> {
+        let (background, tasks) = mpsc::channel::<Task>();
+        thread::Builder::new()
+            .name("rf-collective".to_owned())
+            .spawn(move || tasks.into_iter().for_each(|task| task()))
+            .map_err(|error| {
+                CollectiveError::Transport(format!("cannot start a thread: {error}"))
+            })?;
+        let state = Mutex::new(State { backend, finished: 0, failure: None });
+        Ok(Self {
+            line: Arc::new(Line { rank, size, state, advanced: Condvar::new() }),
+            tickets: AtomicU64::new(0),
+            background: Mutex::new(background),
+        })
+    }
+
+    fn ticket(&self) -> u64 {
+        self.tickets.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    /// Makes one collective call on this thread, after all that were started before it.
+    pub fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> Result<T>) -> Result<T> {
+        self.line.run(self.ticket(), call)
+    }
+
+    /// Starts one collective call in the background. It runs even if the handle is dropped.
+    pub fn start<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(Turn<'_>) -> Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let (done, result) = mpsc::sync_channel(1);
+        // Held while the ticket is drawn, so that the queue is in ticket order.
+        let background = self.background.lock();
+        let (line, ticket) = (self.line.clone(), self.ticket());
+        // A failed send shows as a closed channel in `wait`.
+        let _ = background.send(Box::new(move || drop(done.send(line.run(ticket, call)))));
+        Pending(result)
+    }
+
+    /// Waits for every call started so far, and returns how many there were.
+    pub fn drain(&self) -> Result<u64> {
+        let started = self.tickets.load(Ordering::Relaxed);
+        let mut state = self.line.state.lock();
+        self.line.advanced.wait_while(&mut state, |state| state.finished < started);
+        state.failure.clone().map_or(Ok(started), Err)
+    }
+}
+
+/// A collective that is running in the background.
+#[must_use = "only `wait` tells whether the collective succeeded"]
+pub struct Pending<T>(mpsc::Receiver<Result<T>>);
+
+impl<T> Pending<T> {
+    /// Waits for the result.
+    pub fn wait(self) -> Result<T> {
+        let lost = |_| CollectiveError::Transport("the collective thread has stopped".to_owned());
+        self.0.recv().map_err(lost)?
+    }
+}

@@ -1,0 +1,47 @@
+//! Why a collective failed.
+
+use std::time::Duration;
+
+/// The result of a collective.
+pub type Result<T, E = CollectiveError> = std::result::Result<T, E>;
+
+/// Why a collective failed. After one failure the communicator refuses every later call.
+#[derive(Clone, Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum CollectiveError {
+    #[error(
+        "ranks disagree: rank {first_rank} called {first}, but rank {second_rank} called {second}; \
+         every rank must make the same collective calls in the same order"
+    )]
+    Mismatch { first_rank: usize, first: String, second_rank: usize, second: String },
+
+    #[error(
+        "{call}: no word from {} after {waited:.0?}; read their logs, or raise the timeout if they \
+         are only slow",
+        name_ranks(missing)
+    )]
+    Stalled { call: String, missing: Vec<usize>, waited: Duration },
+
+    /// The job ended the wait, for the reason given.
+    #[error("{0}")]
+    Interrupted(String),
+
+    /// The ranks agree on a call that makes no sense.
+    #[error("{0}")]
+    Invalid(String),
+
+    /// The backend or the operating system failed.
+    #[error("{0}")]
+    Transport(String),
+}
+
+fn name_ranks(ranks: &[usize]) -> String {
+    const SHOWN: usize = 8;
+    let shown: Vec<String> = ranks.iter().take(SHOWN).map(usize::to_string).collect();
+    match ranks.len() {
+        0 => "the other ranks".to_owned(),
+        1 => format!("rank {}", shown[0]),
+        2..=SHOWN => format!("ranks {}", shown.join(", ")),
+        more => format!("ranks {} and {} more", shown.join(", "), more - SHOWN),
+    }
+}

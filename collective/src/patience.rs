@@ -1,0 +1,59 @@
+//! How long a rank waits for the others, and what ends the wait early.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::{CollectiveError, Result, Signature};
+
+/// Knows when waiting has become pointless, such as after a peer's death.
+pub trait Vigil: Send + Sync {
+    /// The reason to stop waiting for the collective with this sequence number, if there is one.
+    fn interruption(&self, sequence: u64) -> Option<String>;
+}
+
+/// The rules for every wait of one communicator.
+#[derive(Clone)]
+pub struct Patience {
+    /// The longest wait for a peer that is alive.
+    pub timeout: Duration,
+    /// Whether each rank has a core of its own, so that a short spin delays nobody.
+    pub may_spin: bool,
+    /// Asked at least every [`Patience::POLL`] while waiting.
+    pub vigil: Arc<dyn Vigil>,
+}
+
+impl Patience {
+    /// The longest sleep between two looks at the vigil.
+    pub const POLL: Duration = Duration::from_millis(20);
+
+    /// Starts the clock on one wait within `call`.
+    pub fn deadline<'a>(&'a self, call: &'a Signature) -> Deadline<'a> {
+        Deadline { patience: self, call, start: Instant::now() }
+    }
+}
+
+/// One running wait.
+pub struct Deadline<'a> {
+    patience: &'a Patience,
+    call: &'a Signature,
+    start: Instant,
+}
+
+impl Deadline<'_> {
+    /// How long this wait has lasted.
+    pub fn waited(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    /// Fails if the wait must end. `missing` lists the ranks that are still awaited.
+    pub fn check(&self, missing: impl FnOnce() -> Vec<usize>) -> Result<()> {
+        if let Some(reason) = self.patience.vigil.interruption(self.call.sequence()) {
+            return Err(CollectiveError::Interrupted(reason));
+        }
+        let waited = self.waited();
+        if waited < self.patience.timeout {
+            return Ok(());
+        }
+        Err(CollectiveError::Stalled { call: self.call.to_string(), missing: missing(), waited })
+    }
+}

@@ -1,0 +1,87 @@
+//! Memory that several processes map.
+//!
+//! A segment is an anonymous file (`memfd`) that peers open through `/proc`. It never has a name,
+//! so no crash can leave it behind, and the size of `/dev/shm` does not limit it.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
+
+use crate::{CollectiveError, Result};
+
+/// Where a peer on the same host finds a segment: the owner's process id and file descriptor.
+pub type SegmentAddress = [u64; 2];
+
+/// The owner's handle on a segment. Peers can map the segment for as long as this lives.
+pub(crate) struct SegmentFile(File);
+
+impl SegmentFile {
+    /// Takes all pages now, so that a lack of memory is an error here and not a SIGBUS later.
+    pub(crate) fn create(bytes: usize) -> Result<Self> {
+        let create = || -> io::Result<File> {
+            let file = memfd_create("rowferry", MemfdFlags::CLOEXEC)?;
+            fallocate(&file, FallocateFlags::empty(), 0, bytes.max(1) as u64)?;
+            Ok(file.into())
+        };
+        create().map(Self).map_err(|error| {
+            CollectiveError::Transport(format!(
+                "cannot allocate {bytes} bytes of shared memory: {error}; free some memory, or \
+                 use `--collective pserver`"
+            ))
+        })
+    }
+
+    pub(crate) fn address(&self) -> SegmentAddress {
+        [std::process::id().into(), self.0.as_raw_fd() as u64]
+    }
+}
+
+/// One mapping of a segment.
+pub(crate) struct Segment(MmapRaw);
+
+impl Segment {
+    pub(crate) fn open([process, descriptor]: SegmentAddress) -> Result<Self> {
+        let path = format!("/proc/{process}/fd/{descriptor}");
+        let file = File::options().read(true).write(true).open(&path);
+        file.and_then(|file| MmapOptions::new().populate().map_raw(&file)).map(Self).map_err(
+            |error| {
+                CollectiveError::Transport(format!(
+                    "cannot map the shared memory of process {process} at {path}: {error}; run \
+                     all ranks as one user, or use `--collective pserver`"
+                ))
+            },
+        )
+    }
+
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        let start = self.0.as_ptr().addr();
+        start..start + self.0.len()
+    }
+
+    /// The address of the first byte of `range`, which must lie inside the segment.
+    pub(crate) fn pointer(&self, range: &Range<usize>) -> *mut u8 {
+        assert!(range.start <= range.end && range.end <= self.0.len());
+        self.0.as_mut_ptr().wrapping_add(range.start)
+    }
+
+    /// # Safety
+    /// No process may write to `range` while the slice lives.
+    pub(crate) unsafe fn bytes(&self, range: Range<usize>) -> &[u8] {
+        // SAFETY: `pointer` checked the bounds, and the caller rules out writers.
+        unsafe { std::slice::from_raw_parts(self.pointer(&range), range.len()) }
+    }
+
+    /// # Safety
+    /// Nothing else, in any process, may read or write `range` while the slice lives.
+    #[allow(clippy::mut_from_ref)]
+    pub(crate) unsafe fn bytes_mut(&self, range: Range<usize>) -> &mut [u8] {
+        // SAFETY: `pointer` checked the bounds, and the caller rules out other access.
+        unsafe { std::slice::from_raw_parts_mut(self.pointer(&range), range.len()) }
+    }
+}

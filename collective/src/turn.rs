@@ -1,0 +1,132 @@
+//! The typed collectives, each made from a backend's operations on bytes.
+
+use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
+use rowferry_kernels::{Part, Reduction, narrow, reduce, widen};
+use rowferry_tensor::{DType, Number, ReduceOp};
+
+use crate::signature::Kind;
+use crate::{Backend, Buffer, CollectiveError, Fold, Result, Signature};
+
+/// The right to make one collective call.
+pub struct Turn<'a> {
+    backend: &'a mut (dyn Backend + 'static),
+    rank: usize,
+    size: usize,
+    sequence: u64,
+    name: &'a str,
+}
+
+impl<'a> Turn<'a> {
+    pub(crate) fn new(
+        backend: &'a mut (dyn Backend + 'static),
+        rank: usize,
+        size: usize,
+        sequence: u64,
+    ) -> Self {
+        Self { backend, rank, size, sequence, name: "" }
+    }
+
+    /// Gives the call a name, which must be equal on all ranks.
+    pub fn named(self, name: &'a str) -> Self {
+        Self { name, ..self }
+    }
+
+    fn signature<T: Number>(&self, kind: Kind, len: usize) -> Signature {
+        Signature::new(self.sequence, kind, self.name).of(T::DTYPE, len)
+    }
+
+    /// Returns once every rank has arrived.
+    pub fn barrier(self) -> Result<()> {
+        self.backend.agree(&Signature::new(self.sequence, Kind::Barrier, self.name)).map(drop)
+    }
+
+    /// Allocates a buffer of `len` zeros on every rank.
+    pub fn allocate<T: Number>(self, len: usize) -> Result<Buffer<T>> {
+        let call = self.signature::<T>(Kind::Allocate, len);
+        self.backend.agree(&call)?;
+        let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= isize::MAX as usize);
+        let bytes = bytes.ok_or_else(|| invalid(&call, "that is more than any memory holds"))?;
+        Ok(Buffer::new(self.backend.allocate(&call, bytes)?, len))
+    }
+
+    /// Replaces `data` with `op` over all ranks' data.
+    pub fn allreduce<T: Number>(self, data: &mut [T], op: ReduceOp) -> Result<()> {
+        let call = self.signature::<T>(Kind::Allreduce, data.len()).with_op(op);
+        self.backend.allreduce(&call, cast_slice_mut(data)).map(drop)
+    }
+
+    /// Replaces `gradient` with Σ wᵣgᵣ / Σ wᵣ and returns Σ wᵣ. A rank of weight 0 is skipped.
+    /// The values travel as `wire`, which is f32, f16 or bf16.
+    pub fn weighted_mean(self, gradient: &mut [f32], weight: f64, wire: DType) -> Result<f64> {
+        let call = self.signature::<f32>(Kind::WeightedMean, gradient.len()).with_weight(weight);
+        let fold = if wire == DType::F32 {
+            self.backend.allreduce(&call, cast_slice_mut(gradient))?
+        } else {
+            let mut halves = vec![0u16; gradient.len()];
+            narrow(wire, gradient, cast_slice_mut(&mut halves));
+            let fold =
+                self.backend.allreduce(&call.with_wire(wire), cast_slice_mut(&mut halves))?;
+            widen(wire, cast_slice(&halves), gradient);
+            fold
+        };
+        Ok(match fold {
+            Fold::Weighted { total, .. } => total,
+            Fold::Plain(_) => self.size as f64,
+        })
+    }
+
+    /// Replaces `data` with the root's.
+    pub fn broadcast<T: Number>(self, data: &mut [T], root: usize) -> Result<()> {
+        let call = self.signature::<T>(Kind::Broadcast, data.len()).with_root(root);
+        self.backend.agree(&call)?;
+        if root >= self.size {
+            return Err(invalid(&call, &format!("the job has ranks 0 to {}", self.size - 1)));
+        }
+        self.backend.broadcast(&call, root, cast_slice_mut(data))
+    }
+
+    /// Returns every rank's data, in rank order. The lengths may differ.
+    pub fn allgather<T: Number>(self, data: &[T]) -> Result<Vec<Vec<T>>> {
+        let call = self.signature::<T>(Kind::Allgather, data.len());
+        let ranks = self.backend.agree(&call)?;
+        let mut gathered: Vec<Vec<T>> = ranks.iter().map(|rank| zeroed_vec(rank.len())).collect();
+        let mut outputs: Vec<_> = gathered.iter_mut().map(|part| cast_slice_mut(part)).collect();
+        self.backend.allgather(&call, cast_slice(data), &mut outputs)?;
+        Ok(gathered)
+    }
+
+    /// Sends the `r`-th of `size` equal parts to rank `r`, and returns the parts received.
+    pub fn all_to_all<T: Number>(mut self, data: &[T]) -> Result<Vec<T>> {
+        self.exchange_parts(&self.signature::<T>(Kind::AllToAll, data.len()), data)
+    }
+
+    /// Returns this rank's part, of `size` equal ones, of `op` over all ranks' data.
+    pub fn reduce_scatter<T: Number>(mut self, data: &[T], op: ReduceOp) -> Result<Vec<T>> {
+        let call = self.signature::<T>(Kind::ReduceScatter, data.len()).with_op(op);
+        let received = self.exchange_parts(&call, data)?;
+        let mut reduced: Vec<T> = zeroed_vec(data.len() / self.size);
+        if !reduced.is_empty() {
+            let inputs = received.chunks(reduced.len()).map(|part| Part::Read(cast_slice(part)));
+            let mut parts: Vec<Part<'_>> = inputs.collect();
+            parts.push(Part::Write(cast_slice_mut(&mut reduced)));
+            reduce(T::DTYPE, Reduction::Plain(op), &mut parts);
+        }
+        Ok(reduced)
+    }
+
+    fn exchange_parts<T: Number>(&mut self, call: &Signature, data: &[T]) -> Result<Vec<T>> {
+        self.backend.agree(call)?;
+        if !data.len().is_multiple_of(self.size) {
+            let (rank, size) = (self.rank, self.size);
+            let why = format!("rank {rank} cannot cut that into {size} equal parts; pad the data");
+            return Err(invalid(call, &why));
+        }
+        let mut received = zeroed_vec(data.len());
+        self.backend.all_to_all(call, cast_slice(data), cast_slice_mut(&mut received))?;
+        Ok(received)
+    }
+}
+
+fn invalid(call: &Signature, why: &str) -> CollectiveError {
+    CollectiveError::Invalid(format!("{call}: {why}"))
+}
