@@ -1,1 +1,29 @@
-//! Internal to rowferry: tables, rounds, and their gRPC service and client.
+//! Embedding tables and the gRPC service around them. Internal to rowferry: no compatibility
+//! promise, except for the protocol in `proto/rowferry.proto`.
+//!
+//! A [`Shard`] holds its part of every table and runs the rounds that update them. [`Server`] puts
+//! a shard on a socket. A worker's [`Client`] splits its work over all shards, in the background.
+
+mod client;
+pub mod limits;
+mod placement;
+mod rounds;
+mod rule;
+mod server;
+mod shard;
+mod table;
+
+pub use client::{
+    Address, Client, ClientError, Contribution, Fetched, Gradient, Lookup, Selection, Settings,
+    Summary, Ticket,
+};
+pub use placement::{PARTITIONS, shard_of};
+pub use rule::check_optimizer;
+pub use server::Server;
+pub use shard::Shard;
+
+/// The messages and stubs of `proto/rowferry.proto`.
+#[allow(missing_docs, clippy::all)]
+pub mod proto {
+    tonic::include_proto!("rowferry.v1");
+}

@@ -1,0 +1,136 @@
+//! The way to one shard: a function call or gRPC, with a deadline and retries.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use tonic::metadata::AsciiMetadataValue;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Request, Response, Status};
+
+use super::{Address, ClientError, Settings};
+use crate::proto::parameter_server_client::ParameterServerClient;
+use crate::proto::parameter_server_server::ParameterServer;
+use crate::server::{FRAME_BYTES, WINDOW_BYTES};
+use crate::{Shard, limits, proto};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long after a lost connection a call is still sent again.
+const RETRY_WINDOW: Duration = Duration::from_secs(2);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+/// The server's own deadline names the missing ranks, so it gets to expire first.
+const GRACE: Duration = Duration::from_secs(2);
+
+pub(super) struct Link {
+    /// Such as `shard 1 at 127.0.0.1:7164`.
+    name: String,
+    route: Route,
+    timeout: Duration,
+}
+
+enum Route {
+    Local(Arc<Shard>),
+    Remote { client: ParameterServerClient<Channel>, authorization: AsciiMetadataValue },
+}
+
+macro_rules! calls {
+    ($($method:ident($request:ident) -> $reply:ident;)*) => {$(
+        pub(super) async fn $method(&self, message: proto::$request) -> Result<proto::$reply, ClientError> {
+            self.call(|| async {
+                let mut request = Request::new(message.clone());
+                match &self.route {
+                    Route::Local(shard) => shard.$method(request).await,
+                    Route::Remote { client, authorization } => {
+                        request.metadata_mut().insert("authorization", authorization.clone());
+                        client.clone().$method(request).await
+                    }
+                }
+            })
+            .await
+        }
+    )*};
+}
+
+impl Link {
+    /// Connects on first use. Must be called inside the runtime.
+    pub(super) fn new(
+        shard: usize,
+        address: Address,
+        settings: &Settings,
+    ) -> Result<Self, ClientError> {
+        let (name, route) = match address {
+            Address::Local(local) => (format!("shard {shard}"), Route::Local(local)),
+            Address::Remote(address) => {
+                (format!("shard {shard} at {address}"), remote(&address, settings)?)
+            }
+        };
+        Ok(Self { name, route, timeout: settings.timeout.saturating_add(GRACE) })
+    }
+
+    /// How many bytes of rows go in one message.
+    pub(super) fn part_bytes(&self) -> usize {
+        match self.route {
+            Route::Local(_) => limits::MESSAGE_BYTES / 2,
+            Route::Remote { .. } => 4 << 20,
+        }
+    }
+
+    pub(super) fn error(&self, code: Code, why: impl std::fmt::Display) -> ClientError {
+        ClientError::new(code, format!("{}: {why}", self.name))
+    }
+
+    calls! {
+        join(JoinRequest) -> JoinReply;
+        declare(DeclareRequest) -> DeclareReply;
+        prefetch(PrefetchRequest) -> PrefetchReply;
+        send(SendRequest) -> SendReply;
+        summarize(SummarizeRequest) -> SummarizeReply;
+    }
+
+    /// Every call of the protocol may be repeated, so one that lost its connection is.
+    async fn call<R, F>(&self, attempt: impl Fn() -> F) -> Result<R, ClientError>
+    where
+        F: Future<Output = Result<Response<R>, Status>>,
+    {
+        let mut first_loss: Option<Instant> = None;
+        loop {
+            let status = match tokio::time::timeout(self.timeout, attempt()).await {
+                Ok(Ok(reply)) => return Ok(reply.into_inner()),
+                Ok(Err(status)) => status,
+                Err(_) => {
+                    let why = format!("no answer in {:.0?}; it may be frozen", self.timeout);
+                    return Err(self.error(Code::DeadlineExceeded, why));
+                }
+            };
+            // Only a status made on this side, from a broken connection, has a source.
+            let Some(source) = status.source() else {
+                return Err(self.error(status.code(), status.message()));
+            };
+            if first_loss.get_or_insert_with(Instant::now).elapsed() >= RETRY_WINDOW {
+                let cause = std::iter::successors(Some(source), |&error| error.source()).last();
+                let why =
+                    format!("cannot be reached ({}); check that it runs", cause.unwrap_or(source));
+                return Err(self.error(Code::Unavailable, why));
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+}
+
+fn remote(address: &str, settings: &Settings) -> Result<Route, ClientError> {
+    let invalid = |why: String| ClientError::new(Code::InvalidArgument, why);
+    let channel = Endpoint::from_shared(format!("http://{address}"))
+        .map_err(|_| invalid(format!("{address:?} is not an address; write HOST:PORT")))?
+        .connect_timeout(CONNECT_TIMEOUT)
+        .max_frame_size(FRAME_BYTES)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .connect_lazy();
+    let mut authorization: AsciiMetadataValue = format!("Bearer {}", settings.token)
+        .parse()
+        .map_err(|_| invalid("the token must be printable ASCII on one line".to_owned()))?;
+    authorization.set_sensitive(true);
+    let client =
+        ParameterServerClient::new(channel).max_decoding_message_size(limits::MESSAGE_BYTES);
+    Ok(Route::Remote { client, authorization })
+}

@@ -1,0 +1,114 @@
+//! Reading rows from all shards.
+
+use std::sync::Arc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use rowferry_serialization::Envelope;
+use rowferry_tensor::DType;
+use tonic::Code;
+
+use super::link::Link;
+use super::parts::{Piece, pack};
+use super::ticket::{Promise, Ticket, promise};
+use super::{CALLS_IN_FLIGHT, ClientError, Selection};
+use crate::proto::{self, PrefetchRequest};
+
+/// A wish for some rows of one table. Its ticket is served once a call has carried it.
+pub struct Lookup {
+    table: Arc<proto::Table>,
+    selection: Arc<Selection>,
+    promise: Promise<Fetched>,
+}
+
+impl Lookup {
+    /// The look-up, and the ticket for its rows.
+    pub fn new(table: Arc<proto::Table>, selection: Arc<Selection>) -> (Self, Ticket<Fetched>) {
+        let (promise, ticket) = promise();
+        (Self { table, selection, promise }, ticket)
+    }
+}
+
+/// Rows as they came off the wire. The thread that needs them makes the one copy.
+pub struct Fetched {
+    pieces: Vec<Envelope>,
+    values: usize,
+}
+
+impl Fetched {
+    /// One row for each distinct id of the selection, in its order.
+    pub fn into_values(self) -> Result<Vec<f32>, ClientError> {
+        let mut values = Vec::with_capacity(self.values);
+        for piece in &self.pieces {
+            piece
+                .append_values(&mut values)
+                .map_err(|e| ClientError::new(Code::Internal, e.to_string()))?;
+        }
+        Ok(values)
+    }
+}
+
+/// The pieces that one shard has answered, each with the number of its look-up.
+pub(super) type Answers = Vec<(usize, Envelope)>;
+
+/// One message's worth of the look-ups that one shard must answer.
+pub(super) struct Query<'a> {
+    lookups: &'a [Lookup],
+    pieces: Vec<Piece>,
+}
+
+impl<'a> Query<'a> {
+    pub(super) fn all(lookups: &'a [Lookup], shard: usize, link: &Link) -> Vec<Self> {
+        let row_bytes = |lookup: &Lookup| (lookup.table.width as usize * 4).max(size_of::<u64>());
+        let items =
+            lookups.iter().map(|lookup| (lookup.selection.of_shard(shard), row_bytes(lookup)));
+        let mut parts = pack(items, link.part_bytes());
+        parts.iter_mut().for_each(|pieces| pieces.retain(|piece| !piece.rows.is_empty()));
+        parts.retain(|pieces| !pieces.is_empty());
+        parts.into_iter().map(|pieces| Self { lookups, pieces }).collect()
+    }
+
+    pub(super) fn ids(&self, link: &Link) -> Result<Vec<Envelope>, ClientError> {
+        let ids = self.pieces.iter().map(|Piece { item, rows }| {
+            let Lookup { table, selection, .. } = &self.lookups[*item];
+            Envelope::dense(&table.name, DType::I64, &[rows.len()], selection.id_bytes(rows))
+        });
+        ids.collect::<Result<_, _>>().map_err(|error| link.error(Code::Internal, error))
+    }
+
+    /// Checks that `rows` is what this query asked for.
+    pub(super) fn accept(&self, rows: Vec<Envelope>, link: &Link) -> Result<Answers, ClientError> {
+        let fits = |(piece, rows): (&Piece, &Envelope)| {
+            let shape = [piece.rows.len(), self.lookups[piece.item].table.width as usize];
+            rows.layout().is_ok_and(|layout| layout.shape() == shape)
+        };
+        if rows.len() != self.pieces.len() || !self.pieces.iter().zip(&rows).all(fits) {
+            return Err(link.error(Code::Internal, "its reply does not have the rows asked for"));
+        }
+        Ok(self.pieces.iter().map(|piece| piece.item).zip(rows).collect())
+    }
+}
+
+/// Puts `queries` to one shard. `request` holds the caller and the versions.
+pub(super) async fn ask(
+    link: &Link,
+    request: &PrefetchRequest,
+    queries: &[Query<'_>],
+) -> Result<Answers, ClientError> {
+    let calls = queries.iter().map(|query| async move {
+        let request = PrefetchRequest { lookups: query.ids(link)?, ..request.clone() };
+        query.accept(link.prefetch(request).await?.rows, link)
+    });
+    stream::iter(calls.collect::<Vec<_>>()).buffered(CALLS_IN_FLIGHT).try_concat().await
+}
+
+/// Serves each look-up's ticket from the shards' answers, given in shard order.
+pub(super) fn serve(lookups: Vec<Lookup>, answers: Result<Vec<Answers>, ClientError>) {
+    let mut pieces = vec![Vec::new(); lookups.len()];
+    let outcome = answers.map(|answers| {
+        answers.into_iter().flatten().for_each(|(item, piece)| pieces[item].push(piece));
+    });
+    for (Lookup { table, selection, promise }, pieces) in lookups.into_iter().zip(pieces) {
+        let values = selection.ids().len() * table.width as usize;
+        promise.keep(outcome.clone().map(|()| Fetched { pieces, values }));
+    }
+}

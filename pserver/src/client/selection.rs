@@ -1,0 +1,92 @@
+//! A batch's ids, deduplicated and grouped by shard.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use bytes::Bytes;
+use rowferry_kernels::Deduper;
+use rowferry_serialization::bytes_of;
+
+use crate::shard_of;
+
+thread_local!(static DEDUPER: RefCell<Deduper> = RefCell::default());
+
+/// The distinct ids of a batch, and the way back to the batch's own order.
+#[derive(Debug)]
+pub struct Selection {
+    ids: Bytes,
+    /// Shard `s` owns `ids[bounds[s]..bounds[s + 1]]`.
+    bounds: Vec<usize>,
+    index: Vec<u32>,
+}
+
+impl Selection {
+    /// Within a shard, ids keep the order in which they first appear.
+    pub fn new(batch: &[u64], shards: usize) -> Self {
+        let (mut ids, mut index) = (Vec::new(), Vec::new());
+        DEDUPER.with_borrow_mut(|deduper| deduper.dedupe(batch, &mut ids, &mut index));
+        if shards == 1 {
+            return Self { bounds: vec![0, ids.len()], ids: bytes_of(ids), index };
+        }
+        let mut places: Vec<u32> = ids.iter().map(|&id| shard_of(id, shards) as u32).collect();
+        let mut bounds = vec![0; shards + 1];
+        for &shard in &places {
+            bounds[shard as usize + 1] += 1;
+        }
+        for shard in 0..shards {
+            bounds[shard + 1] += bounds[shard];
+        }
+        let (mut next, mut grouped) = (bounds.clone(), vec![0; ids.len()]);
+        for (place, id) in places.iter_mut().zip(ids) {
+            let next = &mut next[*place as usize];
+            (grouped[*next], *place) = (id, *next as u32);
+            *next += 1;
+        }
+        for position in &mut index {
+            *position = places[*position as usize];
+        }
+        Self { ids: bytes_of(grouped), bounds, index }
+    }
+
+    /// The distinct ids.
+    pub fn ids(&self) -> &[u64] {
+        // An empty `Bytes` may point anywhere.
+        if self.ids.is_empty() { &[] } else { bytemuck::cast_slice(&self.ids) }
+    }
+
+    /// For each id of the batch, its position in [`Self::ids`].
+    pub fn index(&self) -> &[u32] {
+        &self.index
+    }
+
+    pub(super) fn of_shard(&self, shard: usize) -> Range<usize> {
+        self.bounds[shard]..self.bounds[shard + 1]
+    }
+
+    pub(super) fn id_bytes(&self, rows: &Range<usize>) -> Bytes {
+        self.ids.slice(rows.start * size_of::<u64>()..rows.end * size_of::<u64>())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn each_distinct_id_goes_once_to_its_owner() {
+        let batch: Vec<u64> = (0..3000u64).map(|n| (n * n % 701).wrapping_sub(5)).collect();
+        for shards in 1..=5 {
+            let selection = Selection::new(&batch, shards);
+            let ids = selection.ids();
+            assert_eq!(ids.len(), batch.iter().collect::<HashSet<_>>().len());
+            assert!(selection.index().iter().map(|&at| ids[at as usize]).eq(batch.iter().copied()));
+            for shard in 0..shards {
+                assert!(
+                    ids[selection.of_shard(shard)].iter().all(|&id| shard_of(id, shards) == shard)
+                );
+            }
+        }
+    }
+}

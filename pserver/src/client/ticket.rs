@@ -1,0 +1,69 @@
+//! The result of a call that runs in the background.
+
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::time::Duration;
+
+use tonic::Code;
+
+/// Why a call failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ClientError {
+    code: Code,
+    message: String,
+}
+
+impl ClientError {
+    pub(super) fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+
+    /// Whether the request itself was refused, as opposed to lost or left waiting.
+    pub fn is_refusal(&self) -> bool {
+        use Code::{AlreadyExists, InvalidArgument, NotFound, OutOfRange};
+        matches!(self.code, InvalidArgument | NotFound | AlreadyExists | OutOfRange)
+    }
+
+    /// Whether the call waited for longer than the job's timeout.
+    pub fn is_timeout(&self) -> bool {
+        self.code == Code::DeadlineExceeded
+    }
+}
+
+/// Stands for a result that is on its way. Every call behind it has a deadline.
+#[must_use = "only waiting tells whether the call succeeded"]
+pub struct Ticket<T>(Receiver<Result<T, ClientError>>);
+
+pub(super) struct Promise<T>(SyncSender<Result<T, ClientError>>);
+
+pub(super) fn promise<T>() -> (Promise<T>, Ticket<T>) {
+    let (sender, receiver) = mpsc::sync_channel(1);
+    (Promise(sender), Ticket(receiver))
+}
+
+impl<T> Promise<T> {
+    pub(super) fn keep(self, result: Result<T, ClientError>) {
+        // The ticket's owner may have lost interest.
+        let _ = self.0.send(result);
+    }
+}
+
+fn never_made() -> ClientError {
+    ClientError::new(Code::Cancelled, "the call was never made: its step or its job ended first")
+}
+
+impl<T> Ticket<T> {
+    /// Waits for the result.
+    pub fn wait(self) -> Result<T, ClientError> {
+        self.0.recv().map_err(|_| never_made())?
+    }
+
+    /// Waits for at most `patience`. It yields the result once.
+    pub fn wait_for(&self, patience: Duration) -> Option<Result<T, ClientError>> {
+        match self.0.recv_timeout(patience) {
+            Ok(result) => Some(result),
+            Err(RecvTimeoutError::Timeout) => None,
+            Err(RecvTimeoutError::Disconnected) => Some(Err(never_made())),
+        }
+    }
+}

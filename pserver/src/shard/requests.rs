@@ -1,0 +1,135 @@
+//! The door: requests become checked values here, or are refused whole.
+
+use std::sync::Arc;
+
+use rowferry_kernels::first_non_finite;
+use rowferry_serialization::{DecodeError, Envelope, bytes_of};
+use rowferry_tensor::DType;
+use tonic::Status;
+
+use super::catalog::{Catalog, Entry};
+use super::meeting::Payload;
+use crate::proto::{Optimizer, Rule, SendRequest, Update};
+use crate::{check_optimizer, limits};
+
+fn refuse(entry: &Entry, why: impl std::fmt::Display) -> Status {
+    Status::invalid_argument(format!("table {:?}: {why}", entry.spec.name()))
+}
+
+/// A look-up of ids that this shard owns.
+pub(super) struct Read {
+    entry: Arc<Entry>,
+    ids: Vec<u64>,
+}
+
+impl Read {
+    pub(super) fn check_all(catalog: &Catalog, lookups: &[Envelope]) -> Result<Vec<Self>, Status> {
+        let reads = lookups.iter().map(|lookup| Self::check(catalog, lookup));
+        let reads: Vec<Self> = reads.collect::<Result<_, _>>()?;
+        let bytes = reads.iter().map(Self::values).sum::<usize>() * size_of::<f32>();
+        if bytes > limits::MESSAGE_BYTES {
+            return Err(Status::out_of_range(format!(
+                "the rows would take {bytes} bytes, and a reply holds {}; ask for fewer at a time",
+                limits::MESSAGE_BYTES
+            )));
+        }
+        Ok(reads)
+    }
+
+    fn check(catalog: &Catalog, lookup: &Envelope) -> Result<Self, Status> {
+        let entry = catalog.find(lookup.name())?;
+        let mut ids: Vec<i64> = Vec::new();
+        lookup.append_values(&mut ids).map_err(|error| refuse(&entry, error))?;
+        let ids = bytemuck::cast_vec(ids);
+        entry.check_ids(&ids)?;
+        Ok(Self { entry, ids })
+    }
+
+    pub(super) fn values(&self) -> usize {
+        self.ids.len() * self.entry.spec.width
+    }
+
+    pub(super) fn answer(&self) -> Result<Envelope, Status> {
+        let spec = &self.entry.spec;
+        let values = bytes_of(self.entry.table.read().read(&self.ids));
+        Envelope::dense(spec.name(), DType::F32, &[self.ids.len(), spec.width], values)
+            .map_err(|error| Status::internal(error.to_string()))
+    }
+}
+
+/// Finite gradients of the right width, for ids that this shard owns.
+pub(super) struct RowGradients {
+    pub entry: Arc<Entry>,
+    pub optimizer: Optimizer,
+    pub ids: Vec<u64>,
+    pub values: Vec<f32>,
+}
+
+impl RowGradients {
+    fn check(catalog: &Catalog, update: Update) -> Result<Self, Status> {
+        let gradient = update.gradient.unwrap_or_default();
+        let entry = catalog.find(gradient.name())?;
+        let optimizer = update.optimizer.unwrap_or_default();
+        let (declared, sent) = (entry.spec.declared.rule(), optimizer.rule());
+        if declared == Rule::None {
+            return Err(refuse(&entry, "it is frozen, and takes no gradients"));
+        }
+        if sent != declared {
+            let (declared, sent) = (declared.label(), sent.label());
+            return Err(refuse(&entry, format!("it is trained by {declared}, not by {sent}")));
+        }
+        check_optimizer(&optimizer).map_err(|why| refuse(&entry, why))?;
+        let (ids, values) = check_rows(&entry, &gradient)?;
+        Ok(Self { entry, optimizer, ids, values })
+    }
+}
+
+fn check_rows(entry: &Entry, rows: &Envelope) -> Result<(Vec<u64>, Vec<f32>), Status> {
+    let malformed = |error: DecodeError| refuse(entry, error);
+    let (layout, width) = (rows.layout().map_err(malformed)?, entry.spec.width);
+    if !layout.is_rows() || layout.shape().get(1..) != Some(&[width]) {
+        let shape = layout.shape();
+        return Err(refuse(
+            entry,
+            format!(
+                "expected rows of width {width} with their ids, but got a tensor of shape {shape:?}"
+            ),
+        ));
+    }
+    let (mut ids, mut values) = (Vec::new(), Vec::new());
+    rows.append_ids(&mut ids).map_err(malformed)?;
+    entry.check_ids(&ids)?;
+    rows.append_values(&mut values).map_err(malformed)?;
+    match first_non_finite(&values) {
+        Some(at) => {
+            Err(refuse(entry, format!("a value for id {} is {}", ids[at / width], values[at])))
+        }
+        None => Ok((ids, values)),
+    }
+}
+
+/// One part of a worker's send.
+pub(super) struct Delivery {
+    pub weight: f64,
+    pub gradients: Vec<RowGradients>,
+}
+
+impl Delivery {
+    pub(super) fn check(catalog: &Catalog, request: SendRequest) -> Result<Self, Status> {
+        let weight = request.weight;
+        if !(0.0..=f32::MAX.into()).contains(&weight) {
+            return Err(Status::invalid_argument(format!(
+                "the weight is {weight}, but must be finite and not negative"
+            )));
+        }
+        let gradients =
+            request.updates.into_iter().map(|update| RowGradients::check(catalog, update));
+        Ok(Self { weight, gradients: gradients.collect::<Result<_, _>>()? })
+    }
+}
+
+impl Payload for Delivery {
+    fn values(&self) -> usize {
+        self.gradients.iter().map(|gradients| gradients.values.len()).sum()
+    }
+}

@@ -1,0 +1,88 @@
+//! A table's declaration, checked.
+
+use rowferry_kernels::Distribution;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::limits;
+use crate::proto::initializer::Distribution as Declared;
+use crate::proto::{self, Rule};
+
+/// What never changes about a table.
+#[derive(Clone, Debug)]
+pub(crate) struct Spec {
+    pub declared: proto::Table,
+    pub width: usize,
+    /// A row's weights and optimizer state lie side by side, and take this many values.
+    pub stride: usize,
+    pub distribution: Distribution,
+    /// Stands for the seed and the name in a row's initial value.
+    pub key: u64,
+}
+
+impl Spec {
+    pub(crate) fn new(declared: proto::Table) -> Result<Self, String> {
+        let (name, width) = (&declared.name, declared.width as usize);
+        if !(1..=limits::NAME_BYTES).contains(&name.len()) {
+            let (found, most) = (name.len(), limits::NAME_BYTES);
+            return Err(format!("a table's name has {found} bytes, but must have 1 to {most}"));
+        }
+        let refuse = |why: String| format!("table {name:?}: {why}");
+        if !(1..=limits::ROW_WIDTH).contains(&width) {
+            let most = limits::ROW_WIDTH;
+            return Err(refuse(format!("its width is {width}, but must be 1 to {most}")));
+        }
+        let rule = Rule::try_from(declared.rule).map_err(|error| refuse(error.to_string()))?;
+        let accumulator = declared.initial_accumulator;
+        if !(accumulator >= 0.0 && accumulator.is_finite()) {
+            return Err(refuse(format!(
+                "its initial accumulator, {accumulator}, must be 0 or more"
+            )));
+        }
+        Ok(Self {
+            width,
+            stride: width + rule.state_width(width),
+            distribution: distribution(&declared).map_err(refuse)?,
+            key: xxh3_64_with_seed(name.as_bytes(), declared.seed),
+            declared,
+        })
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.declared.name
+    }
+
+    /// How `other` differs from this declaration, if it does.
+    pub(crate) fn difference(&self, other: &Self) -> Option<String> {
+        let facts = |spec: &Self| {
+            [
+                format!("width {}", spec.width),
+                spec.declared.rule().label().to_owned(),
+                format!("seed {}", spec.declared.seed),
+                format!("initializer {:?}", spec.distribution),
+                format!("initial accumulator {}", spec.declared.initial_accumulator),
+            ]
+        };
+        let (old, new) = facts(self).into_iter().zip(facts(other)).find(|(old, new)| old != new)?;
+        Some(format!(
+            "table {:?} exists with {old}, but was declared again with {new}; declare it alike \
+             everywhere, or give the new table another name",
+            self.name()
+        ))
+    }
+}
+
+fn distribution(table: &proto::Table) -> Result<Distribution, String> {
+    match table.initializer.and_then(|initializer| initializer.distribution) {
+        None => Ok(Distribution::Constant(0.0)),
+        Some(Declared::Constant(value)) if value.is_finite() => Ok(Distribution::Constant(value)),
+        Some(Declared::Uniform(u)) if u.low <= u.high && (u.high - u.low).is_finite() => {
+            Ok(Distribution::Uniform { low: u.low, high: u.high })
+        }
+        Some(Declared::Normal(n)) if n.std >= 0.0 && (n.mean.abs() + 8.0 * n.std).is_finite() => {
+            Ok(Distribution::Normal { mean: n.mean, std: n.std })
+        }
+        Some(other) => {
+            Err(format!("its initializer, {other:?}, must be finite with no negative spread"))
+        }
+    }
+}
