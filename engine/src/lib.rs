@@ -1,1 +1,57 @@
 //! Distributed training of models with huge embedding tables.
+//!
+//! Every process runs the same program and joins one [`Job`]. [`Dense`] weights are copied on all
+//! ranks and their gradients go by allreduce. The rows of a [`Table`] live on parameter servers,
+//! and a rank fetches only those that its batch needs. A [`Step`] updates both as if one process
+//! had seen every rank's examples.
+//!
+//! ```
+//! use rowferry::{Initializer, Job, Optimizer};
+//!
+//! let job = Job::init()?;
+//! let table = job.table("items", 2).initializer(Initializer::constant(1.0));
+//! let table = table.optimizer(Optimizer::sgd(0.5)).build()?;
+//!
+//! let rows = table.prefetch(&[7, u64::MAX, 7])?.wait()?;
+//! let mut step = job.step(1.0)?;
+//! step.rows(&rows, &[1.0, 0.0, 0.0, 4.0, 1.0, 0.0])?; // one gradient per id; repeats add up
+//! step.commit(0.3)?;
+//!
+//! assert_eq!(table.prefetch(&[7, u64::MAX])?.wait()?.expand(), [0.0, 1.0, 1.0, -1.0]);
+//! job.finish()?;
+//! # Ok::<(), rowferry::Error>(())
+//! ```
+
+mod bootstrap;
+mod builder;
+mod control;
+mod core;
+mod dense;
+mod error;
+mod group;
+mod job;
+mod optimizer;
+mod plan;
+mod rows;
+mod step;
+mod table;
+
+pub use builder::JobBuilder;
+pub use dense::Dense;
+pub use error::{Error, ErrorKind, Result};
+pub use group::{Group, Pending};
+pub use job::Job;
+pub use optimizer::Optimizer;
+pub use plan::{Collective, Plan};
+pub use rowferry_collective::Buffer;
+pub use rowferry_tensor::{DType, Number, ReduceOp, bf16, f16};
+pub use rows::{Prefetch, Rows};
+pub use step::Step;
+pub use table::{Initializer, Table, TableBuilder, TableSummary};
+
+/// What the `rowferry` command needs from this crate. No compatibility promise.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::bootstrap::{serve_shard, variables};
+    pub use crate::control::{Cause, Hub, Seating};
+}

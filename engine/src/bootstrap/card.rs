@@ -1,0 +1,75 @@
+//! What each process finds on its machine and tells the others.
+
+use std::fs;
+use std::num::NonZero;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
+
+use crate::Collective;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Card {
+    pub host: String,
+    /// Equal for processes that can map each other's memory.
+    pub machine: String,
+    /// The affinity mask.
+    pub cpus: Vec<usize>,
+    /// How many of them the cgroup lets this process use at once.
+    pub cores: usize,
+    pub wanted: Collective,
+    /// Random. Rank 0's is the job's id.
+    pub nonce: u64,
+}
+
+impl Card {
+    pub(crate) fn probe(wanted: Collective) -> Self {
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        // Host names repeat across containers and clones; a boot and a process namespace do not.
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let processes = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+        let mask = sched_getaffinity(None).unwrap_or_default();
+        Self {
+            machine: format!("{host} {} {}", boot.trim(), processes.display()),
+            host,
+            cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect(),
+            cores: std::thread::available_parallelism().map_or(1, NonZero::get),
+            wanted,
+            nonce: getrandom::u64().unwrap_or_default(),
+        }
+    }
+
+    /// How many of `cards`, this one included, compete for this process's cores.
+    pub(crate) fn sharers(&self, cards: &[Self]) -> usize {
+        let overlaps = |other: &&Self| {
+            other.machine == self.machine && other.cpus.iter().any(|cpu| self.cpus.contains(cpu))
+        };
+        cards.iter().filter(overlaps).count().max(1)
+    }
+
+    /// This process's even share of its cores.
+    pub(crate) fn thread_budget(&self, cards: &[Self]) -> usize {
+        (self.cores / self.sharers(cards)).max(1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn card(machine: &str, cpus: std::ops::Range<usize>) -> Card {
+        Card { machine: machine.into(), cores: cpus.len(), cpus: cpus.collect(), ..Card::default() }
+    }
+
+    #[test]
+    fn cores_are_divided_only_among_the_ranks_that_share_them() {
+        let cards = [card("a", 0..8), card("a", 0..8), card("a", 8..16), card("b", 0..8)];
+        assert_eq!(cards.each_ref().map(|card| card.thread_budget(&cards)), [4, 4, 8, 8]);
+    }
+
+    #[test]
+    fn an_oversubscribed_rank_still_gets_a_thread() {
+        let cards = vec![card("a", 0..2); 5];
+        assert_eq!((cards[0].sharers(&cards), cards[0].thread_budget(&cards)), (5, 1));
+    }
+}

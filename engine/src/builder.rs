@@ -1,0 +1,73 @@
+//! The choices that are made before a job starts.
+
+use std::time::Duration;
+
+use crate::bootstrap::{self, Ticket, variables};
+use crate::{Collective, Error, Job, Result};
+
+/// Longer than any job, and short enough for every clock's arithmetic.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+#[derive(Clone)]
+pub(crate) struct Settings {
+    pub collective: Collective,
+    pub timeout: Duration,
+}
+
+/// Options for joining a job. A launcher's flags and `ROWFERRY_*` variables override them.
+#[derive(Clone)]
+#[must_use]
+pub struct JobBuilder {
+    settings: Settings,
+    ticket: Option<Ticket>,
+}
+
+impl Default for JobBuilder {
+    fn default() -> Self {
+        let timeout = Duration::from_secs(30 * 60);
+        Self { settings: Settings { collective: Collective::Auto, timeout }, ticket: None }
+    }
+}
+
+impl JobBuilder {
+    /// The route for dense gradients. Anything but [`Collective::Auto`] never falls back.
+    pub fn collective(mut self, collective: Collective) -> Self {
+        self.settings.collective = collective;
+        self
+    }
+
+    /// The longest wait for a peer that is alive: 30 minutes unless set. A dead or frozen peer is
+    /// found within seconds whatever this says.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = timeout;
+        self
+    }
+
+    /// Makes a job whose ranks are threads of this process. Call [`init`](Self::init) on each of
+    /// the builders, each on a thread of its own.
+    pub fn into_ranks(self, ranks: usize) -> Result<Vec<Self>> {
+        let builder = |ticket| Self { ticket: Some(ticket), ..self.clone() };
+        Ok(Ticket::for_threads(ranks)?.into_iter().map(builder).collect())
+    }
+
+    /// Joins the job, and returns once all its processes have.
+    pub fn init(self) -> Result<Job> {
+        let settings = self.settings()?;
+        let ticket = self.ticket.map_or_else(Ticket::from_environment, Ok)?;
+        bootstrap::join(ticket, &settings).map(Job::new)
+    }
+
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        let collective =
+            variables::read(variables::COLLECTIVE)?.unwrap_or(self.settings.collective);
+        let seconds = variables::read(variables::TIMEOUT)?;
+        let seconds: f64 = seconds.unwrap_or(self.settings.timeout.as_secs_f64());
+        if seconds.is_nan() || seconds <= 0.0 {
+            return Err(Error::invalid(format!(
+                "the timeout is {seconds} s, but must be more than 0"
+            )));
+        }
+        let timeout = Duration::from_secs_f64(seconds.min(LONGEST_TIMEOUT.as_secs_f64()));
+        Ok(Settings { collective, timeout })
+    }
+}

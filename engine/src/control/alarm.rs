@@ -1,0 +1,55 @@
+//! What a rank has heard that makes waiting pointless. Every wait looks here.
+
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use rowferry_collective::Vigil;
+
+use super::Progress;
+
+#[derive(Default)]
+pub(crate) struct Alarm {
+    cause: OnceLock<String>,
+    departure: Mutex<Option<(usize, Progress)>>,
+}
+
+impl Alarm {
+    /// Ends every wait, now and later. The first cause stands.
+    pub(super) fn ring(&self, cause: String) {
+        self.cause.get_or_init(|| cause);
+    }
+
+    pub(super) fn note_departure(&self, rank: usize, progress: Progress) {
+        *self.departure.lock() = Some((rank, progress));
+    }
+
+    /// Why the job has ended, if it has.
+    pub(crate) fn cause(&self) -> Option<&str> {
+        self.cause.get().map(String::as_str)
+    }
+
+    /// Why the job can never get as far as `needed`, if it cannot.
+    pub(crate) fn obstacle(&self, needed: Progress) -> Option<String> {
+        if let Some(cause) = self.cause() {
+            return Some(cause.to_owned());
+        }
+        let (rank, done) = (*self.departure.lock())?;
+        let (what, done, needed) = if done.rounds < needed.rounds {
+            ("row update", done.rounds, needed.rounds)
+        } else {
+            ("collective", done.collectives, needed.collectives)
+        };
+        (done < needed).then(|| {
+            format!(
+                "rank {rank} finished after {done} {what}s, but {what} {needed} needs it; all ranks \
+                 must take the same number of steps, with weight 0 where they have no examples"
+            )
+        })
+    }
+}
+
+impl Vigil for Alarm {
+    fn interruption(&self, sequence: u64) -> Option<String> {
+        self.obstacle(Progress { collectives: sequence, rounds: 0 })
+    }
+}

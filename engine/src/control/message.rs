@@ -1,0 +1,102 @@
+//! What members and the hub say to each other: one JSON value a line.
+
+use std::io::{self, Read, Write};
+use std::net::TcpStream;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+/// Why a job ended early.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cause {
+    /// The member whose process went away or silent, if that is what happened.
+    pub lost: Option<usize>,
+    /// A sentence that names who failed.
+    pub message: String,
+}
+
+/// How far a rank has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    pub collectives: u64,
+    pub rounds: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Hello {
+    pub token: String,
+    pub version: String,
+    pub member: usize,
+    pub workers: usize,
+    pub host: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum ToHub {
+    Hello(Hello),
+    /// This member's part of an allgather.
+    Share(Value),
+    Beat,
+    /// This member has waited for the others for the whole timeout.
+    Overdue {
+        seconds: f64,
+    },
+    Failed(String),
+    Leave(Progress),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) enum FromHub {
+    Gathered(Vec<Value>),
+    Beat,
+    Failed(Cause),
+    /// A rank is done, and will take part in nothing past this point.
+    Departed {
+        rank: usize,
+        progress: Progress,
+    },
+    /// All ranks are done.
+    Released,
+}
+
+pub(super) fn write(mut stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    stream.write_all(&line)
+}
+
+/// The bytes of a line that has not yet arrived in full.
+#[derive(Default)]
+pub(super) struct Inbox(Vec<u8>);
+
+impl Inbox {
+    /// Reads once, and returns the messages that this completes. A closed stream is an error.
+    pub(super) fn read<M: DeserializeOwned>(
+        &mut self,
+        mut stream: &TcpStream,
+        longest_line: usize,
+    ) -> io::Result<Vec<M>> {
+        let mut chunk = [0; 16 << 10];
+        let read = match stream.read(&mut chunk) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(error) if is_pause(&error) => 0,
+            other => other?,
+        };
+        let known = self.0.len();
+        self.0.extend_from_slice(&chunk[..read]);
+        let whole =
+            chunk[..read].iter().rposition(|&byte| byte == b'\n').map_or(0, |at| known + at + 1);
+        let messages = serde_json::Deserializer::from_slice(&self.0[..whole]).into_iter();
+        let messages = messages.collect::<Result<_, _>>()?;
+        self.0.drain(..whole);
+        if self.0.len() > longest_line {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        Ok(messages)
+    }
+}
+
+fn is_pause(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
+}

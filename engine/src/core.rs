@@ -1,0 +1,116 @@
+//! What a job's handles share, and how a failure in any of them ends the job.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rowferry_collective::{CollectiveError, Communicator, Patience};
+use rowferry_pserver::{Client, Contribution, Lookup, Ticket};
+
+use crate::bootstrap::{Equipment, Hosting};
+use crate::control::{Hub, Member, Progress};
+use crate::{Error, ErrorKind, Plan, Result};
+
+/// A broken link is usually a symptom. This is how long the hub gets to name the cause.
+const VERDICT_PATIENCE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Identity {
+    pub rank: usize,
+    pub size: usize,
+    pub local_rank: usize,
+    pub threads: usize,
+}
+
+pub(crate) struct Core {
+    pub identity: Identity,
+    pub plan: Mutex<Plan>,
+    pub communicator: Communicator,
+    pub client: Client,
+    pub member: Member,
+    rounds: AtomicU64,
+    last_send: Mutex<Option<Ticket<()>>>,
+    _hosting: Hosting,
+    _hub: Option<Arc<Hub>>,
+}
+
+impl Core {
+    pub(crate) fn new(member: Member, equipment: Equipment, hub: Option<Arc<Hub>>) -> Self {
+        let Equipment { identity, plan, communicator, client, hosting } = equipment;
+        Self {
+            identity,
+            plan: Mutex::new(plan),
+            communicator,
+            client,
+            member,
+            rounds: AtomicU64::new(0),
+            last_send: Mutex::new(None),
+            _hosting: hosting,
+            _hub: hub,
+        }
+    }
+
+    /// Fails if the job has ended.
+    pub(crate) fn check_alive(&self) -> Result<()> {
+        self.member.alarm().cause().map_or(Ok(()), |cause| Err(Error::aborted(cause)))
+    }
+
+    /// Ends the job because of `error`, and returns what the caller should see.
+    pub(crate) fn fail(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::System
+            && let Some(cause) = self.member.await_verdict(VERDICT_PATIENCE)
+        {
+            return Error::aborted(cause);
+        }
+        self.member.fail(&error.to_string());
+        error
+    }
+
+    pub(crate) fn fail_collective(&self, error: CollectiveError) -> Error {
+        self.fail(Error::from_collective(error))
+    }
+
+    /// Waits for the parameter servers. A refused request leaves the job running.
+    pub(crate) fn wait<T>(&self, ticket: &Ticket<T>) -> Result<T> {
+        loop {
+            if let Some(result) = ticket.wait_for(Patience::POLL) {
+                return result.map_err(Error::from_client).map_err(|error| match error.kind() {
+                    ErrorKind::Invalid => error,
+                    _ => self.fail(error),
+                });
+            }
+            let needed = Progress { collectives: 0, rounds: self.rounds.load(Relaxed) };
+            if let Some(obstacle) = self.member.alarm().obstacle(needed) {
+                return Err(self.fail(Error::aborted(obstacle)));
+            }
+        }
+    }
+
+    /// Waits for something that the job cannot go on without.
+    pub(crate) fn wait_or_fail<T>(&self, ticket: &Ticket<T>) -> Result<T> {
+        self.wait(ticket).map_err(|error| self.fail(error))
+    }
+
+    /// Starts this rank's part of the next round. At most one is ever in flight.
+    pub(crate) fn send(&self, contribution: Contribution, lookups: Vec<Lookup>) -> Result<()> {
+        self.settle()?;
+        self.rounds.fetch_add(1, Relaxed);
+        *self.last_send.lock() = Some(self.client.send(contribution, lookups));
+        Ok(())
+    }
+
+    /// Waits until the last round that this rank sent has been applied.
+    pub(crate) fn settle(&self) -> Result<()> {
+        let last_send = self.last_send.lock().take();
+        last_send.map_or(Ok(()), |ticket| self.wait_or_fail(&ticket))
+    }
+
+    /// Completes what is in flight, then serves this rank's shard until all ranks are done.
+    pub(crate) fn leave(&self) -> Result<()> {
+        self.check_alive()?;
+        self.settle()?;
+        let collectives = self.communicator.drain().map_err(|error| self.fail_collective(error))?;
+        self.member.leave(Progress { collectives, rounds: self.rounds.load(Relaxed) })
+    }
+}

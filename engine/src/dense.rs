@@ -1,0 +1,146 @@
+//! Weights that every rank holds in full.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rowferry_kernels::{self as kernels, first_non_finite};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
+
+use crate::core::Core;
+use crate::optimizer::Kind;
+use crate::{Buffer, DType, Error, Group, Job, Optimizer, Pending, Result};
+
+/// Dense weights with their optimizer, equal on all ranks. Their gradient is one allreduce, so
+/// pack many small arrays into one `Dense`.
+pub struct Dense {
+    pub(crate) core: Arc<Core>,
+    group: Group,
+    name: String,
+    weights: Vec<f32>,
+    /// Away while it is being reduced.
+    gradient: Option<Buffer<f32>>,
+    optimizer: Optimizer,
+    first_moment: Vec<f32>,
+    squares: Vec<f32>,
+    steps: u64,
+}
+
+/// A gradient on its way to becoming the mean, and then the total weight behind that mean.
+pub(crate) type Reducing = Pending<(Buffer<f32>, f64)>;
+
+impl Dense {
+    pub(crate) fn new(
+        job: &Job,
+        name: &str,
+        initial: &[f32],
+        optimizer: Optimizer,
+    ) -> Result<Self> {
+        optimizer.check(name)?;
+        job.core.plan.lock().add_dense(name, initial.len())?;
+        let (group, mut weights, len) = (job.named(name), initial.to_vec(), initial.len());
+        group.broadcast(&mut weights, 0)?;
+        let (first_moment, squares) = match optimizer.kind {
+            Kind::Sgd => (Vec::new(), Vec::new()),
+            Kind::Adagrad => (Vec::new(), vec![optimizer.initial_accumulator as f32; len]),
+            Kind::Adam => (vec![0.0; len], vec![0.0; len]),
+        };
+        Ok(Self {
+            core: job.core.clone(),
+            gradient: Some(group.buffer(len)?),
+            group,
+            name: name.to_owned(),
+            weights,
+            optimizer,
+            first_moment,
+            squares,
+            steps: 0,
+        })
+    }
+
+    /// The weights after the last committed step.
+    pub fn weights(&self) -> &[f32] {
+        &self.weights
+    }
+
+    /// Changes the hyperparameters from the next step on. Do it on every rank.
+    pub fn set_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
+        optimizer.check_successor(Some(&self.optimizer), &self.name)?;
+        self.optimizer = optimizer;
+        Ok(())
+    }
+
+    /// A hash of the name and the weights. Add digests, wrapping, to cover several variables.
+    pub fn digest(&self) -> u128 {
+        xxh3_128_with_seed(bytemuck::cast_slice(&self.weights), xxh3_64(self.name.as_bytes()))
+    }
+
+    /// Lets `backward` write this rank's gradient, checks it, and starts its allreduce.
+    pub(crate) fn reduce(
+        &mut self,
+        weight: f64,
+        backward: impl FnOnce(&[f32], &mut [f32]),
+    ) -> Result<Reducing> {
+        let name = &self.name;
+        let lost = || Error::invalid(format!("{name:?} is still part of a step that never ended"));
+        let mut gradient = self.gradient.take().ok_or_else(lost)?;
+        gradient.fill(0.0);
+        backward(&self.weights, &mut gradient);
+        if weight > 0.0
+            && let Some(at) = first_non_finite(&gradient)
+        {
+            return Err(Error::non_finite(
+                format_args!("element {at} of the gradient of {name:?}"),
+                gradient[at],
+            ));
+        }
+        Ok(self.group.start(move |turn| {
+            let total = turn.weighted_mean(&mut gradient, weight, DType::F32)?;
+            Ok((gradient, total))
+        }))
+    }
+
+    /// Waits for the mean gradient and applies it, unless no rank had any weight.
+    pub(crate) fn update(&mut self, reducing: Reducing) -> Result<()> {
+        let (gradient, total_weight) = reducing.wait()?;
+        if total_weight > 0.0 {
+            self.apply(&gradient);
+        }
+        self.gradient = Some(gradient);
+        Ok(())
+    }
+
+    fn apply(&mut self, gradient: &[f32]) {
+        self.steps += 1;
+        let Optimizer { kind, lr, eps, lr_decay, betas, .. } = self.optimizer;
+        let (weights, eps) = (&mut self.weights[..], eps as f32);
+        match kind {
+            Kind::Sgd => kernels::sgd(weights, gradient, lr as f32),
+            Kind::Adagrad => {
+                let lr = lr / (1.0 + (self.steps - 1) as f64 * lr_decay);
+                kernels::adagrad(weights, &mut self.squares, gradient, lr as f32, eps);
+            }
+            Kind::Adam => {
+                let rule = kernels::Adam {
+                    lr: lr as f32,
+                    beta1: betas.0 as f32,
+                    beta2: betas.1 as f32,
+                    eps,
+                };
+                kernels::adam(
+                    rule,
+                    self.steps,
+                    weights,
+                    &mut self.first_moment,
+                    &mut self.squares,
+                    gradient,
+                );
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Dense {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Dense({:?}, {} weights)", self.name, self.weights.len())
+    }
+}

@@ -1,0 +1,91 @@
+//! The one error type of the public API.
+
+use std::fmt;
+
+use rowferry_collective::CollectiveError;
+use rowferry_pserver::ClientError;
+
+/// The result of a rowferry call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, who was involved, and what to try next.
+#[derive(Clone, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument or a setting makes no sense.
+    Invalid,
+    /// The ranks made different calls.
+    Mismatch,
+    /// A loss or a gradient is NaN or infinite. No row has changed.
+    NonFinite,
+    /// A peer that is alive did not arrive within the timeout.
+    Timeout,
+    /// The job ended for a reason outside this call, which the message gives.
+    Aborted,
+    /// The network, a library or the operating system failed.
+    System,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into() }
+    }
+
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Invalid, message)
+    }
+
+    pub(crate) fn aborted(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Aborted, message)
+    }
+
+    pub(crate) fn non_finite(what: impl fmt::Display, value: f32) -> Self {
+        let advice = "no row was changed by this step; lower the learning rate, or check the input";
+        Self::new(ErrorKind::NonFinite, format!("{what} is {value}; {advice}"))
+    }
+
+    /// For `map_err`: says what could not be done, then why.
+    pub(crate) fn cannot<E: fmt::Display>(what: impl fmt::Display) -> impl FnOnce(E) -> Self {
+        move |why| Self::new(ErrorKind::System, format!("cannot {what}: {why}"))
+    }
+
+    pub(crate) fn from_collective(error: CollectiveError) -> Self {
+        let kind = match error {
+            CollectiveError::Mismatch { .. } => ErrorKind::Mismatch,
+            CollectiveError::Stalled { .. } => ErrorKind::Timeout,
+            CollectiveError::Interrupted(_) => ErrorKind::Aborted,
+            CollectiveError::Invalid(_) => ErrorKind::Invalid,
+            CollectiveError::Transport(_) => ErrorKind::System,
+        };
+        Self::new(kind, error.to_string())
+    }
+
+    pub(crate) fn from_client(error: ClientError) -> Self {
+        let kind = match &error {
+            error if error.is_refusal() => ErrorKind::Invalid,
+            error if error.is_timeout() => ErrorKind::Timeout,
+            _ => ErrorKind::System,
+        };
+        Self::new(kind, error.to_string())
+    }
+
+    /// The class of this error.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+/// Plain text, because this is what `fn main() -> Result<()>` prints.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}

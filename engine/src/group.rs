@@ -1,0 +1,97 @@
+//! The public collectives.
+
+use std::sync::Arc;
+
+use rowferry_collective::{self as collective, Turn};
+
+use crate::core::Core;
+use crate::{Buffer, Number, ReduceOp, Result};
+
+/// All ranks of a job, as the party to collective calls.
+///
+/// Every rank must make the same calls in the same order. A difference in kind, length, type,
+/// operation, root or name is an error that names both sides, and it ends the job.
+///
+/// Each `start_` form takes its data, runs in the background, and gives the result back through
+/// [`Pending::wait`]. Calls run in the order in which they were made, blocking or not.
+#[derive(Clone)]
+pub struct Group {
+    core: Arc<Core>,
+    name: Arc<str>,
+}
+
+/// A collective that is running in the background.
+#[must_use = "only `wait` tells whether the collective succeeded"]
+pub struct Pending<T> {
+    core: Arc<Core>,
+    call: collective::Pending<T>,
+}
+
+impl<T> Pending<T> {
+    /// Waits for the result.
+    pub fn wait(self) -> Result<T> {
+        self.call.wait().map_err(|error| self.core.fail_collective(error))
+    }
+}
+
+impl Group {
+    pub(crate) fn new(core: Arc<Core>) -> Self {
+        Self { core, name: Arc::default() }
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.core.identity.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.core.identity.size
+    }
+
+    /// The same group, whose calls carry `name`. Names catch ranks that make look-alike calls in
+    /// different orders.
+    pub fn named(&self, name: &str) -> Self {
+        Self { core: self.core.clone(), name: name.into() }
+    }
+
+    fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> collective::Result<T>) -> Result<T> {
+        self.core.check_alive()?;
+        let result = self.core.communicator.run(|turn| call(turn.named(&self.name)));
+        result.map_err(|error| self.core.fail_collective(error))
+    }
+
+    pub(crate) fn start<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(Turn<'_>) -> collective::Result<T> + Send + 'static,
+    ) -> Pending<T> {
+        let name = self.name.clone();
+        let call = self.core.communicator.start(move |turn| call(turn.named(&name)));
+        Pending { core: self.core.clone(), call }
+    }
+
+    /// Allocates `len` zeros that allreduce can work on without copying. A collective call.
+    pub fn buffer<T: Number>(&self, len: usize) -> Result<Buffer<T>> {
+        self.run(|turn| turn.allocate(len))
+    }
+
+    /// Returns once every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.run(|turn| turn.barrier())
+    }
+
+    /// Replaces `data` with `op` over all ranks' data. All ranks get the same bits.
+    pub fn allreduce<T: Number>(&self, data: &mut [T], op: ReduceOp) -> Result<()> {
+        self.run(|turn| turn.allreduce(data, op))
+    }
+
+    /// Replaces `data` with that of rank `root`.
+    pub fn broadcast<T: Number>(&self, data: &mut [T], root: usize) -> Result<()> {
+        self.run(|turn| turn.broadcast(data, root))
+    }
+
+    /// Returns every rank's data, in rank order. The lengths may differ.
+    pub fn allgather<T: Number>(&self, data: &[T]) -> Result<Vec<Vec<T>>> {
+        self.run(|turn| turn.allgather(data))
+    }
+}

@@ -1,0 +1,140 @@
+//! A process's membership in a training job.
+
+use std::fmt::{self, Display};
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Once};
+
+use crate::bootstrap::variables;
+use crate::core::Core;
+use crate::{
+    Dense, Error, Group, JobBuilder, Optimizer, Plan, Prefetch, Result, Step, Table, TableBuilder,
+};
+
+/// One rank of a training job. It dereferences to [`Group`], which has the collectives.
+///
+/// End it with [`finish`](Self::finish). Dropping it in any other way, as `?` or a panic does,
+/// ends the whole job at once, so that no rank is left waiting.
+pub struct Job {
+    group: Group,
+    pub(crate) core: Arc<Core>,
+    /// Set from the start of a step until it is committed.
+    pub(crate) is_in_step: AtomicBool,
+    plan_shown: Once,
+}
+
+impl Job {
+    /// Joins the job that this process was started in. With no launcher, it is a job of one.
+    pub fn init() -> Result<Self> {
+        Self::builder().init()
+    }
+
+    /// Joins with options.
+    pub fn builder() -> JobBuilder {
+        JobBuilder::default()
+    }
+
+    pub(crate) fn new(core: Arc<Core>) -> Self {
+        let group = Group::new(core.clone());
+        Self { group, core, is_in_step: AtomicBool::new(false), plan_shown: Once::new() }
+    }
+
+    /// This rank's number among the ranks on its host, from 0.
+    pub fn local_rank(&self) -> usize {
+        self.core.identity.local_rank
+    }
+
+    /// How many compute threads this rank can run without taking cores from another.
+    pub fn threads(&self) -> usize {
+        self.core.identity.threads
+    }
+
+    /// The route of every variable declared so far.
+    pub fn plan(&self) -> Plan {
+        self.core.plan.lock().clone()
+    }
+
+    /// Declares a table whose rows have `width` values. Every rank must declare it alike.
+    pub fn table(&self, name: &str, width: usize) -> TableBuilder<'_> {
+        TableBuilder::new(&self.core, name, width)
+    }
+
+    /// Declares dense weights, which start as rank 0's `initial`. This is a collective call.
+    pub fn dense(&self, name: &str, initial: &[f32], optimizer: Optimizer) -> Result<Dense> {
+        Dense::new(self, name, initial, optimizer)
+    }
+
+    /// Starts to fetch rows of several tables, in one call to each shard.
+    pub fn prefetch(&self, lookups: &[(&Table, &[u64])]) -> Result<Vec<Prefetch>> {
+        self.core.check_alive()?;
+        let prepared = lookups.iter().map(|(table, ids)| table.prepare(&self.core, ids));
+        let (lookups, prefetches) = prepared.collect::<Result<_>>()?;
+        self.core.client.prefetch(lookups);
+        Ok(prefetches)
+    }
+
+    /// Begins a step, in which this rank's gradients count with `weight`.
+    ///
+    /// The update uses Σ weight × gradient / Σ weight over the ranks. With mean gradients and the
+    /// number of examples as the weight, that is the gradient of one process on the joined batch.
+    /// A rank with no examples takes part with weight 0.
+    pub fn step(&self, weight: f64) -> Result<Step<'_>> {
+        self.core.check_alive()?;
+        if !(0.0..=f32::MAX.into()).contains(&weight) {
+            return Err(Error::invalid(format!(
+                "a step's weight is {weight}, but must be finite and not negative"
+            )));
+        }
+        if self.is_in_step.swap(true, Relaxed) {
+            return Err(self
+                .core
+                .fail(Error::invalid("a step began before the last one was committed")));
+        }
+        self.show_plan_once();
+        Ok(Step::new(self, weight))
+    }
+
+    /// Ends this rank's part. Returns once all ranks have finished; until then, it still serves
+    /// its shard of the tables.
+    pub fn finish(self) -> Result<()> {
+        self.show_plan_once();
+        self.core.leave()
+    }
+
+    /// Ends the whole job at once. Every rank's calls then fail with `cause`.
+    pub fn abort(self, cause: impl Display) {
+        self.core.member.fail(&cause.to_string());
+    }
+
+    fn show_plan_once(&self) {
+        self.plan_shown.call_once(|| {
+            if self.rank() == 0 && std::env::var_os(variables::SHOW_PLAN).is_some() {
+                eprintln!("{}", self.plan());
+            }
+        });
+    }
+}
+
+impl Deref for Job {
+    type Target = Group;
+
+    fn deref(&self) -> &Group {
+        &self.group
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        // After `finish` or `abort` the job has ended, and this does nothing.
+        self.core.member.fail(match std::thread::panicking() {
+            true => "it panicked; see its output",
+            false => "it stopped without calling `Job::finish`; see its output",
+        });
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Job(rank {} of {})", self.rank(), self.size())
+    }
+}

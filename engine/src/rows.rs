@@ -1,0 +1,85 @@
+//! Rows on their way from the servers, and rows that have arrived.
+
+use std::sync::{Arc, Weak};
+
+use rowferry_kernels::gather;
+use rowferry_pserver::{Fetched, Selection, Ticket};
+
+use crate::{Error, Result, Table};
+
+/// Rows that are being fetched in the background.
+#[must_use = "the rows arrive through `wait`"]
+pub struct Prefetch {
+    table: Table,
+    selection: Arc<Selection>,
+    ticket: Ticket<Fetched>,
+    /// Alive while the step that will carry this look-up is uncommitted.
+    pub(crate) open_step: Weak<()>,
+}
+
+impl Prefetch {
+    pub(crate) fn new(table: Table, selection: Arc<Selection>, ticket: Ticket<Fetched>) -> Self {
+        Self { table, selection, ticket, open_step: Weak::new() }
+    }
+
+    /// Waits for the rows.
+    pub fn wait(self) -> Result<Rows> {
+        let Self { table, selection, ticket, open_step } = self;
+        if open_step.strong_count() > 0 {
+            return Err(Error::invalid(
+                "rows from `Step::prefetch` exist only after that step's `commit`",
+            ));
+        }
+        let values = table.core.wait(&ticket)?.into_values().map_err(Error::from_client)?;
+        Ok(Rows { table, selection, values })
+    }
+}
+
+/// The rows of one batch of ids. Each distinct id's row is held once.
+#[derive(Debug)]
+pub struct Rows {
+    pub(crate) table: Table,
+    pub(crate) selection: Arc<Selection>,
+    values: Vec<f32>,
+}
+
+impl Rows {
+    /// The number of ids asked for, repeats included.
+    pub fn len(&self) -> usize {
+        self.index().len()
+    }
+
+    /// Whether no id was asked for.
+    pub fn is_empty(&self) -> bool {
+        self.index().is_empty()
+    }
+
+    /// The row of each id asked for, in order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &[f32]> {
+        let width = self.table.width();
+        self.index().iter().map(move |&at| &self.values[at as usize * width..][..width])
+    }
+
+    /// The row of each id asked for, in order, as one array.
+    pub fn expand(&self) -> Vec<f32> {
+        let width = self.table.width();
+        let mut expanded = vec![0.0; self.len() * width];
+        gather(&self.values, width, width, self.index(), &mut expanded);
+        expanded
+    }
+
+    /// The distinct ids. Their order depends on the number of shards.
+    pub fn distinct_ids(&self) -> &[u64] {
+        self.selection.ids()
+    }
+
+    /// The row of each distinct id, as one array.
+    pub fn distinct_values(&self) -> &[f32] {
+        &self.values
+    }
+
+    /// For each id asked for, its position among the distinct ones.
+    pub fn index(&self) -> &[u32] {
+        self.selection.index()
+    }
+}

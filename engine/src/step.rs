@@ -1,0 +1,114 @@
+//! One synchronous update of dense weights and rows.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rowferry_kernels::{first_non_finite, scatter_add};
+use rowferry_pserver::{Contribution, Gradient, Lookup};
+
+use crate::dense::Reducing;
+use crate::{Dense, Error, Job, Prefetch, Result, Rows, Table};
+
+/// Collects one rank's gradients. Nothing changes until [`commit`](Self::commit).
+///
+/// Every rank must commit every step, and pass the same [`Dense`] variables in the same order.
+/// Which rows and tables a rank touches is its own affair.
+#[must_use = "a step changes nothing until it is committed"]
+pub struct Step<'a> {
+    job: &'a Job,
+    weight: f64,
+    dense: Vec<(&'a mut Dense, Reducing)>,
+    gradients: Vec<Gradient>,
+    lookups: Vec<Lookup>,
+    is_open: Arc<()>,
+}
+
+impl<'a> Step<'a> {
+    pub(crate) fn new(job: &'a Job, weight: f64) -> Self {
+        let (dense, gradients, lookups) = Default::default();
+        Self { job, weight, dense, gradients, lookups, is_open: Arc::new(()) }
+    }
+
+    /// Calls `backward(weights, gradient)` to fill in a gradient that starts as zeros, then starts
+    /// its allreduce. Call this for the last layer first: that allreduce then runs while the
+    /// earlier layers are computed.
+    pub fn dense(
+        &mut self,
+        dense: &'a mut Dense,
+        backward: impl FnOnce(&[f32], &mut [f32]),
+    ) -> Result<()> {
+        if !Arc::ptr_eq(&dense.core, &self.job.core) {
+            return Err(Error::invalid(format!("{dense:?} belongs to another job")));
+        }
+        let reducing = dense.reduce(self.weight, backward).map_err(|e| self.job.core.fail(e))?;
+        self.dense.push((dense, reducing));
+        Ok(())
+    }
+
+    /// Adds one gradient row for each id that `rows` was fetched for. Repeated ids add up.
+    pub fn rows(&mut self, rows: &Rows, gradient: &[f32]) -> Result<()> {
+        let (name, width) = (rows.table.name(), rows.table.width());
+        if gradient.len() != rows.len() * width {
+            return Err(Error::invalid(format!(
+                "table {name:?}: the gradient has {} values, but {} ids of width {width} need {}",
+                gradient.len(),
+                rows.len(),
+                rows.len() * width
+            )));
+        }
+        self.distinct_rows(rows, |merged| scatter_add(gradient, width, rows.index(), 1.0, merged))
+    }
+
+    /// Calls `backward` to fill in a gradient that starts as zeros and is laid out like
+    /// [`Rows::distinct_values`]. This saves a pass when the model merges repeats anyway.
+    pub fn distinct_rows(&mut self, rows: &Rows, backward: impl FnOnce(&mut [f32])) -> Result<()> {
+        let table = &rows.table;
+        table.check_owner(&self.job.core)?;
+        let optimizer = table.optimizer.lock().ok_or_else(|| {
+            Error::invalid(format!(
+                "table {:?} is frozen; declare it with an optimizer",
+                table.name()
+            ))
+        })?;
+        let mut gradient = vec![0.0; rows.distinct_values().len()];
+        backward(&mut gradient);
+        if self.weight == 0.0 {
+            return Ok(());
+        }
+        if let Some(at) = first_non_finite(&gradient) {
+            let id = rows.distinct_ids()[at / table.width()];
+            let what = format_args!("the gradient of id {id} in table {:?}", table.name());
+            return Err(self.job.core.fail(Error::non_finite(what, gradient[at])));
+        }
+        let (spec, selection) = (table.spec.clone(), rows.selection.clone());
+        self.gradients.push(Gradient::new(spec, optimizer.on_rows(), selection, gradient));
+        Ok(())
+    }
+
+    /// Asks for the next batch's rows as they are after this step. The ids travel with the
+    /// gradients, which saves a round trip. Wait for the rows after `commit`.
+    pub fn prefetch(&mut self, table: &Table, ids: &[u64]) -> Result<Prefetch> {
+        let (lookup, mut prefetch) = table.prepare(&self.job.core, ids)?;
+        prefetch.open_step = Arc::downgrade(&self.is_open);
+        self.lookups.push(lookup);
+        Ok(prefetch)
+    }
+
+    /// Sends the row gradients and updates the dense weights. The servers update the rows in the
+    /// background, and every later prefetch sees that update.
+    ///
+    /// A `loss` or a gradient that is not finite ends the job before any row changes.
+    pub fn commit(self, loss: f32) -> Result<()> {
+        let Self { job, weight, dense, gradients, lookups, .. } = self;
+        job.core.check_alive()?;
+        if weight > 0.0 && !loss.is_finite() {
+            return Err(job.core.fail(Error::non_finite("the loss", loss)));
+        }
+        if job.core.plan.lock().has_tables() {
+            job.core.send(Contribution { optimizer: String::new(), weight, gradients }, lookups)?;
+        }
+        dense.into_iter().try_for_each(|(dense, reducing)| dense.update(reducing))?;
+        job.is_in_step.store(false, Relaxed);
+        Ok(())
+    }
+}
