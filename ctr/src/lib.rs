@@ -3,3 +3,4 @@
 pub mod data;
 pub mod metrics;
 pub mod model;
+pub mod train;

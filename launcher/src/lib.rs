@@ -1,1 +1,72 @@
-//! The rowferry command.
+//! The `rowferry` command, as a library. No compatibility promise, except for the command line.
+//!
+//! `arguments` defines the commands. `supervisor` starts a job's processes and sees them all end.
+
+mod allocator;
+mod arguments;
+mod progress;
+mod rank;
+mod supervisor;
+mod train;
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use arguments::{Arguments, Command};
+use clap::Parser;
+use supervisor::{Launch, Output};
+
+/// How this process was started, so that it can start more of itself.
+struct Invocation {
+    /// The program, and any arguments that come before the command's own.
+    itself: Vec<OsString>,
+    arguments: Vec<OsString>,
+    /// Whether a launcher started this process as one rank of its own command.
+    is_rank: bool,
+}
+
+impl Invocation {
+    fn with(&self, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Vec<OsString> {
+        self.itself.iter().cloned().chain(arguments.into_iter().map(Into::into)).collect()
+    }
+}
+
+/// Runs the command with `arguments`, which exclude the program's name, and returns its exit
+/// status. `itself` is the command line that starts this function in a new process.
+pub fn main(arguments: Vec<OsString>, itself: Vec<OsString>) -> u8 {
+    let with_name = std::iter::once("rowferry".into()).chain(arguments.iter().cloned());
+    let parsed = match Arguments::try_parse_from(with_name) {
+        Ok(parsed) => parsed,
+        Err(usage) => {
+            let _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    allocator::keep_freed_memory();
+    let invocation = Invocation { itself, arguments, is_rank: parsed.as_rank };
+    dispatch(parsed.command, &invocation).unwrap_or_else(|error| {
+        say(format_args!("error: {error:#}"));
+        1
+    })
+}
+
+fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
+    match command {
+        Command::Train(arguments) => train::run(&arguments, invocation),
+        Command::Run(arguments) => {
+            let launch = Launch {
+                job: &arguments.job,
+                program: arguments.program,
+                output: Output::Prefixed,
+            };
+            supervisor::run(&launch, invocation)
+        }
+        // The launcher reports why a job failed.
+        Command::Shard => Ok(rowferry::internal::serve_shard().is_err().into()),
+    }
+}
+
+/// Writes a line to stderr in one piece. Unlike `eprintln!`, it survives a closed pipe.
+fn say(line: impl std::fmt::Display) {
+    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+}

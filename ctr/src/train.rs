@@ -1,0 +1,222 @@
+//! One rank's part of `rowferry train`: the training loop, then evaluation.
+
+use std::time::Instant;
+
+use rowferry::{Dense, Job, Optimizer, Plan, Prefetch, Rows, Table};
+use serde::Serialize;
+
+use crate::data::{Batch, DataError, Dataset, Share, Source};
+use crate::metrics::{auc, logloss};
+use crate::model::{Architecture, Input, Kind, Model};
+
+/// The examples that one rank scores at a time.
+const EVALUATION_BATCH: usize = 2048;
+
+/// What to train, and on what.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Options {
+    pub source: Source,
+    pub kind: Kind,
+    pub dim: usize,
+    pub hidden: Vec<usize>,
+    /// Over all workers.
+    pub batch: usize,
+    pub epochs: u64,
+    pub seed: u64,
+    /// Adagrad's rate, on rows.
+    pub row_lr: f64,
+    /// Adam's rate, on dense weights.
+    pub dense_lr: f64,
+    /// Per worker. Without it, the job's budget.
+    pub threads: Option<usize>,
+}
+
+/// How a run went. Every rank gets the same scores.
+#[derive(Clone, Debug, Serialize)]
+#[allow(missing_docs)]
+pub struct Report {
+    /// Absent when the test rows have only one class.
+    pub auc: Option<f64>,
+    pub logloss: Option<f64>,
+    /// With the reading of the data, and without evaluation.
+    pub examples_per_second: f64,
+    pub steps: u64,
+    pub workers: usize,
+    pub servers: usize,
+    pub collective: String,
+    pub rows: u64,
+    pub digest: String,
+    pub test_rows: u64,
+    /// For the demo, what the true click probabilities score.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best_auc: Option<f64>,
+}
+
+/// Is told how training goes on this rank.
+pub trait Observer: Send {
+    /// Training is about to take `steps` steps.
+    fn started(&mut self, plan: &Plan, steps: u64);
+    /// A step is done. `loss` is the mean over this rank's examples, if it had any.
+    fn stepped(&mut self, loss: Option<f32>);
+}
+
+/// Why training stopped.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum TrainError {
+    #[error(transparent)]
+    Data(#[from] DataError),
+    #[error(transparent)]
+    Job(#[from] rowferry::Error),
+    #[error("cannot start the compute threads: {0}")]
+    Threads(#[from] rayon::ThreadPoolBuildError),
+}
+
+type Result<T> = std::result::Result<T, TrainError>;
+
+/// Trains and evaluates as one rank of `job`.
+pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Result<Report> {
+    let threads = options.threads.unwrap_or(job.threads());
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
+    pool.install(|| {
+        let start = Instant::now();
+        let data = Dataset::open(&options.source)?;
+        let mut trainer = Trainer::new(job, &data, options)?;
+        let steps = data.train_rows().div_ceil(options.batch as u64).saturating_mul(options.epochs);
+        observer.started(&job.plan(), steps);
+        let share = Share { rank: job.rank(), workers: job.size() };
+        let epoch = |epoch| data.train_batches(share, options.batch, options.seed, epoch);
+        trainer.fit((0..options.epochs).flat_map(epoch), observer)?;
+        let seconds = start.elapsed().as_secs_f64();
+
+        let (logits, labels) =
+            trainer.score(data.test_batches(share, EVALUATION_BATCH * job.size()))?;
+        let (rows, digest) = trainer.fingerprint()?;
+        let plan = job.plan();
+        Ok(Report {
+            auc: auc(&logits, &labels),
+            logloss: logloss(&logits, &labels),
+            examples_per_second: (data.train_rows() as f64 * options.epochs as f64 / seconds)
+                .round(),
+            steps,
+            workers: job.size(),
+            servers: plan.servers(),
+            collective: plan.collective().to_string(),
+            rows,
+            digest: format!("{digest:032x}"),
+            test_rows: data.test_rows(),
+            best_auc: data.best_auc(),
+        })
+    })
+}
+
+struct Trainer<'job> {
+    job: &'job Job,
+    model: Model,
+    table: Table,
+    layers: Vec<Dense>,
+}
+
+fn input<'a>(batch: &'a Batch, rows: &'a Rows) -> Input<'a> {
+    Input {
+        examples: batch.labels.len(),
+        rows: rows.distinct_values(),
+        index: rows.index(),
+        bag_offsets: &batch.bag_offsets,
+    }
+}
+
+impl<'job> Trainer<'job> {
+    fn new(job: &'job Job, data: &Dataset, options: &Options) -> Result<Self> {
+        let model = Model::new(Architecture {
+            kind: options.kind,
+            single_fields: data.single_fields(),
+            multi_fields: data.multi_fields(),
+            dim: options.dim,
+            hidden: options.hidden.clone(),
+        });
+        let table = job.table("embeddings", model.row_width()).seed(options.seed);
+        let table = table.optimizer(Optimizer::adagrad(options.row_lr)).build()?;
+        let layers = model.layers(options.seed).into_iter();
+        let layers = layers
+            .map(|layer| job.dense(&layer.name, &layer.initial, Optimizer::adam(options.dense_lr)));
+        Ok(Self { job, table, layers: layers.collect::<rowferry::Result<_>>()?, model })
+    }
+
+    fn forward(&mut self, input: &Input<'_>) -> &[f32] {
+        let weights: Vec<&[f32]> = self.layers.iter().map(Dense::weights).collect();
+        self.model.forward(&weights, input)
+    }
+
+    fn fit(
+        &mut self,
+        mut batches: impl Iterator<Item = std::result::Result<Batch, DataError>>,
+        observer: &mut dyn Observer,
+    ) -> Result<()> {
+        let Some(mut batch) = batches.next().transpose()? else { return Ok(()) };
+        let mut fetching = self.table.prefetch(&batch.ids)?;
+        loop {
+            // Read while the servers are still applying the last step.
+            let next = batches.next().transpose()?;
+            let next_ids = next.as_ref().map_or(&[][..], |next| &next.ids);
+            let loss;
+            (loss, fetching) = self.step(&batch, &fetching.wait()?, next_ids)?;
+            observer.stepped((!batch.labels.is_empty()).then_some(loss));
+            match next {
+                Some(next) => batch = next,
+                None => return Ok(fetching.wait().map(drop)?),
+            }
+        }
+    }
+
+    /// Returns the loss, and the rows of the next batch.
+    fn step(&mut self, batch: &Batch, rows: &Rows, next_ids: &[u64]) -> Result<(f32, Prefetch)> {
+        let input = input(batch, rows);
+        self.forward(&input);
+        let Self { job, model, table, layers } = self;
+        let loss = model.loss(&batch.labels);
+        let mut step = job.step(batch.labels.len() as f64)?;
+        for (number, layer) in layers.iter_mut().enumerate().rev() {
+            step.dense(layer, |weights, gradient| {
+                model.backward_layer(number, &input, weights, gradient)
+            })?;
+        }
+        step.distinct_rows(rows, |gradient| model.backward_rows(&input, gradient))?;
+        let next = step.prefetch(table, next_ids)?;
+        step.commit(loss)?;
+        Ok((loss, next))
+    }
+
+    /// The logits and labels of all ranks' batches.
+    fn score(
+        &mut self,
+        batches: impl Iterator<Item = std::result::Result<Batch, DataError>>,
+    ) -> Result<(Vec<f32>, Vec<f32>)> {
+        let (mut logits, mut labels) = (Vec::new(), Vec::new());
+        for batch in batches {
+            let batch = batch?;
+            let rows = self.table.prefetch(&batch.ids)?.wait()?;
+            logits.extend_from_slice(self.forward(&input(&batch, &rows)));
+            labels.extend(batch.labels);
+        }
+        let gather =
+            |name, values: &[f32]| self.job.named(name).allgather(values).map(|all| all.concat());
+        Ok((gather("test logits", &logits)?, gather("test labels", &labels)?))
+    }
+
+    /// The number of rows, and a hash of all weights.
+    fn fingerprint(&self) -> Result<(u64, u128)> {
+        // One pass over the table is enough, so rank 0 makes it for all.
+        let mut words = [0; 3];
+        if self.job.rank() == 0 {
+            let table = self.table.summary()?;
+            let digest =
+                self.layers.iter().map(Dense::digest).fold(table.digest, u128::wrapping_add);
+            words = [table.rows as i64, (digest >> 64) as i64, digest as i64];
+        }
+        self.job.named("digest").broadcast(&mut words, 0)?;
+        let [rows, high, low] = words.map(|word| word as u64);
+        Ok((rows, u128::from(high) << 64 | u128::from(low)))
+    }
+}

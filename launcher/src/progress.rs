@@ -1,0 +1,90 @@
+//! Shows how training goes: a bar on a terminal, and a line now and then in a log.
+
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+use rowferry::Plan;
+use rowferry_ctr::train::Observer;
+
+use crate::say;
+
+const BAR_INTERVAL: Duration = Duration::from_millis(100);
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(crate) struct Progress {
+    is_shown: bool,
+    batch: usize,
+    bar: ProgressBar,
+    steps: u64,
+    done: u64,
+    start: Instant,
+    last_shown: Instant,
+    /// The sum and the count of the losses since then.
+    losses: (f64, u32),
+}
+
+impl Progress {
+    pub(crate) fn new(is_shown: bool, batch: usize) -> Self {
+        let (bar, now) = (ProgressBar::hidden(), Instant::now());
+        Self {
+            is_shown,
+            batch,
+            bar,
+            steps: 0,
+            done: 0,
+            start: now,
+            last_shown: now,
+            losses: (0.0, 0),
+        }
+    }
+
+    fn status(&self) -> String {
+        let steps_per_second = self.done as f64 / self.start.elapsed().as_secs_f64();
+        let left = Duration::try_from_secs_f64((self.steps - self.done) as f64 / steps_per_second);
+        format!(
+            "step {}/{}, loss {:.4}, {:.0} examples/s, {:#} left",
+            self.done,
+            self.steps,
+            self.losses.0 / f64::from(self.losses.1),
+            steps_per_second * self.batch as f64,
+            HumanDuration(left.unwrap_or(Duration::from_secs(u32::MAX.into())))
+        )
+    }
+}
+
+impl Observer for Progress {
+    fn started(&mut self, plan: &Plan, steps: u64) {
+        if self.is_shown {
+            say(plan);
+            let style = ProgressStyle::with_template("{wide_bar} {msg}");
+            self.bar =
+                ProgressBar::new(steps).with_style(style.unwrap_or(ProgressStyle::default_bar()));
+        }
+        (self.steps, self.start, self.last_shown) = (steps, Instant::now(), Instant::now());
+    }
+
+    fn stepped(&mut self, loss: Option<f32>) {
+        self.done += 1;
+        if let Some(loss) = loss {
+            self.losses = (self.losses.0 + f64::from(loss), self.losses.1 + 1);
+        }
+        let interval = if self.bar.is_hidden() { LOG_INTERVAL } else { BAR_INTERVAL };
+        let is_due = self.last_shown.elapsed() >= interval || self.done == self.steps;
+        if !(self.is_shown && is_due && self.losses.1 > 0) {
+            return;
+        }
+        if self.bar.is_hidden() {
+            say(self.status());
+        } else {
+            self.bar.set_position(self.done);
+            self.bar.set_message(self.status());
+        }
+        (self.last_shown, self.losses) = (Instant::now(), (0.0, 0));
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}
