@@ -157,11 +157,18 @@ impl FirstLayer {
 
     /// Sets each example's output to the bias plus the products of its groups.
     fn add_up_groups(&self, examples: Range<usize>, bias: &[f32], outputs: &mut [f32]) {
+        // Four at a time, because storing the running sum costs more than adding to it.
+        let (fours, rest) = self.grouped.as_chunks::<4>();
         vectorized!({
             for (example, output) in examples.zip(outputs.chunks_exact_mut(bias.len())) {
+                let product = |field: usize| self.candidates[field].product(example);
                 simd::copy(output, bias);
-                for field in self.grouped.iter().map(|&number| &self.candidates[number]) {
-                    simd::add(output, field.outputs.row(field.groups.of_example[example] as usize));
+                for &[a, b, c, d] in fours {
+                    let products = [product(a), product(b), product(c), product(d)];
+                    simd::update(output, products, |sum, [a, b, c, d]| sum + ((a + b) + (c + d)));
+                }
+                for &field in rest {
+                    simd::add(output, product(field));
                 }
             }
         })
@@ -176,6 +183,11 @@ impl GroupedField {
         multiply(self.vectors.view(), weights, self.outputs.view_mut(), Mode::Overwrite);
     }
 
+    #[inline(always)]
+    fn product(&self, example: usize) -> &[f32] {
+        self.outputs.row(self.groups.of_example[example] as usize)
+    }
+
     /// Adds a tile's deltas to the sums of their groups, which the first tile starts from zero.
     fn add_deltas(&mut self, examples: Range<usize>, deltas: ArrayView2<'_, f32>) {
         if examples.start == 0 {
@@ -184,8 +196,9 @@ impl GroupedField {
         let values = deltas.to_slice().expect("the deltas are row-major");
         let groups = &self.groups.of_example[examples];
         vectorized!({
-            for (&group, delta) in groups.iter().zip(values.chunks_exact(deltas.ncols())) {
-                simd::add(self.outputs.row_mut(group as usize), delta);
+            let (sums, width) = (self.outputs.values_mut(), deltas.ncols());
+            for (&group, delta) in groups.iter().zip(values.chunks_exact(width)) {
+                simd::add(&mut sums[group as usize * width..][..width], delta);
             }
         })
     }

@@ -60,13 +60,7 @@ impl Matrix {
 
     #[inline(always)]
     pub fn row(&self, row: usize) -> &[f32] {
-        &self.values()[row * self.columns..][..self.columns]
-    }
-
-    #[inline(always)]
-    pub fn row_mut(&mut self, row: usize) -> &mut [f32] {
-        let columns = self.columns;
-        &mut self.values_mut()[row * columns..][..columns]
+        &self.storage[self.start + row * self.columns..][..self.columns]
     }
 
     pub fn view(&self) -> ArrayView2<'_, f32> {

@@ -172,7 +172,7 @@ impl Product {
         // SAFETY: the caller keeps the rows in bounds, the panel has `depth` steps, and the mask
         // ends each row of the target at `columns`.
         unsafe {
-            let left = self.left.offset(first as isize * row_stride);
+            let mut left = self.left.offset(first as isize * row_stride);
             let target = self.target.offset(first as isize * self.target_stride);
             let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
             if self.mode == Mode::Add {
@@ -180,14 +180,21 @@ impl Product {
                     *sums = load_row(target.offset(row as isize * self.target_stride), last);
                 }
             }
-            for (step, right) in panel.iter().enumerate() {
-                let left = left.offset(step as isize * step_stride);
+            // The next rows of the target are far apart, and often out of the cache.
+            for row in ROWS..2 * ROWS {
+                let next = target.wrapping_offset(row as isize * self.target_stride);
+                for vector in 0..VECTORS {
+                    _mm_prefetch::<_MM_HINT_T0>(next.wrapping_add(vector * V::LANES).cast());
+                }
+            }
+            for right in panel {
                 for (row, sums) in sums.iter_mut().enumerate() {
                     let factor = V::splat(*left.offset(row as isize * row_stride));
                     for (sum, &right) in sums.iter_mut().zip(right) {
                         *sum = factor.mul_add(right, *sum);
                     }
                 }
+                left = left.wrapping_offset(step_stride);
             }
             for (row, &sums) in sums.iter().enumerate() {
                 store_row(target.offset(row as isize * self.target_stride), last, sums);

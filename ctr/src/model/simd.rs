@@ -48,35 +48,35 @@ pub fn update<const SOURCES: usize>(
     formula: impl Fn(f32, [f32; SOURCES]) -> f32,
 ) {
     // A plain loop is vectorized for long slices only, and an embedding vector is short.
-    let done = update_pieces::<16, SOURCES>(target, sources, 0, &formula);
-    if done < target.len() {
-        let done = update_pieces::<4, SOURCES>(target, sources, done, &formula);
-        update_pieces::<1, SOURCES>(target, sources, done, &formula);
+    let (target, sources) = update_pieces::<16, SOURCES>(target, sources, &formula);
+    if !target.is_empty() {
+        let (target, sources) = update_pieces::<4, SOURCES>(target, sources, &formula);
+        update_pieces::<1, SOURCES>(target, sources, &formula);
     }
 }
 
-/// Updates whole pieces of `N` values from `start` on, and returns where they end.
+/// Updates whole pieces of `N` values, and returns what is left of the slices.
 #[inline(always)]
-fn update_pieces<const N: usize, const SOURCES: usize>(
-    target: &mut [f32],
-    sources: [&[f32]; SOURCES],
-    mut start: usize,
+fn update_pieces<'a, 'b, const N: usize, const SOURCES: usize>(
+    target: &'a mut [f32],
+    mut sources: [&'b [f32]; SOURCES],
     formula: &impl Fn(f32, [f32; SOURCES]) -> f32,
-) -> usize {
-    while let Some(piece) = target[start..].first_chunk_mut::<N>() {
-        let mut pieces = [[0.0; N]; SOURCES];
-        for (piece, source) in pieces.iter_mut().zip(sources) {
-            piece.copy_from_slice(&source[start..][..N]);
-        }
+) -> (&'a mut [f32], [&'b [f32]; SOURCES]) {
+    let mut source_pieces: [&[[f32; N]]; SOURCES] = [&[]; SOURCES];
+    for (pieces, source) in source_pieces.iter_mut().zip(&mut sources) {
+        (*pieces, *source) = source[..target.len()].as_chunks();
+    }
+    let (pieces, rest) = target.as_chunks_mut::<N>();
+    for (number, piece) in pieces.iter_mut().enumerate() {
         let mut values = *piece;
         for (lane, value) in values.iter_mut().enumerate() {
-            *value = formula(*value, std::array::from_fn(|source| pieces[source][lane]));
+            let operands = std::array::from_fn(|source| source_pieces[source][number][lane]);
+            *value = formula(*value, operands);
         }
         *piece = values;
-        start += N;
         keep_pieces_apart();
     }
-    start
+    (rest, sources)
 }
 
 /// Stops the compiler from vectorizing across the turns of a loop whose every turn already is one

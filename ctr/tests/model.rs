@@ -1,0 +1,97 @@
+//! What a model's results must not depend on, and batches at the edges.
+
+mod support;
+
+use rowferry_ctr::model::Kind;
+use support::{Case, ODD, Outcome, Shape};
+
+const SHAPES: [Shape; 4] = [
+    ODD,
+    Shape { multi_fields: 0, dim: 16, hidden: &[300, 70], ..ODD },
+    Shape { kind: Kind::Fm, ..ODD },
+    Shape { kind: Kind::Lr, ..ODD },
+];
+
+fn assert_same_bits(actual: &Outcome, expected: &Outcome, shape: &Shape) {
+    for ((name, actual), (_, expected)) in actual.parts().into_iter().zip(expected.parts()) {
+        assert!(expected.iter().all(|value| value.is_finite()), "{name} of {shape:?}");
+        let same = actual.iter().map(|x| x.to_bits()).eq(expected.iter().map(|x| x.to_bits()));
+        assert!(same, "{name} of {shape:?} changed");
+    }
+}
+
+#[test]
+fn the_thread_count_changes_no_bit() {
+    for shape in SHAPES {
+        let case = shape.case(1);
+        let [one, two, three] = [1, 2, 3].map(|threads| {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+            pool.install(|| case.step(&mut shape.model()))
+        });
+        assert_same_bits(&two, &one, &shape);
+        assert_same_bits(&three, &one, &shape);
+    }
+}
+
+#[test]
+fn the_order_of_rows_changes_no_bit() {
+    for shape in SHAPES {
+        let case = shape.case(2);
+        let width = case.row_width;
+        let mut order: Vec<u32> = (0..(case.rows.len() / width) as u32).collect();
+        order.sort_by_key(|row| row.wrapping_mul(0x9e37_79b9));
+        let reorder = |values: &[f32]| -> Vec<f32> {
+            order
+                .iter()
+                .flat_map(|&row| &values[row as usize * width..][..width])
+                .copied()
+                .collect()
+        };
+        let position = |row: &u32| order.iter().position(|other| other == row).unwrap() as u32;
+        let index = case.index.iter().map(position).collect();
+        let shuffled = Case { rows: reorder(&case.rows), index, ..case.clone() };
+
+        let mut expected = case.step(&mut shape.model());
+        expected.row_gradients = reorder(&expected.row_gradients);
+        assert_same_bits(&shuffled.step(&mut shape.model()), &expected, &shape);
+    }
+}
+
+#[test]
+fn earlier_batches_change_no_bit() {
+    for shape in SHAPES {
+        let mut reused = shape.model();
+        // The sizes move fields in and out of the first layer's groups.
+        for (examples, seed) in [300, 20, 700, 0, 3, 256].into_iter().zip(0..) {
+            let case = Shape { examples, ..shape }.case(seed);
+            assert_same_bits(&case.step(&mut reused), &case.step(&mut shape.model()), &shape);
+        }
+    }
+}
+
+#[test]
+fn an_empty_batch_has_no_loss_and_zero_gradients() {
+    for shape in SHAPES {
+        let outcome = Shape { examples: 0, ..shape }.case(3).step(&mut shape.model());
+        assert!(outcome.logits.is_empty());
+        assert_eq!(outcome.loss, 0.0);
+        assert!(outcome.layer_gradients.concat().iter().all(|&value| value == 0.0), "{shape:?}");
+    }
+}
+
+#[test]
+fn a_nan_in_any_layer_or_row_reaches_the_loss() {
+    for shape in SHAPES {
+        let clean = shape.case(4);
+        for layer in 0..clean.layers.len() {
+            let mut case = clean.clone();
+            case.layers[layer][0] = f32::NAN;
+            assert!(case.step(&mut shape.model()).loss.is_nan(), "layer {layer} of {shape:?}");
+        }
+        for column in [0, clean.row_width - 1] {
+            let mut case = clean.clone();
+            case.rows[clean.index[1] as usize * clean.row_width + column] = f32::NAN;
+            assert!(case.step(&mut shape.model()).loss.is_nan(), "column {column} of {shape:?}");
+        }
+    }
+}
