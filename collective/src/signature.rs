@@ -74,11 +74,11 @@ impl Signature {
     }
 
     pub(crate) fn of(self, dtype: DType, len: usize) -> Self {
-        Self { dtype: code(&DType::ALL, dtype), len: len as u64, ..self }
+        Self { dtype: code(DType::ALL, dtype), len: len as u64, ..self }
     }
 
     pub(crate) fn with_op(self, op: ReduceOp) -> Self {
-        Self { op: code(&ReduceOp::ALL, op), ..self }
+        Self { op: code(ReduceOp::ALL, op), ..self }
     }
 
     pub(crate) fn with_root(self, root: usize) -> Self {
@@ -90,7 +90,7 @@ impl Signature {
     }
 
     pub(crate) fn with_wire(self, wire: DType) -> Self {
-        Self { wire: code(&DType::ALL, wire), ..self }
+        Self { wire: code(DType::ALL, wire), ..self }
     }
 
     pub(crate) fn with_note(self, note: [u64; 2]) -> Self {
@@ -105,7 +105,7 @@ impl Signature {
     /// The type of the elements that the backend moves.
     pub fn wire_dtype(&self) -> DType {
         let code = if self.wire == 0 { self.dtype } else { self.wire };
-        decode(&DType::ALL, code).unwrap_or(DType::Bool)
+        decode(DType::ALL, code).unwrap_or(DType::Bool)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -138,17 +138,17 @@ impl Signature {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(KIND_NAMES.get(usize::from(self.kind)).unwrap_or(&"an unknown collective"))?;
-        if let Some(op) = decode(&ReduceOp::ALL, self.op) {
+        if let Some(op) = decode(ReduceOp::ALL, self.op) {
             write!(f, " ({op})")?;
         }
         if self.name_hash != 0 {
             let name = String::from_utf8_lossy(&self.name);
             write!(f, " `{}`", name.trim_end_matches('\0').escape_debug())?;
         }
-        if let Some(dtype) = decode(&DType::ALL, self.dtype) {
+        if let Some(dtype) = decode(DType::ALL, self.dtype) {
             write!(f, " of {} × {dtype}", self.len)?;
         }
-        if let Some(wire) = decode(&DType::ALL, self.wire) {
+        if let Some(wire) = decode(DType::ALL, self.wire) {
             write!(f, " sent as {wire}")?;
         }
         if self.is(Kind::Broadcast) {
@@ -171,7 +171,7 @@ pub enum Fold {
 impl Fold {
     /// The fold that these matching signatures ask for.
     pub fn agreed(ranks: &[Signature]) -> Self {
-        match decode(&ReduceOp::ALL, ranks[0].op) {
+        match decode(ReduceOp::ALL, ranks[0].op) {
             Some(op) => Self::Plain(op),
             None => {
                 let weights: Vec<f64> = ranks.iter().map(|rank| rank.weight).collect();

@@ -130,9 +130,7 @@ impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "plan for {}", count(self.workers, "worker"))?;
         write!(f, "\n  dense: allreduce over shared memory, because {}", self.reason)?;
-        list(f, &self.dense, |len| {
-            format!("{} ({:.1} kB)", count(len, "value"), len as f64 * 4e-3)
-        })?;
+        list(f, &self.dense, |len| format!("{} of f32", count(len, "value")))?;
         let shards = match self.servers {
             0 => format!("{} inside the workers", count(self.workers, "shard")),
             servers => count(servers, "server"),

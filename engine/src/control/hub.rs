@@ -90,9 +90,16 @@ impl Hub {
     }
 
     /// Ends the job, unless it has ended already.
-    pub fn fail(&self, cause: Cause) {
+    pub fn fail(&self, why: String) {
         let mut state = self.state.lock();
-        let news = state.roster.fail(cause.lost, cause.message);
+        let news = state.roster.fail(None, why);
+        state.announce(news);
+    }
+
+    /// Ends the job because a member's process has, unless the job has ended already.
+    pub fn lose(&self, member: usize) {
+        let mut state = self.state.lock();
+        let news = state.roster.lose(member);
         state.announce(news);
     }
 }

@@ -126,9 +126,11 @@ impl Roster {
         })
     }
 
-    /// A member's connection has closed.
+    /// A member's process or connection is gone.
     pub(super) fn lose(&mut self, member: usize) -> Option<FromHub> {
-        self.fail(Some(member), format!("{} ended before the job did", self.describe(member)))
+        let when =
+            if self.has_joined(member) { "before the job did" } else { "without joining the job" };
+        self.fail(Some(member), format!("{} ended {when}", self.describe(member)))
     }
 
     /// One heartbeat's time has passed.

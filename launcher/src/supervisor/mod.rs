@@ -119,7 +119,7 @@ impl Supervised<'_> {
             if let Some(signal) = signals.pending().next() {
                 let message =
                     format!("interrupted by {}", signal_name(signal).unwrap_or("a signal"));
-                self.hub.fail(Cause { lost: None, message: message.clone() });
+                self.hub.fail(message.clone());
                 return Some(Failure { message, status: 128 + signal as u8 });
             }
             if failed.is_some() || self.hub.cause().is_some() {
@@ -147,16 +147,12 @@ impl Supervised<'_> {
     }
 
     fn explain(&mut self, failed: Option<usize>) -> Failure {
-        let fallback = Cause {
-            lost: failed,
-            message: failed.map_or_else(String::new, |member| match self.hub.has_joined(member) {
-                true => format!("{} failed", self.seating.name(member)),
-                false => format!("{} ended without joining the job", self.seating.name(member)),
-            }),
-        };
-        self.hub.fail(fallback.clone());
+        failed.into_iter().for_each(|member| self.hub.lose(member));
         self.family.linger(LAST_WORDS);
-        let cause = self.hub.cause().unwrap_or(fallback);
+        let cause = self.hub.cause().unwrap_or_else(|| {
+            let who = self.seating.name(failed.unwrap_or_default());
+            Cause { lost: failed, message: format!("{who} failed after the job had finished") }
+        });
         let status = cause.lost.and_then(|member| self.family.status(member));
         let message =
             status.map_or(cause.message.clone(), |status| format!("{} ({status})", cause.message));

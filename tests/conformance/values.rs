@@ -1,0 +1,149 @@
+//! The results that every route must give. Expected values are worked out here in plain f64.
+
+use rowferry::{Job, Number, Optimizer, ReduceOp, bf16, f16};
+
+/// Around the sizes at which a route changes its method, and not multiples of anything.
+const LENGTHS: [usize; 6] = [0, 1, 37, 1025, 65_537, 300_007];
+
+/// `folds_in_rank_order` is the promise that only shared memory and the fallback make.
+pub fn check_all(job: &Job, folds_in_rank_order: bool) {
+    reductions(job, |x| x as f32);
+    reductions(job, |x| x);
+    reductions(job, |x| x as i32);
+    reductions(job, |x| x as i64);
+    reductions(job, f16::from_f64);
+    reductions(job, bf16::from_f64);
+    half_precision_accumulates_in_f32(job);
+    nan_reaches_every_rank(job);
+    rounding(job, folds_in_rank_order);
+    allocated_buffers(job);
+    broadcasts(job);
+    allgathers(job);
+    weighted_gradients(job);
+}
+
+/// Small whole numbers, so that every type holds every result exactly in any order.
+fn value(rank: usize, at: usize) -> f64 {
+    ((at * 7 + at / 251 + rank * 3) % 5) as f64 - 2.0
+}
+
+fn values<T>(rank: usize, len: usize, convert: impl Fn(f64) -> T) -> Vec<T> {
+    (0..len).map(|at| convert(value(rank, at))).collect()
+}
+
+fn folded(op: ReduceOp, ranks: usize, at: usize) -> f64 {
+    let all = (0..ranks).map(|rank| value(rank, at));
+    match op {
+        ReduceOp::Sum => all.sum(),
+        ReduceOp::Mean => all.sum::<f64>() / ranks as f64,
+        ReduceOp::Min => all.fold(f64::MAX, f64::min),
+        ReduceOp::Max => all.fold(f64::MIN, f64::max),
+        ReduceOp::Product => all.product(),
+        other => panic!("no expectation for {other}"),
+    }
+}
+
+fn reductions<T: Number + PartialEq>(job: &Job, convert: impl Fn(f64) -> T + Copy) {
+    for &op in ReduceOp::ALL {
+        for len in LENGTHS.into_iter().filter(|&len| len < 2000 || op == ReduceOp::Sum) {
+            let expected: Vec<T> = (0..len).map(|at| convert(folded(op, job.size(), at))).collect();
+            let mut data = values(job.rank(), len, convert);
+            job.allreduce(&mut data, op).unwrap();
+            assert!(data == expected, "allreduce {op} of {len} × {}", T::DTYPE);
+        }
+    }
+}
+
+fn half_precision_accumulates_in_f32(job: &Job) {
+    let extremes = [30_000.0, 2f64.powi(-24)].map(f16::from_f64);
+    let mut data = extremes;
+    job.allreduce(&mut data, ReduceOp::Mean).unwrap();
+    assert_eq!(data, extremes);
+
+    // In bf16, 256 + 1 is 256, so a running sum in that type would never move.
+    let mut data = [bf16::from_f32(if job.rank() == 0 { 256.0 } else { 1.0 })];
+    job.allreduce(&mut data, ReduceOp::Sum).unwrap();
+    assert_eq!(data, [bf16::from_f32(255.0 + job.size() as f32)]);
+}
+
+fn nan_reaches_every_rank(job: &Job) {
+    for &op in ReduceOp::ALL {
+        let mut data: Vec<f32> =
+            (0..job.size()).map(|at| if at == job.rank() { f32::NAN } else { 1.0 }).collect();
+        job.allreduce(&mut data, op).unwrap();
+        assert!(data.iter().all(|x| x.is_nan()), "{op} lost a NaN: {data:?}");
+    }
+}
+
+fn rounding(job: &Job, folds_in_rank_order: bool) {
+    let ragged =
+        |rank: usize, at: usize| ((at * 31 + rank * 17) as f32).sin() * 10f32.powi(rank as i32 % 3);
+    for len in LENGTHS {
+        let mut data: Vec<f32> = (0..len).map(|at| ragged(job.rank(), at)).collect();
+        job.allreduce(&mut data, ReduceOp::Sum).unwrap();
+        assert!(job.allgather(&data).unwrap().iter().all(|other| *other == data), "ranks differ");
+        for (at, sum) in data.into_iter().enumerate() {
+            let in_order = (0..job.size()).fold(0.0, |sum, rank| sum + ragged(rank, at));
+            assert!(sum == in_order || (!folds_in_rank_order && (sum - in_order).abs() < 1e-4));
+        }
+    }
+}
+
+fn allocated_buffers(job: &Job) {
+    let sums =
+        |len| (0..len).map(|at| folded(ReduceOp::Sum, job.size(), at) as f32).collect::<Vec<_>>();
+    for len in LENGTHS {
+        let own = values(job.rank(), len, |x| x as f32);
+        let mut buffers = [job.buffer::<f32>(len + 8).unwrap(), job.buffer(len + 8).unwrap()];
+        assert!(buffers[0].iter().all(|&x| x == 0.0));
+        // The same buffer everywhere, at a different place in it, and then different buffers.
+        for (which, start) in [(0, 0), (0, job.rank()), (job.rank() % 2, 0)] {
+            buffers[which].fill(9.0);
+            let part = &mut buffers[which][start..start + len];
+            part.copy_from_slice(&own);
+            job.allreduce(part, ReduceOp::Sum).unwrap();
+            assert!(part == sums(len), "{len} values at {start} in buffer {which}");
+            let rest = buffers[which][..start].iter().chain(&buffers[which][start + len..]);
+            assert!(rest.eq(&[9.0; 8]), "values around the slice changed");
+        }
+        let mut private = own.clone();
+        buffers[0][..len].copy_from_slice(&own);
+        let mixed = if job.rank() == 0 { &mut private[..] } else { &mut buffers[0][..len] };
+        job.allreduce(mixed, ReduceOp::Sum).unwrap();
+        assert!(mixed == sums(len), "{len} values, private on rank 0 only");
+    }
+}
+
+fn broadcasts(job: &Job) {
+    for (turn, len) in LENGTHS.into_iter().enumerate() {
+        let root = turn % job.size();
+        let mut data = values(job.rank(), len, |x| x);
+        job.broadcast(&mut data, root).unwrap();
+        assert!(data == values(root, len, |x| x), "broadcast of {len} from {root}");
+    }
+}
+
+fn allgathers(job: &Job) {
+    for turn in 0..LENGTHS.len() {
+        let of_rank =
+            |rank: usize| values(rank, LENGTHS[(turn + rank) % LENGTHS.len()], |x| x as i32);
+        let gathered = job.allgather(&of_rank(job.rank())).unwrap();
+        assert!(gathered.into_iter().eq((0..job.size()).map(of_rank)), "allgather {turn}");
+    }
+}
+
+fn weighted_gradients(job: &Job) {
+    // Rank 1 has no examples, and its gradient is 0 / 0.
+    let weight = |rank: usize| if rank == 1 { 0.0 } else { rank as f64 + 2.0 };
+    let len = 70_001;
+    let mut dense = job.dense("weighted", &vec![0.0; len], Optimizer::sgd(1.0)).unwrap();
+    let own = values(job.rank(), len, |x| (x * weight(job.rank()) / weight(job.rank())) as f32);
+    let mut step = job.step(weight(job.rank())).unwrap();
+    step.dense(&mut dense, |_, gradient| gradient.copy_from_slice(&own)).unwrap();
+    step.commit(0.0).unwrap();
+    let total: f64 = (0..job.size()).map(weight).sum();
+    for (at, &found) in dense.weights().iter().enumerate() {
+        let mean = (0..job.size()).map(|rank| weight(rank) * value(rank, at)).sum::<f64>() / total;
+        assert!((f64::from(found) + mean).abs() < 1e-6, "{found} at {at}, expected -{mean}");
+    }
+}

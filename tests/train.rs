@@ -1,0 +1,121 @@
+//! `rowferry train` learns what it should, and gets the same result however it is spread.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::support::{public_data, rowferry, run};
+
+/// A small CSV log in which both fields say something about the click.
+pub struct Log {
+    folder: TempDir,
+}
+
+impl Log {
+    /// 1,793 training rows, so the last batch of 256 has one example and leaves workers empty.
+    const ROWS: u64 = 1992;
+
+    pub fn new() -> Self {
+        Self::edited(|_, line| line)
+    }
+
+    fn edited(edit: impl Fn(u64, String) -> String) -> Self {
+        let mut text = "click,user,item,tags\n".to_owned();
+        for row in 0..Self::ROWS {
+            let noise = row.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20;
+            let (user, item) = (noise % 23, noise / 23 % 11);
+            let click = u8::from(user % 5 + item % 3 + noise / 253 % 4 > 4);
+            let line = format!("{click},u{user},i{item},t{}|t{}", row % 7, row % 300);
+            writeln!(text, "{}", edit(row + 2, line)).unwrap();
+        }
+        let log = Self { folder: TempDir::new().unwrap() };
+        std::fs::write(log.path(), text).unwrap();
+        log
+    }
+
+    fn path(&self) -> PathBuf {
+        self.folder.path().join("log.csv")
+    }
+
+    pub fn arguments(&self) -> String {
+        format!("train {} --label click --multi tags --epochs 3 --json", self.path().display())
+    }
+
+    pub fn train(&self, flags: &str) -> Value {
+        run(&mut rowferry(&format!("{} {flags}", self.arguments()))).json().remove(0)
+    }
+}
+
+pub fn auc(report: &Value) -> f64 {
+    report["auc"].as_f64().unwrap()
+}
+
+#[test]
+fn the_digest_is_the_same_for_any_servers_threads_and_run() {
+    let log = Log::new();
+    let first = log.train("-n 2 --batch 1500 --threads 1");
+    for flags in ["--threads 1", "--threads 2", "--servers 1", "--servers 3"] {
+        let report = log.train(&format!("-n 2 --batch 1500 {flags}"));
+        assert_eq!(report["digest"], first["digest"], "{flags}");
+    }
+    assert_ne!(log.train("-n 2 --batch 1500 --seed 1")["digest"], first["digest"]);
+}
+
+#[test]
+fn one_two_and_three_workers_agree_also_when_a_worker_has_no_examples() {
+    let log = Log::new();
+    let alone = log.train("");
+    assert!(auc(&alone) > 0.75, "{alone}");
+    assert_eq!((&alone["steps"], &alone["rows"]), (&24.into(), &(23 + 11 + 300).into()));
+    for workers in [2, 3] {
+        let report = log.train(&format!("-n {workers}"));
+        assert_eq!((&report["workers"], &report["rows"]), (&workers.into(), &alone["rows"]));
+        assert!((auc(&report) - auc(&alone)).abs() < 0.002, "{report} {alone}");
+        let logloss = |report: &Value| report["logloss"].as_f64().unwrap();
+        assert!((logloss(&report) - logloss(&alone)).abs() < 1e-4, "{report} {alone}");
+    }
+}
+
+#[test]
+fn the_demo_has_a_pairwise_signal_that_only_pairwise_models_learn() {
+    let train = |model| {
+        run(&mut rowferry(&format!("train --demo -n 2 --json --model {model}"))).json().remove(0)
+    };
+    let linear = train("lr");
+    let best = linear["best_auc"].as_f64().unwrap();
+    assert!(auc(&linear) < best - 0.15, "{linear}");
+    for report in ["fm", "deepfm"].map(train) {
+        assert!((best - 0.03..best + 0.005).contains(&auc(&report)), "{report}");
+    }
+}
+
+#[test]
+fn the_criteo_sample_reaches_the_auc_of_pytorch() {
+    let Some(path) = public_data("criteo-sample.tsv.gz") else { return };
+    let train =
+        |seed| run(rowferry(&format!("train -n 2 --servers 1 --json --seed {seed}")).arg(&path));
+    let mean = (0..3).map(|seed| auc(&train(seed).json()[0])).sum::<f64>() / 3.0;
+    let pytorch = (0.7430 + 0.7477 + 0.7396) / 3.0;
+    assert!((mean - pytorch).abs() < 0.01, "{mean}");
+}
+
+#[test]
+fn bad_input_is_placed_by_file_line_and_column() {
+    run(&mut rowferry("train absent.tsv -n 2")).failed_with(&["absent.tsv"]);
+    let cases = [("1,u1", "item"), ("maybe,u1,i1,t1", "click")];
+    for (bad, column) in cases {
+        let log = Log::edited(|number, line| if number == 1500 { bad.to_owned() } else { line });
+        let failure = run(&mut rowferry(&format!("{} -n 2", log.arguments())));
+        let failure = failure.failed_with(&["log.csv", "line 1500", column]);
+        assert_eq!((failure.stderr.matches("line 1500").count(), failure.stdout.as_str()), (1, ""));
+    }
+}
+
+#[test]
+fn a_diverging_run_stops_with_an_error() {
+    let log = Log::new();
+    let flags = format!("{} -n 2 --row-lr 1e30", log.arguments());
+    run(&mut rowferry(&flags)).failed_with(&["no row was changed by this step"]);
+}
