@@ -1,5 +1,7 @@
 //! Bytes that lie in several places, shared and read without joining them.
 
+use std::io::IoSlice;
+use std::iter;
 use std::ops::Deref;
 
 use bytemuck::Pod;
@@ -47,6 +49,16 @@ impl<Chunk: Deref<Target = [u8]>> Buf for Cursor<'_, Chunk> {
 
     fn chunk(&self) -> &[u8] {
         self.current
+    }
+
+    fn chunks_vectored<'b>(&'b self, out: &mut [IoSlice<'b>]) -> usize {
+        let chunks = iter::once(self.current).chain(self.later.iter().map(|chunk| &**chunk));
+        let mut count = 0;
+        for (slot, chunk) in out.iter_mut().zip(chunks.filter(|chunk| !chunk.is_empty())) {
+            *slot = IoSlice::new(chunk);
+            count += 1;
+        }
+        count
     }
 
     fn advance(&mut self, mut count: usize) {

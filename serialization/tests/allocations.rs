@@ -1,0 +1,103 @@
+//! Counts allocated bytes, to show that payloads are copied once and bad ones never.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use bytes::{Buf, Bytes};
+use prost::Message;
+use rowferry_serialization::sendrecv::VariableMessage;
+use rowferry_serialization::{Envelope, decode};
+use rowferry_tensor::{SelectedRows, Tensor, Variable};
+
+const ROWS: usize = 100_000;
+
+/// Room for names, shapes and headers.
+const SMALL: usize = 1024;
+
+thread_local! {
+    static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: all the work is `System`'s, and the counter neither allocates nor unwinds.
+#[allow(unsafe_code)]
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATED.set(ALLOCATED.get().saturating_add(layout.size()));
+        // SAFETY: the caller's promises are passed on unchanged.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[track_caller]
+fn allocating<R>(payload: usize, work: impl FnOnce() -> R) -> R {
+    ALLOCATED.set(0);
+    let result = work();
+    let found = ALLOCATED.get();
+    assert!((payload..payload + SMALL).contains(&found), "allocated {found}, expected {payload}");
+    result
+}
+
+fn bool_rows() -> Variable {
+    let values = Tensor::from_vec(&[ROWS, 2], vec![true; ROWS * 2]).unwrap();
+    SelectedRows::new(vec![3; ROWS], values, Some(4)).unwrap().into()
+}
+
+#[test]
+fn a_payload_is_allocated_only_at_its_destination() {
+    let variable = bool_rows();
+    let sent = allocating(0, || Envelope::new("v", variable).clone());
+    let mut wire = Vec::with_capacity(sent.encoded_len());
+    allocating(0, || sent.encode(&mut wire)).unwrap();
+
+    let wire = Bytes::from(wire);
+    let received = allocating(0, || Envelope::decode(wire)).unwrap();
+    allocating(0, || received.layout()).unwrap();
+    allocating(ROWS * 8, || received.append_ids(&mut Vec::new())).unwrap();
+    allocating(ROWS * 10, || received.to_variable()).unwrap();
+    allocating(ROWS * 10, || decode(received.meta(), received.attachment())).unwrap();
+}
+
+#[test]
+fn a_bad_variable_is_refused_before_its_payload_is_allocated() {
+    type Damage = fn(&mut VariableMessage, &mut Vec<u8>);
+    const LAST_BOOL: usize = 12 + ROWS * 2 - 1;
+    let faults: [Damage; 10] = [
+        |meta, _| meta.data_type = 99,
+        |meta, _| meta.dims[1] = -2,
+        |meta, _| meta.dims[1] = 1 << 30,
+        |meta, _| meta.dims[1] = i64::MAX,
+        |meta, _| meta.lod_level = 1,
+        |meta, _| meta.slr_height = 3,
+        |_, attachment| _ = attachment.pop(),
+        |_, attachment| attachment.push(0),
+        |_, attachment| attachment[LAST_BOOL] = 2,
+        |_, attachment| attachment[LAST_BOOL + 1] = 10,
+    ];
+    let good = Envelope::new("v", bool_rows());
+    for damage in faults {
+        let mut meta = good.meta().clone();
+        let mut attachment = vec![0; good.attachment().remaining()];
+        good.attachment().copy_to_slice(&mut attachment);
+        damage(&mut meta, &mut attachment);
+
+        let (front, back) = attachment.split_at(ROWS);
+        allocating(0, || decode(&meta, front.chain(back))).unwrap_err();
+
+        let mut wire = Vec::new();
+        prost::encoding::message::encode(1, &meta, &mut wire);
+        prost::encoding::bytes::encode(2, &attachment, &mut wire);
+        let envelope = Envelope::decode(wire.as_slice()).unwrap();
+        allocating(0, || envelope.to_variable()).unwrap_err();
+        allocating(0, || envelope.append_ids(&mut Vec::new())).unwrap_err();
+    }
+}
