@@ -12,18 +12,13 @@ const LANES: usize = 16;
 /// Rounds `values` to `F16` or `BF16`, to nearest with ties to even. `out` is aligned to 2.
 pub fn narrow(dtype: DType, values: &[f32], out: &mut [u8]) {
     match dtype {
-        DType::F16 => convert::<f32, f16>(
+        DType::F16 => in_vectors::<f32, f16>(
             values,
             cast_mut(out),
             #[inline(always)]
             |simd, wide| simd.narrow_f16(wide),
         ),
-        DType::BF16 => convert::<f32, bf16>(
-            values,
-            cast_mut(out),
-            #[inline(always)]
-            |_, wide| narrow_bf16(wide),
-        ),
+        DType::BF16 => each(values, cast_mut(out), narrow_bf16),
         _ => panic!("can narrow to f16 or bf16, but not to {dtype}"),
     }
 }
@@ -31,18 +26,13 @@ pub fn narrow(dtype: DType, values: &[f32], out: &mut [u8]) {
 /// Converts `F16` or `BF16` `values`, aligned to 2, exactly.
 pub fn widen(dtype: DType, values: &[u8], out: &mut [f32]) {
     match dtype {
-        DType::F16 => convert::<f16, f32>(
+        DType::F16 => in_vectors::<f16, f32>(
             cast(values),
             out,
             #[inline(always)]
             |simd, narrow| simd.widen_f16(narrow),
         ),
-        DType::BF16 => convert::<bf16, f32>(
-            cast(values),
-            out,
-            #[inline(always)]
-            |_, narrow| widen_bf16(narrow),
-        ),
+        DType::BF16 => each(cast(values), out, widen_bf16),
         _ => panic!("can widen f16 or bf16, but not {dtype}"),
     }
 }
@@ -83,29 +73,33 @@ pub fn first_non_finite(values: &[f32]) -> Option<usize> {
 }
 
 #[inline(always)]
-pub(crate) fn widen_bf16<const N: usize>(narrow: [bf16; N]) -> [f32; N] {
-    let mut wide = [0.0; N];
-    for lane in 0..N {
-        wide[lane] = f32::from_bits(u32::from(narrow[lane].to_bits()) << 16);
-    }
-    wide
+pub(crate) fn widen_bf16(narrow: bf16) -> f32 {
+    f32::from_bits(u32::from(narrow.to_bits()) << 16)
 }
 
 #[inline(always)]
-pub(crate) fn narrow_bf16<const N: usize>(wide: [f32; N]) -> [bf16; N] {
+pub(crate) fn narrow_bf16(wide: f32) -> bf16 {
     const QUIET: u32 = 1 << 22;
-    let mut narrow = [bf16::ZERO; N];
-    for lane in 0..N {
-        let bits = wide[lane].to_bits();
-        // Just under half a unit, and the rest of that half if the kept part is odd.
-        let rounded = bits.wrapping_add(0x7FFF + ((bits >> 16) & 1));
-        let bits = if wide[lane].is_nan() { bits | QUIET } else { rounded };
-        narrow[lane] = bf16::from_bits((bits >> 16) as u16);
-    }
-    narrow
+    let bits = wide.to_bits();
+    // Just under half a unit, and the rest of that half if the kept part is odd.
+    let rounded = bits.wrapping_add(0x7FFF + ((bits >> 16) & 1));
+    let bits = if wide.is_nan() { bits | QUIET } else { rounded };
+    bf16::from_bits((bits >> 16) as u16)
 }
 
-fn convert<From: Pod, To: Pod>(
+fn each<From: Copy, To>(values: &[From], out: &mut [To], convert: impl Fn(From) -> To) {
+    assert_eq!(values.len(), out.len(), "input and output differ in their number of values");
+    dispatch(
+        #[inline(always)]
+        move |_| {
+            for (out, &value) in out.iter_mut().zip(values) {
+                *out = convert(value);
+            }
+        },
+    );
+}
+
+fn in_vectors<From: Pod, To: Pod>(
     values: &[From],
     out: &mut [To],
     vector: impl Fn(Simd, [From; LANES]) -> [To; LANES],

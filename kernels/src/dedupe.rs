@@ -7,8 +7,8 @@ use crate::simd::{dispatch, prefetch_span};
 
 const EMPTY: u32 = u32::MAX;
 
-/// Even a batch without repeats leaves the table half empty, which keeps probes short.
-const BUCKETS_PER_ID: usize = 2;
+/// Even a batch without repeats leaves the table two thirds empty, which keeps probes short.
+const BUCKETS_PER_ID: usize = 3;
 
 const PREFETCH_AHEAD: usize = 16;
 
@@ -27,9 +27,9 @@ impl Deduper {
     /// where each id went: `unique[index[i]] == ids[i]`.
     ///
     /// # Panics
-    /// If there are more than 2^31 ids.
+    /// If there are more than 2^30 ids.
     pub fn dedupe(&mut self, ids: &[u64], unique: &mut Vec<u64>, index: &mut Vec<u32>) {
-        assert!(ids.len() <= 1 << 31, "cannot dedupe {} ids; the limit is 2^31", ids.len());
+        assert!(ids.len() <= 1 << 30, "cannot dedupe {} ids; the limit is 2^30", ids.len());
         self.buckets.clear();
         self.buckets.resize(ids.len() * BUCKETS_PER_ID, EMPTY);
         // Neither is cleared first: every entry is written before it is read.
@@ -61,7 +61,7 @@ fn insert_all(ids: &[u64], buckets: &mut [u32], unique: &mut [u64], index: &mut 
     let mut count = 0;
     for (at, &id) in ids.iter().enumerate() {
         if let Some(&home) = index.get(at + PREFETCH_AHEAD) {
-            prefetch_span(buckets, home as usize, 0);
+            prefetch_span(buckets, home as usize, 1);
         }
         unique[count as usize] = id;
         let mut bucket = index[at] as usize;

@@ -30,7 +30,7 @@
 //! `LOG2` and `QUANTILE` are the polynomials below. `x * QUANTILE(s)` is the standard normal's
 //! quantile at `(1 + x) / 2` to within 0.0005, and reaches 5.4 standard deviations either way.
 
-use crate::lanes::{dispatch_rows, update};
+use crate::lanes::{dispatch_rows, map, update};
 use crate::mix64;
 use crate::simd::dispatch;
 use crate::threads::for_row_runs;
@@ -47,6 +47,10 @@ const TWO_TO_MINUS_24: f32 = 1.0 / (1 << 24) as f32;
 
 /// Rows whose bits are drawn before they are shaped: few enough to stay in the nearest cache.
 const BLOCK_ROWS: usize = 64;
+
+/// Values shaped together. Each step waits for the one before, so one vector would leave the CPU
+/// idle; this is several. A full block is a whole number of these at any width.
+const LANES: usize = BLOCK_ROWS;
 
 /// What the values of new rows are drawn from.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -87,10 +91,7 @@ pub fn initial_rows(
                 width,
                 out,
                 #[inline(always)]
-                move |bits| {
-                    let value = low + (high - low) * ((bits >> 8) as i32 as f32 * TWO_TO_MINUS_24);
-                    if value > high { high } else { value }
-                },
+                move |bits| map(bits, |bits| uniform(bits, low, high)),
             );
         }
         Distribution::Normal { mean, std } => {
@@ -100,7 +101,7 @@ pub fn initial_rows(
                 width,
                 out,
                 #[inline(always)]
-                move |bits| mean + std * standard_normal(bits),
+                move |bits| map(standard_normals(bits), |z| mean + std * z),
             );
         }
     }
@@ -112,7 +113,7 @@ fn draw(
     ids: &[u64],
     width: usize,
     out: &mut [f32],
-    shape: impl Fn(u32) -> f32 + Copy + Sync,
+    shape: impl Fn([u32; LANES]) -> [f32; LANES] + Copy + Sync,
 ) {
     let steps: Vec<u32> =
         (0..width).map(|column| (column as u32).wrapping_mul(0x9E37_79B9)).collect();
@@ -122,8 +123,17 @@ fn draw(
             dispatch(
                 #[inline(always)]
                 move |_| {
-                    for value in out {
-                        *value = shape(value.to_bits());
+                    for values in out.chunks_mut(LANES) {
+                        let mut padded = [0.0; LANES];
+                        let short = values.len() < LANES;
+                        if short {
+                            padded[..values.len()].copy_from_slice(values);
+                        }
+                        let whole = values.first_chunk_mut().unwrap_or(&mut padded);
+                        *whole = shape(map(*whole, f32::to_bits));
+                        if short {
+                            values.copy_from_slice(&padded[..values.len()]);
+                        }
                     }
                 },
             );
@@ -142,6 +152,8 @@ fn random_bits(table_key: u64, ids: &[u64], steps: &[u32], out: &mut [u32]) {
                 *key = mix64(mix64(id.wrapping_add(0x9E37_79B9_7F4A_7C15)) ^ table_key);
             }
             for (row, &key) in out.chunks_exact_mut(width).zip(&keys) {
+                // Left alone, the compiler vectorises down the columns, with slow scatters.
+                let key = if width > 1 { std::hint::black_box(key) } else { key };
                 update(
                     [row],
                     &steps[..width],
@@ -161,23 +173,64 @@ fn random_bits(table_key: u64, ids: &[u64], steps: &[u32], out: &mut [u32]) {
 }
 
 #[inline(always)]
-fn standard_normal(bits: u32) -> f32 {
-    const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
-    const EXPONENT_BIAS: i32 = f32::MAX_EXP - 1;
-
-    let x = ((bits as i32 >> 7) | 1) as f32 * TWO_TO_MINUS_24;
-    let q = ((1.0 - x) * (1.0 + x)).to_bits();
-    let one_minus_e = (1 + EXPONENT_BIAS).wrapping_sub((q >> FRACTION_BITS) as i32);
-    let f = f32::from_bits(q & ((1 << FRACTION_BITS) - 1) | 1f32.to_bits()) - 1.0;
-    let s = (one_minus_e as f32 - f * horner(LOG2, f)).sqrt();
-    x * horner(QUANTILE, s)
+fn uniform(bits: u32, low: f32, high: f32) -> f32 {
+    let value = low + (high - low) * ((bits >> 8) as i32 as f32 * TWO_TO_MINUS_24);
+    if value > high { high } else { value }
 }
 
 #[inline(always)]
-fn horner<const TERMS: usize>(coefficients: [f32; TERMS], x: f32) -> f32 {
-    let mut sum = coefficients[TERMS - 1];
-    for power in (0..TERMS - 1).rev() {
-        sum = sum * x + coefficients[power];
+fn standard_normals(bits: [u32; LANES]) -> [f32; LANES] {
+    const FRACTION_BITS: u32 = f32::MANTISSA_DIGITS - 1;
+    const EXPONENT_BIAS: i32 = f32::MAX_EXP - 1;
+
+    let x = map(bits, |bits| ((bits as i32 >> 7) | 1) as f32 * TWO_TO_MINUS_24);
+    let q = map(x, |x| ((1.0 - x) * (1.0 + x)).to_bits());
+    let f = map(q, |q| f32::from_bits(q & ((1 << FRACTION_BITS) - 1) | 1f32.to_bits()) - 1.0);
+    let mut s = horner(LOG2, &f);
+    for lane in 0..LANES {
+        let one_minus_e = (1 + EXPONENT_BIAS).wrapping_sub((q[lane] >> FRACTION_BITS) as i32);
+        s[lane] = (one_minus_e as f32 - f[lane] * s[lane]).sqrt();
     }
-    sum
+    let mut normals = horner(QUANTILE, &s);
+    for lane in 0..LANES {
+        normals[lane] *= x[lane];
+    }
+    normals
+}
+
+#[inline(always)]
+fn horner<const TERMS: usize>(coefficients: [f32; TERMS], x: &[f32; LANES]) -> [f32; LANES] {
+    let mut sums = [coefficients[TERMS - 1]; LANES];
+    for power in (0..TERMS - 1).rev() {
+        for lane in 0..LANES {
+            sums[lane] = sums[lane] * x[lane] + coefficients[power];
+        }
+    }
+    sums
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn normals_are_the_true_quantiles_from_centre_to_tail() {
+        // From Python's `statistics.NormalDist().inv_cdf`.
+        let quantiles = [
+            (0x0000_0000, 0.0),
+            (0x1000_0000, 0.15731),
+            (0x4000_0000, 0.67449),
+            (0x7000_0000, 1.53412),
+            (0x7F00_0000, 2.66007),
+            (0x7FF0_0000, 3.48714),
+            (0x7FFF_0000, 4.17001),
+            (0x7FFF_F000, 4.7694),
+            (0x7FFF_FFFF, 5.41998),
+        ];
+        for (bits, expected) in quantiles {
+            let found = standard_normals([bits; LANES])[0];
+            assert!((found - expected).abs() < 5e-4, "{bits:#x}: {found}, expected {expected}");
+            assert_eq!(standard_normals([!bits; LANES])[0], -found);
+        }
+    }
 }

@@ -56,6 +56,19 @@ fn piece<T: Copy, const TARGETS: usize, const LANES: usize>(
     }
 }
 
+/// Like `array::map`, but certain to be inlined, and so to be compiled for the caller's level.
+#[inline(always)]
+pub(crate) fn map<From: Copy, To: Copy + Default, const LANES: usize>(
+    values: [From; LANES],
+    convert: impl Fn(From) -> To,
+) -> [To; LANES] {
+    let mut converted = [To::default(); LANES];
+    for lane in 0..LANES {
+        converted[lane] = convert(values[lane]);
+    }
+    converted
+}
+
 /// `target += factor * source`.
 #[inline(always)]
 pub(crate) fn add_scaled(target: &mut [f32], source: &[f32], factor: f32) {

@@ -1,9 +1,10 @@
 //! What each element type is combined in, and how.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Pod;
 use half::{bf16, f16};
 
 use crate::convert::{narrow_bf16, widen_bf16};
+use crate::lanes::map;
 use crate::simd::Simd;
 
 /// An element as it lies in memory.
@@ -14,11 +15,6 @@ pub(super) trait Stored: Pod {
     fn widen<const N: usize>(simd: Simd, values: [Self; N]) -> [Self::Wide; N];
     fn narrow<const N: usize>(simd: Simd, values: [Self::Wide; N]) -> [Self; N];
 }
-
-/// The byte of a bool, which another process wrote: anything but 0 counts as true.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(transparent)]
-pub(super) struct Flag(u8);
 
 macro_rules! stored {
     ($stored:ty as $wide:ty, |$simd:pat_param, $values:ident| $widen:expr, $narrow:expr) => {
@@ -42,8 +38,8 @@ stored!(f64 as f64, |_, values| values, values);
 stored!(i32 as i32, |_, values| values, values);
 stored!(i64 as i64, |_, values| values, values);
 stored!(f16 as f32, |simd, values| simd.widen_f16(values), simd.narrow_f16(values));
-stored!(bf16 as f32, |_, values| widen_bf16(values), narrow_bf16(values));
-stored!(Flag as u8, |_, values| values.map(|flag| flag.0.min(1)), values.map(Flag));
+stored!(bf16 as f32, |_, values| map(values, widen_bf16), map(values, narrow_bf16));
+stored!(u8 as u8, |_, values| values, values);
 
 /// A type that numbers are combined in. Each constant changes nothing under its operation.
 pub(super) trait Accumulator: Copy {

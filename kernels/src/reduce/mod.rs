@@ -9,7 +9,7 @@ use half::{bf16, f16};
 use rowferry_tensor::{DType, ReduceOp};
 
 use crate::simd::dispatch;
-use arithmetic::{Accumulator, Flag, Stored};
+use arithmetic::{Accumulator, Stored};
 
 /// One buffer of a reduction, and what happens to it.
 #[derive(Debug)]
@@ -124,14 +124,15 @@ where
     }
 }
 
+/// Another process may have written the bytes, so anything but 0 counts as true.
 fn logical(op: ReduceOp, parts: &mut [Part<'_>]) {
     let all = |_| Some(());
     match op {
         ReduceOp::Sum | ReduceOp::Max => {
-            fold::<Flag, _, 64>(parts, 0, all, |a, (), x| a | x, |_| {});
+            fold::<u8, _, 256>(parts, 0, all, |a, (), x| a | x.min(1), |_| {});
         }
         ReduceOp::Mean | ReduceOp::Min | ReduceOp::Product => {
-            fold::<Flag, _, 64>(parts, 1, all, |a, (), x| a & x, |_| {});
+            fold::<u8, _, 256>(parts, 1, all, |a, (), x| a.min(x), |_| {});
         }
         _ => panic!("cannot reduce by {op}"),
     }

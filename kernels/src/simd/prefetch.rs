@@ -15,7 +15,7 @@ pub fn prefetch<T>(value: &T) {
 #[inline(always)]
 pub(crate) fn prefetch_span<T>(values: &[T], start: usize, len: usize) {
     let first = values.as_ptr().wrapping_add(start).cast::<u8>();
-    let last = (len * size_of::<T>()).clamp(1, LONGEST_SPAN_BYTES) - 1;
+    let last = (len.saturating_sub(1) * size_of::<T>()).min(LONGEST_SPAN_BYTES);
     let mut offset = 0;
     while offset < last {
         hint(first.wrapping_add(offset));

@@ -1,0 +1,129 @@
+use rowferry_kernels::{
+    ABSENT, Adam, Deduper, RowRule, adagrad, adam, scatter_add, sgd, update_rows,
+};
+
+use crate::inputs::{assert_close, at_each_level};
+
+pub const ADAM: Adam = Adam { lr: 0.1, beta1: 0.9, beta2: 0.999, eps: 1e-8 };
+
+fn adagrad_twin(weight: f32, sum: f32, g: f32, lr: f32, eps: f32) -> (f32, f32) {
+    let sum = sum + g * g;
+    (weight - lr * (g / (sum.sqrt() + eps)), sum)
+}
+
+/// The expected values follow `torch.optim`. Without merging, Adagrad would give 0.835 first.
+#[test]
+fn merged_row_updates_agree_with_torch() {
+    let train = |rule: RowRule| {
+        let stride = 2 + rule.state_width(2);
+        let mut slab = [1.0, 1.0, 0.0, 0.0][..stride].repeat(3);
+        let steps: [(&[u64], &[f32]); 3] =
+            [(&[0, 0], &[1.0, 2.0, 3.0, -2.0]), (&[1], &[0.5, -1.0]), (&[0], &[-1.0, 1.0])];
+        for (ids, gradients) in steps {
+            let (mut unique, mut index, mut merged) = (Vec::new(), Vec::new(), [0.0; 2]);
+            Deduper::default().dedupe(ids, &mut unique, &mut index);
+            scatter_add(gradients, 2, &index, 1.0, &mut merged);
+            update_rows(rule, &mut slab, stride, 2, &[unique[0] as u32], &merged);
+        }
+        slab.chunks(stride).flat_map(|row| [row[0], row[1]]).collect::<Vec<_>>()
+    };
+    assert_close(&train(RowRule::Sgd { lr: 0.1 }), &[0.7, 0.9, 0.95, 1.1, 1.0, 1.0]);
+    let adagrad = RowRule::Adagrad { lr: 0.1, eps: 1e-10 };
+    assert_close(&train(adagrad), &[0.924254, 0.9, 0.9, 1.1, 1.0, 1.0]);
+}
+
+/// The expected values are from `torch.optim` 2.16. The last gradient is as small as `eps`, so it
+/// shows where `eps` is added.
+#[test]
+fn dense_updates_agree_with_torch() {
+    let gradients = [[0.5, -1.0, 0.0, 1e-8], [0.25, 2.0, 0.0, 1e-8], [-4.0, 0.0, 3.0, -1e-8]];
+    let [mut by_adam, mut by_adagrad, mut by_sgd] = [[1.0, -2.0, 0.5, 0.0]; 3];
+    let [mut first, mut second, mut sums] = [[0.0; 4]; 3];
+    for (step, gradient) in (1..).zip(&gradients) {
+        adam(ADAM, step, &mut by_adam, &mut first, &mut second, gradient);
+        adagrad(&mut by_adagrad, &mut sums, gradient, 0.1, 1e-8);
+        sgd(&mut by_sgd, gradient, 0.1);
+    }
+    assert_close(&by_adam, &[0.860085, -1.96491, 0.436119, -0.1131]);
+    assert_close(&by_adagrad, &[0.954316, -1.989443, 0.4, -0.054819]);
+    assert_close(&by_sgd, &[1.325, -2.1, 0.2, 0.0]);
+}
+
+#[test]
+fn a_dead_units_moments_reach_zero_without_turning_subnormal() {
+    let [mut weight, mut first, mut second] = [[0.0]; 3];
+    adam(ADAM, 1, &mut weight, &mut first, &mut second, &[1e-16]);
+    for step in 2..10_000 {
+        adam(ADAM, step, &mut weight, &mut first, &mut second, &[0.0]);
+        assert!(!first[0].is_subnormal() && !second[0].is_subnormal(), "step {step}");
+    }
+    assert_eq!((first, second), ([0.0], [0.0]));
+}
+
+#[test]
+fn row_updates_match_their_twins() {
+    at_each_level(300, |inputs| {
+        let (width, lr, eps) = (inputs.width(), inputs.ordinary(), 1e-10);
+        let rule = inputs.pick(&[RowRule::Sgd { lr }, RowRule::Adagrad { lr, eps }]);
+        let stride = width + rule.state_width(width) + inputs.below(3);
+        let slots: Vec<_> =
+            (0..inputs.below(31) as u32).map(|n| inputs.pick(&[n * 7 % 31, ABSENT])).collect();
+        let mut slab = inputs.unaligned(31 * stride, |inputs| inputs.float().abs());
+        let gradients = inputs.floats(slots.len() * width);
+
+        let mut expected = slab.to_vec();
+        for (at, &slot) in slots.iter().enumerate().filter(|&(_, &slot)| slot != ABSENT) {
+            for column in 0..width {
+                let (cell, g) = (slot as usize * stride + column, gradients[at * width + column]);
+                match rule {
+                    RowRule::Sgd { .. } => expected[cell] -= lr * g,
+                    RowRule::Adagrad { .. } => {
+                        (expected[cell], expected[cell + width]) =
+                            adagrad_twin(slab[cell], slab[cell + width], g, lr, eps);
+                    }
+                }
+            }
+        }
+        update_rows(rule, &mut slab, stride, width, &slots, &gradients);
+        inputs.assert_same(&slab, &expected);
+    });
+}
+
+#[test]
+fn dense_updates_match_their_twins() {
+    at_each_level(200, |inputs| {
+        let len = inputs.below(150);
+        let (start, gradient, moment) =
+            (inputs.floats(len), inputs.floats(len), inputs.floats(len));
+        let squares = inputs.unaligned(len, |inputs| inputs.float().abs());
+        let Adam { lr, beta1, beta2, eps } = ADAM;
+
+        let mut weights = start.clone();
+        sgd(&mut weights, &gradient, lr);
+        for i in 0..len {
+            inputs.assert_same(&[weights[i]], &[start[i] - lr * gradient[i]]);
+        }
+
+        let (mut weights, mut sums) = (start.clone(), squares.clone());
+        adagrad(&mut weights, &mut sums, &gradient, lr, eps);
+        for i in 0..len {
+            let (weight, sum) = adagrad_twin(start[i], squares[i], gradient[i], lr, eps);
+            inputs.assert_same(&[weights[i], sums[i]], &[weight, sum]);
+        }
+
+        let step = inputs.pick(&[1, 2, 77, 5000, 1 << 40]);
+        let (mut weights, mut first, mut second) = (start.clone(), moment.clone(), squares.clone());
+        adam(ADAM, step, &mut weights, &mut first, &mut second, &gradient);
+        let bias = |beta: f32| 1.0 - f64::from(beta).powf(step as f64);
+        let step_size = (f64::from(lr) / bias(beta1)) as f32;
+        let correction = (1.0 / bias(beta2).sqrt()) as f32;
+        for i in 0..len {
+            let m = moment[i] + (1.0 - beta1) * (gradient[i] - moment[i]);
+            let m = if m.abs() < 2f32.powi(-100) { 0.0 } else { m };
+            let v = beta2 * squares[i] + (1.0 - beta2) * gradient[i] * gradient[i];
+            let v = if v.is_subnormal() { 0.0 } else { v };
+            let weight = start[i] - step_size * (m / (v.sqrt() * correction + eps));
+            inputs.assert_same(&[weights[i], first[i], second[i]], &[weight, m, v]);
+        }
+    });
+}

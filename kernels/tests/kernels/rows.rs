@@ -1,0 +1,106 @@
+use rowferry_kernels::{ABSENT, Pooling, gather, pool, pool_backward, scatter_add};
+
+use crate::inputs::{Inputs, assert_close, at_each_level};
+
+const TABLE_ROWS: usize = 9;
+
+fn index_with_gaps(inputs: &mut Inputs) -> Vec<u32> {
+    let row = |row| if row == TABLE_ROWS { ABSENT } else { row as u32 };
+    (0..inputs.below(40)).map(|_| row(inputs.below(TABLE_ROWS + 1))).collect()
+}
+
+#[test]
+fn gather_matches_its_twin() {
+    at_each_level(300, |inputs| {
+        let (width, index) = (inputs.width(), index_with_gaps(inputs));
+        let stride = width + inputs.below(20);
+        // The last row has no padding after it.
+        let source = inputs.floats((TABLE_ROWS - 1) * stride + width);
+        let mut out = inputs.floats(index.len() * width);
+        let mut expected = out.to_vec();
+        for (at, &row) in index.iter().enumerate().filter(|&(_, &row)| row != ABSENT) {
+            for column in 0..width {
+                expected[at * width + column] = source[row as usize * stride + column];
+            }
+        }
+        gather(&source, stride, width, &index, &mut out);
+        inputs.assert_same(&out, &expected);
+    });
+}
+
+#[test]
+fn scatter_add_matches_its_twin() {
+    at_each_level(300, |inputs| {
+        let (width, index, factor) = (inputs.width(), index_with_gaps(inputs), inputs.float());
+        let values = inputs.floats(index.len() * width);
+        let mut out = inputs.floats(TABLE_ROWS * width);
+        let mut expected = out.to_vec();
+        for (at, &row) in index.iter().enumerate().filter(|&(_, &row)| row != ABSENT) {
+            for column in 0..width {
+                expected[row as usize * width + column] += factor * values[at * width + column];
+            }
+        }
+        scatter_add(&values, width, &index, factor, &mut out);
+        inputs.assert_same(&out, &expected);
+    });
+}
+
+#[test]
+fn pooling_and_its_gradient_match_their_twins() {
+    at_each_level(300, |inputs| {
+        let (width, bags) = (inputs.width(), inputs.below(12));
+        let mut offsets = vec![0];
+        (0..bags).for_each(|bag| offsets.push(offsets[bag] + inputs.below(6)));
+        let index: Vec<_> = (0..offsets[bags]).map(|_| inputs.below(TABLE_ROWS) as u32).collect();
+        let weights = inputs.floats(index.len());
+        let weights = inputs.pick(&[None, Some(&weights[..])]);
+        let pooling = inputs.pick(&[Pooling::Sum, Pooling::Mean]);
+        let (rows, bag_gradients) =
+            (inputs.floats(TABLE_ROWS * width), inputs.floats(bags * width));
+        let (mut out, mut gradients) = (inputs.floats(bags * width), inputs.floats(rows.len()));
+
+        let (mut expected_out, mut expected_gradients) = (Vec::new(), gradients.to_vec());
+        for bag in 0..bags {
+            let entries = offsets[bag]..offsets[bag + 1];
+            let divisor = if pooling == Pooling::Mean { entries.len().max(1) as f32 } else { 1.0 };
+            for column in 0..width {
+                let mut sum = 0.0;
+                for entry in entries.clone() {
+                    let weight = weights.map_or(1.0, |weights| weights[entry]);
+                    let cell = index[entry] as usize * width + column;
+                    sum += weight * rows[cell];
+                    expected_gradients[cell] +=
+                        weight / divisor * bag_gradients[bag * width + column];
+                }
+                expected_out.push(sum / divisor);
+            }
+        }
+
+        pool(&rows, width, &index, &offsets, weights, pooling, &mut out);
+        inputs.assert_same(&out, &expected_out);
+        pool_backward(&bag_gradients, width, &index, &offsets, weights, pooling, &mut gradients);
+        inputs.assert_same(&gradients, &expected_gradients);
+    });
+}
+
+/// The expected values are from `torch.nn.functional.embedding_bag` 2.16.
+#[test]
+fn pooling_agrees_with_torch() {
+    let check = |pooling, weights, pooled: [f32; 6], gradients: [f32; 6]| {
+        let (index, offsets) = ([0, 2, 2, 1], [0, 3, 3, 4]);
+        let mut out = [f32::NAN; 6];
+        pool(&[1.0, 2.0, 3.0, 5.0, 8.0, 13.0], 2, &index, &offsets, weights, pooling, &mut out);
+        assert_close(&out, &pooled);
+        let (upstream, mut out) = ([3.0, 6.0, 7.0, 7.0, 1.0, -1.0], [0.0; 6]);
+        pool_backward(&upstream, 2, &index, &offsets, weights, pooling, &mut out);
+        assert_close(&out, &gradients);
+    };
+    check(
+        Pooling::Mean,
+        None,
+        [5.666667, 9.333333, 0.0, 0.0, 3.0, 5.0],
+        [1.0, 2.0, 1.0, -1.0, 2.0, 4.0],
+    );
+    let weights = Some(&[0.5, 2.0, -1.0, 3.0][..]);
+    check(Pooling::Sum, weights, [8.5, 14.0, 0.0, 0.0, 9.0, 15.0], [1.5, 3.0, 3.0, -3.0, 3.0, 6.0]);
+}
