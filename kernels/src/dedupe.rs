@@ -7,8 +7,8 @@ use crate::simd::{dispatch, prefetch_span};
 
 const EMPTY: u32 = u32::MAX;
 
-/// Even a batch without repeats leaves the table two thirds empty, which keeps probes short.
-const BUCKETS_PER_ID: usize = 3;
+/// Even a batch without repeats leaves the table half empty, which keeps probes short.
+const BUCKETS_PER_ID: usize = 2;
 
 const PREFETCH_AHEAD: usize = 16;
 
