@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 
 use rowferry_kernels::gather;
 use rowferry_pserver::{Fetched, Selection, Ticket};
+use rowferry_serialization::Shared;
 
 use crate::{Error, Result, Table};
 
@@ -40,7 +41,7 @@ impl Prefetch {
 pub struct Rows {
     pub(crate) table: Table,
     pub(crate) selection: Arc<Selection>,
-    values: Vec<f32>,
+    values: Shared<f32>,
 }
 
 impl Rows {

@@ -31,6 +31,6 @@ pub use initial::{Distribution, initial_rows};
 pub use optimizers::{Adam, RowRule, adagrad, adam, sgd, update_rows};
 pub use pool::{Pooling, pool, pool_backward};
 pub use reduce::{Part, Reduction, reduce};
-pub use rows::{ABSENT, gather, scatter_add};
+pub use rows::{ABSENT, gather, scatter, scatter_add};
 pub use shares::shares;
 pub use simd::{at_each_simd_level, prefetch, simd_level};

@@ -37,6 +37,25 @@ pub fn gather(source: &[f32], stride: usize, width: usize, index: &[u32], out: &
     });
 }
 
+/// Copies row `i` of `values` to `out[index[i] * stride..][..width]`.
+pub fn scatter(values: &[f32], width: usize, index: &[u32], stride: usize, out: &mut [f32]) {
+    assert_eq!(values.len(), index.len() * width, "`values` needs one row for each index");
+    dispatch_rows(
+        width,
+        #[inline(always)]
+        move |width| {
+            for (row, &at) in values.chunks_exact(width).zip(index) {
+                update(
+                    [&mut out[at as usize * stride..][..width]],
+                    row,
+                    #[inline(always)]
+                    |_, value| [value],
+                );
+            }
+        },
+    );
+}
+
 /// Adds `factor` times row `i` of `values` to row `index[i]` of `out`, in order of `i`. [`ABSENT`]
 /// is skipped.
 pub fn scatter_add(values: &[f32], width: usize, index: &[u32], factor: f32, out: &mut [f32]) {

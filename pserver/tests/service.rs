@@ -104,7 +104,7 @@ fn an_asynchronous_prefetch_returns_the_rows_in_order_and_the_server_stops_clean
     client.prefetch(vec![lookup]);
     let values = ticket.wait().unwrap().into_values().unwrap();
 
-    assert_eq!(values, [[0.0; 10], [2.0; 10], [4.0; 10], [6.0; 10], [8.0; 10]].concat());
+    assert_eq!(*values, [[0.0; 10], [2.0; 10], [4.0; 10], [6.0; 10], [8.0; 10]].concat());
     let address = cluster.servers[0].address();
     cluster.stop();
     assert!(std::net::TcpStream::connect(address).is_err());
@@ -131,7 +131,7 @@ fn a_prefetch_after_a_send_waits_for_the_other_worker_and_sees_the_update() {
     assert_eq!(pull(&second, &table, &[5]).unwrap(), [[1.0]]);
 
     push(&second, &table, 0.1, &[5], |_| 2.0).wait().unwrap();
-    assert_eq!(ticket.wait().unwrap().into_values().unwrap(), [0.9]);
+    assert_eq!(*ticket.wait().unwrap().into_values().unwrap(), [0.9]);
 }
 
 #[test]

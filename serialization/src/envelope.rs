@@ -11,7 +11,7 @@ use crate::chunks::{Cursor, bytes_of, share};
 use crate::decode::read_variable;
 use crate::layout::Kind;
 use crate::sendrecv::VariableMessage;
-use crate::{DecodeError, Layout, unaligned};
+use crate::{DecodeError, Layout, Shared, unaligned};
 
 const META_FIELD: u32 = 1;
 const ATTACHMENT_FIELD: u32 = 2;
@@ -119,23 +119,33 @@ impl Envelope {
         read_variable(self.layout()?, self.attachment())
     }
 
-    /// Copies the values, which must be of type `T`, to the end of `out`. An error leaves it as is.
-    pub fn append_values<T: Number>(&self, out: &mut Vec<T>) -> Result<(), DecodeError> {
+    fn count_of<T: Number>(&self) -> Result<usize, DecodeError> {
         let layout = self.layout()?;
         if layout.dtype() != T::DTYPE {
             return Err(TensorError::WrongType { expected: T::DTYPE, found: layout.dtype() }.into());
         }
-        unaligned::append(&mut self.attachment_from(HEADER_BYTES), layout.value_count(), out);
+        Ok(layout.value_count())
+    }
+
+    /// Copies the values, which must be of type `T`, to the end of `out`. An error leaves it as is.
+    pub fn append_values<T: Number>(&self, out: &mut Vec<T>) -> Result<(), DecodeError> {
+        let count = self.count_of::<T>()?;
+        unaligned::append(&mut self.attachment_from(HEADER_BYTES), count, out);
         Ok(())
     }
 
-    /// Copies the ids of selected rows to the end of `out`. An error leaves it as is.
-    pub fn append_ids(&self, out: &mut Vec<u64>) -> Result<(), DecodeError> {
+    /// The values, which must be of type `T`. They are copied only if they are not aligned.
+    pub fn values<T: Number>(&self) -> Result<Shared<T>, DecodeError> {
+        let count = self.count_of::<T>()?;
+        Ok(Shared::take(&self.attachment, self.attachment_from(HEADER_BYTES), count))
+    }
+
+    /// The ids of selected rows. They are copied only if they are not aligned.
+    pub fn ids(&self) -> Result<Shared<u64>, DecodeError> {
         let layout = self.layout()?;
         let count = layout.id_count().ok_or(DecodeError::NotRows)?;
         let start = Record::values(&layout).span() + HEADER_BYTES;
-        unaligned::append(&mut self.attachment_from(start), count, out);
-        Ok(())
+        Ok(Shared::take(&self.attachment, self.attachment_from(start), count))
     }
 
     /// Copies the values' bytes over `out`, which they must fill exactly. An error leaves it as is.

@@ -16,6 +16,7 @@ mod decode;
 mod envelope;
 mod error;
 mod layout;
+mod shared;
 #[allow(unsafe_code)]
 mod unaligned;
 
@@ -29,3 +30,4 @@ pub use decode::decode;
 pub use envelope::Envelope;
 pub use error::DecodeError;
 pub use layout::Layout;
+pub use shared::Shared;

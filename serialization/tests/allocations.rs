@@ -62,7 +62,8 @@ fn a_payload_is_allocated_only_at_its_destination() {
     let wire = Bytes::from(wire);
     let received = allocating(0, || Envelope::decode(wire)).unwrap();
     allocating(0, || received.layout()).unwrap();
-    allocating(ROWS * 8, || received.append_ids(&mut Vec::new())).unwrap();
+    let is_aligned = (received.attachment().chunk().as_ptr().addr() + 24 + ROWS * 2) % 8 == 0;
+    allocating(if is_aligned { 0 } else { ROWS * 8 }, || received.ids()).unwrap();
     allocating(ROWS * 10, || received.to_variable()).unwrap();
     allocating(ROWS * 10, || decode(received.meta(), received.attachment())).unwrap();
 }
@@ -98,6 +99,6 @@ fn a_bad_variable_is_refused_before_its_payload_is_allocated() {
         prost::encoding::bytes::encode(2, &attachment, &mut wire);
         let envelope = Envelope::decode(wire.as_slice()).unwrap();
         allocating(0, || envelope.to_variable()).unwrap_err();
-        allocating(0, || envelope.append_ids(&mut Vec::new())).unwrap_err();
+        allocating(0, || envelope.ids()).unwrap_err();
     }
 }

@@ -139,11 +139,11 @@ fn payloads_are_appended_or_copied_from_any_address() {
                 (layout.shape(), layout.is_rows(), layout.height()),
                 (&[2, 2][..], true, None)
             );
-            let (mut all_ids, mut all_values, mut bytes) = (vec![5], vec![9.0f32], [0; 16]);
-            envelope.append_ids(&mut all_ids).unwrap();
+            let (mut all_values, mut bytes) = (vec![9.0f32], [0; 16]);
             envelope.append_values(&mut all_values).unwrap();
             envelope.copy_values(&mut bytes).unwrap();
-            assert_eq!(all_ids, [5, u64::MAX, 3]);
+            assert_eq!(*envelope.ids().unwrap(), [u64::MAX, 3]);
+            assert_eq!(*envelope.values::<f32>().unwrap(), all_values[1..]);
             assert_eq!(all_values, [9.0, 1.0, 2.0, 3.0, 4.0]);
             assert_eq!(bytes[..], values);
         }
@@ -155,7 +155,7 @@ fn the_wrong_destination_is_refused() {
     let envelope = Envelope::dense("v", DType::I32, &[2], bytes_of(vec![1, 2])).unwrap();
     let wrong_type = TensorError::WrongType { expected: DType::F32, found: DType::I32 };
     assert_eq!(envelope.append_values::<f32>(&mut vec![]), Err(wrong_type.into()));
-    assert_eq!(envelope.append_ids(&mut vec![]), Err(DecodeError::NotRows));
+    assert_eq!(envelope.ids().map(drop), Err(DecodeError::NotRows));
     let wrong_length = DecodeError::DestinationLength { expected: 4, found: 8 };
     assert_eq!(envelope.copy_values(&mut [0; 4]), Err(wrong_length));
 }
@@ -257,7 +257,7 @@ proptest! {
             prop_assert_eq!(envelope.to_variable().is_ok(), valid);
             prop_assert_eq!(decode(envelope.meta(), InChunks(&attachment, 3)).is_ok(), valid);
             prop_assert!(envelope.append_values::<f32>(&mut vec![]).is_err() || valid);
-            prop_assert!(envelope.append_ids(&mut vec![]).is_err() || valid);
+            prop_assert!(envelope.ids().is_err() || valid);
         }
     }
 }

@@ -32,7 +32,6 @@ pub struct Batch<'a> {
 
 /// The gradients of a [`Batch`]'s rows, under the same numbers.
 pub struct RowGradients<'a> {
-    width: usize,
     rows: &'a mut [f32],
     pooled: &'a mut [f32],
 }
@@ -69,9 +68,8 @@ impl Fields {
         let mut pooled = std::mem::take(&mut self.pooled_gradients);
         pooled.clear();
         pooled.resize(self.pooled.len(), 0.0);
-        row_gradients.fill(0.0);
 
-        let mut gradients = RowGradients { width, rows: row_gradients, pooled: &mut pooled };
+        let mut gradients = RowGradients { rows: row_gradients, pooled: &mut pooled };
         accumulate(&self.batch(input), &mut gradients);
 
         vectorized!({
@@ -146,10 +144,11 @@ impl Batch<'_> {
         &self.index[example * self.fields..][..self.fields]
     }
 
-    /// A row: its linear term, and then its vector.
+    /// A row: its linear term, and then its vector. `dim` is the batch's own, passed in so that it
+    /// can be a constant.
     #[inline(always)]
-    pub fn row(&self, number: u32) -> &[f32] {
-        let width = self.dim + 1;
+    pub fn row(&self, number: u32, dim: usize) -> &[f32] {
+        let width = dim + 1;
         let start = number as usize * width;
         match start.checked_sub(self.rows.len()) {
             None => &self.rows[start..][..width],
@@ -161,11 +160,12 @@ impl Batch<'_> {
 impl RowGradients<'_> {
     /// The gradient of [`Batch::row`].
     #[inline(always)]
-    pub fn row(&mut self, number: u32) -> &mut [f32] {
-        let start = number as usize * self.width;
+    pub fn row(&mut self, number: u32, dim: usize) -> &mut [f32] {
+        let width = dim + 1;
+        let start = number as usize * width;
         match start.checked_sub(self.rows.len()) {
-            None => &mut self.rows[start..][..self.width],
-            Some(start) => &mut self.pooled[start..][..self.width],
+            None => &mut self.rows[start..][..width],
+            Some(start) => &mut self.pooled[start..][..width],
         }
     }
 }

@@ -156,12 +156,17 @@ impl FirstLayer {
     }
 
     /// Sets each example's output to the bias plus the products of its groups.
-    fn add_up_groups(&self, examples: Range<usize>, bias: &[f32], outputs: &mut [f32]) {
+    fn add_up_groups<'a>(&'a self, examples: Range<usize>, bias: &[f32], outputs: &mut [f32]) {
+        let fields = self.grouped.iter().map(|&number| &self.candidates[number]);
+        let fields: Vec<_> =
+            fields.map(|f| (&f.groups.of_example[..], f.outputs.values())).collect();
         // Four at a time, because storing the running sum costs more than adding to it.
-        let (fours, rest) = self.grouped.as_chunks::<4>();
-        vectorized!({
-            for (example, output) in examples.zip(outputs.chunks_exact_mut(bias.len())) {
-                let product = |field: usize| self.candidates[field].product(example);
+        let (fours, rest) = fields.as_chunks::<4>();
+        vectorized!(width = bias.len(), {
+            for (example, output) in examples.zip(outputs.chunks_exact_mut(width)) {
+                let product = |(groups, products): (&[u32], &'a [f32])| {
+                    &products[groups[example] as usize * width..][..width]
+                };
                 simd::copy(output, bias);
                 for &[a, b, c, d] in fours {
                     let products = [product(a), product(b), product(c), product(d)];
@@ -183,11 +188,6 @@ impl GroupedField {
         multiply(self.vectors.view(), weights, self.outputs.view_mut(), Mode::Overwrite);
     }
 
-    #[inline(always)]
-    fn product(&self, example: usize) -> &[f32] {
-        self.outputs.row(self.groups.of_example[example] as usize)
-    }
-
     /// Adds a tile's deltas to the sums of their groups, which the first tile starts from zero.
     fn add_deltas(&mut self, examples: Range<usize>, deltas: ArrayView2<'_, f32>) {
         if examples.start == 0 {
@@ -195,8 +195,8 @@ impl GroupedField {
         }
         let values = deltas.to_slice().expect("the deltas are row-major");
         let groups = &self.groups.of_example[examples];
-        vectorized!({
-            let (sums, width) = (self.outputs.values_mut(), deltas.ncols());
+        vectorized!(width = deltas.ncols(), {
+            let sums = self.outputs.values_mut();
             for (&group, delta) in groups.iter().zip(values.chunks_exact(width)) {
                 simd::add(&mut sums[group as usize * width..][..width], delta);
             }
@@ -231,18 +231,18 @@ fn field_weights(weights: ArrayView2<'_, f32>, field: usize, dim: usize) -> Arra
 
 /// Copies the vectors of `rows` to `vectors`, one after another.
 fn gather(batch: &Batch<'_>, rows: &[u32], vectors: &mut [f32]) {
-    vectorized!({
-        for (&row, vector) in rows.iter().zip(vectors.chunks_exact_mut(batch.dim)) {
-            simd::copy(vector, &batch.row(row)[1..]);
+    vectorized!(dim = batch.dim, {
+        for (&row, vector) in rows.iter().zip(vectors.chunks_exact_mut(dim)) {
+            simd::copy(vector, &batch.row(row, dim)[1..]);
         }
     })
 }
 
 /// The reverse of [`gather`]: adds each vector's gradient to that of its row.
 fn scatter(vectors: &Matrix, dim: usize, rows: &[u32], gradients: &mut RowGradients<'_>) {
-    vectorized!({
+    vectorized!(dim = dim, {
         for (&row, vector) in rows.iter().zip(vectors.values().chunks_exact(dim)) {
-            simd::add(&mut gradients.row(row)[1..], vector);
+            simd::add(&mut gradients.row(row, dim)[1..], vector);
         }
     })
 }

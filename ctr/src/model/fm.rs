@@ -21,8 +21,8 @@ impl Fm {
         self.sums.reshape(batch.examples, width);
         self.sums.par_tiles_mut().zip(logits.par_chunks_mut(TILE)).for_each(
             |((examples, sums), logits)| {
-                vectorized!({
-                    let outputs = sums.chunks_exact_mut(width).zip(logits);
+                vectorized!(dim = batch.dim, {
+                    let outputs = sums.chunks_exact_mut(dim + 1).zip(logits);
                     for (example, (sum, logit)) in examples.zip(outputs) {
                         *logit += terms(batch, batch.example(example), sum);
                     }
@@ -39,11 +39,12 @@ impl Fm {
         logit_gradients: &[f32],
         gradients: &mut RowGradients<'_>,
     ) {
-        vectorized!({
+        vectorized!(dim = batch.dim, {
             for (example, &scale) in logit_gradients.iter().enumerate() {
-                let sum = &self.sums.row(example)[1..];
+                let sum = &self.sums.row(example)[1..][..dim];
                 for &number in batch.example(example) {
-                    let (gradient, own) = (gradients.row(number), &batch.row(number)[1..]);
+                    let (gradient, own) =
+                        (gradients.row(number, dim), &batch.row(number, dim)[1..]);
                     gradient[0] += scale;
                     simd::update(&mut gradient[1..], [sum, own], |gradient, [sum, own]| {
                         gradient + scale * (sum - own)
@@ -58,7 +59,7 @@ impl Fm {
 #[inline(always)]
 fn terms(batch: &Batch<'_>, rows: &[u32], sum: &mut [f32]) -> f32 {
     // The widest pieces that fit come first, so that the running sums live in registers.
-    let (mut column, mut pairs) = (1, 0.0);
+    let (mut column, mut pairs, dim) = (1, 0.0, sum.len() - 1);
     while column < sum.len() {
         let rest = &mut sum[column..];
         let (length, piece) = match rest.len() {
@@ -69,11 +70,12 @@ fn terms(batch: &Batch<'_>, rows: &[u32], sum: &mut [f32]) -> f32 {
         column += length;
         pairs += piece;
     }
-    sum[0] = 0.0;
+    let mut linear = 0.0;
     for &number in rows {
-        sum[0] += batch.row(number)[0];
+        linear += batch.row(number, dim)[0];
     }
-    sum[0] + pairs
+    sum[0] = linear;
+    linear + pairs
 }
 
 /// The pairwise term over `N` columns from `column`, whose sums it leaves at the start of `sums`.
@@ -86,9 +88,9 @@ fn pairwise<const N: usize>(
 ) -> f32 {
     // Each vector meets the sum of those before it. Unlike the usual "square of the sum minus the
     // sum of squares", this takes no difference of large numbers.
-    let (mut sum, mut pairs) = ([0.0; N], [0.0; N]);
+    let (mut sum, mut pairs, dim) = ([0.0; N], [0.0; N], column + sums.len() - 1);
     for &number in rows {
-        let values = &batch.row(number)[column..][..N];
+        let values = &batch.row(number, dim)[column..][..N];
         for lane in 0..N {
             pairs[lane] += sum[lane] * values[lane];
             sum[lane] += values[lane];

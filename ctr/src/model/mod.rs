@@ -156,7 +156,7 @@ impl Model {
         }
     }
 
-    /// Overwrites `row_gradients` with the gradient of `input.rows`, summed over all uses of a row.
+    /// Adds to `row_gradients` the gradient of `input.rows`, summed over all uses of a row.
     pub fn backward_rows(&mut self, input: &Input<'_>, row_gradients: &mut [f32]) {
         assert_eq!(input.examples, self.logit_gradients.len(), "the loss is of another batch");
         self.fields.backward(input, row_gradients, |batch, gradients| {

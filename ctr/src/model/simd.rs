@@ -6,7 +6,29 @@
 
 /// Runs a block with the CPU's widest vectors. This reaches only the code that is inlined into
 /// the block, hence the `#[inline(always)]` on what such blocks call.
+///
+/// Given a length, it also compiles the block for the usual values of that length. A short vector
+/// then takes a few instructions and no loop.
 macro_rules! vectorized {
+    ($len:ident = $value:expr, $body:block) => {
+        vectorized!({
+            match $value {
+                16 => {
+                    let $len = 16;
+                    $body
+                }
+                32 => {
+                    let $len = 32;
+                    $body
+                }
+                64 => {
+                    let $len = 64;
+                    $body
+                }
+                $len => $body,
+            }
+        })
+    };
     ($body:block) => {
         simd::dispatch(
             #[inline(always)]

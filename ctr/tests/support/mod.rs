@@ -98,7 +98,7 @@ impl Shape {
 }
 
 impl Case {
-    /// Gradients start as NaN, so a value that the model fails to overwrite shows.
+    /// Layer gradients start as NaN, so a value that the model fails to overwrite shows.
     pub fn step(&self, model: &mut Model) -> Outcome {
         let Case { layers, rows, index, bag_offsets, labels, .. } = self;
         let input = Input { examples: labels.len(), rows, index, bag_offsets };
@@ -107,7 +107,7 @@ impl Case {
             logits: model.forward(&weights, &input).to_vec(),
             loss: model.loss(labels),
             layer_gradients: layers.iter().map(|layer| vec![f32::NAN; layer.len()]).collect(),
-            row_gradients: vec![f32::NAN; rows.len()],
+            row_gradients: vec![0.0; rows.len()],
         };
         for (layer, gradient) in outcome.layer_gradients.iter_mut().enumerate().rev() {
             model.backward_layer(layer, &input, weights[layer], gradient);

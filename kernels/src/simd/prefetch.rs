@@ -5,10 +5,10 @@ const CACHE_LINE_BYTES: usize = 64;
 /// Beyond this many bytes of one span, the CPU's own prefetcher has seen the pattern.
 const LONGEST_SPAN_BYTES: usize = 8 * CACHE_LINE_BYTES;
 
-/// Asks the CPU to start loading the cache line where `value` begins. It changes only timing.
+/// Asks the CPU to start loading the cache line at `address`, valid or not. It changes only timing.
 #[inline(always)]
-pub fn prefetch<T>(value: &T) {
-    hint(std::ptr::from_ref(value).cast());
+pub fn prefetch<T>(address: *const T) {
+    hint(address.cast());
 }
 
 /// Prefetches `values[start..][..len]`. A span that is out of bounds is harmless.

@@ -1,4 +1,4 @@
-use rowferry_kernels::{ABSENT, Pooling, gather, pool, pool_backward, scatter_add};
+use rowferry_kernels::{ABSENT, Pooling, gather, pool, pool_backward, scatter, scatter_add};
 
 use crate::inputs::{Inputs, assert_close, at_each_level};
 
@@ -24,6 +24,26 @@ fn gather_matches_its_twin() {
             }
         }
         gather(&source, stride, width, &index, &mut out);
+        inputs.assert_same(&out, &expected);
+    });
+}
+
+#[test]
+fn scatter_matches_its_twin() {
+    at_each_level(300, |inputs| {
+        let width = inputs.width();
+        let stride = width + inputs.below(20);
+        let index: Vec<_> =
+            (0..inputs.below(40)).map(|_| inputs.below(TABLE_ROWS) as u32).collect();
+        let values = inputs.floats(index.len() * width);
+        let mut out = inputs.floats((TABLE_ROWS - 1) * stride + width);
+        let mut expected = out.to_vec();
+        for (at, &row) in index.iter().enumerate() {
+            for column in 0..width {
+                expected[row as usize * stride + column] = values[at * width + column];
+            }
+        }
+        scatter(&values, width, &index, stride, &mut out);
         inputs.assert_same(&out, &expected);
     });
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use rowferry_serialization::Envelope;
+use rowferry_serialization::{Envelope, Shared};
 use rowferry_tensor::DType;
 use tonic::Code;
 
@@ -28,7 +28,7 @@ impl Lookup {
     }
 }
 
-/// Rows as they came off the wire. The thread that needs them makes the one copy.
+/// Rows as they came off the wire. The thread that needs them makes the copy, if one is needed.
 pub struct Fetched {
     pieces: Vec<Envelope>,
     values: usize,
@@ -36,14 +36,15 @@ pub struct Fetched {
 
 impl Fetched {
     /// One row for each distinct id of the selection, in its order.
-    pub fn into_values(self) -> Result<Vec<f32>, ClientError> {
-        let mut values = Vec::with_capacity(self.values);
-        for piece in &self.pieces {
-            piece
-                .append_values(&mut values)
-                .map_err(|e| ClientError::new(Code::Internal, e.to_string()))?;
-        }
-        Ok(values)
+    pub fn into_values(self) -> Result<Shared<f32>, ClientError> {
+        let values = if let [whole] = &self.pieces[..] {
+            whole.values()
+        } else {
+            let mut values = Vec::with_capacity(self.values);
+            let joined = self.pieces.iter().try_for_each(|piece| piece.append_values(&mut values));
+            joined.map(|()| values.into())
+        };
+        values.map_err(|error| ClientError::new(Code::Internal, error.to_string()))
     }
 }
 

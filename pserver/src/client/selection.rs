@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use rowferry_kernels::Deduper;
-use rowferry_serialization::bytes_of;
+use rowferry_serialization::Shared;
 
 use crate::shard_of;
 
@@ -14,7 +14,7 @@ thread_local!(static DEDUPER: RefCell<Deduper> = RefCell::default());
 /// The distinct ids of a batch, and the way back to the batch's own order.
 #[derive(Debug)]
 pub struct Selection {
-    ids: Bytes,
+    ids: Shared<u64>,
     /// Shard `s` owns `ids[bounds[s]..bounds[s + 1]]`.
     bounds: Vec<usize>,
     index: Vec<u32>,
@@ -26,7 +26,7 @@ impl Selection {
         let (mut ids, mut index) = (Vec::new(), Vec::new());
         DEDUPER.with_borrow_mut(|deduper| deduper.dedupe(batch, &mut ids, &mut index));
         if shards == 1 {
-            return Self { bounds: vec![0, ids.len()], ids: bytes_of(ids), index };
+            return Self { bounds: vec![0, ids.len()], ids: ids.into(), index };
         }
         let mut places: Vec<u32> = ids.iter().map(|&id| shard_of(id, shards) as u32).collect();
         let mut bounds = vec![0; shards + 1];
@@ -45,13 +45,12 @@ impl Selection {
         for position in &mut index {
             *position = places[*position as usize];
         }
-        Self { ids: bytes_of(grouped), bounds, index }
+        Self { ids: grouped.into(), bounds, index }
     }
 
     /// The distinct ids.
     pub fn ids(&self) -> &[u64] {
-        // An empty `Bytes` may point anywhere.
-        if self.ids.is_empty() { &[] } else { bytemuck::cast_slice(&self.ids) }
+        &self.ids
     }
 
     /// For each id of the batch, its position in [`Self::ids`].
@@ -64,7 +63,7 @@ impl Selection {
     }
 
     pub(super) fn id_bytes(&self, rows: &Range<usize>) -> Bytes {
-        self.ids.slice(rows.start * size_of::<u64>()..rows.end * size_of::<u64>())
+        self.ids.bytes(rows.clone())
     }
 }
 

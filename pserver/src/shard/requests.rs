@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rowferry_kernels::first_non_finite;
-use rowferry_serialization::{DecodeError, Envelope, bytes_of};
+use rowferry_serialization::{DecodeError, Envelope, Shared, bytes_of};
 use rowferry_tensor::DType;
 use tonic::Status;
 
@@ -19,7 +19,7 @@ fn refuse(entry: &Entry, why: impl std::fmt::Display) -> Status {
 /// A look-up of ids that this shard owns.
 pub(super) struct Read {
     entry: Arc<Entry>,
-    ids: Vec<u64>,
+    ids: Shared<i64>,
 }
 
 impl Read {
@@ -38,10 +38,8 @@ impl Read {
 
     fn check(catalog: &Catalog, lookup: &Envelope) -> Result<Self, Status> {
         let entry = catalog.find(lookup.name())?;
-        let mut ids: Vec<i64> = Vec::new();
-        lookup.append_values(&mut ids).map_err(|error| refuse(&entry, error))?;
-        let ids = bytemuck::cast_vec(ids);
-        entry.check_ids(&ids)?;
+        let ids = lookup.values().map_err(|error| refuse(&entry, error))?;
+        entry.check_ids(bytemuck::cast_slice(&ids))?;
         Ok(Self { entry, ids })
     }
 
@@ -51,7 +49,7 @@ impl Read {
 
     pub(super) fn answer(&self) -> Result<Envelope, Status> {
         let spec = &self.entry.spec;
-        let values = bytes_of(self.entry.table.read().read(&self.ids));
+        let values = bytes_of(self.entry.table.read().read(bytemuck::cast_slice(&self.ids)));
         Envelope::dense(spec.name(), DType::F32, &[self.ids.len(), spec.width], values)
             .map_err(|error| Status::internal(error.to_string()))
     }
@@ -61,8 +59,8 @@ impl Read {
 pub(super) struct RowGradients {
     pub entry: Arc<Entry>,
     pub optimizer: Optimizer,
-    pub ids: Vec<u64>,
-    pub values: Vec<f32>,
+    pub ids: Shared<u64>,
+    pub values: Shared<f32>,
 }
 
 impl RowGradients {
@@ -84,7 +82,7 @@ impl RowGradients {
     }
 }
 
-fn check_rows(entry: &Entry, rows: &Envelope) -> Result<(Vec<u64>, Vec<f32>), Status> {
+fn check_rows(entry: &Entry, rows: &Envelope) -> Result<(Shared<u64>, Shared<f32>), Status> {
     let malformed = |error: DecodeError| refuse(entry, error);
     let (layout, width) = (rows.layout().map_err(malformed)?, entry.spec.width);
     if !layout.is_rows() || layout.shape().get(1..) != Some(&[width]) {
@@ -96,10 +94,9 @@ fn check_rows(entry: &Entry, rows: &Envelope) -> Result<(Vec<u64>, Vec<f32>), St
             ),
         ));
     }
-    let (mut ids, mut values) = (Vec::new(), Vec::new());
-    rows.append_ids(&mut ids).map_err(malformed)?;
+    let ids = rows.ids().map_err(malformed)?;
     entry.check_ids(&ids)?;
-    rows.append_values(&mut values).map_err(malformed)?;
+    let values = rows.values().map_err(malformed)?;
     match first_non_finite(&values) {
         Some(at) => {
             Err(refuse(entry, format!("a value for id {} is {}", ids[at / width], values[at])))

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rowferry_kernels::{Deduper, scatter_add, shares};
+use rowferry_serialization::Shared;
 use tonic::Status;
 
 use super::catalog::Entry;
@@ -24,7 +25,7 @@ struct Term {
 struct Merged {
     entry: Arc<Entry>,
     optimizer: Optimizer,
-    blocks: Vec<(Vec<u64>, Vec<f32>)>,
+    blocks: Vec<(Shared<u64>, Shared<f32>)>,
 }
 
 /// Applies one round. `sends` holds each worker's parts, in rank order.
@@ -85,5 +86,5 @@ fn merge(terms: Vec<Term>) -> Result<Merged, Status> {
         scatter_add(&gradients.values, width, own, share, &mut sums);
         index = rest;
     }
-    Ok(Merged { entry, optimizer, blocks: vec![(distinct, sums)] })
+    Ok(Merged { entry, optimizer, blocks: vec![(distinct.into(), sums.into())] })
 }

@@ -1,119 +1,153 @@
 //! An open-addressing map from id to slot in which a look-up reads about one cache line.
 
+use std::hint::select_unpredictable;
 use std::io;
 
 use bytemuck::{Pod, Zeroable};
-use rowferry_kernels::{ABSENT, mix64, prefetch};
+use rowferry_kernels::{ABSENT, prefetch};
 
 use super::pages::Pages;
 
 const WAYS: usize = 5;
-/// Entries per bucket, on average, past which the map grows.
+/// Entries per bucket, on average, at which the map is full.
 const FULL: usize = 4;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 struct Bucket {
     ids: [u64; WAYS],
+    /// Each slot plus 1, so that 0 means unused and no id has to be reserved for that.
     slots: [u32; WAYS],
-    /// One bit for each way in use, so that no id has to be reserved for "empty".
-    used: u8,
-    padding: u8,
-    /// How many entries found this bucket full and moved on. A search stops where it is 0.
+    /// The marks of the entries that found this bucket full and moved on. A search stops where its
+    /// own mark is missing.
+    marks: u16,
+    /// How many such entries there are.
     passed: u16,
 }
 
 impl Bucket {
+    /// The ways in use, which come first.
     #[inline]
-    fn way_of(&self, id: u64) -> Option<usize> {
-        let equal = (0..WAYS).fold(0, |mask, way| mask | u8::from(self.ids[way] == id) << way);
-        let found = equal & self.used;
-        (found != 0).then(|| found.trailing_zeros() as usize)
+    fn len(&self) -> usize {
+        self.slots.iter().map(|&slot| usize::from(slot != 0)).sum()
+    }
+
+    /// The slot of `id`, or [`ABSENT`].
+    #[inline]
+    fn slot_of(&self, id: u64) -> u32 {
+        // Whether and where an id is found cannot be predicted, so nothing here branches. An
+        // unused way holds id 0 and slot 0, and adds nothing.
+        let hit = |way: usize| select_unpredictable(self.ids[way] == id, self.slots[way], 0);
+        (0..WAYS).fold(0, |slot, way| slot | hit(way)).wrapping_sub(1)
+    }
+}
+
+#[inline]
+fn mark(hash: u64) -> u16 {
+    1 << (hash >> 32 & 15)
+}
+
+/// The low bits of the hash choose the bucket, since the high ones chose the shard.
+#[inline]
+fn home(hash: u64, buckets: usize) -> usize {
+    ((u64::from(hash as u32) * buckets as u64) >> 32) as usize
+}
+
+static NO_ENTRIES: [Bucket; 1] = [Bucket { ids: [0; WAYS], slots: [0; WAYS], marks: 0, passed: 0 }];
+
+/// A map, opened for reading.
+#[derive(Clone, Copy)]
+pub(super) struct View<'a>(&'a [Bucket]);
+
+impl<'a> View<'a> {
+    /// The first step of a search, which does not touch the map's memory yet.
+    #[inline]
+    pub(super) fn probe(self, hash: u64) -> Probe<'a> {
+        Probe { bucket: &self.0[home(hash, self.0.len())], mark: mark(hash) }
+    }
+
+    /// The slot of `id`, or [`ABSENT`].
+    pub(super) fn find(self, id: u64, hash: u64) -> u32 {
+        let (before, from_home) = self.0.split_at(home(hash, self.0.len()));
+        let mut buckets = from_home.iter().chain(before);
+        buckets.find_map(|bucket| Probe { bucket, mark: mark(hash) }.settle(id)).unwrap_or(ABSENT)
+    }
+}
+
+/// One bucket in which an id may be.
+pub(super) struct Probe<'a> {
+    bucket: &'a Bucket,
+    mark: u16,
+}
+
+impl Probe<'_> {
+    #[inline]
+    pub(super) fn prefetch(&self) {
+        prefetch(self.bucket);
+    }
+
+    #[inline]
+    pub(super) fn prefetch_next(&self) {
+        prefetch(std::ptr::from_ref(self.bucket).wrapping_add(1));
+    }
+
+    /// The slot of `id` or [`ABSENT`], unless the search has to go on to the next bucket.
+    #[inline]
+    pub(super) fn settle(&self, id: u64) -> Option<u32> {
+        let slot = self.bucket.slot_of(id);
+        (select_unpredictable(slot == ABSENT, self.bucket.marks & self.mark, 0) == 0)
+            .then_some(slot)
     }
 }
 
 pub(super) struct Buckets {
     buckets: Pages<Bucket>,
     len: usize,
-    first_size: usize,
 }
 
 impl Buckets {
-    /// An empty map that takes `first_size` buckets when it gets its first entry.
-    pub(super) fn new(first_size: usize) -> Self {
-        Self { buckets: Pages::empty(), len: 0, first_size }
+    pub(super) const fn empty() -> Self {
+        Self { buckets: Pages::empty(), len: 0 }
     }
 
-    /// The low bits of the hash choose the bucket, since the high ones chose the shard.
-    #[inline]
-    fn home(hash: u64, buckets: usize) -> usize {
-        ((u64::from(hash as u32) * buckets as u64) >> 32) as usize
+    /// An empty map with room for at least `entries`. It never grows.
+    pub(super) fn with_room(entries: usize) -> io::Result<Self> {
+        Ok(Self { buckets: Pages::filled(entries.div_ceil(FULL).max(1))?, len: 0 })
     }
 
-    #[inline]
-    pub(super) fn prefetch(&self, hash: u64) {
-        let buckets = &*self.buckets;
-        if let Some(bucket) = buckets.get(Self::home(hash, buckets.len())) {
-            prefetch(bucket);
-        }
+    pub(super) fn len(&self) -> usize {
+        self.len
     }
 
-    /// The slot of `id`, or [`ABSENT`].
-    #[inline]
-    pub(super) fn find(&self, id: u64, hash: u64) -> u32 {
-        let buckets = &*self.buckets;
-        let mut at = Self::home(hash, buckets.len());
-        for _ in 0..buckets.len() {
-            let bucket = &buckets[at];
-            if let Some(way) = bucket.way_of(id) {
-                return bucket.slots[way];
-            }
-            if bucket.passed == 0 {
-                break;
-            }
-            at = if at + 1 == buckets.len() { 0 } else { at + 1 };
-        }
-        ABSENT
+    /// How many entries fit.
+    pub(super) fn room(&self) -> usize {
+        self.buckets.len() * FULL
     }
 
-    /// Makes room for `more` entries, so that inserting them cannot fail.
-    pub(super) fn reserve(&mut self, more: usize) -> io::Result<()> {
-        let needed = (self.len + more).div_ceil(FULL);
-        if needed <= self.buckets.len() {
-            return Ok(());
-        }
-        let mut size = self.buckets.len().max(self.first_size);
-        while size < needed {
-            size += size / 2;
-        }
-        let mut grown = Self { buckets: Pages::filled(size)?, len: 0, ..*self };
-        for (id, slot) in self.entries() {
-            grown.insert(id, mix64(id), slot);
-        }
-        *self = grown;
-        Ok(())
+    pub(super) fn view(&self) -> View<'_> {
+        View(if self.buckets.is_empty() { &NO_ENTRIES } else { &self.buckets })
     }
 
-    /// Adds an id that is absent, after [`Self::reserve`].
+    /// Adds an id that is absent, if there is room.
     #[inline]
     pub(super) fn insert(&mut self, id: u64, hash: u64, slot: u32) {
         let buckets = &mut *self.buckets;
-        let mut at = Self::home(hash, buckets.len());
-        while buckets[at].used.trailing_ones() as usize == WAYS {
+        let mut at = home(hash, buckets.len());
+        while buckets[at].slots[WAYS - 1] != 0 {
+            buckets[at].marks |= mark(hash);
             buckets[at].passed = buckets[at].passed.saturating_add(1);
             at = if at + 1 == buckets.len() { 0 } else { at + 1 };
         }
         let bucket = &mut buckets[at];
-        let way = bucket.used.trailing_ones() as usize;
-        (bucket.ids[way], bucket.slots[way]) = (id, slot);
-        bucket.used |= 1 << way;
+        let way = bucket.len();
+        (bucket.ids[way], bucket.slots[way]) = (id, slot + 1);
         self.len += 1;
     }
 
     pub(super) fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
-        self.buckets.iter().flat_map(|bucket| {
-            let ways = (0..WAYS).filter(|way| bucket.used & (1 << way) != 0);
-            ways.map(|way| (bucket.ids[way], bucket.slots[way]))
+        let buckets = self.buckets.iter();
+        buckets.flat_map(|bucket| {
+            (0..bucket.len()).map(|way| (bucket.ids[way], bucket.slots[way] - 1))
         })
     }
 }

@@ -1,35 +1,47 @@
 //! The map from id to slot for one shard of one table, looked up a batch at a time.
+//!
+//! The index is a set of segments, each for a run of partitions. A full segment is rebuilt alone,
+//! as two once it is large. So segments are big enough for huge pages, yet no step pauses long.
 
 use std::io;
 use std::ops::Range;
 
 use rowferry_kernels::mix64;
 
-use super::buckets::Buckets;
+use super::buckets::{Buckets, Probe, View};
 use crate::placement::{PARTITIONS, partition_of_hash};
 
-/// Runs of partitions share a segment, which grows alone. More segments would shorten each pause
-/// for growth, but leave each too small for huge pages.
-const MOST_SEGMENTS: usize = 64;
+/// A segment that outgrows this many entries, 6 MB of buckets, splits.
+const SPLIT_ENTRIES: usize = if cfg!(test) { 10_000 } else { 400_000 };
 /// How many ids ahead a bucket is requested from memory.
-const LOOK_AHEAD: usize = 16;
+const LOOK_AHEAD: usize = 24;
 
 pub(super) struct Index {
-    segments: Vec<Buckets>,
-    segment_of_partition: Box<[u8; PARTITIONS]>,
+    segments: Vec<Segment>,
+    segment_of_partition: Box<[u16; PARTITIONS]>,
+}
+
+struct Segment {
+    partitions: Range<usize>,
+    buckets: Buckets,
+}
+
+impl Segment {
+    /// An empty segment for `entries` and some more.
+    fn with_headroom(partitions: Range<usize>, entries: usize) -> io::Result<Self> {
+        // Segments fill at the same rate. Uneven headroom, from 20% to 60%, keeps them from all
+        // filling up in the same step.
+        let uneven = 20 + mix64((partitions.start + entries) as u64) as usize % 41;
+        // While the index is small, fewer rebuilds are worth more than its memory.
+        let percent = if entries < SPLIT_ENTRIES / 3 { 200 } else { uneven };
+        Ok(Self { partitions, buckets: Buckets::with_room(entries + entries * percent / 100)? })
+    }
 }
 
 impl Index {
     pub(super) fn new(partitions: Range<usize>) -> Self {
-        let count = partitions.len().min(MOST_SEGMENTS);
-        let mut segment_of_partition = Box::new([0; PARTITIONS]);
-        for (offset, segment) in segment_of_partition[partitions.clone()].iter_mut().enumerate() {
-            *segment = (offset * count / partitions.len()) as u8;
-        }
-        // Segments fill at the same rate. First sizes spread over one growth factor keep them from
-        // all growing in the same step.
-        let segments = (0..count).map(|segment| Buckets::new(42 + 22 * segment / count)).collect();
-        Self { segments, segment_of_partition }
+        let segments = vec![Segment { partitions, buckets: Buckets::empty() }];
+        Self { segments, segment_of_partition: Box::new([0; PARTITIONS]) }
     }
 
     #[inline]
@@ -37,44 +49,86 @@ impl Index {
         self.segment_of_partition[partition_of_hash(hash)].into()
     }
 
-    #[inline]
-    fn prefetch(&self, id: Option<&u64>) {
-        if let Some(hash) = id.copied().map(mix64) {
-            self.segments[self.segment_of(hash)].prefetch(hash);
-        }
-    }
-
     /// The slot of each id, or `ABSENT`.
     pub(super) fn find(&self, ids: &[u64]) -> Vec<u32> {
-        let find = |(position, &id): (usize, &u64)| {
-            self.prefetch(ids.get(position + LOOK_AHEAD));
-            let hash = mix64(id);
-            self.segments[self.segment_of(hash)].find(id, hash)
-        };
-        ids.iter().enumerate().map(find).collect()
+        let views: Vec<View<'_>> =
+            self.segments.iter().map(|segment| segment.buckets.view()).collect();
+        let view = |hash: u64| views[self.segment_of(hash)];
+        let probes: Vec<Probe<'_>> =
+            ids.iter().map(|&id| mix64(id)).map(|h| view(h).probe(h)).collect();
+        probes.iter().take(LOOK_AHEAD).for_each(Probe::prefetch);
+        let (mut slots, mut unsettled) = (vec![0; ids.len()], Vec::new());
+        for (position, (probe, &id)) in probes.iter().zip(ids).enumerate() {
+            probes.get(position + LOOK_AHEAD).into_iter().for_each(Probe::prefetch);
+            match probe.settle(id) {
+                Some(slot) => slots[position] = slot,
+                None => {
+                    probe.prefetch_next();
+                    unsettled.push(position);
+                }
+            }
+        }
+        for position in unsettled {
+            let hash = mix64(ids[position]);
+            slots[position] = view(hash).find(ids[position], hash);
+        }
+        slots
     }
 
     /// Makes room for these ids, so that inserting them cannot fail.
     pub(super) fn reserve(&mut self, ids: &[u64]) -> io::Result<()> {
-        let mut counts = [0; MOST_SEGMENTS];
-        for &id in ids {
-            counts[self.segment_of(mix64(id))] += 1;
+        if ids.is_empty() {
+            return Ok(());
         }
-        self.segments.iter_mut().zip(counts).try_for_each(|(segment, more)| segment.reserve(more))
+        let mut arrivals = [0; PARTITIONS];
+        for &id in ids {
+            arrivals[partition_of_hash(mix64(id))] += 1;
+        }
+        for number in 0..self.segments.len() {
+            let Segment { partitions, buckets } = &self.segments[number];
+            if buckets.len() + arrivals[partitions.clone()].iter().sum::<usize>() > buckets.room() {
+                self.rebuild(number, arrivals)?;
+            }
+        }
+        Ok(())
     }
 
-    /// Adds distinct ids that are absent, after [`Self::reserve`].
+    /// Replaces a segment with one or two that have room for its entries and the arrivals.
+    fn rebuild(&mut self, number: usize, mut entries: [usize; PARTITIONS]) -> io::Result<()> {
+        let Segment { partitions, buckets } = &self.segments[number];
+        let Range { start, end } = *partitions;
+        let splits = buckets.len() > SPLIT_ENTRIES && partitions.len() > 1;
+        let middle = if splits { start.midpoint(end) } else { end };
+        if splits {
+            buckets.entries().for_each(|(id, _)| entries[partition_of_hash(mix64(id))] += 1);
+        } else {
+            entries[start] += buckets.len();
+        }
+        let runs = [start..middle, middle..end].into_iter().filter(|run| !run.is_empty());
+        let heirs = runs.map(|run| Segment::with_headroom(run.clone(), entries[run].iter().sum()));
+        let mut heirs: Vec<Segment> = heirs.collect::<io::Result<_>>()?;
+        buckets.entries().for_each(|(id, slot)| {
+            let hash = mix64(id);
+            heirs[usize::from(partition_of_hash(hash) >= middle)].buckets.insert(id, hash, slot);
+        });
+        self.segment_of_partition[middle..end].fill(self.segments.len() as u16);
+        self.segments[number] = heirs.remove(0);
+        self.segments.extend(heirs);
+        Ok(())
+    }
+
+    /// Adds distinct ids that are absent, after [`Self::reserve`]. A `find` just before has brought
+    /// their buckets into the cache.
     pub(super) fn insert(&mut self, ids: &[u64], slots: &[u32]) {
-        for (position, (&id, &slot)) in ids.iter().zip(slots).enumerate() {
-            self.prefetch(ids.get(position + LOOK_AHEAD));
+        for (&id, &slot) in ids.iter().zip(slots) {
             let hash = mix64(id);
             let segment = self.segment_of(hash);
-            self.segments[segment].insert(id, hash, slot);
+            self.segments[segment].buckets.insert(id, hash, slot);
         }
     }
 
     pub(super) fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
-        self.segments.iter().flat_map(Buckets::entries)
+        self.segments.iter().flat_map(|segment| segment.buckets.entries())
     }
 }
 
@@ -100,6 +154,7 @@ mod tests {
             model.extend(batch.iter().copied().zip(slots));
         }
         assert!(index.find(&ids).iter().zip(&ids).all(|(slot, id)| *slot == model[id]));
+        assert!(index.segments.len() > 4);
         assert_eq!(index.entries().collect::<HashMap<_, _>>(), model);
     }
 }

@@ -10,15 +10,16 @@ use std::ops::Range;
 
 use index::Index;
 use pages::Pages;
-use rowferry_kernels::{ABSENT, gather, initial_rows, update_rows};
+use rowferry_kernels::{ABSENT, gather, initial_rows, scatter, update_rows};
 pub(crate) use spec::Spec;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use crate::proto::Optimizer;
 use crate::rule;
 
-/// Initial values are made about this many at a time, so that they stay in the cache.
-const INITIAL_BLOCK: usize = 4096;
+/// Rows are handled about this many values at a time, so that each pass over a block finds in the
+/// cache what the pass before it touched.
+const BLOCK_VALUES: usize = 1 << 14;
 
 pub(crate) struct Table {
     spec: Spec,
@@ -38,17 +39,31 @@ impl Table {
         self.rows
     }
 
+    fn block_rows(&self) -> usize {
+        BLOCK_VALUES.div_ceil(self.spec.width)
+    }
+
     /// The weights of `ids`, in their order. An absent id reads as its initial value.
     pub(crate) fn read(&self, ids: &[u64]) -> Vec<f32> {
-        let width = self.spec.width;
-        let slots = self.index.find(ids);
-        let mut values = vec![0.0; ids.len() * width];
-        gather(&self.slab, self.spec.stride, width, &slots, &mut values);
-        let (positions, absent) = absent_ids(ids, &slots);
-        for_each_initial_row(&self.spec, &absent, |nth, row| {
-            values[positions[nth] * width..][..width].copy_from_slice(row);
-        });
+        let Spec { width, stride, .. } = self.spec;
+        let mut values = Vec::with_capacity(ids.len() * width);
+        for ids in ids.chunks(self.block_rows()) {
+            let slots = self.index.find(ids);
+            let start = values.len();
+            values.resize(start + ids.len() * width, 0.0);
+            let block = &mut values[start..];
+            gather(&self.slab, stride, width, &slots, block);
+            let (positions, absent) = absent_ids(ids, &slots);
+            scatter(&self.initial_weights(&absent), width, &positions, width, block);
+        }
         values
+    }
+
+    fn initial_weights(&self, ids: &[u64]) -> Vec<f32> {
+        let Spec { distribution, key, width, .. } = self.spec;
+        let mut weights = vec![0.0; ids.len() * width];
+        initial_rows(distribution, key, ids, width, &mut weights);
+        weights
     }
 
     /// Starts the next update, whose rows then come through [`Self::update`].
@@ -64,12 +79,15 @@ impl Table {
         gradients: &[f32],
     ) -> io::Result<()> {
         let Some(rule) = rule::at_step(optimizer, self.steps) else { return Ok(()) };
-        let mut slots = self.index.find(ids);
-        let (positions, absent) = absent_ids(ids, &slots);
-        for (position, slot) in positions.into_iter().zip(self.create(&absent)?) {
-            slots[position] = slot;
+        let (width, stride, rows) = (self.spec.width, self.spec.stride, self.block_rows());
+        for (ids, gradients) in ids.chunks(rows).zip(gradients.chunks(rows * width)) {
+            let mut slots = self.index.find(ids);
+            let (positions, absent) = absent_ids(ids, &slots);
+            for (position, slot) in positions.into_iter().zip(self.create(&absent)?) {
+                slots[position as usize] = slot;
+            }
+            update_rows(rule, &mut self.slab, stride, width, &slots, gradients);
         }
-        update_rows(rule, &mut self.slab, self.spec.stride, self.spec.width, &slots, gradients);
         Ok(())
     }
 
@@ -84,13 +102,8 @@ impl Table {
         self.index.reserve(ids)?;
         let slots: Vec<u32> = (self.rows as u32..rows as u32).collect();
         self.index.insert(ids, &slots);
-        let (slab, accumulator) = (&mut *self.slab, self.spec.declared.initial_accumulator);
-        for_each_initial_row(&self.spec, ids, |nth, row| {
-            let (weights, state) =
-                slab[slots[nth] as usize * stride..][..stride].split_at_mut(width);
-            weights.copy_from_slice(row);
-            state.fill(accumulator);
-        });
+        self.slab[self.rows * stride..rows * stride].fill(self.spec.declared.initial_accumulator);
+        scatter(&self.initial_weights(ids), width, &slots, stride, &mut self.slab);
         self.rows = rows;
         Ok(slots)
     }
@@ -98,28 +111,33 @@ impl Table {
     /// The wrapping sum of a hash of each row's name, id and weights: the same at any sharding.
     pub(crate) fn digest(&self) -> u128 {
         let name = xxh3_64(self.spec.name().as_bytes());
-        let hashes = self.index.entries().map(|(id, slot)| {
-            let weights = &self.slab[slot as usize * self.spec.stride..][..self.spec.width];
-            xxh3_128_with_seed(bytemuck::cast_slice(weights), name ^ id)
-        });
-        hashes.fold(0, u128::wrapping_add)
+        let Spec { width, stride, .. } = self.spec;
+        let (mut entries, mut digest) = (self.index.entries(), 0u128);
+        loop {
+            let (ids, slots): (Vec<u64>, Vec<u32>) =
+                entries.by_ref().take(self.block_rows()).unzip();
+            if ids.is_empty() {
+                return digest;
+            }
+            let mut weights = vec![0.0; ids.len() * width];
+            gather(&self.slab, stride, width, &slots, &mut weights);
+            for (id, row) in ids.into_iter().zip(weights.chunks(width)) {
+                digest =
+                    digest.wrapping_add(xxh3_128_with_seed(bytemuck::cast_slice(row), name ^ id));
+            }
+        }
     }
 }
 
 /// The positions that have no slot, and the ids there.
-fn absent_ids(ids: &[u64], slots: &[u32]) -> (Vec<usize>, Vec<u64>) {
-    let absent = (0..ids.len()).filter(|&position| slots[position] == ABSENT);
-    absent.map(|position| (position, ids[position])).unzip()
-}
-
-fn for_each_initial_row(spec: &Spec, ids: &[u64], mut visit: impl FnMut(usize, &[f32])) {
-    let block_rows = INITIAL_BLOCK.div_ceil(spec.width);
-    let mut block = vec![0.0; block_rows.min(ids.len()) * spec.width];
-    for (number, ids) in ids.chunks(block_rows).enumerate() {
-        let block = &mut block[..ids.len() * spec.width];
-        initial_rows(spec.distribution, spec.key, ids, spec.width, block);
-        for (offset, row) in block.chunks_exact(spec.width).enumerate() {
-            visit(number * block_rows + offset, row);
-        }
+fn absent_ids(ids: &[u64], slots: &[u32]) -> (Vec<u32>, Vec<u64>) {
+    // Writing every position and keeping some spares a branch that cannot be predicted.
+    let (mut positions, mut count) = (vec![0; ids.len()], 0);
+    for (position, &slot) in slots.iter().enumerate() {
+        positions[count] = position as u32;
+        count += usize::from(slot == ABSENT);
     }
+    positions.truncate(count);
+    let absent = positions.iter().map(|&position| ids[position as usize]).collect();
+    (positions, absent)
 }

@@ -25,14 +25,15 @@ impl<T: Pod> Pages<T> {
         Self { map: None, len: 0, element: PhantomData }
     }
 
-    /// An array that will be used to its end at once, and never grow.
+    /// An array of at least `len` that will be used to its end at once.
     pub(super) fn filled(len: usize) -> io::Result<Self> {
-        let bytes = len * size_of::<T>();
-        let map = MmapMut::map_anon(mapped_size(bytes))?;
-        // Advice is a hint, here and below. The last, partial huge page would be mostly waste.
-        let _ = map.advise_range(Advice::HugePage, 0, bytes / HUGE_PAGE * HUGE_PAGE);
-        let _ = map.advise_range(Advice::PopulateWrite, 0, bytes);
-        Ok(Self { map: Some(map), len, element: PhantomData })
+        let mut pages = Self::empty();
+        pages.grow_to(len)?;
+        if let Some(map) = &pages.map {
+            // One call is cheaper than a fault for each page. Advice is only a hint.
+            let _ = map.advise(Advice::PopulateWrite);
+        }
+        Ok(pages)
     }
 
     /// Lengthens the array to at least `len`. Pages take memory only once they are written.
@@ -50,7 +51,7 @@ impl<T: Pod> Pages<T> {
                 map
             }
         };
-        if bytes >= 2 * HUGE_PAGE {
+        if bytes >= HUGE_PAGE {
             let _ = map.advise(Advice::HugePage);
         }
         self.len = bytes / size_of::<T>();
@@ -60,7 +61,7 @@ impl<T: Pod> Pages<T> {
 
 /// The kernel aligns a mapping to huge pages only if its size is a multiple of them.
 fn mapped_size(bytes: usize) -> usize {
-    if bytes < HUGE_PAGE { bytes } else { bytes.next_multiple_of(HUGE_PAGE) }
+    if bytes < HUGE_PAGE / 2 { bytes } else { bytes.next_multiple_of(HUGE_PAGE) }
 }
 
 impl<T: Pod> Deref for Pages<T> {

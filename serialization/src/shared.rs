@@ -1,0 +1,50 @@
+//! Typed values that stay in the buffer they arrived in, where its alignment allows.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+
+use bytemuck::Pod;
+use bytes::{Buf, Bytes};
+
+use crate::{bytes_of, unaligned};
+
+/// An immutable slice of `T` that is cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Shared<T>(Bytes, PhantomData<T>);
+
+impl<T: Pod + Send> Shared<T> {
+    /// The `count` values at the front of `source`, which is a position in `chunks`.
+    pub(crate) fn take(chunks: &[Bytes], mut source: impl Buf, count: usize) -> Self {
+        let in_one_piece = source.chunk().get(..count * size_of::<T>());
+        let aligned = in_one_piece.filter(|bytes| bytes.as_ptr().cast::<T>().is_aligned());
+        let shared = aligned.and_then(|bytes| {
+            let owner = chunks.iter().find(|chunk| chunk.as_ptr_range().contains(&bytes.as_ptr()));
+            owner.map(|owner| Self(owner.slice_ref(bytes), PhantomData))
+        });
+        shared.unwrap_or_else(|| {
+            let mut values = Vec::new();
+            unaligned::append(&mut source, count, &mut values);
+            values.into()
+        })
+    }
+
+    /// The bytes of the values in `range`.
+    pub fn bytes(&self, range: std::ops::Range<usize>) -> Bytes {
+        self.0.slice(range.start * size_of::<T>()..range.end * size_of::<T>())
+    }
+}
+
+impl<T: Pod + Send> From<Vec<T>> for Shared<T> {
+    fn from(values: Vec<T>) -> Self {
+        Self(bytes_of(values), PhantomData)
+    }
+}
+
+impl<T: Pod> Deref for Shared<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // An empty `Bytes` may point anywhere.
+        if self.0.is_empty() { &[] } else { bytemuck::cast_slice(&self.0) }
+    }
+}
