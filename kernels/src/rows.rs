@@ -40,6 +40,9 @@ pub fn gather(source: &[f32], stride: usize, width: usize, index: &[u32], out: &
 /// Copies row `i` of `values` to `out[index[i] * stride..][..width]`.
 pub fn scatter(values: &[f32], width: usize, index: &[u32], stride: usize, out: &mut [f32]) {
     assert_eq!(values.len(), index.len() * width, "`values` needs one row for each index");
+    if values.is_empty() {
+        return;
+    }
     dispatch_rows(
         width,
         #[inline(always)]
