@@ -43,7 +43,9 @@ def build_rowferry() -> Path:
     return next(Path(message["executable"]) for message in messages if message.get("executable"))
 
 
-def run(command: Command, environment: Mapping[str, str] | None = None) -> Run:
+def run(
+    command: Command, environment: Mapping[str, str] | None = None, *, watch_memory: bool = True
+) -> Run:
     """Runs a command that prints JSON lines. If it fails, exits with what it wrote to stderr."""
     peaks: dict[int, int] = {}
     with subprocess.Popen(
@@ -56,7 +58,7 @@ def run(command: Command, environment: Mapping[str, str] | None = None) -> Run:
         root = psutil.Process(process.pid)
         while True:
             try:
-                output, errors = process.communicate(timeout=POLL_SECONDS)
+                output, errors = process.communicate(timeout=POLL_SECONDS if watch_memory else None)
                 break
             except subprocess.TimeoutExpired:
                 peaks |= peak_resident_bytes(root)

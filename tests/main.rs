@@ -1,5 +1,6 @@
 //! Tests that span processes. They run the real `rowferry` command.
 
+mod cluster;
 mod conformance;
 mod examples;
 mod supervision;

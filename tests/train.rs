@@ -56,11 +56,28 @@ pub fn auc(report: &Value) -> f64 {
 fn the_digest_is_the_same_for_any_servers_threads_and_run() {
     let log = Log::new();
     let first = log.train("-n 2 --batch 1500 --threads 1");
-    for flags in ["--threads 1", "--threads 2", "--servers 1", "--servers 3"] {
+    for flags in
+        ["--threads 1", "--threads 2", "--servers 1", "--servers 3", "--collective pserver"]
+    {
         let report = log.train(&format!("-n 2 --batch 1500 {flags}"));
         assert_eq!(report["digest"], first["digest"], "{flags}");
     }
     assert_ne!(log.train("-n 2 --batch 1500 --seed 1")["digest"], first["digest"]);
+}
+
+#[test]
+fn shared_memory_and_the_fallback_give_the_same_digest_on_three_workers() {
+    let log = Log::new();
+    for wire in ["f32", "bf16"] {
+        let shared = log.train(&format!("-n 3 --wire {wire}"));
+        let fallback = log.train(&format!("-n 3 --wire {wire} --collective pserver --servers 2"));
+        assert_eq!(
+            (&shared["collective"], &fallback["collective"]),
+            (&"shm".into(), &"pserver".into())
+        );
+        assert_eq!(shared["digest"], fallback["digest"], "{wire}");
+        assert!(auc(&shared) > 0.75, "{shared}");
+    }
 }
 
 #[test]

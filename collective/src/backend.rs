@@ -16,8 +16,13 @@ pub trait Backend: Send {
     /// Replaces `data` with the fold of all ranks' data.
     fn reduce(&mut self, call: &Signature, fold: &Fold, data: &mut [u8]) -> Result<()>;
 
-    /// Agrees, then reduces. A backend that can do both in one exchange overrides this.
+    /// Agrees and reduces. A backend that has a quicker way to do both overrides this.
     fn allreduce(&mut self, call: &Signature, data: &mut [u8]) -> Result<Fold> {
+        self.agree_then_reduce(call, data)
+    }
+
+    /// The plain way to allreduce.
+    fn agree_then_reduce(&mut self, call: &Signature, data: &mut [u8]) -> Result<Fold> {
         let fold = Fold::agreed(&self.agree(call)?);
         self.reduce(call, &fold, data)?;
         Ok(fold)
@@ -37,5 +42,15 @@ pub trait Backend: Send {
     /// Zeroed memory that this backend reduces without copying, if it has such a thing.
     fn allocate(&mut self, _call: &Signature, _bytes: usize) -> Result<Option<Arc<Region>>> {
         Ok(None)
+    }
+
+    /// If not, calls that would run in the background run at once, on the caller's thread.
+    fn runs_on_any_thread(&self) -> bool {
+        true
+    }
+
+    /// Ends the backend's part once all ranks have finished. A failed job never gets here.
+    fn leave(&mut self) -> Result<()> {
+        Ok(())
     }
 }

@@ -68,12 +68,6 @@ impl<T: Number> DerefMut for Buffer<T> {
     }
 }
 
-impl<T: Number> AsMut<[T]> for Buffer<T> {
-    fn as_mut(&mut self) -> &mut [T] {
-        self
-    }
-}
-
 impl<T: Number> fmt::Debug for Buffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Buffer({} × {})", self.len(), T::DTYPE)

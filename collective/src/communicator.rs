@@ -6,7 +6,7 @@ use std::thread;
 
 use parking_lot::{Condvar, Mutex};
 
-use crate::{Backend, CollectiveError, Result, Turn};
+use crate::{Backend, CollectiveError, Result, Turn, Vigil};
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -16,12 +16,13 @@ type Task = Box<dyn FnOnce() + Send>;
 pub struct Communicator {
     line: Arc<Line>,
     tickets: AtomicU64,
-    background: Mutex<mpsc::Sender<Task>>,
+    background: Mutex<Option<mpsc::Sender<Task>>>,
 }
 
 struct Line {
     rank: usize,
     size: usize,
+    vigil: Arc<dyn Vigil>,
     state: Mutex<State>,
     advanced: Condvar,
 }
@@ -36,6 +37,7 @@ impl Line {
     fn run<T>(&self, ticket: u64, call: impl FnOnce(Turn<'_>) -> Result<T>) -> Result<T> {
         let mut state = self.state.lock();
         self.advanced.wait_while(&mut state, |state| state.finished + 1 != ticket);
+        self.vigil.note_reached(ticket);
         let result = match state.failure.clone() {
             Some(failure) => Err(failure),
             None => call(Turn::new(state.backend.as_mut(), self.rank, self.size, ticket)),
@@ -49,19 +51,27 @@ impl Line {
     }
 }
 
+fn start_background() -> Result<mpsc::Sender<Task>> {
+    let (background, tasks) = mpsc::channel::<Task>();
+    let thread = thread::Builder::new().name("rf-collective".to_owned());
+    thread
+        .spawn(move || tasks.into_iter().for_each(|task| task()))
+        .map_err(CollectiveError::no_thread)?;
+    Ok(background)
+}
+
 impl Communicator {
     /// A communicator for `rank` of `size`, with a thread for its background calls.
-    pub fn new(backend: Box<dyn Backend>, rank: usize, size: usize) -> Result<Self> {
-        let (background, tasks) = mpsc::channel::<Task>();
-        thread::Builder::new()
-            .name("rf-collective".to_owned())
-            .spawn(move || tasks.into_iter().for_each(|task| task()))
-            .map_err(|error| {
-                CollectiveError::Transport(format!("cannot start a thread: {error}"))
-            })?;
+    pub fn new(
+        backend: Box<dyn Backend>,
+        rank: usize,
+        size: usize,
+        vigil: Arc<dyn Vigil>,
+    ) -> Result<Self> {
+        let background = backend.runs_on_any_thread().then(start_background).transpose()?;
         let state = Mutex::new(State { backend, finished: 0, failure: None });
         Ok(Self {
-            line: Arc::new(Line { rank, size, state, advanced: Condvar::new() }),
+            line: Arc::new(Line { rank, size, vigil, state, advanced: Condvar::new() }),
             tickets: AtomicU64::new(0),
             background: Mutex::new(background),
         })
@@ -85,8 +95,12 @@ impl Communicator {
         // Held while the ticket is drawn, so that the queue is in ticket order.
         let background = self.background.lock();
         let (line, ticket) = (self.line.clone(), self.ticket());
-        // A failed send shows as a closed channel in `wait`.
-        let _ = background.send(Box::new(move || drop(done.send(line.run(ticket, call)))));
+        let task = move || drop(done.send(line.run(ticket, call)));
+        match &*background {
+            // A failed send shows as a closed channel in `wait`.
+            Some(background) => drop(background.send(Box::new(task))),
+            None => task(),
+        }
         Pending(result)
     }
 
@@ -96,6 +110,13 @@ impl Communicator {
         let mut state = self.line.state.lock();
         self.line.advanced.wait_while(&mut state, |state| state.finished < started);
         state.failure.clone().map_or(Ok(started), Err)
+    }
+
+    /// Ends the backend. Call it only once all ranks have finished.
+    pub fn leave(&self) -> Result<()> {
+        let mut state = self.line.state.lock();
+        state.failure = Some(CollectiveError::Interrupted("the job has finished".to_owned()));
+        state.backend.leave()
     }
 }
 

@@ -15,12 +15,13 @@ pub enum CollectiveError {
     )]
     Mismatch { first_rank: usize, first: String, second_rank: usize, second: String },
 
+    /// `missing` is empty if the backend cannot tell who is late.
     #[error(
         "{call}: no word from {} after {waited:.0?}; read their logs, or raise the timeout if they \
          are only slow",
         name_ranks(missing)
     )]
-    Stalled { call: String, missing: Vec<usize>, waited: Duration },
+    Stalled { call: String, sequence: u64, missing: Vec<usize>, waited: Duration },
 
     /// The job ended the wait, for the reason given.
     #[error("{0}")]
@@ -33,6 +34,12 @@ pub enum CollectiveError {
     /// The backend or the operating system failed.
     #[error("{0}")]
     Transport(String),
+}
+
+impl CollectiveError {
+    pub(crate) fn no_thread(why: impl std::fmt::Display) -> Self {
+        Self::Transport(format!("cannot start a thread: {why}"))
+    }
 }
 
 fn name_ranks(ranks: &[usize]) -> String {

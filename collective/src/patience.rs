@@ -9,6 +9,12 @@ use crate::{CollectiveError, Result, Signature};
 pub trait Vigil: Send + Sync {
     /// The reason to stop waiting for the collective with this sequence number, if there is one.
     fn interruption(&self, sequence: u64) -> Option<String>;
+
+    /// Why the whole job has ended, if it has.
+    fn failure(&self) -> Option<String>;
+
+    /// This rank has reached that collective. Others may ask, when they wait too long for it.
+    fn note_reached(&self, sequence: u64);
 }
 
 /// The rules for every wait of one communicator.
@@ -54,6 +60,12 @@ impl Deadline<'_> {
         if waited < self.patience.timeout {
             return Ok(());
         }
-        Err(CollectiveError::Stalled { call: self.call.to_string(), missing: missing(), waited })
+        Err(self.expired(missing()))
+    }
+
+    /// The error for a wait that took too long.
+    pub fn expired(&self, missing: Vec<usize>) -> CollectiveError {
+        let (call, sequence) = (self.call.to_string(), self.call.sequence());
+        CollectiveError::Stalled { call, sequence, missing, waited: self.waited() }
     }
 }

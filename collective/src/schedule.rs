@@ -10,6 +10,11 @@ pub fn chunks(len: usize, size: usize) -> impl Iterator<Item = Range<usize>> + C
     (0..len).step_by(size).map(move |start| start..len.min(start + size))
 }
 
+/// The part of `range` that lies within `0..len`.
+pub fn clip(range: &Range<usize>, len: usize) -> Range<usize> {
+    range.start.min(len)..range.end.min(len)
+}
+
 /// The bytes of a buffer of `len` bytes that `owner` reduces when `owners` share the work.
 pub fn slice_of(len: usize, owner: usize, owners: usize) -> Range<usize> {
     let lines = len.div_ceil(CACHE_LINE);

@@ -19,10 +19,11 @@ pub(crate) enum Kind {
     ReduceScatter,
     Broadcast,
     Allgather,
+    GatherVariables,
     AllToAll,
 }
 
-const KIND_NAMES: [&str; 8] = [
+const KIND_NAMES: [&str; 9] = [
     "barrier",
     "allocation",
     "allreduce",
@@ -30,6 +31,7 @@ const KIND_NAMES: [&str; 8] = [
     "reduce-scatter",
     "broadcast",
     "allgather",
+    "allgather of variables",
     "all-to-all",
 ];
 
@@ -77,6 +79,10 @@ impl Signature {
         Self { dtype: code(DType::ALL, dtype), len: len as u64, ..self }
     }
 
+    pub(crate) fn of_bytes(self, len: usize) -> Self {
+        Self { len: len as u64, ..self }
+    }
+
     pub(crate) fn with_op(self, op: ReduceOp) -> Self {
         Self { op: code(ReduceOp::ALL, op), ..self }
     }
@@ -118,7 +124,8 @@ impl Signature {
 
     fn matches(&self, other: &Self) -> bool {
         let shared = |s: &Self| (s.sequence, s.name_hash, s.root, s.kind, s.op, s.dtype, s.wire);
-        shared(self) == shared(other) && (self.len == other.len || self.is(Kind::Allgather))
+        let lengths_may_differ = self.is(Kind::Allgather) || self.is(Kind::GatherVariables);
+        shared(self) == shared(other) && (self.len == other.len || lengths_may_differ)
     }
 
     /// Checks every rank's signature against rank 0's, so that all ranks report the same pair.

@@ -1,8 +1,10 @@
 //! The typed collectives, each made from a backend's operations on bytes.
 
-use bytemuck::{cast_slice, cast_slice_mut, zeroed_vec};
+use bytemuck::{Pod, cast_slice, cast_slice_mut, zeroed_vec};
+use prost::Message;
 use rowferry_kernels::{Part, Reduction, narrow, reduce, widen};
-use rowferry_tensor::{DType, Number, ReduceOp};
+use rowferry_serialization::{Envelope, bytes_of};
+use rowferry_tensor::{DType, Number, ReduceOp, Variable};
 
 use crate::signature::Kind;
 use crate::{Backend, Buffer, CollectiveError, Fold, Result, Signature};
@@ -88,10 +90,28 @@ impl<'a> Turn<'a> {
     /// Returns every rank's data, in rank order. The lengths may differ.
     pub fn allgather<T: Number>(self, data: &[T]) -> Result<Vec<Vec<T>>> {
         let call = self.signature::<T>(Kind::Allgather, data.len());
-        let ranks = self.backend.agree(&call)?;
+        self.gather(&call, data)
+    }
+
+    /// Returns every rank's variable, in rank order. Kinds, types and shapes may differ.
+    pub fn allgather_variables(self, variable: Variable) -> Result<Vec<Variable>> {
+        let encoded = Envelope::new("", variable).encode_to_vec();
+        let call =
+            Signature::new(self.sequence, Kind::GatherVariables, self.name).of_bytes(encoded.len());
+        let decode = |encoded: Vec<u8>| {
+            let envelope =
+                Envelope::decode(bytes_of(encoded)).map_err(|error| error.to_string())?;
+            envelope.to_variable().map_err(|error| error.to_string())
+        };
+        let variables = self.gather(&call, &encoded)?.into_iter().map(decode);
+        variables.collect::<Result<_, String>>().map_err(|why| invalid(&call, &why))
+    }
+
+    fn gather<T: Pod>(self, call: &Signature, data: &[T]) -> Result<Vec<Vec<T>>> {
+        let ranks = self.backend.agree(call)?;
         let mut gathered: Vec<Vec<T>> = ranks.iter().map(|rank| zeroed_vec(rank.len())).collect();
         let mut outputs: Vec<_> = gathered.iter_mut().map(|part| cast_slice_mut(part)).collect();
-        self.backend.allgather(&call, cast_slice(data), &mut outputs)?;
+        self.backend.allgather(call, cast_slice(data), &mut outputs)?;
         Ok(gathered)
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use rowferry::{Dense, Job, Optimizer, Plan, Prefetch, Rows, Table};
+use rowferry::{DType, Dense, Job, Optimizer, Plan, Prefetch, Rows, Table};
 use serde::Serialize;
 
 use crate::data::{Batch, DataError, Dataset, Share, Source};
@@ -30,6 +30,8 @@ pub struct Options {
     pub dense_lr: f64,
     /// Per worker. Without it, the job's budget.
     pub threads: Option<usize>,
+    /// The type that gradients travel as.
+    pub wire: DType,
 }
 
 /// How a run went. Every rank gets the same scores.
@@ -138,10 +140,14 @@ impl<'job> Trainer<'job> {
         });
         let table = job.table("embeddings", model.row_width()).seed(options.seed);
         let table = table.optimizer(Optimizer::adagrad(options.row_lr)).build()?;
-        let layers = model.layers(options.seed).into_iter();
-        let layers = layers
-            .map(|layer| job.dense(&layer.name, &layer.initial, Optimizer::adam(options.dense_lr)));
-        Ok(Self { job, table, layers: layers.collect::<rowferry::Result<_>>()?, model })
+        let mut layers = Vec::new();
+        for layer in model.layers(options.seed) {
+            let mut dense =
+                job.dense(&layer.name, &layer.initial, Optimizer::adam(options.dense_lr))?;
+            dense.set_wire(options.wire)?;
+            layers.push(dense);
+        }
+        Ok(Self { job, model, table, layers })
     }
 
     fn forward(&mut self, input: &Input<'_>) -> &[f32] {

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::bootstrap::{self, Ticket, variables};
+use crate::bootstrap::variables::{self, Environment};
+use crate::bootstrap::{self, Ticket};
 use crate::{Collective, Error, Job, Result};
 
 /// Longer than any job, and short enough for every clock's arithmetic.
@@ -53,14 +54,13 @@ impl JobBuilder {
     /// Joins the job, and returns once all its processes have.
     pub fn init(self) -> Result<Job> {
         let settings = self.settings()?;
-        let ticket = self.ticket.map_or_else(Ticket::from_environment, Ok)?;
-        bootstrap::join(ticket, &settings).map(Job::new)
+        bootstrap::join(self.ticket, &settings).map(Job::new)
     }
 
     pub(crate) fn settings(&self) -> Result<Settings> {
         let collective =
-            variables::read(variables::COLLECTIVE)?.unwrap_or(self.settings.collective);
-        let seconds = variables::read(variables::TIMEOUT)?;
+            Environment::REAL.read(variables::COLLECTIVE)?.unwrap_or(self.settings.collective);
+        let seconds = Environment::REAL.read(variables::TIMEOUT)?;
         let seconds: f64 = seconds.unwrap_or(self.settings.timeout.as_secs_f64());
         if seconds.is_nan() || seconds <= 0.0 {
             return Err(Error::invalid(format!(

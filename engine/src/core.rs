@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rowferry_collective::{CollectiveError, Communicator, Patience};
+use rowferry_collective::{CollectiveError, Communicator, Mpi, Patience};
 use rowferry_pserver::{Client, Contribution, Lookup, Ticket};
 
 use crate::bootstrap::{Equipment, Hosting};
@@ -29,6 +29,7 @@ pub(crate) struct Core {
     pub communicator: Communicator,
     pub client: Client,
     pub member: Member,
+    idle_mpi: Mutex<Option<Mpi>>,
     rounds: AtomicU64,
     last_send: Mutex<Option<Ticket<()>>>,
     _hosting: Hosting,
@@ -37,13 +38,14 @@ pub(crate) struct Core {
 
 impl Core {
     pub(crate) fn new(member: Member, equipment: Equipment, hub: Option<Arc<Hub>>) -> Self {
-        let Equipment { identity, plan, communicator, client, hosting } = equipment;
+        let Equipment { identity, plan, communicator, idle_mpi, client, hosting } = equipment;
         Self {
             identity,
             plan: Mutex::new(plan),
             communicator,
             client,
             member,
+            idle_mpi: Mutex::new(idle_mpi),
             rounds: AtomicU64::new(0),
             last_send: Mutex::new(None),
             _hosting: hosting,
@@ -67,7 +69,12 @@ impl Core {
         error
     }
 
-    pub(crate) fn fail_collective(&self, error: CollectiveError) -> Error {
+    pub(crate) fn fail_collective(&self, mut error: CollectiveError) -> Error {
+        if let CollectiveError::Stalled { sequence, missing, .. } = &mut error
+            && missing.is_empty()
+        {
+            *missing = self.member.ranks_behind(*sequence);
+        }
         self.fail(Error::from_collective(error))
     }
 
@@ -111,6 +118,10 @@ impl Core {
         self.check_alive()?;
         self.settle()?;
         let collectives = self.communicator.drain().map_err(|error| self.fail_collective(error))?;
-        self.member.leave(Progress { collectives, rounds: self.rounds.load(Relaxed) })
+        self.member.leave(Progress { collectives, rounds: self.rounds.load(Relaxed) })?;
+        let idle_mpi = self.idle_mpi.lock().take();
+        let left = self.communicator.leave().and(idle_mpi.map_or(Ok(()), |mut mpi| mpi.leave()));
+        self.member.close();
+        left.map_err(Error::from_collective)
     }
 }

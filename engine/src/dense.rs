@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use crate::core::Core;
 use crate::optimizer::Kind;
-use crate::{Buffer, DType, Error, Group, Job, Optimizer, Pending, Result};
+use crate::{Buffer, DType, Error, ErrorKind, Group, Job, Optimizer, Pending, Result, bf16, f16};
 
 /// Dense weights with their optimizer, equal on all ranks. Their gradient is one allreduce, so
 /// pack many small arrays into one `Dense`.
@@ -23,6 +23,7 @@ pub struct Dense {
     first_moment: Vec<f32>,
     squares: Vec<f32>,
     steps: u64,
+    wire: DType,
 }
 
 /// A gradient on its way to becoming the mean, and then the total weight behind that mean.
@@ -54,6 +55,7 @@ impl Dense {
             first_moment,
             squares,
             steps: 0,
+            wire: DType::F32,
         })
     }
 
@@ -66,6 +68,13 @@ impl Dense {
     pub fn set_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
         optimizer.check_successor(Some(&self.optimizer), &self.name)?;
         self.optimizer = optimizer;
+        Ok(())
+    }
+
+    /// Sends gradients as `F16` or `BF16` from the next step on, or as `F32` again. That halves the
+    /// traffic; sums are still taken in f32. Do it on every rank.
+    pub fn set_wire(&mut self, wire: DType) -> Result<()> {
+        self.wire = check_wire(wire, &self.name)?;
         Ok(())
     }
 
@@ -93,8 +102,14 @@ impl Dense {
                 gradient[at],
             ));
         }
+        let wire = self.wire;
+        let largest = if wire == DType::F16 { f16::MAX.to_f32() } else { bf16::MAX.to_f32() };
+        if weight > 0.0 && wire != DType::F32 && gradient.iter().any(|x| x.abs() > largest) {
+            let why = format!("the gradient of {name:?} overflows {wire}; send it as f32");
+            return Err(Error::new(ErrorKind::NonFinite, why));
+        }
         Ok(self.group.start(move |turn| {
-            let total = turn.weighted_mean(&mut gradient, weight, DType::F32)?;
+            let total = turn.weighted_mean(&mut gradient, weight, wire)?;
             Ok((gradient, total))
         }))
     }
@@ -136,6 +151,16 @@ impl Dense {
                 );
             }
         }
+    }
+}
+
+/// Refuses a type that the f32 values of the variable `name` cannot travel as.
+pub(crate) fn check_wire(wire: DType, name: &str) -> Result<DType> {
+    match wire {
+        DType::F32 | DType::F16 | DType::BF16 => Ok(wire),
+        _ => Err(Error::invalid(format!(
+            "{name:?} can travel as f32, f16 or bf16, but not as {wire}"
+        ))),
     }
 }
 

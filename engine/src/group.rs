@@ -1,11 +1,12 @@
 //! The public collectives.
 
+use std::ops::DerefMut;
 use std::sync::Arc;
 
 use rowferry_collective::{self as collective, Turn};
 
 use crate::core::Core;
-use crate::{Buffer, Number, ReduceOp, Result};
+use crate::{Buffer, Number, ReduceOp, Result, Variable};
 
 /// All ranks of a job, as the party to collective calls.
 ///
@@ -93,5 +94,62 @@ impl Group {
     /// Returns every rank's data, in rank order. The lengths may differ.
     pub fn allgather<T: Number>(&self, data: &[T]) -> Result<Vec<Vec<T>>> {
         self.run(|turn| turn.allgather(data))
+    }
+
+    /// Returns every rank's variable, in rank order. Kinds, types and shapes may differ.
+    pub fn allgather_variables(&self, variable: Variable) -> Result<Vec<Variable>> {
+        self.run(|turn| turn.allgather_variables(variable))
+    }
+
+    /// Cuts `op` over all ranks' data into equal parts, one for each rank, and returns this rank's.
+    pub fn reduce_scatter<T: Number>(&self, data: &[T], op: ReduceOp) -> Result<Vec<T>> {
+        self.run(|turn| turn.reduce_scatter(data, op))
+    }
+
+    /// Cuts `data` into equal parts and sends the `r`-th to rank `r`. Returns the parts received,
+    /// in rank order.
+    pub fn all_to_all<T: Number>(&self, data: &[T]) -> Result<Vec<T>> {
+        self.run(|turn| turn.all_to_all(data))
+    }
+
+    /// [`barrier`](Self::barrier), in the background.
+    pub fn start_barrier(&self) -> Pending<()> {
+        self.start(|turn| turn.barrier())
+    }
+
+    /// [`allreduce`](Self::allreduce), in the background, on a `Vec` or a [`Buffer`].
+    pub fn start_allreduce<T: Number, D>(&self, mut data: D, op: ReduceOp) -> Pending<D>
+    where
+        D: DerefMut<Target = [T]> + Send + 'static,
+    {
+        self.start(move |turn| turn.allreduce(&mut data, op).map(|()| data))
+    }
+
+    /// [`broadcast`](Self::broadcast), in the background, on a `Vec` or a [`Buffer`].
+    pub fn start_broadcast<T: Number, D>(&self, mut data: D, root: usize) -> Pending<D>
+    where
+        D: DerefMut<Target = [T]> + Send + 'static,
+    {
+        self.start(move |turn| turn.broadcast(&mut data, root).map(|()| data))
+    }
+
+    /// [`allgather`](Self::allgather), in the background.
+    pub fn start_allgather<T: Number>(&self, data: Vec<T>) -> Pending<Vec<Vec<T>>> {
+        self.start(move |turn| turn.allgather(&data))
+    }
+
+    /// [`allgather_variables`](Self::allgather_variables), in the background.
+    pub fn start_allgather_variables(&self, variable: Variable) -> Pending<Vec<Variable>> {
+        self.start(move |turn| turn.allgather_variables(variable))
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter), in the background.
+    pub fn start_reduce_scatter<T: Number>(&self, data: Vec<T>, op: ReduceOp) -> Pending<Vec<T>> {
+        self.start(move |turn| turn.reduce_scatter(&data, op))
+    }
+
+    /// [`all_to_all`](Self::all_to_all), in the background.
+    pub fn start_all_to_all<T: Number>(&self, data: Vec<T>) -> Pending<Vec<T>> {
+        self.start(move |turn| turn.all_to_all(&data))
     }
 }

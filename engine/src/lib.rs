@@ -28,6 +28,7 @@ mod control;
 mod core;
 mod dense;
 mod error;
+mod fallback;
 mod group;
 mod job;
 mod optimizer;
@@ -44,7 +45,10 @@ pub use job::Job;
 pub use optimizer::Optimizer;
 pub use plan::{Collective, Plan};
 pub use rowferry_collective::Buffer;
-pub use rowferry_tensor::{DType, Number, ReduceOp, bf16, f16};
+pub use rowferry_tensor::{
+    DType, Element, LoDTensor, Number, Place, ReduceOp, SelectedRows, Tensor, TensorError,
+    Variable, bf16, f16,
+};
 pub use rows::{Prefetch, Rows};
 pub use step::Step;
 pub use table::{Initializer, Table, TableBuilder, TableSummary};
@@ -52,6 +56,7 @@ pub use table::{Initializer, Table, TableBuilder, TableSummary};
 /// What the `rowferry` command needs from this crate. No compatibility promise.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::bootstrap::{serve_shard, variables};
+    pub use crate::bootstrap::{Launcher, findings, rehearse, serve_shard, variables};
     pub use crate::control::{Cause, Hub, Seating};
+    pub use rowferry_collective::Family;
 }

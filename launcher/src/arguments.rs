@@ -31,6 +31,12 @@ pub(crate) enum Command {
         after_help = "Example:\n  rowferry run -n 4 --servers 1 -- ./my-trainer --its-own-flag"
     )]
     Run(Run),
+    /// Show what this machine offers, and the route that follows; also works under mpirun
+    #[command(after_help = "Examples:\n  rowferry doctor\n  mpirun -n 8 rowferry doctor")]
+    Doctor,
+    /// Measure speed on this machine
+    #[command(subcommand)]
+    Bench(Bench),
     /// Be one of the servers that `--servers` starts.
     #[command(hide = true)]
     Shard,
@@ -47,7 +53,7 @@ fn positive(text: &str) -> Result<f64, &'static str> {
         .ok_or("expected a number above 0")
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Copy, Default)]
 #[command(next_help_heading = "Job")]
 pub(crate) struct JobFlags {
     /// Worker processes to start [default: 1]
@@ -56,7 +62,7 @@ pub(crate) struct JobFlags {
     /// Parameter servers to start; with none, each worker holds a shard of the rows
     #[arg(long, value_name = "N", value_parser = within(0..=1024))]
     pub servers: Option<usize>,
-    /// The route for dense gradients: auto or shm [default: auto]
+    /// The route for dense gradients: auto, shm, mpi or pserver [default: auto]
     #[arg(long, value_name = "ROUTE")]
     pub collective: Option<Collective>,
     /// The longest wait for a peer that is alive [default: 1800]
@@ -67,8 +73,27 @@ pub(crate) struct JobFlags {
 #[derive(Args)]
 pub(crate) struct Run {
     /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required_unless_present = "dry_run", trailing_var_arg = true)]
     pub program: Vec<OsString>,
+    /// Print the plan and what would be started, and start nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Bench {
+    /// Time an f32 sum from 4 KiB to 64 MiB, on 2 workers unless -n says otherwise
+    #[command(after_help = "Example:\n  rowferry bench allreduce -n 4 --collective mpi")]
+    Allreduce(BenchAllreduce),
+}
+
+#[derive(Args)]
+pub(crate) struct BenchAllreduce {
+    /// Print one JSON object for each measurement
+    #[arg(long)]
+    pub json: bool,
     #[command(flatten)]
     pub job: JobFlags,
 }
@@ -81,6 +106,13 @@ pub(crate) enum ModelName {
     Fm,
     /// Logistic regression
     Lr,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum Wire {
+    F32,
+    Bf16,
+    F16,
 }
 
 #[derive(Args)]
@@ -150,4 +182,7 @@ pub(crate) struct Train {
     /// Compute threads for each worker [default: its share of the cores]
     #[arg(long, value_name = "PER_WORKER", value_parser = within(1..=1024))]
     pub threads: Option<usize>,
+    /// The type that gradients travel as; 16 bits halve the traffic and round the values
+    #[arg(long, value_enum, value_name = "TYPE", default_value = "f32")]
+    pub wire: Wire,
 }

@@ -4,17 +4,21 @@
 
 mod allocator;
 mod arguments;
+mod bench;
+mod doctor;
+mod mpirun;
 mod progress;
 mod rank;
+mod run;
 mod supervisor;
 mod train;
 
 use std::ffi::OsString;
 use std::io::Write;
 
-use arguments::{Arguments, Command};
+use anyhow::Context;
+use arguments::{Arguments, Bench, Command};
 use clap::Parser;
-use supervisor::{Launch, Output};
 
 /// How this process was started, so that it can start more of itself.
 struct Invocation {
@@ -53,17 +57,19 @@ pub fn main(arguments: Vec<OsString>, itself: Vec<OsString>) -> u8 {
 fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
     match command {
         Command::Train(arguments) => train::run(&arguments, invocation),
-        Command::Run(arguments) => {
-            let launch = Launch {
-                job: &arguments.job,
-                program: arguments.program,
-                output: Output::Prefixed,
-            };
-            supervisor::run(&launch, invocation)
+        Command::Run(arguments) => run::run(arguments, invocation),
+        Command::Doctor => doctor::run(invocation),
+        Command::Bench(Bench::Allreduce(arguments)) => {
+            bench::allreduce::run(&arguments, invocation)
         }
         // The launcher reports why a job failed.
         Command::Shard => Ok(rowferry::internal::serve_shard().is_err().into()),
     }
+}
+
+/// Writes a line of the command's result to stdout.
+fn print(line: impl std::fmt::Display) -> anyhow::Result<()> {
+    std::io::stdout().write_all(format!("{line}\n").as_bytes()).context("cannot print the result")
 }
 
 /// Writes a line to stderr in one piece. Unlike `eprintln!`, it survives a closed pipe.

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use rowferry::Job;
-use rowferry::internal::variables;
+use rowferry::internal::Launcher;
+use rowferry::{Collective, Job};
 
 use crate::Invocation;
 use crate::arguments::JobFlags;
@@ -13,17 +13,17 @@ use crate::supervisor::{self, Launch, Output};
 
 /// Calls `work` on each rank, and returns the command's exit status.
 pub(crate) fn on_every_rank(
-    flags: &JobFlags,
+    mut flags: JobFlags,
+    default_workers: usize,
     invocation: &Invocation,
     work: impl FnOnce(&Job) -> Result<()>,
 ) -> Result<u8> {
-    if !invocation.is_rank {
-        if std::env::var_os(variables::LAUNCHER).is_some()
-            && flags.workers.or(flags.servers).is_some()
+    if !invocation.is_rank && is_launcher(&flags)? {
+        let workers = *flags.workers.get_or_insert(default_workers);
+        if workers > 1
+            || flags.servers.unwrap_or(0) > 0
+            || flags.collective == Some(Collective::Mpi)
         {
-            bail!("`rowferry run` has started this job's processes already; drop -n and --servers");
-        }
-        if flags.workers.unwrap_or(1) > 1 || flags.servers.unwrap_or(0) > 0 {
             let arguments =
                 [OsString::from("--as-rank")].into_iter().chain(invocation.arguments.clone());
             let launch = Launch {
@@ -34,22 +34,35 @@ pub(crate) fn on_every_rank(
             return supervisor::run(&launch, invocation);
         }
     }
-    let outcome = be_rank(flags, work);
+    let job = join(&flags)?;
+    let outcome = match work(&job) {
+        Ok(()) => job.finish().map_err(Into::into),
+        Err(error) => {
+            job.abort(format_args!("{error:#}"));
+            Err(error)
+        }
+    };
     // The launcher prints the first cause, once for the whole job.
     if invocation.is_rank { Ok(outcome.is_err().into()) } else { outcome.map(|()| 0) }
 }
 
-fn be_rank(flags: &JobFlags, work: impl FnOnce(&Job) -> Result<()>) -> Result<()> {
+/// Whether starting processes is up to this one. If another launcher did it, `flags` must not ask.
+pub(crate) fn is_launcher(flags: &JobFlags) -> Result<bool> {
+    match Launcher::detect()? {
+        // A shell or a script in a Slurm step of one task may use its cores as it likes.
+        None | Some((Launcher::Srun, 1)) => Ok(true),
+        Some((launcher, _)) if flags.workers.or(flags.servers).is_some() => bail!(
+            "{launcher} has started this job's processes already, so -n and --servers have no \
+             place; for servers of their own, start them with `rowferry serve` and pass --connect"
+        ),
+        Some(_) => Ok(false),
+    }
+}
+
+fn join(flags: &JobFlags) -> Result<Job> {
     let mut builder = Job::builder().collective(flags.collective.unwrap_or_default());
     if let Some(seconds) = flags.timeout {
         builder = builder.timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     }
-    let job = builder.init()?;
-    match work(&job) {
-        Ok(()) => Ok(job.finish()?),
-        Err(error) => {
-            job.abort(&error);
-            Err(error)
-        }
-    }
+    Ok(builder.init()?)
 }

@@ -1,30 +1,29 @@
 //! `rowferry train`.
 
-use std::io::Write;
-
-use anyhow::{Context, Result};
+use anyhow::Result;
+use rowferry::DType;
 use rowferry_ctr::data::{self, Columns, Source};
 use rowferry_ctr::model::Kind;
 use rowferry_ctr::train::{Options, Report, train};
 
-use crate::Invocation;
-use crate::arguments::{ModelName, Train};
+use crate::arguments::{ModelName, Train, Wire};
 use crate::progress::Progress;
 use crate::rank::on_every_rank;
+use crate::{Invocation, print};
 
 pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     let options = options(arguments);
     if !invocation.is_rank {
         data::check(&options.source)?;
     }
-    on_every_rank(&arguments.job, invocation, |job| {
+    on_every_rank(arguments.job, 1, invocation, |job| {
         let mut progress = Progress::new(job.rank() == 0, options.batch);
         let report = train(job, &options, &mut progress)?;
         drop(progress);
         if job.rank() == 0 {
             let text =
                 if arguments.json { serde_json::to_string(&report)? } else { in_words(&report) };
-            writeln!(std::io::stdout(), "{text}").context("cannot print the result")?;
+            print(text)?;
         }
         Ok(())
     })
@@ -55,6 +54,11 @@ fn options(arguments: &Train) -> Options {
         row_lr: arguments.row_lr,
         dense_lr: arguments.dense_lr,
         threads: arguments.threads,
+        wire: match arguments.wire {
+            Wire::F32 => DType::F32,
+            Wire::Bf16 => DType::BF16,
+            Wire::F16 => DType::F16,
+        },
     }
 }
 

@@ -14,8 +14,8 @@ mod shard;
 mod table;
 
 pub use client::{
-    Address, Client, ClientError, Contribution, Fetched, Gradient, Lookup, Selection, Settings,
-    Summary, Ticket,
+    Address, Client, ClientError, Contribution, Fetched, Gradient, Lane, Lookup, Selection,
+    Settings, Summary, Ticket,
 };
 pub use placement::{PARTITIONS, shard_of};
 pub use rule::check_optimizer;

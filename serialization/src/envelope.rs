@@ -140,6 +140,12 @@ impl Envelope {
         Ok(Shared::take(&self.attachment, self.attachment_from(HEADER_BYTES), count))
     }
 
+    /// The values' bytes, whatever their type and alignment.
+    pub fn value_bytes(&self) -> Result<Shared<u8>, DecodeError> {
+        let count = self.layout()?.value_bytes();
+        Ok(Shared::take(&self.attachment, self.attachment_from(HEADER_BYTES), count))
+    }
+
     /// The ids of selected rows. They are copied only if they are not aligned.
     pub fn ids(&self) -> Result<Shared<u64>, DecodeError> {
         let layout = self.layout()?;

@@ -62,7 +62,8 @@ fn a_payload_is_allocated_only_at_its_destination() {
     let wire = Bytes::from(wire);
     let received = allocating(0, || Envelope::decode(wire)).unwrap();
     allocating(0, || received.layout()).unwrap();
-    let is_aligned = (received.attachment().chunk().as_ptr().addr() + 24 + ROWS * 2) % 8 == 0;
+    let is_aligned =
+        (received.attachment().chunk().as_ptr().addr() + 24 + ROWS * 2).is_multiple_of(8);
     allocating(if is_aligned { 0 } else { ROWS * 8 }, || received.ids()).unwrap();
     allocating(ROWS * 10, || received.to_variable()).unwrap();
     allocating(ROWS * 10, || decode(received.meta(), received.attachment())).unwrap();

@@ -1,19 +1,99 @@
 //! One suite of collective behaviour, run on every route by real processes.
 
+mod faults;
 mod values;
 
-use rowferry::Job;
+use std::process::Command;
 
-use crate::support::{is_rank, rowferry, run, this_test_as_ranks};
+use rowferry::{Job, ReduceOp, f16};
 
-#[test]
-fn shared_memory() {
+use crate::support::{Hosts, MPICH, OPEN_MPI, command, is_rank, rowferry, run, this_test_as_ranks};
+
+/// Starts some ranks on one route.
+pub struct Route {
+    launch: Box<dyn Fn(usize) -> Command>,
+    /// What the plan must say from three ranks on.
+    plan: &'static str,
+}
+
+fn route(plan: &'static str, launch: impl Fn(usize) -> Command + 'static) -> Option<Route> {
+    Some(Route { launch: Box::new(launch), plan })
+}
+
+fn by_mpi(launcher: &'static str) -> Option<Route> {
+    route("allreduce over MPI", move |ranks| {
+        command(&format!("env ROWFERRY_COLLECTIVE=mpi {launcher} -n {ranks}"))
+    })
+}
+
+const TWO_LEVELS: &str = "shared memory within a host and MPI between hosts";
+const FALLBACK: &str = "summed in slices on the parameter servers";
+
+macro_rules! on_every_route {
+    ($($name:ident => $route:expr;)*) => {$(
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn gives_the_right_values_on_one_to_five_ranks() {
+                right_values(|| $route);
+            }
+
+            #[test]
+            fn turns_every_fault_into_an_error_that_names_the_ranks() {
+                faults::check_all(|| $route);
+            }
+
+            #[test]
+            #[ignore = "takes 9 GB of memory"]
+            fn reduces_more_than_two_billion_elements() {
+                huge(|| $route);
+            }
+        }
+    )*};
+}
+
+on_every_route! {
+    shared_memory => route("over shared memory", |ranks| rowferry(&format!("run -n {ranks} --")));
+    fallback => route(FALLBACK, |ranks| {
+        rowferry(&format!("run -n {ranks} --servers {} --collective pserver --", ranks % 3))
+    });
+    open_mpi => by_mpi(OPEN_MPI);
+    mpich => by_mpi(MPICH);
+    open_mpi_on_two_hosts => Hosts::create().and_then(|hosts| route(TWO_LEVELS, move |ranks| hosts.open_mpi(ranks)));
+}
+
+fn right_values(route: impl FnOnce() -> Option<Route>) {
     if is_rank() {
         let job = Job::init().unwrap();
-        values::check_all(&job, true);
+        values::check_all(&job);
+        eprintln!("{}", job.plan());
         return job.finish().unwrap();
     }
+    let Some(route) = route() else { return };
     for ranks in 1..=5 {
-        run(this_test_as_ranks(&mut rowferry(&format!("run -n {ranks} --")))).succeeded();
+        let finished = run(this_test_as_ranks(&mut (route.launch)(ranks))).succeeded();
+        assert!(
+            finished.stderr.contains(&format!("plan for {ranks} worker")),
+            "{}",
+            finished.stderr
+        );
+        assert!(ranks < 3 || finished.stderr.contains(route.plan), "{}", finished.stderr);
     }
+}
+
+fn huge(route: impl FnOnce() -> Option<Route>) {
+    if is_rank() {
+        let job = Job::init().unwrap();
+        let pattern = |factor: usize| {
+            (0..7).map(|at| f16::from_f32((at * factor) as f32)).collect::<Vec<_>>()
+        };
+        let mut data = pattern(job.rank() + 1).repeat(((1 << 31) + 5) / 7 + 1);
+        job.allreduce(&mut data, ReduceOp::Sum).unwrap();
+        let sums = pattern(3);
+        assert!(data.chunks(7).all(|chunk| chunk == sums));
+        return job.finish().unwrap();
+    }
+    let Some(route) = route() else { return };
+    run(this_test_as_ranks(&mut (route.launch)(2))).succeeded();
 }

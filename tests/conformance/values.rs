@@ -1,12 +1,14 @@
 //! The results that every route must give. Expected values are worked out here in plain f64.
 
-use rowferry::{Job, Number, Optimizer, ReduceOp, bf16, f16};
+use rowferry::{
+    Collective, DType, Job, LoDTensor, Number, Optimizer, ReduceOp, SelectedRows, Tensor, Variable,
+    bf16, f16,
+};
 
 /// Around the sizes at which a route changes its method, and not multiples of anything.
 const LENGTHS: [usize; 6] = [0, 1, 37, 1025, 65_537, 300_007];
 
-/// `folds_in_rank_order` is the promise that only shared memory and the fallback make.
-pub fn check_all(job: &Job, folds_in_rank_order: bool) {
+pub fn check_all(job: &Job) {
     reductions(job, |x| x as f32);
     reductions(job, |x| x);
     reductions(job, |x| x as i32);
@@ -15,11 +17,16 @@ pub fn check_all(job: &Job, folds_in_rank_order: bool) {
     reductions(job, bf16::from_f64);
     half_precision_accumulates_in_f32(job);
     nan_reaches_every_rank(job);
-    rounding(job, folds_in_rank_order);
+    rounding(job);
     allocated_buffers(job);
     broadcasts(job);
     allgathers(job);
-    weighted_gradients(job);
+    variables(job);
+    exchanges_of_parts(job);
+    background_calls(job);
+    for (wire, tolerance) in [(DType::F32, 1e-6), (DType::F16, 1e-3), (DType::BF16, 8e-3)] {
+        weighted_gradients(job, wire, tolerance);
+    }
 }
 
 /// Small whole numbers, so that every type holds every result exactly in any order.
@@ -75,7 +82,8 @@ fn nan_reaches_every_rank(job: &Job) {
     }
 }
 
-fn rounding(job: &Job, folds_in_rank_order: bool) {
+fn rounding(job: &Job) {
+    let folds_in_rank_order = job.plan().collective() != Collective::Mpi;
     let ragged =
         |rank: usize, at: usize| ((at * 31 + rank * 17) as f32).sin() * 10f32.powi(rank as i32 % 3);
     for len in LENGTHS {
@@ -132,11 +140,69 @@ fn allgathers(job: &Job) {
     }
 }
 
-fn weighted_gradients(job: &Job) {
+fn variables(job: &Job) {
+    let of_rank = |rank: usize| -> Variable {
+        let flags = Tensor::from_vec(&[3, rank + 1], vec![true; 3 * rank + 3]).unwrap();
+        let numbers = Tensor::from_vec(&[2, 1], vec![rank as f32, -0.5]).unwrap();
+        match rank % 3 {
+            0 => SelectedRows::new(vec![u64::MAX, 4], numbers, None).unwrap().into(),
+            1 => LoDTensor::new(flags, vec![vec![0, 1, 3]]).unwrap().into(),
+            _ => flags.into(),
+        }
+    };
+    let gathered = job.allgather_variables(of_rank(job.rank())).unwrap();
+    assert_eq!(gathered, (0..job.size()).map(of_rank).collect::<Vec<_>>());
+}
+
+fn exchanges_of_parts(job: &Job) {
+    for part in LENGTHS {
+        let data = values(job.rank(), part * job.size(), |x| x as f32);
+        let own = job.rank() * part..(job.rank() + 1) * part;
+        let meant =
+            (0..job.size()).flat_map(|rank| own.clone().map(move |at| value(rank, at) as f32));
+        assert!(job.all_to_all(&data).unwrap().into_iter().eq(meant), "all-to-all of {part}");
+        for op in [ReduceOp::Sum, ReduceOp::Min] {
+            let expected = own.clone().map(|at| folded(op, job.size(), at) as f32);
+            assert!(
+                job.reduce_scatter(&data, op).unwrap().into_iter().eq(expected),
+                "{op} of {part}"
+            );
+        }
+    }
+}
+
+fn background_calls(job: &Job) {
+    let (rank, size) = (job.rank() as i64, job.size() as i64);
+    let mut buffer = job.buffer::<i64>(100_000).unwrap();
+    buffer.fill(rank + 1);
+    let reduced = job.start_allreduce(buffer, ReduceOp::Sum);
+    drop(job.start_allreduce(vec![0.0; 50_000], ReduceOp::Sum));
+    let broadcast = job.start_broadcast(vec![rank], job.size() - 1);
+    let barrier = job.start_barrier();
+    let gathered = job.start_allgather(vec![rank]);
+    let variables =
+        job.start_allgather_variables(Tensor::from_vec(&[1], vec![rank]).unwrap().into());
+    let scattered = job.start_reduce_scatter((0..size).collect(), ReduceOp::Sum);
+    let exchanged = job.start_all_to_all((0..size).map(|to| 10 * rank + to).collect());
+    // A blocking call waits its turn, and results may be collected in any order.
+    let mut most = [rank];
+    job.allreduce(&mut most, ReduceOp::Max).unwrap();
+    assert_eq!(most, [size - 1]);
+    assert!(exchanged.wait().unwrap().into_iter().eq((0..size).map(|from| 10 * from + rank)));
+    assert_eq!(scattered.wait().unwrap(), [rank * size]);
+    assert_eq!(variables.wait().unwrap()[0].values().as_slice::<i64>().unwrap(), [0]);
+    assert!(gathered.wait().unwrap().concat().into_iter().eq(0..size));
+    barrier.wait().unwrap();
+    assert_eq!(broadcast.wait().unwrap(), [size - 1]);
+    assert!(reduced.wait().unwrap().iter().all(|&sum| sum == size * (size + 1) / 2));
+}
+
+fn weighted_gradients(job: &Job, wire: DType, tolerance: f64) {
     // Rank 1 has no examples, and its gradient is 0 / 0.
     let weight = |rank: usize| if rank == 1 { 0.0 } else { rank as f64 + 2.0 };
     let len = 70_001;
-    let mut dense = job.dense("weighted", &vec![0.0; len], Optimizer::sgd(1.0)).unwrap();
+    let mut dense = job.dense(&wire.to_string(), &vec![0.0; len], Optimizer::sgd(1.0)).unwrap();
+    dense.set_wire(wire).unwrap();
     let own = values(job.rank(), len, |x| (x * weight(job.rank()) / weight(job.rank())) as f32);
     let mut step = job.step(weight(job.rank())).unwrap();
     step.dense(&mut dense, |_, gradient| gradient.copy_from_slice(&own)).unwrap();
@@ -144,6 +210,10 @@ fn weighted_gradients(job: &Job) {
     let total: f64 = (0..job.size()).map(weight).sum();
     for (at, &found) in dense.weights().iter().enumerate() {
         let mean = (0..job.size()).map(|rank| weight(rank) * value(rank, at)).sum::<f64>() / total;
-        assert!((f64::from(found) + mean).abs() < 1e-6, "{found} at {at}, expected -{mean}");
+        assert!((f64::from(found) + mean).abs() < tolerance, "{found} at {at}, expected -{mean}");
+        assert!(
+            wire != DType::BF16 || bf16::from_f32(found).to_f32() == found,
+            "it travelled as f32"
+        );
     }
 }

@@ -1,18 +1,52 @@
 //! Running the command, and test code as the ranks of a job.
 
+mod hosts;
 mod process;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+pub use hosts::Hosts;
 pub use process::{Finished, Running, assert_all_end};
 
 const RANK_MARKER: &str = "TEST_IS_RANK";
 
 pub fn rowferry(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rowferry"));
-    command.args(arguments.split_whitespace());
+    command.args(arguments.split_whitespace()).envs(MPI_SETTINGS).env("ROWFERRY_MPIRUN", OPEN_MPI);
     command
+}
+
+/// Keeps MPI's own traffic on loopback, and lets it run as root on few cores.
+pub const MPI_SETTINGS: [(&str, &str); 7] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+    ("OMPI_MCA_oob_tcp_if_include", "lo"),
+    ("OMPI_MCA_pml", "ob1"),
+    ("OMPI_MCA_btl", "self,vader"),
+    ("UCX_TLS", "self,sm"),
+];
+
+pub const OPEN_MPI: &str = "mpirun.openmpi";
+pub const MPICH: &str = "mpiexec.mpich";
+
+/// A command from words, with [`MPI_SETTINGS`].
+pub fn command(words: &str) -> Command {
+    let mut words = words.split_whitespace();
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words).envs(MPI_SETTINGS).env("ROWFERRY_MPIRUN", OPEN_MPI);
+    command
+}
+
+/// Appends the `rowferry` command to a launcher's.
+pub fn with_rowferry<'a>(launcher: &'a mut Command, arguments: &str) -> &'a mut Command {
+    launcher.arg(env!("CARGO_BIN_EXE_rowferry")).args(arguments.split_whitespace())
+}
+
+/// A loopback address that nothing listens on just now.
+pub fn free_address() -> String {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
 }
 
 pub fn run(command: &mut Command) -> Finished {
@@ -42,7 +76,7 @@ pub fn public_data(name: &str) -> Option<PathBuf> {
 /// Says so past the test runner's capture of output.
 pub fn skip(why: &str) {
     use std::io::Write;
-    writeln!(std::io::stderr(), "SKIPPED {}: {why}", test_name()).unwrap();
+    std::io::stderr().write_all(format!("SKIPPED {}: {why}\n", test_name()).as_bytes()).unwrap();
 }
 
 fn test_name() -> String {

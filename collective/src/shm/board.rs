@@ -32,9 +32,10 @@ const YIELDS: usize = 16;
 pub struct Mailbox(SegmentFile);
 
 impl Mailbox {
-    /// Allocates the mailbox.
+    /// Allocates the mailbox, and checks that this system lets it be mapped by its address.
     pub fn create() -> Result<Self> {
-        SegmentFile::create(MAILBOX).map(Self)
+        let file = SegmentFile::create(MAILBOX)?;
+        Segment::open(file.address()).map(|_| Self(file))
     }
 
     /// What the other ranks need to map it.

@@ -15,7 +15,7 @@ pub use segment::SegmentAddress;
 use segment::SegmentFile;
 
 use crate::buffer::Region;
-use crate::{Backend, Fold, Patience, Result, Signature, chunks};
+use crate::{Backend, Fold, Patience, Result, Signature, chunks, clip};
 
 /// Collectives through memory that all ranks map.
 pub struct SharedMemory {
@@ -33,6 +33,10 @@ impl SharedMemory {
         patience: Patience,
     ) -> Result<Self> {
         Ok(Self { board: Board::open(own, rank, addresses, patience)?, regions: BTreeMap::new() })
+    }
+
+    pub(crate) fn rank(&self) -> usize {
+        self.board.rank
     }
 
     /// The allocated buffer that holds `data`, and the offset of `data` in it.
@@ -91,10 +95,6 @@ impl SharedMemory {
         }
         Ok(())
     }
-}
-
-fn clip(range: &Range<usize>, len: usize) -> Range<usize> {
-    range.start.min(len)..range.end.min(len)
 }
 
 impl Backend for SharedMemory {

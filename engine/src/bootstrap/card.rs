@@ -17,7 +17,13 @@ pub(crate) struct Card {
     pub cpus: Vec<usize>,
     /// How many of them the cgroup lets this process use at once.
     pub cores: usize,
+    /// Whether the mask is one CPU of a machine that has more.
+    pub is_pinned: bool,
     pub wanted: Collective,
+    /// Why this process cannot use shared memory, if it cannot.
+    pub no_shared_memory: Option<String>,
+    /// Why this process cannot use MPI, if it cannot.
+    pub no_mpi: Option<String>,
     /// Random. Rank 0's is the job's id.
     pub nonce: u64,
 }
@@ -28,10 +34,14 @@ impl Card {
         // Host names repeat across containers and clones; a boot and a process namespace do not.
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
         let processes = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
+        let online = fs::read_to_string("/sys/devices/system/cpu/online").unwrap_or_default();
         let mask = sched_getaffinity(None).unwrap_or_default();
         Self {
             machine: format!("{host} {} {}", boot.trim(), processes.display()),
             host,
+            is_pinned: mask.count() == 1 && online.contains(['-', ',']),
+            no_shared_memory: None,
+            no_mpi: None,
             cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect(),
             cores: std::thread::available_parallelism().map_or(1, NonZero::get),
             wanted,

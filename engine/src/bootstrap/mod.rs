@@ -5,74 +5,58 @@
 //! plan made them set up.
 
 mod card;
+mod handout;
 mod hosting;
+mod launcher;
+mod meeting;
+mod mpi;
+mod network;
+mod survey;
 mod ticket;
 pub mod variables;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 pub(crate) use card::Card;
 pub(crate) use hosting::Hosting;
-use rowferry_collective::{Communicator, Mailbox, Patience, SegmentAddress, SharedMemory};
-use rowferry_pserver::proto::Caller;
-use rowferry_pserver::{Address, Client, Shard};
-use serde::{Deserialize, Serialize};
+pub use launcher::Launcher;
+use launcher::Placement;
+pub(crate) use meeting::Equipment;
+use meeting::Meeting;
+use mpi::MpiState;
+use rowferry_collective::Mailbox;
+pub use survey::{findings, rehearse};
 pub(crate) use ticket::{HubSite, Ticket};
+use variables::Environment;
 
 use crate::builder::Settings;
-use crate::control::Member;
-use crate::core::{Core, Identity};
-use crate::{Error, JobBuilder, Plan, Result};
+use crate::core::Core;
+use crate::{Error, JobBuilder, Result};
 
-/// Where the others reach a process.
-#[derive(Default, Serialize, Deserialize)]
-struct Doors {
-    shard: Option<String>,
-    mailbox: Option<SegmentAddress>,
-}
-
-/// A process that has met the others.
-struct Meeting<'a> {
-    ticket: &'a Ticket,
-    member: &'a Member,
-    timeout: Duration,
-    cards: Vec<Card>,
-}
-
-/// What a worker has set up.
-pub(crate) struct Equipment {
-    pub identity: Identity,
-    pub plan: Plan,
-    pub communicator: Communicator,
-    pub client: Client,
-    pub hosting: Hosting,
-}
-
-/// Joins the hub, shares this process's card, and runs `then`. Its failure ends the job.
-fn meet<T>(
-    ticket: &Ticket,
-    settings: &Settings,
-    then: impl FnOnce(Meeting<'_>) -> Result<T>,
-) -> Result<(Member, T)> {
-    let (card, timeout) = (Card::probe(settings.collective), settings.timeout);
-    let member = Member::join(ticket, &card.host, timeout)?;
-    let outcome = member
-        .allgather(&card)
-        .and_then(|cards| then(Meeting { ticket, member: &member, timeout, cards }))
-        .inspect_err(|error| member.fail(&error.to_string()))?;
-    Ok((member, outcome))
-}
-
-/// Joins a job as one of its ranks.
-pub(crate) fn join(ticket: Ticket, settings: &Settings) -> Result<Arc<Core>> {
-    if ticket.member >= ticket.workers {
-        let (rank, size) = (ticket.member, ticket.workers);
-        return Err(Error::invalid(format!(
-            "this process is rank {rank}, but the job has {size} ranks, numbered from 0"
-        )));
-    }
-    let (member, equipment) = meet(&ticket, settings, |meeting| meeting.equip_worker())?;
+/// Joins a job as one of its ranks: that of `ticket`, or else the one that the environment names.
+pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Core>> {
+    let timeout = settings.timeout;
+    let placement = if ticket.is_some() { None } else { Placement::read(Environment::REAL)? };
+    let (ticket, mpi) = match (ticket, &placement) {
+        (None, Some(Placement { launcher, rank, size, .. })) if rank >= size => {
+            return Err(Error::invalid(format!(
+                "{launcher} made this process rank {rank} of {size}, but ranks count from 0"
+            )));
+        }
+        (None, Some(placement)) => {
+            Ticket::find(placement, MpiState::for_launcher(placement)?, timeout)?
+        }
+        (None, None) => (Ticket::for_threads(1)?.remove(0), MpiState::find(&[])?),
+        (Some(ticket), _) => (ticket, MpiState::Absent("its ranks are threads".to_owned())),
+    };
+    let mailbox = Mailbox::create();
+    let card = Card {
+        no_shared_memory: mailbox.as_ref().err().map(ToString::to_string),
+        no_mpi: mpi.describe().err(),
+        ..Card::probe(settings.collective)
+    };
+    let equip = |meeting: Meeting<'_>| meeting.equip_worker(mailbox.ok(), mpi, placement.as_ref());
+    let (member, equipment) = Meeting::hold(&ticket, &card, timeout, equip)?;
     let core = Arc::new(Core::new(member, equipment, ticket.hub));
     core.wait_or_fail(&core.client.join())?;
     Ok(core)
@@ -80,64 +64,10 @@ pub(crate) fn join(ticket: Ticket, settings: &Settings) -> Result<Arc<Core>> {
 
 /// Runs this process as one of a job's dedicated servers, until the job ends.
 pub fn serve_shard() -> Result<()> {
-    let (ticket, settings) = (Ticket::from_environment()?, JobBuilder::default().settings()?);
-    let serve = |meeting: Meeting<'_>| {
-        // Workers idle while a server works, so it competes only with the other servers.
-        let threads = meeting.cards[ticket.member].thread_budget(&meeting.cards[ticket.workers..]);
-        let hosting = Hosting::start(threads)?;
-        let address = hosting.serve(Shard::new(), meeting.member.own_address()?, &ticket.token)?;
-        meeting.member.allgather(&Doors { shard: Some(address), mailbox: None })?;
-        meeting.member.outlast_ranks()
-    };
-    meet(&ticket, &settings, serve).map(drop)
-}
-
-impl Meeting<'_> {
-    fn equip_worker(self) -> Result<Equipment> {
-        let Ticket { member: rank, workers: size, ref token, .. } = *self.ticket;
-        let (workers, servers) = self.cards.split_at(size);
-        let plan = Plan::decide(workers, servers.len())?;
-        let own = &workers[rank];
-        let threads = own.thread_budget(workers);
-        let local_rank = workers[..rank].iter().filter(|card| card.machine == own.machine).count();
-
-        let hosting = Hosting::start(threads)?;
-        let mailbox = Mailbox::create().map_err(Error::from_collective)?;
-        let shard = servers.is_empty().then(Shard::new);
-        let served = shard.clone().filter(|_| size > 1);
-        let served = served.map(|shard| hosting.serve(shard, self.member.own_address()?, token));
-        let doors = Doors { shard: served.transpose()?, mailbox: Some(mailbox.address()) };
-        let doors = self.member.allgather(&doors)?;
-
-        let patience = Patience {
-            timeout: self.timeout,
-            may_spin: own.sharers(workers) <= own.cores,
-            vigil: self.member.alarm().clone(),
-        };
-        let mailboxes: Vec<_> = doors.iter().filter_map(|doors| doors.mailbox).collect();
-        let communicator = SharedMemory::open(mailbox, rank, &mailboxes, patience)
-            .and_then(|backend| Communicator::new(Box::new(backend), rank, size))
-            .map_err(Error::from_collective)?;
-        let client = self.connect(shard, doors, &hosting)?;
-        let identity = Identity { rank, size, local_rank, threads };
-        Ok(Equipment { identity, plan, communicator, client, hosting })
-    }
-
-    fn connect(
-        &self,
-        own: Option<Arc<Shard>>,
-        doors: Vec<Doors>,
-        hosting: &Hosting,
-    ) -> Result<Client> {
-        let Ticket { member: worker, workers, ref token, .. } = *self.ticket;
-        let address = |(member, doors): (usize, Doors)| match &own {
-            Some(shard) if member == worker => Some(Address::Local(shard.clone())),
-            _ => doors.shard.map(Address::Remote),
-        };
-        let addresses = doors.into_iter().enumerate().filter_map(address).collect();
-        let caller = Caller { job: self.cards[0].nonce, incarnation: 0 };
-        let (token, timeout) = (token.clone(), self.timeout);
-        let settings = rowferry_pserver::Settings { caller, worker, workers, token, timeout };
-        Client::new(addresses, settings, hosting.handle()).map_err(Error::from_client)
-    }
+    let settings = JobBuilder::default().settings()?;
+    let placement = Placement::read(Environment::REAL)?;
+    let placement = placement.ok_or_else(|| Error::invalid("only `--servers` starts a shard"))?;
+    let (ticket, _) = Ticket::find(&placement, MpiState::find(&[])?, settings.timeout)?;
+    let card = Card::probe(settings.collective);
+    Meeting::hold(&ticket, &card, settings.timeout, |meeting| meeting.serve()).map(drop)
 }

@@ -13,6 +13,14 @@ pub const SIZE: &str = "ROWFERRY_SIZE";
 pub const TOKEN: &str = "ROWFERRY_TOKEN";
 /// Where the `rowferry` command that started this process listens.
 pub const LAUNCHER: &str = "ROWFERRY_LAUNCHER";
+/// `host:port` where rank 0 listens and the others find it.
+pub const RENDEZVOUS: &str = "ROWFERRY_RENDEZVOUS";
+/// The network interface for traffic between hosts.
+pub const IFNAME: &str = "ROWFERRY_IFNAME";
+/// The path of `libmpi`, or `none`.
+pub const MPI_LIBRARY: &str = "ROWFERRY_MPI_LIBRARY";
+/// The program that `--collective mpi` starts.
+pub const MPIRUN: &str = "ROWFERRY_MPIRUN";
 /// The route for dense gradients.
 pub const COLLECTIVE: &str = "ROWFERRY_COLLECTIVE";
 /// The longest wait for a live peer, in seconds.
@@ -20,19 +28,29 @@ pub const TIMEOUT: &str = "ROWFERRY_TIMEOUT";
 /// When set, rank 0 prints the plan before its first step.
 pub const SHOW_PLAN: &str = "ROWFERRY_SHOW_PLAN";
 
-/// The value of a variable. An empty one counts as unset.
-pub(crate) fn read<T: FromStr<Err: Display>>(name: &str) -> Result<Option<T>> {
-    let Some(value) = std::env::var_os(name).filter(|value| !value.is_empty()) else {
-        return Ok(None);
-    };
-    let value = value.to_string_lossy();
-    let parsed = value.trim().parse();
-    parsed.map(Some).map_err(|why| Error::invalid(format!("{name} is {value:?}: {why}")))
-}
+/// A process's environment, as a function so that tests can pass any.
+#[derive(Clone, Copy)]
+pub(crate) struct Environment<'a>(pub &'a dyn Fn(&str) -> Option<String>);
 
-/// The value of a variable that must come with `reason`.
-pub(crate) fn require<T: FromStr<Err: Display>>(name: &str, reason: &str) -> Result<T> {
-    read(name)?.ok_or_else(|| {
-        Error::invalid(format!("{reason} is set, but {name} is not; set both or neither"))
-    })
+impl Environment<'_> {
+    pub(crate) const REAL: Environment<'static> =
+        Environment(&|name| Some(std::env::var_os(name)?.to_string_lossy().into_owned()));
+
+    /// An empty variable counts as unset.
+    pub(crate) fn has(self, name: &str) -> bool {
+        self.0(name).is_some_and(|value| !value.is_empty())
+    }
+
+    pub(crate) fn read<T: FromStr<Err: Display>>(self, name: &str) -> Result<Option<T>> {
+        let Some(value) = self.0(name).filter(|value| !value.is_empty()) else { return Ok(None) };
+        let parsed = value.trim().parse();
+        parsed.map(Some).map_err(|why| Error::invalid(format!("{name} is {value:?}: {why}")))
+    }
+
+    /// The value of a variable that must come with the one named `reason`.
+    pub(crate) fn require<T: FromStr<Err: Display>>(self, name: &str, reason: &str) -> Result<T> {
+        let absent =
+            || Error::invalid(format!("{reason} is set, but {name} is not; set both or neither"));
+        self.read(name)?.ok_or_else(absent)
+    }
 }

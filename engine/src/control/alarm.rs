@@ -1,6 +1,7 @@
 //! What a rank has heard that makes waiting pointless. Every wait looks here.
 
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rowferry_collective::Vigil;
@@ -11,6 +12,8 @@ use super::Progress;
 pub(crate) struct Alarm {
     cause: OnceLock<String>,
     departure: Mutex<Option<(usize, Progress)>>,
+    /// The last collective that this rank has reached. Heartbeats tell the hub.
+    reached: AtomicU64,
 }
 
 impl Alarm {
@@ -21,6 +24,10 @@ impl Alarm {
 
     pub(super) fn note_departure(&self, rank: usize, progress: Progress) {
         *self.departure.lock() = Some((rank, progress));
+    }
+
+    pub(super) fn reached(&self) -> u64 {
+        self.reached.load(Relaxed)
     }
 
     /// Why the job has ended, if it has.
@@ -51,5 +58,13 @@ impl Alarm {
 impl Vigil for Alarm {
     fn interruption(&self, sequence: u64) -> Option<String> {
         self.obstacle(Progress { collectives: sequence, rounds: 0 })
+    }
+
+    fn failure(&self) -> Option<String> {
+        self.cause.get().cloned()
+    }
+
+    fn note_reached(&self, sequence: u64) {
+        self.reached.store(sequence, Relaxed);
     }
 }

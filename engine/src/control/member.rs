@@ -50,14 +50,20 @@ impl Line {
                     FromHub::Departed { rank, progress } => {
                         self.alarm.note_departure(rank, progress)
                     }
-                    FromHub::Gathered(_) => drop(answers.send(message)),
-                    FromHub::Released => return Ok(drop(answers.send(message))),
-                    FromHub::Failed(cause) => return Ok(self.alarm.ring(cause.message)),
+                    FromHub::Gathered(_) | FromHub::Behind(_) => drop(answers.send(message)),
+                    FromHub::Released => {
+                        let _ = answers.send(message);
+                        return Ok(());
+                    }
+                    FromHub::Failed(cause) => {
+                        self.alarm.ring(cause.message);
+                        return Ok(());
+                    }
                 }
             }
             if last_beat.elapsed() >= BEAT {
                 (last_beat, missed_beats) = (Instant::now(), missed_beats + 1);
-                self.say(&ToHub::Beat);
+                self.say(&ToHub::Beat(self.alarm.reached()));
             }
             if missed_beats > MISSED_BEATS {
                 return Err(io::ErrorKind::TimedOut.into());
@@ -120,17 +126,34 @@ impl Member {
         serde_json::from_value(values.into()).map_err(Error::cannot("understand the other ranks"))
     }
 
+    /// The ranks that had not reached this collective at their last heartbeat.
+    pub(crate) fn ranks_behind(&self, sequence: u64) -> Vec<usize> {
+        self.line.say(&ToHub::WhoIsBehind(sequence));
+        match self.answers.lock().recv_timeout(BEAT) {
+            Ok(FromHub::Behind(ranks)) => ranks,
+            _ => Vec::new(),
+        }
+    }
+
     /// Says that this rank is done, and waits until all are.
     pub(crate) fn leave(&self, progress: Progress) -> Result<()> {
         self.line.say(&ToHub::Leave(progress));
-        self.answer(self.timeout)?;
+        self.await_release(self.timeout)
+    }
+
+    /// Makes every later call fail.
+    pub(crate) fn close(&self) {
         self.alarm().ring("the job has finished".to_owned());
+    }
+
+    fn await_release(&self, patience: Duration) -> Result<()> {
+        while self.answer(patience)? != FromHub::Released {}
         Ok(())
     }
 
     /// Waits until all ranks are done, which only the heartbeats bound.
     pub(crate) fn outlast_ranks(&self) -> Result<()> {
-        self.answer(Duration::MAX).map(drop)
+        self.await_release(Duration::MAX)
     }
 
     /// Ends the job. Returns once the hub has told everyone, so the process may then exit.
@@ -166,7 +189,7 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
-        self.alarm().ring("the job has ended".to_owned());
+        self.close();
         let _ = self.line.stream.shutdown(Shutdown::Both);
     }
 }

@@ -37,7 +37,10 @@ pub(super) enum ToHub {
     Hello(Hello),
     /// This member's part of an allgather.
     Share(Value),
-    Beat,
+    /// With the last collective that this member has reached.
+    Beat(u64),
+    /// Asks which ranks have not reached this collective.
+    WhoIsBehind(u64),
     /// This member has waited for the others for the whole timeout.
     Overdue {
         seconds: f64,
@@ -49,6 +52,7 @@ pub(super) enum ToHub {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum FromHub {
     Gathered(Vec<Value>),
+    Behind(Vec<usize>),
     Beat,
     Failed(Cause),
     /// A rank is done, and will take part in nothing past this point.

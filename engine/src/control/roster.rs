@@ -31,6 +31,7 @@ struct Seat {
     share: Option<Value>,
     has_left: bool,
     missed_beats: u32,
+    reached: u64,
 }
 
 pub(super) struct Roster {
@@ -85,7 +86,18 @@ impl Roster {
     pub(super) fn hear(&mut self, member: usize, message: ToHub) -> Option<FromHub> {
         self.seats[member].missed_beats = 0;
         match message {
-            ToHub::Hello(_) | ToHub::Beat => None,
+            ToHub::Hello(_) => None,
+            ToHub::Beat(reached) => {
+                self.seats[member].reached = reached;
+                None
+            }
+            ToHub::WhoIsBehind(sequence) => {
+                self.seats[member].reached = sequence;
+                let ranks = 0..self.seating.workers;
+                Some(FromHub::Behind(
+                    ranks.filter(|&rank| self.seats[rank].reached < sequence).collect(),
+                ))
+            }
             ToHub::Share(value) => {
                 self.seats[member].share = Some(value);
                 self.seats.iter().all(|seat| seat.share.is_some()).then(|| {
@@ -177,8 +189,8 @@ mod tests {
         let mut roster = two_ranks_and_a_server();
         for _ in 0..MISSED_BEATS {
             assert_eq!(roster.tick(), None);
-            roster.hear(0, ToHub::Beat);
-            roster.hear(2, ToHub::Beat);
+            roster.hear(0, ToHub::Beat(0));
+            roster.hear(2, ToHub::Beat(0));
         }
         roster.tick();
         assert_eq!(roster.cause().unwrap().lost, Some(1));

@@ -27,7 +27,7 @@ fn a_nan_on_one_rank_stops_every_rank() {
             // This would return only if the round had been applied.
             panic!("the step went through: {:?}", pull(&table, &[7])?);
         });
-        assert_eq!(outcomes[1].as_ref().map(|()| ()).unwrap_err().kind(), ErrorKind::NonFinite);
+        assert_eq!(outcomes[1].as_ref().unwrap_err().kind(), ErrorKind::NonFinite);
         assert_all_fail_with(outcomes, &[phrase]);
     }
 }

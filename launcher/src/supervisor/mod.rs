@@ -12,12 +12,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use family::{Family, TICK};
 use relay::relay;
+use rowferry::Collective;
 use rowferry::internal::{Cause, Hub, Seating, variables};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::signal_name;
 
 use crate::arguments::JobFlags;
+use crate::mpirun::Mpirun;
 use crate::{Invocation, say};
 
 /// How long processes get to end by themselves, and to print why, once the job is over.
@@ -32,11 +34,22 @@ pub(crate) enum Output {
     FirstRankDirect,
 }
 
-pub(crate) struct Launch<'a> {
-    pub job: &'a JobFlags,
+pub(crate) struct Launch {
+    pub job: JobFlags,
     /// What each rank runs.
     pub program: Vec<OsString>,
     pub output: Output,
+}
+
+impl Launch {
+    pub(crate) fn seating(&self) -> Seating {
+        Seating { workers: self.job.workers.unwrap_or(1), servers: self.job.servers.unwrap_or(0) }
+    }
+
+    /// The `mpirun` that starts the ranks, if this job needs one.
+    pub(crate) fn mpirun(&self) -> Result<Option<Mpirun>> {
+        (self.job.collective == Some(Collective::Mpi)).then(Mpirun::find).transpose()
+    }
 }
 
 /// What a failed job says, and the status that the launcher exits with.
@@ -46,20 +59,22 @@ struct Failure {
 }
 
 /// Runs a job to its end, and returns the launcher's exit status.
-pub(crate) fn run(launch: &Launch<'_>, invocation: &Invocation) -> Result<u8> {
-    let seating = Seating {
-        workers: launch.job.workers.unwrap_or(1),
-        servers: launch.job.servers.unwrap_or(0),
-    };
+pub(crate) fn run(launch: &Launch, invocation: &Invocation) -> Result<u8> {
+    let (seating, mpirun) = (launch.seating(), launch.mpirun()?);
     let hub = Hub::on_loopback(seating)?;
     let mut signals =
         Signals::new([SIGINT, SIGTERM, SIGHUP]).context("cannot watch for signals")?;
     // The scope outlives the family, so all output is out before the last words.
     let failure = std::thread::scope(|scope| -> Result<_> {
         let family = Family::new().context("cannot supervise processes")?;
-        let mut job = Supervised { seating, hub: &hub, family };
-        for member in 0..seating.workers + seating.servers {
-            job.start(member, launch, invocation, scope)?;
+        let mut job = Supervised { launch, hub: &hub, family, roles: Vec::new() };
+        match mpirun {
+            Some(mpirun) => job.start(Role::Mpirun, &mpirun.command_line(launch), scope)?,
+            None => (0..seating.workers)
+                .try_for_each(|rank| job.start(Role::Member(rank), &launch.program, scope))?,
+        }
+        for member in seating.workers..seating.workers + seating.servers {
+            job.start(Role::Member(member), &invocation.with(["shard"]), scope)?;
         }
         Ok(job.watch(&mut signals))
     })?;
@@ -69,41 +84,55 @@ pub(crate) fn run(launch: &Launch<'_>, invocation: &Invocation) -> Result<u8> {
     }))
 }
 
+/// What a started process is to the job.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Member(usize),
+    /// It stands for all ranks.
+    Mpirun,
+}
+
 struct Supervised<'a> {
-    seating: Seating,
+    launch: &'a Launch,
     hub: &'a Hub,
     family: Family,
+    /// For each process of the family. Servers come last.
+    roles: Vec<Role>,
 }
 
 impl Supervised<'_> {
     fn start<'scope>(
         &mut self,
-        member: usize,
-        launch: &Launch<'_>,
-        invocation: &Invocation,
+        role: Role,
+        words: &[OsString],
         scope: &'scope Scope<'scope, '_>,
     ) -> Result<()> {
-        let is_worker = member < self.seating.workers;
-        let words = if is_worker { launch.program.clone() } else { invocation.with(["shard"]) };
+        let (Launch { job, output, .. }, seating) = (self.launch, self.launch.seating());
         let mut command = Command::new(&words[0]);
         command
             .args(&words[1..])
             .env(variables::LAUNCHER, self.hub.address().to_string())
             .env(variables::TOKEN, self.hub.token())
-            .env(variables::RANK, member.to_string())
-            .env(variables::SIZE, self.seating.workers.to_string())
-            .envs(launch.job.collective.map(|route| (variables::COLLECTIVE, route.to_string())))
-            .envs(launch.job.timeout.map(|seconds| (variables::TIMEOUT, seconds.to_string())))
-            .envs((launch.output == Output::Prefixed).then_some((variables::SHOW_PLAN, "1")))
-            .stdin(if member == 0 { Stdio::inherit() } else { Stdio::null() });
-        if member > 0 || launch.output == Output::Prefixed {
-            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+            .envs(job.collective.map(|route| (variables::COLLECTIVE, route.to_string())))
+            .envs(job.timeout.map(|seconds| (variables::TIMEOUT, seconds.to_string())))
+            .envs((*output == Output::Prefixed).then_some((variables::SHOW_PLAN, "1")))
+            .stdin(if self.roles.is_empty() { Stdio::inherit() } else { Stdio::null() });
+        let mut label = String::new();
+        if let Role::Member(member) = role {
+            command
+                .env(variables::RANK, member.to_string())
+                .env(variables::SIZE, seating.workers.to_string());
+            label =
+                if member < seating.workers { member.to_string() } else { seating.name(member) };
+            if member > 0 || *output == Output::Prefixed {
+                command.stdout(Stdio::piped()).stderr(Stdio::piped());
+            }
         }
         let child = self.family.spawn(&mut command);
         let Child { stdout, stderr, .. } =
             child.with_context(|| format!("cannot start {:?}", words[0]))?;
+        self.roles.push(role);
         if let Some((stdout, stderr)) = stdout.zip(stderr) {
-            let label = if is_worker { member.to_string() } else { self.seating.name(member) };
             let (first, second) = (format!("[{label}] "), format!("[{label}] "));
             scope.spawn(move || relay(stdout, &first, io::stdout()));
             scope.spawn(move || relay(stderr, &second, io::stderr()));
@@ -111,11 +140,14 @@ impl Supervised<'_> {
         Ok(())
     }
 
+    fn status(&self, role: Role) -> Option<ExitStatus> {
+        self.family.status(self.roles.iter().position(|&known| known == role)?)
+    }
+
     /// Returns once the ranks have ended, or the job has failed.
     fn watch(&mut self, signals: &mut Signals) -> Option<Failure> {
-        let mut failed = None;
         loop {
-            failed = failed.or(self.first_failed_member());
+            let failed = self.first_to_fail();
             if let Some(signal) = signals.pending().next() {
                 let message =
                     format!("interrupted by {}", signal_name(signal).unwrap_or("a signal"));
@@ -125,41 +157,49 @@ impl Supervised<'_> {
             if failed.is_some() || self.hub.cause().is_some() {
                 return Some(self.explain(failed));
             }
-            if self.family.have_ended(self.seating.workers) {
+            if self.family.have_ended(self.roles.len() - self.launch.seating().servers) {
                 return None;
             }
             std::thread::sleep(TICK);
         }
     }
 
-    /// A member that has just ended badly, or has ended without joining ranks that wait for it.
-    fn first_failed_member(&mut self) -> Option<usize> {
-        let ended = self.family.reap();
-        let status = |member: usize| self.family.status(member);
-        let ranks = || 0..self.seating.workers;
+    /// A process that has just ended badly, or a rank that ended without joining those that wait.
+    fn first_to_fail(&mut self) -> Option<Role> {
+        let mut ended = self.family.reap().into_iter();
         let crashed =
-            ended.into_iter().find(|&member| status(member).is_some_and(|s| !s.success()));
-        crashed.or_else(|| {
-            let absent =
-                ranks().find(|&rank| status(rank).is_some() && !self.hub.has_joined(rank))?;
-            ranks().any(|rank| self.hub.has_joined(rank)).then_some(absent)
+            ended.find(|&process| self.family.status(process).is_some_and(|s| !s.success()));
+        crashed.map(|process| self.roles[process]).or_else(|| {
+            let ranks = || 0..self.launch.seating().workers;
+            let is_gone =
+                |rank| self.roles[0] != Role::Mpirun && self.family.status(rank).is_some();
+            let absent = ranks().find(|&rank| is_gone(rank) && !self.hub.has_joined(rank))?;
+            ranks().any(|rank| self.hub.has_joined(rank)).then_some(Role::Member(absent))
         })
     }
 
-    fn explain(&mut self, failed: Option<usize>) -> Failure {
-        failed.into_iter().for_each(|member| self.hub.lose(member));
-        self.family.linger(LAST_WORDS);
-        let cause = self.hub.cause().unwrap_or_else(|| {
-            let who = self.seating.name(failed.unwrap_or_default());
-            Cause { lost: failed, message: format!("{who} failed after the job had finished") }
-        });
-        let status = cause.lost.and_then(|member| self.family.status(member));
-        let message =
-            status.map_or(cause.message.clone(), |status| format!("{} ({status})", cause.message));
-        let code = status.or(failed.and_then(|member| self.family.status(member)));
-        Failure {
-            message,
-            status: code.as_ref().and_then(ExitStatus::code).map_or(1, |code| code.max(1) as u8),
+    fn explain(&mut self, failed: Option<Role>) -> Failure {
+        let mut fallback = "mpirun failed".to_owned();
+        match failed {
+            Some(Role::Member(member)) => {
+                self.hub.lose(member);
+                fallback = format!(
+                    "{} failed after the job had finished",
+                    self.launch.seating().name(member)
+                );
+            }
+            Some(Role::Mpirun) => self.hub.fail(fallback.clone()),
+            None => {}
         }
+        self.family.linger(LAST_WORDS);
+        let (lost, message) = match self.hub.cause() {
+            Some(Cause { lost, message }) => (lost.map(Role::Member), message),
+            None => (failed, fallback),
+        };
+        let status = lost.and_then(|role| self.status(role));
+        let message = status.map_or(message.clone(), |status| format!("{message} ({status})"));
+        let code =
+            status.or(failed.and_then(|role| self.status(role))).and_then(|status| status.code());
+        Failure { message, status: code.map_or(1, |code| code.max(1) as u8) }
     }
 }

@@ -84,6 +84,7 @@ impl Link {
         declare(DeclareRequest) -> DeclareReply;
         prefetch(PrefetchRequest) -> PrefetchReply;
         send(SendRequest) -> SendReply;
+        exchange(ExchangeRequest) -> ExchangeReply;
         summarize(SummarizeRequest) -> SummarizeReply;
     }
 

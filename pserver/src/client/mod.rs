@@ -3,6 +3,7 @@
 //! Every method returns at once with a [`Ticket`]. Operations run in the background, each on all
 //! shards at a time, and each starts only after all that were asked for before it.
 
+mod lane;
 mod link;
 mod lookup;
 mod parts;
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, try_join_all};
+pub use lane::Lane;
 use link::Link;
 use lookup::Query;
 pub use lookup::{Fetched, Lookup};
@@ -70,6 +72,7 @@ pub struct Summary {
 /// One worker's connection to all shards.
 pub struct Client {
     session: Arc<Session>,
+    runtime: Handle,
     queue: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
 }
 
@@ -108,13 +111,12 @@ impl Session {
         let mut rounds = self.rounds.lock();
         let round = rounds.entry(optimizer.to_owned()).or_default();
         *round += 1;
-        Seat {
-            caller: Some(self.settings.caller),
-            optimizer: optimizer.to_owned(),
-            round: *round,
-            worker: self.settings.worker as u32,
-            ..Seat::default()
-        }
+        self.seat(optimizer, *round)
+    }
+
+    fn seat(&self, optimizer: &str, round: u64) -> Seat {
+        let (caller, worker) = (Some(self.settings.caller), self.settings.worker as u32);
+        Seat { caller, optimizer: optimizer.to_owned(), round, worker, ..Seat::default() }
     }
 }
 
@@ -136,12 +138,18 @@ impl Client {
         });
         let session =
             Session { links, settings, rounds: Mutex::default(), failure: OnceLock::new() };
-        Ok(Self { session: Arc::new(session), queue })
+        Ok(Self { session: Arc::new(session), runtime: runtime.clone(), queue })
     }
 
     /// The number of shards.
     pub fn shards(&self) -> usize {
         self.session.links.len()
+    }
+
+    /// Opens the lane with this name, which must be new.
+    pub fn lane(&self, name: String) -> Lane {
+        let (session, runtime) = (self.session.clone(), self.runtime.clone());
+        Lane { session, runtime, name, rounds: vec![0; self.shards()] }
     }
 
     fn enqueue<T, F>(&self, operation: impl FnOnce(Arc<Session>) -> F) -> Ticket<T>

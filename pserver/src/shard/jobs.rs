@@ -7,7 +7,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tonic::Status;
 
-use super::meeting::Meeting;
+use super::exchange::{Combined, Offer};
+use super::meeting::Meetings;
 use super::requests::Delivery;
 use crate::limits;
 use crate::proto::{Caller, JoinRequest};
@@ -15,29 +16,11 @@ use crate::proto::{Caller, JoinRequest};
 pub(super) struct Job {
     incarnation: u64,
     workers: usize,
-    timeout: Duration,
-    optimizers: Mutex<HashMap<String, Arc<Meeting<Delivery, ()>>>>,
+    pub optimizers: Meetings<Delivery, ()>,
+    pub lanes: Meetings<Offer, Combined>,
 }
 
 impl Job {
-    /// The rounds of the optimizer with this name, which begin when it is first named.
-    pub(super) fn optimizer(&self, name: &str) -> Result<Arc<Meeting<Delivery, ()>>, Status> {
-        let mut optimizers = self.optimizers.lock();
-        if let Some(meeting) = optimizers.get(name) {
-            return Ok(meeting.clone());
-        }
-        if name.len() > limits::NAME_BYTES || optimizers.len() >= limits::OPTIMIZERS {
-            return Err(Status::invalid_argument(format!(
-                "a job has at most {} optimizers, with names of at most {} bytes",
-                limits::OPTIMIZERS,
-                limits::NAME_BYTES
-            )));
-        }
-        let meeting = Meeting::new(self.workers, self.timeout);
-        optimizers.insert(name.to_owned(), meeting.clone());
-        Ok(meeting)
-    }
-
     fn check_incarnation(&self, caller: Caller) -> Result<(), Status> {
         if caller.incarnation >= self.incarnation {
             return Ok(());
@@ -77,7 +60,9 @@ impl Jobs {
         }
         let timeout = Duration::from_millis(request.timeout_ms);
         let incarnation = caller.incarnation;
-        let job = Job { incarnation, workers, timeout, optimizers: Mutex::default() };
+        let (optimizers, lanes) =
+            (Meetings::new(workers, timeout), Meetings::new(workers, timeout));
+        let job = Job { incarnation, workers, optimizers, lanes };
         jobs.insert(caller.job, Arc::new(job));
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Carries out the verdicts of [`Rounds`]: parks calls, closes rounds and wakes the parked.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use tokio::sync::watch;
 use tonic::Status;
 
 use super::compute;
+use crate::limits;
 use crate::proto::Seat;
 use crate::rounds::{Arrival, Rounds, Verdict};
 
@@ -20,6 +22,37 @@ pub(super) trait Payload: Send + 'static {
 /// The last finished round and how it ended. It is kept for workers that lost their reply.
 type Outcome<R> = Option<(u64, Result<R, Status>)>;
 
+/// A job's sequences of rounds, by name. Each begins when it is first named.
+pub(super) struct Meetings<P, R> {
+    workers: usize,
+    timeout: Duration,
+    by_name: Mutex<HashMap<String, Arc<Meeting<P, R>>>>,
+}
+
+impl<P, R> Meetings<P, R> {
+    pub(super) fn new(workers: usize, timeout: Duration) -> Self {
+        Self { workers, timeout, by_name: Mutex::default() }
+    }
+
+    pub(super) fn get(&self, name: &str) -> Result<Arc<Meeting<P, R>>, Status> {
+        let mut by_name = self.by_name.lock();
+        if let Some(meeting) = by_name.get(name) {
+            return Ok(meeting.clone());
+        }
+        if name.len() > limits::NAME_BYTES || by_name.len() >= limits::OPTIMIZERS {
+            return Err(Status::invalid_argument(format!(
+                "a job has at most {} optimizers, with names of at most {} bytes",
+                limits::OPTIMIZERS,
+                limits::NAME_BYTES
+            )));
+        }
+        let (rounds, outcome) = (Mutex::new(Rounds::new(self.workers)), watch::Sender::new(None));
+        let meeting = Arc::new(Meeting { rounds, outcome, timeout: self.timeout });
+        by_name.insert(name.to_owned(), meeting.clone());
+        Ok(meeting)
+    }
+}
+
 pub(super) struct Meeting<P, R> {
     rounds: Mutex<Rounds<P>>,
     outcome: watch::Sender<Outcome<R>>,
@@ -27,11 +60,6 @@ pub(super) struct Meeting<P, R> {
 }
 
 impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
-    pub(super) fn new(workers: usize, timeout: Duration) -> Arc<Self> {
-        let rounds = Mutex::new(Rounds::new(workers));
-        Arc::new(Self { rounds, outcome: watch::Sender::new(None), timeout })
-    }
-
     /// Hands in one part. For a last part, returns what `close` made of the whole round.
     pub(super) async fn attend(
         self: Arc<Self>,

@@ -3,6 +3,7 @@
 //! A worker calls the shard in its own process through the same methods as gRPC does.
 
 mod catalog;
+mod exchange;
 mod jobs;
 mod meeting;
 mod requests;
@@ -11,6 +12,7 @@ mod step;
 use std::sync::Arc;
 
 use catalog::Catalog;
+use exchange::Offer;
 use jobs::Jobs;
 use requests::{Delivery, Read};
 use rowferry_serialization::Envelope;
@@ -19,8 +21,8 @@ use tonic::{Request, Response, Status};
 
 use crate::proto::parameter_server_server::ParameterServer;
 use crate::proto::{
-    DeclareReply, DeclareRequest, JoinReply, JoinRequest, PrefetchReply, PrefetchRequest,
-    SendReply, SendRequest, SummarizeReply, SummarizeRequest,
+    DeclareReply, DeclareRequest, ExchangeReply, ExchangeRequest, JoinReply, JoinRequest,
+    PrefetchReply, PrefetchRequest, Seat, SendReply, SendRequest, SummarizeReply, SummarizeRequest,
 };
 
 /// Work on fewer values than this takes less time than handing it to another thread.
@@ -101,7 +103,8 @@ impl ParameterServer for Shard {
         for version in &request.after {
             let job =
                 job.as_ref().ok_or_else(|| Status::invalid_argument("`after` needs `caller`"))?;
-            self.unless_closed(job.optimizer(&version.optimizer)?.reached(version.round)).await?;
+            self.unless_closed(job.optimizers.get(&version.optimizer)?.reached(version.round))
+                .await?;
         }
         Ok(Response::new(PrefetchReply { rows: read(reads).await? }))
     }
@@ -110,7 +113,7 @@ impl ParameterServer for Shard {
         let request = request.into_inner();
         let seat = request.seat.clone().unwrap_or_default();
         let meeting =
-            self.jobs.find(seat.caller.unwrap_or_default())?.optimizer(&seat.optimizer)?;
+            self.jobs.find(seat.caller.unwrap_or_default())?.optimizers.get(&seat.optimizer)?;
         let reads = Read::check_all(&self.catalog, &request.lookups)?;
         let delivery = Delivery::check(&self.catalog, request)?;
         if !seat.is_last && !reads.is_empty() {
@@ -118,6 +121,17 @@ impl ParameterServer for Shard {
         }
         self.unless_closed(meeting.attend(&seat, delivery, step::apply)).await?;
         Ok(Response::new(SendReply { rows: read(reads).await? }))
+    }
+
+    async fn exchange(&self, request: Request<ExchangeRequest>) -> Reply<ExchangeReply> {
+        let request = request.into_inner();
+        let seat = Seat { part: 0, is_last: true, ..request.seat.clone().unwrap_or_default() };
+        let lane = self.jobs.find(seat.caller.unwrap_or_default())?.lanes.get(&seat.optimizer)?;
+        let attendance = lane.attend(&seat, Offer::check(request)?, exchange::combine);
+        let combined = self.unless_closed(attendance).await?.unwrap_or_default();
+        Ok(Response::new(ExchangeReply {
+            data: exchange::answer(&combined, seat.worker as usize)?,
+        }))
     }
 
     async fn summarize(&self, request: Request<SummarizeRequest>) -> Reply<SummarizeReply> {

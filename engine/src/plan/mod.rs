@@ -1,53 +1,26 @@
 //! Which route each variable takes, and why.
 
+mod route;
+
 use std::collections::HashSet;
 use std::fmt;
-use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
+pub use route::Collective;
+pub(crate) use route::Route;
 
 use crate::bootstrap::Card;
 use crate::{Error, Result};
-
-/// A way to carry dense gradients.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Collective {
-    /// The fastest that all ranks can use.
-    #[default]
-    Auto,
-    /// Shared memory, for ranks on one host.
-    Shm,
-}
-
-const COLLECTIVES: [(Collective, &str); 2] = [(Collective::Auto, "auto"), (Collective::Shm, "shm")];
-
-impl fmt::Display for Collective {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = COLLECTIVES.iter().find(|(collective, _)| collective == self);
-        f.write_str(name.map_or("", |(_, name)| name))
-    }
-}
-
-impl FromStr for Collective {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let found = COLLECTIVES.iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
-        found.map(|(collective, _)| *collective).ok_or_else(|| {
-            let names = COLLECTIVES.map(|(_, name)| name).join(", ");
-            Error::invalid(format!("there is no such collective; choose one of {names}"))
-        })
-    }
-}
 
 /// The routes of a job. All ranks derive the same plan, and it never changes. Print it to see it.
 #[derive(Clone, Debug)]
 pub struct Plan {
     workers: usize,
+    hosts: usize,
     servers: usize,
-    collective: Collective,
+    route: Route,
     reason: String,
+    /// The ranks that may use only one core.
+    pinned: Vec<usize>,
     dense: Vec<(String, usize)>,
     tables: Vec<(String, usize)>,
     names: HashSet<String>,
@@ -59,17 +32,14 @@ const LISTED: usize = 8;
 impl Plan {
     /// A pure function of what all ranks found.
     pub(crate) fn decide(workers: &[Card], servers: usize) -> Result<Self> {
-        if let Some(other) = workers.iter().find(|card| card.machine != workers[0].machine) {
-            let (first, second) = (&workers[0].host, &other.host);
-            return Err(Error::invalid(format!(
-                "ranks on {first} and {second} cannot share memory"
-            )));
-        }
+        let (route, reason) = route::choose(workers)?;
         Ok(Self {
             workers: workers.len(),
+            hosts: route::count_hosts(workers),
             servers,
-            collective: Collective::Shm,
-            reason: "all ranks are on one host".to_owned(),
+            route,
+            reason,
+            pinned: (0..workers.len()).filter(|&rank| workers[rank].is_pinned).collect(),
             dense: Vec::new(),
             tables: Vec::new(),
             names: HashSet::new(),
@@ -78,7 +48,15 @@ impl Plan {
 
     /// What carries dense gradients. Never [`Collective::Auto`].
     pub fn collective(&self) -> Collective {
-        self.collective
+        match self.route {
+            Route::SharedMemory => Collective::Shm,
+            Route::Mpi | Route::TwoLevel => Collective::Mpi,
+            Route::Fallback => Collective::Pserver,
+        }
+    }
+
+    pub(crate) fn route(&self) -> Route {
+        self.route
     }
 
     /// The number of parameter servers in processes of their own: 0 when each worker holds a shard.
@@ -128,8 +106,23 @@ fn list(
 
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "plan for {}", count(self.workers, "worker"))?;
-        write!(f, "\n  dense: allreduce over shared memory, because {}", self.reason)?;
+        write!(f, "plan for {} on {}", count(self.workers, "worker"), count(self.hosts, "host"))?;
+        if let Some(first) = self.pinned.first() {
+            write!(
+                f,
+                "\n  warning: rank {first} is pinned to one core ({} of {} are), which its compute and I/O \
+                 threads must share; pass `--bind-to none` to mpirun, or `--cpus-per-task` to srun",
+                self.pinned.len(),
+                self.workers
+            )?;
+        }
+        let route = match self.route {
+            Route::SharedMemory => "allreduce over shared memory",
+            Route::Mpi => "allreduce over MPI",
+            Route::TwoLevel => "allreduce over shared memory within a host and MPI between hosts",
+            Route::Fallback => "summed in slices on the parameter servers",
+        };
+        write!(f, "\n  dense: {route}, because {}", self.reason)?;
         list(f, &self.dense, |len| format!("{} of f32", count(len, "value")))?;
         let shards = match self.servers {
             0 => format!("{} inside the workers", count(self.workers, "shard")),

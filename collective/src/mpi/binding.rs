@@ -1,0 +1,85 @@
+//! The few MPI calls that rowferry makes, whichever way the library was bound.
+
+use std::fmt;
+
+use rowferry_tensor::DType;
+
+use crate::Result;
+
+/// MPIs that share a binary interface and a kind of launcher.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// Open MPI.
+    OpenMpi,
+    /// MPICH, and those built on it: Intel MPI, MVAPICH, Cray MPICH.
+    Mpich,
+}
+
+impl Family {
+    /// The family that a library's or a launcher's version text names, if any.
+    pub fn named_in(version: &str) -> Option<Self> {
+        let names = |names: &[&str]| names.iter().any(|name| version.contains(name));
+        if names(&["Open MPI", "OpenRTE"]) {
+            return Some(Self::OpenMpi);
+        }
+        names(&["MPICH", "MVAPICH", "Intel(R) MPI", "HYDRA"]).then_some(Self::Mpich)
+    }
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::OpenMpi { "Open MPI" } else { "MPICH" })
+    }
+}
+
+/// Which ranks take part in a sum.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Among {
+    All,
+    /// The ranks that passed `true` to [`Binding::elect_leaders`].
+    Leaders,
+}
+
+/// How far the program has come with MPI by itself.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    NotStarted,
+    Running { allows_any_thread: bool },
+    Finalized,
+}
+
+/// Buffers are aligned to their elements and shorter than 2³¹ bytes. All calls use a private copy
+/// of `MPI_COMM_WORLD`, so that they never meet the program's own.
+pub(super) trait Binding: Send {
+    fn version(&self) -> String;
+
+    fn stage(&self) -> Stage;
+
+    /// Starts MPI for calls from this thread alone.
+    fn initialize(&mut self) -> Result<()>;
+
+    /// Copies the world, and returns this process's rank and the size.
+    fn join(&mut self) -> Result<(usize, usize)>;
+
+    fn elect_leaders(&mut self, is_leader: bool) -> Result<()>;
+
+    /// An allgather that calls `pause` whenever it is not yet done. If `pause` fails, the call is
+    /// abandoned, and MPI must not be used again.
+    fn allgather_politely(
+        &mut self,
+        data: &[u8],
+        pause: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Vec<u8>>;
+
+    /// Sums f32, f64, i32 or i64 in place.
+    fn sum(&mut self, among: Among, dtype: DType, data: &mut [u8]) -> Result<()>;
+
+    fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Result<()>;
+
+    fn allgather(&mut self, data: &[u8], output: &mut [u8]) -> Result<()>;
+
+    fn all_to_all(&mut self, data: &[u8], output: &mut [u8]) -> Result<()>;
+
+    /// Frees what `join` made, and ends MPI if `initialize` started it.
+    fn leave(&mut self) -> Result<()>;
+}

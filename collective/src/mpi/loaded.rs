@@ -1,0 +1,299 @@
+//! The site's `libmpi`, loaded at run time, so that rowferry builds with no MPI at all.
+//!
+//! The two families differ only in their handles: addresses of exported objects in Open MPI, and
+//! fixed integers in MPICH.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::{null_mut, without_provenance};
+
+use libloading::os::unix::Library;
+use rowferry_tensor::DType;
+
+use super::binding::{Among, Binding, Stage};
+use crate::{CollectiveError, Result};
+
+const THREAD_FUNNELED: c_int = 1;
+const THREAD_MULTIPLE: c_int = 3;
+const UNDEFINED: c_int = -32766;
+/// The longest text that either family writes.
+const TEXT_BYTES: usize = 8192;
+
+type In = *const c_void;
+type Out = *mut c_void;
+
+macro_rules! functions {
+    ($($field:ident = $symbol:ident($($argument:ty),*);)*) => {
+        struct Functions<H> {
+            $($field: unsafe extern "C" fn($($argument),*) -> c_int,)*
+        }
+
+        impl<H> Functions<H> {
+            fn find(library: &Library) -> Result<Self, libloading::Error> {
+                // SAFETY: these are the signatures that the MPI standard gives these symbols.
+                unsafe { Ok(Self { $($field: *library.get(stringify!($symbol).as_bytes())?,)* }) }
+            }
+        }
+    };
+}
+
+functions! {
+    library_version = MPI_Get_library_version(*mut c_char, *mut c_int);
+    error_string = MPI_Error_string(c_int, *mut c_char, *mut c_int);
+    initialized = MPI_Initialized(*mut c_int);
+    finalized = MPI_Finalized(*mut c_int);
+    query_thread = MPI_Query_thread(*mut c_int);
+    init_thread = MPI_Init_thread(Out, Out, c_int, *mut c_int);
+    finalize = MPI_Finalize();
+    comm_dup = MPI_Comm_dup(H, *mut H);
+    comm_split = MPI_Comm_split(H, c_int, c_int, *mut H);
+    comm_free = MPI_Comm_free(*mut H);
+    comm_rank = MPI_Comm_rank(H, *mut c_int);
+    comm_size = MPI_Comm_size(H, *mut c_int);
+    set_errhandler = MPI_Comm_set_errhandler(H, H);
+    allreduce = MPI_Allreduce(In, Out, c_int, H, H, H);
+    bcast = MPI_Bcast(Out, c_int, H, c_int, H);
+    allgather = MPI_Allgather(In, c_int, H, Out, c_int, H, H);
+    iallgather = MPI_Iallgather(In, c_int, H, Out, c_int, H, H, *mut H);
+    alltoall = MPI_Alltoall(In, c_int, H, Out, c_int, H, H);
+    test = MPI_Test(*mut H, *mut c_int, Out);
+}
+
+struct Constants<H> {
+    world: H,
+    errors_return: H,
+    sum: H,
+    byte: H,
+    /// f32, f64, i32 and i64.
+    numbers: [H; 4],
+    in_place: usize,
+}
+
+const MPICH: Constants<c_int> = Constants {
+    world: 0x4400_0000,
+    errors_return: 0x5400_0001,
+    sum: 0x5800_0003,
+    byte: 0x4c00_010d,
+    numbers: [0x4c00_040a, 0x4c00_080b, 0x4c00_0439, 0x4c00_083a],
+    in_place: usize::MAX,
+};
+
+fn open_mpi(library: &Library) -> Result<Constants<usize>, libloading::Error> {
+    let handle = |name: &str| {
+        // SAFETY: only the symbol's address is taken.
+        let symbol = unsafe { library.get::<In>(format!("ompi_mpi_{name}").as_bytes())? };
+        Ok::<_, libloading::Error>(symbol.expose_provenance())
+    };
+    Ok(Constants {
+        world: handle("comm_world")?,
+        errors_return: handle("errors_return")?,
+        sum: handle("op_sum")?,
+        byte: handle("byte")?,
+        numbers: [handle("float")?, handle("double")?, handle("int32_t")?, handle("int64_t")?],
+        in_place: 1,
+    })
+}
+
+/// Binds an opened library, which then stays loaded for good: MPI leaves exit handlers behind.
+pub(super) fn bind(library: Library) -> Result<Box<dyn Binding>, String> {
+    let bound = match open_mpi(&library) {
+        Ok(constants) => Loaded::boxed(&library, constants),
+        Err(_) => Loaded::boxed(&library, MPICH),
+    };
+    std::mem::forget(library);
+    bound.map_err(|error| error.to_string())
+}
+
+struct Loaded<H> {
+    functions: Functions<H>,
+    constants: Constants<H>,
+    world: H,
+    leaders: Option<H>,
+    rank: c_int,
+    size: c_int,
+    is_started_here: bool,
+}
+
+/// Calls an MPI function and turns its return code into a `Result`.
+macro_rules! call {
+    ($self:ident.$function:ident($($argument:expr),*)) => {{
+        // SAFETY: handles come from this library, and every pointer is to a live value or to a
+        // buffer that holds the count passed with it.
+        let code = unsafe { ($self.functions.$function)($($argument),*) };
+        $self.check(stringify!($function), code)
+    }};
+}
+
+impl<H: Copy + Default + Send + 'static> Loaded<H> {
+    fn boxed(
+        library: &Library,
+        constants: Constants<H>,
+    ) -> Result<Box<dyn Binding>, libloading::Error> {
+        let (functions, world) = (Functions::find(library)?, H::default());
+        Ok(Box::new(Self {
+            functions,
+            constants,
+            world,
+            leaders: None,
+            rank: 0,
+            size: 0,
+            is_started_here: false,
+        }))
+    }
+
+    fn check(&self, function: &str, code: c_int) -> Result<()> {
+        if code == 0 {
+            return Ok(());
+        }
+        // SAFETY: `text` passes a buffer of the size that MPI asks for.
+        let why = text(|buffer, len| unsafe { (self.functions.error_string)(code, buffer, len) });
+        Err(CollectiveError::Transport(format!("MPI failed in {function}: {why}")))
+    }
+
+    fn flag(&self, query: unsafe extern "C" fn(*mut c_int) -> c_int) -> c_int {
+        let mut flag = 0;
+        // SAFETY: each of the queries writes one integer.
+        unsafe { query(&mut flag) };
+        flag
+    }
+}
+
+fn text(write: impl FnOnce(*mut c_char, *mut c_int) -> c_int) -> String {
+    let mut buffer = vec![0u8; TEXT_BYTES + 1];
+    write(buffer.as_mut_ptr().cast(), &mut 0);
+    CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
+    fn version(&self) -> String {
+        // SAFETY: `text` passes a buffer of the size that MPI asks for.
+        text(|buffer, len| unsafe { (self.functions.library_version)(buffer, len) })
+    }
+
+    fn stage(&self) -> Stage {
+        if self.flag(self.functions.finalized) != 0 {
+            Stage::Finalized
+        } else if self.flag(self.functions.initialized) != 0 {
+            Stage::Running {
+                allows_any_thread: self.flag(self.functions.query_thread) == THREAD_MULTIPLE,
+            }
+        } else {
+            Stage::NotStarted
+        }
+    }
+
+    fn initialize(&mut self) -> Result<()> {
+        self.is_started_here = true;
+        call!(self.init_thread(null_mut(), null_mut(), THREAD_FUNNELED, &mut 0))
+    }
+
+    fn join(&mut self) -> Result<(usize, usize)> {
+        call!(self.comm_dup(self.constants.world, &mut self.world))?;
+        call!(self.set_errhandler(self.world, self.constants.errors_return))?;
+        call!(self.comm_rank(self.world, &mut self.rank))?;
+        call!(self.comm_size(self.world, &mut self.size))?;
+        Ok((self.rank as usize, self.size as usize))
+    }
+
+    fn elect_leaders(&mut self, is_leader: bool) -> Result<()> {
+        let (mut leaders, color) = (H::default(), if is_leader { 0 } else { UNDEFINED });
+        call!(self.comm_split(self.world, color, self.rank, &mut leaders))?;
+        self.leaders = is_leader.then_some(leaders);
+        Ok(())
+    }
+
+    fn allgather_politely(
+        &mut self,
+        data: &[u8],
+        pause: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<Vec<u8>> {
+        // MPI keeps using the buffers of an abandoned call, so they are freed only once it is done.
+        let mut buffers = std::mem::ManuallyDrop::new((
+            data.to_vec(),
+            vec![0u8; data.len() * self.size as usize],
+        ));
+        let (input, output) = (buffers.0.as_ptr().cast(), buffers.1.as_mut_ptr().cast());
+        let (count, byte) = (data.len() as c_int, self.constants.byte);
+        let (mut request, mut is_done, mut status) = (H::default(), 0, [0u64; 8]);
+        call!(self.iallgather(input, count, byte, output, count, byte, self.world, &mut request))?;
+        loop {
+            call!(self.test(&mut request, &mut is_done, status.as_mut_ptr().cast()))?;
+            if is_done != 0 {
+                return Ok(std::mem::ManuallyDrop::into_inner(buffers).1);
+            }
+            pause()?;
+        }
+    }
+
+    fn sum(&mut self, among: Among, dtype: DType, data: &mut [u8]) -> Result<()> {
+        let Some(ranks) = (if among == Among::All { Some(self.world) } else { self.leaders })
+        else {
+            return Ok(());
+        };
+        let [f32, f64, i32, i64] = self.constants.numbers;
+        let number = match dtype {
+            DType::F32 => f32,
+            DType::F64 => f64,
+            DType::I32 => i32,
+            DType::I64 => i64,
+            other => unreachable!("MPI cannot sum {other}"),
+        };
+        let (in_place, count) =
+            (without_provenance(self.constants.in_place), (data.len() / dtype.size()) as c_int);
+        call!(self.allreduce(
+            in_place,
+            data.as_mut_ptr().cast(),
+            count,
+            number,
+            self.constants.sum,
+            ranks
+        ))
+    }
+
+    fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Result<()> {
+        let count = data.len() as c_int;
+        call!(self.bcast(
+            data.as_mut_ptr().cast(),
+            count,
+            self.constants.byte,
+            root as c_int,
+            self.world
+        ))
+    }
+
+    fn allgather(&mut self, data: &[u8], output: &mut [u8]) -> Result<()> {
+        assert_eq!(output.len(), data.len() * self.size as usize);
+        let (count, byte) = (data.len() as c_int, self.constants.byte);
+        call!(self.allgather(
+            data.as_ptr().cast(),
+            count,
+            byte,
+            output.as_mut_ptr().cast(),
+            count,
+            byte,
+            self.world
+        ))
+    }
+
+    fn all_to_all(&mut self, data: &[u8], output: &mut [u8]) -> Result<()> {
+        assert_eq!(output.len(), data.len());
+        let (count, byte) = (data.len() as c_int / self.size, self.constants.byte);
+        call!(self.alltoall(
+            data.as_ptr().cast(),
+            count,
+            byte,
+            output.as_mut_ptr().cast(),
+            count,
+            byte,
+            self.world
+        ))
+    }
+
+    fn leave(&mut self) -> Result<()> {
+        for mut communicator in self.leaders.take().into_iter().chain([self.world]) {
+            call!(self.comm_free(&mut communicator))?;
+        }
+        if self.is_started_here { call!(self.finalize()) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,131 @@
+//! A running MPI, and the one thread that calls it.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use super::binding::{Binding, Family, Stage};
+use super::watchdog::Watchdog;
+use crate::{CollectiveError, Result};
+
+/// An MPI library that has been found. Nothing has been started.
+pub struct MpiLibrary {
+    binding: Box<dyn Binding>,
+}
+
+impl MpiLibrary {
+    /// The library at `path`; else the one that is loaded already; else the first of `families`
+    /// that is installed. A build with the `mpi` feature always has its own.
+    pub fn find(path: Option<&Path>, families: &[Family]) -> Result<Self, String> {
+        #[cfg(feature = "mpi")]
+        if path.is_none() {
+            return Ok(Self { binding: Box::new(super::linked::Linked::default()) });
+        }
+        let library = Self { binding: super::search::find(path, families)? };
+        match library.family() {
+            Some(_) => Ok(library),
+            None => Err(format!(
+                "{} is neither Open MPI nor MPICH; build with `--features mpi`",
+                library.name()
+            )),
+        }
+    }
+
+    /// Such as `Open MPI v4.1.4`.
+    pub fn name(&self) -> String {
+        let version = self.binding.version();
+        let first = version.split([',', '\n', '\0']).next().unwrap_or_default();
+        first.split_whitespace().filter(|word| *word != "Version:").collect::<Vec<_>>().join(" ")
+    }
+
+    /// Its family, if it is one of the two.
+    pub fn family(&self) -> Option<Family> {
+        Family::named_in(&self.binding.version())
+    }
+
+    /// Starts MPI, or joins it if the program has. Every rank must call this.
+    pub fn start(self, timeout: Duration) -> Result<Mpi> {
+        let stage = self.binding.stage();
+        if stage == Stage::Finalized {
+            return Err(CollectiveError::Invalid(
+                "MPI has ended in this process and cannot start again; run one job in each \
+                 process, or start MPI yourself before the first"
+                    .to_owned(),
+            ));
+        }
+        let has_own_thread = stage != Stage::Running { allows_any_thread: false };
+        let thread = ThreadPoolBuilder::new().num_threads(1).thread_name(|_| "rf-mpi".to_owned());
+        let thread = has_own_thread
+            .then(|| thread.build().map(Arc::new))
+            .transpose()
+            .map_err(CollectiveError::no_thread)?;
+        let watchdog = Watchdog::start(timeout)?;
+        let mut mpi = Mpi { binding: self.binding, thread, watchdog, rank: 0, size: 0 };
+        (mpi.rank, mpi.size) = mpi.guarded("starting MPI", |binding| {
+            if stage == Stage::NotStarted {
+                binding.initialize()?;
+            }
+            binding.join()
+        })?;
+        Ok(mpi)
+    }
+}
+
+/// This process's place in a running MPI.
+///
+/// Dropping it makes no MPI call, since those are collective and a failed job must not wait.
+pub struct Mpi {
+    binding: Box<dyn Binding>,
+    /// Absent when the program started MPI for its own threads only. Calls then stay on the
+    /// caller's thread.
+    thread: Option<Arc<ThreadPool>>,
+    pub(super) watchdog: Arc<Watchdog>,
+    rank: usize,
+    size: usize,
+}
+
+impl Mpi {
+    /// This process's rank in `MPI_COMM_WORLD`.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The size of `MPI_COMM_WORLD`.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Replaces `message` with rank 0's, which has the same length.
+    pub fn announce(&mut self, message: &mut [u8]) -> Result<()> {
+        self.guarded("finding rank 0 through MPI", |binding| binding.broadcast(0, message))
+    }
+
+    /// Ends this process's use of MPI. If the program started MPI, it keeps running.
+    pub fn leave(&mut self) -> Result<()> {
+        self.guarded("ending MPI", |binding| binding.leave())
+    }
+
+    pub(super) fn thread(&self) -> Option<Arc<ThreadPool>> {
+        self.thread.clone()
+    }
+
+    /// Runs `calls` where MPI may be called.
+    pub(super) fn run<T: Send>(&mut self, calls: impl FnOnce(&mut dyn Binding) -> T + Send) -> T {
+        let calls = || calls(self.binding.as_mut());
+        match &self.thread {
+            Some(thread) => thread.install(calls),
+            None => calls(),
+        }
+    }
+
+    /// Runs `calls` that cannot be cancelled.
+    pub(super) fn guarded<T: Send>(
+        &mut self,
+        what: &'static str,
+        calls: impl FnOnce(&mut dyn Binding) -> T + Send,
+    ) -> T {
+        self.watchdog.clone().guard(what, || self.run(calls))
+    }
+}

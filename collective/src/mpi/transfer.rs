@@ -1,0 +1,125 @@
+//! Collectives of any size, from MPI calls of bounded size.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use rowferry_kernels::{Part, reduce};
+use rowferry_tensor::DType;
+
+use super::binding::{Among, Binding};
+use crate::schedule::clip;
+use crate::{Fold, Patience, Result, Signature, chunks};
+
+/// The most bytes in one MPI call. Counts are 32-bit, and MPIs allocate scratch of the full size.
+const CALL_BYTES: usize = 4 << 20;
+
+const SPIN: Duration = Duration::from_micros(50);
+/// MPI cannot wake a sleeper, so a short wait is better spent yielding than sleeping.
+const YIELD: Duration = Duration::from_millis(1);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+
+/// Waits for all ranks without burning a core, as a blocking MPI call would.
+pub(super) fn agree(
+    binding: &mut dyn Binding,
+    patience: &Patience,
+    call: &Signature,
+) -> Result<Vec<Signature>> {
+    let deadline = patience.deadline(call);
+    let gathered = binding.allgather_politely(bytemuck::bytes_of(call), &mut || {
+        let waited = deadline.waited();
+        if waited >= YIELD {
+            deadline.check(Vec::new)?;
+            std::thread::sleep(LONGEST_NAP.min(waited / 16));
+        } else if waited >= SPIN || !patience.may_spin {
+            std::thread::yield_now();
+        }
+        Ok(())
+    })?;
+    let ranks: Vec<Signature> = bytemuck::pod_collect_to_vec(&gathered);
+    Signature::compare(&ranks).map(|()| ranks)
+}
+
+pub(super) fn sum(
+    binding: &mut dyn Binding,
+    among: Among,
+    dtype: DType,
+    data: &mut [u8],
+) -> Result<()> {
+    data.chunks_mut(CALL_BYTES).try_for_each(|chunk| binding.sum(among, dtype, chunk))
+}
+
+pub(super) fn broadcast(binding: &mut dyn Binding, root: usize, data: &mut [u8]) -> Result<()> {
+    data.chunks_mut(CALL_BYTES).try_for_each(|chunk| binding.broadcast(root, chunk))
+}
+
+/// The runs in which `len` bytes for or from each of `ranks` fit into one call.
+fn runs(len: usize, ranks: usize) -> impl Iterator<Item = Range<usize>> {
+    chunks(len, (CALL_BYTES / ranks).next_multiple_of(8).max(8))
+}
+
+pub(super) fn allgather(
+    binding: &mut dyn Binding,
+    data: &[u8],
+    outputs: &mut [&mut [u8]],
+) -> Result<()> {
+    let longest = outputs.iter().map(|output| output.len()).max().unwrap_or(0);
+    for run in runs(longest, outputs.len()) {
+        let mut padded = data[clip(&run, data.len())].to_vec();
+        padded.resize(run.len(), 0);
+        let mut gathered = vec![0; run.len() * outputs.len()];
+        binding.allgather(&padded, &mut gathered)?;
+        for (output, received) in outputs.iter_mut().zip(gathered.chunks(run.len())) {
+            let part = clip(&run, output.len());
+            output[part.clone()].copy_from_slice(&received[..part.len()]);
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn all_to_all(
+    binding: &mut dyn Binding,
+    ranks: usize,
+    data: &[u8],
+    output: &mut [u8],
+) -> Result<()> {
+    let part_len = data.len() / ranks;
+    for run in runs(part_len, ranks) {
+        let outgoing =
+            data.chunks(part_len).map(|part| &part[run.clone()]).collect::<Vec<_>>().concat();
+        let mut incoming = vec![0; outgoing.len()];
+        binding.all_to_all(&outgoing, &mut incoming)?;
+        for (part, received) in output.chunks_mut(part_len).zip(incoming.chunks(run.len())) {
+            part[run.clone()].copy_from_slice(received);
+        }
+    }
+    Ok(())
+}
+
+/// Reduces with rowferry's own kernel, for what MPI cannot do: 16-bit floats that accumulate in
+/// f32, and a minimum or maximum that keeps NaN.
+pub(super) fn reduce_by_exchange(
+    binding: &mut dyn Binding,
+    ranks: usize,
+    (dtype, fold): (DType, &Fold),
+    data: &mut [u8],
+) -> Result<()> {
+    for chunk in data.chunks_mut(CALL_BYTES) {
+        // Words keep every element aligned.
+        let slice_words = chunk.len().div_ceil(size_of::<u64>() * ranks);
+        let (mut padded, mut slices) =
+            (vec![0u64; slice_words * ranks], vec![0u64; slice_words * ranks]);
+        cast_slice_mut(&mut padded)[..chunk.len()].copy_from_slice(chunk);
+        binding.all_to_all(cast_slice(&padded), cast_slice_mut(&mut slices))?;
+
+        let mut folded = vec![0u64; slice_words];
+        let inputs = slices.chunks(slice_words).map(|slice| Part::Read(cast_slice(slice)));
+        let mut parts: Vec<Part<'_>> =
+            inputs.chain([Part::Write(cast_slice_mut(&mut folded))]).collect();
+        reduce(dtype, fold.reduction(), &mut parts);
+
+        binding.allgather(cast_slice(&folded), cast_slice_mut(&mut padded))?;
+        chunk.copy_from_slice(&cast_slice(&padded)[..chunk.len()]);
+    }
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! Ends the process when an MPI call that cannot be cancelled will never return.
+//!
+//! Such a call holds the caller's buffer, so the caller cannot be woken with an error instead.
+//! Waiting for a late peer is not such a call: that happens while the ranks agree.
+
+use std::io::Write;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::{CollectiveError, Result, Vigil};
+
+const ROUND: Duration = Duration::from_millis(100);
+/// How many rounds a call gets to return by itself once the job has failed.
+const GRACE_ROUNDS: u32 = 10;
+
+pub(super) struct Watchdog {
+    timeout: Duration,
+    vigil: OnceLock<Arc<dyn Vigil>>,
+    call: Mutex<Option<(&'static str, Instant)>>,
+}
+
+impl Watchdog {
+    pub(super) fn start(timeout: Duration) -> Result<Arc<Self>> {
+        let watchdog = Arc::new(Self { timeout, vigil: OnceLock::new(), call: Mutex::new(None) });
+        let watched = Arc::downgrade(&watchdog);
+        let thread = std::thread::Builder::new().name("rf-mpi-watchdog".to_owned());
+        thread.spawn(move || patrol(&watched)).map_err(CollectiveError::no_thread)?;
+        Ok(watchdog)
+    }
+
+    pub(super) fn listen_to(&self, vigil: Arc<dyn Vigil>) {
+        self.vigil.get_or_init(|| vigil);
+    }
+
+    pub(super) fn guard<T>(&self, what: &'static str, call: impl FnOnce() -> T) -> T {
+        *self.call.lock() = Some((what, Instant::now()));
+        let result = call();
+        *self.call.lock() = None;
+        result
+    }
+
+    fn reason_to_give_up(&self) -> Option<String> {
+        let (what, start) = (*self.call.lock())?;
+        let cause = self.vigil.get().and_then(|vigil| vigil.failure()).or_else(|| {
+            (start.elapsed() > self.timeout).then(|| {
+                format!(
+                    "no result after {:.0?}; check that every rank runs and joins the job",
+                    self.timeout
+                )
+            })
+        })?;
+        Some(format!("{what} cannot be cancelled, so this process ends: {cause}"))
+    }
+}
+
+fn patrol(watchdog: &Weak<Watchdog>) {
+    let mut rounds_stuck = 0;
+    while let Some(reason) = watchdog.upgrade().map(|watchdog| watchdog.reason_to_give_up()) {
+        rounds_stuck = if reason.is_some() { rounds_stuck + 1 } else { 0 };
+        if let Some(reason) = reason.filter(|_| rounds_stuck > GRACE_ROUNDS) {
+            let _ = writeln!(std::io::stderr(), "error: {reason}");
+            std::process::exit(1);
+        }
+        std::thread::sleep(ROUND);
+    }
+}

@@ -1,0 +1,191 @@
+//! Which launcher started this process, and as which rank.
+
+use std::fmt;
+
+use rowferry_collective::Family;
+
+use super::variables::{self, Environment};
+use crate::{Error, Result};
+
+/// A program that starts the ranks of a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Launcher {
+    /// The `rowferry` command, or whatever else set `ROWFERRY_RANK`.
+    Rowferry,
+    /// PyTorch's.
+    Torchrun,
+    /// `mpirun` or `mpiexec`.
+    Mpi(Family),
+    /// Slurm's `srun`.
+    Srun,
+}
+
+/// The variables of one launcher. Any of `signs` shows that it is at work.
+struct Convention {
+    launcher: Launcher,
+    signs: &'static [&'static str],
+    rank: &'static str,
+    size: &'static str,
+    /// Equals the size when all ranks are on one host.
+    local_size: Option<&'static str>,
+    /// Together they tell this job from others on the host.
+    job: &'static [&'static str],
+}
+
+/// Launchers nest, and an inner one inherits the outer one's variables. So, innermost first.
+const CONVENTIONS: [Convention; 5] = [
+    Convention {
+        launcher: Launcher::Rowferry,
+        signs: &[variables::RANK, variables::SIZE],
+        rank: variables::RANK,
+        size: variables::SIZE,
+        local_size: None,
+        job: &[],
+    },
+    Convention {
+        launcher: Launcher::Torchrun,
+        signs: &["RANK", "WORLD_SIZE"],
+        rank: "RANK",
+        size: "WORLD_SIZE",
+        local_size: Some("LOCAL_WORLD_SIZE"),
+        job: &["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
+    },
+    Convention {
+        launcher: Launcher::Mpi(Family::OpenMpi),
+        signs: &["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        rank: "OMPI_COMM_WORLD_RANK",
+        size: "OMPI_COMM_WORLD_SIZE",
+        local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+        job: &["PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR"],
+    },
+    // `srun` may set PMI_RANK too, so that is no sign of Hydra.
+    Convention {
+        launcher: Launcher::Mpi(Family::Mpich),
+        signs: &["MPI_LOCALRANKID"],
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
+        local_size: Some("MPI_LOCALNRANKS"),
+        job: &[],
+    },
+    // A batch script has SLURM_PROCID too, but is not a job step.
+    Convention {
+        launcher: Launcher::Srun,
+        signs: &["SLURM_STEP_NUM_TASKS"],
+        rank: "SLURM_PROCID",
+        size: "SLURM_STEP_NUM_TASKS",
+        local_size: Some("SLURM_STEP_TASKS_PER_NODE"),
+        job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+    },
+];
+
+/// This process's place in its job, as its launcher tells it.
+#[derive(Debug, PartialEq)]
+pub(super) struct Placement {
+    pub launcher: Launcher,
+    pub rank: usize,
+    pub size: usize,
+    pub is_one_host: bool,
+    pub job: String,
+    /// The MPIs that this launcher can start, likeliest first.
+    pub families: &'static [Family],
+}
+
+impl Launcher {
+    /// The launcher that started this process, and how many ranks it started.
+    pub fn detect() -> Result<Option<(Self, usize)>> {
+        Ok(Placement::read(Environment::REAL)?
+            .map(|placement| (placement.launcher, placement.size)))
+    }
+}
+
+impl Placement {
+    pub(super) fn read(environment: Environment<'_>) -> Result<Option<Self>> {
+        let sign = |row: &Convention| row.signs.iter().find(|name| environment.has(name));
+        let Some((row, &sign)) = CONVENTIONS.iter().find_map(|row| Some((row, sign(row)?))) else {
+            return Ok(None);
+        };
+        let (rank, size): (usize, usize) =
+            (environment.require(row.rank, sign)?, environment.require(row.size, sign)?);
+        if size == 0 {
+            return Err(Error::invalid(format!("{} is 0, but a job needs a rank", row.size)));
+        }
+        let local_size = row.local_size.map(|name| environment.require::<String>(name, sign));
+        let is_one_host = size == 1 || local_size.transpose()? == Some(size.to_string());
+        let job: Vec<String> = row.job.iter().filter_map(|name| environment.0(name)).collect();
+        // With nothing else to go by, the ranks of a job are the children of one process.
+        let job = if job.is_empty() {
+            std::os::unix::process::parent_id().to_string()
+        } else {
+            job.join(" ")
+        };
+        let families: &[Family] = match row.launcher {
+            Launcher::Mpi(Family::OpenMpi) => &[Family::OpenMpi],
+            Launcher::Mpi(Family::Mpich) => &[Family::Mpich],
+            Launcher::Srun if environment.has("PMIX_RANK") => &[Family::OpenMpi, Family::Mpich],
+            Launcher::Srun if environment.has("PMI_RANK") => &[Family::Mpich, Family::OpenMpi],
+            _ => &[],
+        };
+        Ok(Some(Self { launcher: row.launcher, rank, size, is_one_host, job, families }))
+    }
+}
+
+impl fmt::Display for Launcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rowferry => f.write_str("`rowferry run` or ROWFERRY_RANK"),
+            Self::Torchrun => f.write_str("torchrun"),
+            Self::Mpi(family) => write!(f, "{family}'s mpirun"),
+            Self::Srun => f.write_str("srun"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SRUN: &str = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=7 SLURM_STEP_TASKS_PER_NODE=2(x3),1";
+    const OPEN_MPI: &str =
+        "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2";
+    const HYDRA: &str = "MPI_LOCALRANKID=1 MPI_LOCALNRANKS=3 PMI_RANK=1 PMI_SIZE=3";
+    const TORCHRUN: &str = "RANK=6 WORLD_SIZE=8 LOCAL_WORLD_SIZE=8";
+
+    fn read(variables: &[&str]) -> Result<Option<Placement>> {
+        let pairs =
+            || variables.iter().flat_map(|line| line.split(' ')).filter_map(|p| p.split_once('='));
+        Placement::read(Environment(&|name| {
+            Some(pairs().find(|pair| pair.0 == name)?.1.to_owned())
+        }))
+    }
+
+    #[test]
+    fn the_innermost_launcher_decides() {
+        let cases: [(&[&str], _); 5] = [
+            (&[SRUN], (Launcher::Srun, 5, 7, false)),
+            (&[SRUN, HYDRA], (Launcher::Mpi(Family::Mpich), 1, 3, true)),
+            (&[SRUN, OPEN_MPI], (Launcher::Mpi(Family::OpenMpi), 2, 4, false)),
+            (&[SRUN, OPEN_MPI, TORCHRUN], (Launcher::Torchrun, 6, 8, true)),
+            (&[TORCHRUN, "ROWFERRY_RANK=0 ROWFERRY_SIZE=2"], (Launcher::Rowferry, 0, 2, false)),
+        ];
+        for (variables, expected) in cases {
+            let found = read(variables).unwrap().unwrap();
+            assert_eq!((found.launcher, found.rank, found.size, found.is_one_host), expected);
+        }
+    }
+
+    #[test]
+    fn a_batch_script_is_no_launcher_and_srun_starts_mpi_only_with_pmi() {
+        assert_eq!(read(&["SLURM_PROCID=0 SLURM_NTASKS=8 RANK="]).unwrap(), None);
+        assert_eq!(read(&[SRUN]).unwrap().unwrap().families, []);
+        assert_eq!(read(&[SRUN, "PMI_RANK=5"]).unwrap().unwrap().families[0], Family::Mpich);
+        assert_eq!(read(&[SRUN, "PMIX_RANK=5"]).unwrap().unwrap().families[0], Family::OpenMpi);
+    }
+
+    #[test]
+    fn a_partial_or_garbled_set_of_variables_is_an_error() {
+        let message = |variables| read(&[variables]).unwrap_err().to_string();
+        assert!(message("RANK=1").contains("RANK is set, but WORLD_SIZE is not"));
+        assert!(message("ROWFERRY_RANK=one ROWFERRY_SIZE=2").contains("ROWFERRY_RANK is \"one\""));
+        assert!(message("ROWFERRY_RANK=0 ROWFERRY_SIZE=0").contains("ROWFERRY_SIZE is 0"));
+    }
+}

@@ -1,0 +1,160 @@
+//! What a process sets up once it has seen every other's card.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rowferry_collective::{
+    Backend, Communicator, Mailbox, Mpi, MpiBackend, Patience, SegmentAddress, SharedMemory,
+};
+use rowferry_pserver::proto::Caller;
+use rowferry_pserver::{Address, Client, Settings, Shard};
+use serde::{Deserialize, Serialize};
+
+use super::launcher::Placement;
+use super::mpi::MpiState;
+use super::{Card, Hosting, Ticket, network};
+use crate::control::Member;
+use crate::core::Identity;
+use crate::fallback::Fallback;
+use crate::plan::Route;
+use crate::{Error, Plan, Result};
+
+/// Where the others reach a process.
+#[derive(Serialize, Deserialize)]
+struct Doors {
+    shard: Option<String>,
+    mailbox: Option<SegmentAddress>,
+}
+
+/// A process that has met the others.
+pub(super) struct Meeting<'a> {
+    ticket: &'a Ticket,
+    member: &'a Member,
+    timeout: Duration,
+    cards: Vec<Card>,
+}
+
+/// What a worker has set up.
+pub(crate) struct Equipment {
+    pub identity: Identity,
+    pub plan: Plan,
+    pub communicator: Communicator,
+    /// MPI, if it carried only the bootstrap. It must still be ended with the job.
+    pub idle_mpi: Option<Mpi>,
+    pub client: Client,
+    pub hosting: Hosting,
+}
+
+impl Meeting<'_> {
+    /// Joins the hub, shares `card`, and runs `then`. Its failure ends the job.
+    pub(super) fn hold<T>(
+        ticket: &Ticket,
+        card: &Card,
+        timeout: Duration,
+        then: impl FnOnce(Meeting<'_>) -> Result<T>,
+    ) -> Result<(Member, T)> {
+        let member = Member::join(ticket, &card.host, timeout)?;
+        let outcome = member
+            .allgather(card)
+            .and_then(|cards| then(Meeting { ticket, member: &member, timeout, cards }))
+            .inspect_err(|error| member.fail(&error.to_string()))?;
+        Ok((member, outcome))
+    }
+
+    fn own(&self) -> &Card {
+        &self.cards[self.ticket.member]
+    }
+
+    fn workers(&self) -> &[Card] {
+        &self.cards[..self.ticket.workers]
+    }
+
+    /// The ranks that can share memory with this one, itself included.
+    fn neighbours(&self) -> impl Iterator<Item = usize> {
+        (0..self.ticket.workers).filter(|&rank| self.cards[rank].machine == self.own().machine)
+    }
+
+    fn listen(&self, shard: Arc<Shard>, hosting: &Hosting) -> Result<String> {
+        let interface: IpAddr =
+            match self.cards.iter().all(|card| card.machine == self.own().machine) {
+                true => Ipv4Addr::LOCALHOST.into(),
+                false => network::shard_address(self.member.own_address()?)?,
+            };
+        hosting.serve(shard, interface, &self.ticket.token)
+    }
+
+    /// Serves one shard until the job ends.
+    pub(super) fn serve(self) -> Result<()> {
+        // Workers idle while a server works, so it competes only with the other servers.
+        let hosting = Hosting::start(self.own().thread_budget(&self.cards[self.ticket.workers..]))?;
+        let shard = Some(self.listen(Shard::new(), &hosting)?);
+        self.member.allgather(&Doors { shard, mailbox: None })?;
+        self.member.outlast_ranks()
+    }
+
+    pub(super) fn equip_worker(
+        self,
+        mailbox: Option<Mailbox>,
+        mpi: MpiState,
+        placement: Option<&Placement>,
+    ) -> Result<Equipment> {
+        let Ticket { member: rank, workers: size, .. } = *self.ticket;
+        let plan = Plan::decide(self.workers(), self.cards.len() - size)?;
+        let threads = self.own().thread_budget(self.workers());
+        let local_rank = self.neighbours().filter(|&neighbour| neighbour < rank).count();
+        let is_needed = matches!(plan.route(), Route::Mpi | Route::TwoLevel)
+            || matches!(mpi, MpiState::Running(..));
+        let mpi =
+            placement.filter(|_| is_needed).map(|placement| mpi.start(placement, self.timeout));
+        let mut mpi = mpi.transpose()?.map(|(_, mpi)| mpi);
+
+        let hosting = Hosting::start(threads)?;
+        let shard = (plan.servers() == 0).then(Shard::new);
+        let served = shard.clone().filter(|_| size > 1).map(|shard| self.listen(shard, &hosting));
+        let doors =
+            Doors { shard: served.transpose()?, mailbox: mailbox.as_ref().map(Mailbox::address) };
+        let doors = self.member.allgather(&doors)?;
+        let client = self.connect(shard, &doors, &hosting)?;
+
+        let vigil = self.member.alarm().clone();
+        let may_spin = self.own().sharers(self.workers()) <= self.own().cores;
+        let patience = Patience { timeout: self.timeout, may_spin, vigil: vigil.clone() };
+        let mailboxes: Vec<_> = self.neighbours().filter_map(|rank| doors[rank].mailbox).collect();
+        let host =
+            mailbox.filter(|_| matches!(plan.route(), Route::SharedMemory | Route::TwoLevel));
+        let host =
+            host.map(|own| SharedMemory::open(own, local_rank, &mailboxes, patience.clone()));
+        let host = host.transpose().map_err(Error::from_collective)?;
+        let carrier = mpi.take_if(|_| matches!(plan.route(), Route::Mpi | Route::TwoLevel));
+        let backend: Box<dyn Backend> = match (carrier, host) {
+            (Some(mpi), host) => {
+                Box::new(MpiBackend::new(mpi, host, patience).map_err(Error::from_collective)?)
+            }
+            (None, Some(host)) => Box::new(host),
+            (None, None) => Box::new(Fallback::new(&client, rank, size, patience)),
+        };
+        let communicator =
+            Communicator::new(backend, rank, size, vigil).map_err(Error::from_collective)?;
+        let identity = Identity { rank, size, local_rank, threads };
+        Ok(Equipment { identity, plan, communicator, idle_mpi: mpi, client, hosting })
+    }
+
+    fn connect(
+        &self,
+        own: Option<Arc<Shard>>,
+        doors: &[Doors],
+        hosting: &Hosting,
+    ) -> Result<Client> {
+        let Ticket { member: worker, workers, ref token, .. } = *self.ticket;
+        let address = |(member, doors): (usize, &Doors)| match &own {
+            Some(shard) if member == worker => Some(Address::Local(shard.clone())),
+            _ => doors.shard.clone().map(Address::Remote),
+        };
+        let addresses = doors.iter().enumerate().filter_map(address).collect();
+        let caller = Caller { job: self.cards[0].nonce, incarnation: 0 };
+        let settings =
+            Settings { caller, worker, workers, token: token.clone(), timeout: self.timeout };
+        Client::new(addresses, settings, hosting.handle()).map_err(Error::from_client)
+    }
+}

@@ -1,0 +1,49 @@
+//! What this machine offers, found without starting a job.
+
+use rowferry_collective::{Family, Mailbox};
+
+use super::launcher::Placement;
+use super::mpi::MpiState;
+use super::variables::Environment;
+use super::{Card, network};
+use crate::{Collective, Plan, Result};
+
+/// The plan of a job on this host, whose ranks `mpirun` of `family` starts if there is one.
+pub fn rehearse(
+    workers: usize,
+    servers: usize,
+    wanted: Collective,
+    family: Option<Family>,
+) -> Result<Plan> {
+    let card = Card {
+        no_shared_memory: Mailbox::create().err().map(|error| error.to_string()),
+        no_mpi: MpiState::find(family.as_slice())?.describe().err(),
+        ..Card::probe(wanted)
+    };
+    Plan::decide(&vec![card; workers], servers)
+}
+
+/// Topics, and what this process found for each.
+pub fn findings() -> Result<Vec<(&'static str, String)>> {
+    let card = Card::probe(Collective::Auto);
+    let placement = Placement::read(Environment::REAL)?;
+    let launched = placement.as_ref().map(|p| p.families).filter(|families| !families.is_empty());
+    let mpi = MpiState::find(launched.unwrap_or(&[Family::OpenMpi, Family::Mpich]))?.describe();
+    let interface = network::outward_interface()?;
+    Ok(vec![
+        ("host", card.host),
+        (
+            "launcher",
+            placement
+                .map_or("none".to_owned(), |p| format!("{}, with {} ranks", p.launcher, p.size)),
+        ),
+        ("cores", format!("{} usable, of {} in the affinity mask", card.cores, card.cpus.len())),
+        ("SIMD", rowferry_kernels::simd_level().to_owned()),
+        (
+            "shared memory",
+            Mailbox::create().map_or_else(|error| error.to_string(), |_| "works".to_owned()),
+        ),
+        ("MPI library", mpi.unwrap_or_else(|why| format!("none: {why}"))),
+        ("network", format!("{} ({})", interface.name, interface.address)),
+    ])
+}

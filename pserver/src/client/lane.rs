@@ -1,0 +1,47 @@
+//! Rounds of dense data, for jobs whose collectives have no other route.
+
+use std::sync::Arc;
+
+use futures_util::future::try_join_all;
+use rowferry_serialization::Envelope;
+use tokio::runtime::Handle;
+
+use super::Session;
+use super::ticket::{Ticket, promise};
+use crate::proto::{Combine, ExchangeRequest, Seat};
+
+/// A sequence of exchanges, one at a time. Lanes run beside each other and beside the rows.
+pub struct Lane {
+    pub(super) session: Arc<Session>,
+    pub(super) runtime: Handle,
+    pub(super) name: String,
+    /// By shard.
+    pub(super) rounds: Vec<u64>,
+}
+
+impl Lane {
+    /// Gives `slices[s]` to shard `s`; all workers must pass equally many. The ticket has each of
+    /// those shards' replies, and must be served before the lane's next exchange.
+    pub fn exchange(
+        &mut self,
+        combine: Combine,
+        share: f32,
+        slices: Vec<Envelope>,
+    ) -> Ticket<Vec<Vec<Envelope>>> {
+        let request = |(data, round): (Envelope, &mut u64)| {
+            *round += 1;
+            let seat = Some(Seat { is_last: true, ..self.session.seat(&self.name, *round) });
+            ExchangeRequest { seat, combine: combine.into(), share, data: Some(data) }
+        };
+        let requests: Vec<_> = slices.into_iter().zip(&mut self.rounds).map(request).collect();
+        let (session, (promise, ticket)) = (self.session.clone(), promise());
+        self.runtime.spawn(async move {
+            let calls =
+                session.links.iter().zip(requests).map(|(link, request)| link.exchange(request));
+            let replies = try_join_all(calls.collect::<Vec<_>>()).await;
+            promise
+                .keep(replies.map(|replies| replies.into_iter().map(|reply| reply.data).collect()));
+        });
+        ticket
+    }
+}

@@ -1,0 +1,98 @@
+//! A shard's part in a dense collective: it folds, gathers or scatters what the workers bring.
+
+use std::sync::Arc;
+
+use rowferry_kernels::{Part, Reduction, reduce};
+use rowferry_serialization::{DecodeError, Envelope, Shared};
+use rowferry_tensor::{DType, ReduceOp};
+use tonic::Status;
+
+use super::meeting::Payload;
+use crate::proto::{Combine, ExchangeRequest};
+
+/// One worker's data for one round.
+pub(super) struct Offer {
+    combine: Combine,
+    share: f32,
+    dtype: DType,
+    bytes: Shared<u8>,
+}
+
+/// What a round leaves for the workers: one tensor from each, or one for all.
+pub(super) type Combined = Arc<[Offer]>;
+
+fn malformed(error: DecodeError) -> Status {
+    Status::invalid_argument(error.to_string())
+}
+
+impl Offer {
+    pub(super) fn check(request: ExchangeRequest) -> Result<Self, Status> {
+        let combine = Combine::try_from(request.combine);
+        let combine = combine.map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let data = request.data.unwrap_or_default();
+        let dtype = data.layout().map_err(malformed)?.dtype();
+        if combine == Combine::Weighted && !dtype.is_float() {
+            return Err(Status::invalid_argument(format!("{dtype} has no weighted mean")));
+        }
+        Ok(Self {
+            combine,
+            share: request.share,
+            dtype,
+            bytes: data.value_bytes().map_err(malformed)?,
+        })
+    }
+
+    fn describe(&self) -> String {
+        format!("{:?} of {} × {}", self.combine, self.bytes.len() / self.dtype.size(), self.dtype)
+    }
+}
+
+impl Payload for Offer {
+    /// A fold runs at memory speed, and the client keeps it small enough for the I/O thread.
+    fn values(&self) -> usize {
+        0
+    }
+}
+
+pub(super) fn combine(offers: Vec<Vec<Offer>>) -> Result<Combined, Status> {
+    let offers: Vec<Offer> = offers.into_iter().filter_map(|mut parts| parts.pop()).collect();
+    let first @ &Offer { combine, dtype, .. } = &offers[0];
+    let differs = |other: &Offer| {
+        (other.combine, other.dtype) != (combine, dtype)
+            || (combine != Combine::Gather && other.bytes.len() != first.bytes.len())
+    };
+    if let Some(other) = offers.iter().position(differs) {
+        let (first, second) = (first.describe(), offers[other].describe());
+        return Err(Status::invalid_argument(format!(
+            "rank 0 sent {first}, but rank {other} sent {second}"
+        )));
+    }
+    let shares: Vec<f32> = offers.iter().map(|offer| offer.share).collect();
+    let reduction = match combine {
+        Combine::Gather | Combine::Scatter => return Ok(offers.into()),
+        Combine::Sum => Reduction::Plain(ReduceOp::Sum),
+        Combine::Mean => Reduction::Plain(ReduceOp::Mean),
+        Combine::Min => Reduction::Plain(ReduceOp::Min),
+        Combine::Max => Reduction::Plain(ReduceOp::Max),
+        Combine::Product => Reduction::Plain(ReduceOp::Product),
+        Combine::Weighted => Reduction::Weighted(&shares),
+    };
+    let mut folded = vec![0; first.bytes.len()];
+    let inputs = offers.iter().map(|offer| Part::Read(&offer.bytes));
+    reduce(dtype, reduction, &mut inputs.chain([Part::Write(&mut folded)]).collect::<Vec<_>>());
+    Ok(Arc::new([Offer { bytes: folded.into(), ..*first }]))
+}
+
+/// The reply for one worker.
+pub(super) fn answer(combined: &Combined, worker: usize) -> Result<Vec<Envelope>, Status> {
+    let answer = |offer: &Offer| {
+        let (size, all) = (offer.dtype.size(), offer.bytes.len() / offer.dtype.size());
+        let (start, len) = match offer.combine {
+            Combine::Scatter => (all / combined.len() * worker, all / combined.len()),
+            _ => (0, all),
+        };
+        let bytes = offer.bytes.bytes(start * size..(start + len) * size);
+        Envelope::dense("", offer.dtype, &[len], bytes).map_err(malformed)
+    };
+    combined.iter().map(answer).collect()
+}
