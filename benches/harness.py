@@ -1,6 +1,7 @@
 """What the benchmarks share: building, running and measuring commands, and reporting. For Linux."""
 
 import contextlib
+import itertools
 import json
 import os
 import platform
@@ -19,8 +20,10 @@ ROOT = Path(__file__).resolve().parent.parent
 PEERS = ROOT / "benches" / "peers"
 SCRATCH = ROOT / "target" / "bench"
 
-# Often enough to catch a short process, and seldom enough to take no time from it.
-POLL_SECONDS = 0.1
+# What a process adds to its peak after the last look is missed, so look often. Finding the
+# processes takes time from them, so that is done at only some looks.
+POLL_SECONDS = 0.02
+POLLS_PER_SEARCH = 10
 
 Command = Sequence[str | Path]
 
@@ -56,22 +59,24 @@ def run(
         text=True,
     ) as process:
         root = psutil.Process(process.pid)
-        while True:
+        for poll in itertools.count():
             try:
                 output, errors = process.communicate(timeout=POLL_SECONDS if watch_memory else None)
                 break
             except subprocess.TimeoutExpired:
-                peaks |= peak_resident_bytes(root)
+                if poll % POLLS_PER_SEARCH == 0:
+                    tree = [root, *root.children(recursive=True)]
+                peaks |= peak_resident_bytes(tree)
     if process.returncode != 0:
         sys.exit(f"{errors}\n{shlex.join(map(str, command))} exited with {process.returncode}")
     records = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     return Run(records, sum(peaks.values()))
 
 
-def peak_resident_bytes(root: psutil.Process) -> dict[int, int]:
+def peak_resident_bytes(tree: Sequence[psutil.Process]) -> dict[int, int]:
     """The kernel's high-water mark so far for each live process in a tree, by process id."""
     peaks = {}
-    for process in [root, *root.children(recursive=True)]:
+    for process in tree:
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # it has just exited
             status = Path(f"/proc/{process.pid}/status").read_text()
             if mark := re.search(r"VmHWM:\s*(\d+) kB", status):

@@ -5,7 +5,9 @@ use std::time::Duration;
 use rowferry::{Job, ReduceOp};
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::support::{Running, assert_all_end, is_rank, rowferry, run, this_test_as_ranks};
+use crate::support::{
+    Running, assert_all_end, command, is_rank, rowferry, run, this_test_as_ranks, with_rowferry,
+};
 
 const SOON: Duration = Duration::from_secs(10);
 const ENDLESS: &str = "train --demo --model fm --epochs 100000 -n 2 --servers 1";
@@ -115,4 +117,33 @@ fn any_program_runs_with_its_output_prefixed_and_its_status_passed_on() {
     let failed = shell("[ $ROWFERRY_RANK = 1 ] && exit 7; sleep 600; true");
     assert_eq!(failed.failed_with(&["rank 1"]).code, Some(7));
     run(&mut rowferry("run -n 2 -- ./absent")).failed_with(&["cannot start \"./absent\""]);
+}
+
+#[test]
+fn a_job_under_nohup_survives_a_hang_up() {
+    let launcher =
+        Running::start(with_rowferry(&mut command("nohup"), "train --demo --model fm -n 2"));
+    launcher.wait_for("plan for");
+    for process in launcher.descendants().into_iter().chain([launcher.pid()]) {
+        kill_process(process, Signal::HUP).unwrap();
+    }
+    assert!(launcher.finish().succeeded().stdout.contains("AUC"));
+}
+
+#[test]
+fn output_that_cannot_be_written_ends_the_job_and_a_stalled_reader_does_not_hold_it() {
+    let shell = |script: &str| Running::start(with_rowferry(command("bash -c").arg(script), ""));
+    shell("exec $0 run -n 2 -- echo hello >/dev/full").finish().failed_with(&["No space left"]);
+    shell("set -o pipefail; $0 run -n 2 -- yes | head -1")
+        .finish_within(SOON)
+        .failed_with(&["Broken pipe"]);
+
+    let stalled = shell(
+        "exec $0 run -n 1 -- sh -c 'head -c 100000 /dev/zero; echo full >&2; yes' > >(exec sleep 20)",
+    );
+    stalled.wait_for("full");
+    let reader = stalled.descendants()[0];
+    kill_process(stalled.pid(), Signal::TERM).unwrap();
+    stalled.finish_within(SOON).failed_with(&["interrupted"]);
+    kill_process(reader, Signal::KILL).unwrap();
 }

@@ -121,7 +121,7 @@ fn the_criteo_sample_reaches_the_auc_of_pytorch() {
 #[test]
 fn bad_input_is_placed_by_file_line_and_column() {
     run(&mut rowferry("train absent.tsv -n 2")).failed_with(&["absent.tsv"]);
-    let cases = [("1,u1", "item"), ("maybe,u1,i1,t1", "click")];
+    let cases = [("1,u1", "column 3 (\"item\")"), ("maybe,u1,i1,t1", "column 1 (\"click\")")];
     for (bad, column) in cases {
         let log = Log::edited(|number, line| if number == 1500 { bad.to_owned() } else { line });
         let failure = run(&mut rowferry(&format!("{} -n 2", log.arguments())));
@@ -135,4 +135,26 @@ fn a_diverging_run_stops_with_an_error() {
     let log = Log::new();
     let flags = format!("{} -n 2 --row-lr 1e30", log.arguments());
     run(&mut rowferry(&flags)).failed_with(&["no row was changed by this step"]);
+    run(&mut rowferry(&format!("{} --batch 2000", flags.replace("--epochs 3", ""))))
+        .failed_with(&["diverged"]);
+}
+
+#[test]
+fn a_model_too_large_for_the_host_is_refused() {
+    let hidden = ["16384"; 4000].join(",");
+    run(&mut rowferry(&format!("train --demo --hidden {hidden}"))).failed_with(&["lower --hidden"]);
+}
+
+#[test]
+fn the_plan_and_the_progress_go_to_stderr() {
+    let log = Log::new();
+    let stderr = run(&mut rowferry(&format!("{} -n 2", log.arguments()))).succeeded().stderr;
+    let phrases = [
+        "mlp.1            160400 values",
+        "embeddings       17 values a row",
+        "1793 rows to train on",
+        "step 24/24, loss 0.",
+        " examples/s, 0s left",
+    ];
+    assert!(phrases.iter().all(|phrase| stderr.contains(phrase)), "{stderr}");
 }

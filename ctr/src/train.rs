@@ -58,7 +58,7 @@ pub struct Report {
 /// Is told how training goes on this rank.
 pub trait Observer: Send {
     /// Training is about to take `steps` steps.
-    fn started(&mut self, plan: &Plan, steps: u64);
+    fn started(&mut self, plan: &Plan, data: &Dataset, steps: u64);
     /// A step is done. `loss` is the mean over this rank's examples, if it had any.
     fn stepped(&mut self, loss: Option<f32>);
 }
@@ -71,6 +71,14 @@ pub enum TrainError {
     Data(#[from] DataError),
     #[error(transparent)]
     Job(#[from] rowferry::Error),
+    #[error("training diverged: the model's scores are not finite; lower --row-lr or --dense-lr")]
+    Diverged,
+    #[error(
+        "each worker would need about {:.1} GB for the model and its batch, and this host has {:.1} GB; \
+         lower --hidden, --dim or --batch",
+        .needed / 1e9, .installed / 1e9
+    )]
+    TooLarge { needed: f64, installed: f64 },
     #[error("cannot start the compute threads: {0}")]
     Threads(#[from] rayon::ThreadPoolBuildError),
 }
@@ -86,7 +94,7 @@ pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Resul
         let data = Dataset::open(&options.source)?;
         let mut trainer = Trainer::new(job, &data, options)?;
         let steps = data.train_rows().div_ceil(options.batch as u64).saturating_mul(options.epochs);
-        observer.started(&job.plan(), steps);
+        observer.started(&job.plan(), &data, steps);
         let share = Share { rank: job.rank(), workers: job.size() };
         let epoch = |epoch| data.train_batches(share, options.batch, options.seed, epoch);
         trainer.fit((0..options.epochs).flat_map(epoch), observer)?;
@@ -94,6 +102,9 @@ pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Resul
 
         let (logits, labels) =
             trainer.score(data.test_batches(share, EVALUATION_BATCH * job.size()))?;
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            return Err(TrainError::Diverged);
+        }
         let (rows, digest) = trainer.fingerprint()?;
         let plan = job.plan();
         Ok(Report {
@@ -131,13 +142,20 @@ fn input<'a>(batch: &'a Batch, rows: &'a Rows) -> Input<'a> {
 
 impl<'job> Trainer<'job> {
     fn new(job: &'job Job, data: &Dataset, options: &Options) -> Result<Self> {
-        let model = Model::new(Architecture {
+        let architecture = Architecture {
             kind: options.kind,
             single_fields: data.single_fields(),
             multi_fields: data.multi_fields(),
             dim: options.dim,
             hidden: options.hidden.clone(),
-        });
+        };
+        let examples = (options.batch as u64).min(data.train_rows()).div_ceil(job.size() as u64);
+        let (needed, host) = (architecture.training_bytes(examples), rustix::system::sysinfo());
+        let installed = host.totalram as f64 * f64::from(host.mem_unit);
+        if needed > installed {
+            return Err(TrainError::TooLarge { needed, installed });
+        }
+        let model = Model::new(architecture);
         let table = job.table("embeddings", model.row_width()).seed(options.seed);
         let table = table.optimizer(Optimizer::adagrad(options.row_lr)).build()?;
         let mut layers = Vec::new();

@@ -95,3 +95,30 @@ fn a_nan_in_any_layer_or_row_reaches_the_loss() {
         }
     }
 }
+
+#[test]
+fn the_weighted_mean_over_uneven_workers_is_the_gradient_of_the_joined_batch() {
+    let shape = Shape { multi_fields: 0, ..ODD };
+    let (whole, fields) = (shape.case(5), shape.cardinalities.len());
+    let gradient = |case: &support::Case| {
+        let outcome = case.step(&mut shape.model());
+        [outcome.layer_gradients.concat(), outcome.row_gradients].concat()
+    };
+    let joined = gradient(&whole);
+    let mut residue = joined.clone();
+    for examples in [0..400, 400..612, 612..613] {
+        let index = whole.index[examples.start * fields..examples.end * fields].to_vec();
+        let part = support::Case {
+            index,
+            labels: whole.labels[examples.clone()].to_vec(),
+            ..whole.clone()
+        };
+        let share = examples.len() as f32 / shape.examples as f32;
+        residue
+            .iter_mut()
+            .zip(gradient(&part))
+            .for_each(|(residue, part)| *residue -= share * part);
+    }
+    let norm = |values: &[f32]| values.iter().map(|x| x * x).sum::<f32>().sqrt();
+    assert!(norm(&residue) < 1e-5 * norm(&joined), "{} of {}", norm(&residue), norm(&joined));
+}

@@ -108,7 +108,9 @@ impl Dense {
             let why = format!("the gradient of {name:?} overflows {wire}; send it as f32");
             return Err(Error::new(ErrorKind::NonFinite, why));
         }
-        Ok(self.group.start(move |turn| {
+        // The name holds the hyperparameters, so ranks that would drift apart are caught.
+        let group = self.group.named(&format!("{name}, {}", self.optimizer));
+        Ok(group.start(move |turn| {
             let total = turn.weighted_mean(&mut gradient, weight, wire)?;
             Ok((gradient, total))
         }))

@@ -1,5 +1,7 @@
 //! Update rules and their hyperparameters.
 
+use std::fmt;
+
 use rowferry_pserver::{check_optimizer, proto};
 
 use crate::{Error, Result};
@@ -102,5 +104,18 @@ impl Optimizer {
             )));
         }
         self.check(name)
+    }
+}
+
+/// The rule and the hyperparameters that it uses.
+impl fmt::Display for Optimizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kind, lr, eps, lr_decay, initial_accumulator, betas, .. } = self;
+        write!(f, "{kind:?} lr {lr:?}")?;
+        match kind {
+            Kind::Sgd => Ok(()),
+            Kind::Adam => write!(f, " eps {eps:?} betas {betas:?}"),
+            _ => write!(f, " eps {eps:?} decay {lr_decay:?} from {initial_accumulator:?}"),
+        }
     }
 }

@@ -4,6 +4,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use rowferry::Plan;
+use rowferry::internal::variables;
+use rowferry_ctr::data::Dataset;
 use rowferry_ctr::train::Observer;
 
 use crate::say;
@@ -40,12 +42,14 @@ impl Progress {
 
     fn status(&self) -> String {
         let steps_per_second = self.done as f64 / self.start.elapsed().as_secs_f64();
+        let (sum, count) = self.losses;
+        let loss = (count > 0).then(|| format!("loss {:.4}, ", sum / f64::from(count)));
         let left = Duration::try_from_secs_f64((self.steps - self.done) as f64 / steps_per_second);
         format!(
-            "step {}/{}, loss {:.4}, {:.0} examples/s, {:#} left",
+            "step {}/{}, {}{:.0} examples/s, {:#} left",
             self.done,
             self.steps,
-            self.losses.0 / f64::from(self.losses.1),
+            loss.unwrap_or_default(),
             steps_per_second * self.batch as f64,
             HumanDuration(left.unwrap_or(Duration::from_secs(u32::MAX.into())))
         )
@@ -53,9 +57,17 @@ impl Progress {
 }
 
 impl Observer for Progress {
-    fn started(&mut self, plan: &Plan, steps: u64) {
+    fn started(&mut self, plan: &Plan, data: &Dataset, steps: u64) {
         if self.is_shown {
-            say(plan);
+            // Under `rowferry run`, the job shows its plan itself.
+            if std::env::var_os(variables::SHOW_PLAN).is_none() {
+                say(plan);
+            }
+            say(format_args!(
+                "{} rows to train on, {} to test on",
+                data.train_rows(),
+                data.test_rows()
+            ));
             let style = ProgressStyle::with_template("{wide_bar} {msg}");
             self.bar =
                 ProgressBar::new(steps).with_style(style.unwrap_or(ProgressStyle::default_bar()));
@@ -70,7 +82,7 @@ impl Observer for Progress {
         }
         let interval = if self.bar.is_hidden() { LOG_INTERVAL } else { BAR_INTERVAL };
         let is_due = self.last_shown.elapsed() >= interval || self.done == self.steps;
-        if !(self.is_shown && is_due && self.losses.1 > 0) {
+        if !(self.is_shown && is_due) {
             return;
         }
         if self.bar.is_hidden() {

@@ -222,8 +222,29 @@ impl QuotedRow {
             written += cell_written + 1;
             self.starts.push(written as u32);
             if record_end {
-                return Parsed::Row { length: read - 1 };
+                let is_one_line = read - 1 <= first_line;
+                return if is_one_line || !self.swallowed_rows() {
+                    Parsed::Row { length: read - 1 }
+                } else {
+                    Parsed::RunawayQuote
+                };
             }
         }
+    }
+
+    /// Whether two stray quotes in one column, as in `"Weird Al` and later `12"`, have turned the
+    /// rows between them into one cell. It then has a whole row's separators for each line break.
+    /// If so, the cells before it are kept, to place the error.
+    fn swallowed_rows(&mut self) -> bool {
+        let (separators, separator) = (self.starts.len() - 2, self.separator);
+        let is_rows = |bounds: &[u32]| {
+            let cell = &self.text[bounds[0] as usize..bounds[1] as usize - 1];
+            let lines = cell.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.is_empty());
+            let breaks = lines.count().saturating_sub(1);
+            breaks * separators > 0
+                && memchr::memchr_iter(separator, cell).count() == breaks * separators
+        };
+        let swallower = self.starts.windows(2).position(is_rows);
+        swallower.inspect(|&cell| self.starts.truncate(cell + 1)).is_some()
     }
 }

@@ -53,6 +53,18 @@ pub struct Architecture {
     pub hidden: Vec<usize>,
 }
 
+impl Architecture {
+    /// About the memory that training takes with batches of `examples`, without the table.
+    pub fn training_bytes(&self, examples: u64) -> f64 {
+        let mut widths = vec![((self.single_fields + self.multi_fields) * self.dim) as f64];
+        widths.extend(self.hidden.iter().filter(|_| self.kind == Kind::DeepFm).map(|&w| w as f64));
+        let weights: f64 = widths.windows(2).map(|pair| pair[0] * pair[1]).sum();
+        // A weight has a gradient, two moments and a transposed copy; an activation has a delta.
+        (5.0 * weights + 2.0 * examples as f64 * widths.iter().sum::<f64>())
+            * size_of::<f32>() as f64
+    }
+}
+
 /// One batch, as references into the embedding rows that it uses.
 #[derive(Clone, Copy, Debug)]
 pub struct Input<'a> {

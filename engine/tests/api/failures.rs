@@ -28,7 +28,7 @@ fn a_nan_on_one_rank_stops_every_rank() {
             panic!("the step went through: {:?}", pull(&table, &[7])?);
         });
         assert_eq!(outcomes[1].as_ref().unwrap_err().kind(), ErrorKind::NonFinite);
-        assert_all_fail_with(outcomes, &[phrase]);
+        assert_all_fail_with::<()>(outcomes, &[phrase]);
     }
 }
 
@@ -70,6 +70,29 @@ fn ranks_that_declare_or_train_a_table_differently_are_refused() {
         push(job, &table, 1.0, &[1], &[1.0])
     });
     assert_all_fail_with(rates, &["lr: 0.25", "lr: 0.5", "same hyperparameters"]);
+}
+
+#[test]
+fn ranks_with_different_dense_optimizers_are_refused() {
+    let outcomes = run(2, |job| {
+        let mut dense = job.dense("d", &[1.0], Optimizer::sgd([0.25, 0.5][job.rank()]))?;
+        let mut step = job.step(1.0)?;
+        step.dense(&mut dense, |_, gradient| gradient[0] = 1.0)?;
+        step.commit(0.0)
+    });
+    assert_all_fail_with(outcomes, &["`d, Sgd lr 0.25`", "`d, Sgd lr 0.5`"]);
+}
+
+#[test]
+fn finite_gradients_whose_sum_overflows_do_not_reach_a_row() {
+    let outcomes = run(1, |job| {
+        let table = table_of(job, 1, 1.0, Optimizer::sgd(1.0))?;
+        let rows = table.prefetch(&[7])?.wait()?;
+        let mut step = job.step(1.0)?;
+        (0..2).try_for_each(|_| step.rows(&rows, &[f32::MAX]))?;
+        step.commit(0.0)
+    });
+    assert_all_fail_with(outcomes, &["id 7 add up to inf"]);
 }
 
 #[test]

@@ -177,3 +177,16 @@ fn several_tables_share_one_prefetch_and_one_step() {
     });
     assert_eq!(outcomes, [[[-2.0, -1.0], [-1.0, -1.0]]; 2]);
 }
+
+#[test]
+fn digests_match_those_worked_out_with_the_reference_xxhash() {
+    let digests = succeed(2, |job| {
+        let table = table_of(job, 2, 1.0, Optimizer::sgd(1.0))?;
+        push(job, &table, 1.0, &[7, u64::MAX], &[0.5, 2.0, 0.0, 1.0])?;
+        Ok([table.summary()?.digest, job.dense("d", &[1.0, 2.0], Optimizer::sgd(1.0))?.digest()])
+    });
+    assert_eq!(
+        digests[0],
+        [0xdf7393f8a1552ec712e8f7d010818157, 0xd65e9f84c4f186945fa37ac1a25bcd2f]
+    );
+}

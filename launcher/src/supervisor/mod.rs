@@ -6,12 +6,11 @@ mod relay;
 use std::ffi::OsString;
 use std::io;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::thread::Scope;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use family::{Family, TICK};
-use relay::relay;
+use relay::Relays;
 use rowferry::Collective;
 use rowferry::internal::{Cause, Hub, Seating, variables};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -62,26 +61,55 @@ struct Failure {
 pub(crate) fn run(launch: &Launch, invocation: &Invocation) -> Result<u8> {
     let (seating, mpirun) = (launch.seating(), launch.mpirun()?);
     let hub = Hub::on_loopback(seating)?;
-    let mut signals =
-        Signals::new([SIGINT, SIGTERM, SIGHUP]).context("cannot watch for signals")?;
-    // The scope outlives the family, so all output is out before the last words.
-    let failure = std::thread::scope(|scope| -> Result<_> {
-        let family = Family::new().context("cannot supervise processes")?;
-        let mut job = Supervised { launch, hub: &hub, family, roles: Vec::new() };
-        match mpirun {
-            Some(mpirun) => job.start(Role::Mpirun, &mpirun.command_line(launch), scope)?,
-            None => (0..seating.workers)
-                .try_for_each(|rank| job.start(Role::Member(rank), &launch.program, scope))?,
-        }
-        for member in seating.workers..seating.workers + seating.servers {
-            job.start(Role::Member(member), &invocation.with(["shard"]), scope)?;
-        }
-        Ok(job.watch(&mut signals))
-    })?;
+    let mut signals = Signals::new(ending_signals()).context("cannot watch for signals")?;
+    let family = Family::new().context("cannot supervise processes")?;
+    let mut job =
+        Supervised { launch, hub: &hub, family, roles: Vec::new(), relays: Relays::default() };
+    match mpirun {
+        Some(mpirun) => job.start(Role::Mpirun, &mpirun.command_line(launch))?,
+        None => (0..seating.workers)
+            .try_for_each(|rank| job.start(Role::Member(rank), &launch.program))?,
+    }
+    for member in seating.workers..seating.workers + seating.servers {
+        job.start(Role::Member(member), &invocation.with(["shard"]))?;
+    }
+    let mut failure = job.watch(&mut signals);
+    let Supervised { family, relays, .. } = job;
+    drop(family);
+
+    // All output comes before the last words. Only a job that succeeded waits for a slow reader.
+    let ended = Instant::now();
+    while !relays.are_done() && (failure.is_none() || ended.elapsed() < LAST_WORDS) {
+        failure = failure.or_else(|| interference(&mut signals, &relays));
+        std::thread::sleep(TICK);
+    }
+    let failure = failure.or_else(|| interference(&mut signals, &relays));
     Ok(failure.map_or(0, |Failure { message, status }| {
         say(format_args!("error: {message}"));
         status
     }))
+}
+
+/// Under `nohup`, SIGHUP stays ignored, here and in the processes started.
+fn ending_signals() -> Vec<i32> {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let hang_up = (ignored.unwrap_or(0) >> (SIGHUP - 1) & 1 == 0).then_some(SIGHUP);
+    [SIGINT, SIGTERM].into_iter().chain(hang_up).collect()
+}
+
+/// A reason to end the job that comes from outside it.
+fn interference(signals: &mut Signals, relays: &Relays) -> Option<Failure> {
+    if let Some(signal) = signals.pending().next() {
+        let message = format!("interrupted by {}", signal_name(signal).unwrap_or("a signal"));
+        return Some(Failure { message, status: 128 + signal as u8 });
+    }
+    relays.failure().map(|error| Failure {
+        message: format!("cannot write the job's output: {error}"),
+        status: 1,
+    })
 }
 
 /// What a started process is to the job.
@@ -98,15 +126,11 @@ struct Supervised<'a> {
     family: Family,
     /// For each process of the family. Servers come last.
     roles: Vec<Role>,
+    relays: Relays,
 }
 
 impl Supervised<'_> {
-    fn start<'scope>(
-        &mut self,
-        role: Role,
-        words: &[OsString],
-        scope: &'scope Scope<'scope, '_>,
-    ) -> Result<()> {
+    fn start(&mut self, role: Role, words: &[OsString]) -> Result<()> {
         let (Launch { job, output, .. }, seating) = (self.launch, self.launch.seating());
         let mut command = Command::new(&words[0]);
         command
@@ -133,9 +157,10 @@ impl Supervised<'_> {
             child.with_context(|| format!("cannot start {:?}", words[0]))?;
         self.roles.push(role);
         if let Some((stdout, stderr)) = stdout.zip(stderr) {
-            let (first, second) = (format!("[{label}] "), format!("[{label}] "));
-            scope.spawn(move || relay(stdout, &first, io::stdout()));
-            scope.spawn(move || relay(stderr, &second, io::stderr()));
+            let relayed = self.relays.add(stdout, &label, io::stdout());
+            relayed
+                .and_then(|()| self.relays.add(stderr, &label, io::stderr()))
+                .context("cannot start a thread")?;
         }
         Ok(())
     }
@@ -148,11 +173,9 @@ impl Supervised<'_> {
     fn watch(&mut self, signals: &mut Signals) -> Option<Failure> {
         loop {
             let failed = self.first_to_fail();
-            if let Some(signal) = signals.pending().next() {
-                let message =
-                    format!("interrupted by {}", signal_name(signal).unwrap_or("a signal"));
-                self.hub.fail(message.clone());
-                return Some(Failure { message, status: 128 + signal as u8 });
+            if let Some(failure) = interference(signals, &self.relays) {
+                self.hub.fail(failure.message.clone());
+                return Some(failure);
             }
             if failed.is_some() || self.hub.cause().is_some() {
                 return Some(self.explain(failed));

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rowferry_kernels::{Deduper, scatter_add, shares};
+use rowferry_kernels::{Deduper, first_non_finite, scatter_add, shares};
 use rowferry_serialization::Shared;
 use tonic::Status;
 
@@ -85,6 +85,12 @@ fn merge(terms: Vec<Term>) -> Result<Merged, Status> {
         let (own, rest) = index.split_at(gradients.ids.len());
         scatter_add(&gradients.values, width, own, share, &mut sums);
         index = rest;
+    }
+    if let Some(at) = first_non_finite(&sums) {
+        let (name, id, sum) = (entry.spec.name(), distinct[at / width], sums[at]);
+        return Err(Status::invalid_argument(format!(
+            "table {name:?}: the gradients of id {id} add up to {sum}"
+        )));
     }
     Ok(Merged { entry, optimizer, blocks: vec![(distinct.into(), sums.into())] })
 }

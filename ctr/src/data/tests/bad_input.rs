@@ -58,6 +58,7 @@ fn bad_rows_are_placed_by_line_and_column() {
         (",x,1", "column 1 (\"click\"): the label \"\" is not one of"),
         ("1,x,\"1,5\"", "column 3 (\"n\"): \"1,5\" is not a number"),
         ("1,\"x,1", "column 2: a quote opens here and is not closed"),
+        ("1,\"Weird Al,1\n0,y,2\r\n\n1,12\",3", "column 2: a quote opens here and is not closed"),
     ] {
         assert_fails(log(row), &format!("part0.csv, line 5, {start}"));
     }
