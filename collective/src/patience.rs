@@ -38,6 +38,18 @@ impl Patience {
     }
 }
 
+const SPIN: Duration = Duration::from_micros(5);
+/// Waking a sleeper takes about 50 µs, and the rank that waits for that then falls asleep in turn.
+const YIELD: Duration = Duration::from_micros(400);
+
+/// How to pass the next moment of a wait.
+pub(crate) enum Posture {
+    Spin,
+    /// Lets anything else run, the awaited rank included if it is queued on this core.
+    Yield,
+    Sleep,
+}
+
 /// One running wait.
 pub struct Deadline<'a> {
     patience: &'a Patience,
@@ -49,6 +61,14 @@ impl Deadline<'_> {
     /// How long this wait has lasted.
     pub fn waited(&self) -> Duration {
         self.start.elapsed()
+    }
+
+    pub(crate) fn posture(&self) -> Posture {
+        match self.waited() {
+            waited if waited < SPIN && self.patience.may_spin => Posture::Spin,
+            waited if waited < YIELD => Posture::Yield,
+            _ => Posture::Sleep,
+        }
     }
 
     /// Fails if the wait must end. `missing` lists the ranks that are still awaited.

@@ -11,6 +11,7 @@
 //! This crate is internal and makes no compatibility promise.
 
 mod convert;
+mod copy;
 mod dedupe;
 mod hash;
 mod initial;
@@ -25,6 +26,7 @@ mod simd;
 mod threads;
 
 pub use convert::{first_non_finite, narrow, scale, widen};
+pub use copy::copy;
 pub use dedupe::Deduper;
 pub use hash::mix64;
 pub use initial::{Distribution, initial_rows};

@@ -8,15 +8,14 @@ use rowferry_kernels::{Part, reduce};
 use rowferry_tensor::DType;
 
 use super::binding::{Among, Binding};
+use crate::patience::Posture;
 use crate::schedule::clip;
 use crate::{Fold, Patience, Result, Signature, chunks};
 
 /// The most bytes in one MPI call. Counts are 32-bit, and MPIs allocate scratch of the full size.
 const CALL_BYTES: usize = 4 << 20;
 
-const SPIN: Duration = Duration::from_micros(50);
-/// MPI cannot wake a sleeper, so a short wait is better spent yielding than sleeping.
-const YIELD: Duration = Duration::from_millis(1);
+/// MPI cannot wake a sleeper, so naps are a small part of the time waited so far, up to this.
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 
 /// Waits for all ranks without burning a core, as a blocking MPI call would.
@@ -27,12 +26,13 @@ pub(super) fn agree(
 ) -> Result<Vec<Signature>> {
     let deadline = patience.deadline(call);
     let gathered = binding.allgather_politely(bytemuck::bytes_of(call), &mut || {
-        let waited = deadline.waited();
-        if waited >= YIELD {
-            deadline.check(Vec::new)?;
-            std::thread::sleep(LONGEST_NAP.min(waited / 16));
-        } else if waited >= SPIN || !patience.may_spin {
-            std::thread::yield_now();
+        match deadline.posture() {
+            Posture::Spin => {}
+            Posture::Yield => std::thread::yield_now(),
+            Posture::Sleep => {
+                deadline.check(Vec::new)?;
+                std::thread::sleep(LONGEST_NAP.min(deadline.waited() / 16));
+            }
         }
         Ok(())
     })?;

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use rowferry_kernels::{Part, reduce};
+use rowferry_kernels::{Part, copy, reduce};
 
 use super::board::{Board, TRAY_DATA};
 use crate::buffer::Region;
@@ -87,8 +87,8 @@ fn everyone_folds_all(board: &Board, call: &Signature, fold: &Fold, data: &mut [
 fn post_chunk(board: &mut Board, call: &Signature, chunk: &[u8]) -> Result<()> {
     let kept = slice_of(chunk.len(), board.rank, board.size());
     board.post(call, |tray| {
-        tray[..kept.start].copy_from_slice(&chunk[..kept.start]);
-        tray[kept.end..chunk.len()].copy_from_slice(&chunk[kept.end..]);
+        copy(&chunk[..kept.start], &mut tray[..kept.start]);
+        copy(&chunk[kept.end..], &mut tray[kept.end..chunk.len()]);
     })
 }
 
@@ -117,6 +117,6 @@ fn collect_other_slices(board: &Board, chunk: &mut [u8]) {
         let slice = slice_of(chunk.len(), owner, board.size());
         // SAFETY: all folding ended before the last barrier.
         let result = unsafe { board.posted(keeper_of_result(owner, board.size()), slice.clone()) };
-        chunk[slice].copy_from_slice(result);
+        copy(result, &mut chunk[slice]);
     }
 }

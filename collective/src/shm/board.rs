@@ -5,13 +5,16 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use rustix::thread::futex::{self, Flags, Timespec};
+use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use super::segment::{Segment, SegmentAddress, SegmentFile};
+use crate::patience::Posture;
 use crate::{Patience, Result, Signature};
 
 /// The bytes of data that fit in a tray. Both trays and the data passing by stay in the L2 cache.
@@ -23,10 +26,8 @@ const TRAY: usize = LINE_PAIR + TRAY_DATA;
 const MAILBOX: usize = 2 * LINE_PAIR + 2 * TRAY;
 const _: () = assert!(size_of::<Signature>() <= LINE_PAIR);
 
-const SPIN: Duration = Duration::from_micros(50);
 const SPINS_PER_CLOCK_READ: usize = 32;
-/// Without a core each, the awaited rank may be queued behind this one: let it run before sleeping.
-const YIELDS: usize = 16;
+const BETWEEN_MOVES: Duration = Duration::from_millis(50);
 
 /// This rank's mailbox, before the ranks have learnt each other's addresses.
 pub struct Mailbox(SegmentFile);
@@ -51,6 +52,7 @@ pub(super) struct Board {
     /// The number of barriers that this rank has entered, wrapping.
     phase: u32,
     tray: usize,
+    last_move: Cell<Option<Instant>>,
     patience: Patience,
 }
 
@@ -62,7 +64,15 @@ impl Board {
         patience: Patience,
     ) -> Result<Self> {
         let mailboxes = addresses.iter().copied().map(Segment::open).collect::<Result<_>>()?;
-        Ok(Self { rank, mailboxes, _own: own, phase: 0, tray: 0, patience })
+        Ok(Self {
+            rank,
+            mailboxes,
+            _own: own,
+            phase: 0,
+            tray: 0,
+            last_move: Cell::new(None),
+            patience,
+        })
     }
 
     pub(super) fn size(&self) -> usize {
@@ -79,6 +89,11 @@ impl Board {
         self.counter(rank, 0)
     }
 
+    /// Where the rank ran when it last entered a barrier.
+    fn cpu_of(&self, rank: usize) -> &AtomicU32 {
+        self.counter(rank, size_of::<u32>())
+    }
+
     fn sleepers_on(&self, rank: usize) -> &AtomicU32 {
         self.counter(rank, LINE_PAIR)
     }
@@ -90,6 +105,7 @@ impl Board {
     /// Returns once every rank has entered this barrier; their earlier writes are then visible.
     pub(super) fn barrier(&mut self, call: &Signature) -> Result<()> {
         self.phase = self.phase.wrapping_add(1);
+        self.cpu_of(self.rank).store(sched_getcpu() as u32, Relaxed);
         self.phase_of(self.rank).store(self.phase, SeqCst);
         if self.sleepers_on(self.rank).load(SeqCst) > 0 {
             // Sleepers also wake by themselves, so a failure here costs time only.
@@ -100,21 +116,39 @@ impl Board {
             return Ok(());
         }
         let deadline = self.patience.deadline(call);
-        let mut yields = 0;
         for rank in awaited {
             while !self.has_arrived(rank) {
-                if self.patience.may_spin && deadline.waited() < SPIN {
-                    self.spin_on(rank);
-                } else if !self.patience.may_spin && yields < YIELDS {
-                    yields += 1;
-                    std::thread::yield_now();
-                } else if !self.sleep_on(rank) {
-                    deadline
-                        .check(|| (0..self.size()).filter(|&r| !self.has_arrived(r)).collect())?;
+                match deadline.posture() {
+                    Posture::Spin => self.spin_on(rank),
+                    Posture::Yield if self.is_crowding(rank) => self.step_aside(),
+                    Posture::Yield => std::thread::yield_now(),
+                    Posture::Sleep if self.sleep_on(rank) => {}
+                    Posture::Sleep => deadline
+                        .check(|| (0..self.size()).filter(|&r| !self.has_arrived(r)).collect())?,
                 }
             }
         }
         Ok(())
+    }
+
+    /// Whether this rank should leave its core to `rank`. Ranks that wake each other end up on one
+    /// core, and the kernel can take a tenth of a second to part them.
+    fn is_crowding(&self, rank: usize) -> bool {
+        self.patience.may_spin
+            && rank < self.rank
+            && self.cpu_of(rank).load(Relaxed) == sched_getcpu() as u32
+            && self.last_move.get().is_none_or(|moved| moved.elapsed() > BETWEEN_MOVES)
+    }
+
+    /// Moves this thread to another of its cores, and leaves its affinity as it was.
+    fn step_aside(&self) {
+        self.last_move.set(Some(Instant::now()));
+        let Ok(allowed) = sched_getaffinity(None) else { return };
+        let mut others = allowed;
+        others.unset(sched_getcpu());
+        if sched_setaffinity(None, &others).is_ok() {
+            let _ = sched_setaffinity(None, &allowed);
+        }
     }
 
     fn spin_on(&self, rank: usize) {

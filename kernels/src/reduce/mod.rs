@@ -8,7 +8,10 @@ mod arithmetic;
 use half::{bf16, f16};
 use rowferry_tensor::{DType, ReduceOp};
 
-use crate::simd::dispatch;
+use crate::simd::{Simd, dispatch, prefetch_ahead_in_stream};
+
+/// The most bytes that a tile takes from one part.
+const TILE_BYTES: usize = 256;
 use arithmetic::{Accumulator, Stored};
 
 /// One buffer of a reduction, and what happens to it.
@@ -165,30 +168,61 @@ fn fold<T: Stored, Coefficient: Copy, const TILE: usize>(
     dispatch(
         #[inline(always)]
         move |simd| {
-            let mut padded = [T::zeroed(); TILE];
-            for start in (0..len).step_by(size_of::<[T; TILE]>()) {
-                let mut tile = [identity; TILE];
-                let mut input = 0;
-                for part in parts.iter() {
-                    let Some(bytes) = part.input() else { continue };
-                    if let Some(coefficient) = coefficient(input) {
-                        let values = T::widen(simd, load(&bytes[start..], &mut padded));
-                        for lane in 0..TILE {
-                            tile[lane] = combine(tile[lane], coefficient, values[lane]);
-                        }
-                    }
-                    input += 1;
+            let rule = (identity, coefficient, combine, finish);
+            match parts {
+                // Two ranks. With the parts known, the walk through them compiles to nothing.
+                [Part::Update(first), Part::Update(second)] => {
+                    let parts =
+                        &mut [Part::Update(&mut first[..len]), Part::Update(&mut second[..len])];
+                    fold_tiles::<T, _, TILE>(simd, parts, len, rule);
                 }
-                finish(&mut tile);
-                let result = T::narrow(simd, tile);
-                for part in parts.iter_mut() {
-                    if let Some(bytes) = part.output() {
-                        store(result, &mut bytes[start..], &mut padded);
-                    }
-                }
+                parts => fold_tiles::<T, _, TILE>(simd, parts, len, rule),
             }
         },
     );
+}
+
+#[inline(always)]
+#[allow(clippy::type_complexity)]
+fn fold_tiles<T: Stored, Coefficient: Copy, const TILE: usize>(
+    simd: Simd,
+    parts: &mut [Part<'_>],
+    len: usize,
+    (identity, coefficient, combine, finish): (
+        T::Wide,
+        impl Fn(usize) -> Option<Coefficient>,
+        impl Fn(T::Wide, Coefficient, T::Wide) -> T::Wide,
+        impl Fn(&mut [T::Wide; TILE]),
+    ),
+) {
+    let mut padded = [T::zeroed(); TILE];
+    for start in (0..len).step_by(size_of::<[T; TILE]>()) {
+        let mut tile = [identity; TILE];
+        let mut input = 0;
+        for part in parts.iter() {
+            match part {
+                Part::Read(bytes) => prefetch_ahead_in_stream::<TILE_BYTES>(bytes, start, false),
+                Part::Update(bytes) | Part::Write(bytes) => {
+                    prefetch_ahead_in_stream::<TILE_BYTES>(bytes, start, true)
+                }
+            }
+            let Some(bytes) = part.input() else { continue };
+            if let Some(coefficient) = coefficient(input) {
+                let values = T::widen(simd, load(&bytes[start..], &mut padded));
+                for lane in 0..TILE {
+                    tile[lane] = combine(tile[lane], coefficient, values[lane]);
+                }
+            }
+            input += 1;
+        }
+        finish(&mut tile);
+        let result = T::narrow(simd, tile);
+        for part in parts.iter_mut() {
+            if let Some(bytes) = part.output() {
+                store(result, &mut bytes[start..], &mut padded);
+            }
+        }
+    }
 }
 
 /// The tile at the front of `bytes`. A short last tile goes through `padded`.

@@ -11,7 +11,7 @@ use std::cell::Cell;
 use std::sync::LazyLock;
 
 pub use prefetch::prefetch;
-pub(crate) use prefetch::prefetch_span;
+pub(crate) use prefetch::{prefetch_ahead_in_stream, prefetch_span};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Level {

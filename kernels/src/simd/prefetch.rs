@@ -25,6 +25,41 @@ pub(crate) fn prefetch_span<T>(values: &[T], start: usize, len: usize) {
     hint(first.wrapping_add(last));
 }
 
+/// How far ahead of a pass over memory its lines are requested.
+const STREAM_AHEAD_BYTES: usize = 1024;
+
+/// Prefetches the `BLOCK` bytes that a pass now at `start` reaches soon. It stays inside `bytes`,
+/// since what follows may be another core's to write.
+#[inline(always)]
+pub(crate) fn prefetch_ahead_in_stream<const BLOCK: usize>(
+    bytes: &[u8],
+    start: usize,
+    will_write: bool,
+) {
+    if let Some(block) = bytes.get(start + STREAM_AHEAD_BYTES..start + STREAM_AHEAD_BYTES + BLOCK) {
+        for line in 0..BLOCK / CACHE_LINE_BYTES {
+            let address = block.as_ptr().wrapping_add(line * CACHE_LINE_BYTES);
+            if will_write { hint_for_writing(address) } else { hint(address) }
+        }
+    }
+}
+
+/// A line fetched for reading has to be asked for again before it can be written.
+#[inline(always)]
+fn hint_for_writing(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch neither reads nor faults, and CPUs without this one treat it as a no-op.
+    unsafe {
+        std::arch::asm!(
+            "prefetchw [{address}]",
+            address = in(reg) address,
+            options(nostack, readonly, preserves_flags),
+        );
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    hint(address);
+}
+
 #[inline(always)]
 fn hint(address: *const u8) {
     #[cfg(target_arch = "x86_64")]

@@ -171,3 +171,14 @@ fn an_input_without_weight_is_not_multiplied() {
     assert_eq!(reduced(Reduction::Weighted(&[0.0, 0.5]), &[f32::NAN, 3.0]), 1.5);
     assert_eq!(reduced(Reduction::Weighted(&[0.0]), &[f32::NAN]).to_bits(), 0);
 }
+
+#[test]
+fn copy_matches_its_twin() {
+    at_each_level(100, |inputs| {
+        let (start, len) = (inputs.below(64), inputs.below(3000));
+        let source: Vec<u8> = (0..start + len).map(|at| (at % 251) as u8).collect();
+        let mut target = vec![255; len + 2];
+        rowferry_kernels::copy(&source[start..], &mut target[1..=len]);
+        assert_eq!(target, [&[255], &source[start..], &[255]].concat());
+    });
+}
