@@ -9,7 +9,7 @@
 set -euo pipefail
 
 # The ranks meet at the first node, so this works whether or not the site has MPI. With MPI, add
-# `--mpi pmix` or `--mpi pmi2` to srun, and dense gradients go by MPI between the nodes.
+# `--mpi pmix` (Open MPI) or `--mpi pmi2` (MPICH) to srun, and dense gradients go by MPI.
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 export ROWFERRY_RENDEZVOUS=$first_node:$((20000 + SLURM_JOB_ID % 10000))
 ROWFERRY_TOKEN=$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')

@@ -5,13 +5,16 @@ use rowferry::internal::findings;
 
 use crate::arguments::JobFlags;
 use crate::mpirun::Mpirun;
-use crate::rank::on_every_rank;
+use crate::rank::{is_launcher, on_every_rank};
 use crate::{Invocation, print};
 
 /// Joins the job that a launcher started, or a job of one, so the plan shown is a real one.
 pub(crate) fn run(invocation: &Invocation) -> Result<u8> {
     let mut found = findings()?;
-    found.push(("mpirun", Mpirun::find().map_or("none".to_owned(), |mpirun| mpirun.describe())));
+    if is_launcher(&JobFlags::default())? {
+        found
+            .push(("mpirun", Mpirun::find().map_or("none".to_owned(), |mpirun| mpirun.describe())));
+    }
     on_every_rank(JobFlags::default(), 1, invocation, |job| {
         job.barrier()?;
         if job.rank() == 0 {

@@ -42,9 +42,10 @@ impl Mpirun {
     pub(crate) fn command_line(&self, launch: &Launch) -> Vec<OsString> {
         let workers = launch.seating().workers;
         let (flags, prefix_flag) = match self.family() {
-            Some(Family::OpenMpi) => {
-                (format!("--host localhost:{workers} --bind-to none"), "--tag-output")
-            }
+            Some(Family::OpenMpi) => (
+                format!("--host localhost:{workers} --oversubscribe --bind-to none"),
+                "--tag-output",
+            ),
             Some(Family::Mpich) => ("-launcher fork -hosts localhost".to_owned(), "-prepend-rank"),
             None => (String::new(), ""),
         };

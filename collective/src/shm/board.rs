@@ -27,7 +27,7 @@ const MAILBOX: usize = 2 * LINE_PAIR + 2 * TRAY;
 const _: () = assert!(size_of::<Signature>() <= LINE_PAIR);
 
 const SPINS_PER_CLOCK_READ: usize = 32;
-const BETWEEN_MOVES: Duration = Duration::from_millis(50);
+const BETWEEN_MOVES: Duration = Duration::from_millis(1);
 
 /// This rank's mailbox, before the ranks have learnt each other's addresses.
 pub struct Mailbox(SegmentFile);

@@ -86,7 +86,7 @@ pub(super) struct Placement {
     pub size: usize,
     pub is_one_host: bool,
     pub job: String,
-    /// The MPIs that this launcher can start, likeliest first.
+    /// The MPI that this launcher can start, if any.
     pub families: &'static [Family],
 }
 
@@ -121,8 +121,8 @@ impl Placement {
         let families: &[Family] = match row.launcher {
             Launcher::Mpi(Family::OpenMpi) => &[Family::OpenMpi],
             Launcher::Mpi(Family::Mpich) => &[Family::Mpich],
-            Launcher::Srun if environment.has("PMIX_RANK") => &[Family::OpenMpi, Family::Mpich],
-            Launcher::Srun if environment.has("PMI_RANK") => &[Family::Mpich, Family::OpenMpi],
+            Launcher::Srun if environment.has("PMIX_RANK") => &[Family::OpenMpi],
+            Launcher::Srun if environment.has("PMI_RANK") => &[Family::Mpich],
             _ => &[],
         };
         Ok(Some(Self { launcher: row.launcher, rank, size, is_one_host, job, families }))

@@ -21,7 +21,10 @@ impl MpiState {
     pub(super) fn find(families: &[Family]) -> Result<Self> {
         let path: Option<PathBuf> = Environment::REAL.read(MPI_LIBRARY)?;
         if families.is_empty() {
-            return Ok(Self::Absent("no MPI launcher started it".to_owned()));
+            return Ok(Self::Absent(
+                "it was not started by mpirun, or by srun with `--mpi pmix` or `--mpi pmi2`"
+                    .to_owned(),
+            ));
         }
         if path.as_deref() == Some("none".as_ref()) {
             return Ok(Self::Absent(format!("{MPI_LIBRARY} is `none`")));

@@ -27,7 +27,7 @@ pub fn rehearse(
 pub fn findings() -> Result<Vec<(&'static str, String)>> {
     let card = Card::probe(Collective::Auto);
     let placement = Placement::read(Environment::REAL)?;
-    let launched = placement.as_ref().map(|p| p.families).filter(|families| !families.is_empty());
+    let launched = placement.as_ref().map(|placement| placement.families);
     let mpi = MpiState::find(launched.unwrap_or(&[Family::OpenMpi, Family::Mpich]))?.describe();
     let interface = network::outward_interface()?;
     Ok(vec![
@@ -35,7 +35,7 @@ pub fn findings() -> Result<Vec<(&'static str, String)>> {
         (
             "launcher",
             placement
-                .map_or("none".to_owned(), |p| format!("{}, with {} ranks", p.launcher, p.size)),
+                .map_or("none".to_owned(), |p| format!("{}, for a job of {}", p.launcher, p.size)),
         ),
         ("cores", format!("{} usable, of {} in the affinity mask", card.cores, card.cpus.len())),
         ("SIMD", rowferry_kernels::simd_level().to_owned()),

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::launcher::Placement;
+use super::launcher::{Launcher, Placement};
 use super::mpi::MpiState;
 use super::variables::{Environment, LAUNCHER, RENDEZVOUS, TOKEN};
 use super::{handout, network};
@@ -63,6 +63,10 @@ impl Ticket {
             return Ok((Self::at_rendezvous(placement, address, token)?, mpi));
         }
         match mpi.describe() {
+            // A site's MPI may not suit srun's plug-in, so it is not started without need.
+            Ok(_) if placement.launcher == Launcher::Srun && placement.is_one_host => {
+                Ok((Self::through_handout(placement, timeout)?, mpi))
+            }
             Ok(_) => Self::through_mpi(placement, mpi, timeout),
             Err(_) if placement.is_one_host => {
                 Ok((Self::through_handout(placement, timeout)?, mpi))

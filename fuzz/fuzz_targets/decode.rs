@@ -1,0 +1,31 @@
+//! Any bytes are either refused or decode to a variable that survives a round trip.
+//!
+//!     RUSTC_BOOTSTRAP=1 cargo fuzz run decode -- -max_total_time=600 -malloc_limit_mb=64
+
+#![no_main]
+
+use bytes::Buf;
+use prost::Message;
+use rowferry_serialization::{Envelope, decode};
+
+libfuzzer_sys::fuzz_target!(|wire: &[u8]| {
+    let Ok(envelope) = Envelope::decode(wire) else { return };
+    let variable = envelope.to_variable();
+    assert_eq!(envelope.layout().is_ok(), variable.is_ok());
+    assert_eq!(envelope.value_bytes().is_ok(), variable.is_ok());
+    assert!(variable.is_ok() || (envelope.values::<f32>().is_err() && envelope.ids().is_err()));
+
+    let mut attachment = envelope.attachment();
+    let attachment = attachment.copy_to_bytes(attachment.remaining());
+    let (front, back) = attachment.split_at(wire.len() % (attachment.len() + 1));
+    let from_chunks = decode(envelope.meta(), front.chain(back));
+    assert_eq!(from_chunks.is_ok(), variable.is_ok());
+
+    // Bytes are compared, since a NaN does not equal itself.
+    let (Ok(variable), Ok(from_chunks)) = (variable, from_chunks) else { return };
+    assert_eq!(*envelope.value_bytes().unwrap(), *variable.values().as_bytes());
+    let encoded = Envelope::new("", variable).encode_to_vec();
+    assert_eq!(Envelope::new("", from_chunks).encode_to_vec(), encoded);
+    let again = Envelope::decode(encoded.as_slice()).unwrap().to_variable().unwrap();
+    assert_eq!(Envelope::new("", again).encode_to_vec(), encoded);
+});
