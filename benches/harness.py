@@ -34,6 +34,8 @@ class Run:
     """The JSON objects on standard output, one a line."""
     peak_bytes: int
     """The sum, over the command's whole process tree, of each process's peak resident size."""
+    largest_peak_bytes: int
+    """The peak of the largest process alone."""
 
 
 def build_rowferry() -> Path:
@@ -70,7 +72,7 @@ def run(
     if process.returncode != 0:
         sys.exit(f"{errors}\n{shlex.join(map(str, command))} exited with {process.returncode}")
     records = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-    return Run(records, sum(peaks.values()))
+    return Run(records, sum(peaks.values()), max(peaks.values(), default=0))
 
 
 def peak_resident_bytes(tree: Sequence[psutil.Process]) -> dict[int, int]:

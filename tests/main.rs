@@ -3,6 +3,7 @@
 mod cluster;
 mod conformance;
 mod examples;
+mod serve;
 mod supervision;
 mod support;
 mod train;

@@ -119,7 +119,7 @@ def main() -> None:
     arguments = parse_arguments()
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(arguments.seed)
-    torch.sparse.check_sparse_tensor_invariants.disable()  # type: ignore[no-untyped-call]
+    torch.sparse.check_sparse_tensor_invariants.disable()
 
     # Every rank reads everything, so that all agree on the vocabulary.
     ids, labels, height = read_log(arguments.data)

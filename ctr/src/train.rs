@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use rowferry::{DType, Dense, Job, Optimizer, Plan, Prefetch, Rows, Table};
+use rowferry::{DType, Dense, Job, Optimizer, Plan, Prefetch, Rows, Table, WhenFull};
 use serde::Serialize;
 
 use crate::data::{Batch, DataError, Dataset, Share, Source};
@@ -30,8 +30,11 @@ pub struct Options {
     pub dense_lr: f64,
     /// Per worker. Without it, the job's budget.
     pub threads: Option<usize>,
-    /// The type that gradients travel as.
+    /// The type that gradients and rows travel as.
     pub wire: DType,
+    pub min_count: u32,
+    pub max_age: Option<u32>,
+    pub max_memory: Option<(u64, WhenFull)>,
 }
 
 /// How a run went. Every rank gets the same scores.
@@ -157,6 +160,13 @@ impl<'job> Trainer<'job> {
         }
         let model = Model::new(architecture);
         let table = job.table("embeddings", model.row_width()).seed(options.seed);
+        let mut table = table.wire(options.wire).min_count(options.min_count);
+        if let Some(steps) = options.max_age {
+            table = table.max_age(steps);
+        }
+        if let Some((bytes, when_full)) = options.max_memory {
+            table = table.max_bytes(bytes, when_full);
+        }
         let table = table.optimizer(Optimizer::adagrad(options.row_lr)).build()?;
         let mut layers = Vec::new();
         for layer in model.layers(options.seed) {

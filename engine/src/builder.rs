@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::bootstrap::variables::{self, Environment};
 use crate::bootstrap::{self, Ticket};
-use crate::{Collective, Error, Job, Result};
+use crate::{Collective, Error, Job, Result, Servers};
 
 /// Longer than any job, and short enough for every clock's arithmetic.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -13,6 +13,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 pub(crate) struct Settings {
     pub collective: Collective,
     pub timeout: Duration,
+    pub servers: Option<Servers>,
 }
 
 /// Options for joining a job. A launcher's flags and `ROWFERRY_*` variables override them.
@@ -26,7 +27,10 @@ pub struct JobBuilder {
 impl Default for JobBuilder {
     fn default() -> Self {
         let timeout = Duration::from_secs(30 * 60);
-        Self { settings: Settings { collective: Collective::Auto, timeout }, ticket: None }
+        Self {
+            settings: Settings { collective: Collective::Auto, timeout, servers: None },
+            ticket: None,
+        }
     }
 }
 
@@ -41,6 +45,12 @@ impl JobBuilder {
     /// found within seconds whatever this says.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = timeout;
+        self
+    }
+
+    /// Keeps the tables on servers that are running already, where they outlive the job.
+    pub fn connect(mut self, servers: Servers) -> Self {
+        self.settings.servers = Some(servers);
         self
     }
 
@@ -68,6 +78,10 @@ impl JobBuilder {
             )));
         }
         let timeout = Duration::from_secs_f64(seconds.min(LONGEST_TIMEOUT.as_secs_f64()));
-        Ok(Settings { collective, timeout })
+        Ok(Settings {
+            collective,
+            timeout,
+            servers: Servers::from_environment_or(self.settings.servers.clone())?,
+        })
     }
 }

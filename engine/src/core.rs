@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rowferry_collective::{CollectiveError, Communicator, Mpi, Patience};
-use rowferry_pserver::{Client, Contribution, Lookup, Ticket};
+use rowferry_pserver::{Client, Contribution, Ticket};
 
 use crate::bootstrap::{Equipment, Hosting};
 use crate::control::{Hub, Member, Progress};
@@ -99,12 +99,30 @@ impl Core {
         self.wait(ticket).map_err(|error| self.fail(error))
     }
 
-    /// Starts this rank's part of the next round. At most one is ever in flight.
-    pub(crate) fn send(&self, contribution: Contribution, lookups: Vec<Lookup>) -> Result<()> {
+    /// Starts this rank's part of a round that changes rows. At most one is ever in flight.
+    pub(crate) fn end_round(&self, start: impl FnOnce(&Client) -> Ticket<()>) -> Result<()> {
+        self.begin_round()?;
+        *self.last_send.lock() = Some(start(&self.client));
+        Ok(())
+    }
+
+    /// Has the shards merge and hold the gradients, and returns their sum of squares.
+    pub(crate) fn stage(&self, contribution: Contribution) -> Result<f64> {
+        self.begin_round()?;
+        self.wait_or_fail(&self.client.stage(contribution))
+    }
+
+    fn begin_round(&self) -> Result<()> {
         self.settle()?;
         self.rounds.fetch_add(1, Relaxed);
-        *self.last_send.lock() = Some(self.client.send(contribution, lookups));
         Ok(())
+    }
+
+    /// Lets servers that outlive the job forget it. If they miss this, they do so by themselves.
+    pub(crate) fn release_servers(&self) {
+        if self.identity.rank == 0 && self.plan.lock().is_connected() {
+            self.client.leave().wait_for(VERDICT_PATIENCE);
+        }
     }
 
     /// Waits until the last round that this rank sent has been applied.

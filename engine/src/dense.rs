@@ -4,11 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use rowferry_kernels::{self as kernels, first_non_finite};
+use rowferry_pserver::proto::Precision;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use crate::core::Core;
 use crate::optimizer::Kind;
-use crate::{Buffer, DType, Error, ErrorKind, Group, Job, Optimizer, Pending, Result, bf16, f16};
+use crate::{Buffer, DType, Error, Group, Job, Optimizer, Pending, Result, wire};
 
 /// Dense weights with their optimizer, equal on all ranks. Their gradient is one allreduce, so
 /// pack many small arrays into one `Dense`.
@@ -23,11 +24,11 @@ pub struct Dense {
     first_moment: Vec<f32>,
     squares: Vec<f32>,
     steps: u64,
-    wire: DType,
+    wire: Precision,
 }
 
-/// A gradient on its way to becoming the mean, and then the total weight behind that mean.
-pub(crate) type Reducing = Pending<(Buffer<f32>, f64)>;
+/// The mean gradient, and the total weight behind it.
+pub(crate) type Reduced = (Buffer<f32>, f64);
 
 impl Dense {
     pub(crate) fn new(
@@ -37,14 +38,20 @@ impl Dense {
         optimizer: Optimizer,
     ) -> Result<Self> {
         optimizer.check(name)?;
-        job.core.plan.lock().add_dense(name, initial.len())?;
         let (group, mut weights, len) = (job.named(name), initial.to_vec(), initial.len());
-        group.broadcast(&mut weights, 0)?;
         let (first_moment, squares) = match optimizer.kind {
             Kind::Sgd => (Vec::new(), Vec::new()),
             Kind::Adagrad => (Vec::new(), vec![optimizer.initial_accumulator as f32; len]),
             Kind::Adam => (vec![0.0; len], vec![0.0; len]),
+            Kind::RowwiseAdagrad | Kind::Ftrl => {
+                return Err(Error::invalid(format!(
+                    "{name:?} is dense, and {:?} is for rows; use SGD, Adagrad or Adam",
+                    optimizer.kind
+                )));
+            }
         };
+        job.core.plan.lock().add_dense(name, len)?;
+        group.broadcast(&mut weights, 0)?;
         Ok(Self {
             core: job.core.clone(),
             gradient: Some(group.buffer(len)?),
@@ -55,7 +62,7 @@ impl Dense {
             first_moment,
             squares,
             steps: 0,
-            wire: DType::F32,
+            wire: Precision::F32,
         })
     }
 
@@ -74,7 +81,7 @@ impl Dense {
     /// Sends gradients as `F16` or `BF16` from the next step on, or as `F32` again. That halves the
     /// traffic; sums are still taken in f32. Do it on every rank.
     pub fn set_wire(&mut self, wire: DType) -> Result<()> {
-        self.wire = check_wire(wire, &self.name)?;
+        self.wire = wire::precision(wire, &self.name)?;
         Ok(())
     }
 
@@ -88,7 +95,7 @@ impl Dense {
         &mut self,
         weight: f64,
         backward: impl FnOnce(&[f32], &mut [f32]),
-    ) -> Result<Reducing> {
+    ) -> Result<Pending<Reduced>> {
         let name = &self.name;
         let lost = || Error::invalid(format!("{name:?} is still part of a step that never ended"));
         let mut gradient = self.gradient.take().ok_or_else(lost)?;
@@ -102,12 +109,10 @@ impl Dense {
                 gradient[at],
             ));
         }
-        let wire = self.wire;
-        let largest = if wire == DType::F16 { f16::MAX.to_f32() } else { bf16::MAX.to_f32() };
-        if weight > 0.0 && wire != DType::F32 && gradient.iter().any(|x| x.abs() > largest) {
-            let why = format!("the gradient of {name:?} overflows {wire}; send it as f32");
-            return Err(Error::new(ErrorKind::NonFinite, why));
+        if weight > 0.0 {
+            wire::check_range(&gradient, self.wire, name)?;
         }
+        let wire = self.wire.dtype();
         // The name holds the hyperparameters, so ranks that would drift apart are caught.
         let group = self.group.named(&format!("{name}, {}", self.optimizer));
         Ok(group.start(move |turn| {
@@ -116,14 +121,15 @@ impl Dense {
         }))
     }
 
-    /// Waits for the mean gradient and applies it, unless no rank had any weight.
-    pub(crate) fn update(&mut self, reducing: Reducing) -> Result<()> {
-        let (gradient, total_weight) = reducing.wait()?;
-        if total_weight > 0.0 {
+    /// Applies the mean gradient times `scale`, unless there is no scale or no rank had any weight.
+    pub(crate) fn update(&mut self, (mut gradient, total_weight): Reduced, scale: Option<f32>) {
+        if let Some(scale) = scale.filter(|_| total_weight > 0.0) {
+            if scale != 1.0 {
+                kernels::scale(&mut gradient, scale);
+            }
             self.apply(&gradient);
         }
         self.gradient = Some(gradient);
-        Ok(())
     }
 
     fn apply(&mut self, gradient: &[f32]) {
@@ -131,6 +137,7 @@ impl Dense {
         let Optimizer { kind, lr, eps, lr_decay, betas, .. } = self.optimizer;
         let (weights, eps) = (&mut self.weights[..], eps as f32);
         match kind {
+            Kind::RowwiseAdagrad | Kind::Ftrl => unreachable!("`new` refuses optimizers for rows"),
             Kind::Sgd => kernels::sgd(weights, gradient, lr as f32),
             Kind::Adagrad => {
                 let lr = lr / (1.0 + (self.steps - 1) as f64 * lr_decay);
@@ -153,16 +160,6 @@ impl Dense {
                 );
             }
         }
-    }
-}
-
-/// Refuses a type that the f32 values of the variable `name` cannot travel as.
-pub(crate) fn check_wire(wire: DType, name: &str) -> Result<DType> {
-    match wire {
-        DType::F32 | DType::F16 | DType::BF16 => Ok(wire),
-        _ => Err(Error::invalid(format!(
-            "{name:?} can travel as f32, f16 or bf16, but not as {wire}"
-        ))),
     }
 }
 

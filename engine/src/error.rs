@@ -26,6 +26,8 @@ pub enum ErrorKind {
     Mismatch,
     /// A loss or a gradient is NaN or infinite. No row has changed.
     NonFinite,
+    /// A table has no room for more rows.
+    Full,
     /// A peer that is alive did not arrive within the timeout.
     Timeout,
     /// The job ended for a reason outside this call, which the message gives.
@@ -71,6 +73,7 @@ impl Error {
     pub(crate) fn from_client(error: ClientError) -> Self {
         let kind = match &error {
             error if error.is_refusal() => ErrorKind::Invalid,
+            error if error.is_full() => ErrorKind::Full,
             error if error.is_timeout() => ErrorKind::Timeout,
             _ => ErrorKind::System,
         };

@@ -94,6 +94,12 @@ impl Job {
         Ok(Step::new(self, weight))
     }
 
+    /// Waits until the servers have applied this rank's last committed step. Prefetches need no
+    /// such wait: it is for timing, and for readers outside the job.
+    pub fn flush(&self) -> Result<()> {
+        self.core.settle()
+    }
+
     /// Ends this rank's part. Returns once all ranks have finished; until then, it still serves
     /// its shard of the tables.
     pub fn finish(self) -> Result<()> {
@@ -130,6 +136,7 @@ impl Drop for Job {
             true => "it panicked; see its output",
             false => "it stopped without calling `Job::finish`; see its output",
         });
+        self.core.release_servers();
     }
 }
 

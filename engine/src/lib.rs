@@ -22,6 +22,7 @@
 //! # Ok::<(), rowferry::Error>(())
 //! ```
 
+mod bags;
 mod bootstrap;
 mod builder;
 mod control;
@@ -33,10 +34,15 @@ mod group;
 mod job;
 mod optimizer;
 mod plan;
+mod reader;
 mod rows;
+mod servers;
+mod staged;
 mod step;
 mod table;
+mod wire;
 
+pub use bags::Bags;
 pub use builder::JobBuilder;
 pub use dense::Dense;
 pub use error::{Error, ErrorKind, Result};
@@ -44,14 +50,18 @@ pub use group::{Group, Pending};
 pub use job::Job;
 pub use optimizer::Optimizer;
 pub use plan::{Collective, Plan};
+pub use reader::Reader;
 pub use rowferry_collective::Buffer;
+pub use rowferry_kernels::Pooling;
 pub use rowferry_tensor::{
     DType, Element, LoDTensor, Number, Place, ReduceOp, SelectedRows, Tensor, TensorError,
     Variable, bf16, f16,
 };
 pub use rows::{Prefetch, Rows};
+pub use servers::Servers;
+pub use staged::StagedStep;
 pub use step::Step;
-pub use table::{Initializer, Table, TableBuilder, TableSummary};
+pub use table::{Initializer, Page, Table, TableBuilder, TableSummary, WhenFull};
 
 /// What the `rowferry` command needs from this crate. No compatibility promise.
 #[doc(hidden)]

@@ -10,10 +10,13 @@ use crate::{Error, Result};
 pub(crate) enum Kind {
     Sgd,
     Adagrad,
+    RowwiseAdagrad,
     Adam,
+    Ftrl,
 }
 
-/// An update rule, with the formulas and defaults of `torch.optim`.
+/// An update rule, with the formulas and defaults of `torch.optim` where it has the rule. In a
+/// table, only the rows that have a gradient move.
 ///
 /// ```
 /// let optimizer = rowferry::Optimizer::adagrad(0.02).eps(1e-8);
@@ -27,11 +30,24 @@ pub struct Optimizer {
     pub(crate) lr_decay: f64,
     pub(crate) initial_accumulator: f64,
     pub(crate) betas: (f64, f64),
+    l1: f64,
+    l2: f64,
+    beta: f64,
 }
 
 impl Optimizer {
     fn new(kind: Kind, lr: f64, eps: f64) -> Self {
-        Self { kind, lr, eps, lr_decay: 0.0, initial_accumulator: 0.0, betas: (0.9, 0.999) }
+        Self {
+            kind,
+            lr,
+            eps,
+            lr_decay: 0.0,
+            initial_accumulator: 0.0,
+            betas: (0.9, 0.999),
+            l1: 0.0,
+            l2: 0.0,
+            beta: 0.0,
+        }
     }
 
     /// Plain gradient descent.
@@ -44,7 +60,19 @@ impl Optimizer {
         Self::new(Kind::Adagrad, lr, 1e-10)
     }
 
-    /// Adam, with `betas` 0.9 and 0.999 and `eps` 1e-8.
+    /// Adagrad with one sum of squares for a whole row, which about halves a table's memory. Its
+    /// `eps` is 1e-8. For tables only.
+    pub fn rowwise_adagrad(lr: f64) -> Self {
+        Self::new(Kind::RowwiseAdagrad, lr, 1e-8)
+    }
+
+    /// Follow the regularized leader, as Keras has it, with an initial accumulator of 0.1 and no
+    /// regularization. For tables only.
+    pub fn ftrl(lr: f64) -> Self {
+        Self::new(Kind::Ftrl, lr, 0.0).initial_accumulator(0.1)
+    }
+
+    /// Adam, with `betas` 0.9 and 0.999 and `eps` 1e-8. On a table, this is torch's `SparseAdam`.
     pub fn adam(lr: f64) -> Self {
         Self::new(Kind::Adam, lr, 1e-8)
     }
@@ -54,12 +82,12 @@ impl Optimizer {
         Self { eps, ..self }
     }
 
-    /// For Adagrad: step `t` uses the rate `lr / (1 + (t - 1) × lr_decay)`.
+    /// For both Adagrads: step `t` uses the rate `lr / (1 + (t - 1) × lr_decay)`.
     pub fn lr_decay(self, lr_decay: f64) -> Self {
         Self { lr_decay, ..self }
     }
 
-    /// For Adagrad: the first value of the sum of squares.
+    /// For both Adagrads and FTRL: the first value of the sum of squares.
     pub fn initial_accumulator(self, initial_accumulator: f64) -> Self {
         Self { initial_accumulator, ..self }
     }
@@ -69,24 +97,37 @@ impl Optimizer {
         Self { betas: (beta1, beta2), ..self }
     }
 
+    /// For FTRL: the strength of L1 regularization, which sets weights to exactly 0.
+    pub fn l1(self, l1: f64) -> Self {
+        Self { l1, ..self }
+    }
+
+    /// For FTRL: the strength of L2 regularization.
+    pub fn l2(self, l2: f64) -> Self {
+        Self { l2, ..self }
+    }
+
+    /// For FTRL: what is added to the root of the sum of squares, to soften the first steps.
+    pub fn beta(self, beta: f64) -> Self {
+        Self { beta, ..self }
+    }
+
     /// The message that travels with each round.
     pub(crate) fn on_rows(&self) -> proto::Optimizer {
         let rule = match self.kind {
             Kind::Sgd => proto::Rule::Sgd,
-            Kind::Adagrad | Kind::Adam => proto::Rule::Adagrad,
+            Kind::Adagrad => proto::Rule::Adagrad,
+            Kind::RowwiseAdagrad => proto::Rule::RowwiseAdagrad,
+            Kind::Adam => proto::Rule::SparseAdam,
+            Kind::Ftrl => proto::Rule::Ftrl,
         };
-        proto::Optimizer { rule: rule.into(), lr: self.lr, eps: self.eps, lr_decay: self.lr_decay }
+        let Self { lr, eps, lr_decay, betas: (beta1, beta2), l1, l2, beta, .. } = *self;
+        proto::Optimizer { rule: rule.into(), lr, eps, lr_decay, beta1, beta2, l1, l2, beta }
     }
 
     /// Refuses hyperparameters that make no sense for the variable `name`.
     pub(crate) fn check(&self, name: &str) -> Result<()> {
         let refuse = |why| Error::invalid(format!("the optimizer of {name:?}: {why}"));
-        let (beta1, beta2) = self.betas;
-        if !((0.0..1.0).contains(&beta1) && (0.0..1.0).contains(&beta2)) {
-            return Err(refuse(format!(
-                "betas are {beta1} and {beta2}, but must be from 0 to below 1"
-            )));
-        }
         if !(0.0..=f32::MAX.into()).contains(&self.initial_accumulator) {
             return Err(refuse(
                 "the initial accumulator must be finite and not negative".to_owned(),
@@ -110,12 +151,17 @@ impl Optimizer {
 /// The rule and the hyperparameters that it uses.
 impl fmt::Display for Optimizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, lr, eps, lr_decay, initial_accumulator, betas, .. } = self;
+        let Self { kind, lr, eps, lr_decay, initial_accumulator, betas, l1, l2, beta } = self;
         write!(f, "{kind:?} lr {lr:?}")?;
         match kind {
             Kind::Sgd => Ok(()),
             Kind::Adam => write!(f, " eps {eps:?} betas {betas:?}"),
-            _ => write!(f, " eps {eps:?} decay {lr_decay:?} from {initial_accumulator:?}"),
+            Kind::Ftrl => {
+                write!(f, " l1 {l1:?} l2 {l2:?} beta {beta:?} from {initial_accumulator:?}")
+            }
+            Kind::Adagrad | Kind::RowwiseAdagrad => {
+                write!(f, " eps {eps:?} decay {lr_decay:?} from {initial_accumulator:?}")
+            }
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Weak};
 
-use rowferry_kernels::gather;
+use rowferry_kernels::{gather, pool};
 use rowferry_pserver::{Fetched, Selection, Ticket};
 use rowferry_serialization::Shared;
 
-use crate::{Error, Result, Table};
+use crate::{Bags, Error, Result, Table};
 
 /// Rows that are being fetched in the background.
 #[must_use = "the rows arrive through `wait`"]
@@ -63,10 +63,35 @@ impl Rows {
 
     /// The row of each id asked for, in order, as one array.
     pub fn expand(&self) -> Vec<f32> {
+        expand(&self.values, self.table.width(), self.index())
+    }
+
+    /// One row for each bag, whose ids these rows were fetched for. An empty bag gives zeros.
+    pub fn pool(&self, bags: &Bags<'_>) -> Result<Vec<f32>> {
+        self.check_are_for(bags)?;
         let width = self.table.width();
-        let mut expanded = vec![0.0; self.len() * width];
-        gather(&self.values, width, width, self.index(), &mut expanded);
-        expanded
+        let mut pooled = vec![0.0; bags.count() * width];
+        pool(
+            &self.values,
+            width,
+            self.index(),
+            bags.offsets,
+            bags.weights,
+            bags.pooling,
+            &mut pooled,
+        );
+        Ok(pooled)
+    }
+
+    pub(crate) fn check_are_for(&self, bags: &Bags<'_>) -> Result<()> {
+        let distinct = self.distinct_ids();
+        if self.index().iter().map(|&at| &distinct[at as usize]).eq(bags.ids()) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "table {:?}: these rows were not fetched for `bags.ids()`",
+            self.table.name()
+        )))
     }
 
     /// The distinct ids. Their order depends on the number of shards.
@@ -83,4 +108,17 @@ impl Rows {
     pub fn index(&self) -> &[u32] {
         self.selection.index()
     }
+}
+
+/// Row `index[i]` of `distinct`, for each `i`.
+pub(crate) fn expand(distinct: &[f32], width: usize, index: &[u32]) -> Vec<f32> {
+    // A block is zeroed just before it is overwritten, while that costs no trip to memory.
+    const BLOCK_VALUES: usize = 1 << 14;
+    let mut expanded = Vec::with_capacity(index.len() * width);
+    for index in index.chunks(BLOCK_VALUES.div_ceil(width)) {
+        let start = expanded.len();
+        expanded.resize(start + index.len() * width, 0.0);
+        gather(distinct, width, width, index, &mut expanded[start..]);
+    }
+    expanded
 }

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rowferry_kernels::{first_non_finite, scatter_add};
+use rowferry_kernels::{first_non_finite, pool_backward, scatter_add};
 use rowferry_pserver::{Contribution, Gradient, Lookup};
 
-use crate::dense::Reducing;
-use crate::{Dense, Error, Job, Prefetch, Result, Rows, Table};
+use crate::dense::Reduced;
+use crate::{Bags, Dense, Error, Job, Pending, Prefetch, Result, Rows, StagedStep, Table, wire};
+
+/// All tables of a step share one sequence of rounds.
+pub(crate) const OPTIMIZER: &str = "";
 
 /// Collects one rank's gradients. Nothing changes until [`commit`](Self::commit).
 ///
@@ -17,7 +20,7 @@ use crate::{Dense, Error, Job, Prefetch, Result, Rows, Table};
 pub struct Step<'a> {
     job: &'a Job,
     weight: f64,
-    dense: Vec<(&'a mut Dense, Reducing)>,
+    dense: Vec<(&'a mut Dense, Pending<Reduced>)>,
     gradients: Vec<Gradient>,
     lookups: Vec<Lookup>,
     is_open: Arc<()>,
@@ -47,16 +50,28 @@ impl<'a> Step<'a> {
 
     /// Adds one gradient row for each id that `rows` was fetched for. Repeated ids add up.
     pub fn rows(&mut self, rows: &Rows, gradient: &[f32]) -> Result<()> {
-        let (name, width) = (rows.table.name(), rows.table.width());
-        if gradient.len() != rows.len() * width {
-            return Err(Error::invalid(format!(
-                "table {name:?}: the gradient has {} values, but {} ids of width {width} need {}",
-                gradient.len(),
-                rows.len(),
-                rows.len() * width
-            )));
-        }
-        self.distinct_rows(rows, |merged| scatter_add(gradient, width, rows.index(), 1.0, merged))
+        rows.table.check_length("gradient", gradient, rows.len())?;
+        self.distinct_rows(rows, |merged| {
+            scatter_add(gradient, rows.table.width(), rows.index(), 1.0, merged)
+        })
+    }
+
+    /// Adds one gradient row for each bag, as [`Rows::pool`] made them.
+    pub fn pooled_rows(&mut self, rows: &Rows, bags: &Bags<'_>, gradient: &[f32]) -> Result<()> {
+        rows.check_are_for(bags)?;
+        rows.table.check_length("gradient", gradient, bags.count())?;
+        let Bags { offsets, weights, pooling, .. } = *bags;
+        self.distinct_rows(rows, |merged| {
+            pool_backward(
+                gradient,
+                rows.table.width(),
+                rows.index(),
+                offsets,
+                weights,
+                pooling,
+                merged,
+            )
+        })
     }
 
     /// Calls `backward` to fill in a gradient that starts as zeros and is laid out like
@@ -80,8 +95,16 @@ impl<'a> Step<'a> {
             let what = format_args!("the gradient of id {id} in table {:?}", table.name());
             return Err(self.job.core.fail(Error::non_finite(what, gradient[at])));
         }
+        wire::check_range(&gradient, table.wire, table.name())
+            .map_err(|e| self.job.core.fail(e))?;
         let (spec, selection) = (table.spec.clone(), rows.selection.clone());
-        self.gradients.push(Gradient::new(spec, optimizer.on_rows(), selection, gradient));
+        self.gradients.push(Gradient::new(
+            spec,
+            optimizer.on_rows(),
+            selection,
+            gradient,
+            table.wire,
+        ));
         Ok(())
     }
 
@@ -99,16 +122,42 @@ impl<'a> Step<'a> {
     ///
     /// A `loss` or a gradient that is not finite ends the job before any row changes.
     pub fn commit(self, loss: f32) -> Result<()> {
+        self.check_loss(loss)?;
         let Self { job, weight, dense, gradients, lookups, .. } = self;
-        job.core.check_alive()?;
-        if weight > 0.0 && !loss.is_finite() {
-            return Err(job.core.fail(Error::non_finite("the loss", loss)));
-        }
         if job.core.plan.lock().has_tables() {
-            job.core.send(Contribution { optimizer: String::new(), weight, gradients }, lookups)?;
+            let contribution = Contribution { optimizer: OPTIMIZER.to_owned(), weight, gradients };
+            job.core.end_round(|client| client.send(contribution, lookups))?;
         }
-        dense.into_iter().try_for_each(|(dense, reducing)| dense.update(reducing))?;
+        for (dense, reducing) in dense {
+            dense.update(reducing.wait()?, Some(1.0));
+        }
         job.is_in_step.store(false, Relaxed);
+        Ok(())
+    }
+
+    /// Merges all ranks' gradients but applies nothing yet, so that their norm can decide what
+    /// happens. This costs one more round trip than [`commit`](Self::commit).
+    pub fn stage(self, loss: f32) -> Result<StagedStep<'a>> {
+        self.check_loss(loss)?;
+        let Self { job, weight, dense, gradients, lookups, is_open } = self;
+        let has_tables = job.core.plan.lock().has_tables();
+        let contribution = Contribution { optimizer: OPTIMIZER.to_owned(), weight, gradients };
+        let row_squares = if has_tables { Some(job.core.stage(contribution)?) } else { None };
+        let dense = dense.into_iter().map(|(dense, reducing)| Ok((dense, reducing.wait()?)));
+        Ok(StagedStep {
+            job,
+            dense: dense.collect::<Result<_>>()?,
+            row_squares,
+            lookups,
+            _is_open: is_open,
+        })
+    }
+
+    fn check_loss(&self, loss: f32) -> Result<()> {
+        self.job.core.check_alive()?;
+        if self.weight > 0.0 && !loss.is_finite() {
+            return Err(self.job.core.fail(Error::non_finite("the loss", loss)));
+        }
         Ok(())
     }
 }

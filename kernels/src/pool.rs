@@ -9,6 +9,7 @@ use crate::threads::for_row_runs;
 
 /// How a bag's rows become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Pooling {
     /// Their sum, in order.
     Sum,

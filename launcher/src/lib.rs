@@ -10,7 +10,9 @@ mod mpirun;
 mod progress;
 mod rank;
 mod run;
+mod serve;
 mod supervisor;
+mod token;
 mod train;
 
 use std::ffi::OsString;
@@ -58,6 +60,8 @@ fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
     match command {
         Command::Train(arguments) => train::run(&arguments, invocation),
         Command::Run(arguments) => run::run(arguments, invocation),
+        Command::Serve(arguments) => serve::run(&arguments),
+        Command::Bench(Bench::Rows(arguments)) => bench::rows::run(&arguments, invocation),
         Command::Doctor => doctor::run(invocation),
         Command::Bench(Bench::Allreduce(arguments)) => {
             bench::allreduce::run(&arguments, invocation)

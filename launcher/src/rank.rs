@@ -4,12 +4,12 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use rowferry::internal::Launcher;
-use rowferry::{Collective, Job};
+use rowferry::internal::{Launcher, variables};
+use rowferry::{Collective, Job, Servers};
 
-use crate::Invocation;
 use crate::arguments::JobFlags;
 use crate::supervisor::{self, Launch, Output};
+use crate::{Invocation, token};
 
 /// Calls `work` on each rank, and returns the command's exit status.
 pub(crate) fn on_every_rank(
@@ -63,6 +63,13 @@ fn join(flags: &JobFlags) -> Result<Job> {
     let mut builder = Job::builder().collective(flags.collective.unwrap_or_default());
     if let Some(seconds) = flags.timeout {
         builder = builder.timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+    }
+    // A launcher has read the token already, and passed it on.
+    if !flags.connect.is_empty() && std::env::var_os(variables::CONNECT).is_none() {
+        let token = flags.token_file.as_deref().map(token::read).transpose()?;
+        let servers = Servers::at(flags.connect.iter().map(|address| address.trim()))
+            .token(&token.unwrap_or_default());
+        builder = builder.connect(flags.tls_ca.iter().fold(servers, Servers::tls_ca));
     }
     Ok(builder.init()?)
 }

@@ -25,6 +25,7 @@ pub(crate) fn run(arguments: Run, invocation: &Invocation) -> Result<u8> {
     print(rehearse(
         seating.workers,
         seating.servers,
+        launch.job.connect.clone(),
         wanted,
         mpirun.as_ref().and_then(Mpirun::family),
     )?)?;

@@ -1,12 +1,12 @@
 //! `rowferry train`.
 
 use anyhow::Result;
-use rowferry::DType;
+use rowferry::{DType, WhenFull};
 use rowferry_ctr::data::{self, Columns, Source};
 use rowferry_ctr::model::Kind;
 use rowferry_ctr::train::{Options, Report, train};
 
-use crate::arguments::{ModelName, Train, Wire};
+use crate::arguments::{ModelName, Train, WhenFullName, Wire};
 use crate::progress::Progress;
 use crate::rank::on_every_rank;
 use crate::{Invocation, print};
@@ -16,7 +16,7 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     if !invocation.is_rank {
         data::check(&options.source)?;
     }
-    on_every_rank(arguments.job, 1, invocation, |job| {
+    on_every_rank(arguments.job.clone(), 1, invocation, |job| {
         let mut progress = Progress::new(job.rank() == 0, options.batch);
         let report = train(job, &options, &mut progress)?;
         drop(progress);
@@ -54,6 +54,12 @@ fn options(arguments: &Train) -> Options {
         row_lr: arguments.row_lr,
         dense_lr: arguments.dense_lr,
         threads: arguments.threads,
+        min_count: arguments.min_count,
+        max_age: arguments.max_age,
+        max_memory: arguments.memory.max_memory.map(|size| match arguments.memory.when_full {
+            WhenFullName::Refuse => (size.as_u64(), WhenFull::Refuse),
+            WhenFullName::Evict => (size.as_u64(), WhenFull::Evict),
+        }),
         wire: match arguments.wire {
             Wire::F32 => DType::F32,
             Wire::Bf16 => DType::BF16,

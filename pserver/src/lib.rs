@@ -5,8 +5,11 @@
 //! a shard on a socket. A worker's [`Client`] splits its work over all shards, in the background.
 
 mod client;
+mod codec;
 pub mod limits;
+mod metrics;
 mod placement;
+mod precision;
 mod rounds;
 mod rule;
 mod server;
@@ -14,16 +17,20 @@ mod shard;
 mod table;
 
 pub use client::{
-    Address, Client, ClientError, Contribution, Fetched, Gradient, Lane, Lookup, Selection,
-    Settings, Summary, Ticket,
+    Address, Client, ClientError, Contribution, Cursor, Fetched, Gradient, Lane, Lookup, Page,
+    Selection, Settings, Summary, Ticket,
 };
+pub use metrics::serve_metrics;
 pub use placement::{PARTITIONS, shard_of};
 pub use rule::check_optimizer;
-pub use server::Server;
-pub use shard::Shard;
+pub use server::{Access, Server};
+pub use shard::{Shard, out_of_range};
+pub use table::MemoryCap;
 
 /// The messages and stubs of `proto/rowferry.proto`.
 #[allow(missing_docs, clippy::all)]
 pub mod proto {
     tonic::include_proto!("rowferry.v1");
+
+    pub(crate) const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("descriptors");
 }

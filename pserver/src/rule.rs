@@ -11,39 +11,53 @@ impl Rule {
             Self::None => "no optimizer",
             Self::Sgd => "SGD",
             Self::Adagrad => "Adagrad",
+            Self::RowwiseAdagrad => "row-wise Adagrad",
+            Self::SparseAdam => "SparseAdam",
+            Self::Ftrl => "FTRL",
         }
     }
 
-    /// The values of optimizer state beside a row of `width` weights.
-    pub(crate) fn state_width(self, width: usize) -> usize {
-        let optimizer = Optimizer { rule: self.into(), ..Optimizer::default() };
-        at_step(&optimizer, 1).map_or(0, |rule| rule.state_width(width))
+    /// The values of state beside a row of `width` weights, and how many of them are accumulators.
+    pub(crate) fn state_widths(self, width: usize) -> (usize, usize) {
+        let rule = at_step(&Optimizer { rule: self.into(), ..Optimizer::default() }, 1);
+        rule.map_or((0, 0), |rule| (rule.state_width(width), rule.accumulator_width(width)))
     }
 }
 
 /// Refuses hyperparameters that could put a NaN in a row.
 pub fn check_optimizer(optimizer: &Optimizer) -> Result<(), String> {
-    let Optimizer { lr, eps, lr_decay, .. } = *optimizer;
-    for (name, value) in [("lr", lr), ("eps", eps), ("lr_decay", lr_decay)] {
+    let Optimizer { lr, eps, lr_decay, beta1, beta2, l1, l2, beta, .. } = *optimizer;
+    for (name, value) in
+        [("lr", lr), ("eps", eps), ("lr_decay", lr_decay), ("l1", l1), ("l2", l2), ("beta", beta)]
+    {
         if !(value >= 0.0 && (value as f32).is_finite()) {
             return Err(format!("{name} is {value}, but must be finite and not negative"));
         }
     }
-    if optimizer.rule() == Rule::Adagrad && eps as f32 == 0.0 {
-        return Err("eps is 0, which turns a zero gradient into NaN; use a tiny one".to_owned());
+    if !((0.0..1.0).contains(&beta1) && (0.0..1.0).contains(&beta2)) {
+        return Err(format!("betas are {beta1} and {beta2}, but must be from 0 to below 1"));
     }
-    Ok(())
+    match optimizer.rule() {
+        Rule::Ftrl if lr as f32 == 0.0 => Err("lr is 0, but FTRL divides by it".to_owned()),
+        Rule::Adagrad | Rule::RowwiseAdagrad | Rule::SparseAdam if eps as f32 == 0.0 => {
+            Err("eps is 0, which turns a zero gradient into NaN; use a tiny one".to_owned())
+        }
+        _ => Ok(()),
+    }
 }
 
 /// The rule for a table's `step`-th update, counted from 1. A frozen table has none.
 pub(crate) fn at_step(optimizer: &Optimizer, step: u64) -> Option<RowRule> {
-    let Optimizer { lr, eps, lr_decay, .. } = *optimizer;
+    let Optimizer { lr, eps, lr_decay, beta1, beta2, l1, l2, beta, .. } = *optimizer;
+    let decayed = (lr / (1.0 + (step - 1) as f64 * lr_decay)) as f32;
     Some(match optimizer.rule() {
         Rule::None => return None,
         Rule::Sgd => RowRule::Sgd { lr: lr as f32 },
-        Rule::Adagrad => {
-            let lr = lr / (1.0 + (step - 1) as f64 * lr_decay);
-            RowRule::Adagrad { lr: lr as f32, eps: eps as f32 }
+        Rule::Adagrad => RowRule::Adagrad { lr: decayed, eps: eps as f32 },
+        Rule::RowwiseAdagrad => RowRule::RowwiseAdagrad { lr: decayed, eps: eps as f32 },
+        Rule::SparseAdam => RowRule::sparse_adam(lr, (beta1, beta2), eps, step),
+        Rule::Ftrl => {
+            RowRule::Ftrl { lr: lr as f32, l1: l1 as f32, l2: l2 as f32, beta: beta as f32 }
         }
     })
 }

@@ -1,5 +1,6 @@
 //! A shard on a socket.
 
+use std::error::Error;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
@@ -10,16 +11,29 @@ use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Identity, ServerTlsConfig};
 use tonic::{Request, Status};
 
 use crate::proto::parameter_server_server::ParameterServerServer;
-use crate::{Shard, limits};
+use crate::{Shard, limits, proto};
 
 /// HTTP/2's default of 16 KiB frames doubles the cost of a big call.
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 pub(crate) const WINDOW_BYTES: u32 = 16 << 20;
 /// How long calls in flight may take to end once the server is told to stop.
 const DRAIN: Duration = Duration::from_secs(5);
+
+/// Connections of clients that vanished are closed some minutes after this much silence.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+/// Who may call a server, and how.
+#[derive(Default)]
+pub struct Access {
+    /// What callers must show. Without it, anyone who can connect may call.
+    pub token: Option<String>,
+    /// A certificate chain and its private key, both in PEM.
+    pub tls: Option<(Vec<u8>, Vec<u8>)>,
+}
 
 /// A running gRPC server.
 pub struct Server {
@@ -29,11 +43,11 @@ pub struct Server {
 }
 
 impl Server {
-    /// Serves `shard` on `listener`, to callers that show `token`.
+    /// Serves `shard` on `listener`, with the standard health and reflection services beside it.
     pub fn start(
         shard: Arc<Shard>,
         listener: TcpListener,
-        token: &str,
+        access: Access,
         runtime: &Handle,
     ) -> io::Result<Self> {
         let _context = runtime.enter();
@@ -41,18 +55,44 @@ impl Server {
         listener.set_nonblocking(true)?;
         let listener = tokio::net::TcpListener::from_std(listener)?;
         // Without nodelay, a small reply waits 40 ms for an acknowledgement.
-        let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
+        let incoming =
+            TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(KEEPALIVE));
         let service = ParameterServerServer::from_arc(shard.clone())
             .max_decoding_message_size(limits::MESSAGE_BYTES);
-        let expected = format!("Bearer {token}");
-        let service = InterceptedService::new(service, move |call| check_token(call, &expected));
-        let closing = shard.clone();
-        let serving = tonic::transport::Server::builder()
+        let (expected, counted) =
+            (access.token.map(|token| format!("Bearer {token}")), shard.clone());
+        let service = InterceptedService::new(service, move |call| {
+            check_token(call, expected.as_deref())
+                .inspect_err(|error| counted.calls.record("any", Duration::ZERO, Some(error)))
+        });
+        let reflection = || {
+            tonic_reflection::server::Builder::configure()
+                .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+        };
+        let mut builder = tonic::transport::Server::builder()
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(WINDOW_BYTES)
-            .serve_with_incoming_shutdown(service, incoming, async move { closing.closed().await });
-        Ok(Self { address, shard, serving: runtime.spawn(serving) })
+            .initial_connection_window_size(WINDOW_BYTES);
+        if let Some((certificate, key)) = access.tls {
+            let tls = ServerTlsConfig::new()
+                .identity(Identity::from_pem(certificate, key))
+                .timeout(DRAIN);
+            builder =
+                builder.tls_config(tls).map_err(|error| io::Error::other(root_cause(&error)))?;
+        }
+        let (health, health_service) = tonic_health::server::health_reporter();
+        let router = builder
+            .add_service(service)
+            .add_service(health_service)
+            .add_service(reflection().build_v1().map_err(io::Error::other)?)
+            .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
+        let closing = shard.clone();
+        let serving = runtime.spawn(async move {
+            health.set_serving::<ParameterServerServer<Shard>>().await;
+            router.serve_with_incoming_shutdown(incoming, closing.closed()).await
+        });
+        Ok(Self { address, shard, serving })
     }
 
     /// Where the server listens.
@@ -66,19 +106,25 @@ impl Server {
         match tokio::time::timeout(DRAIN, &mut self.serving).await {
             Ok(served) => served?.map_err(io::Error::other),
             Err(_) => {
+                tracing::warn!("cutting off clients that are still connected after {DRAIN:?}");
                 self.serving.abort();
-                Err(io::Error::other(format!("clients were still connected after {DRAIN:?}")))
+                Ok(())
             }
         }
     }
 }
 
-fn check_token(call: Request<()>, expected: &str) -> Result<Request<()>, Status> {
+fn check_token(call: Request<()>, expected: Option<&str>) -> Result<Request<()>, Status> {
     let shown = call.metadata().get("authorization").map_or(&[][..], |value| value.as_bytes());
-    if shown.ct_eq(expected.as_bytes()).into() {
+    if expected.is_none_or(|expected| shown.ct_eq(expected.as_bytes()).into()) {
         return Ok(call);
     }
     Err(Status::unauthenticated(
-        "the token is wrong or missing; send `authorization: Bearer TOKEN`",
+        "the token is wrong or missing; give the client the server's token",
     ))
+}
+
+/// tonic's own errors say only "transport error".
+pub(crate) fn root_cause(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
 }

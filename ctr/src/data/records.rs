@@ -233,18 +233,22 @@ impl QuotedRow {
     }
 
     /// Whether two stray quotes in one column, as in `"Weird Al` and later `12"`, have turned the
-    /// rows between them into one cell. It then has a whole row's separators for each line break.
-    /// If so, the cells before it are kept, to place the error.
+    /// rows between them into one cell. Its lines are then the end of a row, whole rows, and the
+    /// start of a row. If so, the cells before it are kept, to place the error.
     fn swallowed_rows(&mut self) -> bool {
         let (separators, separator) = (self.starts.len() - 2, self.separator);
-        let is_rows = |bounds: &[u32]| {
+        let is_rows = |(column, bounds): (usize, &[u32])| {
             let cell = &self.text[bounds[0] as usize..bounds[1] as usize - 1];
             let lines = cell.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.is_empty());
-            let breaks = lines.count().saturating_sub(1);
-            breaks * separators > 0
-                && memchr::memchr_iter(separator, cell).count() == breaks * separators
+            let counts: Vec<usize> =
+                lines.map(|line| memchr::memchr_iter(separator, line).count()).collect();
+            matches!(&counts[..], [first, whole @ .., last]
+                if (*first, *last) == (separators - column, column)
+                    && !whole.is_empty()
+                    && whole.iter().all(|&count| count == separators))
         };
-        let swallower = self.starts.windows(2).position(is_rows);
+        let swallower =
+            self.starts.windows(2).enumerate().position(is_rows).filter(|_| separators > 0);
         swallower.inspect(|&cell| self.starts.truncate(cell + 1)).is_some()
     }
 }

@@ -20,6 +20,8 @@ pub(crate) struct Card {
     /// Whether the mask is one CPU of a machine that has more.
     pub is_pinned: bool,
     pub wanted: Collective,
+    /// The running servers that this process was told to use.
+    pub servers: Vec<String>,
     /// Why this process cannot use shared memory, if it cannot.
     pub no_shared_memory: Option<String>,
     /// Why this process cannot use MPI, if it cannot.
@@ -45,6 +47,7 @@ impl Card {
             cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect(),
             cores: std::thread::available_parallelism().map_or(1, NonZero::get),
             wanted,
+            servers: Vec::new(),
             nonce: getrandom::u64().unwrap_or_default(),
         }
     }

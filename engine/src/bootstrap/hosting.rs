@@ -3,7 +3,7 @@
 use std::net::{IpAddr, TcpListener};
 use std::sync::Arc;
 
-use rowferry_pserver::{Server, Shard};
+use rowferry_pserver::{Access, Server, Shard};
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::{Error, Result};
@@ -40,7 +40,14 @@ impl Hosting {
         token: &str,
     ) -> Result<String> {
         let server = TcpListener::bind((interface, 0))
-            .and_then(|listener| Server::start(shard, listener, token, &self.handle))
+            .and_then(|listener| {
+                Server::start(
+                    shard,
+                    listener,
+                    Access { token: Some(token.to_owned()), tls: None },
+                    &self.handle,
+                )
+            })
             .map_err(Error::cannot(format!("listen on {interface}")))?;
         Ok(server.address().to_string())
     }

@@ -18,7 +18,7 @@ use crate::control::Member;
 use crate::core::Identity;
 use crate::fallback::Fallback;
 use crate::plan::Route;
-use crate::{Error, Plan, Result};
+use crate::{Error, Plan, Result, Servers};
 
 /// Where the others reach a process.
 #[derive(Serialize, Deserialize)]
@@ -75,6 +75,10 @@ impl Meeting<'_> {
         (0..self.ticket.workers).filter(|&rank| self.cards[rank].machine == self.own().machine)
     }
 
+    fn caller(&self) -> Caller {
+        Caller { job: self.cards[0].nonce, incarnation: 0 }
+    }
+
     fn listen(&self, shard: Arc<Shard>, hosting: &Hosting) -> Result<String> {
         let interface: IpAddr =
             match self.cards.iter().all(|card| card.machine == self.own().machine) {
@@ -88,7 +92,7 @@ impl Meeting<'_> {
     pub(super) fn serve(self) -> Result<()> {
         // Workers idle while a server works, so it competes only with the other servers.
         let hosting = Hosting::start(self.own().thread_budget(&self.cards[self.ticket.workers..]))?;
-        let shard = Some(self.listen(Shard::new(), &hosting)?);
+        let shard = Some(self.listen(Shard::new(None), &hosting)?);
         self.member.allgather(&Doors { shard, mailbox: None })?;
         self.member.outlast_ranks()
     }
@@ -98,6 +102,7 @@ impl Meeting<'_> {
         mailbox: Option<Mailbox>,
         mpi: MpiState,
         placement: Option<&Placement>,
+        running: Option<&Servers>,
     ) -> Result<Equipment> {
         let Ticket { member: rank, workers: size, .. } = *self.ticket;
         let plan = Plan::decide(self.workers(), self.cards.len() - size)?;
@@ -110,12 +115,17 @@ impl Meeting<'_> {
         let mut mpi = mpi.transpose()?.map(|(_, mpi)| mpi);
 
         let hosting = Hosting::start(threads)?;
-        let shard = (plan.servers() == 0).then(Shard::new);
+        let shard = (plan.servers() == 0).then(|| Shard::new(None));
         let served = shard.clone().filter(|_| size > 1).map(|shard| self.listen(shard, &hosting));
         let doors =
             Doors { shard: served.transpose()?, mailbox: mailbox.as_ref().map(Mailbox::address) };
         let doors = self.member.allgather(&doors)?;
-        let client = self.connect(shard, &doors, &hosting)?;
+        let client = match running {
+            Some(servers) => {
+                servers.client(Some((self.caller(), rank, size)), self.timeout, &hosting)?
+            }
+            None => self.connect(shard, &doors, &hosting)?,
+        };
 
         let vigil = self.member.alarm().clone();
         let may_spin = self.own().sharers(self.workers()) <= self.own().cores;
@@ -152,9 +162,15 @@ impl Meeting<'_> {
             _ => doors.shard.clone().map(Address::Remote),
         };
         let addresses = doors.iter().enumerate().filter_map(address).collect();
-        let caller = Caller { job: self.cards[0].nonce, incarnation: 0 };
-        let settings =
-            Settings { caller, worker, workers, token: token.clone(), timeout: self.timeout };
+        let caller = Some(self.caller());
+        let settings = Settings {
+            caller,
+            worker,
+            workers,
+            token: token.clone(),
+            authority: None,
+            timeout: self.timeout,
+        };
         Client::new(addresses, settings, hosting.handle()).map_err(Error::from_client)
     }
 }

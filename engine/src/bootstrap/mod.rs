@@ -53,9 +53,12 @@ pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Co
     let card = Card {
         no_shared_memory: mailbox.as_ref().err().map(ToString::to_string),
         no_mpi: mpi.describe().err(),
+        servers: settings.servers.iter().flat_map(|servers| servers.addresses.clone()).collect(),
         ..Card::probe(settings.collective)
     };
-    let equip = |meeting: Meeting<'_>| meeting.equip_worker(mailbox.ok(), mpi, placement.as_ref());
+    let equip = |meeting: Meeting<'_>| {
+        meeting.equip_worker(mailbox.ok(), mpi, placement.as_ref(), settings.servers.as_ref())
+    };
     let (member, equipment) = Meeting::hold(&ticket, &card, timeout, equip)?;
     let core = Arc::new(Core::new(member, equipment, ticket.hub));
     core.wait_or_fail(&core.client.join())?;

@@ -12,12 +12,14 @@ use crate::{Collective, Plan, Result};
 pub fn rehearse(
     workers: usize,
     servers: usize,
+    running: Vec<String>,
     wanted: Collective,
     family: Option<Family>,
 ) -> Result<Plan> {
     let card = Card {
         no_shared_memory: Mailbox::create().err().map(|error| error.to_string()),
         no_mpi: MpiState::find(family.as_slice())?.describe().err(),
+        servers: running,
         ..Card::probe(wanted)
     };
     Plan::decide(&vec![card; workers], servers)

@@ -21,6 +21,12 @@ pub const IFNAME: &str = "ROWFERRY_IFNAME";
 pub const MPI_LIBRARY: &str = "ROWFERRY_MPI_LIBRARY";
 /// The program that `--collective mpi` starts.
 pub const MPIRUN: &str = "ROWFERRY_MPIRUN";
+/// The addresses of running servers, separated by commas.
+pub const CONNECT: &str = "ROWFERRY_CONNECT";
+/// Their token.
+pub const SERVER_TOKEN: &str = "ROWFERRY_SERVER_TOKEN";
+/// The PEM file of the authority that signed their certificates.
+pub const TLS_CA: &str = "ROWFERRY_TLS_CA";
 /// The route for dense gradients.
 pub const COLLECTIVE: &str = "ROWFERRY_COLLECTIVE";
 /// The longest wait for a live peer, in seconds.

@@ -17,12 +17,15 @@ pub struct Plan {
     workers: usize,
     hosts: usize,
     servers: usize,
+    /// Whether the servers were running before the job, and outlive it.
+    is_connected: bool,
     route: Route,
     reason: String,
     /// The ranks that may use only one core.
     pinned: Vec<usize>,
-    dense: Vec<(String, usize)>,
-    tables: Vec<(String, usize)>,
+    /// Names and sizes.
+    dense: Vec<(String, String)>,
+    tables: Vec<(String, String)>,
     names: HashSet<String>,
 }
 
@@ -32,11 +35,24 @@ const LISTED: usize = 8;
 impl Plan {
     /// A pure function of what all ranks found.
     pub(crate) fn decide(workers: &[Card], servers: usize) -> Result<Self> {
+        let running = &workers[0].servers;
+        if let Some(other) = workers.iter().position(|card| card.servers != *running) {
+            let theirs = &workers[other].servers;
+            return Err(Error::invalid(format!(
+                "rank 0 connects to the servers {running:?}, but rank {other} to {theirs:?}; give all ranks the same list"
+            )));
+        }
+        if servers > 0 && !running.is_empty() {
+            return Err(Error::invalid(
+                "the job both starts servers and connects to running ones; drop --servers",
+            ));
+        }
         let (route, reason) = route::choose(workers)?;
         Ok(Self {
             workers: workers.len(),
             hosts: route::count_hosts(workers),
-            servers,
+            servers: servers.max(running.len()),
+            is_connected: !running.is_empty(),
             route,
             reason,
             pinned: (0..workers.len()).filter(|&rank| workers[rank].is_pinned).collect(),
@@ -64,6 +80,10 @@ impl Plan {
         self.servers
     }
 
+    pub(crate) fn is_connected(&self) -> bool {
+        self.is_connected
+    }
+
     pub(crate) fn has_tables(&self) -> bool {
         !self.tables.is_empty()
     }
@@ -78,11 +98,19 @@ impl Plan {
     }
 
     pub(crate) fn add_dense(&mut self, name: &str, len: usize) -> Result<()> {
-        self.claim(name).map(|name| self.dense.push((name, len)))
+        self.claim(name)
+            .map(|name| self.dense.push((name, format!("{} of f32", count(len, "value")))))
     }
 
-    pub(crate) fn add_table(&mut self, name: &str, width: usize) -> Result<()> {
-        self.claim(name).map(|name| self.tables.push((name, width)))
+    pub(crate) fn add_table(
+        &mut self,
+        name: &str,
+        width: usize,
+        height: Option<u64>,
+    ) -> Result<()> {
+        let ids = height.map_or("any id".to_owned(), |height| format!("ids below {height}"));
+        let size = format!("{} a row, for {ids}", count(width, "value"));
+        self.claim(name).map(|name| self.tables.push((name, size)))
     }
 }
 
@@ -90,13 +118,9 @@ fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-fn list(
-    f: &mut fmt::Formatter<'_>,
-    variables: &[(String, usize)],
-    size: impl Fn(usize) -> String,
-) -> fmt::Result {
-    for (name, number) in variables.iter().take(LISTED) {
-        write!(f, "\n    {name:<16} {}", size(*number))?;
+fn list(f: &mut fmt::Formatter<'_>, variables: &[(String, String)]) -> fmt::Result {
+    for (name, size) in variables.iter().take(LISTED) {
+        write!(f, "\n    {name:<16} {size}")?;
     }
     match variables.len().saturating_sub(LISTED) {
         0 => Ok(()),
@@ -123,15 +147,16 @@ impl fmt::Display for Plan {
             Route::Fallback => "summed in slices on the parameter servers",
         };
         write!(f, "\n  dense: {route}, because {}", self.reason)?;
-        list(f, &self.dense, |len| format!("{} of f32", count(len, "value")))?;
+        list(f, &self.dense)?;
         let shards = match self.servers {
             0 => format!("{} inside the workers", count(self.workers, "shard")),
+            servers if self.is_connected => count(servers, "running server"),
             servers => count(servers, "server"),
         };
         write!(
             f,
             "\n  rows: prefetch from and send to {shards}, because a batch touches few rows"
         )?;
-        list(f, &self.tables, |width| format!("{} a row, for any id", count(width, "value")))
+        list(f, &self.tables)
     }
 }

@@ -107,7 +107,7 @@ fn a_bad_argument_is_refused_and_the_job_goes_on() {
             (job.dense("w", &[0.0], Optimizer::sgd(1.0)).map(drop), "taken"),
             (job.dense("d", &[0.0], Optimizer::sgd(f64::NAN)).map(drop), "lr is NaN"),
             (job.step(-1.0).map(drop), "weight is -1"),
-            (step.rows(&rows, &[1.0]), "has 1 values, but 1 ids of width 2 need 2"),
+            (step.rows(&rows, &[1.0]), "has 1 values, but 1 rows of width 2 need 2"),
             (step.rows(&frozen, &[1.0]), "frozen"),
             (step.prefetch(&table, &[1])?.wait().map(drop), "after that step's `commit`"),
         ];

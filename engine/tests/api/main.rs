@@ -1,7 +1,10 @@
 //! The public API, with ranks as threads that talk over real sockets and shared memory.
 
 mod failures;
+mod memory;
+mod staging;
 mod steps;
+mod tables;
 
 use std::time::Duration;
 

@@ -36,10 +36,19 @@ fn reference_run(job: &Job, optimizer: Optimizer) -> Result<Vec<f32>> {
 }
 
 #[test]
-fn row_optimizers_reach_the_values_of_torch() {
+fn row_optimizers_reach_their_reference_values() {
     let cases = [
         (Optimizer::sgd(0.1), [0.7, 0.9, 0.95, 1.1]),
         (Optimizer::adagrad(0.1), [0.924254, 0.9, 0.9, 1.1]),
+        (Optimizer::adam(0.1), [0.859698, 0.936119, 0.925586, 1.074414]),
+        (Optimizer::rowwise_adagrad(0.1), [0.891912, 0.966667, 0.936754, 1.126491]),
+        (Optimizer::ftrl(0.1), [0.845683, -0.095346, 0.380962, 0.793835]),
+        (Optimizer::ftrl(0.1).l1(1.0).l2(0.5), [0.800820, 0.0, 0.181288, 0.637688]),
+        // Steps 2 and 3 have a rate of 0.05 and of 0.1 / 3; sums of squares start at 9.
+        (
+            Optimizer::adagrad(0.1).lr_decay(1.0).initial_accumulator(9.0),
+            [0.926537, 0.989459, 0.991780, 1.015811],
+        ),
     ];
     for (optimizer, expected) in cases {
         for ranks in [1, 2, 4] {

@@ -76,6 +76,9 @@ fn row_updates_match_their_twins() {
             for column in 0..width {
                 let (cell, g) = (slot as usize * stride + column, gradients[at * width + column]);
                 match rule {
+                    RowRule::RowwiseAdagrad { .. }
+                    | RowRule::SparseAdam { .. }
+                    | RowRule::Ftrl { .. } => unreachable!("these have their own test"),
                     RowRule::Sgd { .. } => expected[cell] -= lr * g,
                     RowRule::Adagrad { .. } => {
                         (expected[cell], expected[cell + width]) =
@@ -125,5 +128,42 @@ fn dense_updates_match_their_twins() {
             let weight = start[i] - step_size * (m / (v.sqrt() * correction + eps));
             inputs.assert_same(&[weights[i], first[i], second[i]], &[weight, m, v]);
         }
+    });
+}
+
+#[test]
+fn rowwise_adagrad_sparse_adam_and_ftrl_match_their_twins() {
+    let (lr, eps, uptake1, uptake2, l1, l2, beta) = (0.1, 1e-8, 0.1, 0.001, 0.3, 0.5, 0.25);
+    let rules = [
+        RowRule::RowwiseAdagrad { lr, eps },
+        RowRule::SparseAdam { lr, uptake1, uptake2, eps },
+        RowRule::Ftrl { lr, l1, l2, beta },
+    ];
+    at_each_level(300, |inputs| {
+        let (rule, width) = (inputs.pick(&rules), inputs.width().max(1));
+        let stride = width + rule.state_width(width);
+        let (mut slab, gradient) = (inputs.floats(3 * stride), inputs.floats(width));
+        let mut expected = slab.to_vec();
+        let (weights, state) = expected[stride..2 * stride].split_at_mut(width);
+        if let RowRule::RowwiseAdagrad { .. } = rule {
+            state[0] += gradient.iter().fold(0.0, |sum, g| sum + g * g) / width as f32;
+        }
+        for (at, (w, &g)) in weights.iter_mut().zip(gradient.iter()).enumerate() {
+            if let RowRule::RowwiseAdagrad { .. } = rule {
+                *w -= lr / (state[0].sqrt() + eps) * g;
+            } else if let RowRule::SparseAdam { .. } = rule {
+                state[at] += uptake1 * (g - state[at]);
+                state[width + at] += uptake2 * (g * g - state[width + at]);
+                *w -= lr * (state[at] / (state[width + at].sqrt() + eps));
+            } else {
+                let before = state[at];
+                state[at] += g * g;
+                state[width + at] += g - (state[at].sqrt() - before.sqrt()) / lr * *w;
+                let (z, divisor) = (state[width + at], (state[at].sqrt() + beta) / lr + 2.0 * l2);
+                *w = if divisor > 0.0 { (z.max(-l1).min(l1) - z) / divisor } else { 0.0 };
+            }
+        }
+        update_rows(rule, &mut slab, stride, width, &[1], &gradient);
+        inputs.assert_same(&slab, &expected);
     });
 }

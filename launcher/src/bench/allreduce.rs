@@ -30,7 +30,7 @@ struct Measurement {
 }
 
 pub(crate) fn run(arguments: &BenchAllreduce, invocation: &Invocation) -> Result<u8> {
-    on_every_rank(arguments.job, 2, invocation, |job| {
+    on_every_rank(arguments.job.clone(), 2, invocation, |job| {
         for bytes in SIZES {
             let len = bytes / size_of::<f32>();
             let mut private = vec![0f32; len + CACHE_LINE];

@@ -19,7 +19,7 @@ use signal_hook::low_level::signal_name;
 
 use crate::arguments::JobFlags;
 use crate::mpirun::Mpirun;
-use crate::{Invocation, say};
+use crate::{Invocation, say, token};
 
 /// How long processes get to end by themselves, and to print why, once the job is over.
 const LAST_WORDS: Duration = Duration::from_secs(2);
@@ -60,11 +60,18 @@ struct Failure {
 /// Runs a job to its end, and returns the launcher's exit status.
 pub(crate) fn run(launch: &Launch, invocation: &Invocation) -> Result<u8> {
     let (seating, mpirun) = (launch.seating(), launch.mpirun()?);
+    let server_token = launch.job.token_file.as_deref().map(token::read).transpose()?;
     let hub = Hub::on_loopback(seating)?;
     let mut signals = Signals::new(ending_signals()).context("cannot watch for signals")?;
     let family = Family::new().context("cannot supervise processes")?;
-    let mut job =
-        Supervised { launch, hub: &hub, family, roles: Vec::new(), relays: Relays::default() };
+    let mut job = Supervised {
+        launch,
+        hub: &hub,
+        server_token,
+        family,
+        roles: Vec::new(),
+        relays: Relays::default(),
+    };
     match mpirun {
         Some(mpirun) => job.start(Role::Mpirun, &mpirun.command_line(launch))?,
         None => (0..seating.workers)
@@ -91,7 +98,7 @@ pub(crate) fn run(launch: &Launch, invocation: &Invocation) -> Result<u8> {
 }
 
 /// Under `nohup`, SIGHUP stays ignored, here and in the processes started.
-fn ending_signals() -> Vec<i32> {
+pub(crate) fn ending_signals() -> Vec<i32> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let ignored = status
         .lines()
@@ -123,6 +130,7 @@ enum Role {
 struct Supervised<'a> {
     launch: &'a Launch,
     hub: &'a Hub,
+    server_token: Option<String>,
     family: Family,
     /// For each process of the family. Servers come last.
     roles: Vec<Role>,
@@ -138,6 +146,9 @@ impl Supervised<'_> {
             .env(variables::LAUNCHER, self.hub.address().to_string())
             .env(variables::TOKEN, self.hub.token())
             .envs(job.collective.map(|route| (variables::COLLECTIVE, route.to_string())))
+            .envs((!job.connect.is_empty()).then(|| (variables::CONNECT, job.connect.join(","))))
+            .envs(self.server_token.as_ref().map(|token| (variables::SERVER_TOKEN, token)))
+            .envs(job.tls_ca.as_ref().map(|path| (variables::TLS_CA, path)))
             .envs(job.timeout.map(|seconds| (variables::TIMEOUT, seconds.to_string())))
             .envs((*output == Output::Prefixed).then_some((variables::SHOW_PLAN, "1")))
             .stdin(if self.roles.is_empty() { Stdio::inherit() } else { Stdio::null() });

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tonic::metadata::AsciiMetadataValue;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Request, Response, Status};
 
 use super::{Address, ClientError, Settings};
 use crate::proto::parameter_server_client::ParameterServerClient;
 use crate::proto::parameter_server_server::ParameterServer;
-use crate::server::{FRAME_BYTES, WINDOW_BYTES};
+use crate::server::{FRAME_BYTES, WINDOW_BYTES, root_cause};
 use crate::{Shard, limits, proto};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -85,6 +85,12 @@ impl Link {
         prefetch(PrefetchRequest) -> PrefetchReply;
         send(SendRequest) -> SendReply;
         exchange(ExchangeRequest) -> ExchangeReply;
+        leave(LeaveRequest) -> LeaveReply;
+        describe(DescribeRequest) -> DescribeReply;
+        commit(CommitRequest) -> CommitReply;
+        set(SetRequest) -> SetReply;
+        delete(DeleteRequest) -> DeleteReply;
+        scan(ScanRequest) -> ScanReply;
         summarize(SummarizeRequest) -> SummarizeReply;
     }
 
@@ -108,9 +114,10 @@ impl Link {
                 return Err(self.error(status.code(), status.message()));
             };
             if first_loss.get_or_insert_with(Instant::now).elapsed() >= RETRY_WINDOW {
-                let cause = std::iter::successors(Some(source), |&error| error.source()).last();
-                let why =
-                    format!("cannot be reached ({}); check that it runs", cause.unwrap_or(source));
+                let why = format!(
+                    "cannot be reached ({}); check that it runs, and that both sides use TLS or neither does",
+                    root_cause(source)
+                );
                 return Err(self.error(Code::Unavailable, why));
             }
             tokio::time::sleep(RETRY_PAUSE).await;
@@ -120,8 +127,21 @@ impl Link {
 
 fn remote(address: &str, settings: &Settings) -> Result<Route, ClientError> {
     let invalid = |why: String| ClientError::new(Code::InvalidArgument, why);
-    let channel = Endpoint::from_shared(format!("http://{address}"))
-        .map_err(|_| invalid(format!("{address:?} is not an address; write HOST:PORT")))?
+    let scheme = if settings.authority.is_some() { "https" } else { "http" };
+    let endpoint = Endpoint::from_shared(format!("{scheme}://{address}")).ok();
+    let endpoint =
+        endpoint.filter(|endpoint| endpoint.uri().port().is_some() && !address.contains('/'));
+    let mut endpoint = endpoint
+        .ok_or_else(|| invalid(format!("{address:?} is not an address; write HOST:PORT")))?;
+    if let Some(authority) = &settings.authority {
+        let tls = ClientTlsConfig::new()
+            .ca_certificate(Certificate::from_pem(authority))
+            .timeout(CONNECT_TIMEOUT);
+        endpoint = endpoint.tls_config(tls).map_err(|error| {
+            invalid(format!("cannot use the TLS authority: {}", root_cause(&error)))
+        })?;
+    }
+    let channel = endpoint
         .connect_timeout(CONNECT_TIMEOUT)
         .max_frame_size(FRAME_BYTES)
         .initial_stream_window_size(WINDOW_BYTES)

@@ -11,20 +11,26 @@ use super::link::Link;
 use super::parts::{Piece, pack};
 use super::ticket::{Promise, Ticket, promise};
 use super::{CALLS_IN_FLIGHT, ClientError, Selection};
-use crate::proto::{self, PrefetchRequest};
+use crate::precision::floats;
+use crate::proto::{self, Precision, PrefetchRequest};
 
 /// A wish for some rows of one table. Its ticket is served once a call has carried it.
 pub struct Lookup {
     table: Arc<proto::Table>,
     selection: Arc<Selection>,
+    precision: Precision,
     promise: Promise<Fetched>,
 }
 
 impl Lookup {
     /// The look-up, and the ticket for its rows.
-    pub fn new(table: Arc<proto::Table>, selection: Arc<Selection>) -> (Self, Ticket<Fetched>) {
+    pub fn new(
+        table: Arc<proto::Table>,
+        selection: Arc<Selection>,
+        precision: Precision,
+    ) -> (Self, Ticket<Fetched>) {
         let (promise, ticket) = promise();
-        (Self { table, selection, promise }, ticket)
+        (Self { table, selection, precision, promise }, ticket)
     }
 }
 
@@ -38,10 +44,13 @@ impl Fetched {
     /// One row for each distinct id of the selection, in its order.
     pub fn into_values(self) -> Result<Shared<f32>, ClientError> {
         let values = if let [whole] = &self.pieces[..] {
-            whole.values()
+            floats(whole)
         } else {
             let mut values = Vec::with_capacity(self.values);
-            let joined = self.pieces.iter().try_for_each(|piece| piece.append_values(&mut values));
+            let joined = self.pieces.iter().try_for_each(|piece| match piece.layout()?.dtype() {
+                DType::F32 => piece.append_values(&mut values),
+                _ => floats(piece).map(|widened| values.extend_from_slice(&widened)),
+            });
             joined.map(|()| values.into())
         };
         values.map_err(|error| ClientError::new(Code::Internal, error.to_string()))
@@ -68,10 +77,11 @@ impl<'a> Query<'a> {
         parts.into_iter().map(|pieces| Self { lookups, pieces }).collect()
     }
 
-    pub(super) fn ids(&self, link: &Link) -> Result<Vec<Envelope>, ClientError> {
+    pub(super) fn ids(&self, link: &Link) -> Result<Vec<proto::Lookup>, ClientError> {
         let ids = self.pieces.iter().map(|Piece { item, rows }| {
-            let Lookup { table, selection, .. } = &self.lookups[*item];
+            let Lookup { table, selection, precision, .. } = &self.lookups[*item];
             Envelope::dense(&table.name, DType::I64, &[rows.len()], selection.id_bytes(rows))
+                .map(|ids| proto::Lookup { ids: Some(ids), precision: (*precision).into() })
         });
         ids.collect::<Result<_, _>>().map_err(|error| link.error(Code::Internal, error))
     }
@@ -102,13 +112,32 @@ pub(super) async fn ask(
     stream::iter(calls.collect::<Vec<_>>()).buffered(CALLS_IN_FLIGHT).try_concat().await
 }
 
+/// Lets the first query for one shard ride on `call`, which ends a round. Any others follow it.
+pub(super) async fn ride<F>(
+    (shard, link): (usize, &Link),
+    lookups: &[Lookup],
+    version: &PrefetchRequest,
+    call: impl FnOnce(Vec<proto::Lookup>) -> F,
+) -> Result<Answers, ClientError>
+where
+    F: Future<Output = Result<Vec<Envelope>, ClientError>>,
+{
+    let queries = Query::all(lookups, shard, link);
+    let Some((riding, later)) = queries.split_first() else {
+        return call(Vec::new()).await.map(|_| Answers::new());
+    };
+    let mut answers = riding.accept(call(riding.ids(link)?).await?, link)?;
+    answers.extend(ask(link, version, later).await?);
+    Ok(answers)
+}
+
 /// Serves each look-up's ticket from the shards' answers, given in shard order.
 pub(super) fn serve(lookups: Vec<Lookup>, answers: Result<Vec<Answers>, ClientError>) {
     let mut pieces = vec![Vec::new(); lookups.len()];
     let outcome = answers.map(|answers| {
         answers.into_iter().flatten().for_each(|(item, piece)| pieces[item].push(piece));
     });
-    for (Lookup { table, selection, promise }, pieces) in lookups.into_iter().zip(pieces) {
+    for (Lookup { table, selection, promise, .. }, pieces) in lookups.into_iter().zip(pieces) {
         let values = selection.ids().len() * table.width as usize;
         promise.keep(outcome.clone().map(|()| Fetched { pieces, values }));
     }

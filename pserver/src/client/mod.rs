@@ -7,16 +7,19 @@ mod lane;
 mod link;
 mod lookup;
 mod parts;
+mod round;
 mod selection;
 mod send;
+mod tables;
 mod ticket;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, try_join_all};
+use futures_util::future::{BoxFuture, join_all, try_join_all};
 pub use lane::Lane;
 use link::Link;
 use lookup::Query;
@@ -24,15 +27,13 @@ pub use lookup::{Fetched, Lookup};
 use parking_lot::Mutex;
 pub use selection::Selection;
 pub use send::{Contribution, Gradient};
+pub use tables::{Cursor, Page, Summary};
 pub use ticket::{ClientError, Ticket};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 use crate::Shard;
-use crate::proto::{
-    self, Caller, DeclareRequest, JoinRequest, Position, PrefetchRequest, Seat, SummarizeRequest,
-    Version,
-};
+use crate::proto::{Caller, JoinRequest, LeaveRequest, Position, PrefetchRequest, Seat, Version};
 
 /// The parts of one operation that may be on their way to one shard.
 const CALLS_IN_FLIGHT: usize = 4;
@@ -48,25 +49,18 @@ pub enum Address {
 /// Who a client is, and how it calls.
 #[derive(Clone)]
 pub struct Settings {
-    /// The job.
-    pub caller: Caller,
+    /// The job. A client without one only reads.
+    pub caller: Option<Caller>,
     /// This client's rank.
     pub worker: usize,
     /// How many workers a round needs.
     pub workers: usize,
     /// Shown with every call.
     pub token: String,
+    /// If set, calls use TLS, and servers must have a certificate from this authority, given in PEM.
+    pub authority: Option<Vec<u8>>,
     /// The longest wait for the other workers.
     pub timeout: Duration,
-}
-
-/// A table's size and hash over all shards.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Summary {
-    /// The rows stored.
-    pub rows: u64,
-    /// A hash of their ids and weights that does not depend on the sharding.
-    pub digest: u128,
 }
 
 /// One worker's connection to all shards.
@@ -83,6 +77,8 @@ struct Session {
     rounds: Mutex<BTreeMap<String, u64>>,
     /// After a failed round the shards may differ, so every later operation fails too.
     failure: OnceLock<ClientError>,
+    /// Whether any table on any shard has a memory cap that refuses.
+    may_refuse: AtomicBool,
 }
 
 impl Session {
@@ -104,7 +100,7 @@ impl Session {
     fn latest_version(&self) -> PrefetchRequest {
         let version = |(name, &round): (&String, _)| Version { optimizer: name.clone(), round };
         let after = self.rounds.lock().iter().map(version).collect();
-        PrefetchRequest { caller: Some(self.settings.caller), after, lookups: Vec::new() }
+        PrefetchRequest { caller: self.settings.caller, after, lookups: Vec::new() }
     }
 
     fn next_seat(&self, optimizer: &str) -> Seat {
@@ -115,7 +111,7 @@ impl Session {
     }
 
     fn seat(&self, optimizer: &str, round: u64) -> Seat {
-        let (caller, worker) = (Some(self.settings.caller), self.settings.worker as u32);
+        let (caller, worker) = (self.settings.caller, self.settings.worker as u32);
         Seat { caller, optimizer: optimizer.to_owned(), round, worker, ..Seat::default() }
     }
 }
@@ -136,8 +132,13 @@ impl Client {
                 operation.await;
             }
         });
-        let session =
-            Session { links, settings, rounds: Mutex::default(), failure: OnceLock::new() };
+        let session = Session {
+            links,
+            settings,
+            rounds: Mutex::default(),
+            failure: OnceLock::new(),
+            may_refuse: AtomicBool::new(false),
+        };
         Ok(Self { session: Arc::new(session), runtime: runtime.clone(), queue })
     }
 
@@ -169,7 +170,7 @@ impl Client {
         self.enqueue(|session| async move {
             let Settings { caller, workers, timeout, .. } = session.settings;
             let request = |shard: usize| JoinRequest {
-                caller: Some(caller),
+                caller,
                 workers: workers as u32,
                 position: Some(Position {
                     shard: shard as u32,
@@ -181,12 +182,15 @@ impl Client {
         })
     }
 
-    /// Creates a table on every shard, or checks the one that is there.
-    pub fn declare(&self, table: proto::Table) -> Ticket<()> {
-        let request = DeclareRequest { table: Some(table) };
-        self.enqueue(|session| async move {
-            session.on_all_shards(|_, link| link.declare(request.clone())).await.map(drop)
-        })
+    /// Tells every shard that the job has ended. It does not wait for earlier operations.
+    pub fn leave(&self) -> Ticket<()> {
+        let (session, (promise, ticket)) = (self.session.clone(), ticket::promise());
+        self.runtime.spawn(async move {
+            let request = LeaveRequest { caller: session.settings.caller };
+            let calls: Vec<_> = session.links.iter().map(|link| link.leave(request)).collect();
+            promise.keep(join_all(calls).await.into_iter().try_for_each(|reply| reply.map(drop)));
+        });
+        ticket
     }
 
     /// Reads rows as they are after every round sent so far, in one call per shard.
@@ -201,32 +205,5 @@ impl Client {
             lookup::serve(lookups, answers);
             Ok(())
         });
-    }
-
-    /// Sends this worker's part of the next round; the ticket is served once all shards have
-    /// applied the round. `lookups` ride along, and read the rows as they are after it.
-    pub fn send(&self, contribution: Contribution, lookups: Vec<Lookup>) -> Ticket<()> {
-        self.enqueue(|session| async move {
-            let seat = session.next_seat(&contribution.optimizer);
-            let version = session.latest_version();
-            let deliver =
-                |shard, link| contribution.deliver((shard, link), &seat, &lookups, &version);
-            let answers = session.on_all_shards(deliver).await;
-            let failure = answers.as_ref().err().map(|e| session.failure.get_or_init(|| e.clone()));
-            lookup::serve(lookups, answers);
-            failure.cloned().map_or(Ok(()), Err)
-        })
-    }
-
-    /// Counts and hashes a table's rows.
-    pub fn summarize(&self, table: &str) -> Ticket<Summary> {
-        let request = SummarizeRequest { table: table.to_owned() };
-        self.enqueue(|session| async move {
-            let shards = session.on_all_shards(|_, link| link.summarize(request.clone())).await?;
-            Ok(shards.iter().fold(Summary::default(), |sum, shard| {
-                let digest = u128::from(shard.digest_high) << 64 | u128::from(shard.digest_low);
-                Summary { rows: sum.rows + shard.rows, digest: sum.digest.wrapping_add(digest) }
-            }))
-        })
     }
 }

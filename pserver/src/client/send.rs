@@ -4,21 +4,20 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use rowferry_serialization::{Envelope, bytes_of};
-use rowferry_tensor::DType;
+use rowferry_serialization::Envelope;
 use tonic::Code;
 
 use super::link::Link;
-use super::lookup::{Answers, Lookup, Query, ask};
 use super::parts::{Piece, pack};
 use super::{CALLS_IN_FLIGHT, ClientError, Selection};
-use crate::proto::{self, PrefetchRequest, Seat, SendRequest, Update};
+use crate::proto::{self, Precision, Seat, SendRequest, Update};
 
 /// One gradient row for each distinct id of a selection.
 pub struct Gradient {
     table: Arc<proto::Table>,
     optimizer: proto::Optimizer,
     selection: Arc<Selection>,
+    precision: Precision,
     values: Bytes,
 }
 
@@ -30,13 +29,14 @@ impl Gradient {
         optimizer: proto::Optimizer,
         selection: Arc<Selection>,
         values: Vec<f32>,
+        precision: Precision,
     ) -> Self {
         assert_eq!(values.len(), selection.ids().len() * table.width as usize);
-        Self { table, optimizer, selection, values: bytes_of(values) }
+        Self { table, optimizer, selection, precision, values: precision.encode(values) }
     }
 
     fn row_bytes(&self) -> usize {
-        self.table.width as usize * size_of::<f32>()
+        self.table.width as usize * self.precision.dtype().size()
     }
 }
 
@@ -57,45 +57,42 @@ impl Contribution {
         let values =
             values.slice(rows.start * gradient.row_bytes()..rows.end * gradient.row_bytes());
         let width = table.width as usize;
-        let rows = Envelope::rows(&table.name, DType::F32, width, selection.id_bytes(rows), values)
-            .map_err(|error| link.error(Code::Internal, error))?;
+        let rows = Envelope::rows(
+            &table.name,
+            gradient.precision.dtype(),
+            width,
+            selection.id_bytes(rows),
+            values,
+        )
+        .map_err(|error| link.error(Code::Internal, error))?;
         Ok(Update { gradient: Some(rows), optimizer: Some(gradient.optimizer) })
     }
 
-    /// Sends this shard's share, and returns its rows for `lookups` as they are after the round.
-    pub(super) async fn deliver(
+    /// Sends all of this shard's share but the last part, which it returns: that one ends the send.
+    pub(super) async fn deliver_all_but_last(
         &self,
         (shard, link): (usize, &Link),
         seat: &Seat,
-        lookups: &[Lookup],
-        prefetch: &PrefetchRequest,
-    ) -> Result<Answers, ClientError> {
+        hold: bool,
+    ) -> Result<SendRequest, ClientError> {
         let sizes = |g: &Gradient| (g.selection.of_shard(shard), g.row_bytes() + size_of::<u64>());
         let parts = pack(self.gradients.iter().map(sizes), link.part_bytes());
         let last = parts.len() - 1;
-        let request = |part: usize, lookups| -> Result<SendRequest, ClientError> {
+        let request = &|part: usize| -> Result<SendRequest, ClientError> {
             let updates = parts[part].iter().map(|piece| self.update(piece, link));
             Ok(SendRequest {
                 seat: Some(Seat { part: part as u32, is_last: part == last, ..seat.clone() }),
                 weight: self.weight,
                 updates: updates.collect::<Result<_, _>>()?,
-                lookups,
+                lookups: Vec::new(),
+                hold,
             })
         };
-        let request = &request;
         stream::iter(0..last)
-            .map(|part| async move { link.send(request(part, Vec::new())?).await.map(drop) })
+            .map(|part| async move { link.send(request(part)?).await.map(drop) })
             .buffer_unordered(CALLS_IN_FLIGHT)
             .try_collect::<()>()
             .await?;
-
-        let queries = Query::all(lookups, shard, link);
-        let Some((riding, later)) = queries.split_first() else {
-            return link.send(request(last, Vec::new())?).await.map(|_| Answers::new());
-        };
-        let reply = link.send(request(last, riding.ids(link)?)?).await?;
-        let mut answers = riding.accept(reply.rows, link)?;
-        answers.extend(ask(link, prefetch, later).await?);
-        Ok(answers)
+        request(last)
     }
 }

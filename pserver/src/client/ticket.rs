@@ -24,6 +24,11 @@ impl ClientError {
         matches!(self.code, InvalidArgument | NotFound | AlreadyExists | OutOfRange)
     }
 
+    /// Whether a table had no room for new rows.
+    pub fn is_full(&self) -> bool {
+        self.code == Code::ResourceExhausted
+    }
+
     /// Whether the call waited for longer than the job's timeout.
     pub fn is_timeout(&self) -> bool {
         self.code == Code::DeadlineExceeded

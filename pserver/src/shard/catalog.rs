@@ -1,6 +1,7 @@
 //! The tables of a shard, by name.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::RwLock;
@@ -8,19 +9,30 @@ use tonic::Status;
 
 use crate::limits;
 use crate::placement::{PARTITIONS, partitions_of, shard_of};
-use crate::proto::{self, Position};
-use crate::table::{Spec, Table};
+use crate::proto::{self, Position, WhenFull};
+use crate::table::{Budget, MemoryCap, Pool, Spec, Table};
 
 /// A table, with its declaration outside the lock so that requests can be checked without it.
 pub(super) struct Entry {
     pub spec: Spec,
     pub table: RwLock<Table>,
+    /// Whether a memory cap may refuse a round.
+    pub may_refuse: bool,
     position: Position,
 }
 
 impl Entry {
+    pub(super) fn cannot_grow(&self, why: std::io::Error) -> Status {
+        Status::resource_exhausted(format!("table {:?} cannot grow: {why}", self.spec.name()))
+    }
+
     /// Refuses ids that this shard cannot hold.
     pub(super) fn check_ids(&self, ids: &[u64]) -> Result<(), Status> {
+        if let Some(height) = self.spec.declared.height
+            && let Some(&id) = ids.iter().find(|&&id| id >= height)
+        {
+            return Err(Status::out_of_range(out_of_range(self.spec.name(), id, height)));
+        }
         let (shard, shards) = (self.position.shard as usize, self.position.shards as usize);
         if shards > 1
             && let Some(&id) = ids.iter().find(|&&id| shard_of(id, shards) != shard)
@@ -34,13 +46,35 @@ impl Entry {
     }
 }
 
-#[derive(Default)]
+/// The message for an id past a table's height. A negative i64 is shown as such.
+pub fn out_of_range(table: &str, id: u64, height: u64) -> String {
+    format!("table {table:?} has ids 0 to {}, and no id {}", height - 1, id as i64)
+}
+
 pub(super) struct Catalog {
+    pool: Arc<Pool>,
     position: OnceLock<Position>,
-    entries: RwLock<HashMap<String, Arc<Entry>>>,
+    entries: RwLock<BTreeMap<String, Arc<Entry>>>,
 }
 
 impl Catalog {
+    pub(super) fn new(cap: Option<MemoryCap>) -> Self {
+        let pool = Arc::new(Pool { cap, ..Pool::default() });
+        Self { pool, position: OnceLock::new(), entries: RwLock::default() }
+    }
+
+    pub(super) fn position(&self) -> Option<Position> {
+        self.position.get().copied()
+    }
+
+    pub(super) fn partitions(&self) -> Range<usize> {
+        self.position().map_or(0..0, |at| partitions_of(at.shard as usize, at.shards as usize))
+    }
+
+    pub(super) fn entries(&self) -> Vec<Arc<Entry>> {
+        self.entries.read().values().cloned().collect()
+    }
+
     pub(super) fn take_position(&self, wanted: Position) -> Result<(), Status> {
         let Position { shard, shards } = wanted;
         if shard >= shards || shards as usize > PARTITIONS {
@@ -59,23 +93,35 @@ impl Catalog {
         Ok(())
     }
 
-    pub(super) fn declare(&self, declared: proto::Table) -> Result<(), Status> {
+    pub(super) fn declare(&self, declared: proto::Table) -> Result<Arc<Entry>, Status> {
         let spec = Spec::new(declared).map_err(Status::invalid_argument)?;
         let position = *self.position.get().ok_or_else(|| {
             Status::failed_precondition("no job has joined this server; it may have been restarted")
         })?;
         let mut entries = self.entries.write();
         if let Some(entry) = entries.get(spec.name()) {
-            return entry.spec.difference(&spec).map(Status::already_exists).map_or(Ok(()), Err);
+            return entry
+                .spec
+                .difference(&spec)
+                .map(Status::already_exists)
+                .map_or(Ok(entry.clone()), Err);
         }
         if entries.len() >= limits::TABLES {
             let most = limits::TABLES;
             return Err(Status::resource_exhausted(format!("a shard holds at most {most} tables")));
         }
-        let partitions = partitions_of(position.shard as usize, position.shards as usize);
-        let table = RwLock::new(Table::new(spec.clone(), partitions));
-        entries.insert(spec.name().to_owned(), Arc::new(Entry { spec, table, position }));
-        Ok(())
+        let partitions = self.partitions();
+        let own = spec.declared.max_bytes.map(|bytes| MemoryCap {
+            bytes: (u128::from(bytes) * partitions.len() as u128 / PARTITIONS as u128) as u64,
+            when_full: spec.declared.when_full(),
+        });
+        let budget = Budget { own, pool: self.pool.clone() };
+        let may_refuse = budget.has(WhenFull::Refuse);
+        let table = RwLock::new(Table::new(spec.clone(), partitions, budget));
+        tracing::info!(table = ?spec.name(), width = spec.width, "created a table");
+        let entry = Arc::new(Entry { spec, table, may_refuse, position });
+        entries.insert(entry.spec.name().to_owned(), entry.clone());
+        Ok(entry)
     }
 
     pub(super) fn find(&self, name: &str) -> Result<Arc<Entry>, Status> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tonic::Status;
@@ -10,13 +10,17 @@ use tonic::Status;
 use super::exchange::{Combined, Offer};
 use super::meeting::Meetings;
 use super::requests::Delivery;
+use super::step::Held;
 use crate::limits;
 use crate::proto::{Caller, JoinRequest};
+
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub(super) struct Job {
     incarnation: u64,
     workers: usize,
-    pub optimizers: Meetings<Delivery, ()>,
+    last_heard: Mutex<Instant>,
+    pub optimizers: Meetings<Delivery, Held>,
     pub lanes: Meetings<Offer, Combined>,
 }
 
@@ -58,11 +62,20 @@ impl Jobs {
                 };
             }
         }
+        jobs.retain(|_, job| job.last_heard.lock().elapsed() < FORGOTTEN_AFTER);
+        if jobs.len() >= limits::JOBS {
+            // Jobs that crash never leave. The one that has been silent for longest makes room.
+            let stalest =
+                jobs.iter().min_by_key(|(_, job)| *job.last_heard.lock()).map(|(&id, _)| id);
+            stalest.and_then(|id| jobs.remove(&id));
+        }
+        tracing::info!(job = format_args!("{:016x}", caller.job), workers, "a job joined");
         let timeout = Duration::from_millis(request.timeout_ms);
         let incarnation = caller.incarnation;
         let (optimizers, lanes) =
             (Meetings::new(workers, timeout), Meetings::new(workers, timeout));
-        let job = Job { incarnation, workers, optimizers, lanes };
+        let job =
+            Job { incarnation, workers, last_heard: Mutex::new(Instant::now()), optimizers, lanes };
         jobs.insert(caller.job, Arc::new(job));
         Ok(())
     }
@@ -75,6 +88,21 @@ impl Jobs {
             )
         })?;
         job.check_incarnation(caller)?;
+        *job.last_heard.lock() = Instant::now();
         Ok(job)
+    }
+
+    pub(super) fn leave(&self, caller: Caller) {
+        let mut jobs = self.0.lock();
+        if jobs.get(&caller.job).is_some_and(|job| job.incarnation == caller.incarnation) {
+            jobs.remove(&caller.job);
+            tracing::info!(job = format_args!("{:016x}", caller.job), "a job left");
+        }
+    }
+
+    /// The number of jobs, and of their ranks that wait for others in a round.
+    pub(super) fn census(&self) -> (usize, usize) {
+        let jobs = self.0.lock();
+        (jobs.len(), jobs.values().map(|job| job.optimizers.waiting() + job.lanes.waiting()).sum())
     }
 }

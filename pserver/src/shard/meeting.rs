@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -34,6 +35,11 @@ impl<P, R> Meetings<P, R> {
         Self { workers, timeout, by_name: Mutex::default() }
     }
 
+    /// The calls that are waiting for other workers.
+    pub(super) fn waiting(&self) -> usize {
+        self.by_name.lock().values().map(|meeting| meeting.parked.load(Relaxed)).sum()
+    }
+
     pub(super) fn get(&self, name: &str) -> Result<Arc<Meeting<P, R>>, Status> {
         let mut by_name = self.by_name.lock();
         if let Some(meeting) = by_name.get(name) {
@@ -47,7 +53,12 @@ impl<P, R> Meetings<P, R> {
             )));
         }
         let (rounds, outcome) = (Mutex::new(Rounds::new(self.workers)), watch::Sender::new(None));
-        let meeting = Arc::new(Meeting { rounds, outcome, timeout: self.timeout });
+        let meeting = Arc::new(Meeting {
+            rounds,
+            outcome,
+            parked: AtomicUsize::new(0),
+            timeout: self.timeout,
+        });
         by_name.insert(name.to_owned(), meeting.clone());
         Ok(meeting)
     }
@@ -56,16 +67,18 @@ impl<P, R> Meetings<P, R> {
 pub(super) struct Meeting<P, R> {
     rounds: Mutex<Rounds<P>>,
     outcome: watch::Sender<Outcome<R>>,
+    parked: AtomicUsize,
     timeout: Duration,
 }
 
 impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
-    /// Hands in one part. For a last part, returns what `close` made of the whole round.
+    /// Hands in one part. For a last part, returns what `close` made of the round before
+    /// and of all the parts of this one.
     pub(super) async fn attend(
         self: Arc<Self>,
         seat: &Seat,
         payload: P,
-        close: impl FnOnce(Vec<Vec<P>>) -> Result<R, Status> + Send + 'static,
+        close: impl FnOnce(Option<R>, Vec<Vec<P>>) -> Result<R, Status> + Send + 'static,
     ) -> Result<Option<R>, Status> {
         let Seat { round, part, is_last, .. } = *seat;
         let arrival = Arrival { round, worker: seat.worker as usize, part, is_last };
@@ -77,7 +90,9 @@ impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
                 let meeting = self.clone();
                 let values = sends.iter().flatten().map(P::values).sum();
                 let close = move || {
-                    let result = close(sends);
+                    let before =
+                        meeting.outcome.borrow().clone().and_then(|(_, result)| result.ok());
+                    let result = close(before, sends);
                     meeting.rounds.lock().finish();
                     Ok(meeting.outcome.send_replace(Some((round, result))))
                 };
@@ -94,6 +109,7 @@ impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
 
     /// The outcome of `round`, or of a later one.
     async fn outcome_from(&self, round: u64) -> Result<Result<R, Status>, Status> {
+        let _parked = Parked::new(&self.parked);
         let mut outcomes = self.outcome.subscribe();
         let reached = outcomes.wait_for(|last| last.as_ref().is_some_and(|last| last.0 >= round));
         let outcome = tokio::time::timeout(self.timeout, reached).await;
@@ -106,5 +122,21 @@ impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
                 self.timeout
             ))
         })
+    }
+}
+
+/// Counts a call for as long as it waits, also if it is cancelled.
+struct Parked<'a>(&'a AtomicUsize);
+
+impl<'a> Parked<'a> {
+    fn new(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Parked<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
     }
 }

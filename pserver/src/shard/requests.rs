@@ -3,27 +3,38 @@
 use std::sync::Arc;
 
 use rowferry_kernels::first_non_finite;
-use rowferry_serialization::{DecodeError, Envelope, Shared, bytes_of};
-use rowferry_tensor::DType;
+use rowferry_serialization::{DecodeError, Envelope, Shared};
 use tonic::Status;
 
 use super::catalog::{Catalog, Entry};
 use super::meeting::Payload;
-use crate::proto::{Optimizer, Rule, SendRequest, Update};
-use crate::{check_optimizer, limits};
+use crate::proto::{Lookup, Optimizer, Precision, Rule, SendRequest, Update};
+use crate::{check_optimizer, limits, precision};
 
 fn refuse(entry: &Entry, why: impl std::fmt::Display) -> Status {
     Status::invalid_argument(format!("table {:?}: {why}", entry.spec.name()))
+}
+
+/// The table that `ids` is named after, and the ids.
+pub(super) fn check_ids(
+    catalog: &Catalog,
+    ids: &Envelope,
+) -> Result<(Arc<Entry>, Shared<i64>), Status> {
+    let entry = catalog.find(ids.name())?;
+    let ids = ids.values().map_err(|error| refuse(&entry, error))?;
+    entry.check_ids(bytemuck::cast_slice(&ids))?;
+    Ok((entry, ids))
 }
 
 /// A look-up of ids that this shard owns.
 pub(super) struct Read {
     entry: Arc<Entry>,
     ids: Shared<i64>,
+    precision: Precision,
 }
 
 impl Read {
-    pub(super) fn check_all(catalog: &Catalog, lookups: &[Envelope]) -> Result<Vec<Self>, Status> {
+    pub(super) fn check_all(catalog: &Catalog, lookups: &[Lookup]) -> Result<Vec<Self>, Status> {
         let reads = lookups.iter().map(|lookup| Self::check(catalog, lookup));
         let reads: Vec<Self> = reads.collect::<Result<_, _>>()?;
         let bytes = reads.iter().map(Self::values).sum::<usize>() * size_of::<f32>();
@@ -36,11 +47,11 @@ impl Read {
         Ok(reads)
     }
 
-    fn check(catalog: &Catalog, lookup: &Envelope) -> Result<Self, Status> {
-        let entry = catalog.find(lookup.name())?;
-        let ids = lookup.values().map_err(|error| refuse(&entry, error))?;
-        entry.check_ids(bytemuck::cast_slice(&ids))?;
-        Ok(Self { entry, ids })
+    fn check(catalog: &Catalog, lookup: &Lookup) -> Result<Self, Status> {
+        let (entry, ids) = check_ids(catalog, &lookup.ids.clone().unwrap_or_default())?;
+        let precision =
+            Precision::try_from(lookup.precision).map_err(|error| refuse(&entry, error))?;
+        Ok(Self { entry, ids, precision })
     }
 
     pub(super) fn values(&self) -> usize {
@@ -49,9 +60,14 @@ impl Read {
 
     pub(super) fn answer(&self) -> Result<Envelope, Status> {
         let spec = &self.entry.spec;
-        let values = bytes_of(self.entry.table.read().read(bytemuck::cast_slice(&self.ids)));
-        Envelope::dense(spec.name(), DType::F32, &[self.ids.len(), spec.width], values)
-            .map_err(|error| Status::internal(error.to_string()))
+        let values = self.entry.table.read().read(bytemuck::cast_slice(&self.ids));
+        Envelope::dense(
+            spec.name(),
+            self.precision.dtype(),
+            &[self.ids.len(), spec.width],
+            self.precision.encode(values),
+        )
+        .map_err(|error| Status::internal(error.to_string()))
     }
 }
 
@@ -82,7 +98,10 @@ impl RowGradients {
     }
 }
 
-fn check_rows(entry: &Entry, rows: &Envelope) -> Result<(Shared<u64>, Shared<f32>), Status> {
+pub(super) fn check_rows(
+    entry: &Entry,
+    rows: &Envelope,
+) -> Result<(Shared<u64>, Shared<f32>), Status> {
     let malformed = |error: DecodeError| refuse(entry, error);
     let (layout, width) = (rows.layout().map_err(malformed)?, entry.spec.width);
     if !layout.is_rows() || layout.shape().get(1..) != Some(&[width]) {
@@ -96,7 +115,7 @@ fn check_rows(entry: &Entry, rows: &Envelope) -> Result<(Shared<u64>, Shared<f32
     }
     let ids = rows.ids().map_err(malformed)?;
     entry.check_ids(&ids)?;
-    let values = rows.values().map_err(malformed)?;
+    let values = precision::floats(rows).map_err(malformed)?;
     match first_non_finite(&values) {
         Some(at) => {
             Err(refuse(entry, format!("a value for id {} is {}", ids[at / width], values[at])))
@@ -105,8 +124,19 @@ fn check_rows(entry: &Entry, rows: &Envelope) -> Result<(Shared<u64>, Shared<f32
     }
 }
 
-/// One part of a worker's send.
+/// What a worker wants a round to do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Intent {
+    Apply,
+    Hold,
+    /// Apply the held gradients, times this.
+    Commit(f32),
+    Drop,
+}
+
+/// One part of a worker's send, or its word on the gradients that are held.
 pub(super) struct Delivery {
+    pub intent: Intent,
     pub weight: f64,
     pub gradients: Vec<RowGradients>,
 }
@@ -119,14 +149,32 @@ impl Delivery {
                 "the weight is {weight}, but must be finite and not negative"
             )));
         }
+        let intent = if request.hold { Intent::Hold } else { Intent::Apply };
         let gradients =
             request.updates.into_iter().map(|update| RowGradients::check(catalog, update));
-        Ok(Self { weight, gradients: gradients.collect::<Result<_, _>>()? })
+        Ok(Self { intent, weight, gradients: gradients.collect::<Result<_, _>>()? })
+    }
+
+    pub(super) fn decision(scale: Option<f32>) -> Result<Self, Status> {
+        if let Some(scale) = scale.filter(|scale| !scale.is_finite()) {
+            return Err(Status::invalid_argument(format!(
+                "the scale is {scale}, but must be finite"
+            )));
+        }
+        Ok(Self {
+            intent: scale.map_or(Intent::Drop, Intent::Commit),
+            weight: 0.0,
+            gradients: Vec::new(),
+        })
     }
 }
 
 impl Payload for Delivery {
     fn values(&self) -> usize {
-        self.gradients.iter().map(|gradients| gradients.values.len()).sum()
+        match self.intent {
+            // What is held is not known here, and may be much.
+            Intent::Commit(_) => limits::MESSAGE_BYTES,
+            _ => self.gradients.iter().map(|gradients| gradients.values.len()).sum(),
+        }
     }
 }

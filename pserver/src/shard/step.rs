@@ -1,96 +1,110 @@
-//! The end of a round: sum the workers' gradients in rank order, then update each row once.
+//! The end of a round: its gradients are applied, held, or dropped.
 
-use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use rowferry_kernels::{Deduper, first_non_finite, scatter_add, shares};
-use rowferry_serialization::Shared;
+use rowferry_kernels::mix64;
 use tonic::Status;
 
-use super::catalog::Entry;
-use super::requests::{Delivery, RowGradients};
-use crate::proto::Optimizer;
+use super::merge::{Merged, merge_all};
+use super::requests::{Delivery, Intent};
+use crate::placement::partition_of_hash;
 
-thread_local!(static DEDUPER: RefCell<Deduper> = RefCell::default());
-
-/// What one rank sent for one table, and the share that it has in the mean.
-struct Term {
-    rank: usize,
-    share: f32,
-    gradients: RowGradients,
+/// Merged gradients that wait for the next round to commit or drop them.
+pub(super) struct Staged {
+    tables: Vec<Merged>,
+    pub squared_norms: Vec<f64>,
+    pub refusal: Option<String>,
 }
 
-/// One table's gradient, in blocks among which no id repeats.
-struct Merged {
-    entry: Arc<Entry>,
-    optimizer: Optimizer,
-    blocks: Vec<(Shared<u64>, Shared<f32>)>,
-}
+/// What a round leaves behind.
+pub(super) type Held = Option<Arc<Staged>>;
 
-/// Applies one round. `sends` holds each worker's parts, in rank order.
-pub(super) fn apply(sends: Vec<Vec<Delivery>>) -> Result<(), Status> {
-    let merged: Vec<Merged> = terms_by_table(sends).map(merge).collect::<Result<_, _>>()?;
-    for Merged { entry, optimizer, blocks } in merged {
-        let mut table = entry.table.write();
-        table.begin_step();
-        for (ids, values) in blocks {
-            table.update(&optimizer, &ids, &values).map_err(|error| {
-                let name = entry.spec.name();
-                Status::resource_exhausted(format!("table {name:?} cannot grow: {error}"))
-            })?;
-        }
-    }
-    Ok(())
-}
-
-fn terms_by_table(sends: Vec<Vec<Delivery>>) -> impl Iterator<Item = Vec<Term>> {
-    let weight = |parts: &Vec<Delivery>| parts.last().map_or(0.0, |last| last.weight);
-    let shares = shares(&sends.iter().map(weight).collect::<Vec<_>>());
-    let mut tables: BTreeMap<String, Vec<Term>> = BTreeMap::new();
-    for (rank, (parts, share)) in sends.into_iter().zip(shares).enumerate() {
-        for gradients in parts.into_iter().flat_map(|part| part.gradients).filter(|_| share > 0.0) {
-            let name = gradients.entry.spec.name().to_owned();
-            tables.entry(name).or_default().push(Term { rank, share, gradients });
-        }
-    }
-    tables.into_values()
-}
-
-fn merge(terms: Vec<Term>) -> Result<Merged, Status> {
-    let first = &terms[0];
-    let (entry, optimizer) = (first.gradients.entry.clone(), first.gradients.optimizer);
-    if let Some(other) = terms.iter().find(|term| term.gradients.optimizer != optimizer) {
+/// Closes one round on a shard that owns `partitions`. `sends` is each worker's parts.
+pub(super) fn close(
+    partitions: Range<usize>,
+    held: Held,
+    sends: Vec<Vec<Delivery>>,
+) -> Result<Held, Status> {
+    let intents: Vec<Intent> =
+        sends.iter().filter_map(|parts| Some(parts.last()?.intent)).collect();
+    if let Some(other) = intents.iter().position(|intent| *intent != intents[0]) {
         return Err(Status::invalid_argument(format!(
-            "table {:?}: rank {} sent {optimizer:?}, but rank {} sent {:?}; all ranks must use the \
-             same hyperparameters",
-            entry.spec.name(),
-            first.rank,
-            other.rank,
-            other.gradients.optimizer
+            "rank 0 ends the step with {:?}, but rank {other} with {:?}; all ranks must do the same",
+            intents[0], intents[other]
         )));
     }
-    let ids = terms.iter().map(|term| &term.gradients.ids[..]).collect::<Vec<_>>().concat();
-    let (mut distinct, mut index) = (Vec::new(), Vec::new());
-    DEDUPER.with_borrow_mut(|deduper| deduper.dedupe(&ids, &mut distinct, &mut index));
+    match (intents[0], held) {
+        (Intent::Apply, None) => {
+            let tables = merge_all(sends)?;
+            refusal(&tables)
+                .map_or_else(|| apply(&tables), |why| Err(Status::resource_exhausted(why)))
+        }
+        (Intent::Hold, None) => {
+            let tables = merge_all(sends)?;
+            let (squared_norms, refusal) = (squared_norms(&tables, partitions), refusal(&tables));
+            Ok(Some(Arc::new(Staged { tables, squared_norms, refusal })))
+        }
+        (Intent::Commit(scale), Some(staged)) => match &staged.refusal {
+            Some(why) => Err(Status::resource_exhausted(why)),
+            None if scale == 1.0 => apply(&staged.tables),
+            None => apply(
+                &staged
+                    .tables
+                    .iter()
+                    .map(|table| scaled(table, scale))
+                    .collect::<Result<Vec<_>, _>>()?,
+            ),
+        },
+        (Intent::Drop, Some(_)) => Ok(None),
+        (Intent::Apply | Intent::Hold, Some(_)) => Err(Status::failed_precondition(
+            "a round that holds its gradients must be followed by a Commit",
+        )),
+        (Intent::Commit(_) | Intent::Drop, None) => {
+            Err(Status::failed_precondition("no gradients are held"))
+        }
+    }
+}
 
-    if distinct.len() == ids.len() && terms.iter().all(|term| term.share == 1.0) {
-        let blocks = terms.into_iter().map(|term| (term.gradients.ids, term.gradients.values));
-        return Ok(Merged { entry, optimizer, blocks: blocks.collect() });
+fn apply(tables: &[Merged]) -> Result<Held, Status> {
+    for merged in tables {
+        let updated = merged.entry.table.write().update(&merged.optimizer, merged.pieces());
+        updated.map_err(|error| merged.entry.cannot_grow(error))?;
     }
-    let width = entry.spec.width;
-    let mut sums = vec![0.0; distinct.len() * width];
-    let mut index = &index[..];
-    for Term { share, gradients, .. } in terms {
-        let (own, rest) = index.split_at(gradients.ids.len());
-        scatter_add(&gradients.values, width, own, share, &mut sums);
-        index = rest;
+    Ok(None)
+}
+
+fn scaled(merged: &Merged, scale: f32) -> Result<Merged, Status> {
+    let mut scaled = merged.clone();
+    for (_, values) in &mut scaled.blocks {
+        *values = values.iter().map(|value| value * scale).collect::<Vec<f32>>().into();
     }
-    if let Some(at) = first_non_finite(&sums) {
-        let (name, id, sum) = (entry.spec.name(), distinct[at / width], sums[at]);
-        return Err(Status::invalid_argument(format!(
-            "table {name:?}: the gradients of id {id} add up to {sum}"
-        )));
+    scaled.checked()
+}
+
+/// Why a memory cap forbids this step, if one does.
+fn refusal(tables: &[Merged]) -> Option<String> {
+    let mut promised = 0;
+    tables.iter().filter(|merged| merged.entry.may_refuse).find_map(|merged| {
+        let table = merged.entry.table.read();
+        let growth = table.growth(merged.pieces().map(|(ids, _)| ids), true);
+        promised += growth;
+        table.refusal(growth, promised - growth)
+    })
+}
+
+/// One sum for each partition. A partition's rows come in the same order at any shard count, so
+/// adding these up in order gives the same bits too.
+fn squared_norms(tables: &[Merged], partitions: Range<usize>) -> Vec<f64> {
+    let mut sums = vec![0.0; partitions.len()];
+    for merged in tables {
+        let rows = merged
+            .pieces()
+            .flat_map(|(ids, values)| ids.iter().zip(values.chunks(merged.entry.spec.width)));
+        for (&id, row) in rows {
+            let squares: f64 = row.iter().map(|&value| f64::from(value) * f64::from(value)).sum();
+            sums[partition_of_hash(mix64(id)) - partitions.start] += squares;
+        }
     }
-    Ok(Merged { entry, optimizer, blocks: vec![(distinct.into(), sums.into())] })
+    sums
 }

@@ -2,9 +2,10 @@
 
 use std::hint::select_unpredictable;
 use std::io;
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
-use rowferry_kernels::{ABSENT, prefetch};
+use rowferry_kernels::{ABSENT, mix64, prefetch};
 
 use super::pages::Pages;
 
@@ -30,6 +31,10 @@ impl Bucket {
     #[inline]
     fn len(&self) -> usize {
         self.slots.iter().map(|&slot| usize::from(slot != 0)).sum()
+    }
+
+    fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
+        (0..self.len()).map(|way| (self.ids[way], self.slots[way] - 1))
     }
 
     /// The slot of `id`, or [`ABSENT`].
@@ -144,10 +149,37 @@ impl Buckets {
         self.len += 1;
     }
 
+    /// Removes an id that is present.
+    pub(super) fn remove(&mut self, id: u64, hash: u64) {
+        let buckets = &mut *self.buckets;
+        let (before, from_home) = buckets.split_at_mut(home(hash, buckets.len()));
+        for bucket in from_home.iter_mut().chain(before) {
+            if let Some(way) = bucket.ids[..bucket.len()].iter().position(|&held| held == id) {
+                let last = bucket.len() - 1;
+                (bucket.ids[way], bucket.slots[way]) = (bucket.ids[last], bucket.slots[last]);
+                (bucket.ids[last], bucket.slots[last]) = (0, 0);
+                self.len -= 1;
+                return;
+            }
+            // A count that has overflowed stays, which costs only time.
+            bucket.passed -= u16::from(bucket.passed < u16::MAX);
+            if bucket.passed == 0 {
+                bucket.marks = 0;
+            }
+        }
+    }
+
     pub(super) fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
-        let buckets = self.buckets.iter();
-        buckets.flat_map(|bucket| {
-            (0..bucket.len()).map(|way| (bucket.ids[way], bucket.slots[way] - 1))
-        })
+        self.buckets.iter().flat_map(Bucket::entries)
+    }
+
+    /// The entries whose hashes' low 32 bits are in `span`, which is not empty.
+    pub(super) fn entries_in(&self, span: Range<u64>) -> impl Iterator<Item = (u64, u32)> {
+        let View(buckets) = self.view();
+        let (first, last) = (home(span.start, buckets.len()), home(span.end - 1, buckets.len()));
+        let from = |start: usize| buckets[start..].iter().chain(&buckets[..start]);
+        let overflow = from(last).take_while(|bucket| bucket.passed > 0).count();
+        let entries = from(first).take(last - first + 1 + overflow).flat_map(Bucket::entries);
+        entries.filter(move |&(id, _)| span.contains(&u64::from(mix64(id) as u32)))
     }
 }

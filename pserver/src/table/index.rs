@@ -16,6 +16,11 @@ const SPLIT_ENTRIES: usize = if cfg!(test) { 10_000 } else { 400_000 };
 /// How many ids ahead a bucket is requested from memory.
 const LOOK_AHEAD: usize = 24;
 
+/// The ids are spread evenly over this many positions, by which the index can be walked in parts.
+pub(super) const HASHES: u64 = 1 << 32;
+/// The most that an entry of a large index takes: 16 bytes, and 60% of headroom.
+pub(super) const ENTRY_BYTES: usize = 26;
+
 pub(super) struct Index {
     segments: Vec<Segment>,
     segment_of_partition: Box<[u16; PARTITIONS]>,
@@ -127,8 +132,16 @@ impl Index {
         }
     }
 
-    pub(super) fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
-        self.segments.iter().flat_map(|segment| segment.buckets.entries())
+    /// Removes an id that is present.
+    pub(super) fn remove(&mut self, id: u64) {
+        let hash = mix64(id);
+        let segment = self.segment_of(hash);
+        self.segments[segment].buckets.remove(id, hash);
+    }
+
+    /// The entries in a part of `0..HASHES`. An id stays in its part however the index changes.
+    pub(super) fn entries_in(&self, span: Range<u64>) -> impl Iterator<Item = (u64, u32)> {
+        self.segments.iter().flat_map(move |segment| segment.buckets.entries_in(span.clone()))
     }
 }
 
@@ -141,7 +154,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn agrees_with_a_hash_map_while_it_grows() {
+    fn agrees_with_a_hash_map_while_it_grows_and_shrinks() {
         let mut index = Index::new(0..PARTITIONS);
         let mut model = HashMap::new();
         let spread = (0..150_000u64).map(|n| n.wrapping_mul(0x9e37_79b9_7f4a_7c15));
@@ -152,9 +165,22 @@ mod tests {
             index.reserve(batch).unwrap();
             index.insert(batch, &slots);
             model.extend(batch.iter().copied().zip(slots));
+            for id in batch.iter().step_by(3) {
+                index.remove(*id);
+                model.remove(id);
+            }
         }
-        assert!(index.find(&ids).iter().zip(&ids).all(|(slot, id)| *slot == model[id]));
+        assert!(
+            index
+                .find(&ids)
+                .iter()
+                .zip(&ids)
+                .all(|(slot, id)| slot == model.get(id).unwrap_or(&ABSENT))
+        );
         assert!(index.segments.len() > 4);
-        assert_eq!(index.entries().collect::<HashMap<_, _>>(), model);
+        let spans = (0..777).map(|part| HASHES * part / 777..HASHES * (part + 1) / 777);
+        let walked: Vec<_> = spans.flat_map(|span| index.entries_in(span)).collect();
+        assert_eq!(walked.len(), model.len());
+        assert_eq!(walked.into_iter().collect::<HashMap<_, _>>(), model);
     }
 }

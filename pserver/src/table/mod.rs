@@ -1,42 +1,60 @@
-//! One shard of one table: an index from id to slot, and a slab of rows.
+//! One shard of one table.
 
+mod admission;
 mod buckets;
+mod budget;
 mod index;
 mod pages;
 mod spec;
+mod store;
 
 use std::io;
 use std::ops::Range;
 
-use index::Index;
-use pages::Pages;
+use admission::absent_ids;
+pub use budget::MemoryCap;
+pub(crate) use budget::{Budget, Pool};
+use index::HASHES;
 use rowferry_kernels::{ABSENT, gather, initial_rows, scatter, update_rows};
 pub(crate) use spec::Spec;
+use store::{Ageing, Store};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use crate::proto::Optimizer;
+use crate::proto::{Optimizer, WhenFull};
 use crate::rule;
 
 /// Rows are handled about this many values at a time, so that each pass over a block finds in the
 /// cache what the pass before it touched.
 const BLOCK_VALUES: usize = 1 << 14;
+/// About the values on one page of a scan.
+const PAGE_VALUES: usize = 1 << 18;
 
 pub(crate) struct Table {
     spec: Spec,
-    index: Index,
-    slab: Pages<f32>,
-    rows: usize,
+    /// Each row's weights, then its optimizer state.
+    rows: Store,
+    /// How often each id that has no row yet was seen.
+    counts: Store,
+    budget: Budget,
     /// The updates so far, also those that touched no row of this shard.
     steps: u64,
 }
 
 impl Table {
-    pub(crate) fn new(spec: Spec, partitions: Range<usize>) -> Self {
-        Self { spec, index: Index::new(partitions), slab: Pages::empty(), rows: 0, steps: 0 }
+    pub(crate) fn new(spec: Spec, partitions: Range<usize>, budget: Budget) -> Self {
+        let ageing = Ageing { max_age: spec.declared.max_age, evicts: budget.has(WhenFull::Evict) };
+        let rows = Store::new(spec.stride, partitions.clone(), ageing);
+        Self { spec, rows, counts: Store::new(1, partitions, ageing), budget, steps: 0 }
     }
 
-    pub(crate) fn rows(&self) -> usize {
-        self.rows
+    /// The rows in memory, with those that have expired but are not yet reclaimed.
+    pub(crate) fn stored_rows(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// The memory that caps count. It never shrinks: freed rows are kept for new ones.
+    pub(crate) fn bytes(&self) -> u64 {
+        self.rows.bytes() + self.counts.bytes()
     }
 
     fn block_rows(&self) -> usize {
@@ -48,11 +66,11 @@ impl Table {
         let Spec { width, stride, .. } = self.spec;
         let mut values = Vec::with_capacity(ids.len() * width);
         for ids in ids.chunks(self.block_rows()) {
-            let slots = self.index.find(ids);
+            let slots = self.rows.find(ids);
             let start = values.len();
             values.resize(start + ids.len() * width, 0.0);
             let block = &mut values[start..];
-            gather(&self.slab, stride, width, &slots, block);
+            gather(&self.rows.slab, stride, width, &slots, block);
             let (positions, absent) = absent_ids(ids, &slots);
             scatter(&self.initial_weights(&absent), width, &positions, width, block);
         }
@@ -66,78 +84,92 @@ impl Table {
         weights
     }
 
-    /// Starts the next update, whose rows then come through [`Self::update`].
-    pub(crate) fn begin_step(&mut self) {
-        self.steps += 1;
-    }
-
-    /// Applies one merged gradient to each of the distinct `ids`, creating absent rows first.
-    pub(crate) fn update(
+    /// One step: applies a merged gradient, given in pieces among which no id repeats.
+    pub(crate) fn update<'a>(
         &mut self,
         optimizer: &Optimizer,
-        ids: &[u64],
-        gradients: &[f32],
+        pieces: impl Iterator<Item = (&'a [u64], &'a [f32])> + Clone,
     ) -> io::Result<()> {
-        let Some(rule) = rule::at_step(optimizer, self.steps) else { return Ok(()) };
+        let Some(rule) = rule::at_step(optimizer, self.steps + 1) else { return Ok(()) };
         let (width, stride, rows) = (self.spec.width, self.spec.stride, self.block_rows());
-        for (ids, gradients) in ids.chunks(rows).zip(gradients.chunks(rows * width)) {
-            let mut slots = self.index.find(ids);
+        if self.budget.has(WhenFull::Evict) {
+            // Otherwise an early block could evict a row that a later one updates.
+            for ids in pieces.clone().flat_map(|(ids, _)| ids.chunks(rows)) {
+                self.rows.touch(&self.rows.find(ids), true);
+            }
+        }
+        for (ids, gradients) in
+            pieces.flat_map(|(ids, values)| ids.chunks(rows).zip(values.chunks(rows * width)))
+        {
+            let mut slots = self.rows.find_to_change(ids);
             let (positions, absent) = absent_ids(ids, &slots);
-            for (position, slot) in positions.into_iter().zip(self.create(&absent)?) {
+            let verdicts =
+                positions.into_iter().zip(absent.iter().copied()).zip(self.sight(&absent)?);
+            let admitted =
+                verdicts.filter_map(|(newcomer, is_admitted)| is_admitted.then_some(newcomer));
+            let (positions, admitted): (Vec<u32>, Vec<u64>) = admitted.unzip();
+            for (position, slot) in positions.into_iter().zip(self.create_rows(&admitted)?) {
                 slots[position as usize] = slot;
             }
-            update_rows(rule, &mut self.slab, stride, width, &slots, gradients);
+            self.rows.touch(&slots, true);
+            update_rows(rule, &mut self.rows.slab, stride, width, &slots, gradients);
+        }
+        self.steps += 1;
+        self.rows.end_step();
+        self.counts.end_step();
+        Ok(())
+    }
+
+    /// Gives the distinct `ids` these weights and fresh optimizer state, whatever their counts.
+    pub(crate) fn set(&mut self, ids: &[u64], weights: &[f32]) -> io::Result<()> {
+        let (width, rows) = (self.spec.width, self.block_rows());
+        for (ids, weights) in ids.chunks(rows).zip(weights.chunks(rows * width)) {
+            // Deleting first frees the slots that the same ids then take again.
+            self.delete(ids);
+            let slots = self.create_rows(ids)?;
+            self.rows.touch(&slots, false);
+            self.reset(&slots, &weights[..slots.len() * width]);
+            if slots.len() < ids.len() {
+                return Err(io::Error::other("its memory cap leaves no room, even after evicting"));
+            }
         }
         Ok(())
     }
 
-    /// Gives each id a row with its initial weights and state, and returns their slots.
-    fn create(&mut self, ids: &[u64]) -> io::Result<Vec<u32>> {
-        let (width, stride) = (self.spec.width, self.spec.stride);
-        let rows = self.rows + ids.len();
-        if rows >= ABSENT as usize {
-            return Err(io::Error::other("a shard holds at most 2³² - 1 rows of one table"));
+    /// Forgets the rows and counts of the distinct `ids`.
+    pub(crate) fn delete(&mut self, ids: &[u64]) {
+        for store in [&mut self.rows, &mut self.counts] {
+            let found =
+                ids.iter().zip(store.find_to_change(ids)).filter(|(_, slot)| *slot != ABSENT);
+            found.for_each(|(&id, slot)| store.remove(id, slot));
         }
-        self.slab.grow_to(rows * stride)?;
-        self.index.reserve(ids)?;
-        let slots: Vec<u32> = (self.rows as u32..rows as u32).collect();
-        self.index.insert(ids, &slots);
-        self.slab[self.rows * stride..rows * stride].fill(self.spec.declared.initial_accumulator);
-        scatter(&self.initial_weights(ids), width, &slots, stride, &mut self.slab);
-        self.rows = rows;
-        Ok(slots)
     }
 
-    /// The wrapping sum of a hash of each row's name, id and weights: the same at any sharding.
-    pub(crate) fn digest(&self) -> u128 {
-        let name = xxh3_64(self.spec.name().as_bytes());
+    /// One page of ids and weights, and the cursor of the next, which is 0 after the last.
+    pub(crate) fn scan(&self, cursor: u64) -> (Vec<u64>, Vec<f32>, u64) {
         let Spec { width, stride, .. } = self.spec;
-        let (mut entries, mut digest) = (self.index.entries(), 0u128);
+        let span = self.rows.span(cursor.min(HASHES - 1), PAGE_VALUES / (width + 2));
+        let (ids, slots) = self.rows.entries_in(span.clone());
+        let mut weights = vec![0.0; ids.len() * width];
+        gather(&self.rows.slab, stride, width, &slots, &mut weights);
+        (ids, weights, span.end % HASHES)
+    }
+
+    /// The number of rows, and the wrapping sum of a hash of each one's name, id and weights.
+    pub(crate) fn summary(&self) -> (u64, u128) {
+        let name = xxh3_64(self.spec.name().as_bytes());
+        let (mut rows, mut digest, mut cursor) = (0, 0u128, 0);
         loop {
-            let (ids, slots): (Vec<u64>, Vec<u32>) =
-                entries.by_ref().take(self.block_rows()).unzip();
-            if ids.is_empty() {
-                return digest;
-            }
-            let mut weights = vec![0.0; ids.len() * width];
-            gather(&self.slab, stride, width, &slots, &mut weights);
-            for (id, row) in ids.into_iter().zip(weights.chunks(width)) {
+            let (ids, weights, next) = self.scan(cursor);
+            rows += ids.len() as u64;
+            for (id, row) in ids.into_iter().zip(weights.chunks(self.spec.width)) {
                 digest =
                     digest.wrapping_add(xxh3_128_with_seed(bytemuck::cast_slice(row), name ^ id));
             }
+            if next == 0 {
+                return (rows, digest);
+            }
+            cursor = next;
         }
     }
-}
-
-/// The positions that have no slot, and the ids there.
-fn absent_ids(ids: &[u64], slots: &[u32]) -> (Vec<u32>, Vec<u64>) {
-    // Writing every position and keeping some spares a branch that cannot be predicted.
-    let (mut positions, mut count) = (vec![0; ids.len()], 0);
-    for (position, &slot) in slots.iter().enumerate() {
-        positions[count] = position as u32;
-        count += usize::from(slot == ABSENT);
-    }
-    positions.truncate(count);
-    let absent = positions.iter().map(|&position| ids[position as usize]).collect();
-    (positions, absent)
 }

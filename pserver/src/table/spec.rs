@@ -14,6 +14,8 @@ pub(crate) struct Spec {
     pub width: usize,
     /// A row's weights and optimizer state lie side by side, and take this many values.
     pub stride: usize,
+    /// How many values after the weights start at the initial accumulator.
+    pub accumulators: usize,
     pub distribution: Distribution,
     /// Stands for the seed and the name in a row's initial value.
     pub key: u64,
@@ -38,9 +40,12 @@ impl Spec {
                 "its initial accumulator, {accumulator}, must be 0 or more"
             )));
         }
+        check_bounds(&declared).map_err(refuse)?;
+        let (state, accumulators) = rule.state_widths(width);
         Ok(Self {
             width,
-            stride: width + rule.state_width(width),
+            stride: width + state,
+            accumulators,
             distribution: distribution(&declared).map_err(refuse)?,
             key: xxh3_64_with_seed(name.as_bytes(), declared.seed),
             declared,
@@ -54,12 +59,21 @@ impl Spec {
     /// How `other` differs from this declaration, if it does.
     pub(crate) fn difference(&self, other: &Self) -> Option<String> {
         let facts = |spec: &Self| {
+            let proto::Table { height, min_count, max_age, max_bytes, .. } = spec.declared;
+            let limit = |name: &str, value: Option<u64>| {
+                value.map_or(format!("no {name}"), |n| format!("{name} {n}"))
+            };
             [
                 format!("width {}", spec.width),
                 spec.declared.rule().label().to_owned(),
                 format!("seed {}", spec.declared.seed),
                 format!("initializer {:?}", spec.distribution),
                 format!("initial accumulator {}", spec.declared.initial_accumulator),
+                limit("height", height),
+                format!("min_count {}", min_count.max(1)),
+                limit("max_age", max_age.map(u64::from)),
+                limit("max_bytes", max_bytes),
+                format!("{:?} when full", spec.declared.when_full()),
             ]
         };
         let (old, new) = facts(self).into_iter().zip(facts(other)).find(|(old, new)| old != new)?;
@@ -69,6 +83,23 @@ impl Spec {
             self.name()
         ))
     }
+}
+
+fn check_bounds(table: &proto::Table) -> Result<(), String> {
+    proto::WhenFull::try_from(table.when_full).map_err(|error| error.to_string())?;
+    // Counts are kept as f32, and ages are compared as i32.
+    let bounds = [
+        ("height", table.height, u64::MAX),
+        ("min_count", Some(table.min_count.max(1).into()), 1 << 24),
+        ("max_age", table.max_age.map(u64::from), 1 << 30),
+        ("max_bytes", table.max_bytes, u64::MAX),
+    ];
+    for (name, value, most) in bounds {
+        if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
+            return Err(format!("its {name} is {value}, but must be 1 to {most}"));
+        }
+    }
+    Ok(())
 }
 
 fn distribution(table: &proto::Table) -> Result<Distribution, String> {

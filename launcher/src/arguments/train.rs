@@ -1,102 +1,10 @@
-//! The command line.
+//! The flags of `rowferry train`.
 
-use std::ffi::OsString;
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
-use clap::{Args, Parser, Subcommand, ValueEnum};
-use rowferry::Collective;
+use clap::{Args, ValueEnum};
 
-/// Distributed training of models with huge embedding tables.
-#[derive(Parser)]
-#[command(name = "rowferry", version)]
-pub(crate) struct Arguments {
-    /// Be one rank of the job that the same arguments started.
-    #[arg(long, hide = true)]
-    pub as_rank: bool,
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Subcommand)]
-pub(crate) enum Command {
-    /// Train a click model on a log, and score it on held-out rows
-    #[command(
-        after_help = "Examples:\n  rowferry train --demo -n 2\n  rowferry train clicks.csv --label click -n 4"
-    )]
-    Train(Box<Train>),
-    /// Start a program as the ranks of one job on this host
-    #[command(
-        after_help = "Example:\n  rowferry run -n 4 --servers 1 -- ./my-trainer --its-own-flag"
-    )]
-    Run(Run),
-    /// Show what this machine offers, and the route that follows; also works under mpirun
-    #[command(after_help = "Examples:\n  rowferry doctor\n  mpirun -n 8 rowferry doctor")]
-    Doctor,
-    /// Measure speed on this machine
-    #[command(subcommand)]
-    Bench(Bench),
-    /// Be one of the servers that `--servers` starts.
-    #[command(hide = true)]
-    Shard,
-}
-
-fn within(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(range)
-}
-
-fn positive(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value: &f64| value.is_finite() && *value > 0.0)
-        .ok_or("expected a number above 0")
-}
-
-#[derive(Args, Clone, Copy, Default)]
-#[command(next_help_heading = "Job")]
-pub(crate) struct JobFlags {
-    /// Worker processes to start [default: 1]
-    #[arg(short = 'n', long, value_parser = within(1..=1024))]
-    pub workers: Option<usize>,
-    /// Parameter servers to start; with none, each worker holds a shard of the rows
-    #[arg(long, value_name = "N", value_parser = within(0..=1024))]
-    pub servers: Option<usize>,
-    /// The route for dense gradients: auto, shm, mpi or pserver [default: auto]
-    #[arg(long, value_name = "ROUTE")]
-    pub collective: Option<Collective>,
-    /// The longest wait for a peer that is alive [default: 1800]
-    #[arg(long, value_name = "SECONDS", value_parser = positive)]
-    pub timeout: Option<f64>,
-}
-
-#[derive(Args)]
-pub(crate) struct Run {
-    /// The program and its arguments
-    #[arg(required_unless_present = "dry_run", trailing_var_arg = true)]
-    pub program: Vec<OsString>,
-    /// Print the plan and what would be started, and start nothing
-    #[arg(long)]
-    pub dry_run: bool,
-    #[command(flatten)]
-    pub job: JobFlags,
-}
-
-#[derive(Subcommand)]
-pub(crate) enum Bench {
-    /// Time an f32 sum from 4 KiB to 64 MiB, on 2 workers unless -n says otherwise
-    #[command(after_help = "Example:\n  rowferry bench allreduce -n 4 --collective mpi")]
-    Allreduce(BenchAllreduce),
-}
-
-#[derive(Args)]
-pub(crate) struct BenchAllreduce {
-    /// Print one JSON object for each measurement
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    pub job: JobFlags,
-}
+use super::{JobFlags, MemoryFlags, positive, within};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum ModelName {
@@ -177,12 +85,21 @@ pub(crate) struct Train {
     #[arg(long, value_name = "RATE", default_value_t = 0.001, value_parser = positive, help_heading = "Model")]
     pub dense_lr: f64,
 
+    /// Give an id a row only once this many steps have had it
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1 << 24), help_heading = "Memory")]
+    pub min_count: u32,
+    /// Forget a row that this many steps in a row have not had
+    #[arg(long, value_name = "STEPS", value_parser = clap::value_parser!(u32).range(1..=1 << 30), help_heading = "Memory")]
+    pub max_age: Option<u32>,
+    #[command(flatten)]
+    pub memory: MemoryFlags,
+
     #[command(flatten)]
     pub job: JobFlags,
     /// Compute threads for each worker [default: its share of the cores]
     #[arg(long, value_name = "PER_WORKER", value_parser = within(1..=1024))]
     pub threads: Option<usize>,
-    /// The type that gradients travel as; 16 bits halve the traffic and round the values
+    /// The type that gradients and rows travel as; 16 bits halve the traffic and round the values
     #[arg(long, value_enum, value_name = "TYPE", default_value = "f32")]
     pub wire: Wire,
 }

@@ -1,0 +1,54 @@
+//! Lists of ids whose rows are pooled into one.
+
+use crate::{Error, LoDTensor, Pooling, Result};
+
+/// Bags of ids, as `torch.nn.EmbeddingBag` takes them.
+///
+/// Fetch [`ids`](Self::ids) like any others. [`Rows::pool`](crate::Rows::pool) then gives one row
+/// for each bag, and [`Step::pooled_rows`](crate::Step::pooled_rows) takes their gradients.
+#[derive(Clone, Copy, Debug)]
+pub struct Bags<'a> {
+    ids: &'a [u64],
+    pub(crate) offsets: &'a [usize],
+    pub(crate) weights: Option<&'a [f32]>,
+    pub(crate) pooling: Pooling,
+}
+
+impl<'a> Bags<'a> {
+    /// The innermost sequences of an i64 tensor with one id in each row. Ids are bit-cast to u64.
+    pub fn new(ids: &'a LoDTensor, pooling: Pooling) -> Result<Self> {
+        let values: &[i64] = ids
+            .tensor()
+            .as_slice()
+            .map_err(|error| Error::invalid(format!("bags of ids: {error}")))?;
+        let offsets = ids.lod().last().filter(|offsets| offsets.last() == Some(&values.len()));
+        let offsets = offsets.ok_or_else(|| {
+            Error::invalid(format!(
+                "bags need one id in each row, but the tensor has the shape {:?}",
+                ids.tensor().shape()
+            ))
+        })?;
+        Ok(Self { ids: bytemuck::cast_slice(values), offsets, weights: None, pooling })
+    }
+
+    /// Multiplies each id's row by its weight. A mean still divides by the number of ids.
+    pub fn weighted(self, weights: &'a [f32]) -> Result<Self> {
+        if weights.len() != self.ids.len() {
+            return Err(Error::invalid(format!(
+                "the bags have {} ids, but {} weights",
+                self.ids.len(),
+                weights.len()
+            )));
+        }
+        Ok(Self { weights: Some(weights), ..self })
+    }
+
+    /// The ids of all bags, one bag after another.
+    pub fn ids(&self) -> &'a [u64] {
+        self.ids
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.offsets.len() - 1
+    }
+}

@@ -1,0 +1,68 @@
+//! Reading rows from running servers, outside any job.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rowferry_pserver::proto::{self, Precision};
+use rowferry_pserver::{Client, Fetched, Lookup};
+
+use crate::bootstrap::Hosting;
+use crate::rows::expand;
+use crate::table::select;
+use crate::{Error, Result, Servers};
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A read-only client, for scoring while a job trains. It never holds a step up.
+///
+/// Every row is whole and from one step. Rows on different servers may be one step apart.
+pub struct Reader {
+    client: Client,
+    tables: Mutex<HashMap<String, Arc<proto::Table>>>,
+    _hosting: Hosting,
+}
+
+impl Reader {
+    /// Connects to all the servers. A call that gets no answer fails after about 30 seconds.
+    pub fn connect(servers: &Servers) -> Result<Self> {
+        let hosting = Hosting::start(1)?;
+        let client = servers.client(None, TIMEOUT, &hosting)?;
+        let reader = Self { client, tables: Mutex::default(), _hosting: hosting };
+        reader.refresh().map(|()| reader)
+    }
+
+    fn refresh(&self) -> Result<()> {
+        let tables = self.client.describe().wait().map_err(Error::from_client)?;
+        *self.tables.lock() =
+            tables.into_iter().map(|table| (table.name.clone(), Arc::new(table))).collect();
+        Ok(())
+    }
+
+    fn table(&self, name: &str) -> Result<Arc<proto::Table>> {
+        if !self.tables.lock().contains_key(name) {
+            self.refresh()?;
+        }
+        let tables = self.tables.lock();
+        tables.get(name).cloned().ok_or_else(|| {
+            let some: Vec<&String> = tables.keys().take(8).collect();
+            Error::invalid(format!("the servers have no table {name:?}; they have {some:?}"))
+        })
+    }
+
+    /// The number of values in a row of `table`.
+    pub fn width(&self, table: &str) -> Result<usize> {
+        Ok(self.table(table)?.width as usize)
+    }
+
+    /// The row of each id, in order, as one array. An id with no row reads as its initial value.
+    pub fn lookup(&self, table: &str, ids: &[u64]) -> Result<Vec<f32>> {
+        let table = self.table(table)?;
+        let selection = Arc::new(select(&table, ids, self.client.shards())?);
+        let (lookup, ticket) = Lookup::new(table.clone(), selection.clone(), Precision::F32);
+        self.client.prefetch(vec![lookup]);
+        let distinct = ticket.wait().and_then(Fetched::into_values).map_err(Error::from_client)?;
+        Ok(expand(&distinct, table.width as usize, selection.index()))
+    }
+}

@@ -1,0 +1,87 @@
+//! Parameter servers that run by themselves, started by `rowferry serve`.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rowferry_pserver::proto::Caller;
+use rowferry_pserver::{Address, Client, Settings};
+
+use crate::bootstrap::Hosting;
+use crate::bootstrap::variables::{CONNECT, Environment, SERVER_TOKEN, TLS_CA};
+use crate::{Error, Result};
+
+/// Where running servers are, and how to get in.
+#[derive(Clone)]
+#[must_use]
+pub struct Servers {
+    pub(crate) addresses: Vec<String>,
+    token: String,
+    authority: Option<PathBuf>,
+}
+
+impl Servers {
+    /// The servers at these `host:port` addresses. Each holds one shard of every table, so all
+    /// their users must list them in the same order.
+    pub fn at(addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self {
+            addresses: addresses.into_iter().map(Into::into).collect(),
+            token: String::new(),
+            authority: None,
+        }
+    }
+
+    /// The servers' token. White space around it is ignored, as the servers do in their file.
+    pub fn token(self, token: &str) -> Self {
+        Self {
+            token: token.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}').to_owned(),
+            ..self
+        }
+    }
+
+    /// Uses TLS, and trusts the certificates that the authority in this PEM file has signed.
+    pub fn tls_ca(self, path: impl Into<PathBuf>) -> Self {
+        Self { authority: Some(path.into()), ..self }
+    }
+
+    /// The servers that the environment names, or else `fallback`.
+    pub(crate) fn from_environment_or(fallback: Option<Self>) -> Result<Option<Self>> {
+        let environment = Environment::REAL;
+        let listed = environment
+            .read::<String>(CONNECT)?
+            .map(|list| Self::at(list.split(',').map(str::trim)));
+        let Some(mut servers) = listed.or(fallback) else { return Ok(None) };
+        servers.token = environment.read(SERVER_TOKEN)?.unwrap_or(servers.token);
+        servers.authority = environment.read(TLS_CA)?.or(servers.authority);
+        Ok(Some(servers))
+    }
+
+    /// A client for one of a job's workers, or one that only reads.
+    pub(crate) fn client(
+        &self,
+        seat: Option<(Caller, usize, usize)>,
+        timeout: Duration,
+        hosting: &Hosting,
+    ) -> Result<Client> {
+        if self.addresses.is_empty() {
+            return Err(Error::invalid("the list of servers is empty"));
+        }
+        let read = |path: &PathBuf| {
+            std::fs::read(path).map_err(Error::cannot(format!("read {}", path.display())))
+        };
+        let authority = self.authority.as_ref().map(read).transpose()?;
+        let (caller, worker, workers) =
+            seat.map_or((None, 0, 0), |(caller, rank, size)| (Some(caller), rank, size));
+        let settings =
+            Settings { caller, worker, workers, token: self.token.clone(), authority, timeout };
+        let addresses = self.addresses.iter().cloned().map(Address::Remote).collect();
+        Client::new(addresses, settings, hosting.handle()).map_err(Error::from_client)
+    }
+}
+
+/// Leaves the token out.
+impl fmt::Debug for Servers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Servers({})", self.addresses.join(", "))
+    }
+}

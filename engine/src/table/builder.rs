@@ -1,0 +1,130 @@
+//! The options with which a table is declared.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rowferry_pserver::proto;
+use rowferry_pserver::proto::initializer::{Distribution, Normal, Uniform};
+
+use crate::core::Core;
+use crate::{DType, Optimizer, Result, Table, wire};
+
+/// What happens when new rows would take more memory than a table may have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WhenFull {
+    /// The step changes no row, and ends the job with an error of kind `Full`.
+    Refuse,
+    /// Rows that have not been updated for long make room.
+    Evict,
+}
+
+/// How a row starts. Its value depends only on the seed, the table's name and the id.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Initializer(Distribution);
+
+impl Initializer {
+    /// Every value is `value`.
+    pub fn constant(value: f32) -> Self {
+        Self(Distribution::Constant(value))
+    }
+
+    /// Values are spread evenly from `low` to `high`.
+    pub fn uniform(low: f32, high: f32) -> Self {
+        Self(Distribution::Uniform(Uniform { low, high }))
+    }
+
+    /// Values are normally distributed.
+    pub fn normal(mean: f32, std: f32) -> Self {
+        Self(Distribution::Normal(Normal { mean, std }))
+    }
+}
+
+/// The options of a table, from [`Job::table`](crate::Job::table).
+#[must_use = "a table exists only after `build`"]
+pub struct TableBuilder<'job> {
+    core: &'job Arc<Core>,
+    spec: proto::Table,
+    optimizer: Option<Optimizer>,
+    wire: DType,
+}
+
+impl<'job> TableBuilder<'job> {
+    pub(crate) fn new(core: &'job Arc<Core>, name: &str, width: usize) -> Self {
+        let width = width.try_into().unwrap_or(u32::MAX);
+        let spec = proto::Table { name: name.to_owned(), width, ..proto::Table::default() };
+        Self { core, spec, optimizer: None, wire: DType::F32 }
+            .initializer(Initializer::normal(0.0, 0.01))
+    }
+
+    /// How the rows are trained. Without an optimizer the table is frozen.
+    pub fn optimizer(mut self, optimizer: Optimizer) -> Self {
+        self.spec.rule = optimizer.on_rows().rule;
+        self.spec.initial_accumulator = optimizer.initial_accumulator as f32;
+        self.optimizer = Some(optimizer);
+        self
+    }
+
+    /// How rows start: normal with mean 0 and deviation 0.01, unless set.
+    pub fn initializer(mut self, initializer: Initializer) -> Self {
+        self.spec.initializer = Some(proto::Initializer { distribution: Some(initializer.0) });
+        self
+    }
+
+    /// The seed of the initial values: 0 unless set.
+    pub fn seed(mut self, seed: u64) -> Self {
+        self.spec.seed = seed;
+        self
+    }
+
+    /// Allows only the ids below `height`; any other is an error. Rows still take memory only once
+    /// they are updated.
+    pub fn height(mut self, height: u64) -> Self {
+        self.spec.height = Some(height);
+        self
+    }
+
+    /// Gives an id a row only in the `steps`-th step that has a gradient for it, and applies that
+    /// gradient first. Until then it reads as its initial value, and costs about 30 bytes.
+    pub fn min_count(mut self, steps: u32) -> Self {
+        self.spec.min_count = steps;
+        self
+    }
+
+    /// Forgets a row, or an id's count, once `steps` of the table's steps in a row had no gradient
+    /// for it. The id then starts afresh.
+    pub fn max_age(mut self, steps: u32) -> Self {
+        self.spec.max_age = Some(steps);
+        self
+    }
+
+    /// Limits the memory of rows, optimizer state, counts and index, on all shards together.
+    /// Which rows a cap evicts depends on the number of shards.
+    pub fn max_bytes(mut self, bytes: u64, when_full: WhenFull) -> Self {
+        self.spec.max_bytes = Some(bytes);
+        self.spec.set_when_full(match when_full {
+            WhenFull::Refuse => proto::WhenFull::Refuse,
+            WhenFull::Evict => proto::WhenFull::Evict,
+        });
+        self
+    }
+
+    /// Sends rows and their gradients as `F16` or `BF16`, which halves the traffic. The servers
+    /// still keep, sum and update them in f32.
+    pub fn wire(mut self, wire: DType) -> Self {
+        self.wire = wire;
+        self
+    }
+
+    /// Creates the table on the servers, or checks that the one there is the same.
+    pub fn build(self) -> Result<Table> {
+        let Self { core, spec, optimizer, wire } = self;
+        core.check_alive()?;
+        optimizer.map_or(Ok(()), |optimizer| optimizer.check(&spec.name))?;
+        let wire = wire::precision(wire, &spec.name)?;
+        core.wait(&core.client.declare(spec.clone()))?;
+        core.plan.lock().add_table(&spec.name, spec.width as usize, spec.height)?;
+        let (spec, optimizer) = (Arc::new(spec), Arc::new(Mutex::new(optimizer)));
+        Ok(Table { core: core.clone(), spec, optimizer, wire })
+    }
+}

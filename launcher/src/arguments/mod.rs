@@ -1,0 +1,184 @@
+//! The command line.
+
+mod train;
+
+use std::ffi::OsString;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use rowferry::Collective;
+pub(crate) use train::{ModelName, Train, Wire};
+
+/// Distributed training of models with huge embedding tables.
+#[derive(Parser)]
+#[command(name = "rowferry", version)]
+pub(crate) struct Arguments {
+    /// Be one rank of the job that the same arguments started.
+    #[arg(long, hide = true)]
+    pub as_rank: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Train a click model on a log, and score it on held-out rows
+    #[command(
+        after_help = "Examples:\n  rowferry train --demo -n 2\n  rowferry train clicks.csv --label click -n 4"
+    )]
+    Train(Box<Train>),
+    /// Start a program as the ranks of one job on this host
+    #[command(
+        after_help = "Example:\n  rowferry run -n 4 --servers 1 -- ./my-trainer --its-own-flag"
+    )]
+    Run(Run),
+    /// Run a parameter server that outlives the jobs that connect to it
+    #[command(
+        after_help = "Example:\n  rowferry serve --listen 0.0.0.0:7164 --token-file token --max-memory 64GiB --when-full evict"
+    )]
+    Serve(Serve),
+    /// Show what this machine offers, and the route that follows; also works under mpirun
+    #[command(after_help = "Examples:\n  rowferry doctor\n  mpirun -n 8 rowferry doctor")]
+    Doctor,
+    /// Measure speed on this machine
+    #[command(subcommand)]
+    Bench(Bench),
+    /// Be one of the servers that `--servers` starts.
+    #[command(hide = true)]
+    Shard,
+}
+
+fn within(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(range)
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|value: &f64| value.is_finite() && *value > 0.0)
+        .ok_or("expected a number above 0")
+}
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Job")]
+pub(crate) struct JobFlags {
+    /// Worker processes to start [default: 1]
+    #[arg(short = 'n', long, value_parser = within(1..=1024))]
+    pub workers: Option<usize>,
+    /// Parameter servers to start; with none, each worker holds a shard of the rows
+    #[arg(long, value_name = "N", value_parser = within(0..=1024))]
+    pub servers: Option<usize>,
+    /// Keep the rows on these running servers, listed in the same order every time
+    #[arg(long, value_name = "ADDR,…", value_delimiter = ',', conflicts_with = "servers")]
+    pub connect: Vec<String>,
+    /// A file with the token of those servers
+    #[arg(long, value_name = "FILE", requires = "connect")]
+    pub token_file: Option<PathBuf>,
+    /// Use TLS to those servers, and trust the authority in this PEM file
+    #[arg(long, value_name = "FILE", requires = "connect")]
+    pub tls_ca: Option<PathBuf>,
+    /// The route for dense gradients: auto, shm, mpi or pserver [default: auto]
+    #[arg(long, value_name = "ROUTE")]
+    pub collective: Option<Collective>,
+    /// The longest wait for a peer that is alive [default: 1800]
+    #[arg(long, value_name = "SECONDS", value_parser = positive)]
+    pub timeout: Option<f64>,
+}
+
+#[derive(Args)]
+pub(crate) struct Run {
+    /// The program and its arguments
+    #[arg(required_unless_present = "dry_run", trailing_var_arg = true)]
+    pub program: Vec<OsString>,
+    /// Print the plan and what would be started, and start nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Bench {
+    /// Time an f32 sum from 4 KiB to 64 MiB, on 2 workers unless -n says otherwise
+    #[command(after_help = "Example:\n  rowferry bench allreduce -n 4 --collective mpi")]
+    Allreduce(BenchAllreduce),
+    /// Time a step of 106,496 ids, on 1 worker and 1 server unless the flags say otherwise
+    #[command(after_help = "Example:\n  rowferry bench rows --dim 64")]
+    Rows(BenchRows),
+}
+
+#[derive(Args)]
+pub(crate) struct BenchAllreduce {
+    /// Print one JSON object for each measurement
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+#[derive(Args)]
+pub(crate) struct BenchRows {
+    /// The width of a row
+    #[arg(long, default_value_t = 16, value_parser = within(1..=1024))]
+    pub dim: usize,
+    /// The rows of the table
+    #[arg(long, default_value_t = 10_000_000, value_parser = within(1..=1 << 31))]
+    pub rows: usize,
+    /// The steps to time
+    #[arg(long, default_value_t = 20, value_parser = within(1..=1000))]
+    pub steps: usize,
+    /// Print the result as one JSON object
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub job: JobFlags,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum WhenFullName {
+    /// Fail the step, and change no row
+    Refuse,
+    /// Drop rows that have not been updated for long
+    Evict,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Memory")]
+pub(crate) struct MemoryFlags {
+    /// The most memory for rows, their optimizer state and their index, such as 8GiB
+    #[arg(long, value_name = "SIZE")]
+    pub max_memory: Option<ByteSize>,
+    /// What happens at --max-memory
+    #[arg(long, value_enum, default_value = "refuse", requires = "max_memory")]
+    pub when_full: WhenFullName,
+}
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    /// Where to listen, such as 127.0.0.1:7164; port 0 takes a free one
+    #[arg(long, value_name = "ADDR")]
+    pub listen: String,
+    /// A file with the token that clients must show
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// Listen beyond loopback with no token, so that anyone there can read and change the rows
+    #[arg(long, conflicts_with = "token_file")]
+    pub allow_unauthenticated: bool,
+    /// Use TLS, with this PEM certificate chain
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's PEM private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Serve Prometheus metrics at http://ADDR/metrics
+    #[arg(long, value_name = "ADDR")]
+    pub metrics: Option<String>,
+    /// The least severe log lines to show: error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log: tracing::Level,
+    #[command(flatten)]
+    pub memory: MemoryFlags,
+}

@@ -1,0 +1,131 @@
+//! `rowferry bench rows`: pull rows, then push gradients for Adagrad.
+//!
+//! A step dedupes its ids, pulls the rows, expands them to all ids, merges as many gradients, pushes
+//! them and waits for the commit. Nothing is fetched ahead.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use rand_distr::{StandardNormal, Zipf};
+use rowferry::{Initializer, Job, Optimizer, ReduceOp, Table};
+use serde::Serialize;
+
+use super::median;
+use crate::arguments::{BenchRows, JobFlags};
+use crate::rank::{is_launcher, on_every_rank};
+use crate::{Invocation, print};
+
+const IDS_PER_STEP: usize = 4096 * 26;
+const ZIPF_EXPONENT: f64 = 1.05;
+const WARM_UP: usize = 3;
+/// About as many as a step has distinct ids.
+const NEW_ROWS_PER_STEP: usize = 40_000;
+/// A prime above any number of rows, so that multiplying by it permutes them.
+const SCATTER: u64 = 2_654_435_761;
+
+#[derive(Serialize)]
+struct Measurement {
+    /// The median, on the slowest worker.
+    step_ms: f64,
+    /// Over all workers.
+    ids_per_s: f64,
+    /// While the table is filled, by steps that have only new ids.
+    created_rows_per_s: f64,
+    longest_creating_step_ms: f64,
+    distinct_ids: usize,
+    rows: usize,
+    dim: usize,
+    workers: usize,
+    servers: usize,
+}
+
+pub(crate) fn run(arguments: &BenchRows, invocation: &Invocation) -> Result<u8> {
+    let starts_server =
+        arguments.job.connect.is_empty() && is_launcher(&arguments.job).unwrap_or(false);
+    let flags = JobFlags {
+        servers: arguments.job.servers.or(starts_server.then_some(1)),
+        ..arguments.job.clone()
+    };
+    on_every_rank(flags, 1, invocation, |job| {
+        let found = measure(job, arguments)?;
+        if job.rank() == 0 {
+            print(if arguments.json { serde_json::to_string(&found)? } else { in_words(&found) })?;
+        }
+        Ok(())
+    })
+}
+
+/// Returns the milliseconds that it took, and the number of distinct ids.
+fn step(job: &Job, table: &Table, ids: &[u64], gradients: &[f32]) -> Result<(f64, usize)> {
+    let start = Instant::now();
+    let rows = table.prefetch(ids)?.wait()?;
+    black_box(rows.expand());
+    let mut step = job.step(1.0)?;
+    step.rows(&rows, &gradients[..ids.len() * table.width()])?;
+    step.commit(0.0)?;
+    job.flush()?;
+    Ok((start.elapsed().as_secs_f64() * 1e3, rows.distinct_ids().len()))
+}
+
+fn measure(job: &Job, &BenchRows { dim, rows, steps, .. }: &BenchRows) -> Result<Measurement> {
+    let table = job.table(&format!("bench-{dim}"), dim).initializer(Initializer::constant(0.0));
+    let table = table.optimizer(Optimizer::adagrad(0.01).eps(1e-8)).build()?;
+    let mut random = SmallRng::seed_from_u64(job.rank() as u64);
+    let gradients: Vec<f32> =
+        (0..IDS_PER_STEP * dim).map(|_| random.sample(StandardNormal)).collect();
+
+    let mut creating = Vec::new();
+    for first in (0..rows).step_by(NEW_ROWS_PER_STEP) {
+        let own = (first..rows.min(first + NEW_ROWS_PER_STEP)).skip(job.rank()).step_by(job.size());
+        creating
+            .push(step(job, &table, &own.map(|id| id as u64).collect::<Vec<_>>(), &gradients)?.0);
+    }
+
+    let zipf = Zipf::new(rows as f64, ZIPF_EXPONENT)?;
+    let mut batch =
+        |_| (0..IDS_PER_STEP).map(|_| random.sample(zipf) as u64 * SCATTER % rows as u64).collect();
+    let batches: Vec<Vec<u64>> = (0..WARM_UP + steps).map(&mut batch).collect();
+    let before = table.prefetch(&batches[0])?.wait()?.expand();
+    job.barrier()?;
+    let timed = batches.iter().map(|ids| step(job, &table, ids, &gradients));
+    let (mut times, distinct): (Vec<f64>, Vec<usize>) = timed.collect::<Result<_>>()?;
+    let after = table.prefetch(&batches[0])?.wait()?;
+    ensure!(
+        after.iter().zip(before.chunks(dim)).all(|(new, old)| dim < 4 || new != old),
+        "rows were not updated"
+    );
+
+    job.allreduce(&mut times, ReduceOp::Max)?;
+    let step_ms = median(&mut times[WARM_UP..]);
+    Ok(Measurement {
+        step_ms: (step_ms * 100.0).round() / 100.0,
+        ids_per_s: ((IDS_PER_STEP * job.size()) as f64 / step_ms * 1e3).round(),
+        created_rows_per_s: (rows as f64 / creating.iter().sum::<f64>() * 1e3).round(),
+        longest_creating_step_ms: creating.into_iter().fold(0.0, f64::max).ceil(),
+        distinct_ids: distinct.iter().sum::<usize>() / distinct.len(),
+        rows,
+        dim,
+        workers: job.size(),
+        servers: job.plan().servers(),
+    })
+}
+
+fn in_words(found: &Measurement) -> String {
+    let Measurement {
+        step_ms,
+        ids_per_s,
+        created_rows_per_s,
+        longest_creating_step_ms,
+        distinct_ids,
+        rows,
+        dim,
+        ..
+    } = found;
+    format!(
+        "{rows} rows of width {dim}: created at {created_rows_per_s} rows/s, longest step {longest_creating_step_ms} ms\n\
+         {IDS_PER_STEP} ids a worker, {distinct_ids} distinct: {step_ms} ms a step, {ids_per_s} ids/s"
+    )
+}

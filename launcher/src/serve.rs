@@ -1,0 +1,79 @@
+//! `rowferry serve`.
+
+use std::net::TcpListener;
+use std::num::NonZero;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use rowferry_pserver::proto::WhenFull;
+use rowferry_pserver::{Access, MemoryCap, Server, Shard, serve_metrics};
+use signal_hook::iterator::Signals;
+
+use crate::arguments::{Serve, WhenFullName};
+use crate::supervisor::ending_signals;
+use crate::token;
+
+/// One I/O thread keeps this many compute threads busy.
+const THREADS_PER_IO_THREAD: usize = 4;
+
+pub(crate) fn run(arguments: &Serve) -> Result<u8> {
+    let _ = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_max_level(arguments.log)
+        .log_internal_errors(false)
+        .with_target(false)
+        .try_init();
+    let read = |path: &Path| {
+        std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+    };
+    let tls = match arguments.tls_cert.as_ref().zip(arguments.tls_key.as_ref()) {
+        Some((certificate, key)) => Some((read(certificate)?, read(key)?)),
+        None => None,
+    };
+    let access =
+        Access { token: arguments.token_file.as_deref().map(token::read).transpose()?, tls };
+    let listener = bind(&arguments.listen)?;
+    ensure!(
+        access.token.is_some()
+            || arguments.allow_unauthenticated
+            || listener.local_addr()?.ip().is_loopback(),
+        "anyone who can reach {} could read and change the rows; pass --token-file FILE, or --allow-unauthenticated",
+        arguments.listen
+    );
+
+    let evicts = arguments.memory.when_full == WhenFullName::Evict;
+    let when_full = if evicts { WhenFull::Evict } else { WhenFull::Refuse };
+    let shard = Shard::new(
+        arguments.memory.max_memory.map(|size| MemoryCap { bytes: size.as_u64(), when_full }),
+    );
+    let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(threads.div_ceil(THREADS_PER_IO_THREAD))
+        .max_blocking_threads(threads)
+        .enable_all()
+        .build()?;
+    if let Some(address) = &arguments.metrics {
+        let listener = bind(address)?;
+        tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
+        serve_metrics(shard.clone(), listener, runtime.handle())?;
+    }
+    let (mut signals, signalled) = (Signals::new(ending_signals())?, shard.clone());
+    std::thread::spawn(move || signals.forever().next().map(|_| signalled.close()));
+    let server = Server::start(shard.clone(), listener, access, runtime.handle());
+    let server = server.context("cannot serve; check --tls-cert and --tls-key if they are set")?;
+    tracing::info!("listening on {}", server.address());
+
+    runtime.block_on(async {
+        shard.closed().await;
+        server.stop().await
+    })?;
+    runtime.shutdown_background();
+    tracing::info!("stopped");
+    Ok(0)
+}
+
+fn bind(address: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).with_context(|| {
+        format!("cannot listen on {address:?}; it must be a free HOST:PORT of this machine")
+    })
+}

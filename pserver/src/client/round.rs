@@ -1,0 +1,108 @@
+//! A worker's part in a round, on all shards: in one phase, or in two.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use tonic::Code;
+
+use super::lookup::{self, Answers};
+use super::{Client, ClientError, Contribution, Lookup, Session, Ticket};
+use crate::proto::{CommitRequest, SendRequest};
+
+type Result<T> = std::result::Result<T, ClientError>;
+
+impl Client {
+    /// Sends this worker's part of the next round; the ticket is served once all shards have
+    /// applied the round. `lookups` ride along, and read the rows as they are after it.
+    pub fn send(&self, contribution: Contribution, lookups: Vec<Lookup>) -> Ticket<()> {
+        self.enqueue(|session| async move {
+            let answers = if session.may_refuse.load(Relaxed) {
+                // One shard must not apply what another has no room for.
+                match session.stage(&contribution).await {
+                    Ok(_) => session.decide(&contribution.optimizer, Some(1.0), &lookups).await,
+                    Err(error) => Err(error),
+                }
+            } else {
+                session.apply(&contribution, &lookups).await
+            };
+            session.conclude(lookups, answers)
+        })
+    }
+
+    /// Like `send`, but the shards only merge the gradients. The ticket has their sum of squares.
+    pub fn stage(&self, contribution: Contribution) -> Ticket<f64> {
+        self.enqueue(|session| async move {
+            session.stage(&contribution).await.map_err(|error| session.fail(error))
+        })
+    }
+
+    /// Applies the staged gradients times `scale`, or drops them if there is none.
+    pub fn commit(
+        &self,
+        optimizer: String,
+        scale: Option<f32>,
+        lookups: Vec<Lookup>,
+    ) -> Ticket<()> {
+        self.enqueue(|session| async move {
+            let answers = session.decide(&optimizer, scale, &lookups).await;
+            session.conclude(lookups, answers)
+        })
+    }
+}
+
+impl Session {
+    async fn apply(&self, contribution: &Contribution, lookups: &[Lookup]) -> Result<Vec<Answers>> {
+        let (seat, version) = (&self.next_seat(&contribution.optimizer), &self.latest_version());
+        self.on_all_shards(|shard, link| async move {
+            let last = contribution.deliver_all_but_last((shard, link), seat, false).await?;
+            let end =
+                |lookups| async move { Ok(link.send(SendRequest { lookups, ..last }).await?.rows) };
+            lookup::ride((shard, link), lookups, version, end).await
+        })
+        .await
+    }
+
+    async fn stage(&self, contribution: &Contribution) -> Result<f64> {
+        let seat = &self.next_seat(&contribution.optimizer);
+        let replies = self.on_all_shards(|shard, link| async move {
+            link.send(contribution.deliver_all_but_last((shard, link), seat, true).await?).await
+        });
+        let replies = replies.await?;
+        if let Some((link, reply)) =
+            self.links.iter().zip(&replies).find(|(_, reply)| !reply.refusal.is_empty())
+        {
+            self.decide(&contribution.optimizer, None, &[]).await?;
+            return Err(link.error(Code::ResourceExhausted, &reply.refusal));
+        }
+        Ok(replies.iter().flat_map(|reply| &reply.squared_norms).sum())
+    }
+
+    async fn decide(
+        &self,
+        optimizer: &str,
+        scale: Option<f32>,
+        lookups: &[Lookup],
+    ) -> Result<Vec<Answers>> {
+        let (seat, version) = (&self.next_seat(optimizer), &self.latest_version());
+        self.on_all_shards(|shard, link| {
+            let end = move |lookups| async move {
+                Ok(link
+                    .commit(CommitRequest { seat: Some(seat.clone()), scale, lookups })
+                    .await?
+                    .rows)
+            };
+            lookup::ride((shard, link), lookups, version, end)
+        })
+        .await
+    }
+
+    fn fail(&self, error: ClientError) -> ClientError {
+        self.failure.get_or_init(|| error).clone()
+    }
+
+    fn conclude(&self, lookups: Vec<Lookup>, answers: Result<Vec<Answers>>) -> Result<()> {
+        let answers = answers.map_err(|error| self.fail(error));
+        let outcome = answers.as_ref().map(drop).map_err(ClientError::clone);
+        lookup::serve(lookups, answers);
+        outcome
+    }
+}

@@ -1,0 +1,157 @@
+//! Calls about whole tables, and those that change rows outside any round.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rowferry_serialization::{DecodeError, Envelope, Shared};
+use rowferry_tensor::DType;
+use tonic::Code;
+
+use super::parts::pack;
+use super::{Client, ClientError, Selection, Ticket};
+use crate::proto::{
+    self, DeclareRequest, DeleteRequest, DescribeRequest, Position, ScanRequest, SetRequest,
+    SummarizeRequest,
+};
+
+/// A table's size and hash over all shards.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    /// The rows stored.
+    pub rows: u64,
+    /// A hash of their ids and weights that does not depend on the sharding.
+    pub digest: u128,
+}
+
+/// How far a scan has come. The default is its start.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cursor {
+    shard: usize,
+    within: u64,
+}
+
+/// Some rows of a scan.
+#[allow(missing_docs)]
+pub struct Page {
+    pub ids: Shared<u64>,
+    pub values: Shared<f32>,
+    /// Absent after the last page.
+    pub next: Option<Cursor>,
+}
+
+fn internal(error: DecodeError) -> ClientError {
+    ClientError::new(Code::Internal, error.to_string())
+}
+
+impl Client {
+    /// Creates a table on every shard, or checks the one that is there.
+    pub fn declare(&self, table: proto::Table) -> Ticket<()> {
+        let request = DeclareRequest { table: Some(table) };
+        self.enqueue(|session| async move {
+            let replies = session.on_all_shards(|_, link| link.declare(request.clone())).await?;
+            session.may_refuse.fetch_or(replies.iter().any(|reply| reply.may_refuse), Relaxed);
+            Ok(())
+        })
+    }
+
+    /// The tables that the shards hold, once it is clear that they were listed in their order.
+    pub fn describe(&self) -> Ticket<Vec<proto::Table>> {
+        self.enqueue(|session| async move {
+            let shards = session.links.len() as u32;
+            let described = session.on_all_shards(|shard, link| async move {
+                let reply = link.describe(DescribeRequest {}).await?;
+                match reply.position {
+                    Some(held) if held != (Position { shard: shard as u32, shards }) => {
+                        let why = format!("it holds shard {} of {}; list the same servers in the same order as the job did", held.shard, held.shards);
+                        Err(link.error(Code::InvalidArgument, why))
+                    }
+                    _ => Ok(reply.tables),
+                }
+            });
+            Ok(described.await?.into_iter().next().unwrap_or_default())
+        })
+    }
+
+    /// Overwrites the rows of a selection's distinct ids with `values`.
+    pub fn set(
+        &self,
+        table: Arc<proto::Table>,
+        selection: Selection,
+        values: Vec<f32>,
+    ) -> Ticket<()> {
+        let (values, width) = (Shared::from(values), table.width as usize);
+        self.enqueue(|session| async move {
+            let (table, selection, values) = (&table, &selection, &values);
+            let calls = session.on_all_shards(|shard, link| async move {
+                let rows = (selection.of_shard(shard), width * size_of::<f32>() + size_of::<u64>());
+                for piece in pack([rows].into_iter(), link.part_bytes()).concat() {
+                    let values = values.bytes(piece.rows.start * width..piece.rows.end * width);
+                    let rows = Envelope::rows(
+                        &table.name,
+                        DType::F32,
+                        width,
+                        selection.id_bytes(&piece.rows),
+                        values,
+                    );
+                    link.set(SetRequest { rows: Some(rows.map_err(internal)?) }).await?;
+                }
+                Ok(())
+            });
+            calls.await.map(drop)
+        })
+    }
+
+    /// Removes the rows of a selection's ids.
+    pub fn delete(&self, table: Arc<proto::Table>, selection: Selection) -> Ticket<()> {
+        self.enqueue(|session| async move {
+            let (table, selection) = (&table, &selection);
+            let calls = session.on_all_shards(|shard, link| async move {
+                for piece in pack(
+                    [(selection.of_shard(shard), size_of::<u64>())].into_iter(),
+                    link.part_bytes(),
+                )
+                .concat()
+                {
+                    let ids = Envelope::dense(
+                        &table.name,
+                        DType::I64,
+                        &[piece.rows.len()],
+                        selection.id_bytes(&piece.rows),
+                    );
+                    link.delete(DeleteRequest { ids: Some(ids.map_err(internal)?) }).await?;
+                }
+                Ok(())
+            });
+            calls.await.map(drop)
+        })
+    }
+
+    /// Reads the page of a table's rows at `cursor`.
+    pub fn scan(&self, table: &str, Cursor { shard, within }: Cursor) -> Ticket<Page> {
+        let request = ScanRequest { table: table.to_owned(), cursor: within };
+        self.enqueue(|session| async move {
+            let reply = session.links[shard].scan(request).await?;
+            let next =
+                Cursor { shard: shard + usize::from(reply.cursor == 0), within: reply.cursor };
+            let rows = reply.rows.unwrap_or_default();
+            let (ids, values) = (rows.ids().map_err(internal)?, rows.values().map_err(internal)?);
+            Ok(Page {
+                ids,
+                values,
+                next: Some(next).filter(|next| next.shard < session.links.len()),
+            })
+        })
+    }
+
+    /// Counts and hashes a table's rows.
+    pub fn summarize(&self, table: &str) -> Ticket<Summary> {
+        let request = SummarizeRequest { table: table.to_owned() };
+        self.enqueue(|session| async move {
+            let shards = session.on_all_shards(|_, link| link.summarize(request.clone())).await?;
+            Ok(shards.iter().fold(Summary::default(), |sum, shard| {
+                let digest = u128::from(shard.digest_high) << 64 | u128::from(shard.digest_low);
+                Summary { rows: sum.rows + shard.rows, digest: sum.digest.wrapping_add(digest) }
+            }))
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! Sums the workers' gradients in rank order, into one row for each id.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rowferry_kernels::{Deduper, first_non_finite, scatter_add, shares};
+use rowferry_serialization::Shared;
+use tonic::Status;
+
+use super::catalog::Entry;
+use super::requests::{Delivery, RowGradients};
+use crate::proto::Optimizer;
+
+thread_local!(static DEDUPER: RefCell<Deduper> = RefCell::default());
+
+/// The distinct `ids` in the order in which they first appear, and where each id went.
+pub(super) fn dedupe(ids: &[u64]) -> (Vec<u64>, Vec<u32>) {
+    let (mut distinct, mut index) = (Vec::new(), Vec::new());
+    DEDUPER.with_borrow_mut(|deduper| deduper.dedupe(ids, &mut distinct, &mut index));
+    (distinct, index)
+}
+
+/// What one rank sent for one table, and the share that it has in the mean.
+struct Term {
+    rank: usize,
+    share: f32,
+    gradients: RowGradients,
+}
+
+/// One table's gradient, in blocks among which no id repeats.
+#[derive(Clone)]
+pub(super) struct Merged {
+    pub entry: Arc<Entry>,
+    pub optimizer: Optimizer,
+    pub blocks: Vec<(Shared<u64>, Shared<f32>)>,
+}
+
+impl Merged {
+    pub(super) fn pieces(&self) -> impl Iterator<Item = (&[u64], &[f32])> + Clone {
+        self.blocks.iter().map(|(ids, values)| (&**ids, &**values))
+    }
+
+    /// Refuses a gradient that finite terms have made infinite.
+    pub(super) fn checked(self) -> Result<Self, Status> {
+        let spec = &self.entry.spec;
+        for (ids, values) in self.pieces() {
+            if let Some(at) = first_non_finite(values) {
+                let (name, id, sum) = (spec.name(), ids[at / spec.width], values[at]);
+                return Err(Status::invalid_argument(format!(
+                    "table {name:?}: the gradients of id {id} add up to {sum}"
+                )));
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// The gradient of each table, in the order of their names. `sends` is each worker's parts.
+pub(super) fn merge_all(sends: Vec<Vec<Delivery>>) -> Result<Vec<Merged>, Status> {
+    terms_by_table(sends).map(merge).collect()
+}
+
+fn terms_by_table(sends: Vec<Vec<Delivery>>) -> impl Iterator<Item = Vec<Term>> {
+    let weight = |parts: &Vec<Delivery>| parts.last().map_or(0.0, |last| last.weight);
+    let shares = shares(&sends.iter().map(weight).collect::<Vec<_>>());
+    let mut tables: BTreeMap<String, Vec<Term>> = BTreeMap::new();
+    for (rank, (parts, share)) in sends.into_iter().zip(shares).enumerate() {
+        for gradients in parts.into_iter().flat_map(|part| part.gradients).filter(|_| share > 0.0) {
+            let name = gradients.entry.spec.name().to_owned();
+            tables.entry(name).or_default().push(Term { rank, share, gradients });
+        }
+    }
+    tables.into_values()
+}
+
+fn merge(terms: Vec<Term>) -> Result<Merged, Status> {
+    let first = &terms[0];
+    let (entry, optimizer) = (first.gradients.entry.clone(), first.gradients.optimizer);
+    if let Some(other) = terms.iter().find(|term| term.gradients.optimizer != optimizer) {
+        return Err(Status::invalid_argument(format!(
+            "table {:?}: rank {} sent {optimizer:?}, but rank {} sent {:?}; all ranks must use the \
+             same hyperparameters",
+            entry.spec.name(),
+            first.rank,
+            other.rank,
+            other.gradients.optimizer
+        )));
+    }
+    let ids = terms.iter().map(|term| &term.gradients.ids[..]).collect::<Vec<_>>().concat();
+    let (distinct, index) = dedupe(&ids);
+
+    if distinct.len() == ids.len() && terms.iter().all(|term| term.share == 1.0) {
+        let blocks = terms.into_iter().map(|term| (term.gradients.ids, term.gradients.values));
+        return Ok(Merged { entry, optimizer, blocks: blocks.collect() });
+    }
+    let width = entry.spec.width;
+    let mut sums = vec![0.0; distinct.len() * width];
+    let mut index = &index[..];
+    for Term { share, gradients, .. } in terms {
+        let (own, rest) = index.split_at(gradients.ids.len());
+        scatter_add(&gradients.values, width, own, share, &mut sums);
+        index = rest;
+    }
+    Merged { entry, optimizer, blocks: vec![(distinct.into(), sums.into())] }.checked()
+}

@@ -1,0 +1,55 @@
+//! How much memory a table may still take: its own cap, and its server's.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::proto::WhenFull;
+
+/// A limit on the memory of rows, their optimizer state, counts and indexes.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct MemoryCap {
+    pub bytes: u64,
+    pub when_full: WhenFull,
+}
+
+/// The memory of all tables on a shard.
+#[derive(Default)]
+pub(crate) struct Pool {
+    pub cap: Option<MemoryCap>,
+    pub used: AtomicU64,
+}
+
+pub(crate) struct Budget {
+    pub own: Option<MemoryCap>,
+    pub pool: Arc<Pool>,
+}
+
+impl Budget {
+    fn caps(&self) -> impl Iterator<Item = MemoryCap> {
+        self.own.into_iter().chain(self.pool.cap)
+    }
+
+    pub(crate) fn has(&self, when_full: WhenFull) -> bool {
+        self.caps().any(|cap| cap.when_full == when_full)
+    }
+
+    /// The tightest cap, in bytes.
+    pub(super) fn ceiling(&self) -> u64 {
+        self.caps().map(|cap| cap.bytes).min().unwrap_or(u64::MAX)
+    }
+
+    /// The bytes that a table of `used` bytes may add under the caps of this kind, once other tables
+    /// have taken `promised` more.
+    pub(super) fn room(&self, when_full: WhenFull, used: u64, promised: u64) -> u64 {
+        let usage = [(self.own, used), (self.pool.cap, self.pool.used.load(Relaxed) + promised)];
+        let rooms = usage.into_iter().filter_map(|(cap, used)| {
+            cap.filter(|cap| cap.when_full == when_full).map(|cap| cap.bytes.saturating_sub(used))
+        });
+        rooms.min().unwrap_or(u64::MAX)
+    }
+
+    pub(super) fn charge(&self, bytes: u64) {
+        self.pool.used.fetch_add(bytes, Relaxed);
+    }
+}

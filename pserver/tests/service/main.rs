@@ -1,0 +1,111 @@
+//! The service and its client, over real gRPC on loopback.
+
+mod client;
+mod proxy;
+mod raw;
+mod simulation;
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rowferry_pserver::proto::initializer::Distribution;
+use rowferry_pserver::proto::{self, Caller, Precision, Rule};
+use rowferry_pserver::{
+    Access, Address, Client, ClientError, Contribution, Gradient, Lookup, Selection, Server,
+    Settings, Shard, Ticket,
+};
+use tokio::runtime::Runtime;
+
+const TOKEN: &str = "sesame";
+
+struct Cluster {
+    runtime: Runtime,
+    servers: Vec<Server>,
+}
+
+impl Cluster {
+    fn start(shards: usize) -> Self {
+        let runtime = Runtime::new().unwrap();
+        let serve = |_| {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            Server::start(
+                Shard::new(None),
+                listener,
+                Access { token: Some(TOKEN.to_owned()), tls: None },
+                runtime.handle(),
+            )
+            .unwrap()
+        };
+        Self { servers: (0..shards).map(serve).collect(), runtime }
+    }
+
+    fn client_with(&self, settings: Settings) -> Client {
+        let addresses = self.servers.iter().map(|s| Address::Remote(s.address().to_string()));
+        Client::new(addresses.collect(), settings, self.runtime.handle()).unwrap()
+    }
+
+    fn worker(&self, worker: usize, workers: usize, table: &proto::Table) -> Client {
+        let client = self.client_with(settings(worker, workers));
+        client.join().wait().unwrap();
+        client.declare(table.clone()).wait().unwrap();
+        client
+    }
+
+    fn stop(self) {
+        for server in self.servers {
+            self.runtime.block_on(server.stop()).unwrap();
+        }
+    }
+}
+
+fn settings(worker: usize, workers: usize) -> Settings {
+    let (caller, timeout) = (Some(Caller { job: 1, incarnation: 0 }), Duration::from_secs(20));
+    Settings { caller, worker, workers, token: TOKEN.to_owned(), authority: None, timeout }
+}
+
+fn sgd_table(width: u32, start: f32) -> Arc<proto::Table> {
+    let initializer = proto::Initializer { distribution: Some(Distribution::Constant(start)) };
+    let (name, rule) = ("w".to_owned(), Rule::Sgd.into());
+    Arc::new(proto::Table {
+        name,
+        width,
+        rule,
+        initializer: Some(initializer),
+        ..Default::default()
+    })
+}
+
+/// Sends the gradient `value(id)` in every column, for SGD at rate `lr`.
+fn push(
+    client: &Client,
+    table: &Arc<proto::Table>,
+    lr: f64,
+    ids: &[u64],
+    value: impl Fn(u64) -> f32,
+) -> Ticket<()> {
+    let selection = Arc::new(Selection::new(ids, client.shards()));
+    let values = selection.ids().iter().flat_map(|&id| vec![value(id); table.width as usize]);
+    let optimizer = proto::Optimizer { rule: Rule::Sgd.into(), lr, ..Default::default() };
+    let gradients = vec![Gradient::new(
+        table.clone(),
+        optimizer,
+        selection.clone(),
+        values.collect(),
+        Precision::F32,
+    )];
+    client.send(Contribution { optimizer: String::new(), weight: 1.0, gradients }, Vec::new())
+}
+
+fn pull(
+    client: &Client,
+    table: &Arc<proto::Table>,
+    ids: &[u64],
+) -> Result<Vec<Vec<f32>>, ClientError> {
+    let selection = Arc::new(Selection::new(ids, client.shards()));
+    let (lookup, ticket) = Lookup::new(table.clone(), selection.clone(), Precision::F32);
+    client.prefetch(vec![lookup]);
+    let values = ticket.wait()?.into_values()?;
+    let rows: Vec<&[f32]> = values.chunks(table.width as usize).collect();
+    Ok(selection.index().iter().map(|&at| rows[at as usize].to_vec()).collect())
+}

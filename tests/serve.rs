@@ -1,0 +1,286 @@
+//! Servers that outlive their jobs, as their users and operators meet them.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use rowferry::{ErrorKind, Initializer, Job, Optimizer, Reader, Result, Servers, Table};
+use rustix::process::{Signal, kill_process};
+use tempfile::TempDir;
+
+use crate::support::{Running, command, rowferry, run, workspace};
+use crate::train::{Log, auc};
+
+const SOON: Duration = Duration::from_secs(10);
+
+struct Fleet {
+    folder: TempDir,
+    processes: Vec<Running>,
+    addresses: Vec<String>,
+}
+
+impl Fleet {
+    /// One server for each set of flags, all with a token in a file as Notepad saves it.
+    fn start(flags: &[&str]) -> Self {
+        let mut fleet =
+            Self { folder: TempDir::new().unwrap(), processes: vec![], addresses: vec![] };
+        std::fs::write(fleet.token_file(), "\u{feff}sesame\r\n").unwrap();
+        for flags in flags {
+            let mut serve =
+                rowferry(&format!("serve --listen 127.0.0.1:0 --metrics 127.0.0.1:0 {flags}"));
+            let process = Running::start(serve.arg("--token-file").arg(fleet.token_file()));
+            fleet
+                .addresses
+                .push(process.wait_for("listening on").rsplit(' ').next().unwrap().to_owned());
+            fleet.processes.push(process);
+        }
+        fleet
+    }
+
+    fn token_file(&self) -> PathBuf {
+        self.folder.path().join("token")
+    }
+
+    fn flags(&self) -> String {
+        format!(
+            "--connect {} --token-file {}",
+            self.addresses.join(","),
+            self.token_file().display()
+        )
+    }
+
+    fn servers(&self) -> Servers {
+        Servers::at(&self.addresses).token("sesame")
+    }
+
+    fn job(&self) -> Job {
+        Job::builder().connect(self.servers()).init().unwrap()
+    }
+
+    fn metrics(&self, server: usize) -> String {
+        let line = self.processes[server].wait_for("metrics are at");
+        let mut stream = TcpStream::connect(line.split('/').nth(2).unwrap()).unwrap();
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+        let mut page = String::new();
+        stream.read_to_string(&mut page).unwrap();
+        page
+    }
+}
+
+fn table(job: &Job, name: &str, width: usize) -> Result<Table> {
+    job.table(name, width)
+        .initializer(Initializer::constant(0.0))
+        .optimizer(Optimizer::sgd(1.0))
+        .build()
+}
+
+/// Adds 1 to every value of these rows.
+fn increment(job: &Job, table: &Table, ids: &[u64]) -> Result<()> {
+    let rows = table.prefetch(ids)?.wait()?;
+    let mut step = job.step(1.0)?;
+    step.distinct_rows(&rows, |gradient| gradient.fill(-1.0))?;
+    step.commit(0.0)?;
+    job.flush()
+}
+
+fn python(script: &str) -> Command {
+    let mut python = Command::new(workspace().join(".venv/bin/python"));
+    python.arg(workspace().join(script));
+    python
+}
+
+#[test]
+fn training_on_running_servers_gives_the_same_digest_and_a_second_job_carries_on() {
+    let (fleet, log) = (Fleet::start(&["", "", ""]), Log::new());
+    let flags = "-n 2 --model fm --min-count 2 --max-age 6";
+    let (inside, first) = (log.train(flags), log.train(&format!("{flags} {}", fleet.flags())));
+    assert_eq!((&first["digest"], &first["servers"]), (&inside["digest"], &3.into()));
+    assert!(
+        first["rows"].as_u64() < log.train("--model fm")["rows"].as_u64() && auc(&first) > 0.7,
+        "{first}"
+    );
+
+    let second = log.train(&format!("{flags} {}", fleet.flags()));
+    assert!(second["logloss"].as_f64() < first["logloss"].as_f64(), "{first} {second}");
+    assert!(fleet.metrics(0).contains("\nrowferry_jobs 0\n"));
+
+    let refused = |flags: String| run(&mut rowferry(&format!("{} {flags}", log.arguments())));
+    refused(format!("{flags} --dim 8 {}", fleet.flags())).failed_with(&["width 17", "width 9"]);
+    refused(format!("--connect {}", fleet.addresses.join(","))).failed_with(&["token is wrong"]);
+    let fewer = fleet.flags().replace(&format!("{},", fleet.addresses[0]), "");
+    refused(fewer).failed_with(&["of 3, not shard", "same order"]);
+}
+
+#[test]
+fn a_table_cannot_be_declared_again_with_another_optimizer() {
+    let fleet = Fleet::start(&[""]);
+    table(&fleet.job(), "w", 2).unwrap();
+    let job = fleet.job();
+    let other = job
+        .table("w", 2)
+        .initializer(Initializer::constant(0.0))
+        .optimizer(Optimizer::ftrl(1.0))
+        .build();
+    assert!(
+        other
+            .unwrap_err()
+            .to_string()
+            .contains("exists with SGD, but was declared again with FTRL")
+    );
+}
+
+#[test]
+fn a_reader_sees_whole_rows_while_a_job_trains_and_python_sees_the_same() {
+    let fleet = Fleet::start(&["", ""]);
+    let (reader, job) = (Reader::connect(&fleet.servers()).unwrap(), fleet.job());
+    let (table, ids) = (table(&job, "w", 64).unwrap(), (0..2000).collect::<Vec<u64>>());
+    std::thread::scope(|scope| {
+        let training = scope.spawn(|| (0..100).try_for_each(|_| increment(&job, &table, &ids)));
+        let mut newest = 0.0;
+        while !training.is_finished() {
+            let rows = reader.lookup("w", &ids).unwrap();
+            assert!(rows.chunks(64).all(|row| row == [row[0]; 64]) && rows[0] >= newest);
+            newest = rows[0];
+        }
+        training.join().unwrap().unwrap();
+    });
+    let ids = [3, 2500, u64::MAX, 1, 12_345];
+    table.set(&ids[2..], &[[-7.0; 64], [0.5; 64], [2.0; 64]].concat()).unwrap();
+    job.finish().unwrap();
+    let expected = [100.0, 0.0, -7.0, 0.5, 2.0].map(|value| vec![value; 64]);
+    assert_eq!(
+        (reader.lookup("w", &ids).unwrap(), reader.width("w").unwrap()),
+        (expected.concat(), 64)
+    );
+    assert!(reader.lookup("v", &[1]).unwrap_err().to_string().contains("they have [\"w\"]"));
+
+    let mut script = python("examples/read_rows/read_rows.py");
+    script.args(fleet.flags().split(' ')).arg("w").args(ids.map(|id| id.to_string()));
+    assert_eq!(run(&mut script).json(), [serde_json::json!(expected)]);
+}
+
+#[test]
+fn when_one_server_is_full_no_server_changes_a_row() {
+    let fleet = Fleet::start(&["", "--max-memory 10kB"]);
+    let job = fleet.job();
+    let table = table(&job, "w", 1).unwrap();
+    increment(&job, &table, &(0..100).collect::<Vec<_>>()).unwrap();
+    let ids: Vec<u64> = (0..2000).collect();
+    assert_eq!(increment(&job, &table, &ids).unwrap_err().kind(), ErrorKind::Full);
+    let rows = Reader::connect(&fleet.servers()).unwrap().lookup("w", &ids).unwrap();
+    assert_eq!(rows, [vec![1.0; 100], vec![0.0; 1900]].concat());
+}
+
+#[test]
+fn a_server_that_evicts_stays_near_its_cap_as_ids_keep_coming() {
+    let fleet = Fleet::start(&["--max-memory 32MiB --when-full evict"]);
+    let job = fleet.job();
+    let table = table(&job, "w", 64).unwrap();
+    // 256 MB of rows in all.
+    for step in 0..200 {
+        increment(&job, &table, &(step * 5000..(step + 1) * 5000).collect::<Vec<_>>()).unwrap();
+    }
+    let status =
+        std::fs::read_to_string(format!("/proc/{}/status", fleet.processes[0].pid().as_raw_pid()))
+            .unwrap();
+    let kilobytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    assert!(
+        kilobytes.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 64 << 10,
+        "{kilobytes}"
+    );
+    assert!(table.summary().unwrap().rows > 100_000);
+}
+
+#[test]
+fn metrics_show_a_waiting_rank_and_a_stop_wakes_it() {
+    for stops_by_call in [false, true] {
+        let mut fleet = Fleet::start(&[""]);
+        let ranks = Job::builder().connect(fleet.servers()).into_ranks(2).unwrap();
+        let jobs = ranks
+            .into_iter()
+            .map(|rank| std::thread::spawn(|| rank.init().unwrap()))
+            .collect::<Vec<_>>();
+        let jobs: Vec<Job> = jobs.into_iter().map(|thread| thread.join().unwrap()).collect();
+        let table = table(&jobs[0], "say \"hi\"\n", 2).unwrap();
+        table.set(&[1, 2, 3], &[0.0; 6]).unwrap();
+        std::thread::scope(|scope| {
+            let parked = scope.spawn(|| increment(&jobs[0], &table, &[1]));
+            let waiting = |_| {
+                std::thread::sleep(Duration::from_millis(10));
+                Some(fleet.metrics(0)).filter(|page| page.contains("\nrowferry_waiting_ranks 1\n"))
+            };
+            let page = (0..1000).find_map(waiting).expect("no rank was seen waiting");
+            let lines = [
+                r#"rowferry_table_rows{table="say \"hi\"\n"} 3"#,
+                r#"rowferry_table_bytes{table="say \"hi\"\n"} 102"#,
+                r#"rowferry_call_seconds_count{method="set"} 1"#,
+            ];
+            assert!(lines.iter().all(|line| page.contains(line)), "{page}");
+
+            let server = fleet.processes.remove(0);
+            if stops_by_call {
+                run(python("tests/operate.py").args([&fleet.addresses[0], "sesame"])).succeeded();
+            } else {
+                kill_process(server.pid(), Signal::TERM).unwrap();
+            }
+            let log = server.finish_within(SOON).succeeded().stderr;
+            assert!(
+                log.contains("a job joined") && log.contains("stopped") && !log.contains("sesame"),
+                "{log}"
+            );
+            assert!(parked.join().unwrap().unwrap_err().to_string().contains("shutting down"));
+        });
+    }
+}
+
+#[test]
+fn tls_works_only_with_the_right_authority() {
+    let folder = TempDir::new().unwrap();
+    let openssl = |words: &str| {
+        let common = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2";
+        run(command(&format!("{common} {words}")).current_dir(&folder)).succeeded()
+    };
+    openssl("-subj /CN=ours -keyout ca.key -out ca.pem");
+    openssl("-subj /CN=theirs -keyout other.key -out other.pem");
+    openssl(
+        "-subj /CN=server -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
+    );
+    let (path, log) = (folder.path().display(), Log::new());
+    let fleet = Fleet::start(&[&format!("--tls-cert {path}/cert.pem --tls-key {path}/key.pem")]);
+
+    let flags = format!("-n 2 --model fm {}", fleet.flags());
+    assert_eq!(
+        log.train(&format!("{flags} --tls-ca {path}/ca.pem"))["digest"],
+        log.train("-n 2 --model fm")["digest"]
+    );
+    let refused = |flags: String| run(&mut rowferry(&format!("{} {flags}", log.arguments())));
+    refused(format!("{flags} --tls-ca {path}/other.pem")).failed_with(&["certificate"]);
+    refused(flags).failed_with(&["TLS"]);
+    let swapped =
+        format!("serve --listen 127.0.0.1:0 --tls-cert {path}/key.pem --tls-key {path}/cert.pem");
+    run(&mut rowferry(&swapped)).failed_with(&["--tls-cert"]);
+}
+
+#[test]
+fn listening_beyond_loopback_needs_a_token_or_the_flag() {
+    run(&mut rowferry("serve --listen 0.0.0.0:0"))
+        .failed_with(&["--token-file", "--allow-unauthenticated"]);
+    run(&mut rowferry("serve --listen 127.0.0.1:0 --token-file /dev/null"))
+        .failed_with(&["must hold one word"]);
+    for flags in ["127.0.0.1:0", "0.0.0.0:0 --allow-unauthenticated"] {
+        Running::start(&mut rowferry(&format!("serve --listen {flags}"))).wait_for("listening on");
+    }
+}
+
+#[test]
+fn the_rows_benchmark_runs_its_workload() {
+    let record = run(&mut rowferry("bench rows --rows 1000000 --steps 1 --json")).json().remove(0);
+    assert_eq!(
+        (&record["workers"], &record["servers"], &record["dim"]),
+        (&1.into(), &1.into(), &16.into())
+    );
+    // NumPy draws about 32000 distinct ids from the same law.
+    assert!(record["distinct_ids"].as_u64().unwrap().abs_diff(32000) < 600, "{record}");
+}
