@@ -284,3 +284,37 @@ fn the_rows_benchmark_runs_its_workload() {
     // NumPy draws about 32000 distinct ids from the same law.
     assert!(record["distinct_ids"].as_u64().unwrap().abs_diff(32000) < 600, "{record}");
 }
+
+#[test]
+fn a_killed_or_frozen_server_is_named_and_an_empty_replacement_is_refused() {
+    for signal in [Signal::KILL, Signal::STOP] {
+        let fleet = Fleet::start(&["", ""]);
+        let job = fleet.job();
+        let trained = table(&job, "w", 1).unwrap();
+        (0..2).for_each(|_| increment(&job, &trained, &[1, 2, 3]).unwrap());
+        kill_process(fleet.processes[1].pid(), signal).unwrap();
+        let error = increment(&job, &trained, &[1, 2, 3]).unwrap_err().to_string();
+        assert!(
+            error.contains(&fleet.addresses[1]) && error.contains("cannot be reached"),
+            "{error}"
+        );
+
+        let replacement = Fleet::start(&[""]);
+        let servers = Servers::at([&fleet.addresses[0], &replacement.addresses[0]]).token("sesame");
+        let next = Job::builder().connect(servers).init().unwrap();
+        assert!(
+            table(&next, "w", 1).unwrap_err().to_string().contains("restarted and lost its rows")
+        );
+    }
+}
+
+#[test]
+fn a_mistyped_list_of_servers_or_a_tight_cap_can_be_put_right() {
+    let (fleet, log) = (Fleet::start(&[""]), Log::new());
+    let train =
+        |flags: String| run(&mut rowferry(&format!("{} --model fm {flags}", log.arguments())));
+    let twice = fleet.flags().replace("--connect ", &format!("--connect {},", fleet.addresses[0]));
+    train(twice).failed_with(&["same order"]);
+    train(format!("--max-memory 20kB {}", fleet.flags())).failed_with(&["raise the cap"]);
+    train(format!("--max-memory 20MB {}", fleet.flags())).succeeded();
+}

@@ -24,7 +24,7 @@ pub enum ErrorKind {
     Invalid,
     /// The ranks made different calls.
     Mismatch,
-    /// A loss or a gradient is NaN or infinite. No row has changed.
+    /// A loss or a gradient is NaN, infinite, or too large for its optimizer. No row has changed.
     NonFinite,
     /// A table has no room for more rows.
     Full,
@@ -51,7 +51,7 @@ impl Error {
 
     pub(crate) fn non_finite(what: impl fmt::Display, value: f32) -> Self {
         let advice = "no row was changed by this step; lower the learning rate, or check the input";
-        Self::new(ErrorKind::NonFinite, format!("{what} is {value}; {advice}"))
+        Self::new(ErrorKind::NonFinite, format!("{what} is {value:?}; {advice}"))
     }
 
     /// For `map_err`: says what could not be done, then why.

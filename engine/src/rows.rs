@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use rowferry_kernels::{gather, pool};
+use rowferry_kernels::pool;
 use rowferry_pserver::{Fetched, Selection, Ticket};
 use rowferry_serialization::Shared;
 
@@ -112,13 +112,9 @@ impl Rows {
 
 /// Row `index[i]` of `distinct`, for each `i`.
 pub(crate) fn expand(distinct: &[f32], width: usize, index: &[u32]) -> Vec<f32> {
-    // A block is zeroed just before it is overwritten, while that costs no trip to memory.
-    const BLOCK_VALUES: usize = 1 << 14;
     let mut expanded = Vec::with_capacity(index.len() * width);
-    for index in index.chunks(BLOCK_VALUES.div_ceil(width)) {
-        let start = expanded.len();
-        expanded.resize(start + index.len() * width, 0.0);
-        gather(distinct, width, width, index, &mut expanded[start..]);
+    for &at in index {
+        expanded.extend_from_slice(&distinct[at as usize * width..][..width]);
     }
     expanded
 }

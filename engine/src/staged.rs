@@ -18,7 +18,8 @@ use crate::{Dense, Error, Job, Result};
 /// let staged = step.stage(loss)?;
 /// let scale = (5.0 / (staged.norm() + 1e-6)).min(1.0); // clips the norm to 5
 /// staged.commit(scale as f32)?;
-/// # job.finish()
+/// # job.finish()?;
+/// # Ok::<(), rowferry::Error>(())
 /// ```
 #[must_use = "a step changes nothing until it is committed"]
 pub struct StagedStep<'a> {

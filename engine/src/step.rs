@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rowferry_kernels::{first_non_finite, pool_backward, scatter_add};
+use rowferry_kernels::{first_beyond, pool_backward, scatter_add};
 use rowferry_pserver::{Contribution, Gradient, Lookup};
 
 use crate::dense::Reduced;
@@ -90,7 +90,7 @@ impl<'a> Step<'a> {
         if self.weight == 0.0 {
             return Ok(());
         }
-        if let Some(at) = first_non_finite(&gradient) {
+        if let Some(at) = first_beyond(&gradient, optimizer.on_rows().rule().largest_gradient()) {
             let id = rows.distinct_ids()[at / table.width()];
             let what = format_args!("the gradient of id {id} in table {:?}", table.name());
             return Err(self.job.core.fail(Error::non_finite(what, gradient[at])));

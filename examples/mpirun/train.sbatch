@@ -5,6 +5,7 @@
 #
 #SBATCH --job-name rowferry
 #SBATCH --ntasks-per-node 2
+#SBATCH --cpus-per-task 8
 #SBATCH --output rowferry-%j.log
 set -euo pipefail
 
@@ -15,4 +16,4 @@ export ROWFERRY_RENDEZVOUS=$first_node:$((20000 + SLURM_JOB_ID % 10000))
 ROWFERRY_TOKEN=$(od -An -N16 -tx1 /dev/urandom | tr -d ' \n')
 export ROWFERRY_TOKEN
 
-srun --kill-on-bad-exit rowferry train "$@"
+srun --cpus-per-task "$SLURM_CPUS_PER_TASK" --kill-on-bad-exit rowferry train "$@"

@@ -51,6 +51,11 @@ pub fn scale(values: &mut [f32], factor: f32) {
 
 /// The position of the first NaN or infinity.
 pub fn first_non_finite(values: &[f32]) -> Option<usize> {
+    first_beyond(values, f32::MAX)
+}
+
+/// The position of the first value that is NaN or farther from 0 than `limit`.
+pub fn first_beyond(values: &[f32], limit: f32) -> Option<usize> {
     // A search that may stop at any value does not vectorise, so it goes a block at a time.
     const BLOCK: usize = 1024;
     dispatch(
@@ -61,9 +66,12 @@ pub fn first_non_finite(values: &[f32]) -> Option<usize> {
                 for value in block {
                     largest = largest.max(value.abs().to_bits() as i32);
                 }
-                if largest >= f32::INFINITY.to_bits() as i32 {
+                if largest > limit.to_bits() as i32 {
                     return Some(
-                        number * BLOCK + block.iter().position(|value| !value.is_finite())?,
+                        number * BLOCK
+                            + block
+                                .iter()
+                                .position(|value| value.is_nan() || value.abs() > limit)?,
                     );
                 }
             }

@@ -26,7 +26,7 @@ mod shares;
 mod simd;
 mod threads;
 
-pub use convert::{first_non_finite, narrow, scale, widen};
+pub use convert::{first_beyond, first_non_finite, narrow, scale, widen};
 pub use copy::copy;
 pub use dedupe::Deduper;
 pub use hash::mix64;

@@ -13,11 +13,12 @@ use crate::{Invocation, token};
 
 /// Calls `work` on each rank, and returns the command's exit status.
 pub(crate) fn on_every_rank(
-    mut flags: JobFlags,
+    flags: JobFlags,
     default_workers: usize,
     invocation: &Invocation,
     work: impl FnOnce(&Job) -> Result<()>,
 ) -> Result<u8> {
+    let mut flags = flags.with_environment()?;
     if !invocation.is_rank && is_launcher(&flags)? {
         let workers = *flags.workers.get_or_insert(default_workers);
         if workers > 1

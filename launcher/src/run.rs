@@ -15,8 +15,11 @@ pub(crate) fn run(arguments: Run, invocation: &Invocation) -> Result<u8> {
             "another launcher has started this job's processes already; give it the program itself"
         );
     }
-    let launch =
-        Launch { job: arguments.job, program: arguments.program, output: Output::Prefixed };
+    let launch = Launch {
+        job: arguments.job.with_environment()?,
+        program: arguments.program,
+        output: Output::Prefixed,
+    };
     if !arguments.dry_run {
         return supervisor::run(&launch, invocation);
     }

@@ -17,6 +17,11 @@ impl Rule {
         }
     }
 
+    /// The largest gradient that this rule takes. A sum of squares must not overflow.
+    pub fn largest_gradient(self) -> f32 {
+        if self == Self::Sgd { f32::MAX } else { 1e15 }
+    }
+
     /// The values of state beside a row of `width` weights, and how many of them are accumulators.
     pub(crate) fn state_widths(self, width: usize) -> (usize, usize) {
         let rule = at_step(&Optimizer { rule: self.into(), ..Optimizer::default() }, 1);

@@ -15,6 +15,9 @@ use crate::{DecodeError, Layout, Shared, unaligned};
 
 const META_FIELD: u32 = 1;
 const ATTACHMENT_FIELD: u32 = 2;
+const LOD_FIELD: u32 = 6;
+/// An empty level is two bytes on the wire and far more in memory.
+const MOST_LOD_LEVELS: usize = 1024;
 
 /// A named variable in transit. On the wire it is this protobuf message:
 ///
@@ -196,7 +199,16 @@ impl prost::Message for Envelope {
         context: DecodeContext,
     ) -> Result<(), prost::DecodeError> {
         match field {
-            META_FIELD => encoding::message::merge(wire_type, &mut self.meta, source, context),
+            META_FIELD => {
+                let mut meta = Bytes::new();
+                encoding::bytes::merge(wire_type, &mut meta, source, context.clone())?;
+                if self.meta.lod.len() + count_lod_levels(&meta, context)? <= MOST_LOD_LEVELS {
+                    return self.meta.merge(meta);
+                }
+                // No layout has this, so every reader of the payload refuses it.
+                self.meta.lod_level = -1;
+                Ok(())
+            }
             ATTACHMENT_FIELD => {
                 let mut attachment = Bytes::new();
                 encoding::bytes::merge(wire_type, &mut attachment, source, context)?;
@@ -210,6 +222,16 @@ impl prost::Message for Envelope {
     fn clear(&mut self) {
         *self = Self::default();
     }
+}
+
+fn count_lod_levels(mut meta: &[u8], context: DecodeContext) -> Result<usize, prost::DecodeError> {
+    let mut levels = 0;
+    while !meta.is_empty() {
+        let (field, wire_type) = encoding::decode_key(&mut meta)?;
+        encoding::skip_field(wire_type, field, &mut meta, context.clone())?;
+        levels += usize::from(field == LOD_FIELD);
+    }
+    Ok(levels)
 }
 
 /// Compares contents, however they are split into chunks.

@@ -103,3 +103,11 @@ fn a_bad_variable_is_refused_before_its_payload_is_allocated() {
         allocating(0, || envelope.ids()).unwrap_err();
     }
 }
+
+#[test]
+fn a_meta_with_countless_empty_levels_is_refused_without_being_unpacked() {
+    let mut wire = Vec::new();
+    prost::encoding::bytes::encode(1, &[0x32, 0].repeat(ROWS), &mut wire);
+    let wire = Bytes::from(wire);
+    allocating(0, || Envelope::decode(wire).unwrap().layout()).unwrap_err();
+}

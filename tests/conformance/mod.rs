@@ -63,6 +63,19 @@ on_every_route! {
     open_mpi_on_two_hosts => Hosts::create().and_then(|hosts| route(TWO_LEVELS, move |ranks| hosts.open_mpi(ranks)));
 }
 
+#[test]
+fn ranks_that_are_threads_give_the_right_values() {
+    std::thread::scope(|scope| {
+        for rank in Job::builder().into_ranks(3).unwrap() {
+            scope.spawn(|| {
+                let job = rank.init().unwrap();
+                values::check_all(&job);
+                job.finish().unwrap();
+            });
+        }
+    });
+}
+
 fn right_values(route: impl FnOnce() -> Option<Route>) {
     if is_rank() {
         let job = Job::init().unwrap();

@@ -20,6 +20,7 @@ pub fn check_all(job: &Job) {
     rounding(job);
     allocated_buffers(job);
     broadcasts(job);
+    more_than_one_mpi_call(job);
     allgathers(job);
     variables(job);
     exchanges_of_parts(job);
@@ -31,7 +32,7 @@ pub fn check_all(job: &Job) {
 
 /// Small whole numbers, so that every type holds every result exactly in any order.
 fn value(rank: usize, at: usize) -> f64 {
-    ((at * 7 + at / 251 + rank * 3) % 5) as f64 - 2.0
+    ((at * (rank + 1) + at / 251 + rank * rank) % 5) as f64 - 2.0
 }
 
 fn values<T>(rank: usize, len: usize, convert: impl Fn(f64) -> T) -> Vec<T> {
@@ -129,6 +130,18 @@ fn broadcasts(job: &Job) {
         job.broadcast(&mut data, root).unwrap();
         assert!(data == values(root, len, |x| x), "broadcast of {len} from {root}");
     }
+}
+
+fn more_than_one_mpi_call(job: &Job) {
+    let len = 1_100_003;
+    for op in [ReduceOp::Sum, ReduceOp::Max] {
+        let mut data = values(job.rank(), len, |x| x as f32);
+        job.allreduce(&mut data, op).unwrap();
+        assert!(data.into_iter().eq((0..len).map(|at| folded(op, job.size(), at) as f32)), "{op}");
+    }
+    let mut data = values(job.rank(), len, |x| x as f32);
+    job.broadcast(&mut data, 0).unwrap();
+    assert!(data == values(0, len, |x| x as f32));
 }
 
 fn allgathers(job: &Job) {

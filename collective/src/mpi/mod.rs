@@ -19,7 +19,7 @@ use rowferry_tensor::{DType, ReduceOp};
 pub use session::{Mpi, MpiLibrary};
 
 use crate::buffer::Region;
-use crate::{Backend, Fold, Patience, Result, SharedMemory, Signature};
+use crate::{Backend, CollectiveError, Fold, Patience, Result, SharedMemory, Signature};
 
 const TRANSFER: &str = "an MPI transfer";
 
@@ -48,13 +48,21 @@ impl MpiBackend {
                 .mpi
                 .guarded(TRANSFER, |binding| transfer::sum(binding, Among::All, dtype, data));
         };
-        host.reduce(call, &Fold::Plain(ReduceOp::Sum), data)?;
+        host.reduce(call, &Fold::Plain(ReduceOp::Sum), data).map_err(without_ranks)?;
         if host.rank() == 0 {
             self.mpi
                 .guarded(TRANSFER, |binding| transfer::sum(binding, Among::Leaders, dtype, data))?;
         }
-        host.broadcast(call, 0, data)
+        host.broadcast(call, 0, data).map_err(without_ranks)
     }
+}
+
+/// A host's shared memory numbers its ranks in its own way, so it must not name any.
+fn without_ranks(mut error: CollectiveError) -> CollectiveError {
+    if let CollectiveError::Stalled { missing, .. } = &mut error {
+        missing.clear();
+    }
+    error
 }
 
 fn mpi_can_sum(dtype: DType) -> bool {
@@ -73,6 +81,7 @@ fn divide(dtype: DType, data: &mut [u8], ranks: usize) {
 
 impl Backend for MpiBackend {
     fn agree(&mut self, call: &Signature) -> Result<Vec<Signature>> {
+        self.mpi.check_thread()?;
         self.mpi.run(|binding| transfer::agree(binding, &self.patience, call))
     }
 

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::thread::ThreadId;
 use std::time::Duration;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -62,7 +63,14 @@ impl MpiLibrary {
             .transpose()
             .map_err(CollectiveError::no_thread)?;
         let watchdog = Watchdog::start(timeout)?;
-        let mut mpi = Mpi { binding: self.binding, thread, watchdog, rank: 0, size: 0 };
+        let mut mpi = Mpi {
+            binding: self.binding,
+            thread,
+            home: std::thread::current().id(),
+            watchdog,
+            rank: 0,
+            size: 0,
+        };
         (mpi.rank, mpi.size) = mpi.guarded("starting MPI", |binding| {
             if stage == Stage::NotStarted {
                 binding.initialize()?;
@@ -81,6 +89,8 @@ pub struct Mpi {
     /// Absent when the program started MPI for its own threads only. Calls then stay on the
     /// caller's thread.
     thread: Option<Arc<ThreadPool>>,
+    /// The thread that joined MPI.
+    home: ThreadId,
     pub(super) watchdog: Arc<Watchdog>,
     rank: usize,
     size: usize,
@@ -104,11 +114,24 @@ impl Mpi {
 
     /// Ends this process's use of MPI. If the program started MPI, it keeps running.
     pub fn leave(&mut self) -> Result<()> {
+        self.check_thread()?;
         self.guarded("ending MPI", |binding| binding.leave())
     }
 
     pub(super) fn thread(&self) -> Option<Arc<ThreadPool>> {
         self.thread.clone()
+    }
+
+    /// Refuses a call that MPI's threading level may not allow.
+    pub(super) fn check_thread(&self) -> Result<()> {
+        if self.thread.is_some() || std::thread::current().id() == self.home {
+            return Ok(());
+        }
+        Err(CollectiveError::Invalid(
+            "the program started MPI without MPI_THREAD_MULTIPLE, so only the thread that joined the \
+             job may call collectives"
+                .to_owned(),
+        ))
     }
 
     /// Runs `calls` where MPI may be called.

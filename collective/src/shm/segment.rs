@@ -9,20 +9,22 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 use crate::{CollectiveError, Result};
 
-/// Where a peer on the same host finds a segment: the owner's process id and file descriptor.
+/// Where a peer on the same host finds a segment: the owner's process id and file descriptor in
+/// one word, then the inode. A failed owner may have reused the descriptor for another file.
 pub type SegmentAddress = [u64; 2];
 
 /// The owner's handle on a segment. Peers can map the segment for as long as this lives.
 pub(crate) struct SegmentFile(File);
 
 impl SegmentFile {
-    /// Takes all pages now, so that a lack of memory is an error here and not a SIGBUS later.
+    /// Takes all pages now, so that a lack of memory shows here and not in the middle of a step.
     pub(crate) fn create(bytes: usize) -> Result<Self> {
         let create = || -> io::Result<File> {
             let file = memfd_create("rowferry", MemfdFlags::CLOEXEC)?;
@@ -38,7 +40,8 @@ impl SegmentFile {
     }
 
     pub(crate) fn address(&self) -> SegmentAddress {
-        [std::process::id().into(), self.0.as_raw_fd() as u64]
+        let inode = self.0.metadata().map_or(0, |metadata| metadata.ino());
+        [u64::from(std::process::id()) << 32 | self.0.as_raw_fd() as u64, inode]
     }
 }
 
@@ -46,9 +49,16 @@ impl SegmentFile {
 pub(crate) struct Segment(MmapRaw);
 
 impl Segment {
-    pub(crate) fn open([process, descriptor]: SegmentAddress) -> Result<Self> {
+    pub(crate) fn open([place, inode]: SegmentAddress) -> Result<Self> {
+        let (process, descriptor) = (place >> 32, place as u32);
         let path = format!("/proc/{process}/fd/{descriptor}");
-        let file = File::options().read(true).write(true).open(&path);
+        let file = File::options().read(true).write(true).open(&path).and_then(|file| {
+            if file.metadata()?.ino() == inode {
+                Ok(file)
+            } else {
+                Err(io::ErrorKind::NotFound.into())
+            }
+        });
         file.and_then(|file| MmapOptions::new().populate().map_raw(&file)).map(Self).map_err(
             |error| {
                 CollectiveError::Transport(format!(

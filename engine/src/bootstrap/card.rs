@@ -17,7 +17,7 @@ pub(crate) struct Card {
     pub cpus: Vec<usize>,
     /// How many of them the cgroup lets this process use at once.
     pub cores: usize,
-    /// Whether the mask is one CPU of a machine that has more.
+    /// Whether the mask is one core of a machine that has more.
     pub is_pinned: bool,
     pub wanted: Collective,
     /// The running servers that this process was told to use.
@@ -33,15 +33,15 @@ pub(crate) struct Card {
 impl Card {
     pub(crate) fn probe(wanted: Collective) -> Self {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        // Host names repeat across containers and clones; a boot and a process namespace do not.
+        // Host names repeat across containers and clones; a boot and its namespaces do not.
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let processes = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-        let online = fs::read_to_string("/sys/devices/system/cpu/online").unwrap_or_default();
+        let namespace = |kind| fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default();
+        let user = rustix::process::geteuid().as_raw();
         let mask = sched_getaffinity(None).unwrap_or_default();
         Self {
-            machine: format!("{host} {} {}", boot.trim(), processes.display()),
+            machine: format!("{host} {} {user} {:?}", boot.trim(), ["pid", "user"].map(namespace)),
             host,
-            is_pinned: mask.count() == 1 && online.contains(['-', ',']),
+            is_pinned: is_pinned(),
             no_shared_memory: None,
             no_mpi: None,
             cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect(),
@@ -64,6 +64,17 @@ impl Card {
     pub(crate) fn thread_budget(&self, cards: &[Self]) -> usize {
         (self.cores / self.sharers(cards)).max(1)
     }
+}
+
+/// A core may be several hardware threads, which count as CPUs.
+fn is_pinned() -> bool {
+    let read = |path: &str| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
+    let status = read("/proc/thread-self/status");
+    let allowed = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
+    let allowed = allowed.unwrap_or_default().trim();
+    let first = allowed.split([',', '-']).next().unwrap_or_default();
+    let core = read(&format!("/sys/devices/system/cpu/cpu{first}/topology/thread_siblings_list"));
+    (allowed == first || allowed == core) && allowed != read("/sys/devices/system/cpu/online")
 }
 
 #[cfg(test)]

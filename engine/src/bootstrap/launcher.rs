@@ -3,6 +3,7 @@
 use std::fmt;
 
 use rowferry_collective::Family;
+use rowferry_pserver::limits;
 
 use super::variables::{self, Environment};
 use crate::{Error, Result};
@@ -33,7 +34,7 @@ struct Convention {
 }
 
 /// Launchers nest, and an inner one inherits the outer one's variables. So, innermost first.
-const CONVENTIONS: [Convention; 5] = [
+const CONVENTIONS: [Convention; 6] = [
     Convention {
         launcher: Launcher::Rowferry,
         signs: &[variables::RANK, variables::SIZE],
@@ -76,6 +77,15 @@ const CONVENTIONS: [Convention; 5] = [
         local_size: Some("SLURM_STEP_TASKS_PER_NODE"),
         job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
     },
+    // Any other launcher that speaks MPICH's protocol.
+    Convention {
+        launcher: Launcher::Mpi(Family::Mpich),
+        signs: &["PMI_SIZE"],
+        rank: "PMI_RANK",
+        size: "PMI_SIZE",
+        local_size: None,
+        job: &[],
+    },
 ];
 
 /// This process's place in its job, as its launcher tells it.
@@ -101,15 +111,32 @@ impl Launcher {
 impl Placement {
     pub(super) fn read(environment: Environment<'_>) -> Result<Option<Self>> {
         let sign = |row: &Convention| row.signs.iter().find(|name| environment.has(name));
-        let Some((row, &sign)) = CONVENTIONS.iter().find_map(|row| Some((row, sign(row)?))) else {
+        // Container platforms set these for every process, which must not split an MPI job up.
+        let is_ambient = environment.0("WORLD_SIZE").as_deref() == Some("1")
+            && !environment.has("TORCHELASTIC_RUN_ID");
+        let mut rows =
+            CONVENTIONS.iter().filter(|row| !(row.launcher == Launcher::Torchrun && is_ambient));
+        let Some((row, &sign)) = rows.find_map(|row| Some((row, sign(row)?))) else {
+            if environment.has("PMIX_RANK") {
+                return Err(Error::invalid(
+                    "an unknown launcher set PMIX_RANK; set ROWFERRY_RANK, ROWFERRY_SIZE and a rendezvous for each rank",
+                ));
+            }
             return Ok(None);
         };
         let (rank, size): (usize, usize) =
             (environment.require(row.rank, sign)?, environment.require(row.size, sign)?);
-        if size == 0 {
-            return Err(Error::invalid(format!("{} is 0, but a job needs a rank", row.size)));
+        if !(1..=limits::WORKERS).contains(&size) {
+            return Err(Error::invalid(format!(
+                "{} is {size}, but a job has 1 to {} ranks",
+                row.size,
+                limits::WORKERS
+            )));
         }
-        let local_size = row.local_size.map(|name| environment.require::<String>(name, sign));
+        let local_size = row
+            .local_size
+            .filter(|name| environment.has(name) || !environment.has(variables::RENDEZVOUS));
+        let local_size = local_size.map(|name| environment.require::<String>(name, sign));
         let is_one_host = size == 1 || local_size.transpose()? == Some(size.to_string());
         let job: Vec<String> = row.job.iter().filter_map(|name| environment.0(name)).collect();
         // With nothing else to go by, the ranks of a job are the children of one process.
@@ -160,7 +187,9 @@ mod tests {
 
     #[test]
     fn the_innermost_launcher_decides() {
-        let cases: [(&[&str], _); 5] = [
+        let cases: [(&[&str], _); 7] = [
+            (&[OPEN_MPI, "RANK=0 WORLD_SIZE=1"], (Launcher::Mpi(Family::OpenMpi), 2, 4, false)),
+            (&["PMI_RANK=1 PMI_SIZE=2"], (Launcher::Mpi(Family::Mpich), 1, 2, false)),
             (&[SRUN], (Launcher::Srun, 5, 7, false)),
             (&[SRUN, HYDRA], (Launcher::Mpi(Family::Mpich), 1, 3, true)),
             (&[SRUN, OPEN_MPI], (Launcher::Mpi(Family::OpenMpi), 2, 4, false)),
@@ -184,6 +213,7 @@ mod tests {
     #[test]
     fn a_partial_or_garbled_set_of_variables_is_an_error() {
         let message = |variables| read(&[variables]).unwrap_err().to_string();
+        assert!(message("PMIX_RANK=1").contains("unknown launcher"));
         assert!(message("RANK=1").contains("RANK is set, but WORLD_SIZE is not"));
         assert!(message("ROWFERRY_RANK=one ROWFERRY_SIZE=2").contains("ROWFERRY_RANK is \"one\""));
         assert!(message("ROWFERRY_RANK=0 ROWFERRY_SIZE=0").contains("ROWFERRY_SIZE is 0"));

@@ -121,3 +121,17 @@ fn a_bad_argument_is_refused_and_the_job_goes_on() {
         Ok(())
     });
 }
+
+#[test]
+fn a_gradient_whose_square_would_overflow_and_a_row_past_f16_are_refused() {
+    for optimizer in [Optimizer::ftrl(0.1), Optimizer::adam(0.1), Optimizer::adagrad(0.1)] {
+        let outcomes =
+            run(1, |job| push(job, &table_of(job, 1, 1.0, optimizer)?, 1.0, &[7], &[-1e20]));
+        assert_all_fail_with(outcomes, &["id 7", "is -1e20"]);
+    }
+    let outcomes = run(1, |job| {
+        let table = job.table("w", 1).wire(rowferry::DType::F16).build()?;
+        table.set(&[1], &[1e5]).and_then(|()| pull(&table, &[1]))
+    });
+    assert_all_fail_with(outcomes, &["100000, which f16 cannot"]);
+}

@@ -119,3 +119,12 @@ fn a_cap_that_refuses_ends_the_job_with_advice() {
     );
     assert_all_fail_with(outcomes, &["table \"w\" is full", "raise the cap"]);
 }
+
+#[test]
+fn setting_more_rows_than_an_evicting_cap_holds_is_an_error() {
+    let outcomes = run(1, |job| {
+        let frozen = job.table("w", 16).max_bytes(1 << 20, WhenFull::Evict).build()?;
+        frozen.set(&(0..30_000).collect::<Vec<_>>(), &vec![1.0; 30_000 * 16])
+    });
+    assert_all_fail_with(outcomes, &["no room"]);
+}

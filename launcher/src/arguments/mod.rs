@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use anyhow::Context;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
@@ -86,6 +87,24 @@ pub(crate) struct JobFlags {
     /// The longest wait for a peer that is alive [default: 1800]
     #[arg(long, value_name = "SECONDS", value_parser = positive)]
     pub timeout: Option<f64>,
+}
+
+impl JobFlags {
+    /// Takes the route from the environment, unless a flag names it. The two must not differ.
+    pub(crate) fn with_environment(mut self) -> anyhow::Result<Self> {
+        let name = rowferry::internal::variables::COLLECTIVE;
+        let Some(text) = std::env::var(name).ok().filter(|text| !text.is_empty()) else {
+            return Ok(self);
+        };
+        let inherited: Collective =
+            text.trim().parse().with_context(|| format!("{name} is {text:?}"))?;
+        let flag = *self.collective.get_or_insert(inherited);
+        anyhow::ensure!(
+            flag == inherited,
+            "--collective is {flag}, but {name} is {inherited}; drop one"
+        );
+        Ok(self)
+    }
 }
 
 #[derive(Args)]

@@ -15,6 +15,9 @@ use crate::server::{FRAME_BYTES, WINDOW_BYTES, root_cause};
 use crate::{Shard, limits, proto};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// A server that answers no ping during a call is frozen. The one retry then takes as long again.
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(6);
 /// How long after a lost connection a call is still sent again.
 const RETRY_WINDOW: Duration = Duration::from_secs(2);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -143,6 +146,8 @@ fn remote(address: &str, settings: &Settings) -> Result<Route, ClientError> {
     }
     let channel = endpoint
         .connect_timeout(CONNECT_TIMEOUT)
+        .http2_keep_alive_interval(PING_INTERVAL)
+        .keep_alive_timeout(PING_TIMEOUT)
         .max_frame_size(FRAME_BYTES)
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)

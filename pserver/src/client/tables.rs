@@ -49,6 +49,13 @@ impl Client {
         let request = DeclareRequest { table: Some(table) };
         self.enqueue(|session| async move {
             let replies = session.on_all_shards(|_, link| link.declare(request.clone())).await?;
+            // Another job may be one step ahead on some shards just now.
+            let most = replies.iter().map(|reply| reply.steps).max().unwrap_or(0);
+            if let Some(blank) = replies.iter().position(|reply| reply.steps == 0 && most > 1) {
+                let name = request.table.unwrap_or_default().name;
+                let why = format!("table {name:?} has taken {most} steps on other shards but none here, so this server was restarted and lost its rows; restart them all");
+                return Err(session.links[blank].error(Code::FailedPrecondition, why));
+            }
             session.may_refuse.fetch_or(replies.iter().any(|reply| reply.may_refuse), Relaxed);
             Ok(())
         })

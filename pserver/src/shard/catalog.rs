@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use tonic::Status;
 
 use crate::limits;
@@ -53,18 +53,19 @@ pub fn out_of_range(table: &str, id: u64, height: u64) -> String {
 
 pub(super) struct Catalog {
     pool: Arc<Pool>,
-    position: OnceLock<Position>,
+    /// With the job that gave it.
+    position: Mutex<Option<(Position, u64)>>,
     entries: RwLock<BTreeMap<String, Arc<Entry>>>,
 }
 
 impl Catalog {
     pub(super) fn new(cap: Option<MemoryCap>) -> Self {
         let pool = Arc::new(Pool { cap, ..Pool::default() });
-        Self { pool, position: OnceLock::new(), entries: RwLock::default() }
+        Self { pool, position: Mutex::default(), entries: RwLock::default() }
     }
 
     pub(super) fn position(&self) -> Option<Position> {
-        self.position.get().copied()
+        self.position.lock().map(|(position, _)| position)
     }
 
     pub(super) fn partitions(&self) -> Range<usize> {
@@ -75,14 +76,18 @@ impl Catalog {
         self.entries.read().values().cloned().collect()
     }
 
-    pub(super) fn take_position(&self, wanted: Position) -> Result<(), Status> {
+    pub(super) fn take_position(&self, wanted: Position, job: u64) -> Result<(), Status> {
         let Position { shard, shards } = wanted;
         if shard >= shards || shards as usize > PARTITIONS {
             return Err(Status::invalid_argument(format!(
                 "there is no shard {shard} of {shards}; a job has 1 to {PARTITIONS} shards"
             )));
         }
-        let held = self.position.get_or_init(|| wanted);
+        let has_tables = !self.entries.read().is_empty();
+        let mut position = self.position.lock();
+        // A job that failed to start, as with a mistyped list of servers, binds nobody.
+        position.take_if(|(_, by)| *by != job && !has_tables);
+        let (held, _) = position.get_or_insert((wanted, job));
         if *held != wanted {
             return Err(Status::failed_precondition(format!(
                 "this server holds shard {} of {}, not shard {shard} of {shards}; list the same \
@@ -95,26 +100,25 @@ impl Catalog {
 
     pub(super) fn declare(&self, declared: proto::Table) -> Result<Arc<Entry>, Status> {
         let spec = Spec::new(declared).map_err(Status::invalid_argument)?;
-        let position = *self.position.get().ok_or_else(|| {
+        let position = self.position().ok_or_else(|| {
             Status::failed_precondition("no job has joined this server; it may have been restarted")
         })?;
         let mut entries = self.entries.write();
-        if let Some(entry) = entries.get(spec.name()) {
-            return entry
-                .spec
-                .difference(&spec)
-                .map(Status::already_exists)
-                .map_or(Ok(entry.clone()), Err);
+        let partitions = partitions_of(position.shard as usize, position.shards as usize);
+        let own = spec.declared.max_bytes.map(|bytes| MemoryCap {
+            bytes: (u128::from(bytes) * partitions.len() as u128 / PARTITIONS as u128) as u64,
+            when_full: spec.declared.when_full(),
+        });
+        if let Some(entry) = entries.get(spec.name()).cloned() {
+            drop(entries);
+            entry.spec.difference(&spec).map(Status::already_exists).map_or(Ok(()), Err)?;
+            own.into_iter().for_each(|cap| entry.table.write().move_cap(cap.bytes));
+            return Ok(entry);
         }
         if entries.len() >= limits::TABLES {
             let most = limits::TABLES;
             return Err(Status::resource_exhausted(format!("a shard holds at most {most} tables")));
         }
-        let partitions = self.partitions();
-        let own = spec.declared.max_bytes.map(|bytes| MemoryCap {
-            bytes: (u128::from(bytes) * partitions.len() as u128 / PARTITIONS as u128) as u64,
-            when_full: spec.declared.when_full(),
-        });
         let budget = Budget { own, pool: self.pool.clone() };
         let may_refuse = budget.has(WhenFull::Refuse);
         let table = RwLock::new(Table::new(spec.clone(), partitions, budget));

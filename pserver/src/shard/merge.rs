@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rowferry_kernels::{Deduper, first_non_finite, scatter_add, shares};
+use rowferry_kernels::{Deduper, first_beyond, scatter_add, shares};
 use rowferry_serialization::Shared;
 use tonic::Status;
 
@@ -45,10 +45,10 @@ impl Merged {
     pub(super) fn checked(self) -> Result<Self, Status> {
         let spec = &self.entry.spec;
         for (ids, values) in self.pieces() {
-            if let Some(at) = first_non_finite(values) {
+            if let Some(at) = first_beyond(values, self.optimizer.rule().largest_gradient()) {
                 let (name, id, sum) = (spec.name(), ids[at / spec.width], values[at]);
                 return Err(Status::invalid_argument(format!(
-                    "table {name:?}: the gradients of id {id} add up to {sum}"
+                    "table {name:?}: the gradients of id {id} add up to {sum:?}"
                 )));
             }
         }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rowferry_kernels::first_non_finite;
+use rowferry_kernels::first_beyond;
 use rowferry_serialization::{DecodeError, Envelope, Shared};
 use tonic::Status;
 
@@ -61,6 +61,14 @@ impl Read {
     pub(super) fn answer(&self) -> Result<Envelope, Status> {
         let spec = &self.entry.spec;
         let values = self.entry.table.read().read(bytemuck::cast_slice(&self.ids));
+        if self.precision == Precision::F16
+            && let Some(at) = first_beyond(&values, rowferry_tensor::f16::MAX.to_f32())
+        {
+            return Err(refuse(
+                &self.entry,
+                format!("it holds {}, which f16 cannot; read it as bf16 or f32", values[at]),
+            ));
+        }
         Envelope::dense(
             spec.name(),
             self.precision.dtype(),
@@ -93,7 +101,7 @@ impl RowGradients {
             return Err(refuse(&entry, format!("it is trained by {declared}, not by {sent}")));
         }
         check_optimizer(&optimizer).map_err(|why| refuse(&entry, why))?;
-        let (ids, values) = check_rows(&entry, &gradient)?;
+        let (ids, values) = check_rows(&entry, &gradient, sent.largest_gradient())?;
         Ok(Self { entry, optimizer, ids, values })
     }
 }
@@ -101,6 +109,7 @@ impl RowGradients {
 pub(super) fn check_rows(
     entry: &Entry,
     rows: &Envelope,
+    largest: f32,
 ) -> Result<(Shared<u64>, Shared<f32>), Status> {
     let malformed = |error: DecodeError| refuse(entry, error);
     let (layout, width) = (rows.layout().map_err(malformed)?, entry.spec.width);
@@ -116,9 +125,9 @@ pub(super) fn check_rows(
     let ids = rows.ids().map_err(malformed)?;
     entry.check_ids(&ids)?;
     let values = precision::floats(rows).map_err(malformed)?;
-    match first_non_finite(&values) {
+    match first_beyond(&values, largest) {
         Some(at) => {
-            Err(refuse(entry, format!("a value for id {} is {}", ids[at / width], values[at])))
+            Err(refuse(entry, format!("a value for id {} is {:?}", ids[at / width], values[at])))
         }
         None => Ok((ids, values)),
     }

@@ -54,7 +54,10 @@ fn only_part(seat: Option<Seat>) -> Seat {
 
 impl Shard {
     async fn on_join(&self, request: rpc::JoinRequest) -> Result<rpc::JoinReply> {
-        self.catalog.take_position(request.position.unwrap_or_default())?;
+        self.catalog.take_position(
+            request.position.unwrap_or_default(),
+            request.caller.unwrap_or_default().job,
+        )?;
         self.jobs.join(&request).map(|()| rpc::JoinReply {})
     }
 
@@ -71,7 +74,8 @@ impl Shard {
 
     async fn on_declare(&self, request: rpc::DeclareRequest) -> Result<rpc::DeclareReply> {
         let entry = self.catalog.declare(request.table.unwrap_or_default())?;
-        Ok(rpc::DeclareReply { may_refuse: entry.may_refuse })
+        let steps = entry.table.read().steps();
+        Ok(rpc::DeclareReply { may_refuse: entry.may_refuse, steps })
     }
 
     async fn on_prefetch(&self, request: rpc::PrefetchRequest) -> Result<rpc::PrefetchReply> {
@@ -124,7 +128,7 @@ impl Shard {
     async fn on_set(&self, request: rpc::SetRequest) -> Result<rpc::SetReply> {
         let rows = request.rows.unwrap_or_default();
         let entry = self.catalog.find(rows.name())?;
-        let (ids, values) = requests::check_rows(&entry, &rows)?;
+        let (ids, values) = requests::check_rows(&entry, &rows, f32::MAX)?;
         compute(values.len(), move || upkeep::set(&entry, &ids, &values).map(|()| rpc::SetReply {}))
             .await
     }

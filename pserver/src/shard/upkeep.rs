@@ -4,6 +4,7 @@ use rowferry_kernels::scatter;
 use rowferry_serialization::{Envelope, bytes_of};
 use rowferry_tensor::DType;
 use tonic::Status;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::catalog::Entry;
 use super::merge::dedupe;
@@ -38,7 +39,23 @@ pub(super) fn scan(entry: &Entry, cursor: u64) -> Result<ScanReply, Status> {
     Ok(ScanReply { rows: Some(rows.map_err(|error| Status::internal(error.to_string()))?), cursor })
 }
 
+/// The lock is taken for a page at a time, so that steps and readers are not held up.
 pub(super) fn summarize(entry: &Entry) -> SummarizeReply {
-    let (rows, digest) = entry.table.read().summary();
-    SummarizeReply { rows, digest_low: digest as u64, digest_high: (digest >> 64) as u64 }
+    let name = xxh3_64(entry.spec.name().as_bytes());
+    let (mut rows, mut digest, mut cursor) = (0, 0u128, 0);
+    loop {
+        let (ids, weights, next) = entry.table.read().scan(cursor);
+        rows += ids.len() as u64;
+        for (id, row) in ids.into_iter().zip(weights.chunks(entry.spec.width)) {
+            digest = digest.wrapping_add(xxh3_128_with_seed(bytemuck::cast_slice(row), name ^ id));
+        }
+        if next == 0 {
+            return SummarizeReply {
+                rows,
+                digest_low: digest as u64,
+                digest_high: (digest >> 64) as u64,
+            };
+        }
+        cursor = next;
+    }
 }

@@ -8,9 +8,6 @@ use super::Table;
 use super::store::Store;
 use crate::proto::WhenFull;
 
-/// Under a cap that evicts, counts get at most one part in this many, so that rows have room.
-const COUNTS_SHARE: u64 = 4;
-
 /// The positions that have no slot, and the ids there.
 pub(super) fn absent_ids(ids: &[u64], slots: &[u32]) -> (Vec<u32>, Vec<u64>) {
     // Writing every position and keeping some spares a branch that cannot be predicted.
@@ -94,15 +91,15 @@ impl Table {
                 self.counts.remove(ids[at], std::mem::replace(slot, ABSENT));
             }
         }
-        self.counts.touch(&slots, true);
+        self.counts.touch(&slots);
 
-        let share = (self.budget.ceiling() / COUNTS_SHARE).saturating_sub(self.counts.bytes());
+        let share = self.budget.room_for_counts(self.counts.bytes());
         let (before, evicts) = (self.bytes(), self.budget.has(WhenFull::Evict));
         let room = self.budget.room(WhenFull::Evict, before, 0).min(share);
         let created = create_within(&mut self.counts, &unseen, room, evicts)?;
-        self.budget.charge(self.bytes() - before);
+        self.budget.charge_counts(self.bytes() - before);
         created.iter().for_each(|&slot| self.counts.slab[slot as usize] = 1.0);
-        self.counts.touch(&created, true);
+        self.counts.touch(&created);
         Ok(admitted)
     }
 

@@ -108,25 +108,32 @@ impl Probe<'_> {
 pub(super) struct Buckets {
     buckets: Pages<Bucket>,
     len: usize,
+    room: usize,
 }
 
 impl Buckets {
     pub(super) const fn empty() -> Self {
-        Self { buckets: Pages::empty(), len: 0 }
+        Self { buckets: Pages::empty(), len: 0, room: 0 }
     }
 
-    /// An empty map with room for at least `entries`. It never grows.
-    pub(super) fn with_room(entries: usize) -> io::Result<Self> {
-        Ok(Self { buckets: Pages::filled(entries.div_ceil(FULL).max(1))?, len: 0 })
+    /// An empty map for about `entries`, which is full at `percent` of the usual load. It never grows.
+    pub(super) fn with_room(entries: usize, percent: usize) -> io::Result<Self> {
+        let buckets: Pages<Bucket> = Pages::filled(entries.div_ceil(FULL).max(1))?;
+        Ok(Self { room: (buckets.len() * FULL * percent).div_ceil(100), buckets, len: 0 })
     }
 
     pub(super) fn len(&self) -> usize {
         self.len
     }
 
+    /// How many entries fit at a pinch, with slow searches.
+    pub(super) fn utmost_room(&self) -> usize {
+        self.room.max(self.buckets.len() * WAYS * 9 / 10)
+    }
+
     /// How many entries fit.
     pub(super) fn room(&self) -> usize {
-        self.buckets.len() * FULL
+        self.room
     }
 
     pub(super) fn view(&self) -> View<'_> {

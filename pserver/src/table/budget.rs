@@ -5,6 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::proto::WhenFull;
 
+/// Under a cap that evicts, counts get at most one part in this many, so that rows have room.
+const COUNTS_SHARE: u64 = 4;
+
 /// A limit on the memory of rows, their optimizer state, counts and indexes.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
@@ -18,6 +21,8 @@ pub struct MemoryCap {
 pub(crate) struct Pool {
     pub cap: Option<MemoryCap>,
     pub used: AtomicU64,
+    /// The part of that which counts of ids take.
+    pub counts: AtomicU64,
 }
 
 pub(crate) struct Budget {
@@ -34,9 +39,13 @@ impl Budget {
         self.caps().any(|cap| cap.when_full == when_full)
     }
 
-    /// The tightest cap, in bytes.
-    pub(super) fn ceiling(&self) -> u64 {
-        self.caps().map(|cap| cap.bytes).min().unwrap_or(u64::MAX)
+    /// The bytes that a table's counts, which take `used`, may add within their share of each cap.
+    pub(super) fn room_for_counts(&self, used: u64) -> u64 {
+        let usage = [(self.own, used), (self.pool.cap, self.pool.counts.load(Relaxed))];
+        let rooms = usage
+            .into_iter()
+            .filter_map(|(cap, used)| Some((cap?.bytes / COUNTS_SHARE).saturating_sub(used)));
+        rooms.min().unwrap_or(u64::MAX)
     }
 
     /// The bytes that a table of `used` bytes may add under the caps of this kind, once other tables
@@ -47,6 +56,11 @@ impl Budget {
             cap.filter(|cap| cap.when_full == when_full).map(|cap| cap.bytes.saturating_sub(used))
         });
         rooms.min().unwrap_or(u64::MAX)
+    }
+
+    pub(super) fn charge_counts(&self, bytes: u64) {
+        self.pool.counts.fetch_add(bytes, Relaxed);
+        self.charge(bytes);
     }
 
     pub(super) fn charge(&self, bytes: u64) {

@@ -11,19 +11,21 @@ use rowferry_kernels::mix64;
 use super::buckets::{Buckets, Probe, View};
 use crate::placement::{PARTITIONS, partition_of_hash};
 
-/// A segment that outgrows this many entries, 6 MB of buckets, splits.
-const SPLIT_ENTRIES: usize = if cfg!(test) { 10_000 } else { 400_000 };
+/// A segment that outgrows this many entries, about 5 MB of buckets, splits.
+const SPLIT_ENTRIES: usize = if cfg!(test) { 10_000 } else { 300_000 };
 /// How many ids ahead a bucket is requested from memory.
 const LOOK_AHEAD: usize = 24;
 
 /// The ids are spread evenly over this many positions, by which the index can be walked in parts.
 pub(super) const HASHES: u64 = 1 << 32;
-/// The most that an entry of a large index takes: 16 bytes, and 60% of headroom.
+/// About the most that an entry of a large index takes: 16 bytes, and headroom.
 pub(super) const ENTRY_BYTES: usize = 26;
 
 pub(super) struct Index {
     segments: Vec<Segment>,
     segment_of_partition: Box<[u16; PARTITIONS]>,
+    /// After one rebuild in a step, other full segments wait for a later step if they can.
+    has_rebuilt: bool,
 }
 
 struct Segment {
@@ -34,19 +36,23 @@ struct Segment {
 impl Segment {
     /// An empty segment for `entries` and some more.
     fn with_headroom(partitions: Range<usize>, entries: usize) -> io::Result<Self> {
-        // Segments fill at the same rate. Uneven headroom, from 20% to 60%, keeps them from all
-        // filling up in the same step.
-        let uneven = 20 + mix64((partitions.start + entries) as u64) as usize % 41;
         // While the index is small, fewer rebuilds are worth more than its memory.
-        let percent = if entries < SPLIT_ENTRIES / 3 { 200 } else { uneven };
-        Ok(Self { partitions, buckets: Buckets::with_room(entries + entries * percent / 100)? })
+        let planned = if entries < SPLIT_ENTRIES / 3 { 3 * entries } else { entries + entries / 3 };
+        // Segments fill at the same rate and are whole huge pages. Each is full at a load of its
+        // own, or all would be rebuilt in the same step.
+        let percent = 88 + mix64((partitions.start + entries) as u64) as usize % 21;
+        Ok(Self { partitions, buckets: Buckets::with_room(planned, percent)? })
     }
 }
 
 impl Index {
     pub(super) fn new(partitions: Range<usize>) -> Self {
         let segments = vec![Segment { partitions, buckets: Buckets::empty() }];
-        Self { segments, segment_of_partition: Box::new([0; PARTITIONS]) }
+        Self { segments, segment_of_partition: Box::new([0; PARTITIONS]), has_rebuilt: false }
+    }
+
+    pub(super) fn end_step(&mut self) {
+        self.has_rebuilt = false;
     }
 
     #[inline]
@@ -91,8 +97,10 @@ impl Index {
         }
         for number in 0..self.segments.len() {
             let Segment { partitions, buckets } = &self.segments[number];
-            if buckets.len() + arrivals[partitions.clone()].iter().sum::<usize>() > buckets.room() {
+            let room = if self.has_rebuilt { buckets.utmost_room() } else { buckets.room() };
+            if buckets.len() + arrivals[partitions.clone()].iter().sum::<usize>() > room {
                 self.rebuild(number, arrivals)?;
+                self.has_rebuilt = true;
             }
         }
         Ok(())

@@ -18,7 +18,6 @@ use index::HASHES;
 use rowferry_kernels::{ABSENT, gather, initial_rows, scatter, update_rows};
 pub(crate) use spec::Spec;
 use store::{Ageing, Store};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use crate::proto::{Optimizer, WhenFull};
 use crate::rule;
@@ -47,6 +46,10 @@ impl Table {
         Self { spec, rows, counts: Store::new(1, partitions, ageing), budget, steps: 0 }
     }
 
+    pub(crate) fn steps(&self) -> u64 {
+        self.steps
+    }
+
     /// The rows in memory, with those that have expired but are not yet reclaimed.
     pub(crate) fn stored_rows(&self) -> usize {
         self.rows.len()
@@ -55,6 +58,11 @@ impl Table {
     /// The memory that caps count. It never shrinks: freed rows are kept for new ones.
     pub(crate) fn bytes(&self) -> u64 {
         self.rows.bytes() + self.counts.bytes()
+    }
+
+    /// Moves the table's own cap, if it has one. Memory that it holds already stays.
+    pub(crate) fn move_cap(&mut self, bytes: u64) {
+        self.budget.own.iter_mut().for_each(|cap| cap.bytes = bytes);
     }
 
     fn block_rows(&self) -> usize {
@@ -95,7 +103,7 @@ impl Table {
         if self.budget.has(WhenFull::Evict) {
             // Otherwise an early block could evict a row that a later one updates.
             for ids in pieces.clone().flat_map(|(ids, _)| ids.chunks(rows)) {
-                self.rows.touch(&self.rows.find(ids), true);
+                self.rows.touch(&self.rows.find(ids));
             }
         }
         for (ids, gradients) in
@@ -111,7 +119,7 @@ impl Table {
             for (position, slot) in positions.into_iter().zip(self.create_rows(&admitted)?) {
                 slots[position as usize] = slot;
             }
-            self.rows.touch(&slots, true);
+            self.rows.touch(&slots);
             update_rows(rule, &mut self.rows.slab, stride, width, &slots, gradients);
         }
         self.steps += 1;
@@ -127,7 +135,7 @@ impl Table {
             // Deleting first frees the slots that the same ids then take again.
             self.delete(ids);
             let slots = self.create_rows(ids)?;
-            self.rows.touch(&slots, false);
+            self.rows.touch(&slots);
             self.reset(&slots, &weights[..slots.len() * width]);
             if slots.len() < ids.len() {
                 return Err(io::Error::other("its memory cap leaves no room, even after evicting"));
@@ -153,23 +161,5 @@ impl Table {
         let mut weights = vec![0.0; ids.len() * width];
         gather(&self.rows.slab, stride, width, &slots, &mut weights);
         (ids, weights, span.end % HASHES)
-    }
-
-    /// The number of rows, and the wrapping sum of a hash of each one's name, id and weights.
-    pub(crate) fn summary(&self) -> (u64, u128) {
-        let name = xxh3_64(self.spec.name().as_bytes());
-        let (mut rows, mut digest, mut cursor) = (0, 0u128, 0);
-        loop {
-            let (ids, weights, next) = self.scan(cursor);
-            rows += ids.len() as u64;
-            for (id, row) in ids.into_iter().zip(weights.chunks(self.spec.width)) {
-                digest =
-                    digest.wrapping_add(xxh3_128_with_seed(bytemuck::cast_slice(row), name ^ id));
-            }
-            if next == 0 {
-                return (rows, digest);
-            }
-            cursor = next;
-        }
     }
 }

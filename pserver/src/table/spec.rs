@@ -72,7 +72,7 @@ impl Spec {
                 limit("height", height),
                 format!("min_count {}", min_count.max(1)),
                 limit("max_age", max_age.map(u64::from)),
-                limit("max_bytes", max_bytes),
+                if max_bytes.is_some() { "a memory cap" } else { "no memory cap" }.to_owned(),
                 format!("{:?} when full", spec.declared.when_full()),
             ]
         };

@@ -39,6 +39,10 @@ pub(super) struct Store {
     free: u32,
     /// Where the next sweep starts.
     hand: u64,
+    /// The slots that the running step has touched.
+    touches: usize,
+    /// Set once only records of the running step are left, so that evicting is in vain.
+    is_exhausted: bool,
 }
 
 impl Store {
@@ -55,6 +59,8 @@ impl Store {
             len: 0,
             free: ABSENT,
             hand: 0,
+            touches: 0,
+            is_exhausted: false,
         }
     }
 
@@ -114,10 +120,11 @@ impl Store {
         slots
     }
 
-    /// Marks slots as touched by the running step, or else as of the last one.
-    pub(super) fn touch(&mut self, slots: &[u32], is_in_step: bool) {
+    /// Marks slots as touched by the running step or, between steps, by the next.
+    pub(super) fn touch(&mut self, slots: &[u32]) {
         if self.minds_age() {
-            let (touched, step) = (&mut *self.touched, self.now.wrapping_add(is_in_step.into()));
+            self.touches += slots.len();
+            let (touched, step) = (&mut *self.touched, self.now.wrapping_add(1));
             slots
                 .iter()
                 .filter(|&&slot| slot != ABSENT)
@@ -151,9 +158,9 @@ impl Store {
         (self.free, self.len) = (slot, self.len - 1);
     }
 
-    /// The part of the walk from `start` that holds about `records`.
+    /// The part of the walk from `start` that holds about `records` when no slot is free.
     pub(super) fn span(&self, start: u64, records: usize) -> Range<u64> {
-        start..HASHES.min(start + (HASHES * records as u64).div_ceil(self.len.max(1) as u64))
+        start..HASHES.min(start + (HASHES * records as u64).div_ceil(self.slots.max(1) as u64))
     }
 
     /// The ids and slots in a part of the walk over all records.
@@ -172,17 +179,20 @@ impl Store {
     }
 
     /// Ends a step. It reclaims some expired records: enough to pass over all of them four times
-    /// in `max_age` steps, so the work is a few times the rate at which they arrive.
+    /// in `max_age` steps, but never much more work than the step itself was.
     pub(super) fn end_step(&mut self) {
         self.now = self.now.wrapping_add(1);
         if let Some(max_age) = self.ageing.max_age.filter(|_| self.len > 0) {
-            self.sweep((4 * self.len).div_ceil(max_age as usize).min(self.len), max_age as i32);
+            let due = (4 * self.slots).div_ceil(max_age as usize).min(self.slots);
+            self.sweep(due.min(8 * self.touches + SWEEP_RECORDS), max_age as i32);
         }
+        (self.touches, self.is_exhausted) = (0, false);
+        self.index.end_step();
     }
 
     /// Removes old records until `spare` reaches `wanted`, or only those of the running step are left.
     pub(super) fn evict(&mut self, wanted: usize) {
-        if self.spare() >= wanted || self.len == 0 {
+        if self.spare() >= wanted || self.len == 0 || self.is_exhausted {
             return;
         }
         // Slots are reused in no particular order, so evenly spaced ones are a fair sample.
@@ -197,5 +207,6 @@ impl Store {
                 swept += self.sweep(SWEEP_RECORDS.min(8 * (wanted - self.spare())), age);
             }
         }
+        self.is_exhausted = self.spare() < wanted;
     }
 }
