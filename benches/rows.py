@@ -34,18 +34,24 @@ def against_pytorch(ours: Callable[[str], harness.Command], rounds: int) -> str:
     rows = []
     for dim in [16, 64]:
         for place, mode, servers in places:
+            flags = f"--dim {dim} --servers {servers}"
             setups = {
                 "PyTorch": [*peer, mode, "--dim", str(dim)],
-                "rowferry": ours(f"--dim {dim} --servers {servers}"),
+                "PyTorch, 2 threads": [*peer, mode, "--dim", str(dim), "--threads", "2"],
+                "rowferry": ours(flags),
+                "rowferry, with a height": ours(f"{flags} --bounded"),
             }
-            theirs, own = (middle(runs, "step_ms") for runs in take_turns(setups, rounds).values())
+            times = {
+                name: middle(runs, "step_ms") for name, runs in take_turns(setups, rounds).items()
+            }
+            own, best = times["rowferry"], min(times["PyTorch"], times["PyTorch, 2 threads"])
             rows.append(
                 {
                     "dim": str(dim),
                     "the table is in": place,
-                    "PyTorch, ms": f"{theirs:.1f}",
-                    "rowferry, ms": f"{own:.1f}",
-                    "speed-up": f"{theirs / own:.2f}x",
+                    **{name: f"{time:.1f} ms" for name, time in times.items()},
+                    "vs. PyTorch": f"{times['PyTorch'] / own:.2f}x",
+                    "vs. the better": f"{best / own:.2f}x",
                 }
             )
     return harness.markdown_table(rows)

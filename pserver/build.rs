@@ -1,4 +1,4 @@
-//! Generates the gRPC code with `protox`, so that no `protoc` is needed.
+//! Generates the messages with `protox`, so that no `protoc` is needed.
 
 use std::path::Path;
 
@@ -9,9 +9,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(["rowferry.proto"], ["../proto"])?;
     let for_reflection = Path::new(&std::env::var("OUT_DIR")?).join("descriptors.bin");
     std::fs::write(for_reflection, descriptors.encode_to_vec())?;
-    tonic_prost_build::configure()
-        .bytes(".")
-        .codec_path("crate::codec::Protobuf")
+    prost_build::Config::new()
+        .bytes(["."])
         .extern_path(".sendrecv", "::rowferry_serialization::sendrecv")
         .extern_path(".rowferry.v1.Variable", "::rowferry_serialization::Envelope")
         .compile_fds(descriptors)?;

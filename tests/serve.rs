@@ -215,7 +215,7 @@ fn metrics_show_a_waiting_rank_and_a_stop_wakes_it() {
             let lines = [
                 r#"rowferry_table_rows{table="say \"hi\"\n"} 3"#,
                 r#"rowferry_table_bytes{table="say \"hi\"\n"} 102"#,
-                r#"rowferry_call_seconds_count{method="set"} 1"#,
+                r#"rowferry_call_seconds_count{method="Set"} 1"#,
             ];
             assert!(lines.iter().all(|line| page.contains(line)), "{page}");
 

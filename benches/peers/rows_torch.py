@@ -1,7 +1,7 @@
 """Pulls rows and pushes Adagrad gradients with PyTorch, as `rowferry bench rows` does.
 
 A step has 4096 x 26 ids, drawn from a Zipf(1.05) law over the table and scattered by a permutation.
-The table is an nn.Embedding(sparse=True) with one compute thread. Prints one JSON line.
+The table is an nn.Embedding(sparse=True). Prints one JSON line.
 
   local  the table is in this process
   rpc    it is in a server process, over TCP; only distinct ids and merged gradients travel
@@ -86,7 +86,7 @@ def measure(
 
 
 def run_rank(rank: int, arguments: argparse.Namespace, folder: str) -> None:
-    torch.set_num_threads(1)
+    torch.set_num_threads(arguments.threads)
     if rank == 0:
         create_table(arguments.rows, arguments.dim)
     options = rpc.TensorPipeRpcBackendOptions(
@@ -110,13 +110,15 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--dim", type=int, default=16)
     parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--threads", type=int, default=1, help="compute threads of each process")
     arguments = parser.parse_args()
     if arguments.place == "local":
-        torch.set_num_threads(1)
+        torch.set_num_threads(arguments.threads)
         create_table(arguments.rows, arguments.dim)
         measure(arguments, local_step, pull)
         return
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", TP_SOCKET_IFNAME="lo")
+    os.environ["OMP_NUM_THREADS"] = str(arguments.threads)
     with tempfile.TemporaryDirectory() as folder:
         spawn(run_rank, (arguments, folder), 2)
 

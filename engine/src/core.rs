@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rowferry_collective::{CollectiveError, Communicator, Mpi, Patience};
-use rowferry_pserver::{Client, Contribution, Ticket};
+use rowferry_pserver::{Client, Contribution, Threads, Ticket};
 
-use crate::bootstrap::{Equipment, Hosting};
+use crate::bootstrap::Equipment;
 use crate::control::{Hub, Member, Progress};
 use crate::{Error, ErrorKind, Plan, Result};
 
@@ -32,13 +32,17 @@ pub(crate) struct Core {
     idle_mpi: Mutex<Option<Mpi>>,
     rounds: AtomicU64,
     last_send: Mutex<Option<Ticket<()>>>,
-    _hosting: Hosting,
+    pub pool: Threads,
     _hub: Option<Arc<Hub>>,
+}
+
+pub(crate) fn start_threads(budget: usize) -> Result<Threads> {
+    Threads::start(budget).map_err(Error::cannot("start the threads for rows"))
 }
 
 impl Core {
     pub(crate) fn new(member: Member, equipment: Equipment, hub: Option<Arc<Hub>>) -> Self {
-        let Equipment { identity, plan, communicator, idle_mpi, client, hosting } = equipment;
+        let Equipment { identity, plan, communicator, idle_mpi, client, pool } = equipment;
         Self {
             identity,
             plan: Mutex::new(plan),
@@ -48,7 +52,7 @@ impl Core {
             idle_mpi: Mutex::new(idle_mpi),
             rounds: AtomicU64::new(0),
             last_send: Mutex::new(None),
-            _hosting: hosting,
+            pool,
             _hub: hub,
         }
     }

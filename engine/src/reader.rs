@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rowferry_pserver::proto::{self, Precision};
-use rowferry_pserver::{Client, Fetched, Lookup};
+use rowferry_pserver::{Client, Fetched, Lookup, Threads};
 
-use crate::bootstrap::Hosting;
-use crate::rows::expand;
+use crate::core::start_threads;
 use crate::table::select;
 use crate::{Error, Result, Servers};
 
@@ -21,15 +20,15 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Reader {
     client: Client,
     tables: Mutex<HashMap<String, Arc<proto::Table>>>,
-    _hosting: Hosting,
+    pool: Threads,
 }
 
 impl Reader {
     /// Connects to all the servers. A call that gets no answer fails after about 30 seconds.
     pub fn connect(servers: &Servers) -> Result<Self> {
-        let hosting = Hosting::start(1)?;
-        let client = servers.client(None, TIMEOUT, &hosting)?;
-        let reader = Self { client, tables: Mutex::default(), _hosting: hosting };
+        let pool = start_threads(1)?;
+        let client = servers.client(None, TIMEOUT, &pool)?;
+        let reader = Self { client, tables: Mutex::default(), pool };
         reader.refresh().map(|()| reader)
     }
 
@@ -63,6 +62,6 @@ impl Reader {
         let (lookup, ticket) = Lookup::new(table.clone(), selection.clone(), Precision::F32);
         self.client.prefetch(vec![lookup]);
         let distinct = ticket.wait().and_then(Fetched::into_values).map_err(Error::from_client)?;
-        Ok(expand(&distinct, table.width as usize, selection.index()))
+        Ok(self.pool.crew().expand(&distinct, table.width as usize, selection.index()))
     }
 }

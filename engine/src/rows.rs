@@ -63,7 +63,7 @@ impl Rows {
 
     /// The row of each id asked for, in order, as one array.
     pub fn expand(&self) -> Vec<f32> {
-        expand(&self.values, self.table.width(), self.index())
+        self.table.core.pool.crew().expand(&self.values, self.table.width(), self.index())
     }
 
     /// One row for each bag, whose ids these rows were fetched for. An empty bag gives zeros.
@@ -108,13 +108,4 @@ impl Rows {
     pub fn index(&self) -> &[u32] {
         self.selection.index()
     }
-}
-
-/// Row `index[i]` of `distinct`, for each `i`.
-pub(crate) fn expand(distinct: &[f32], width: usize, index: &[u32]) -> Vec<f32> {
-    let mut expanded = Vec::with_capacity(index.len() * width);
-    for &at in index {
-        expanded.extend_from_slice(&distinct[at as usize * width..][..width]);
-    }
-    expanded
 }

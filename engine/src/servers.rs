@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use rowferry_pserver::proto::Caller;
-use rowferry_pserver::{Address, Client, Settings};
+use rowferry_pserver::{Address, Client, Settings, Threads};
 
-use crate::bootstrap::Hosting;
 use crate::bootstrap::variables::{CONNECT, Environment, SERVER_TOKEN, TLS_CA};
 use crate::{Error, Result};
 
@@ -61,7 +60,7 @@ impl Servers {
         &self,
         seat: Option<(Caller, usize, usize)>,
         timeout: Duration,
-        hosting: &Hosting,
+        pool: &Threads,
     ) -> Result<Client> {
         if self.addresses.is_empty() {
             return Err(Error::invalid("the list of servers is empty"));
@@ -75,7 +74,7 @@ impl Servers {
         let settings =
             Settings { caller, worker, workers, token: self.token.clone(), authority, timeout };
         let addresses = self.addresses.iter().cloned().map(Address::Remote).collect();
-        Client::new(addresses, settings, hosting.handle()).map_err(Error::from_client)
+        Client::new(addresses, settings, pool.handle()).map_err(Error::from_client)
     }
 }
 

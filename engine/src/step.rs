@@ -51,8 +51,11 @@ impl<'a> Step<'a> {
     /// Adds one gradient row for each id that `rows` was fetched for. Repeated ids add up.
     pub fn rows(&mut self, rows: &Rows, gradient: &[f32]) -> Result<()> {
         rows.table.check_length("gradient", gradient, rows.len())?;
+        let (crew, width) = (rows.table.core.pool.crew(), rows.table.width());
         self.distinct_rows(rows, |merged| {
-            scatter_add(gradient, rows.table.width(), rows.index(), 1.0, merged)
+            crew.by_target((gradient, width), rows.index(), (merged, width), |rows, index, sums| {
+                scatter_add(rows, width, index, 1.0, sums)
+            })
         })
     }
 
@@ -85,7 +88,7 @@ impl<'a> Step<'a> {
                 table.name()
             ))
         })?;
-        let mut gradient = vec![0.0; rows.distinct_values().len()];
+        let mut gradient = table.core.pool.crew().zeros(rows.distinct_ids().len(), table.width());
         backward(&mut gradient);
         if self.weight == 0.0 {
             return Ok(());

@@ -22,10 +22,12 @@ RECORD_HEADER = struct.Struct("<IQ")
 
 
 def shard_of(row_id: int, shards: int) -> int:
-    """The top 10 bits of SplitMix64's finalizer are the partition."""
-    bits = (row_id ^ row_id >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    """docs/protocol.md gives the rule."""
+    bits = row_id >> 10
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 % 2**64
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EB % 2**64
-    return ((bits ^ bits >> 31) >> 54) * shards // 1024
+    partition = (((bits ^ bits >> 31) >> 54) + row_id * 633) % 1024
+    return partition * shards // 1024
 
 
 def read_rows(address: str, token: str, table: str, ids: list[int]) -> list[list[float]]:

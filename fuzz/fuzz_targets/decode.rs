@@ -4,12 +4,19 @@
 
 #![no_main]
 
-use bytes::Buf;
+use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
-use rowferry_serialization::{Envelope, decode};
+use rowferry_serialization::{Envelope, RopeWriter, decode};
 
 libfuzzer_sys::fuzz_target!(|wire: &[u8]| {
-    let Ok(envelope) = Envelope::decode(wire) else { return };
+    let mut pieces = RopeWriter::default();
+    let (front, back) = wire.split_at(wire.len() / 2);
+    pieces.put(Bytes::copy_from_slice(front));
+    pieces.put(Bytes::copy_from_slice(back));
+    let from_rope = Envelope::decode(pieces.finish()).ok();
+    assert_eq!(from_rope, Envelope::decode(front.chain(back)).ok());
+    assert_eq!(from_rope, Envelope::decode(wire).ok());
+    let Some(envelope) = from_rope else { return };
     let variable = envelope.to_variable();
     assert_eq!(envelope.layout().is_ok(), variable.is_ok());
     assert_eq!(envelope.value_bytes().is_ok(), variable.is_ok());

@@ -1,5 +1,6 @@
 //! Finds a batch's distinct ids.
 
+use std::cell::RefCell;
 use std::hint::select_unpredictable;
 
 use crate::mix64;
@@ -14,6 +15,14 @@ const PREFETCH_AHEAD: usize = 16;
 
 /// The ids of one shard may share bits of their plain `mix64`, and would then crowd together.
 const SALT: u64 = 0x243F_6A88_85A3_08D3;
+
+/// The distinct `ids` in the order in which they first appear, and where each id went.
+pub fn dedupe(ids: &[u64]) -> (Vec<u64>, Vec<u32>) {
+    thread_local!(static DEDUPER: RefCell<Deduper> = RefCell::default());
+    let (mut distinct, mut index) = (Vec::new(), Vec::new());
+    DEDUPER.with_borrow_mut(|deduper| deduper.dedupe(ids, &mut distinct, &mut index));
+    (distinct, index)
+}
 
 /// Finds distinct ids. Keep one and reuse it, to save allocating its table each time.
 #[derive(Debug, Default)]

@@ -90,6 +90,7 @@ pub(crate) fn dispatch_rows(width: usize, kernel: impl FnOnce(usize)) {
             1 => kernel(1),
             16 => kernel(16),
             17 => kernel(17),
+            64 => kernel(64),
             _ => kernel(width),
         },
     );

@@ -12,6 +12,7 @@
 
 mod convert;
 mod copy;
+mod crew;
 mod dedupe;
 mod hash;
 mod initial;
@@ -28,7 +29,8 @@ mod threads;
 
 pub use convert::{first_beyond, first_non_finite, narrow, scale, widen};
 pub use copy::copy;
-pub use dedupe::Deduper;
+pub use crew::{Crew, block_rows};
+pub use dedupe::{Deduper, dedupe};
 pub use hash::mix64;
 pub use initial::{Distribution, initial_rows};
 pub use optimizers::{Adam, adagrad, adam, sgd};
@@ -37,4 +39,4 @@ pub use reduce::{Part, Reduction, reduce};
 pub use row_rules::{RowRule, update_rows};
 pub use rows::{ABSENT, gather, scatter, scatter_add};
 pub use shares::shares;
-pub use simd::{at_each_simd_level, prefetch, simd_level};
+pub use simd::{Fresh, at_each_simd_level, prefetch, simd_level};

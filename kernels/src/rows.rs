@@ -8,7 +8,7 @@ use crate::threads::for_row_runs;
 pub const ABSENT: u32 = u32::MAX;
 
 /// Enough rows in flight to hide a trip to memory.
-const PREFETCH_AHEAD: usize = 16;
+const PREFETCH_AHEAD: usize = 28;
 
 /// Copies `source[index[i] * stride..][..width]` to row `i` of `out`. [`ABSENT`] leaves that row of
 /// `out` as it is.

@@ -6,15 +6,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rowferry_pserver::proto::WhenFull;
-use rowferry_pserver::{Access, MemoryCap, Server, Shard, serve_metrics};
+use rowferry_pserver::{Access, MemoryCap, Server, Shard, Threads, serve_metrics};
 use signal_hook::iterator::Signals;
 
 use crate::arguments::{Serve, WhenFullName};
 use crate::supervisor::ending_signals;
 use crate::token;
-
-/// One I/O thread keeps this many compute threads busy.
-const THREADS_PER_IO_THREAD: usize = 4;
 
 pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     let _ = tracing_subscriber::fmt()
@@ -43,23 +40,17 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
 
     let evicts = arguments.memory.when_full == WhenFullName::Evict;
     let when_full = if evicts { WhenFull::Evict } else { WhenFull::Refuse };
-    let shard = Shard::new(
-        arguments.memory.max_memory.map(|size| MemoryCap { bytes: size.as_u64(), when_full }),
-    );
-    let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(threads.div_ceil(THREADS_PER_IO_THREAD))
-        .max_blocking_threads(threads)
-        .enable_all()
-        .build()?;
+    let cap = arguments.memory.max_memory.map(|size| MemoryCap { bytes: size.as_u64(), when_full });
+    let threads = Threads::start(std::thread::available_parallelism().map_or(1, NonZero::get))?;
+    let (shard, runtime) = (Shard::new(cap, threads.crew().clone()), threads.handle());
     if let Some(address) = &arguments.metrics {
         let listener = bind(address)?;
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-        serve_metrics(shard.clone(), listener, runtime.handle())?;
+        serve_metrics(shard.clone(), listener, runtime)?;
     }
     let (mut signals, signalled) = (Signals::new(ending_signals())?, shard.clone());
     std::thread::spawn(move || signals.forever().next().map(|_| signalled.close()));
-    let server = Server::start(shard.clone(), listener, access, runtime.handle());
+    let server = Server::start(shard.clone(), listener, access, runtime);
     let server = server.context("cannot serve; check --tls-cert and --tls-key if they are set")?;
     tracing::info!("listening on {}", server.address());
 
@@ -67,7 +58,6 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
         shard.closed().await;
         server.stop().await
     })?;
-    runtime.shutdown_background();
     tracing::info!("stopped");
     Ok(0)
 }

@@ -5,7 +5,6 @@
 //! a shard on a socket. A worker's [`Client`] splits its work over all shards, in the background.
 
 mod client;
-mod codec;
 pub mod limits;
 mod metrics;
 mod placement;
@@ -15,6 +14,8 @@ mod rule;
 mod server;
 mod shard;
 mod table;
+mod threads;
+mod unary;
 
 pub use client::{
     Address, Client, ClientError, Contribution, Cursor, Fetched, Gradient, Lane, Lookup, Page,
@@ -24,10 +25,11 @@ pub use metrics::serve_metrics;
 pub use placement::{PARTITIONS, shard_of};
 pub use rule::check_optimizer;
 pub use server::{Access, Server};
-pub use shard::{Shard, out_of_range};
+pub use shard::{Call, Shard, out_of_range};
 pub use table::MemoryCap;
+pub use threads::Threads;
 
-/// The messages and stubs of `proto/rowferry.proto`.
+/// The messages of `proto/rowferry.proto`.
 #[allow(missing_docs, clippy::all)]
 pub mod proto {
     tonic::include_proto!("rowferry.v1");

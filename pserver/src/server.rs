@@ -1,21 +1,27 @@
 //! A shard on a socket.
 
+use std::convert::Infallible;
 use std::error::Error;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
+use http::{HeaderValue, Request, Response, header};
 use subtle::ConstantTimeEq;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
-use tonic::service::interceptor::InterceptedService;
+use tonic::Status;
+use tonic::body::Body;
+use tonic::server::NamedService;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, ServerTlsConfig};
-use tonic::{Request, Status};
 
-use crate::proto::parameter_server_server::ParameterServerServer;
-use crate::{Shard, limits, proto};
+use crate::shard::{SERVICE, answer_body};
+use crate::unary::CONTENT_TYPE;
+use crate::{Shard, proto};
 
 /// HTTP/2's default of 16 KiB frames doubles the cost of a big call.
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
@@ -57,14 +63,8 @@ impl Server {
         // Without nodelay, a small reply waits 40 ms for an acknowledgement.
         let incoming =
             TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(KEEPALIVE));
-        let service = ParameterServerServer::from_arc(shard.clone())
-            .max_decoding_message_size(limits::MESSAGE_BYTES);
-        let (expected, counted) =
-            (access.token.map(|token| format!("Bearer {token}")), shard.clone());
-        let service = InterceptedService::new(service, move |call| {
-            check_token(call, expected.as_deref())
-                .inspect_err(|error| counted.calls.record("any", Duration::ZERO, Some(error)))
-        });
+        let authorization = access.token.map(|token| format!("Bearer {token}").into());
+        let service = Door { shard: shard.clone(), authorization };
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
@@ -89,7 +89,7 @@ impl Server {
             .add_service(reflection().build_v1alpha().map_err(io::Error::other)?);
         let closing = shard.clone();
         let serving = runtime.spawn(async move {
-            health.set_serving::<ParameterServerServer<Shard>>().await;
+            health.set_serving::<Door>().await;
             router.serve_with_incoming_shutdown(incoming, closing.closed()).await
         });
         Ok(Self { address, shard, serving })
@@ -114,14 +114,51 @@ impl Server {
     }
 }
 
-fn check_token(call: Request<()>, expected: Option<&str>) -> Result<Request<()>, Status> {
-    let shown = call.metadata().get("authorization").map_or(&[][..], |value| value.as_bytes());
-    if expected.is_none_or(|expected| shown.ct_eq(expected.as_bytes()).into()) {
-        return Ok(call);
+/// Lets in the calls that show the token.
+#[derive(Clone)]
+struct Door {
+    shard: Arc<Shard>,
+    authorization: Option<Arc<str>>,
+}
+
+impl Door {
+    async fn answer(&self, call: Request<Body>) -> Result<Body, Status> {
+        let (head, body) = call.into_parts();
+        let shown = head.headers.get(header::AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes);
+        if self.authorization.as_ref().is_some_and(|due| !bool::from(shown.ct_eq(due.as_bytes()))) {
+            let refusal = Status::unauthenticated(
+                "the token is wrong or missing; give the client the server's token",
+            );
+            self.shard.calls.record("any", Duration::ZERO, Some(&refusal));
+            return Err(refusal);
+        }
+        answer_body(&self.shard, head.uri.path().rsplit('/').next().unwrap_or_default(), body).await
     }
-    Err(Status::unauthenticated(
-        "the token is wrong or missing; give the client the server's token",
-    ))
+}
+
+impl NamedService for Door {
+    const NAME: &str = SERVICE;
+}
+
+impl tower::Service<Request<Body>> for Door {
+    type Response = Response<Body>;
+    type Error = Infallible;
+    type Future = BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, call: Request<Body>) -> Self::Future {
+        let door = self.clone();
+        Box::pin(async move {
+            let mut reply = door.answer(call).await.map_or_else(Status::into_http, Response::new);
+            reply
+                .headers_mut()
+                .insert(header::CONTENT_TYPE, HeaderValue::from_static(CONTENT_TYPE));
+            Ok(reply)
+        })
+    }
 }
 
 /// tonic's own errors say only "transport error".

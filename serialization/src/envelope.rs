@@ -44,6 +44,7 @@ const MOST_LOD_LEVELS: usize = 1024;
 pub struct Envelope {
     meta: VariableMessage,
     attachment: Vec<Bytes>,
+    has_distinct_ids: bool,
 }
 
 impl Envelope {
@@ -92,7 +93,21 @@ impl Envelope {
         values: Bytes,
         ids: Option<Bytes>,
     ) -> Result<Self, DecodeError> {
-        Ok(Self { meta: layout.to_meta(name), attachment: attachment::frame(layout, values, ids)? })
+        Ok(Self {
+            meta: layout.to_meta(name),
+            attachment: attachment::frame(layout, values, ids)?,
+            has_distinct_ids: false,
+        })
+    }
+
+    /// Notes that no id repeats. The note is not encoded, so only this process can rely on it.
+    pub fn with_distinct_ids(self) -> Self {
+        Self { has_distinct_ids: true, ..self }
+    }
+
+    /// Whether it is known that no id repeats.
+    pub fn has_distinct_ids(&self) -> bool {
+        self.has_distinct_ids
     }
 
     /// The variable's name.
@@ -180,7 +195,7 @@ impl prost::Message for Envelope {
         encoding::message::encode(META_FIELD, &self.meta, out);
         encoding::encode_key(ATTACHMENT_FIELD, WireType::LengthDelimited, out);
         encoding::encode_varint(self.attachment().remaining() as u64, out);
-        self.attachment.iter().for_each(|chunk| out.put_slice(chunk));
+        self.attachment.iter().for_each(|chunk| out.put(chunk.clone()));
     }
 
     fn encoded_len(&self) -> usize {
@@ -210,9 +225,24 @@ impl prost::Message for Envelope {
                 Ok(())
             }
             ATTACHMENT_FIELD => {
-                let mut attachment = Bytes::new();
-                encoding::bytes::merge(wire_type, &mut attachment, source, context)?;
-                self.attachment = vec![attachment];
+                encoding::check_wire_type(WireType::LengthDelimited, wire_type)?;
+                let length = encoding::decode_varint(source)?;
+                if length > source.remaining() as u64 {
+                    // Only prost can make its error for a buffer that ends early.
+                    return encoding::skip_field(
+                        WireType::SixtyFourBit,
+                        field,
+                        &mut &[][..],
+                        context,
+                    );
+                }
+                let mut left = length as usize;
+                self.attachment.clear();
+                while left > 0 {
+                    let chunk = source.copy_to_bytes(source.chunk().len().min(left));
+                    left -= chunk.len();
+                    self.attachment.push(chunk);
+                }
                 Ok(())
             }
             _ => encoding::skip_field(wire_type, field, source, context),

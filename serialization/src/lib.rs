@@ -16,6 +16,8 @@ mod decode;
 mod envelope;
 mod error;
 mod layout;
+#[allow(unsafe_code)]
+mod rope;
 mod shared;
 #[allow(unsafe_code)]
 mod unaligned;
@@ -30,4 +32,5 @@ pub use decode::decode;
 pub use envelope::Envelope;
 pub use error::DecodeError;
 pub use layout::Layout;
+pub use rope::{Rope, RopeWriter};
 pub use shared::Shared;

@@ -1,6 +1,6 @@
 //! What a process sets up once it has seen every other's card.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,14 +8,14 @@ use rowferry_collective::{
     Backend, Communicator, Mailbox, Mpi, MpiBackend, Patience, SegmentAddress, SharedMemory,
 };
 use rowferry_pserver::proto::Caller;
-use rowferry_pserver::{Address, Client, Settings, Shard};
+use rowferry_pserver::{Access, Address, Client, Server, Settings, Shard, Threads};
 use serde::{Deserialize, Serialize};
 
 use super::launcher::Placement;
 use super::mpi::MpiState;
-use super::{Card, Hosting, Ticket, network};
+use super::{Card, Ticket, network};
 use crate::control::Member;
-use crate::core::Identity;
+use crate::core::{Identity, start_threads};
 use crate::fallback::Fallback;
 use crate::plan::Route;
 use crate::{Error, Plan, Result, Servers};
@@ -43,7 +43,7 @@ pub(crate) struct Equipment {
     /// MPI, if it carried only the bootstrap. It must still be ended with the job.
     pub idle_mpi: Option<Mpi>,
     pub client: Client,
-    pub hosting: Hosting,
+    pub pool: Threads,
 }
 
 impl Meeting<'_> {
@@ -79,20 +79,23 @@ impl Meeting<'_> {
         Caller { job: self.cards[0].nonce, incarnation: 0 }
     }
 
-    fn listen(&self, shard: Arc<Shard>, hosting: &Hosting) -> Result<String> {
+    fn listen(&self, shard: Arc<Shard>, pool: &Threads) -> Result<String> {
         let interface: IpAddr =
             match self.cards.iter().all(|card| card.machine == self.own().machine) {
                 true => Ipv4Addr::LOCALHOST.into(),
                 false => network::shard_address(self.member.own_address()?)?,
             };
-        hosting.serve(shard, interface, &self.ticket.token)
+        let access = Access { token: Some(self.ticket.token.clone()), tls: None };
+        let server = TcpListener::bind((interface, 0))
+            .and_then(|listener| Server::start(shard, listener, access, pool.handle()));
+        Ok(server.map_err(Error::cannot(format!("listen on {interface}")))?.address().to_string())
     }
 
     /// Serves one shard until the job ends.
     pub(super) fn serve(self) -> Result<()> {
         // Workers idle while a server works, so it competes only with the other servers.
-        let hosting = Hosting::start(self.own().thread_budget(&self.cards[self.ticket.workers..]))?;
-        let shard = Some(self.listen(Shard::new(None), &hosting)?);
+        let pool = start_threads(self.own().thread_budget(&self.cards[self.ticket.workers..]))?;
+        let shard = Some(self.listen(Shard::new(None, pool.crew().clone()), &pool)?);
         self.member.allgather(&Doors { shard, mailbox: None })?;
         self.member.outlast_ranks()
     }
@@ -114,17 +117,17 @@ impl Meeting<'_> {
             placement.filter(|_| is_needed).map(|placement| mpi.start(placement, self.timeout));
         let mut mpi = mpi.transpose()?.map(|(_, mpi)| mpi);
 
-        let hosting = Hosting::start(threads)?;
-        let shard = (plan.servers() == 0).then(|| Shard::new(None));
-        let served = shard.clone().filter(|_| size > 1).map(|shard| self.listen(shard, &hosting));
+        let pool = start_threads(threads)?;
+        let shard = (plan.servers() == 0).then(|| Shard::new(None, pool.crew().clone()));
+        let served = shard.clone().filter(|_| size > 1).map(|shard| self.listen(shard, &pool));
         let doors =
             Doors { shard: served.transpose()?, mailbox: mailbox.as_ref().map(Mailbox::address) };
         let doors = self.member.allgather(&doors)?;
         let client = match running {
             Some(servers) => {
-                servers.client(Some((self.caller(), rank, size)), self.timeout, &hosting)?
+                servers.client(Some((self.caller(), rank, size)), self.timeout, &pool)?
             }
-            None => self.connect(shard, &doors, &hosting)?,
+            None => self.connect(shard, &doors, &pool)?,
         };
 
         let vigil = self.member.alarm().clone();
@@ -147,15 +150,10 @@ impl Meeting<'_> {
         let communicator =
             Communicator::new(backend, rank, size, vigil).map_err(Error::from_collective)?;
         let identity = Identity { rank, size, local_rank, threads };
-        Ok(Equipment { identity, plan, communicator, idle_mpi: mpi, client, hosting })
+        Ok(Equipment { identity, plan, communicator, idle_mpi: mpi, client, pool })
     }
 
-    fn connect(
-        &self,
-        own: Option<Arc<Shard>>,
-        doors: &[Doors],
-        hosting: &Hosting,
-    ) -> Result<Client> {
+    fn connect(&self, own: Option<Arc<Shard>>, doors: &[Doors], pool: &Threads) -> Result<Client> {
         let Ticket { member: worker, workers, ref token, .. } = *self.ticket;
         let address = |(member, doors): (usize, &Doors)| match &own {
             Some(shard) if member == worker => Some(Address::Local(shard.clone())),
@@ -171,6 +169,6 @@ impl Meeting<'_> {
             authority: None,
             timeout: self.timeout,
         };
-        Client::new(addresses, settings, hosting.handle()).map_err(Error::from_client)
+        Client::new(addresses, settings, pool.handle()).map_err(Error::from_client)
     }
 }

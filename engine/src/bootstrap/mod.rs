@@ -6,7 +6,6 @@
 
 mod card;
 mod handout;
-mod hosting;
 mod launcher;
 mod meeting;
 mod mpi;
@@ -18,7 +17,6 @@ pub mod variables;
 use std::sync::Arc;
 
 pub(crate) use card::Card;
-pub(crate) use hosting::Hosting;
 pub use launcher::Launcher;
 use launcher::Placement;
 pub(crate) use meeting::Equipment;

@@ -5,11 +5,14 @@
 //! on what they call. Leaving one out costs speed, never correctness.
 
 mod float16;
+mod fresh;
 mod prefetch;
 
 use std::cell::Cell;
 use std::sync::LazyLock;
 
+pub use fresh::Fresh;
+pub(crate) use fresh::build_in_parts;
 pub use prefetch::prefetch;
 pub(crate) use prefetch::{prefetch_ahead_in_stream, prefetch_span};
 

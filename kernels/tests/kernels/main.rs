@@ -2,6 +2,7 @@
 //! to values worked out elsewhere.
 
 mod convert;
+mod crew;
 mod dedupe;
 mod initial;
 mod inputs;

@@ -146,6 +146,9 @@ pub(crate) struct BenchRows {
     /// The rows of the table
     #[arg(long, default_value_t = 10_000_000, value_parser = within(1..=1 << 31))]
     pub rows: usize,
+    /// Declare the table with its height, as `nn.Embedding` has one
+    #[arg(long)]
+    pub bounded: bool,
     /// The steps to time
     #[arg(long, default_value_t = 20, value_parser = within(1..=1000))]
     pub steps: usize,

@@ -70,8 +70,12 @@ fn step(job: &Job, table: &Table, ids: &[u64], gradients: &[f32]) -> Result<(f64
     Ok((start.elapsed().as_secs_f64() * 1e3, rows.distinct_ids().len()))
 }
 
-fn measure(job: &Job, &BenchRows { dim, rows, steps, .. }: &BenchRows) -> Result<Measurement> {
+fn measure(
+    job: &Job,
+    &BenchRows { dim, rows, steps, bounded, .. }: &BenchRows,
+) -> Result<Measurement> {
     let table = job.table(&format!("bench-{dim}"), dim).initializer(Initializer::constant(0.0));
+    let table = if bounded { table.height(rows as u64) } else { table };
     let table = table.optimizer(Optimizer::adagrad(0.01).eps(1e-8)).build()?;
     let mut random = SmallRng::seed_from_u64(job.rank() as u64);
     let gradients: Vec<f32> =

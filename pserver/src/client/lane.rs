@@ -37,7 +37,7 @@ impl Lane {
         let (session, (promise, ticket)) = (self.session.clone(), promise());
         self.runtime.spawn(async move {
             let calls =
-                session.links.iter().zip(requests).map(|(link, request)| link.exchange(request));
+                session.links.iter().zip(requests).map(|(link, request)| link.call(request));
             let replies = try_join_all(calls.collect::<Vec<_>>()).await;
             promise
                 .keep(replies.map(|replies| replies.into_iter().map(|reply| reply.data).collect()));

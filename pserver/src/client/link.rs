@@ -4,15 +4,15 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tonic::metadata::AsciiMetadataValue;
+use http::{HeaderValue, Request, Version, header};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
-use tonic::{Code, Request, Response, Status};
+use tonic::{Code, Status};
+use tower::ServiceExt;
 
 use super::{Address, ClientError, Settings};
-use crate::proto::parameter_server_client::ParameterServerClient;
-use crate::proto::parameter_server_server::ParameterServer;
 use crate::server::{FRAME_BYTES, WINDOW_BYTES, root_cause};
-use crate::{Shard, limits, proto};
+use crate::shard::SERVICE;
+use crate::{Call, Shard, limits, unary};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server that answers no ping during a call is frozen. The one retry then takes as long again.
@@ -33,25 +33,31 @@ pub(super) struct Link {
 
 enum Route {
     Local(Arc<Shard>),
-    Remote { client: ParameterServerClient<Channel>, authorization: AsciiMetadataValue },
+    Remote { channel: Channel, authorization: HeaderValue },
 }
 
-macro_rules! calls {
-    ($($method:ident($request:ident) -> $reply:ident;)*) => {$(
-        pub(super) async fn $method(&self, message: proto::$request) -> Result<proto::$reply, ClientError> {
-            self.call(|| async {
-                let mut request = Request::new(message.clone());
-                match &self.route {
-                    Route::Local(shard) => shard.$method(request).await,
-                    Route::Remote { client, authorization } => {
-                        request.metadata_mut().insert("authorization", authorization.clone());
-                        client.clone().$method(request).await
-                    }
-                }
-            })
-            .await
+impl Route {
+    async fn attempt<C: Call>(&self, message: &C) -> Result<C::Reply, Status> {
+        let (channel, authorization) = match self {
+            Self::Local(shard) => return message.clone().answer(shard).await,
+            Self::Remote { channel, authorization } => (channel.clone(), authorization),
+        };
+        let request = Request::post(format!("/{SERVICE}/{}", C::METHOD))
+            .version(Version::HTTP_2)
+            .header(header::TE, "trailers")
+            .header(header::CONTENT_TYPE, unary::CONTENT_TYPE)
+            .header(header::AUTHORIZATION, authorization)
+            .body(unary::request_body(message))
+            .map_err(|error| Status::internal(error.to_string()))?;
+        let reply =
+            channel.oneshot(request).await.map_err(|error| Status::from_error(error.into()))?;
+        unary::check_status(reply.headers())?;
+        if !reply.status().is_success() {
+            let why = format!("it answers {}, so it is no rowferry server", reply.status());
+            return Err(Status::unavailable(why));
         }
-    )*};
+        unary::receive(reply.into_body()).await
+    }
 }
 
 impl Link {
@@ -82,36 +88,19 @@ impl Link {
         ClientError::new(code, format!("{}: {why}", self.name))
     }
 
-    calls! {
-        join(JoinRequest) -> JoinReply;
-        declare(DeclareRequest) -> DeclareReply;
-        prefetch(PrefetchRequest) -> PrefetchReply;
-        send(SendRequest) -> SendReply;
-        exchange(ExchangeRequest) -> ExchangeReply;
-        leave(LeaveRequest) -> LeaveReply;
-        describe(DescribeRequest) -> DescribeReply;
-        commit(CommitRequest) -> CommitReply;
-        set(SetRequest) -> SetReply;
-        delete(DeleteRequest) -> DeleteReply;
-        scan(ScanRequest) -> ScanReply;
-        summarize(SummarizeRequest) -> SummarizeReply;
-    }
-
     /// Every call of the protocol may be repeated, so one that lost its connection is.
-    async fn call<R, F>(&self, attempt: impl Fn() -> F) -> Result<R, ClientError>
-    where
-        F: Future<Output = Result<Response<R>, Status>>,
-    {
+    pub(super) async fn call<C: Call>(&self, message: C) -> Result<C::Reply, ClientError> {
         let mut first_loss: Option<Instant> = None;
         loop {
-            let status = match tokio::time::timeout(self.timeout, attempt()).await {
-                Ok(Ok(reply)) => return Ok(reply.into_inner()),
-                Ok(Err(status)) => status,
-                Err(_) => {
-                    let why = format!("no answer in {:.0?}; it may be frozen", self.timeout);
-                    return Err(self.error(Code::DeadlineExceeded, why));
-                }
-            };
+            let status =
+                match tokio::time::timeout(self.timeout, self.route.attempt(&message)).await {
+                    Ok(Ok(reply)) => return Ok(reply),
+                    Ok(Err(status)) => status,
+                    Err(_) => {
+                        let why = format!("no answer in {:.0?}; it may be frozen", self.timeout);
+                        return Err(self.error(Code::DeadlineExceeded, why));
+                    }
+                };
             // Only a status made on this side, from a broken connection, has a source.
             let Some(source) = status.source() else {
                 return Err(self.error(status.code(), status.message()));
@@ -152,11 +141,9 @@ fn remote(address: &str, settings: &Settings) -> Result<Route, ClientError> {
         .initial_stream_window_size(WINDOW_BYTES)
         .initial_connection_window_size(WINDOW_BYTES)
         .connect_lazy();
-    let mut authorization: AsciiMetadataValue = format!("Bearer {}", settings.token)
+    let mut authorization: HeaderValue = format!("Bearer {}", settings.token)
         .parse()
         .map_err(|_| invalid("the token must be printable ASCII on one line".to_owned()))?;
     authorization.set_sensitive(true);
-    let client =
-        ParameterServerClient::new(channel).max_decoding_message_size(limits::MESSAGE_BYTES);
-    Ok(Route::Remote { client, authorization })
+    Ok(Route::Remote { channel, authorization })
 }

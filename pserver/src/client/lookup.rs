@@ -107,7 +107,7 @@ pub(super) async fn ask(
 ) -> Result<Answers, ClientError> {
     let calls = queries.iter().map(|query| async move {
         let request = PrefetchRequest { lookups: query.ids(link)?, ..request.clone() };
-        query.accept(link.prefetch(request).await?.rows, link)
+        query.accept(link.call(request).await?.rows, link)
     });
     stream::iter(calls.collect::<Vec<_>>()).buffered(CALLS_IN_FLIGHT).try_concat().await
 }

@@ -178,7 +178,7 @@ impl Client {
                 }),
                 timeout_ms: timeout.as_millis().try_into().unwrap_or(u64::MAX),
             };
-            session.on_all_shards(|shard, link| link.join(request(shard))).await.map(drop)
+            session.on_all_shards(|shard, link| link.call(request(shard))).await.map(drop)
         })
     }
 
@@ -187,7 +187,7 @@ impl Client {
         let (session, (promise, ticket)) = (self.session.clone(), ticket::promise());
         self.runtime.spawn(async move {
             let request = LeaveRequest { caller: session.settings.caller };
-            let calls: Vec<_> = session.links.iter().map(|link| link.leave(request)).collect();
+            let calls: Vec<_> = session.links.iter().map(|link| link.call(request)).collect();
             promise.keep(join_all(calls).await.into_iter().try_for_each(|reply| reply.map(drop)));
         });
         ticket

@@ -55,7 +55,7 @@ impl Session {
         self.on_all_shards(|shard, link| async move {
             let last = contribution.deliver_all_but_last((shard, link), seat, false).await?;
             let end =
-                |lookups| async move { Ok(link.send(SendRequest { lookups, ..last }).await?.rows) };
+                |lookups| async move { Ok(link.call(SendRequest { lookups, ..last }).await?.rows) };
             lookup::ride((shard, link), lookups, version, end).await
         })
         .await
@@ -64,7 +64,7 @@ impl Session {
     async fn stage(&self, contribution: &Contribution) -> Result<f64> {
         let seat = &self.next_seat(&contribution.optimizer);
         let replies = self.on_all_shards(|shard, link| async move {
-            link.send(contribution.deliver_all_but_last((shard, link), seat, true).await?).await
+            link.call(contribution.deliver_all_but_last((shard, link), seat, true).await?).await
         });
         let replies = replies.await?;
         if let Some((link, reply)) =
@@ -86,7 +86,7 @@ impl Session {
         self.on_all_shards(|shard, link| {
             let end = move |lookups| async move {
                 Ok(link
-                    .commit(CommitRequest { seat: Some(seat.clone()), scale, lookups })
+                    .call(CommitRequest { seat: Some(seat.clone()), scale, lookups })
                     .await?
                     .rows)
             };

@@ -1,15 +1,12 @@
 //! A batch's ids, deduplicated and grouped by shard.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
 use bytes::Bytes;
-use rowferry_kernels::Deduper;
+use rowferry_kernels::dedupe;
 use rowferry_serialization::Shared;
 
 use crate::shard_of;
-
-thread_local!(static DEDUPER: RefCell<Deduper> = RefCell::default());
 
 /// The distinct ids of a batch, and the way back to the batch's own order.
 #[derive(Debug)]
@@ -23,8 +20,7 @@ pub struct Selection {
 impl Selection {
     /// Within a shard, ids keep the order in which they first appear.
     pub fn new(batch: &[u64], shards: usize) -> Self {
-        let (mut ids, mut index) = (Vec::new(), Vec::new());
-        DEDUPER.with_borrow_mut(|deduper| deduper.dedupe(batch, &mut ids, &mut index));
+        let (ids, mut index) = dedupe(batch);
         if shards == 1 {
             return Self { bounds: vec![0, ids.len()], ids: ids.into(), index };
         }

@@ -65,7 +65,7 @@ impl Contribution {
             values,
         )
         .map_err(|error| link.error(Code::Internal, error))?;
-        Ok(Update { gradient: Some(rows), optimizer: Some(gradient.optimizer) })
+        Ok(Update { gradient: Some(rows.with_distinct_ids()), optimizer: Some(gradient.optimizer) })
     }
 
     /// Sends all of this shard's share but the last part, which it returns: that one ends the send.
@@ -89,7 +89,7 @@ impl Contribution {
             })
         };
         stream::iter(0..last)
-            .map(|part| async move { link.send(request(part)?).await.map(drop) })
+            .map(|part| async move { link.call(request(part)?).await.map(drop) })
             .buffer_unordered(CALLS_IN_FLIGHT)
             .try_collect::<()>()
             .await?;

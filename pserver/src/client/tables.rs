@@ -48,7 +48,7 @@ impl Client {
     pub fn declare(&self, table: proto::Table) -> Ticket<()> {
         let request = DeclareRequest { table: Some(table) };
         self.enqueue(|session| async move {
-            let replies = session.on_all_shards(|_, link| link.declare(request.clone())).await?;
+            let replies = session.on_all_shards(|_, link| link.call(request.clone())).await?;
             // Another job may be one step ahead on some shards just now.
             let most = replies.iter().map(|reply| reply.steps).max().unwrap_or(0);
             if let Some(blank) = replies.iter().position(|reply| reply.steps == 0 && most > 1) {
@@ -66,7 +66,7 @@ impl Client {
         self.enqueue(|session| async move {
             let shards = session.links.len() as u32;
             let described = session.on_all_shards(|shard, link| async move {
-                let reply = link.describe(DescribeRequest {}).await?;
+                let reply = link.call(DescribeRequest {}).await?;
                 match reply.position {
                     Some(held) if held != (Position { shard: shard as u32, shards }) => {
                         let why = format!("it holds shard {} of {}; list the same servers in the same order as the job did", held.shard, held.shards);
@@ -100,7 +100,7 @@ impl Client {
                         selection.id_bytes(&piece.rows),
                         values,
                     );
-                    link.set(SetRequest { rows: Some(rows.map_err(internal)?) }).await?;
+                    link.call(SetRequest { rows: Some(rows.map_err(internal)?) }).await?;
                 }
                 Ok(())
             });
@@ -125,7 +125,7 @@ impl Client {
                         &[piece.rows.len()],
                         selection.id_bytes(&piece.rows),
                     );
-                    link.delete(DeleteRequest { ids: Some(ids.map_err(internal)?) }).await?;
+                    link.call(DeleteRequest { ids: Some(ids.map_err(internal)?) }).await?;
                 }
                 Ok(())
             });
@@ -137,7 +137,7 @@ impl Client {
     pub fn scan(&self, table: &str, Cursor { shard, within }: Cursor) -> Ticket<Page> {
         let request = ScanRequest { table: table.to_owned(), cursor: within };
         self.enqueue(|session| async move {
-            let reply = session.links[shard].scan(request).await?;
+            let reply = session.links[shard].call(request).await?;
             let next =
                 Cursor { shard: shard + usize::from(reply.cursor == 0), within: reply.cursor };
             let rows = reply.rows.unwrap_or_default();
@@ -154,7 +154,7 @@ impl Client {
     pub fn summarize(&self, table: &str) -> Ticket<Summary> {
         let request = SummarizeRequest { table: table.to_owned() };
         self.enqueue(|session| async move {
-            let shards = session.on_all_shards(|_, link| link.summarize(request.clone())).await?;
+            let shards = session.on_all_shards(|_, link| link.call(request.clone())).await?;
             Ok(shards.iter().fold(Summary::default(), |sum, shard| {
                 let digest = u128::from(shard.digest_high) << 64 | u128::from(shard.digest_low);
                 Summary { rows: sum.rows + shard.rows, digest: sum.digest.wrapping_add(digest) }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
+use rowferry_kernels::Crew;
 use tonic::Status;
 
 use crate::limits;
@@ -53,15 +54,16 @@ pub fn out_of_range(table: &str, id: u64, height: u64) -> String {
 
 pub(super) struct Catalog {
     pool: Arc<Pool>,
+    pub crew: Arc<Crew>,
     /// With the job that gave it.
     position: Mutex<Option<(Position, u64)>>,
     entries: RwLock<BTreeMap<String, Arc<Entry>>>,
 }
 
 impl Catalog {
-    pub(super) fn new(cap: Option<MemoryCap>) -> Self {
+    pub(super) fn new(cap: Option<MemoryCap>, crew: Arc<Crew>) -> Self {
         let pool = Arc::new(Pool { cap, ..Pool::default() });
-        Self { pool, position: Mutex::default(), entries: RwLock::default() }
+        Self { pool, crew, position: Mutex::default(), entries: RwLock::default() }
     }
 
     pub(super) fn position(&self) -> Option<Position> {
@@ -121,7 +123,7 @@ impl Catalog {
         }
         let budget = Budget { own, pool: self.pool.clone() };
         let may_refuse = budget.has(WhenFull::Refuse);
-        let table = RwLock::new(Table::new(spec.clone(), partitions, budget));
+        let table = RwLock::new(Table::new(spec.clone(), partitions, budget, self.crew.clone()));
         tracing::info!(table = ?spec.name(), width = spec.width, "created a table");
         let entry = Arc::new(Entry { spec, table, may_refuse, position });
         entries.insert(entry.spec.name().to_owned(), entry.clone());

@@ -1,25 +1,15 @@
 //! Sums the workers' gradients in rank order, into one row for each id.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rowferry_kernels::{Deduper, first_beyond, scatter_add, shares};
+use rowferry_kernels::{Crew, dedupe, first_beyond, scatter_add, shares};
 use rowferry_serialization::Shared;
 use tonic::Status;
 
 use super::catalog::Entry;
 use super::requests::{Delivery, RowGradients};
 use crate::proto::Optimizer;
-
-thread_local!(static DEDUPER: RefCell<Deduper> = RefCell::default());
-
-/// The distinct `ids` in the order in which they first appear, and where each id went.
-pub(super) fn dedupe(ids: &[u64]) -> (Vec<u64>, Vec<u32>) {
-    let (mut distinct, mut index) = (Vec::new(), Vec::new());
-    DEDUPER.with_borrow_mut(|deduper| deduper.dedupe(ids, &mut distinct, &mut index));
-    (distinct, index)
-}
 
 /// What one rank sent for one table, and the share that it has in the mean.
 struct Term {
@@ -57,8 +47,8 @@ impl Merged {
 }
 
 /// The gradient of each table, in the order of their names. `sends` is each worker's parts.
-pub(super) fn merge_all(sends: Vec<Vec<Delivery>>) -> Result<Vec<Merged>, Status> {
-    terms_by_table(sends).map(merge).collect()
+pub(super) fn merge_all(sends: Vec<Vec<Delivery>>, crew: &Crew) -> Result<Vec<Merged>, Status> {
+    terms_by_table(sends).map(|terms| merge(terms, crew)).collect()
 }
 
 fn terms_by_table(sends: Vec<Vec<Delivery>>) -> impl Iterator<Item = Vec<Term>> {
@@ -74,7 +64,7 @@ fn terms_by_table(sends: Vec<Vec<Delivery>>) -> impl Iterator<Item = Vec<Term>> 
     tables.into_values()
 }
 
-fn merge(terms: Vec<Term>) -> Result<Merged, Status> {
+fn merge(terms: Vec<Term>, crew: &Crew) -> Result<Merged, Status> {
     let first = &terms[0];
     let (entry, optimizer) = (first.gradients.entry.clone(), first.gradients.optimizer);
     if let Some(other) = terms.iter().find(|term| term.gradients.optimizer != optimizer) {
@@ -87,19 +77,30 @@ fn merge(terms: Vec<Term>) -> Result<Merged, Status> {
             other.gradients.optimizer
         )));
     }
+    let is_whole = terms.iter().all(|term| term.share == 1.0);
+    let unmerged = |terms: Vec<Term>| {
+        let blocks = terms.into_iter().map(|term| (term.gradients.ids, term.gradients.values));
+        Ok(Merged { entry: entry.clone(), optimizer, blocks: blocks.collect() })
+    };
+    if is_whole && terms.len() == 1 && first.gradients.is_distinct {
+        return unmerged(terms);
+    }
     let ids = terms.iter().map(|term| &term.gradients.ids[..]).collect::<Vec<_>>().concat();
     let (distinct, index) = dedupe(&ids);
-
-    if distinct.len() == ids.len() && terms.iter().all(|term| term.share == 1.0) {
-        let blocks = terms.into_iter().map(|term| (term.gradients.ids, term.gradients.values));
-        return Ok(Merged { entry, optimizer, blocks: blocks.collect() });
+    if is_whole && distinct.len() == ids.len() {
+        return unmerged(terms);
     }
     let width = entry.spec.width;
-    let mut sums = vec![0.0; distinct.len() * width];
+    let mut sums = crew.zeros(distinct.len(), width);
     let mut index = &index[..];
     for Term { share, gradients, .. } in terms {
         let (own, rest) = index.split_at(gradients.ids.len());
-        scatter_add(&gradients.values, width, own, share, &mut sums);
+        crew.by_target(
+            (&gradients.values, width),
+            own,
+            (&mut sums, width),
+            |values, index, sums| scatter_add(values, width, index, share, sums),
+        );
         index = rest;
     }
     Merged { entry, optimizer, blocks: vec![(distinct.into(), sums.into())] }.checked()

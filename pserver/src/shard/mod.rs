@@ -18,6 +18,9 @@ use std::sync::Arc;
 use catalog::Catalog;
 pub use catalog::out_of_range;
 use jobs::Jobs;
+use rowferry_kernels::Crew;
+pub use service::Call;
+pub(crate) use service::{SERVICE, answer_body};
 use tokio::sync::watch;
 use tonic::Status;
 
@@ -37,9 +40,9 @@ pub struct Shard {
 
 impl Shard {
     /// An empty shard. It learns its position from the first job that joins.
-    pub fn new(cap: Option<MemoryCap>) -> Arc<Self> {
+    pub fn new(cap: Option<MemoryCap>, crew: Arc<Crew>) -> Arc<Self> {
         let (jobs, calls, is_closed) = Default::default();
-        Arc::new(Self { catalog: Catalog::new(cap), jobs, calls, is_closed })
+        Arc::new(Self { catalog: Catalog::new(cap, crew), jobs, calls, is_closed })
     }
 
     pub(crate) fn census(&self) -> Census {

@@ -85,6 +85,8 @@ pub(super) struct RowGradients {
     pub optimizer: Optimizer,
     pub ids: Shared<u64>,
     pub values: Shared<f32>,
+    /// Whether it is known that no id repeats.
+    pub is_distinct: bool,
 }
 
 impl RowGradients {
@@ -102,7 +104,7 @@ impl RowGradients {
         }
         check_optimizer(&optimizer).map_err(|why| refuse(&entry, why))?;
         let (ids, values) = check_rows(&entry, &gradient, sent.largest_gradient())?;
-        Ok(Self { entry, optimizer, ids, values })
+        Ok(Self { entry, optimizer, ids, values, is_distinct: gradient.has_distinct_ids() })
     }
 }
 

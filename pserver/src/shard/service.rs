@@ -1,46 +1,73 @@
 //! The answer to each call of the protocol.
 
+use prost::Message;
 use rowferry_serialization::Envelope;
-use tonic::{Request, Response, Status};
+use tonic::Status;
+use tonic::body::Body;
 
 use super::exchange::{self, Offer};
 use super::requests::{self, Delivery, Read};
 use super::step::{self, Held};
 use super::{Shard, compute, upkeep};
-use crate::proto::parameter_server_server::ParameterServer;
 use crate::proto::{self as rpc, Lookup, Seat};
+use crate::unary;
 
 type Result<T> = std::result::Result<T, Status>;
 
-/// Implements the generated trait, so that every call is timed and every refusal is logged.
-macro_rules! answer {
+pub(crate) const SERVICE: &str = "rowferry.v1.ParameterServer";
+
+/// A request of the protocol.
+pub trait Call: Message + Default + Clone {
+    /// What answers it.
+    type Reply: Message + Default;
+    /// The name of its method.
+    const METHOD: &str;
+
+    /// Has `shard` answer. Every call is timed, and every refusal is logged.
+    fn answer(self, shard: &Shard) -> impl Future<Output = Result<Self::Reply>> + Send;
+}
+
+macro_rules! methods {
     ($($method:ident($request:ident) -> $reply:ident = $handler:ident;)*) => {
-        #[tonic::async_trait]
-        impl ParameterServer for Shard {$(
-            async fn $method(&self, request: Request<rpc::$request>) -> Result<Response<rpc::$reply>> {
+        $(impl Call for rpc::$request {
+            type Reply = rpc::$reply;
+            const METHOD: &str = stringify!($method);
+
+            async fn answer(self, shard: &Shard) -> Result<rpc::$reply> {
                 let start = std::time::Instant::now();
-                let reply = self.$handler(request.into_inner()).await;
-                self.calls.record(stringify!($method), start.elapsed(), reply.as_ref().err());
-                reply.map(Response::new)
+                let reply = shard.$handler(self).await;
+                shard.calls.record(Self::METHOD, start.elapsed(), reply.as_ref().err());
+                reply
             }
-        )*}
+        })*
+
+        /// Answers a call that came over the network.
+        pub(crate) async fn answer_body(shard: &Shard, method: &str, body: Body) -> Result<Body> {
+            match method {
+                $(stringify!($method) => {
+                    let request: rpc::$request = unary::receive(body).await?;
+                    Ok(unary::reply_body(&request.answer(shard).await?))
+                })*
+                _ => Err(Status::unimplemented("the service has no such method")),
+            }
+        }
     };
 }
 
-answer! {
-    join(JoinRequest) -> JoinReply = on_join;
-    leave(LeaveRequest) -> LeaveReply = on_leave;
-    describe(DescribeRequest) -> DescribeReply = on_describe;
-    declare(DeclareRequest) -> DeclareReply = on_declare;
-    prefetch(PrefetchRequest) -> PrefetchReply = on_prefetch;
-    send(SendRequest) -> SendReply = on_send;
-    commit(CommitRequest) -> CommitReply = on_commit;
-    set(SetRequest) -> SetReply = on_set;
-    delete(DeleteRequest) -> DeleteReply = on_delete;
-    scan(ScanRequest) -> ScanReply = on_scan;
-    exchange(ExchangeRequest) -> ExchangeReply = on_exchange;
-    summarize(SummarizeRequest) -> SummarizeReply = on_summarize;
-    terminate(TerminateRequest) -> TerminateReply = on_terminate;
+methods! {
+    Join(JoinRequest) -> JoinReply = on_join;
+    Leave(LeaveRequest) -> LeaveReply = on_leave;
+    Describe(DescribeRequest) -> DescribeReply = on_describe;
+    Declare(DeclareRequest) -> DeclareReply = on_declare;
+    Prefetch(PrefetchRequest) -> PrefetchReply = on_prefetch;
+    Send(SendRequest) -> SendReply = on_send;
+    Commit(CommitRequest) -> CommitReply = on_commit;
+    Set(SetRequest) -> SetReply = on_set;
+    Delete(DeleteRequest) -> DeleteReply = on_delete;
+    Scan(ScanRequest) -> ScanReply = on_scan;
+    Exchange(ExchangeRequest) -> ExchangeReply = on_exchange;
+    Summarize(SummarizeRequest) -> SummarizeReply = on_summarize;
+    Terminate(TerminateRequest) -> TerminateReply = on_terminate;
 }
 
 async fn read(reads: Vec<Read>) -> Result<Vec<Envelope>> {
@@ -119,8 +146,9 @@ impl Shard {
         let meeting =
             self.jobs.find(seat.caller.unwrap_or_default())?.optimizers.get(&seat.optimizer)?;
         let (delivery, reads) = (check()?, Read::check_all(&self.catalog, lookups)?);
-        let partitions = self.catalog.partitions();
-        let close = |held: Option<Held>, sends| step::close(partitions, held.flatten(), sends);
+        let (partitions, crew) = (self.catalog.partitions(), self.catalog.crew.clone());
+        let close =
+            move |held: Option<Held>, sends| step::close(partitions, &crew, held.flatten(), sends);
         let held = self.unless_closed(meeting.attend(seat, delivery, close)).await?;
         Ok((held.flatten(), read(reads).await?))
     }

@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rowferry_kernels::mix64;
+use rowferry_kernels::Crew;
 use tonic::Status;
 
 use super::merge::{Merged, merge_all};
 use super::requests::{Delivery, Intent};
-use crate::placement::partition_of_hash;
+use crate::placement::partition_of;
 
 /// Merged gradients that wait for the next round to commit or drop them.
 pub(super) struct Staged {
@@ -23,6 +23,7 @@ pub(super) type Held = Option<Arc<Staged>>;
 /// Closes one round on a shard that owns `partitions`. `sends` is each worker's parts.
 pub(super) fn close(
     partitions: Range<usize>,
+    crew: &Crew,
     held: Held,
     sends: Vec<Vec<Delivery>>,
 ) -> Result<Held, Status> {
@@ -36,12 +37,12 @@ pub(super) fn close(
     }
     match (intents[0], held) {
         (Intent::Apply, None) => {
-            let tables = merge_all(sends)?;
+            let tables = merge_all(sends, crew)?;
             refusal(&tables)
                 .map_or_else(|| apply(&tables), |why| Err(Status::resource_exhausted(why)))
         }
         (Intent::Hold, None) => {
-            let tables = merge_all(sends)?;
+            let tables = merge_all(sends, crew)?;
             let (squared_norms, refusal) = (squared_norms(&tables, partitions), refusal(&tables));
             Ok(Some(Arc::new(Staged { tables, squared_norms, refusal })))
         }
@@ -103,7 +104,7 @@ fn squared_norms(tables: &[Merged], partitions: Range<usize>) -> Vec<f64> {
             .flat_map(|(ids, values)| ids.iter().zip(values.chunks(merged.entry.spec.width)));
         for (&id, row) in rows {
             let squares: f64 = row.iter().map(|&value| f64::from(value) * f64::from(value)).sum();
-            sums[partition_of_hash(mix64(id)) - partitions.start] += squares;
+            sums[partition_of(id) - partitions.start] += squares;
         }
     }
     sums

@@ -1,13 +1,12 @@
 //! Calls that work on a table outside any round.
 
-use rowferry_kernels::scatter;
+use rowferry_kernels::{dedupe, scatter};
 use rowferry_serialization::{Envelope, bytes_of};
 use rowferry_tensor::DType;
 use tonic::Status;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::catalog::Entry;
-use super::merge::dedupe;
 use crate::proto::{ScanReply, SummarizeReply};
 
 pub(super) fn set(entry: &Entry, ids: &[u64], values: &[f32]) -> Result<(), Status> {

@@ -76,12 +76,25 @@ impl Table {
         })
     }
 
-    /// Counts a sighting of each of the distinct, absent `ids`, and says which now deserve a row.
-    pub(super) fn sight(&mut self, ids: &[u64]) -> io::Result<Vec<bool>> {
-        if self.min_count() == 1.0 {
-            return Ok(vec![true; ids.len()]);
+    /// Counts a sighting of those of the distinct `ids` that have no slot, and gives one to each
+    /// that now deserves a row.
+    pub(super) fn admit(&mut self, ids: &[u64], slots: &mut [u32]) -> io::Result<()> {
+        let (mut positions, mut newcomers) = absent_ids(ids, slots);
+        if self.min_count() > 1.0 {
+            let verdicts = self.sight(&newcomers)?;
+            let judged = positions.into_iter().zip(newcomers).zip(verdicts);
+            (positions, newcomers) =
+                judged.filter(|judged| judged.1).map(|judged| judged.0).unzip();
         }
-        let mut slots = self.counts.find_to_change(ids);
+        for (position, slot) in positions.into_iter().zip(self.create_rows(&newcomers)?) {
+            slots[position as usize] = slot;
+        }
+        Ok(())
+    }
+
+    /// Counts a sighting of each of the distinct, absent `ids`, and says which now deserve a row.
+    fn sight(&mut self, ids: &[u64]) -> io::Result<Vec<bool>> {
+        let mut slots = self.counts.find_to_change(ids, &self.crew);
         let (_, unseen) = absent_ids(ids, &slots);
         let mut admitted = vec![false; ids.len()];
         for (at, slot) in slots.iter_mut().enumerate().filter(|(_, slot)| **slot != ABSENT) {

@@ -1,30 +1,32 @@
 //! One shard of one table.
 
 mod admission;
-mod buckets;
 mod budget;
 mod index;
 mod pages;
+mod recall;
 mod spec;
 mod store;
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
 use admission::absent_ids;
 pub use budget::MemoryCap;
 pub(crate) use budget::{Budget, Pool};
-use index::HASHES;
-use rowferry_kernels::{ABSENT, gather, initial_rows, scatter, update_rows};
+use index::{HASHES, Index};
+use parking_lot::Mutex;
+use recall::Recall;
+use rowferry_kernels::{ABSENT, Crew, block_rows, gather, initial_rows, scatter, update_rows};
 pub(crate) use spec::Spec;
 use store::{Ageing, Store};
 
-use crate::proto::{Optimizer, WhenFull};
+use crate::proto::{self, Optimizer, WhenFull};
 use crate::rule;
 
-/// Rows are handled about this many values at a time, so that each pass over a block finds in the
-/// cache what the pass before it touched.
-const BLOCK_VALUES: usize = 1 << 14;
+/// Each thread of a crew gets this many blocks of an update at a time.
+const BLOCKS_PER_THREAD: usize = 32;
 /// About the values on one page of a scan.
 const PAGE_VALUES: usize = 1 << 18;
 
@@ -35,15 +37,27 @@ pub(crate) struct Table {
     /// How often each id that has no row yet was seen.
     counts: Store,
     budget: Budget,
+    crew: Arc<Crew>,
+    recall: Mutex<Recall>,
     /// The updates so far, also those that touched no row of this shard.
     steps: u64,
 }
 
 impl Table {
-    pub(crate) fn new(spec: Spec, partitions: Range<usize>, budget: Budget) -> Self {
-        let ageing = Ageing { max_age: spec.declared.max_age, evicts: budget.has(WhenFull::Evict) };
-        let rows = Store::new(spec.stride, partitions.clone(), ageing);
-        Self { spec, rows, counts: Store::new(1, partitions, ageing), budget, steps: 0 }
+    pub(crate) fn new(
+        spec: Spec,
+        partitions: Range<usize>,
+        budget: Budget,
+        crew: Arc<Crew>,
+    ) -> Self {
+        let proto::Table { height, max_age, .. } = spec.declared;
+        let ageing = Ageing { max_age, evicts: budget.has(WhenFull::Evict) };
+        // A direct index costs memory and sweeps for every id, which suits no table that limits rows.
+        let is_limited = max_age.is_some() || ageing.evicts || budget.has(WhenFull::Refuse);
+        let index = Index::new(partitions.clone(), height.filter(|_| !is_limited));
+        let rows = Store::new(spec.stride, index, ageing);
+        let counts = Store::new(1, Index::new(partitions, None), ageing);
+        Self { spec, rows, counts, budget, crew, recall: Mutex::default(), steps: 0 }
     }
 
     pub(crate) fn steps(&self) -> u64 {
@@ -66,22 +80,23 @@ impl Table {
     }
 
     fn block_rows(&self) -> usize {
-        BLOCK_VALUES.div_ceil(self.spec.width)
+        block_rows(self.spec.width)
     }
 
     /// The weights of `ids`, in their order. An absent id reads as its initial value.
     pub(crate) fn read(&self, ids: &[u64]) -> Vec<f32> {
         let Spec { width, stride, .. } = self.spec;
-        let mut values = Vec::with_capacity(ids.len() * width);
-        for ids in ids.chunks(self.block_rows()) {
-            let slots = self.rows.find(ids);
-            let start = values.len();
-            values.resize(start + ids.len() * width, 0.0);
-            let block = &mut values[start..];
-            gather(&self.rows.slab, stride, width, &slots, block);
-            let (positions, absent) = absent_ids(ids, &slots);
-            scatter(&self.initial_weights(&absent), width, &positions, width, block);
-        }
+        let found = Mutex::new(vec![0; ids.len()]);
+        let values = self.crew.rows(ids.len(), width, |rows, part| {
+            let (ids, slots) = (&ids[rows.clone()], self.rows.find(&ids[rows.clone()]));
+            let block = part.gathered(&self.rows.slab, stride, width, &slots);
+            if slots.contains(&ABSENT) {
+                let (positions, absent) = absent_ids(ids, &slots);
+                scatter(&self.initial_weights(&absent), width, &positions, width, block);
+            }
+            found.lock()[rows].copy_from_slice(&slots);
+        });
+        self.recall.lock().remember(&self.rows, ids, found.into_inner());
         values
     }
 
@@ -106,21 +121,25 @@ impl Table {
                 self.rows.touch(&self.rows.find(ids));
             }
         }
+        // What a cap evicts must not depend on the number of threads.
+        let is_shared = self.crew.threads() > 1 && !self.budget.has(WhenFull::Evict);
+        let stretch = if is_shared { rows * BLOCKS_PER_THREAD * self.crew.threads() } else { rows };
+        let mut recall = std::mem::take(self.recall.get_mut());
         for (ids, gradients) in
-            pieces.flat_map(|(ids, values)| ids.chunks(rows).zip(values.chunks(rows * width)))
+            pieces.flat_map(|(ids, values)| ids.chunks(stretch).zip(values.chunks(stretch * width)))
         {
-            let mut slots = self.rows.find_to_change(ids);
-            let (positions, absent) = absent_ids(ids, &slots);
-            let verdicts =
-                positions.into_iter().zip(absent.iter().copied()).zip(self.sight(&absent)?);
-            let admitted =
-                verdicts.filter_map(|(newcomer, is_admitted)| is_admitted.then_some(newcomer));
-            let (positions, admitted): (Vec<u32>, Vec<u64>) = admitted.unzip();
-            for (position, slot) in positions.into_iter().zip(self.create_rows(&admitted)?) {
-                slots[position as usize] = slot;
+            let recalled = recall.next_slots(&self.rows, ids);
+            let mut slots = recalled.unwrap_or_else(|| self.rows.find_to_change(ids, &self.crew));
+            for (ids, slots) in ids.chunks(rows).zip(slots.chunks_mut(rows)) {
+                if slots.contains(&ABSENT) {
+                    self.admit(ids, slots)?;
+                }
+                self.rows.touch(slots);
             }
-            self.rows.touch(&slots);
-            update_rows(rule, &mut self.rows.slab, stride, width, &slots, gradients);
+            let slab = (&mut *self.rows.slab, stride);
+            self.crew.by_target((gradients, width), &slots, slab, |gradients, slots, slab| {
+                update_rows(rule, slab, stride, width, slots, gradients)
+            });
         }
         self.steps += 1;
         self.rows.end_step();
@@ -147,8 +166,10 @@ impl Table {
     /// Forgets the rows and counts of the distinct `ids`.
     pub(crate) fn delete(&mut self, ids: &[u64]) {
         for store in [&mut self.rows, &mut self.counts] {
-            let found =
-                ids.iter().zip(store.find_to_change(ids)).filter(|(_, slot)| *slot != ABSENT);
+            let found = ids
+                .iter()
+                .zip(store.find_to_change(ids, &self.crew))
+                .filter(|(_, slot)| *slot != ABSENT);
             found.for_each(|(&id, slot)| store.remove(id, slot));
         }
     }

@@ -14,19 +14,19 @@ use memmap2::{Advice, MmapMut, RemapOptions};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-pub(super) struct Pages<T> {
+pub(crate) struct Pages<T> {
     map: Option<MmapMut>,
     len: usize,
     element: PhantomData<T>,
 }
 
 impl<T: Pod> Pages<T> {
-    pub(super) const fn empty() -> Self {
+    pub(crate) const fn empty() -> Self {
         Self { map: None, len: 0, element: PhantomData }
     }
 
     /// An array of at least `len` that will be used to its end at once.
-    pub(super) fn filled(len: usize) -> io::Result<Self> {
+    pub(crate) fn filled(len: usize) -> io::Result<Self> {
         let mut pages = Self::empty();
         pages.grow_to(len)?;
         if let Some(map) = &pages.map {
@@ -37,7 +37,7 @@ impl<T: Pod> Pages<T> {
     }
 
     /// Lengthens the array to at least `len`. Pages take memory only once they are written.
-    pub(super) fn grow_to(&mut self, len: usize) -> io::Result<()> {
+    pub(crate) fn grow_to(&mut self, len: usize) -> io::Result<()> {
         if len <= self.len {
             return Ok(());
         }

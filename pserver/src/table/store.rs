@@ -4,15 +4,20 @@
 use std::io;
 use std::ops::Range;
 
-use rowferry_kernels::ABSENT;
+use rowferry_kernels::{ABSENT, Crew};
 
-use super::index::{ENTRY_BYTES, HASHES, Index};
+use super::index::{HASHES, Index};
 use super::pages::Pages;
 
 /// The records whose ages stand for all, when the oldest must go.
 const AGE_SAMPLES: usize = 512;
 /// A sweep looks at about this many records at a time.
 const SWEEP_RECORDS: usize = 2048;
+
+/// The ids that are looked up at a time.
+const FIND_IDS: usize = 1024;
+/// Finding an id reads a cache line, and so costs as much as going through this many values.
+const LINE_VALUES: usize = 16;
 
 /// How a store minds the ages of its records.
 #[derive(Clone, Copy)]
@@ -37,6 +42,8 @@ pub(super) struct Store {
     len: usize,
     /// The first free slot. Each holds the number of the next in its first value.
     free: u32,
+    /// The records ever removed. While it stays, so does every record's slot.
+    pub removals: u64,
     /// Where the next sweep starts.
     hand: u64,
     /// The slots that the running step has touched.
@@ -46,8 +53,8 @@ pub(super) struct Store {
 }
 
 impl Store {
-    pub(super) fn new(stride: usize, partitions: Range<usize>, ageing: Ageing) -> Self {
-        let (index, slab, touched) = (Index::new(partitions), Pages::empty(), Pages::empty());
+    pub(super) fn new(stride: usize, index: Index, ageing: Ageing) -> Self {
+        let (slab, touched) = (Pages::empty(), Pages::empty());
         Self {
             index,
             slab,
@@ -58,6 +65,7 @@ impl Store {
             slots: 0,
             len: 0,
             free: ABSENT,
+            removals: 0,
             hand: 0,
             touches: 0,
             is_exhausted: false,
@@ -70,7 +78,8 @@ impl Store {
 
     /// What one more slot takes.
     pub(super) fn slot_bytes(&self) -> u64 {
-        ((self.stride + usize::from(self.minds_age())) * size_of::<f32>() + ENTRY_BYTES) as u64
+        ((self.stride + usize::from(self.minds_age())) * size_of::<f32>()
+            + self.index.entry_bytes()) as u64
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -82,7 +91,7 @@ impl Store {
         self.slots - self.len
     }
 
-    fn minds_age(&self) -> bool {
+    pub(super) fn minds_age(&self) -> bool {
         self.ageing.max_age.is_some() || self.ageing.evicts
     }
 
@@ -97,7 +106,7 @@ impl Store {
 
     /// The slot of each id, or `ABSENT`.
     pub(super) fn find(&self, ids: &[u64]) -> Vec<u32> {
-        let mut slots = self.index.find(ids);
+        let mut slots = self.locate(ids, &Crew::ALONE);
         if self.ageing.max_age.is_some() {
             slots
                 .iter_mut()
@@ -108,8 +117,8 @@ impl Store {
     }
 
     /// Like `find` for distinct ids, after which the absent ones can be created.
-    pub(super) fn find_to_change(&mut self, ids: &[u64]) -> Vec<u32> {
-        let mut slots = self.index.find(ids);
+    pub(super) fn find_to_change(&mut self, ids: &[u64], crew: &Crew) -> Vec<u32> {
+        let mut slots = self.locate(ids, crew);
         if self.ageing.max_age.is_some() {
             for (&id, slot) in ids.iter().zip(&mut slots) {
                 if self.has_expired(*slot) {
@@ -117,6 +126,14 @@ impl Store {
                 }
             }
         }
+        slots
+    }
+
+    /// Finds expired records too.
+    fn locate(&self, ids: &[u64], crew: &Crew) -> Vec<u32> {
+        let mut slots = vec![0; ids.len()];
+        let blocks = ids.chunks(FIND_IDS).zip(slots.chunks_mut(FIND_IDS));
+        crew.for_each(ids.len() * LINE_VALUES, blocks, |(ids, slots)| self.index.find(ids, slots));
         slots
     }
 
@@ -154,6 +171,7 @@ impl Store {
 
     pub(super) fn remove(&mut self, id: u64, slot: u32) {
         self.index.remove(id);
+        self.removals += 1;
         self.slab[slot as usize * self.stride] = f32::from_bits(self.free);
         (self.free, self.len) = (slot, self.len - 1);
     }
@@ -165,14 +183,14 @@ impl Store {
 
     /// The ids and slots in a part of the walk over all records.
     pub(super) fn entries_in(&self, span: Range<u64>) -> (Vec<u64>, Vec<u32>) {
-        self.index.entries_in(span).filter(|&(_, slot)| !self.has_expired(slot)).unzip()
+        self.index.entries_in(span).into_iter().filter(|&(_, slot)| !self.has_expired(slot)).unzip()
     }
 
     /// Looks at about `records` more records, and removes those of at least this age.
     fn sweep(&mut self, records: usize, age: i32) -> u64 {
         let span = self.span(self.hand, records);
         self.hand = span.end % HASHES;
-        let entries = self.index.entries_in(span.clone());
+        let entries = self.index.entries_in(span.clone()).into_iter();
         let old: Vec<_> = entries.filter(|&(_, slot)| self.age(slot) >= age).collect();
         old.into_iter().for_each(|(id, slot)| self.remove(id, slot));
         span.end - span.start

@@ -146,6 +146,6 @@ fn a_restarted_server_is_an_error_and_not_fresh_rows() {
     let address = cluster.servers[0].address();
     cluster.runtime.block_on(cluster.servers.remove(0).stop()).unwrap();
     let (listener, runtime) = (TcpListener::bind(address).unwrap(), cluster.runtime.handle());
-    let _empty = Server::start(Shard::new(None), listener, Access::default(), runtime).unwrap();
+    let _empty = Server::start(empty_shard(), listener, Access::default(), runtime).unwrap();
     assert!(pull(&client, &table, &[5]).unwrap_err().to_string().contains("restarted"));
 }

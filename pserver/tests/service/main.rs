@@ -30,7 +30,7 @@ impl Cluster {
         let serve = |_| {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
             Server::start(
-                Shard::new(None),
+                empty_shard(),
                 listener,
                 Access { token: Some(TOKEN.to_owned()), tls: None },
                 runtime.handle(),
@@ -57,6 +57,10 @@ impl Cluster {
             self.runtime.block_on(server.stop()).unwrap();
         }
     }
+}
+
+fn empty_shard() -> Arc<Shard> {
+    Shard::new(None, Arc::new(rowferry_kernels::Crew::new(2).unwrap()))
 }
 
 fn settings(worker: usize, workers: usize) -> Settings {

@@ -2,9 +2,8 @@
 
 use futures_util::FutureExt;
 use rowferry_kernels::mix64;
-use rowferry_pserver::proto::parameter_server_server::ParameterServer;
+use rowferry_pserver::Call;
 use rowferry_pserver::proto::{DeclareRequest, JoinRequest, Position, ScanRequest, SendRequest};
-use tonic::Request;
 
 use super::raw::send;
 use super::*;
@@ -29,7 +28,7 @@ fn message(seed: u64, worker: u32, round: u64, part: u32) -> SendRequest {
 }
 
 async fn simulate(seed: u64) -> Vec<f32> {
-    let shard = Shard::new(None);
+    let shard = empty_shard();
     let position = Some(Position { shard: 0, shards: 1 });
     let join = JoinRequest {
         caller: settings(0, 1).caller,
@@ -37,11 +36,8 @@ async fn simulate(seed: u64) -> Vec<f32> {
         position,
         timeout_ms: 60_000,
     };
-    shard.join(Request::new(join)).await.unwrap();
-    shard
-        .declare(Request::new(DeclareRequest { table: Some((*sgd_table(1, 0.0)).clone()) }))
-        .await
-        .unwrap();
+    join.answer(&shard).await.unwrap();
+    DeclareRequest { table: Some((*sgd_table(1, 0.0)).clone()) }.answer(&shard).await.unwrap();
 
     let mut draws = 0;
     let mut below = |bound: usize| {
@@ -70,7 +66,7 @@ async fn simulate(seed: u64) -> Vec<f32> {
             continue;
         }
         // A parked call is cancelled at once, and some replies are lost too.
-        let reply = shard.send(Request::new(message(seed, worker, round, part))).now_or_never();
+        let reply = message(seed, worker, round, part).answer(&shard).now_or_never();
         let state = &mut workers[worker as usize];
         if state.0 == round && reply.map(Result::unwrap).is_some() && below(4) > 0 {
             state.1[part as usize] = true;
@@ -79,9 +75,8 @@ async fn simulate(seed: u64) -> Vec<f32> {
             }
         }
         if workers.iter().all(|(round, _)| *round > ROUNDS) {
-            let page = shard.scan(Request::new(ScanRequest { table: "w".into(), cursor: 0 })).await;
-            let (page, mut rows) =
-                (page.unwrap().into_inner().rows.unwrap(), vec![0.0; IDS as usize]);
+            let page = ScanRequest { table: "w".into(), cursor: 0 }.answer(&shard).await;
+            let (page, mut rows) = (page.unwrap().rows.unwrap(), vec![0.0; IDS as usize]);
             let (ids, values) = (page.ids().unwrap(), page.values::<f32>().unwrap());
             ids.iter().zip(values.iter()).for_each(|(&id, &value)| rows[id as usize] = value);
             return rows;

@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use rowferry_kernels::{ABSENT, mix64, prefetch};
 
-use super::pages::Pages;
+use crate::table::pages::Pages;
 
 const WAYS: usize = 5;
 /// Entries per bucket, on average, at which the map is full.
@@ -52,7 +52,6 @@ fn mark(hash: u64) -> u16 {
     1 << (hash >> 32 & 15)
 }
 
-/// The low bits of the hash choose the bucket, since the high ones chose the shard.
 #[inline]
 fn home(hash: u64, buckets: usize) -> usize {
     ((u64::from(hash as u32) * buckets as u64) >> 32) as usize

@@ -1,0 +1,130 @@
+//! One gRPC message as an HTTP body, and back, without copying its payloads.
+//!
+//! tonic carries the bodies. Its own codec would copy each into one buffer at both ends, which is a
+//! third of all the copies that rows go through.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use bytes::{Buf, BufMut, Bytes};
+use http::HeaderMap;
+use http_body::Frame;
+use http_body_util::BodyExt;
+use prost::Message;
+use prost::encoding::{DecodeContext, decode_key, skip_field};
+use rowferry_serialization::{Rope, RopeWriter};
+use tonic::body::Body;
+use tonic::{Code, Status};
+
+use crate::limits;
+
+pub(crate) const CONTENT_TYPE: &str = "application/grpc";
+/// A flag for compression, and the length.
+const PREFIX_BYTES: usize = 5;
+
+struct Outgoing {
+    message: Rope,
+    trailers: Option<HeaderMap>,
+}
+
+impl http_body::Body for Outgoing {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        let data = self.message.pop().map(Frame::data);
+        Poll::Ready(data.or_else(|| self.trailers.take().map(Frame::trailers)).map(Ok))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        !self.message.has_remaining() && self.trailers.is_none()
+    }
+}
+
+fn body(message: &impl Message, trailers: Option<HeaderMap>) -> Body {
+    let mut wire = RopeWriter::default();
+    wire.put_u8(0);
+    wire.put_u32(message.encoded_len() as u32);
+    message.encode_raw(&mut wire);
+    Body::new(Outgoing { message: wire.finish(), trailers })
+}
+
+pub(crate) fn request_body(message: &impl Message) -> Body {
+    body(message, None)
+}
+
+pub(crate) fn reply_body(message: &impl Message) -> Body {
+    body(message, Some(HeaderMap::from_iter([(Status::GRPC_STATUS, 0.into())])))
+}
+
+/// The error that headers or trailers report, if any.
+pub(crate) fn check_status(headers: &HeaderMap) -> Result<(), Status> {
+    Status::from_header_map(headers).filter(|status| status.code() != Code::Ok).map_or(Ok(()), Err)
+}
+
+/// Reads a body that must hold exactly one message.
+pub(crate) async fn receive<M: Message + Default>(mut body: Body) -> Result<M, Status> {
+    let (mut wire, mut prefix) = (RopeWriter::default(), Vec::with_capacity(PREFIX_BYTES));
+    let mut announced = None;
+    while let Some(frame) = body.frame().await {
+        let mut data = match frame?.into_data() {
+            Ok(data) => data,
+            Err(frame) => {
+                frame.trailers_ref().map_or(Ok(()), check_status).map(|()| Bytes::new())?
+            }
+        };
+        if announced.is_none() {
+            prefix.put((&mut data).take(PREFIX_BYTES - prefix.len()));
+            announced = prefix.first_chunk().map(check_prefix).transpose()?;
+        }
+        wire.put(data);
+        if wire.written() > announced.unwrap_or(0) {
+            return Err(Status::invalid_argument("a call has one message, but more came"));
+        }
+    }
+    if announced != Some(wire.written()) {
+        return Err(Status::invalid_argument("the message ends early"));
+    }
+    decode(wire.finish())
+}
+
+fn check_prefix(&[is_compressed, length @ ..]: &[u8; PREFIX_BYTES]) -> Result<usize, Status> {
+    let (length, most) = (u32::from_be_bytes(length) as usize, limits::MESSAGE_BYTES);
+    if is_compressed != 0 {
+        return Err(Status::unimplemented("the message is compressed; turn compression off"));
+    }
+    if length > most {
+        return Err(Status::out_of_range(format!(
+            "the message has {length} bytes, and the limit is {most}; send it in parts"
+        )));
+    }
+    Ok(length)
+}
+
+/// Decodes a message, unless that would take far more memory than it does on the wire.
+fn decode<M: Message + Default>(wire: Rope) -> Result<M, Status> {
+    check_field_count(wire.clone())?;
+    M::decode(wire).map_err(malformed)
+}
+
+fn malformed(error: prost::DecodeError) -> Status {
+    Status::invalid_argument(error.to_string())
+}
+
+/// An empty variable is two bytes on the wire and hundreds in memory.
+fn check_field_count(mut wire: Rope) -> Result<(), Status> {
+    for _ in 0..=limits::FIELDS {
+        if !wire.has_remaining() {
+            return Ok(());
+        }
+        let (field, wire_type) = decode_key(&mut wire).map_err(malformed)?;
+        skip_field(wire_type, field, &mut wire, DecodeContext::default()).map_err(malformed)?;
+    }
+    let most = limits::FIELDS;
+    Err(Status::out_of_range(format!(
+        "a message has at most {most} variables; send them in several"
+    )))
+}
