@@ -9,7 +9,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let descriptors = protox::compile(["rowferry.proto"], ["../proto"])?;
     let for_reflection = Path::new(&std::env::var("OUT_DIR")?).join("descriptors.bin");
     std::fs::write(for_reflection, descriptors.encode_to_vec())?;
-    prost_build::Config::new()
+    let mut config = prost_build::Config::new();
+    // A checkpoint's manifest holds these as JSON.
+    for message in ["Table", "Initializer", "Position", "RowFile"] {
+        let derive = "#[derive(serde::Serialize, serde::Deserialize)]";
+        config.type_attribute(format!(".rowferry.v1.{message}"), derive);
+        config.message_attribute(format!(".rowferry.v1.{message}"), "#[serde(default)]");
+    }
+    config
         .bytes(["."])
         .extern_path(".sendrecv", "::rowferry_serialization::sendrecv")
         .extern_path(".rowferry.v1.Variable", "::rowferry_serialization::Envelope")

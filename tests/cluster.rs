@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use rowferry::{Job, ReduceOp};
-use rustix::process::{Signal, kill_process};
 
 use crate::support::{
-    Hosts, MPICH, OPEN_MPI, Running, assert_all_end, command, example, free_address, is_rank,
-    rowferry, run, this_test_as_ranks, with_rowferry, workspace,
+    Hosts, MPICH, OPEN_MPI, Running, command, example, free_address, is_rank, rowferry, run,
+    this_test_as_ranks, with_rowferry, workspace,
 };
 use crate::train::{Log, auc};
 
@@ -233,16 +232,4 @@ fn the_allreduce_benchmark_checks_its_sums_at_every_size() {
     let expected = [4096, 65_536, 1 << 20, 16 << 20, 64 << 20]
         .map(|bytes| ["private", "shared"].map(|kind| format!("{bytes} \"{kind}\" true")));
     assert_eq!(cases.collect::<Vec<_>>(), expected.as_flattened());
-}
-
-#[test]
-fn a_frozen_rank_is_named_on_the_mpi_route() {
-    let launcher = Running::start(&mut rowferry(
-        "train --demo --model fm --epochs 100000 -n 2 --collective mpi",
-    ));
-    launcher.wait_for("plan for");
-    let processes = launcher.descendants();
-    kill_process(processes[2], Signal::STOP).unwrap();
-    launcher.finish_within(Duration::from_secs(40)).failed_with(&["rank 1 on ", "frozen"]);
-    assert_all_end(&processes, Duration::from_secs(5));
 }

@@ -1,8 +1,11 @@
 //! Tests that span processes. They run the real `rowferry` command.
 
+mod checkpoints;
 mod cluster;
 mod conformance;
 mod examples;
+mod heartbeats;
+mod restarts;
 mod serve;
 mod supervision;
 mod support;

@@ -15,15 +15,15 @@ use crate::train::{Log, auc};
 
 const SOON: Duration = Duration::from_secs(10);
 
-struct Fleet {
+pub struct Fleet {
     folder: TempDir,
     processes: Vec<Running>,
-    addresses: Vec<String>,
+    pub addresses: Vec<String>,
 }
 
 impl Fleet {
     /// One server for each set of flags, all with a token in a file as Notepad saves it.
-    fn start(flags: &[&str]) -> Self {
+    pub fn start(flags: &[&str]) -> Self {
         let mut fleet =
             Self { folder: TempDir::new().unwrap(), processes: vec![], addresses: vec![] };
         std::fs::write(fleet.token_file(), "\u{feff}sesame\r\n").unwrap();
@@ -43,7 +43,7 @@ impl Fleet {
         self.folder.path().join("token")
     }
 
-    fn flags(&self) -> String {
+    pub fn flags(&self) -> String {
         format!(
             "--connect {} --token-file {}",
             self.addresses.join(","),
@@ -85,7 +85,7 @@ fn increment(job: &Job, table: &Table, ids: &[u64]) -> Result<()> {
     job.flush()
 }
 
-fn python(script: &str) -> Command {
+pub fn python(script: &str) -> Command {
     let mut python = Command::new(workspace().join(".venv/bin/python"));
     python.arg(workspace().join(script));
     python
@@ -293,7 +293,9 @@ fn a_killed_or_frozen_server_is_named_and_an_empty_replacement_is_refused() {
         let trained = table(&job, "w", 1).unwrap();
         (0..2).for_each(|_| increment(&job, &trained, &[1, 2, 3]).unwrap());
         kill_process(fleet.processes[1].pid(), signal).unwrap();
+        let start = std::time::Instant::now();
         let error = increment(&job, &trained, &[1, 2, 3]).unwrap_err().to_string();
+        assert!(start.elapsed() < Duration::from_secs(if signal == Signal::KILL { 2 } else { 15 }));
         assert!(
             error.contains(&fleet.addresses[1]) && error.contains("cannot be reached"),
             "{error}"

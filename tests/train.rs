@@ -1,7 +1,8 @@
 //! `rowferry train` learns what it should, and gets the same result however it is spread.
 
 use std::fmt::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use serde_json::Value;
 use tempfile::TempDir;
@@ -21,7 +22,7 @@ impl Log {
         Self::edited(|_, line| line)
     }
 
-    fn edited(edit: impl Fn(u64, String) -> String) -> Self {
+    pub fn edited(edit: impl Fn(u64, String) -> String) -> Self {
         let mut text = "click,user,item,tags\n".to_owned();
         for row in 0..Self::ROWS {
             let noise = row.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20;
@@ -35,12 +36,18 @@ impl Log {
         log
     }
 
-    fn path(&self) -> PathBuf {
+    pub fn path(&self) -> PathBuf {
         self.folder.path().join("log.csv")
     }
 
     pub fn arguments(&self) -> String {
         format!("train {} --label click --multi tags --epochs 3 --json", self.path().display())
+    }
+
+    pub fn saving_to(&self, out: &Path, flags: &str) -> Command {
+        let mut command = rowferry(&format!("{} {flags} --out", self.arguments()));
+        command.arg(out);
+        command
     }
 
     pub fn train(&self, flags: &str) -> Value {

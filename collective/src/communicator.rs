@@ -115,7 +115,10 @@ impl Communicator {
     /// Ends the backend. Call it only once all ranks have finished.
     pub fn leave(&self) -> Result<()> {
         let mut state = self.line.state.lock();
-        state.failure = Some(CollectiveError::Interrupted("the job has finished".to_owned()));
+        state.failure = Some(CollectiveError::Interrupted {
+            reason: "the job has finished".to_owned(),
+            call: "a collective".to_owned(),
+        });
         state.backend.leave()
     }
 }

@@ -24,8 +24,9 @@ pub enum CollectiveError {
     Stalled { call: String, sequence: u64, missing: Vec<usize>, waited: Duration },
 
     /// The job ended the wait, for the reason given.
-    #[error("{0}")]
-    Interrupted(String),
+    #[error("{reason}")]
+    #[allow(missing_docs)]
+    Interrupted { reason: String, call: String },
 
     /// The ranks agree on a call that makes no sense.
     #[error("{0}")]

@@ -3,4 +3,5 @@
 pub mod data;
 pub mod metrics;
 pub mod model;
+pub mod saving;
 pub mod train;

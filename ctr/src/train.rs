@@ -1,5 +1,6 @@
 //! One rank's part of `rowferry train`: the training loop, then evaluation.
 
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use rowferry::{DType, Dense, Job, Optimizer, Plan, Prefetch, Rows, Table, WhenFull};
@@ -8,6 +9,7 @@ use serde::Serialize;
 use crate::data::{Batch, DataError, Dataset, Share, Source};
 use crate::metrics::{auc, logloss};
 use crate::model::{Architecture, Input, Kind, Model};
+use crate::saving::{Saver, Saving};
 
 /// The examples that one rank scores at a time.
 const EVALUATION_BATCH: usize = 2048;
@@ -35,6 +37,7 @@ pub struct Options {
     pub min_count: u32,
     pub max_age: Option<u32>,
     pub max_memory: Option<(u64, WhenFull)>,
+    pub saving: Option<Saving>,
 }
 
 /// How a run went. Every rank gets the same scores.
@@ -60,8 +63,8 @@ pub struct Report {
 
 /// Is told how training goes on this rank.
 pub trait Observer: Send {
-    /// Training is about to take `steps` steps.
-    fn started(&mut self, plan: &Plan, data: &Dataset, steps: u64);
+    /// Training is about to go on until step `steps`, from a checkpoint's step if it resumes one.
+    fn started(&mut self, plan: &Plan, data: &Dataset, steps: u64, resumed: Option<(u64, &Path)>);
     /// A step is done. `loss` is the mean over this rank's examples, if it had any.
     fn stepped(&mut self, loss: Option<f32>);
 }
@@ -82,6 +85,11 @@ pub enum TrainError {
         .needed / 1e9, .installed / 1e9
     )]
     TooLarge { needed: f64, installed: f64 },
+    #[error("cannot resume {}: {why}; go back to that, or start afresh with another --out", .checkpoint.display())]
+    CannotResume { checkpoint: PathBuf, why: String },
+    /// All ranks end with this together, and the job is still sound.
+    #[error("stopped after step {step}, which is saved")]
+    Stopped { step: u64, signal: i32 },
     #[error("cannot start the compute threads: {0}")]
     Threads(#[from] rayon::ThreadPoolBuildError),
 }
@@ -94,14 +102,47 @@ pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Resul
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
     pool.install(|| {
         let start = Instant::now();
+        let mut saver =
+            options.saving.as_ref().map(|saving| Saver::open(job, saving)).transpose()?;
         let data = Dataset::open(&options.source)?;
+        saver.iter_mut().try_for_each(|saver| saver.check(options, &data))?;
         let mut trainer = Trainer::new(job, &data, options)?;
-        let steps = data.train_rows().div_ceil(options.batch as u64).saturating_mul(options.epochs);
-        observer.started(&job.plan(), &data, steps);
+        let per_epoch = data.train_rows().div_ceil(options.batch as u64).max(1);
+        let steps = per_epoch.saturating_mul(options.epochs);
+        let resumed = saver
+            .as_mut()
+            .map(|saver| saver.resume(&mut trainer.layers, steps))
+            .transpose()?
+            .flatten();
+        observer.started(
+            &job.plan(),
+            &data,
+            steps,
+            resumed.as_ref().map(|(step, path)| (*step, &**path)),
+        );
+        let first = resumed.map_or(0, |(step, _)| step);
+        if job.plan().is_connected() {
+            // The servers' rows outlive a crash, so a restart needs to know how they began.
+            saver.iter_mut().try_for_each(|saver| saver.save(first, &trainer.layers))?;
+        }
+
         let share = Share { rank: job.rank(), workers: job.size() };
-        let epoch = |epoch| data.train_batches(share, options.batch, options.seed, epoch);
-        trainer.fit((0..options.epochs).flat_map(epoch), observer)?;
+        let epoch = |epoch: u64| {
+            let batches = data.train_batches(share, options.batch, options.seed, epoch);
+            batches.starting_at(first.saturating_sub(epoch * per_epoch))
+        };
+        let mut step = first;
+        trainer.fit((first / per_epoch..options.epochs).flat_map(epoch), observer, |layers| {
+            step += 1;
+            saver.iter_mut().try_for_each(|saver| saver.after_step(step, layers))
+        })?;
         let seconds = start.elapsed().as_secs_f64();
+        let seen = |step: u64| {
+            (step / per_epoch) as f64 * data.train_rows() as f64
+                + (step % per_epoch) as f64 * options.batch as f64
+        };
+        let examples = seen(steps) - seen(first);
+        saver.iter_mut().try_for_each(|saver| saver.save(steps, &trainer.layers))?;
 
         let (logits, labels) =
             trainer.score(data.test_batches(share, EVALUATION_BATCH * job.size()))?;
@@ -113,8 +154,7 @@ pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Resul
         Ok(Report {
             auc: auc(&logits, &labels),
             logloss: logloss(&logits, &labels),
-            examples_per_second: (data.train_rows() as f64 * options.epochs as f64 / seconds)
-                .round(),
+            examples_per_second: (examples / seconds).round(),
             steps,
             workers: job.size(),
             servers: plan.servers(),
@@ -187,6 +227,7 @@ impl<'job> Trainer<'job> {
         &mut self,
         mut batches: impl Iterator<Item = std::result::Result<Batch, DataError>>,
         observer: &mut dyn Observer,
+        mut after_step: impl FnMut(&[Dense]) -> Result<()>,
     ) -> Result<()> {
         let Some(mut batch) = batches.next().transpose()? else { return Ok(()) };
         let mut fetching = self.table.prefetch(&batch.ids)?;
@@ -197,6 +238,7 @@ impl<'job> Trainer<'job> {
             let loss;
             (loss, fetching) = self.step(&batch, &fetching.wait()?, next_ids)?;
             observer.stepped((!batch.labels.is_empty()).then_some(loss));
+            after_step(&self.layers)?;
             match next {
                 Some(next) => batch = next,
                 None => return Ok(fetching.wait().map(drop)?),

@@ -1,12 +1,12 @@
 //! What a job's handles share, and how a failure in any of them ends the job.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use rowferry_collective::{CollectiveError, Communicator, Mpi, Patience};
-use rowferry_pserver::{Client, Contribution, Threads, Ticket};
+use rowferry_pserver::{Client, Contribution, Threads, Ticket, proto};
 
 use crate::bootstrap::Equipment;
 use crate::control::{Hub, Member, Progress};
@@ -21,6 +21,8 @@ pub(crate) struct Identity {
     pub size: usize,
     pub local_rank: usize,
     pub threads: usize,
+    /// The same on all ranks, and in all restarts of the job.
+    pub run: u64,
 }
 
 pub(crate) struct Core {
@@ -29,6 +31,14 @@ pub(crate) struct Core {
     pub communicator: Communicator,
     pub client: Client,
     pub member: Member,
+    /// The tables that the job has declared.
+    pub tables: Mutex<Vec<Arc<proto::Table>>>,
+    /// Set from the start of a step until it is committed.
+    pub is_in_step: AtomicBool,
+    /// Set once a folder with checkpoints is open, since a load may then mend `lost_rows`.
+    pub expects_load: AtomicBool,
+    /// Says which server was found to have lost its rows.
+    pub lost_rows: Mutex<Option<Error>>,
     idle_mpi: Mutex<Option<Mpi>>,
     rounds: AtomicU64,
     last_send: Mutex<Option<Ticket<()>>>,
@@ -49,6 +59,10 @@ impl Core {
             communicator,
             client,
             member,
+            tables: Mutex::default(),
+            is_in_step: AtomicBool::new(false),
+            expects_load: AtomicBool::new(false),
+            lost_rows: Mutex::default(),
             idle_mpi: Mutex::new(idle_mpi),
             rounds: AtomicU64::new(0),
             last_send: Mutex::new(None),
@@ -57,29 +71,49 @@ impl Core {
         }
     }
 
-    /// Fails if the job has ended.
-    pub(crate) fn check_alive(&self) -> Result<()> {
-        self.member.alarm().cause().map_or(Ok(()), |cause| Err(Error::aborted(cause)))
+    /// Fails `call` if the job has ended.
+    pub(crate) fn check_alive(&self, call: &str) -> Result<()> {
+        self.member.alarm().cause().map_or(Ok(()), |cause| Err(self.interrupted(cause, call)))
+    }
+
+    pub(crate) fn check_no_rows_are_lost(&self) -> Result<()> {
+        let lost = self.lost_rows.lock().clone();
+        lost.map_or(Ok(()), |error| Err(self.fail(error)))
+    }
+
+    /// The error for a `call` that the end of the job has cut short. The hub hears of the call too.
+    fn interrupted(&self, cause: &str, call: &str) -> Error {
+        let witness = format!("rank {} was in {call}", self.identity.rank);
+        self.member.say_interrupted(&witness);
+        Error::aborted(format!("{cause}; {witness}"))
     }
 
     /// Ends the job because of `error`, and returns what the caller should see.
     pub(crate) fn fail(&self, error: Error) -> Error {
-        if error.kind() == ErrorKind::System
-            && let Some(cause) = self.member.await_verdict(VERDICT_PATIENCE)
-        {
-            return Error::aborted(cause);
-        }
         self.member.fail(&error.to_string());
         error
     }
 
+    /// Like `fail`, for a wait whose error may only follow from the job's end.
+    fn fail_in(&self, call: &str, error: Error) -> Error {
+        let verdict = match error.kind() {
+            ErrorKind::System => self.member.await_verdict(VERDICT_PATIENCE),
+            ErrorKind::Aborted => self.member.alarm().cause(),
+            _ => None,
+        };
+        verdict.map_or_else(|| self.fail(error), |cause| self.interrupted(cause, call))
+    }
+
     pub(crate) fn fail_collective(&self, mut error: CollectiveError) -> Error {
-        if let CollectiveError::Stalled { sequence, missing, .. } = &mut error
-            && missing.is_empty()
-        {
-            *missing = self.member.ranks_behind(*sequence);
+        let mut name = "a collective".to_owned();
+        match &mut error {
+            CollectiveError::Stalled { sequence, missing, .. } if missing.is_empty() => {
+                *missing = self.member.ranks_behind(*sequence);
+            }
+            CollectiveError::Interrupted { call, .. } => name = call.clone(),
+            _ => {}
         }
-        self.fail(Error::from_collective(error))
+        self.fail_in(&name, Error::from_collective(error))
     }
 
     /// Waits for the parameter servers. A refused request leaves the job running.
@@ -87,13 +121,16 @@ impl Core {
         loop {
             if let Some(result) = ticket.wait_for(Patience::POLL) {
                 return result.map_err(Error::from_client).map_err(|error| match error.kind() {
-                    ErrorKind::Invalid => error,
-                    _ => self.fail(error),
+                    kind if kind.spares_the_job() => error,
+                    kind => self.fail_in(
+                        ticket.call(),
+                        Error::new(kind, format!("in {}, {error}", ticket.call())),
+                    ),
                 });
             }
             let needed = Progress { collectives: 0, rounds: self.rounds.load(Relaxed) };
             if let Some(obstacle) = self.member.alarm().obstacle(needed) {
-                return Err(self.fail(Error::aborted(obstacle)));
+                return Err(self.fail_in(ticket.call(), Error::aborted(obstacle)));
             }
         }
     }
@@ -137,7 +174,7 @@ impl Core {
 
     /// Completes what is in flight, then serves this rank's shard until all ranks are done.
     pub(crate) fn leave(&self) -> Result<()> {
-        self.check_alive()?;
+        self.check_alive("the end of the job")?;
         self.settle()?;
         let collectives = self.communicator.drain().map_err(|error| self.fail_collective(error))?;
         self.member.leave(Progress { collectives, rounds: self.rounds.load(Relaxed) })?;

@@ -20,10 +20,10 @@ pub struct Dense {
     weights: Vec<f32>,
     /// Away while it is being reduced.
     gradient: Option<Buffer<f32>>,
-    optimizer: Optimizer,
+    pub(crate) optimizer: Optimizer,
     first_moment: Vec<f32>,
     squares: Vec<f32>,
-    steps: u64,
+    pub(crate) steps: u64,
     wire: Precision,
 }
 
@@ -64,6 +64,30 @@ impl Dense {
             steps: 0,
             wire: Precision::F32,
         })
+    }
+
+    /// The names of what [`arrays`](Self::arrays) returns.
+    pub(crate) const ARRAYS: [&str; 3] = ["weights", "first_moment", "squares"];
+
+    pub(crate) fn arrays(&self) -> [&[f32]; 3] {
+        [&self.weights, &self.first_moment, &self.squares]
+    }
+
+    pub(crate) fn arrays_mut(&mut self) -> [&mut [f32]; 3] {
+        [&mut self.weights, &mut self.first_moment, &mut self.squares]
+    }
+
+    /// Takes over rank 0's weights and optimizer state.
+    pub(crate) fn copy_first_rank(&mut self) -> Result<()> {
+        let (group, mut steps) = (self.group.clone(), [self.steps as i64]);
+        group.broadcast(&mut steps, 0)?;
+        self.steps = steps[0] as u64;
+        self.arrays_mut().into_iter().try_for_each(|values| group.broadcast(values, 0))
+    }
+
+    /// The name that it was declared with.
+    pub fn name(&self) -> &str {
+        &self.name
     }
 
     /// The weights after the last committed step.

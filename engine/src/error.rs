@@ -4,6 +4,7 @@ use std::fmt;
 
 use rowferry_collective::CollectiveError;
 use rowferry_pserver::ClientError;
+use serde::{Deserialize, Serialize};
 
 /// The result of a rowferry call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,7 +18,7 @@ pub struct Error {
 }
 
 /// The class of an [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument or a setting makes no sense.
@@ -32,8 +33,17 @@ pub enum ErrorKind {
     Timeout,
     /// The job ended for a reason outside this call, which the message gives.
     Aborted,
+    /// A checkpoint cannot be written, or is not whole. The job goes on.
+    Checkpoint,
     /// The network, a library or the operating system failed.
     System,
+}
+
+impl ErrorKind {
+    /// Whether only the call has failed.
+    pub(crate) fn spares_the_job(self) -> bool {
+        matches!(self, Self::Invalid | Self::Checkpoint)
+    }
 }
 
 impl Error {
@@ -63,7 +73,7 @@ impl Error {
         let kind = match error {
             CollectiveError::Mismatch { .. } => ErrorKind::Mismatch,
             CollectiveError::Stalled { .. } => ErrorKind::Timeout,
-            CollectiveError::Interrupted(_) => ErrorKind::Aborted,
+            CollectiveError::Interrupted { .. } => ErrorKind::Aborted,
             CollectiveError::Invalid(_) => ErrorKind::Invalid,
             CollectiveError::Transport(_) => ErrorKind::System,
         };
@@ -73,6 +83,7 @@ impl Error {
     pub(crate) fn from_client(error: ClientError) -> Self {
         let kind = match &error {
             error if error.is_refusal() => ErrorKind::Invalid,
+            error if error.is_storage() => ErrorKind::Checkpoint,
             error if error.is_full() => ErrorKind::Full,
             error if error.is_timeout() => ErrorKind::Timeout,
             _ => ErrorKind::System,

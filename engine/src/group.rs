@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use rowferry_collective::{self as collective, Turn};
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use crate::core::Core;
-use crate::{Buffer, Number, ReduceOp, Result, Variable};
+use crate::{Buffer, Error, ErrorKind, Number, ReduceOp, Result, Variable};
 
 /// All ranks of a job, as the party to collective calls.
 ///
@@ -57,7 +60,7 @@ impl Group {
     }
 
     fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> collective::Result<T>) -> Result<T> {
-        self.core.check_alive()?;
+        self.core.check_alive("a collective")?;
         let result = self.core.communicator.run(|turn| call(turn.named(&self.name)));
         result.map_err(|error| self.core.fail_collective(error))
     }
@@ -69,6 +72,36 @@ impl Group {
         let name = self.name.clone();
         let call = self.core.communicator.start(move |turn| call(turn.named(&name)));
         Pending { core: self.core.clone(), call }
+    }
+
+    pub(crate) fn bytes_of_first_rank(&self, bytes: &[u8]) -> Result<Vec<u8>> {
+        let mut len = [bytes.len() as i64];
+        self.broadcast(&mut len, 0)?;
+        let mut words = vec![0i64; (len[0] as usize).div_ceil(size_of::<i64>())];
+        if self.rank() == 0 {
+            bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
+        }
+        self.broadcast(&mut words, 0)?;
+        Ok(bytemuck::cast_slice(&words)[..len[0] as usize].to_vec())
+    }
+
+    /// Runs `work` on rank 0 alone, and gives its outcome to all ranks.
+    pub(crate) fn by_first_rank<T: Serialize + DeserializeOwned>(
+        &self,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let mut news = Vec::new();
+        if self.rank() == 0 {
+            let outcome = match work() {
+                Err(error) if !error.kind().spares_the_job() => return Err(self.core.fail(error)),
+                outcome => outcome.map_err(|error| (error.kind(), error.to_string())),
+            };
+            news = serde_json::to_vec(&outcome).map_err(Error::cannot("tell the other ranks"))?;
+        }
+        let outcome: Result<T, (ErrorKind, String)> =
+            serde_json::from_slice(&self.bytes_of_first_rank(&news)?)
+                .map_err(Error::cannot("understand rank 0"))?;
+        outcome.map_err(|(kind, message)| Error::new(kind, message))
     }
 
     /// Allocates `len` zeros that allreduce can work on without copying. A collective call.

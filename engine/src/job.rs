@@ -2,13 +2,15 @@
 
 use std::fmt::{self, Display};
 use std::ops::Deref;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
 
 use crate::bootstrap::variables;
 use crate::core::Core;
 use crate::{
-    Dense, Error, Group, JobBuilder, Optimizer, Plan, Prefetch, Result, Step, Table, TableBuilder,
+    CheckpointsBuilder, Dense, Error, Group, JobBuilder, Optimizer, Plan, Prefetch, Result, Step,
+    Table, TableBuilder,
 };
 
 /// One rank of a training job. It dereferences to [`Group`], which has the collectives.
@@ -18,8 +20,6 @@ use crate::{
 pub struct Job {
     group: Group,
     pub(crate) core: Arc<Core>,
-    /// Set from the start of a step until it is committed.
-    pub(crate) is_in_step: AtomicBool,
     plan_shown: Once,
 }
 
@@ -36,7 +36,7 @@ impl Job {
 
     pub(crate) fn new(core: Arc<Core>) -> Self {
         let group = Group::new(core.clone());
-        Self { group, core, is_in_step: AtomicBool::new(false), plan_shown: Once::new() }
+        Self { group, core, plan_shown: Once::new() }
     }
 
     /// This rank's number among the ranks on its host, from 0.
@@ -64,9 +64,14 @@ impl Job {
         Dense::new(self, name, initial, optimizer)
     }
 
+    /// Opens a folder to save the job's state in, or to load it from.
+    pub fn checkpoints(&self, folder: impl AsRef<Path>) -> CheckpointsBuilder<'_> {
+        CheckpointsBuilder::new(self, folder.as_ref().to_owned())
+    }
+
     /// Starts to fetch rows of several tables, in one call to each shard.
     pub fn prefetch(&self, lookups: &[(&Table, &[u64])]) -> Result<Vec<Prefetch>> {
-        self.core.check_alive()?;
+        self.core.check_alive("a prefetch")?;
         let prepared = lookups.iter().map(|(table, ids)| table.prepare(&self.core, ids));
         let (lookups, prefetches) = prepared.collect::<Result<_>>()?;
         self.core.client.prefetch(lookups);
@@ -79,13 +84,14 @@ impl Job {
     /// number of examples as the weight, that is the gradient of one process on the joined batch.
     /// A rank with no examples takes part with weight 0.
     pub fn step(&self, weight: f64) -> Result<Step<'_>> {
-        self.core.check_alive()?;
+        self.core.check_alive("a step")?;
+        self.core.check_no_rows_are_lost()?;
         if !(0.0..=f32::MAX.into()).contains(&weight) {
             return Err(Error::invalid(format!(
                 "a step's weight is {weight}, but must be finite and not negative"
             )));
         }
-        if self.is_in_step.swap(true, Relaxed) {
+        if self.core.is_in_step.swap(true, Relaxed) {
             return Err(self
                 .core
                 .fail(Error::invalid("a step began before the last one was committed")));

@@ -25,6 +25,7 @@
 mod bags;
 mod bootstrap;
 mod builder;
+mod checkpoint;
 mod control;
 mod core;
 mod dense;
@@ -44,6 +45,7 @@ mod wire;
 
 pub use bags::Bags;
 pub use builder::JobBuilder;
+pub use checkpoint::{Checkpoints, CheckpointsBuilder, Saved};
 pub use dense::Dense;
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Pending};
@@ -67,6 +69,7 @@ pub use table::{Initializer, Page, Table, TableBuilder, TableSummary, WhenFull};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::{Launcher, findings, rehearse, serve_shard, variables};
+    pub use crate::checkpoint::inspect::{InspectedTable, Inspection, inspect};
     pub use crate::control::{Cause, Hub, Seating};
     pub use rowferry_collective::Family;
 }

@@ -6,7 +6,7 @@ use rowferry_pserver::{check_optimizer, proto};
 
 use crate::{Error, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Kind {
     Sgd,
     Adagrad,

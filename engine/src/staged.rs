@@ -63,7 +63,7 @@ impl StagedStep<'_> {
                 .barrier()?;
         }
         dense.into_iter().for_each(|(dense, reduced)| dense.update(reduced, scale));
-        job.is_in_step.store(false, Relaxed);
+        job.core.is_in_step.store(false, Relaxed);
         Ok(())
     }
 }

@@ -134,7 +134,7 @@ impl<'a> Step<'a> {
         for (dense, reducing) in dense {
             dense.update(reducing.wait()?, Some(1.0));
         }
-        job.is_in_step.store(false, Relaxed);
+        job.core.is_in_step.store(false, Relaxed);
         Ok(())
     }
 
@@ -157,7 +157,7 @@ impl<'a> Step<'a> {
     }
 
     fn check_loss(&self, loss: f32) -> Result<()> {
-        self.job.core.check_alive()?;
+        self.job.core.check_alive("a step")?;
         if self.weight > 0.0 && !loss.is_finite() {
             return Err(self.job.core.fail(Error::non_finite("the loss", loss)));
         }

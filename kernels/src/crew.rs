@@ -5,7 +5,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use crate::rows::{ABSENT, gather};
 use crate::simd::{Fresh, build_in_parts};
@@ -67,6 +67,20 @@ impl Crew {
             (1..threads).for_each(|_| scope.spawn(|_| drain()));
             drain();
         });
+    }
+
+    /// Like `for_each`, but starts no more tasks after one has failed.
+    pub fn try_for_each<T>(
+        &self,
+        values: usize,
+        tasks: impl Iterator<Item = T> + Send,
+        work: impl Fn(T) -> io::Result<()> + Sync,
+    ) -> io::Result<()> {
+        let failure = OnceLock::new();
+        self.for_each(values, tasks.take_while(|_| failure.get().is_none()), |task| {
+            let _ = work(task).map_err(|error| failure.set(error));
+        });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     /// A new array of `rows` rows. `fill(range, part)` writes one block of them.

@@ -6,6 +6,7 @@ mod allocator;
 mod arguments;
 mod bench;
 mod doctor;
+mod inspect;
 mod mpirun;
 mod progress;
 mod rank;
@@ -32,6 +33,17 @@ struct Invocation {
 }
 
 impl Invocation {
+    /// This command with `more` arguments, for the user to paste into a shell.
+    fn quoted(&self, more: &[&str]) -> String {
+        let own =
+            self.arguments.iter().skip(self.is_rank.into()).map(|word| word.to_string_lossy());
+        let mut words: Vec<_> = own.collect();
+        // After `--` they would be no flags.
+        words.splice(1..1, more.iter().map(|&word| word.into()));
+        let words = ["rowferry"].into_iter().chain(words.iter().map(|word| &**word));
+        shlex::try_join(words).expect("arguments hold no NUL")
+    }
+
     fn with(&self, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Vec<OsString> {
         self.itself.iter().cloned().chain(arguments.into_iter().map(Into::into)).collect()
     }
@@ -62,6 +74,8 @@ fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
         Command::Run(arguments) => run::run(arguments, invocation),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Bench(Bench::Rows(arguments)) => bench::rows::run(&arguments, invocation),
+        Command::Bench(Bench::Checkpoint(arguments)) => bench::checkpoint::run(&arguments),
+        Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Doctor => doctor::run(invocation),
         Command::Bench(Bench::Allreduce(arguments)) => {
             bench::allreduce::run(&arguments, invocation)

@@ -1,12 +1,13 @@
 //! Shows how training goes: a bar on a terminal, and a line now and then in a log.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use rowferry::Plan;
 use rowferry::internal::variables;
 use rowferry_ctr::data::Dataset;
-use rowferry_ctr::train::Observer;
+use rowferry_ctr::train::{Observer, Options};
 
 use crate::say;
 
@@ -18,7 +19,9 @@ pub(crate) struct Progress {
     batch: usize,
     bar: ProgressBar,
     steps: u64,
+    first: u64,
     done: u64,
+    should_resume: bool,
     start: Instant,
     last_shown: Instant,
     /// The sum and the count of the losses since then.
@@ -26,11 +29,13 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    pub(crate) fn new(is_shown: bool, batch: usize) -> Self {
+    pub(crate) fn new(is_shown: bool, options: &Options) -> Self {
         let (bar, now) = (ProgressBar::hidden(), Instant::now());
         Self {
             is_shown,
-            batch,
+            batch: options.batch,
+            should_resume: options.saving.as_ref().is_some_and(|saving| saving.resume),
+            first: 0,
             bar,
             steps: 0,
             done: 0,
@@ -41,7 +46,7 @@ impl Progress {
     }
 
     fn status(&self) -> String {
-        let steps_per_second = self.done as f64 / self.start.elapsed().as_secs_f64();
+        let steps_per_second = (self.done - self.first) as f64 / self.start.elapsed().as_secs_f64();
         let (sum, count) = self.losses;
         let loss = (count > 0).then(|| format!("loss {:.4}, ", sum / f64::from(count)));
         let left = Duration::try_from_secs_f64((self.steps - self.done) as f64 / steps_per_second);
@@ -57,7 +62,9 @@ impl Progress {
 }
 
 impl Observer for Progress {
-    fn started(&mut self, plan: &Plan, data: &Dataset, steps: u64) {
+    fn started(&mut self, plan: &Plan, data: &Dataset, steps: u64, resumed: Option<(u64, &Path)>) {
+        self.first = resumed.map_or(0, |(step, _)| step);
+        self.done = self.first;
         if self.is_shown {
             // Under `rowferry run`, the job shows its plan itself.
             if std::env::var_os(variables::SHOW_PLAN).is_none() {
@@ -68,6 +75,15 @@ impl Observer for Progress {
                 data.train_rows(),
                 data.test_rows()
             ));
+            match resumed {
+                Some((step, path)) => {
+                    say(format_args!("resuming after step {step}, from {}", path.display()))
+                }
+                None if self.should_resume => {
+                    say("there is no checkpoint to resume, so this run starts afresh")
+                }
+                None => {}
+            }
             let style = ProgressStyle::with_template("{wide_bar} {msg}");
             self.bar =
                 ProgressBar::new(steps).with_style(style.unwrap_or(ProgressStyle::default_bar()));

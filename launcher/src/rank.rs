@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use rowferry::internal::{Launcher, variables};
-use rowferry::{Collective, Job, Servers};
+use rowferry::{Collective, ErrorKind, Job, Servers};
+use rowferry_ctr::train::TrainError;
 
 use crate::arguments::JobFlags;
 use crate::supervisor::{self, Launch, Output};
@@ -22,6 +23,7 @@ pub(crate) fn on_every_rank(
     if !invocation.is_rank && is_launcher(&flags)? {
         let workers = *flags.workers.get_or_insert(default_workers);
         if workers > 1
+            || flags.max_restarts > 0
             || flags.servers.unwrap_or(0) > 0
             || flags.collective == Some(Collective::Mpi)
         {
@@ -44,7 +46,23 @@ pub(crate) fn on_every_rank(
         }
     };
     // The launcher prints the first cause, once for the whole job.
-    if invocation.is_rank { Ok(outcome.is_err().into()) } else { outcome.map(|()| 0) }
+    match outcome {
+        Err(error) if invocation.is_rank => {
+            Ok(if may_pass(&error) { 1 } else { supervisor::HOPELESS })
+        }
+        outcome => outcome.map(|()| 0),
+    }
+}
+
+/// Whether the same command could get past this error when it is started again.
+fn may_pass(error: &anyhow::Error) -> bool {
+    let of_job = match error.downcast_ref() {
+        Some(TrainError::Job(error)) => Some(error),
+        _ => error.downcast_ref::<rowferry::Error>(),
+    };
+    of_job.is_some_and(|error| {
+        matches!(error.kind(), ErrorKind::Aborted | ErrorKind::System | ErrorKind::Timeout)
+    })
 }
 
 /// Whether starting processes is up to this one. If another launcher did it, `flags` must not ask.
@@ -55,6 +73,10 @@ pub(crate) fn is_launcher(flags: &JobFlags) -> Result<bool> {
         Some((launcher, _)) if flags.workers.or(flags.servers).is_some() => bail!(
             "{launcher} has started this job's processes already, so -n and --servers have no \
              place; for servers of their own, start them with `rowferry serve` and pass --connect"
+        ),
+        Some((launcher, _)) if flags.max_restarts > 0 => bail!(
+            "{launcher} has started this job's processes, so only it can start them again; drop \
+             --max-restarts, and have it repeat the command with --resume"
         ),
         Some(_) => Ok(false),
     }

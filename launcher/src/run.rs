@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use rowferry::internal::rehearse;
 
-use crate::arguments::Run;
+use crate::arguments::{JobFlags, Run};
 use crate::mpirun::Mpirun;
 use crate::rank::is_launcher;
 use crate::supervisor::{self, Launch, Output};
@@ -16,7 +16,7 @@ pub(crate) fn run(arguments: Run, invocation: &Invocation) -> Result<u8> {
         );
     }
     let launch = Launch {
-        job: arguments.job.with_environment()?,
+        job: JobFlags { max_restarts: arguments.max_restarts, ..arguments.job.with_environment()? },
         program: arguments.program,
         output: Output::Prefixed,
     };

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use rowferry_pserver::proto::WhenFull;
-use rowferry_pserver::{Access, MemoryCap, Server, Shard, Threads, serve_metrics};
+use rowferry_pserver::{Access, MemoryCap, Server, Shard, Storage, Threads, serve_metrics};
 use signal_hook::iterator::Signals;
 
 use crate::arguments::{Serve, WhenFullName};
@@ -41,8 +41,15 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     let evicts = arguments.memory.when_full == WhenFullName::Evict;
     let when_full = if evicts { WhenFull::Evict } else { WhenFull::Refuse };
     let cap = arguments.memory.max_memory.map(|size| MemoryCap { bytes: size.as_u64(), when_full });
+    let storage = match &arguments.checkpoint_root {
+        Some(root) => Storage::Under(
+            root.canonicalize()
+                .with_context(|| format!("cannot use --checkpoint-root {}", root.display()))?,
+        ),
+        None => Storage::None,
+    };
     let threads = Threads::start(std::thread::available_parallelism().map_or(1, NonZero::get))?;
-    let (shard, runtime) = (Shard::new(cap, threads.crew().clone()), threads.handle());
+    let (shard, runtime) = (Shard::new(cap, storage, threads.crew().clone()), threads.handle());
     if let Some(address) = &arguments.metrics {
         let listener = bind(address)?;
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);

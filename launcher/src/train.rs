@@ -1,32 +1,56 @@
 //! `rowferry train`.
 
 use anyhow::Result;
+use rowferry::internal::variables;
 use rowferry::{DType, WhenFull};
 use rowferry_ctr::data::{self, Columns, Source};
 use rowferry_ctr::model::Kind;
-use rowferry_ctr::train::{Options, Report, train};
+use rowferry_ctr::saving::Saving;
+use rowferry_ctr::train::{Options, Report, TrainError, train};
 
-use crate::arguments::{ModelName, Train, WhenFullName, Wire};
+use crate::arguments::{JobFlags, ModelName, Train, WhenFullName, Wire};
 use crate::progress::Progress;
 use crate::rank::on_every_rank;
-use crate::{Invocation, print};
+use crate::{Invocation, print, say};
 
 pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     let options = options(arguments);
     if !invocation.is_rank {
         data::check(&options.source)?;
     }
-    on_every_rank(arguments.job.clone(), 1, invocation, |job| {
-        let mut progress = Progress::new(job.rank() == 0, options.batch);
-        let report = train(job, &options, &mut progress)?;
-        drop(progress);
-        if job.rank() == 0 {
-            let text =
-                if arguments.json { serde_json::to_string(&report)? } else { in_words(&report) };
-            print(text)?;
-        }
+    let flags = JobFlags { max_restarts: arguments.max_restarts, ..arguments.job.clone() };
+    let mut ending = None;
+    let status = on_every_rank(flags, 1, invocation, |job| {
+        let outcome = match train(job, &options, &mut Progress::new(job.rank() == 0, &options)) {
+            Err(TrainError::Stopped { step, signal }) => Err((step, signal)),
+            outcome => Ok(outcome?),
+        };
+        ending = Some((job.rank() == 0, outcome));
         Ok(())
-    })
+    })?;
+    // Only a job that has finished has a result; one that has not may be started again.
+    match ending.filter(|_| status == 0) {
+        Some((true, Ok(report))) => {
+            print(if arguments.json {
+                serde_json::to_string(&report)?
+            } else {
+                in_words(&report)
+            })?;
+            Ok(0)
+        }
+        Some((is_first, Err((step, signal)))) => {
+            if is_first {
+                let command = invocation.quoted(if arguments.resume { &[] } else { &["--resume"] });
+                say(format_args!(
+                    "stopped after step {step}, which is saved; to resume, run:\n  {command}"
+                ));
+            }
+            // rowferry's own launcher has heard of the signal, and would take this for a failure.
+            let is_supervised = std::env::var_os(variables::LAUNCHER).is_some();
+            Ok(if is_supervised { 0 } else { 128 + signal as u8 })
+        }
+        _ => Ok(status),
+    }
 }
 
 fn options(arguments: &Train) -> Options {
@@ -59,6 +83,12 @@ fn options(arguments: &Train) -> Options {
         max_memory: arguments.memory.max_memory.map(|size| match arguments.memory.when_full {
             WhenFullName::Refuse => (size.as_u64(), WhenFull::Refuse),
             WhenFullName::Evict => (size.as_u64(), WhenFull::Evict),
+        }),
+        saving: arguments.out.clone().map(|out| Saving {
+            out,
+            every: arguments.checkpoint_every,
+            resume: arguments.resume,
+            keep: arguments.keep_checkpoints,
         }),
         wire: match arguments.wire {
             Wire::F32 => DType::F32,

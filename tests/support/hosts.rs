@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use super::{MPICH, OPEN_MPI, command, run, skip};
@@ -73,6 +74,12 @@ impl Hosts {
         command
     }
 
+    /// From now on, whatever one host sends to the other is lost without an answer.
+    pub fn cut_cable(&self) {
+        let south = self.namespace(Self::NAMES[1]);
+        run(&mut command(&format!("ip -n {south} address flush dev eth0"))).succeeded();
+    }
+
     /// Open MPI's `mpirun`, dealing `ranks` to the hosts in turn.
     pub fn open_mpi(&self, ranks: usize) -> Command {
         self.on_first_host(&format!(
@@ -95,6 +102,11 @@ impl Hosts {
 impl Drop for Hosts {
     fn drop(&mut self) {
         for name in Self::NAMES {
+            // After a cut, the launcher cannot reach what it started on the other host.
+            let left = run(&mut command(&format!("ip netns pids {}", self.namespace(name)))).stdout;
+            for pid in left.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)) {
+                let _ = kill_process(pid, Signal::KILL);
+            }
             run(&mut command(&format!("ip netns delete {}", self.namespace(name))));
         }
     }

@@ -51,6 +51,10 @@ impl Running {
         Pid::from_child(&self.child)
     }
 
+    pub fn is_alive(&self) -> bool {
+        is_alive(&self.pid())
+    }
+
     /// Waits for a whole line of stderr that holds `phrase`, and returns it.
     pub fn wait_for(&self, phrase: &str) -> String {
         let find = || {
@@ -131,9 +135,12 @@ fn stat(pid: Pid) -> Option<(String, i32)> {
     Some((fields.next()?.to_owned(), fields.next()?.parse().ok()?))
 }
 
+fn is_alive(&pid: &Pid) -> bool {
+    stat(pid).is_some_and(|(state, _)| state != "Z")
+}
+
 #[track_caller]
 pub fn assert_all_end(processes: &[Pid], patience: Duration) {
-    let is_alive = |&pid: &Pid| stat(pid).is_some_and(|(state, _)| state != "Z");
     let ended = poll_until(patience, || (!processes.iter().any(is_alive)).then_some(()));
     assert!(
         ended.is_some(),

@@ -37,6 +37,14 @@ impl<'a> Record<'a> {
         Record { line, form: Form::Plain { padded, length, separator } }
     }
 
+    /// The row without its line break.
+    pub(super) fn text(&self) -> &'a [u8] {
+        match self.form {
+            Form::Plain { padded, length, .. } => &padded[..length],
+            Form::Split(cells) => &cells.text[..cells.starts[cells.len()] as usize - 1],
+        }
+    }
+
     pub(super) fn already_split(line: u64, cells: Cells<'a>) -> Record<'a> {
         Record { line, form: Form::Split(cells) }
     }

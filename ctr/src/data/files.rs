@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use xxhash_rust::xxh3::xxh3_64;
+
 use super::Columns;
 use super::batches::{Examples, RowSource};
 use super::cells::{Record, to_string};
@@ -38,6 +40,9 @@ pub(super) struct Census {
     pub(super) rows: u64,
     pub(super) last_file_rows: u64,
     pub(super) first_positive: Option<u64>,
+    /// A hash of all rows' text in their order, and the same without the last file.
+    pub(super) hash: u64,
+    pub(super) hash_before_last_file: u64,
 }
 
 /// Tells one version of a file from another.
@@ -89,6 +94,18 @@ impl Files {
         &self.schema.fields
     }
 
+    /// The label's column, and the labels that were named as positive.
+    pub(super) fn describe_label(&self) -> String {
+        let layout = &self.files[0].layout;
+        let name = layout.header.names[layout.label_column].to_lowercase();
+        [name]
+            .iter()
+            .chain(&self.labels.positive)
+            .map(String::as_str)
+            .collect::<Vec<_>>()
+            .join(" = ")
+    }
+
     fn try_first_rows(&self, file: &TextFile) -> Result<(), DataError> {
         let mut records = file.records()?;
         let (mut scratch, mut discarded) = (Vec::new(), Examples::new(self.fields()));
@@ -108,6 +125,7 @@ impl Files {
         let mut census = Census::default();
         for file in &mut self.files {
             let first_row = census.rows;
+            census.hash_before_last_file = census.hash;
             let counted = file.count(&self.labels, &mut census);
             file.check_unchanged().and(counted)?;
             file.rows = first_row..census.rows;
@@ -193,6 +211,8 @@ impl TextFile {
             if self.is_positive(labels, &record, self.label_cell(&record)?)? {
                 census.first_positive.get_or_insert(census.rows);
             }
+            census.hash = xxh3_64(record.text())
+                ^ census.hash.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
             census.rows += 1;
         }
         Ok(())

@@ -76,6 +76,8 @@ pub struct Dataset {
     origin: Origin,
     train_rows: u64,
     test_rows: u64,
+    /// Of the text of the training files.
+    hash: u64,
 }
 
 #[derive(Debug)]
@@ -91,7 +93,12 @@ impl Dataset {
         let hold_out = |rows: u64| (rows - rows / 10, rows / 10);
         let Source::Files { train, test, columns } = source else {
             let (train_rows, test_rows) = hold_out(demo::ROWS);
-            return Ok(Dataset { origin: Origin::Demo(Demo::new()), train_rows, test_rows });
+            return Ok(Dataset {
+                origin: Origin::Demo(Demo::new()),
+                train_rows,
+                test_rows,
+                hash: 0,
+            });
         };
         let mut files = Files::open(train, test.as_deref(), columns)?;
         let census = files.count()?;
@@ -103,7 +110,8 @@ impl Dataset {
         {
             return Err(files.positive_never_matches()?);
         }
-        Ok(Dataset { origin: Origin::Files(files), train_rows, test_rows })
+        let hash = if test.is_some() { census.hash_before_last_file } else { census.hash };
+        Ok(Dataset { origin: Origin::Files(files), train_rows, test_rows, hash })
     }
 
     /// The fields in the order of a [`Batch`]: those with a single id, then the multi fields.
@@ -112,6 +120,30 @@ impl Dataset {
             Origin::Files(files) => files.fields(),
             Origin::Demo(demo) => demo.fields(),
         }
+    }
+
+    /// Named facts of which one differs if the training examples do.
+    pub fn identity(&self) -> [(&'static str, String); 3] {
+        let field = |field: &Field| {
+            let kind = match field.kind() {
+                FieldKind::Id => "",
+                FieldKind::Numeric => " (numeric)",
+                FieldKind::Multi => " (multi)",
+            };
+            format!("{}{kind}", field.name().to_lowercase())
+        };
+        let label = match &self.origin {
+            Origin::Files(files) => files.describe_label(),
+            Origin::Demo(_) => "that of --demo".to_owned(),
+        };
+        [
+            (
+                "the data",
+                format!("{} training rows with checksum {:016x}", self.train_rows, self.hash),
+            ),
+            ("the label", label),
+            ("the list of columns", self.fields().iter().map(field).collect::<Vec<_>>().join(", ")),
+        ]
     }
 
     /// The number of fields that give exactly one id for each example.

@@ -26,8 +26,9 @@ pub(crate) struct Card {
     pub no_shared_memory: Option<String>,
     /// Why this process cannot use MPI, if it cannot.
     pub no_mpi: Option<String>,
-    /// Random. Rank 0's is the job's id.
-    pub nonce: u64,
+    /// Random, or from the launcher. Rank 0's is the job's id.
+    pub run: u64,
+    pub restarts: u64,
 }
 
 impl Card {
@@ -48,7 +49,8 @@ impl Card {
             cores: std::thread::available_parallelism().map_or(1, NonZero::get),
             wanted,
             servers: Vec::new(),
-            nonce: getrandom::u64().unwrap_or_default(),
+            run: getrandom::u64().unwrap_or_default(),
+            restarts: 0,
         }
     }
 

@@ -8,7 +8,7 @@ use rowferry_collective::{
     Backend, Communicator, Mailbox, Mpi, MpiBackend, Patience, SegmentAddress, SharedMemory,
 };
 use rowferry_pserver::proto::Caller;
-use rowferry_pserver::{Access, Address, Client, Server, Settings, Shard, Threads};
+use rowferry_pserver::{Access, Address, Client, Server, Settings, Shard, Storage, Threads};
 use serde::{Deserialize, Serialize};
 
 use super::launcher::Placement;
@@ -76,7 +76,7 @@ impl Meeting<'_> {
     }
 
     fn caller(&self) -> Caller {
-        Caller { job: self.cards[0].nonce, incarnation: 0 }
+        Caller { job: self.cards[0].run, incarnation: self.cards[0].restarts }
     }
 
     fn listen(&self, shard: Arc<Shard>, pool: &Threads) -> Result<String> {
@@ -95,7 +95,8 @@ impl Meeting<'_> {
     pub(super) fn serve(self) -> Result<()> {
         // Workers idle while a server works, so it competes only with the other servers.
         let pool = start_threads(self.own().thread_budget(&self.cards[self.ticket.workers..]))?;
-        let shard = Some(self.listen(Shard::new(None, pool.crew().clone()), &pool)?);
+        let shard =
+            Some(self.listen(Shard::new(None, Storage::Anywhere, pool.crew().clone()), &pool)?);
         self.member.allgather(&Doors { shard, mailbox: None })?;
         self.member.outlast_ranks()
     }
@@ -118,7 +119,8 @@ impl Meeting<'_> {
         let mut mpi = mpi.transpose()?.map(|(_, mpi)| mpi);
 
         let pool = start_threads(threads)?;
-        let shard = (plan.servers() == 0).then(|| Shard::new(None, pool.crew().clone()));
+        let shard =
+            (plan.servers() == 0).then(|| Shard::new(None, Storage::Anywhere, pool.crew().clone()));
         let served = shard.clone().filter(|_| size > 1).map(|shard| self.listen(shard, &pool));
         let doors =
             Doors { shard: served.transpose()?, mailbox: mailbox.as_ref().map(Mailbox::address) };
@@ -149,7 +151,7 @@ impl Meeting<'_> {
         };
         let communicator =
             Communicator::new(backend, rank, size, vigil).map_err(Error::from_collective)?;
-        let identity = Identity { rank, size, local_rank, threads };
+        let identity = Identity { rank, size, local_rank, threads, run: self.cards[0].run };
         Ok(Equipment { identity, plan, communicator, idle_mpi: mpi, client, pool })
     }
 

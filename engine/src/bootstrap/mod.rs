@@ -48,12 +48,16 @@ pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Co
         (Some(ticket), _) => (ticket, MpiState::Absent("its ranks are threads".to_owned())),
     };
     let mailbox = Mailbox::create();
-    let card = Card {
+    let mut card = Card {
         no_shared_memory: mailbox.as_ref().err().map(ToString::to_string),
         no_mpi: mpi.describe().err(),
         servers: settings.servers.iter().flat_map(|servers| servers.addresses.clone()).collect(),
         ..Card::probe(settings.collective)
     };
+    if ticket.site == HubSite::Launcher {
+        card.run = Environment::REAL.read(variables::RUN)?.unwrap_or(card.run);
+        card.restarts = Environment::REAL.read(variables::RESTARTS)?.unwrap_or(0);
+    }
     let equip = |meeting: Meeting<'_>| {
         meeting.equip_worker(mailbox.ok(), mpi, placement.as_ref(), settings.servers.as_ref())
     };
@@ -65,6 +69,11 @@ pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Co
 
 /// Runs this process as one of a job's dedicated servers, until the job ends.
 pub fn serve_shard() -> Result<()> {
+    // The ranks may still want to save when these come, and a server leaves with them.
+    for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
+        signal_hook::flag::register(signal, Arc::default())
+            .map_err(Error::cannot("watch for signals"))?;
+    }
     let settings = JobBuilder::default().settings()?;
     let placement = Placement::read(Environment::REAL)?;
     let placement = placement.ok_or_else(|| Error::invalid("only `--servers` starts a shard"))?;

@@ -13,6 +13,10 @@ pub const SIZE: &str = "ROWFERRY_SIZE";
 pub const TOKEN: &str = "ROWFERRY_TOKEN";
 /// Where the `rowferry` command that started this process listens.
 pub const LAUNCHER: &str = "ROWFERRY_LAUNCHER";
+/// A number that all restarts of a job share.
+pub const RUN: &str = "ROWFERRY_RUN";
+/// How often the job has been started again.
+pub const RESTARTS: &str = "ROWFERRY_RESTARTS";
 /// `host:port` where rank 0 listens and the others find it.
 pub const RENDEZVOUS: &str = "ROWFERRY_RENDEZVOUS";
 /// The network interface for traffic between hosts.

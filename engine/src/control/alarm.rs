@@ -1,7 +1,7 @@
 //! What a rank has heard that makes waiting pointless. Every wait looks here.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rowferry_collective::Vigil;
@@ -14,6 +14,8 @@ pub(crate) struct Alarm {
     departure: Mutex<Option<(usize, Progress)>>,
     /// The last collective that this rank has reached. Heartbeats tell the hub.
     reached: AtomicU64,
+    /// The signal that the launcher got, or 0.
+    pub(super) stop_signal: AtomicI32,
 }
 
 impl Alarm {
@@ -28,6 +30,10 @@ impl Alarm {
 
     pub(super) fn reached(&self) -> u64 {
         self.reached.load(Relaxed)
+    }
+
+    pub(crate) fn stop_signal(&self) -> i32 {
+        self.stop_signal.load(Relaxed)
     }
 
     /// Why the job has ended, if it has.

@@ -89,6 +89,18 @@ impl Hub {
         self.state.lock().roster.has_joined(member)
     }
 
+    /// Asks the ranks to save and stop, and says whether they will.
+    pub fn request_stop(&self, signal: i32) -> bool {
+        let state = self.state.lock();
+        state.announce(state.roster.stops_on_signal.then_some(FromHub::Stop(signal)));
+        state.roster.stops_on_signal
+    }
+
+    /// The signal because of which the ranks stopped early, if they did.
+    pub fn stopped_by(&self) -> Option<i32> {
+        self.state.lock().roster.stopped_by
+    }
+
     /// Ends the job, unless it has ended already.
     pub fn fail(&self, why: String) {
         let mut state = self.state.lock();
@@ -159,8 +171,10 @@ impl State {
     fn greet(&mut self, at: usize, hello: Hello) -> Option<FromHub> {
         let connection = &mut self.connections[at];
         let turn_away = |connection: &Connection, message| {
-            let _ =
-                message::write(&connection.stream, &FromHub::Failed(Cause { lost: None, message }));
+            let _ = message::write(
+                &connection.stream,
+                &FromHub::Failed(Cause { lost: None, message, witness: None }),
+            );
         };
         if !bool::from(hello.token.as_bytes().ct_eq(self.token.as_bytes())) {
             turn_away(

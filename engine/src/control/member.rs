@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Shutdown, TcpStream, ToSocketAddrs};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -47,6 +48,7 @@ impl Line {
                 missed_beats = 0;
                 match message {
                     FromHub::Beat => {}
+                    FromHub::Stop(signal) => self.alarm.stop_signal.store(signal, Relaxed),
                     FromHub::Departed { rank, progress } => {
                         self.alarm.note_departure(rank, progress)
                     }
@@ -133,6 +135,18 @@ impl Member {
             Ok(FromHub::Behind(ranks)) => ranks,
             _ => Vec::new(),
         }
+    }
+
+    pub(crate) fn say_interrupted(&self, witness: &str) {
+        self.line.say(&ToHub::Interrupted(witness.to_owned()));
+    }
+
+    pub(crate) fn say_stops_on_signal(&self) {
+        self.line.say(&ToHub::StopsOnSignal);
+    }
+
+    pub(crate) fn say_stopping(&self, signal: i32) {
+        self.line.say(&ToHub::Stopping(signal));
     }
 
     /// Says that this rank is done, and waits until all are.

@@ -14,6 +14,8 @@ pub struct Cause {
     pub lost: Option<usize>,
     /// A sentence that names who failed.
     pub message: String,
+    /// The call in which the first of the others learnt of it.
+    pub witness: Option<String>,
 }
 
 /// How far a rank has come.
@@ -46,6 +48,12 @@ pub(super) enum ToHub {
         seconds: f64,
     },
     Failed(String),
+    /// Where this member was when the job ended under it.
+    Interrupted(String),
+    /// The ranks will heed `FromHub::Stop`.
+    StopsOnSignal,
+    /// The ranks have agreed to stop early, because of this signal.
+    Stopping(i32),
     Leave(Progress),
 }
 
@@ -60,6 +68,8 @@ pub(super) enum FromHub {
         rank: usize,
         progress: Progress,
     },
+    /// The launcher got this signal.
+    Stop(i32),
     /// All ranks are done.
     Released,
 }

@@ -40,12 +40,22 @@ pub(super) struct Roster {
     earliest_departure: Option<Progress>,
     is_released: bool,
     cause: Option<Cause>,
+    pub stops_on_signal: bool,
+    pub stopped_by: Option<i32>,
 }
 
 impl Roster {
     pub(super) fn new(seating: Seating) -> Self {
         let seats = (0..seating.workers + seating.servers).map(|_| Seat::default()).collect();
-        Self { seating, seats, earliest_departure: None, is_released: false, cause: None }
+        Self {
+            seating,
+            seats,
+            earliest_departure: None,
+            is_released: false,
+            cause: None,
+            stops_on_signal: false,
+            stopped_by: None,
+        }
     }
 
     pub(super) fn cause(&self) -> Option<&Cause> {
@@ -105,6 +115,18 @@ impl Roster {
                 })
             }
             ToHub::Failed(why) => self.fail(None, format!("{}: {why}", self.describe(member))),
+            ToHub::Interrupted(witness) => {
+                self.cause.as_mut()?.witness.get_or_insert(witness);
+                None
+            }
+            ToHub::StopsOnSignal => {
+                self.stops_on_signal = true;
+                None
+            }
+            ToHub::Stopping(signal) => {
+                self.stopped_by = Some(signal);
+                None
+            }
             ToHub::Overdue { seconds } => self.overdue(member, seconds),
             ToHub::Leave(progress) => self.leave(member, progress),
         }
@@ -156,8 +178,9 @@ impl Roster {
 
     /// Only the first cause counts: the later ones follow from it.
     pub(super) fn fail(&mut self, lost: Option<usize>, message: String) -> Option<FromHub> {
-        (self.cause.is_none() && !self.is_released)
-            .then(|| FromHub::Failed(self.cause.insert(Cause { lost, message }).clone()))
+        (self.cause.is_none() && !self.is_released).then(|| {
+            FromHub::Failed(self.cause.insert(Cause { lost, message, witness: None }).clone())
+        })
     }
 }
 

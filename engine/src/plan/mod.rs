@@ -80,8 +80,13 @@ impl Plan {
         self.servers
     }
 
-    pub(crate) fn is_connected(&self) -> bool {
+    /// Whether the servers were running before the job, so that their rows outlive it.
+    pub fn is_connected(&self) -> bool {
         self.is_connected
+    }
+
+    pub(crate) fn dense_count(&self) -> usize {
+        self.dense.len()
     }
 
     pub(crate) fn has_tables(&self) -> bool {

@@ -1,13 +1,14 @@
 //! The options with which a table is declared.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rowferry_pserver::proto;
 use rowferry_pserver::proto::initializer::{Distribution, Normal, Uniform};
 
 use crate::core::Core;
-use crate::{DType, Optimizer, Result, Table, wire};
+use crate::{DType, Error, Optimizer, Result, Table, wire};
 
 /// What happens when new rows would take more memory than a table may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,12 +120,18 @@ impl<'job> TableBuilder<'job> {
     /// Creates the table on the servers, or checks that the one there is the same.
     pub fn build(self) -> Result<Table> {
         let Self { core, spec, optimizer, wire } = self;
-        core.check_alive()?;
+        core.check_alive("a table's declaration")?;
         optimizer.map_or(Ok(()), |optimizer| optimizer.check(&spec.name))?;
         let wire = wire::precision(wire, &spec.name)?;
-        core.wait(&core.client.declare(spec.clone()))?;
+        if let Some(lost) = core.wait(&core.client.declare(spec.clone()))? {
+            *core.lost_rows.lock() = Some(Error::from_client(lost));
+            if !core.expects_load.load(Relaxed) {
+                core.check_no_rows_are_lost()?;
+            }
+        }
         core.plan.lock().add_table(&spec.name, spec.width as usize, spec.height)?;
         let (spec, optimizer) = (Arc::new(spec), Arc::new(Mutex::new(optimizer)));
+        core.tables.lock().push(spec.clone());
         Ok(Table { core: core.clone(), spec, optimizer, wire })
     }
 }

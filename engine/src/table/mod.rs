@@ -74,7 +74,7 @@ impl Table {
     /// This is no collective call, and it changes nothing: an id that was never updated reads as
     /// its initial value.
     pub fn prefetch(&self, ids: &[u64]) -> Result<Prefetch> {
-        self.core.check_alive()?;
+        self.core.check_alive("a prefetch")?;
         let (lookup, prefetch) = self.prepare(&self.core, ids)?;
         self.core.client.prefetch(vec![lookup]);
         Ok(prefetch)
@@ -94,7 +94,7 @@ impl Table {
     /// It takes effect at once and is no collective call, so put a barrier between it and the
     /// other ranks' reads.
     pub fn set(&self, ids: &[u64], values: &[f32]) -> Result<()> {
-        self.core.check_alive()?;
+        self.core.check_alive("a set of rows")?;
         self.check_length("values", values, ids.len())?;
         if let Some(at) = first_non_finite(values) {
             let (name, id, value) = (self.name(), ids[at / self.width()], values[at]);
@@ -108,7 +108,7 @@ impl Table {
 
     /// Removes rows, so that their ids start afresh. Like [`set`](Self::set), it acts at once.
     pub fn delete(&self, ids: &[u64]) -> Result<()> {
-        self.core.check_alive()?;
+        self.core.check_alive("a delete of rows")?;
         let selection = select(&self.spec, ids, self.core.client.shards())?;
         self.core.wait(&self.core.client.delete(self.spec.clone(), selection))
     }
@@ -128,7 +128,7 @@ impl Table {
 
     /// Counts and hashes all rows, which takes a pass over the table.
     pub fn summary(&self) -> Result<TableSummary> {
-        self.core.check_alive()?;
+        self.core.check_alive("a summary")?;
         let summary = self.core.wait(&self.core.client.summarize(self.name()))?;
         Ok(TableSummary { rows: summary.rows, digest: summary.digest })
     }
@@ -155,6 +155,7 @@ impl Table {
     /// A look-up for some call of `core` to carry, and the handle on its rows.
     pub(crate) fn prepare(&self, core: &Arc<Core>, ids: &[u64]) -> Result<(Lookup, Prefetch)> {
         self.check_owner(core)?;
+        core.check_no_rows_are_lost()?;
         let selection = Arc::new(select(&self.spec, ids, core.client.shards())?);
         let (lookup, ticket) = Lookup::new(self.spec.clone(), selection.clone(), self.wire);
         Ok((lookup, Prefetch::new(self.clone(), selection, ticket)))

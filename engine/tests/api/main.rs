@@ -1,5 +1,6 @@
 //! The public API, with ranks as threads that talk over real sockets and shared memory.
 
+mod checkpoints;
 mod failures;
 mod memory;
 mod staging;

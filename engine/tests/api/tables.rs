@@ -130,3 +130,32 @@ fn rows_travel_in_16_bits_but_are_kept_in_32() {
     });
     assert_all_fail_with(overflow, &["overflows f16"]);
 }
+
+#[test]
+fn pages_stay_small_when_a_tall_table_has_only_low_ids() {
+    succeed(1, |job| {
+        let table = job.table("tall", 30).height(1 << 25).build()?;
+        table.set(&(0..100_000).collect::<Vec<_>>(), &vec![1.0; 3_000_000])?;
+        let pages = table.scan().map(|page| Ok(page?.ids.len())).collect::<Result<Vec<_>>>()?;
+        assert!(pages.iter().sum::<usize>() == 100_000 && pages.iter().all(|&ids| ids < 40_000));
+        Ok(())
+    });
+}
+
+#[test]
+fn an_update_finds_rows_that_were_created_or_deleted_since_the_read_before_it() {
+    succeed(1, |job| {
+        let table = table_of(job, 1, 0.0, Optimizer::sgd(1.0))?;
+        table.set(&[1, 2], &[10.0, 20.0])?;
+        let rows = table.prefetch(&[1, 2, 3])?.wait()?;
+        table.delete(&[1])?;
+        table.set(&[3], &[30.0])?;
+        for _ in 0..2 {
+            let mut step = job.step(1.0)?;
+            step.rows(&rows, &[-1.0; 3])?;
+            step.commit(0.0)?;
+        }
+        assert!(stored(&table)? == [(1, 2.0), (2, 22.0), (3, 32.0)].into());
+        Ok(())
+    });
+}

@@ -41,6 +41,9 @@ pub(crate) enum Command {
         after_help = "Example:\n  rowferry serve --listen 0.0.0.0:7164 --token-file token --max-memory 64GiB --when-full evict"
     )]
     Serve(Serve),
+    /// Show the step, tables and sizes of checkpoints, and verify them
+    #[command(after_help = "Example:\n  rowferry inspect model")]
+    Inspect(Inspect),
     /// Show what this machine offers, and the route that follows; also works under mpirun
     #[command(after_help = "Examples:\n  rowferry doctor\n  mpirun -n 8 rowferry doctor")]
     Doctor,
@@ -87,6 +90,9 @@ pub(crate) struct JobFlags {
     /// The longest wait for a peer that is alive [default: 1800]
     #[arg(long, value_name = "SECONDS", value_parser = positive)]
     pub timeout: Option<f64>,
+    /// The commands that can resume have a flag for this.
+    #[arg(skip)]
+    pub max_restarts: u32,
 }
 
 impl JobFlags {
@@ -115,6 +121,9 @@ pub(crate) struct Run {
     /// Print the plan and what would be started, and start nothing
     #[arg(long)]
     pub dry_run: bool,
+    /// Start the job again after a failure, up to this many times
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub max_restarts: u32,
     #[command(flatten)]
     pub job: JobFlags,
 }
@@ -127,6 +136,31 @@ pub(crate) enum Bench {
     /// Time a step of 106,496 ids, on 1 worker and 1 server unless the flags say otherwise
     #[command(after_help = "Example:\n  rowferry bench rows --dim 64")]
     Rows(BenchRows),
+    /// Time a save and a load beside plain I/O of as many bytes, in one process
+    #[command(after_help = "Example:\n  rowferry bench checkpoint --dir /scratch --size 2GB")]
+    Checkpoint(BenchCheckpoint),
+}
+
+#[derive(Args)]
+pub(crate) struct Inspect {
+    /// A folder of checkpoints, such as that of --out, or one checkpoint in it
+    pub path: PathBuf,
+    /// Print one JSON object for each checkpoint
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct BenchCheckpoint {
+    /// Where to write; it needs room for twice the size, and is left as it was
+    #[arg(long, default_value = ".")]
+    pub dir: PathBuf,
+    /// The bytes of weights and optimizer state
+    #[arg(long, default_value = "2GB")]
+    pub size: ByteSize,
+    /// Print the result as one JSON object
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]
@@ -195,6 +229,9 @@ pub(crate) struct Serve {
     /// The certificate's PEM private key
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
+    /// Let jobs save and load checkpoints in this folder and below it
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint_root: Option<PathBuf>,
     /// Serve Prometheus metrics at http://ADDR/metrics
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<String>,

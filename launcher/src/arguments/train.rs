@@ -85,6 +85,28 @@ pub(crate) struct Train {
     #[arg(long, value_name = "RATE", default_value_t = 0.001, value_parser = positive, help_heading = "Model")]
     pub dense_lr: f64,
 
+    /// The folder to save in: at the end, and after Ctrl-C or SIGTERM
+    #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
+    pub out: Option<PathBuf>,
+    /// Also save after every so many steps
+    #[arg(long, value_name = "STEPS", requires = "out", value_parser = clap::value_parser!(u64).range(1..), help_heading = "Checkpoints")]
+    pub checkpoint_every: Option<u64>,
+    /// How many of the newest checkpoints stay
+    #[arg(long, value_name = "N", default_value_t = 3, requires = "out", value_parser = within(1..=1 << 20), help_heading = "Checkpoints")]
+    pub keep_checkpoints: usize,
+    /// Go on from the newest good checkpoint in --out, if there is one
+    #[arg(long, requires = "out", help_heading = "Checkpoints")]
+    pub resume: bool,
+    /// Start the job again after a failure, up to this many times
+    #[arg(
+        long,
+        value_name = "N",
+        default_value_t = 0,
+        requires = "out",
+        help_heading = "Checkpoints"
+    )]
+    pub max_restarts: u32,
+
     /// Give an id a row only once this many steps have had it
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1 << 24), help_heading = "Memory")]
     pub min_count: u32,

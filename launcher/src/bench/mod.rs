@@ -1,6 +1,7 @@
 //! `rowferry bench`. Each benchmark follows the method of its peer in `benches/peers`.
 
 pub(crate) mod allreduce;
+pub(crate) mod checkpoint;
 pub(crate) mod rows;
 
 /// The middle of `samples`, or the upper of the two in the middle.

@@ -2,15 +2,19 @@
 
 mod family;
 mod relay;
+mod restart;
 
 use std::ffi::OsString;
 use std::io;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use family::{Family, TICK};
 use relay::Relays;
+use restart::Start;
+pub(crate) use restart::{HOPELESS, run};
 use rowferry::Collective;
 use rowferry::internal::{Cause, Hub, Seating, variables};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
@@ -23,6 +27,9 @@ use crate::{Invocation, say, token};
 
 /// How long processes get to end by themselves, and to print why, once the job is over.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// If they take longer than this, the cause is said at once.
+const FIRST_WORDS: Duration = Duration::from_millis(500);
 
 /// Where the ranks' output goes.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,18 +62,34 @@ impl Launch {
 struct Failure {
     message: String,
     status: u8,
+    may_restart: bool,
 }
 
-/// Runs a job to its end, and returns the launcher's exit status.
-pub(crate) fn run(launch: &Launch, invocation: &Invocation) -> Result<u8> {
+enum Ending {
+    Finished,
+    /// The ranks stopped early because a signal asked them to.
+    Stopped {
+        signal: i32,
+    },
+    Failed(Failure),
+}
+
+/// Starts a job's processes, and returns once all have ended.
+fn attempt(
+    launch: &Launch,
+    invocation: &Invocation,
+    start: Start,
+    signals: &mut Signals,
+) -> Result<Ending> {
     let (seating, mpirun) = (launch.seating(), launch.mpirun()?);
     let server_token = launch.job.token_file.as_deref().map(token::read).transpose()?;
     let hub = Hub::on_loopback(seating)?;
-    let mut signals = Signals::new(ending_signals()).context("cannot watch for signals")?;
     let family = Family::new().context("cannot supervise processes")?;
     let mut job = Supervised {
         launch,
         hub: &hub,
+        start,
+        is_stopping: false,
         server_token,
         family,
         roles: Vec::new(),
@@ -80,21 +103,19 @@ pub(crate) fn run(launch: &Launch, invocation: &Invocation) -> Result<u8> {
     for member in seating.workers..seating.workers + seating.servers {
         job.start(Role::Member(member), &invocation.with(["shard"]))?;
     }
-    let mut failure = job.watch(&mut signals);
+    let mut failure = job.watch(signals);
     let Supervised { family, relays, .. } = job;
     drop(family);
 
     // All output comes before the last words. Only a job that succeeded waits for a slow reader.
     let ended = Instant::now();
     while !relays.are_done() && (failure.is_none() || ended.elapsed() < LAST_WORDS) {
-        failure = failure.or_else(|| interference(&mut signals, &relays));
+        failure = failure.or_else(|| interference(signals, &relays));
         std::thread::sleep(TICK);
     }
-    let failure = failure.or_else(|| interference(&mut signals, &relays));
-    Ok(failure.map_or(0, |Failure { message, status }| {
-        say(format_args!("error: {message}"));
-        status
-    }))
+    let failure = failure.or_else(|| interference(signals, &relays));
+    let stopped = hub.stopped_by().map(|signal| Ending::Stopped { signal });
+    Ok(failure.map(Ending::Failed).or(stopped).unwrap_or(Ending::Finished))
 }
 
 /// Under `nohup`, SIGHUP stays ignored, here and in the processes started.
@@ -109,14 +130,17 @@ pub(crate) fn ending_signals() -> Vec<i32> {
 
 /// A reason to end the job that comes from outside it.
 fn interference(signals: &mut Signals, relays: &Relays) -> Option<Failure> {
-    if let Some(signal) = signals.pending().next() {
-        let message = format!("interrupted by {}", signal_name(signal).unwrap_or("a signal"));
-        return Some(Failure { message, status: 128 + signal as u8 });
-    }
-    relays.failure().map(|error| Failure {
-        message: format!("cannot write the job's output: {error}"),
-        status: 1,
-    })
+    signals.pending().next().map(interrupted).or_else(|| lost_output(relays))
+}
+
+fn interrupted(signal: i32) -> Failure {
+    let message = format!("interrupted by {}", signal_name(signal).unwrap_or("a signal"));
+    Failure { message, status: 128 + signal as u8, may_restart: false }
+}
+
+fn lost_output(relays: &Relays) -> Option<Failure> {
+    let message = format!("cannot write the job's output: {}", relays.failure()?);
+    Some(Failure { message, status: 1, may_restart: false })
 }
 
 /// What a started process is to the job.
@@ -130,6 +154,9 @@ enum Role {
 struct Supervised<'a> {
     launch: &'a Launch,
     hub: &'a Hub,
+    start: Start,
+    /// Whether a signal has been passed on to the ranks.
+    is_stopping: bool,
     server_token: Option<String>,
     family: Family,
     /// For each process of the family. Servers come last.
@@ -144,6 +171,8 @@ impl Supervised<'_> {
         command
             .args(&words[1..])
             .env(variables::LAUNCHER, self.hub.address().to_string())
+            .env(variables::RUN, self.start.run.to_string())
+            .env(variables::RESTARTS, self.start.restarts.to_string())
             .env(variables::TOKEN, self.hub.token())
             .envs(job.collective.map(|route| (variables::COLLECTIVE, route.to_string())))
             .envs((!job.connect.is_empty()).then(|| (variables::CONNECT, job.connect.join(","))))
@@ -152,6 +181,10 @@ impl Supervised<'_> {
             .envs(job.timeout.map(|seconds| (variables::TIMEOUT, seconds.to_string())))
             .envs((*output == Output::Prefixed).then_some((variables::SHOW_PLAN, "1")))
             .stdin(if self.roles.is_empty() { Stdio::inherit() } else { Stdio::null() });
+        if role == Role::Mpirun && *output == Output::FirstRankDirect {
+            // Ctrl-C would make mpirun end the ranks before they can save.
+            command.process_group(0).stdin(Stdio::null());
+        }
         let mut label = String::new();
         if let Role::Member(member) = role {
             command
@@ -184,7 +217,10 @@ impl Supervised<'_> {
     fn watch(&mut self, signals: &mut Signals) -> Option<Failure> {
         loop {
             let failed = self.first_to_fail();
-            if let Some(failure) = interference(signals, &self.relays) {
+            let signal = signals.pending().next();
+            let is_passed_on = signal.is_some_and(|signal| self.pass_on(signal));
+            let interruption = signal.filter(|_| !is_passed_on).map(interrupted);
+            if let Some(failure) = interruption.or_else(|| lost_output(&self.relays)) {
                 self.hub.fail(failure.message.clone());
                 return Some(failure);
             }
@@ -196,6 +232,16 @@ impl Supervised<'_> {
             }
             std::thread::sleep(TICK);
         }
+    }
+
+    /// Whether the ranks will save and stop for this signal. They get one chance.
+    fn pass_on(&mut self, signal: i32) -> bool {
+        let is_passed_on = signal != SIGHUP && !self.is_stopping && self.hub.request_stop(signal);
+        if is_passed_on {
+            self.is_stopping = true;
+            say("stopping at the next step; a second signal ends the job at once");
+        }
+        is_passed_on
     }
 
     /// A process that has just ended badly, or a rank that ended without joining those that wait.
@@ -225,15 +271,26 @@ impl Supervised<'_> {
             Some(Role::Mpirun) => self.hub.fail(fallback.clone()),
             None => {}
         }
-        self.family.linger(LAST_WORDS);
-        let (lost, message) = match self.hub.cause() {
-            Some(Cause { lost, message }) => (lost.map(Role::Member), message),
-            None => (failed, fallback),
+        self.family.linger(FIRST_WORDS);
+        if let Some(cause) = self.hub.cause().filter(|_| !self.family.have_ended(usize::MAX)) {
+            say(format_args!("ending the job: {}", cause.message));
+        }
+        self.family.linger(LAST_WORDS - FIRST_WORDS);
+        let (lost, message, witness) = match self.hub.cause() {
+            Some(Cause { lost, message, witness }) => {
+                (lost.map(Role::Member), message, witness.filter(|_| lost.is_some()))
+            }
+            None => (failed, fallback, None),
         };
         let status = lost.and_then(|role| self.status(role));
         let message = status.map_or(message.clone(), |status| format!("{message} ({status})"));
+        let message = witness.map_or(message.clone(), |witness| format!("{message}; {witness}"));
+        let is_hopeless = |&role: &Role| {
+            self.status(role).and_then(|status| status.code()) == Some(HOPELESS.into())
+        };
+        let may_restart = !self.is_stopping && !self.roles.iter().any(is_hopeless);
         let code =
             status.or(failed.and_then(|role| self.status(role))).and_then(|status| status.code());
-        Failure { message, status: code.map_or(1, |code| code.max(1) as u8) }
+        Failure { message, status: code.map_or(1, |code| code.max(1) as u8), may_restart }
     }
 }

@@ -34,7 +34,7 @@ impl Lane {
             ExchangeRequest { seat, combine: combine.into(), share, data: Some(data) }
         };
         let requests: Vec<_> = slices.into_iter().zip(&mut self.rounds).map(request).collect();
-        let (session, (promise, ticket)) = (self.session.clone(), promise());
+        let (session, (promise, ticket)) = (self.session.clone(), promise("a collective"));
         self.runtime.spawn(async move {
             let calls =
                 session.links.iter().zip(requests).map(|(link, request)| link.call(request));

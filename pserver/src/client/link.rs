@@ -17,9 +17,9 @@ use crate::{Call, Shard, limits, unary};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server that answers no ping during a call is frozen. The one retry then takes as long again.
 const PING_INTERVAL: Duration = Duration::from_secs(1);
-const PING_TIMEOUT: Duration = Duration::from_secs(6);
+const PING_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long after a lost connection a call is still sent again.
-const RETRY_WINDOW: Duration = Duration::from_secs(2);
+const RETRY_WINDOW: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The server's own deadline names the missing ranks, so it gets to expire first.
 const GRACE: Duration = Duration::from_secs(2);

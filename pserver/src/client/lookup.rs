@@ -29,7 +29,7 @@ impl Lookup {
         selection: Arc<Selection>,
         precision: Precision,
     ) -> (Self, Ticket<Fetched>) {
-        let (promise, ticket) = promise();
+        let (promise, ticket) = promise("a prefetch");
         (Self { table, selection, precision, promise }, ticket)
     }
 }

@@ -10,6 +10,7 @@ mod parts;
 mod round;
 mod selection;
 mod send;
+mod storage;
 mod tables;
 mod ticket;
 
@@ -153,12 +154,16 @@ impl Client {
         Lane { session, runtime, name, rounds: vec![0; self.shards()] }
     }
 
-    fn enqueue<T, F>(&self, operation: impl FnOnce(Arc<Session>) -> F) -> Ticket<T>
+    fn enqueue<T, F>(
+        &self,
+        call: &'static str,
+        operation: impl FnOnce(Arc<Session>) -> F,
+    ) -> Ticket<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T, ClientError>> + Send + 'static,
     {
-        let (promise, ticket) = ticket::promise();
+        let (promise, ticket) = ticket::promise(call);
         let operation = operation(self.session.clone()).map(|result| promise.keep(result));
         // If the runtime is gone, the dropped promise tells the ticket.
         let _ = self.queue.send(operation.boxed());
@@ -167,7 +172,7 @@ impl Client {
 
     /// Introduces the job to every shard. This comes before everything else.
     pub fn join(&self) -> Ticket<()> {
-        self.enqueue(|session| async move {
+        self.enqueue("the start of the job", |session| async move {
             let Settings { caller, workers, timeout, .. } = session.settings;
             let request = |shard: usize| JoinRequest {
                 caller,
@@ -184,7 +189,8 @@ impl Client {
 
     /// Tells every shard that the job has ended. It does not wait for earlier operations.
     pub fn leave(&self) -> Ticket<()> {
-        let (session, (promise, ticket)) = (self.session.clone(), ticket::promise());
+        let (session, (promise, ticket)) =
+            (self.session.clone(), ticket::promise("the end of the job"));
         self.runtime.spawn(async move {
             let request = LeaveRequest { caller: session.settings.caller };
             let calls: Vec<_> = session.links.iter().map(|link| link.call(request)).collect();
@@ -196,7 +202,7 @@ impl Client {
     /// Reads rows as they are after every round sent so far, in one call per shard.
     pub fn prefetch(&self, lookups: Vec<Lookup>) {
         // The look-ups have tickets of their own.
-        let _ = self.enqueue(|session| async move {
+        let _ = self.enqueue("a prefetch", |session| async move {
             let (version, wanted) = (&session.latest_version(), &lookups);
             let answers = session.on_all_shards(|shard, link| async move {
                 lookup::ask(link, version, &Query::all(wanted, shard, link)).await

@@ -14,7 +14,7 @@ impl Client {
     /// Sends this worker's part of the next round; the ticket is served once all shards have
     /// applied the round. `lookups` ride along, and read the rows as they are after it.
     pub fn send(&self, contribution: Contribution, lookups: Vec<Lookup>) -> Ticket<()> {
-        self.enqueue(|session| async move {
+        self.enqueue("a row update", |session| async move {
             let answers = if session.may_refuse.load(Relaxed) {
                 // One shard must not apply what another has no room for.
                 match session.stage(&contribution).await {
@@ -30,7 +30,7 @@ impl Client {
 
     /// Like `send`, but the shards only merge the gradients. The ticket has their sum of squares.
     pub fn stage(&self, contribution: Contribution) -> Ticket<f64> {
-        self.enqueue(|session| async move {
+        self.enqueue("a row update", |session| async move {
             session.stage(&contribution).await.map_err(|error| session.fail(error))
         })
     }
@@ -42,7 +42,7 @@ impl Client {
         scale: Option<f32>,
         lookups: Vec<Lookup>,
     ) -> Ticket<()> {
-        self.enqueue(|session| async move {
+        self.enqueue("a row update", |session| async move {
             let answers = session.decide(&optimizer, scale, &lookups).await;
             session.conclude(lookups, answers)
         })

@@ -44,26 +44,26 @@ fn internal(error: DecodeError) -> ClientError {
 }
 
 impl Client {
-    /// Creates a table on every shard, or checks the one that is there.
-    pub fn declare(&self, table: proto::Table) -> Ticket<()> {
+    /// Creates a table on every shard, or checks the one that is there. The ticket has an error
+    /// that only loading a checkpoint can mend, if a shard has lost its rows.
+    pub fn declare(&self, table: proto::Table) -> Ticket<Option<ClientError>> {
         let request = DeclareRequest { table: Some(table) };
-        self.enqueue(|session| async move {
+        self.enqueue("a table's declaration", |session| async move {
             let replies = session.on_all_shards(|_, link| link.call(request.clone())).await?;
+            session.may_refuse.fetch_or(replies.iter().any(|reply| reply.may_refuse), Relaxed);
             // Another job may be one step ahead on some shards just now.
             let most = replies.iter().map(|reply| reply.steps).max().unwrap_or(0);
-            if let Some(blank) = replies.iter().position(|reply| reply.steps == 0 && most > 1) {
+            Ok(replies.iter().position(|reply| reply.steps == 0 && most > 1).map(|blank| {
                 let name = request.table.unwrap_or_default().name;
-                let why = format!("table {name:?} has taken {most} steps on other shards but none here, so this server was restarted and lost its rows; restart them all");
-                return Err(session.links[blank].error(Code::FailedPrecondition, why));
-            }
-            session.may_refuse.fetch_or(replies.iter().any(|reply| reply.may_refuse), Relaxed);
-            Ok(())
+                let why = format!("table {name:?} has taken {most} steps on other shards but none here, so this server was restarted and lost its rows; resume from a checkpoint, or restart them all");
+                session.links[blank].error(Code::FailedPrecondition, why)
+            }))
         })
     }
 
     /// The tables that the shards hold, once it is clear that they were listed in their order.
     pub fn describe(&self) -> Ticket<Vec<proto::Table>> {
-        self.enqueue(|session| async move {
+        self.enqueue("a listing of tables", |session| async move {
             let shards = session.links.len() as u32;
             let described = session.on_all_shards(|shard, link| async move {
                 let reply = link.call(DescribeRequest {}).await?;
@@ -87,7 +87,7 @@ impl Client {
         values: Vec<f32>,
     ) -> Ticket<()> {
         let (values, width) = (Shared::from(values), table.width as usize);
-        self.enqueue(|session| async move {
+        self.enqueue("a set of rows", |session| async move {
             let (table, selection, values) = (&table, &selection, &values);
             let calls = session.on_all_shards(|shard, link| async move {
                 let rows = (selection.of_shard(shard), width * size_of::<f32>() + size_of::<u64>());
@@ -110,7 +110,7 @@ impl Client {
 
     /// Removes the rows of a selection's ids.
     pub fn delete(&self, table: Arc<proto::Table>, selection: Selection) -> Ticket<()> {
-        self.enqueue(|session| async move {
+        self.enqueue("a delete of rows", |session| async move {
             let (table, selection) = (&table, &selection);
             let calls = session.on_all_shards(|shard, link| async move {
                 for piece in pack(
@@ -136,7 +136,7 @@ impl Client {
     /// Reads the page of a table's rows at `cursor`.
     pub fn scan(&self, table: &str, Cursor { shard, within }: Cursor) -> Ticket<Page> {
         let request = ScanRequest { table: table.to_owned(), cursor: within };
-        self.enqueue(|session| async move {
+        self.enqueue("a scan", |session| async move {
             let reply = session.links[shard].call(request).await?;
             let next =
                 Cursor { shard: shard + usize::from(reply.cursor == 0), within: reply.cursor };
@@ -153,7 +153,7 @@ impl Client {
     /// Counts and hashes a table's rows.
     pub fn summarize(&self, table: &str) -> Ticket<Summary> {
         let request = SummarizeRequest { table: table.to_owned() };
-        self.enqueue(|session| async move {
+        self.enqueue("a summary", |session| async move {
             let shards = session.on_all_shards(|_, link| link.call(request.clone())).await?;
             Ok(shards.iter().fold(Summary::default(), |sum, shard| {
                 let digest = u128::from(shard.digest_high) << 64 | u128::from(shard.digest_low);

@@ -29,6 +29,11 @@ impl ClientError {
         self.code == Code::ResourceExhausted
     }
 
+    /// Whether a checkpoint's files could not be written, or are not whole.
+    pub fn is_storage(&self) -> bool {
+        self.code == Code::DataLoss
+    }
+
     /// Whether the call waited for longer than the job's timeout.
     pub fn is_timeout(&self) -> bool {
         self.code == Code::DeadlineExceeded
@@ -37,13 +42,13 @@ impl ClientError {
 
 /// Stands for a result that is on its way. Every call behind it has a deadline.
 #[must_use = "only waiting tells whether the call succeeded"]
-pub struct Ticket<T>(Receiver<Result<T, ClientError>>);
+pub struct Ticket<T>(Receiver<Result<T, ClientError>>, &'static str);
 
 pub(super) struct Promise<T>(SyncSender<Result<T, ClientError>>);
 
-pub(super) fn promise<T>() -> (Promise<T>, Ticket<T>) {
+pub(super) fn promise<T>(call: &'static str) -> (Promise<T>, Ticket<T>) {
     let (sender, receiver) = mpsc::sync_channel(1);
-    (Promise(sender), Ticket(receiver))
+    (Promise(sender), Ticket(receiver, call))
 }
 
 impl<T> Promise<T> {
@@ -58,6 +63,11 @@ fn never_made() -> ClientError {
 }
 
 impl<T> Ticket<T> {
+    /// What is being waited for, such as `a prefetch`.
+    pub fn call(&self) -> &'static str {
+        self.1
+    }
+
     /// Waits for the result.
     pub fn wait(self) -> Result<T, ClientError> {
         self.0.recv().map_err(|_| never_made())?

@@ -19,7 +19,7 @@ pub(super) struct Entry {
     pub table: RwLock<Table>,
     /// Whether a memory cap may refuse a round.
     pub may_refuse: bool,
-    position: Position,
+    pub position: Position,
 }
 
 impl Entry {
@@ -113,7 +113,13 @@ impl Catalog {
         });
         if let Some(entry) = entries.get(spec.name()).cloned() {
             drop(entries);
-            entry.spec.difference(&spec).map(Status::already_exists).map_or(Ok(()), Err)?;
+            if let Some((old, new)) = entry.spec.difference(&spec) {
+                return Err(Status::already_exists(format!(
+                    "table {:?} exists with {old}, but was declared again with {new}; declare it \
+                     alike everywhere, or give the new table another name",
+                    spec.name()
+                )));
+            }
             own.into_iter().for_each(|cap| entry.table.write().move_cap(cap.bytes));
             return Ok(entry);
         }

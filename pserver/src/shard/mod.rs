@@ -11,6 +11,7 @@ mod merge;
 mod requests;
 mod service;
 mod step;
+mod storage;
 mod upkeep;
 
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use jobs::Jobs;
 use rowferry_kernels::Crew;
 pub use service::Call;
 pub(crate) use service::{SERVICE, answer_body};
+pub use storage::{Storage, verify_files};
 use tokio::sync::watch;
 use tonic::Status;
 
@@ -34,15 +36,16 @@ const INLINE_VALUES: usize = 1 << 15;
 pub struct Shard {
     catalog: Catalog,
     jobs: Jobs,
+    storage: Storage,
     pub(crate) calls: Calls,
     is_closed: watch::Sender<bool>,
 }
 
 impl Shard {
     /// An empty shard. It learns its position from the first job that joins.
-    pub fn new(cap: Option<MemoryCap>, crew: Arc<Crew>) -> Arc<Self> {
+    pub fn new(cap: Option<MemoryCap>, storage: Storage, crew: Arc<Crew>) -> Arc<Self> {
         let (jobs, calls, is_closed) = Default::default();
-        Arc::new(Self { catalog: Catalog::new(cap, crew), jobs, calls, is_closed })
+        Arc::new(Self { catalog: Catalog::new(cap, crew), jobs, storage, calls, is_closed })
     }
 
     pub(crate) fn census(&self) -> Census {

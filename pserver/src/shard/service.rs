@@ -8,7 +8,7 @@ use tonic::body::Body;
 use super::exchange::{self, Offer};
 use super::requests::{self, Delivery, Read};
 use super::step::{self, Held};
-use super::{Shard, compute, upkeep};
+use super::{Shard, compute, storage, upkeep};
 use crate::proto::{self as rpc, Lookup, Seat};
 use crate::unary;
 
@@ -67,6 +67,8 @@ methods! {
     Scan(ScanRequest) -> ScanReply = on_scan;
     Exchange(ExchangeRequest) -> ExchangeReply = on_exchange;
     Summarize(SummarizeRequest) -> SummarizeReply = on_summarize;
+    Save(SaveRequest) -> SaveReply = on_save;
+    Load(LoadRequest) -> LoadReply = on_load;
     Terminate(TerminateRequest) -> TerminateReply = on_terminate;
 }
 
@@ -187,6 +189,24 @@ impl Shard {
     async fn on_summarize(&self, request: rpc::SummarizeRequest) -> Result<rpc::SummarizeReply> {
         let entry = self.catalog.find(&request.table)?;
         compute(usize::MAX, move || Ok(upkeep::summarize(&entry))).await
+    }
+
+    async fn on_save(&self, request: rpc::SaveRequest) -> Result<rpc::SaveReply> {
+        self.jobs.find(request.caller.unwrap_or_default())?;
+        let entries = request.tables.iter().map(|name| self.catalog.find(name));
+        let (entries, storage) = (entries.collect::<Result<Vec<_>>>()?, self.storage.clone());
+        let save = move |crew: &_| storage::save(&storage, &entries, &request, crew);
+        self.unless_closed(storage::apart(self.catalog.crew.threads(), save)).await
+    }
+
+    async fn on_load(&self, request: rpc::LoadRequest) -> Result<rpc::LoadReply> {
+        self.jobs.find(request.caller.unwrap_or_default())?;
+        let entry = self.catalog.find(request.table.as_ref().map_or("", |table| &table.name))?;
+        let (storage, partitions) = (self.storage.clone(), self.catalog.partitions());
+        let load = move |crew: &_| storage::load(&storage, &entry, partitions, request, crew);
+        self.unless_closed(storage::apart(self.catalog.crew.threads(), load))
+            .await
+            .map(|()| rpc::LoadReply {})
     }
 
     async fn on_terminate(&self, _: rpc::TerminateRequest) -> Result<rpc::TerminateReply> {

@@ -25,6 +25,7 @@ pub(crate) struct Pool {
     pub counts: AtomicU64,
 }
 
+#[derive(Clone)]
 pub(crate) struct Budget {
     pub own: Option<MemoryCap>,
     pub pool: Arc<Pool>,
@@ -56,6 +57,15 @@ impl Budget {
             cap.filter(|cap| cap.when_full == when_full).map(|cap| cap.bytes.saturating_sub(used))
         });
         rooms.min().unwrap_or(u64::MAX)
+    }
+
+    pub(super) fn least_cap(&self) -> u64 {
+        self.caps().map(|cap| cap.bytes).min().unwrap_or(u64::MAX)
+    }
+
+    pub(super) fn refund(&self, bytes: u64, of_counts: u64) {
+        self.pool.used.fetch_sub(bytes, Relaxed);
+        self.pool.counts.fetch_sub(of_counts, Relaxed);
     }
 
     pub(super) fn charge_counts(&self, bytes: u64) {

@@ -2,6 +2,7 @@
 
 mod admission;
 mod budget;
+mod file;
 mod index;
 mod pages;
 mod recall;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use admission::absent_ids;
 pub use budget::MemoryCap;
 pub(crate) use budget::{Budget, Pool};
+pub(crate) use file::Source;
 use index::{HASHES, Index};
 use parking_lot::Mutex;
 use recall::Recall;
@@ -36,6 +38,9 @@ pub(crate) struct Table {
     rows: Store,
     /// How often each id that has no row yet was seen.
     counts: Store,
+    partitions: Range<usize>,
+    /// The last checkpoint, since which the stores have noted their changes.
+    saved_as: Option<u64>,
     budget: Budget,
     crew: Arc<Crew>,
     recall: Mutex<Recall>,
@@ -56,8 +61,41 @@ impl Table {
         let is_limited = max_age.is_some() || ageing.evicts || budget.has(WhenFull::Refuse);
         let index = Index::new(partitions.clone(), height.filter(|_| !is_limited));
         let rows = Store::new(spec.stride, index, ageing);
-        let counts = Store::new(1, Index::new(partitions, None), ageing);
-        Self { spec, rows, counts, budget, crew, recall: Mutex::default(), steps: 0 }
+        let counts = Store::new(1, Index::new(partitions.clone(), None), ageing);
+        Self {
+            spec,
+            rows,
+            counts,
+            partitions,
+            saved_as: None,
+            budget,
+            crew,
+            recall: Mutex::default(),
+            steps: 0,
+        }
+    }
+
+    /// Frees all rows and counts, and returns a second table that is empty too.
+    pub(crate) fn empty(&mut self) -> Self {
+        self.budget.refund(self.bytes(), self.counts.bytes());
+        let Self { spec, partitions, budget, crew, .. } = &*self;
+        let fresh = || Self::new(spec.clone(), partitions.clone(), budget.clone(), crew.clone());
+        let second;
+        (*self, second) = (fresh(), fresh());
+        second
+    }
+
+    /// Refuses to load far more rows than a cap allows. At another number of shards, a full table
+    /// may be a little over on some.
+    pub(crate) fn check_room_for(&self, rows: u64) -> Result<(), String> {
+        let (needed, cap) = (rows * self.rows.slot_bytes(), self.budget.least_cap());
+        if (needed - needed / 8).saturating_sub(64 * self.rows.slot_bytes()) <= cap {
+            return Ok(());
+        }
+        Err(format!(
+            "table {:?} needs {needed} bytes on this shard, and the memory cap is {cap}; raise the cap",
+            self.spec.name()
+        ))
     }
 
     pub(crate) fn steps(&self) -> u64 {
@@ -165,20 +203,21 @@ impl Table {
 
     /// Forgets the rows and counts of the distinct `ids`.
     pub(crate) fn delete(&mut self, ids: &[u64]) {
-        for store in [&mut self.rows, &mut self.counts] {
-            let found = ids
-                .iter()
-                .zip(store.find_to_change(ids, &self.crew))
-                .filter(|(_, slot)| *slot != ABSENT);
-            found.for_each(|(&id, slot)| store.remove(id, slot));
-        }
+        self.rows.forget(ids, &self.crew);
+        self.counts.forget(ids, &self.crew);
     }
 
     /// One page of ids and weights, and the cursor of the next, which is 0 after the last.
     pub(crate) fn scan(&self, cursor: u64) -> (Vec<u64>, Vec<f32>, u64) {
         let Spec { width, stride, .. } = self.spec;
-        let span = self.rows.span(cursor.min(HASHES - 1), PAGE_VALUES / (width + 2));
-        let (ids, slots) = self.rows.entries_in(span.clone());
+        let records = PAGE_VALUES / (width + 2);
+        let mut span = self.rows.span(cursor.min(HASHES - 1), records);
+        let (mut ids, mut slots) = self.rows.entries_in(span.clone());
+        // A direct index is walked in the order of the ids, which may all lie close together.
+        while ids.len() > 4 * records && span.end - span.start > 1 {
+            span.end = span.start + ((span.end - span.start) / (ids.len() / records) as u64).max(1);
+            (ids, slots) = self.rows.entries_in(span.clone());
+        }
         let mut weights = vec![0.0; ids.len() * width];
         gather(&self.rows.slab, stride, width, &slots, &mut weights);
         (ids, weights, span.end % HASHES)

@@ -56,8 +56,8 @@ impl Spec {
         &self.declared.name
     }
 
-    /// How `other` differs from this declaration, if it does.
-    pub(crate) fn difference(&self, other: &Self) -> Option<String> {
+    /// The first fact in which `other` differs, as it is here and as it is there.
+    pub(crate) fn difference(&self, other: &Self) -> Option<(String, String)> {
         let facts = |spec: &Self| {
             let proto::Table { height, min_count, max_age, max_bytes, .. } = spec.declared;
             let limit = |name: &str, value: Option<u64>| {
@@ -76,12 +76,7 @@ impl Spec {
                 format!("{:?} when full", spec.declared.when_full()),
             ]
         };
-        let (old, new) = facts(self).into_iter().zip(facts(other)).find(|(old, new)| old != new)?;
-        Some(format!(
-            "table {:?} exists with {old}, but was declared again with {new}; declare it alike \
-             everywhere, or give the new table another name",
-            self.name()
-        ))
+        facts(self).into_iter().zip(facts(other)).find(|(here, there)| here != there)
     }
 }
 

@@ -60,7 +60,11 @@ impl Cluster {
 }
 
 fn empty_shard() -> Arc<Shard> {
-    Shard::new(None, Arc::new(rowferry_kernels::Crew::new(2).unwrap()))
+    Shard::new(
+        None,
+        rowferry_pserver::Storage::None,
+        Arc::new(rowferry_kernels::Crew::new(2).unwrap()),
+    )
 }
 
 fn settings(worker: usize, workers: usize) -> Settings {

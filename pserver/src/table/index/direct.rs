@@ -54,6 +54,23 @@ impl Direct {
         self.slots[place] = slot.wrapping_add(1);
     }
 
+    /// The places of a run share a cache line in each block.
+    pub(super) fn runs(&self) -> Vec<Range<usize>> {
+        let starts = self.partitions.clone().step_by(16);
+        starts.map(|start| start..self.partitions.end.min(start + 16)).collect()
+    }
+
+    pub(super) fn visit(&self, run: Range<usize>, mut visit: impl FnMut(u64, u32)) {
+        let blocks = self.slots[..self.places.min(self.slots.len())].chunks(self.partitions.len());
+        for (block, slots) in blocks.enumerate() {
+            for (partition, &slot) in run.clone().zip(&slots[run.start - self.partitions.start..]) {
+                if slot != 0 {
+                    visit(id_at(block as u64, partition), slot - 1);
+                }
+            }
+        }
+    }
+
     pub(super) fn entries_in(&self, span: Range<u64>) -> impl Iterator<Item = (u64, u32)> {
         let bound = |at: u64| (at * self.places.min(self.slots.len()) as u64 / HASHES) as usize;
         let (places, slots) = (bound(span.start)..bound(span.end), &*self.slots);

@@ -138,6 +138,36 @@ impl Hashed {
         self.segments[segment].buckets.remove(id, hash);
     }
 
+    pub(super) fn runs(&self) -> Vec<Range<usize>> {
+        let mut runs: Vec<_> =
+            self.segments.iter().map(|segment| segment.partitions.clone()).collect();
+        runs.sort_unstable_by_key(|run| run.start);
+        runs
+    }
+
+    pub(super) fn visit(&self, run: Range<usize>, mut visit: impl FnMut(u64, u32)) {
+        let segment = &self.segments[usize::from(self.segment_of_partition[run.start])];
+        segment.buckets.entries().for_each(|(id, slot)| visit(id, slot));
+    }
+
+    pub(super) fn prepare(&mut self, entries: &[usize; PARTITIONS]) -> io::Result<()> {
+        let all = self.segments[0].partitions.clone();
+        let (mut segments, mut start, mut count) = (Vec::new(), all.start, 0);
+        for (partition, own) in all.clone().zip(&entries[all.clone()]) {
+            count += own;
+            self.segment_of_partition[partition] = segments.len() as u16;
+            if count >= SPLIT_ENTRIES || partition + 1 == all.end {
+                // With no headroom but what whole huge pages leave, a load takes no more memory
+                // than the table had.
+                let buckets = Buckets::with_room(count, 100)?;
+                segments.push(Segment { partitions: start..partition + 1, buckets });
+                (start, count) = (partition + 1, 0);
+            }
+        }
+        self.segments = segments;
+        Ok(())
+    }
+
     /// The entries in a part of `0..HASHES`. An id stays in its part however the index changes.
     pub(super) fn entries_in(&self, span: Range<u64>) -> impl Iterator<Item = (u64, u32)> {
         self.segments.iter().flat_map(move |segment| segment.buckets.entries_in(span.clone()))

@@ -11,6 +11,8 @@ use direct::Direct;
 use hashed::Hashed;
 use rowferry_kernels::ABSENT;
 
+use crate::placement::PARTITIONS;
+
 /// The ids are spread evenly over this many positions, by which an index can be walked in parts.
 pub(super) const HASHES: u64 = 1 << 32;
 /// How many ids ahead an entry is requested from memory.
@@ -79,6 +81,30 @@ impl Index {
         }
     }
 
+    /// Runs of partitions, in order, that `visit` can go through one at a time.
+    pub(super) fn runs(&self) -> Vec<Range<usize>> {
+        match self {
+            Self::Hashed(index) => index.runs(),
+            Self::Direct(index) => index.runs(),
+        }
+    }
+
+    /// Visits the id and slot of each entry in one of the runs.
+    pub(super) fn visit(&self, run: Range<usize>, visit: impl FnMut(u64, u32)) {
+        match self {
+            Self::Hashed(index) => index.visit(run, visit),
+            Self::Direct(index) => index.visit(run, visit),
+        }
+    }
+
+    /// Gives an empty index room for this many entries in each partition.
+    pub(super) fn prepare(&mut self, entries: &[usize; PARTITIONS]) -> io::Result<()> {
+        match self {
+            Self::Hashed(index) => index.prepare(entries),
+            Self::Direct(_) => Ok(()),
+        }
+    }
+
     pub(super) fn end_step(&mut self) {
         if let Self::Hashed(index) = self {
             index.end_step();
@@ -91,7 +117,7 @@ mod tests {
     use std::collections::HashMap;
 
     use super::*;
-    use crate::placement::{PARTITIONS, partition_of};
+    use crate::placement::partition_of;
 
     fn find(index: &Index, ids: &[u64]) -> Vec<u32> {
         let mut slots = vec![0; ids.len()];

@@ -1,6 +1,6 @@
 //! Any bytes are either refused or decode to a variable that survives a round trip.
 //!
-//!     RUSTC_BOOTSTRAP=1 cargo fuzz run decode -- -max_total_time=600 -malloc_limit_mb=64
+//!     RUSTC_BOOTSTRAP=1 cargo fuzz run --fuzz-dir .fuzz decode -- -max_total_time=600 -malloc_limit_mb=64
 
 #![no_main]
 

@@ -1,9 +1,13 @@
 //! Fixed-size records by id, which can grow old. A table keeps its rows in one, and its counts of
 //! ids that have no row yet in another.
 
+mod changes;
+mod saving;
+
 use std::io;
 use std::ops::Range;
 
+use changes::Changes;
 use rowferry_kernels::{ABSENT, Crew};
 
 use super::index::{HASHES, Index};
@@ -44,6 +48,8 @@ pub(super) struct Store {
     free: u32,
     /// The records ever removed. While it stays, so does every record's slot.
     pub removals: u64,
+    /// Absent before the first checkpoint, and once listing them would cost more than it saves.
+    changes: Option<Changes>,
     /// Where the next sweep starts.
     hand: u64,
     /// The slots that the running step has touched.
@@ -66,6 +72,7 @@ impl Store {
             len: 0,
             free: ABSENT,
             removals: 0,
+            changes: None,
             hand: 0,
             touches: 0,
             is_exhausted: false,
@@ -137,8 +144,9 @@ impl Store {
         slots
     }
 
-    /// Marks slots as touched by the running step or, between steps, by the next.
+    /// Marks slots as changed, and as touched by the running step or, between steps, by the next.
     pub(super) fn touch(&mut self, slots: &[u32]) {
+        self.changes.iter_mut().for_each(|changes| changes.mark(slots, self.slots));
         if self.minds_age() {
             self.touches += slots.len();
             let (touched, step) = (&mut *self.touched, self.now.wrapping_add(1));
@@ -152,11 +160,7 @@ impl Store {
     /// Gives each of the distinct, absent `ids` a slot, which the caller must fill and touch.
     pub(super) fn create(&mut self, ids: &[u64]) -> io::Result<Vec<u32>> {
         let needed = self.slots.max(self.len + ids.len());
-        if needed >= ABSENT as usize {
-            return Err(io::Error::other("a shard holds at most 2³² - 2 rows of one table"));
-        }
-        self.slab.grow_to(needed * self.stride)?;
-        self.touched.grow_to(if self.minds_age() { needed } else { 0 })?;
+        self.grow_to(needed)?;
         self.index.reserve(ids)?;
         let mut slots = Vec::with_capacity(ids.len());
         while self.free != ABSENT && slots.len() < ids.len() {
@@ -169,11 +173,25 @@ impl Store {
         Ok(slots)
     }
 
+    fn grow_to(&mut self, slots: usize) -> io::Result<()> {
+        if slots >= ABSENT as usize {
+            return Err(io::Error::other("a shard holds at most 2³² - 2 rows of one table"));
+        }
+        self.slab.grow_to(slots * self.stride)?;
+        self.touched.grow_to(if self.minds_age() { slots } else { 0 })
+    }
+
     pub(super) fn remove(&mut self, id: u64, slot: u32) {
         self.index.remove(id);
-        self.removals += 1;
+        self.release(slot);
+        (self.len, self.removals) = (self.len - 1, self.removals + 1);
+        self.changes.take_if(|changes| changes.removed.len() > self.slots / 2 + SWEEP_RECORDS);
+        self.changes.iter_mut().for_each(|changes| changes.removed.push(id));
+    }
+
+    fn release(&mut self, slot: u32) {
         self.slab[slot as usize * self.stride] = f32::from_bits(self.free);
-        (self.free, self.len) = (slot, self.len - 1);
+        self.free = slot;
     }
 
     /// The part of the walk from `start` that holds about `records` when no slot is free.
@@ -213,9 +231,13 @@ impl Store {
         if self.spare() >= wanted || self.len == 0 || self.is_exhausted {
             return;
         }
-        // Slots are reused in no particular order, so evenly spaced ones are a fair sample.
-        let sample = (0..self.slots as u32).step_by(self.slots.div_ceil(AGE_SAMPLES));
-        let mut ages: Vec<i32> = sample.map(|slot| self.age(slot)).collect();
+        // The sample goes by ids and not by slots, so that it is the same after a checkpoint's load.
+        let (mut ages, mut walked) = (Vec::new(), 0);
+        while ages.len() < AGE_SAMPLES && walked < HASHES {
+            let span = self.span((self.hand + walked) % HASHES, AGE_SAMPLES);
+            walked += span.end - span.start;
+            ages.extend(self.index.entries_in(span).into_iter().map(|(_, slot)| self.age(slot)));
+        }
         ages.sort_unstable();
         // First the oldest eighth, then ever younger ones.
         let ages = [8, 4, 2].map(|share| ages[ages.len() - 1 - ages.len() / share].max(0));

@@ -1,0 +1,95 @@
+//! The options with which a folder of checkpoints is opened.
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+
+use super::Checkpoints;
+use super::folder::Folder;
+use super::signals::Watch;
+use crate::{Error, Job, Result};
+
+/// The options of a folder of checkpoints, from [`Job::checkpoints`].
+#[must_use = "the folder is used only after `open`"]
+pub struct CheckpointsBuilder<'job> {
+    job: &'job Job,
+    path: PathBuf,
+    resumes: bool,
+    is_read_only: bool,
+    stops_on_signal: bool,
+    keep: usize,
+    max_increments: usize,
+}
+
+impl<'job> CheckpointsBuilder<'job> {
+    pub(crate) fn new(job: &'job Job, path: PathBuf) -> Self {
+        let (resumes, is_read_only, stops_on_signal) = Default::default();
+        Self { job, path, resumes, is_read_only, stops_on_signal, keep: 3, max_increments: 8 }
+    }
+
+    /// Accepts a folder with the checkpoints of an earlier run. Without this, that is an error,
+    /// except in a job that `--max-restarts` has started again.
+    pub fn resume(self, resumes: bool) -> Self {
+        Self { resumes, ..self }
+    }
+
+    /// Only loads. Nothing in the folder changes, so another job may be using it.
+    pub fn read_only(self, is_read_only: bool) -> Self {
+        Self { is_read_only, ..self }
+    }
+
+    /// Has this process's first SIGINT or SIGTERM show in [`Checkpoints::stop_signal`] instead of
+    /// ending it. A second one ends it.
+    pub fn stop_on_signal(self, stops_on_signal: bool) -> Self {
+        Self { stops_on_signal, ..self }
+    }
+
+    /// How many of the newest checkpoints stay, beside those that they need: 3 unless set.
+    pub fn keep(self, keep: usize) -> Self {
+        Self { keep, ..self }
+    }
+
+    /// How many incremental checkpoints may follow a full one: 8 unless set.
+    pub fn max_increments(self, max_increments: usize) -> Self {
+        Self { max_increments, ..self }
+    }
+
+    /// Creates the folder if need be, and takes it for this job. This is a collective call. Every
+    /// process with a shard must see the folder at rank 0's path.
+    pub fn open(self) -> Result<Checkpoints> {
+        let Self { job, path, resumes, is_read_only, keep, max_increments, .. } = self;
+        if keep == 0 {
+            return Err(Error::invalid("`keep` is 0, which would remove each checkpoint at once"));
+        }
+        let (group, mut lock) = (job.named("checkpoints"), None);
+        let (path, has_checkpoints) = group.by_first_rank(|| {
+            let folder = Folder::at(&path)?;
+            if !is_read_only {
+                lock = Some(folder.take()?);
+                if !resumes {
+                    folder.check_is_of_run(job.core.identity.run)?;
+                }
+            }
+            Ok((folder.path().to_owned(), !folder.numbers()?.is_empty()))
+        })?;
+        if has_checkpoints {
+            job.core.expects_load.store(true, std::sync::atomic::Ordering::Relaxed);
+        }
+        let watch = self.stops_on_signal.then(Watch::start).transpose()?;
+        if watch.is_some() {
+            job.core.member.say_stops_on_signal();
+            group.barrier()?;
+        }
+        Ok(Checkpoints {
+            core: job.core.clone(),
+            group,
+            folder: Folder::at(&path)?,
+            keep,
+            max_increments,
+            is_read_only,
+            watch,
+            _lock: lock,
+            chain: Vec::new(),
+            damaged: HashSet::new(),
+        })
+    }
+}

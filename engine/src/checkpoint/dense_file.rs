@@ -1,0 +1,90 @@
+//! Dense weights, their optimizers' state and the caller's extra bytes, as one safetensors file.
+
+use std::path::Path;
+
+use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::folder::{damaged, read_file, write_file};
+use super::manifest::{Manifest, SavedDense};
+use crate::{Dense, Error, Result};
+
+const NAME: &str = "dense.safetensors";
+const EXTRA: &str = "extra";
+
+fn key(dense: &Dense, array: &str) -> String {
+    format!("{}/{array}", dense.name())
+}
+
+pub(super) fn describe(dense: &Dense) -> SavedDense {
+    let (name, len) = (dense.name().to_owned(), dense.weights().len());
+    SavedDense { name, len, optimizer: dense.optimizer.kind, steps: dense.steps }
+}
+
+/// Returns the file's length and checksum.
+pub(super) fn write(folder: &Path, dense: &[&Dense], extra: &[u8]) -> Result<(u64, u64)> {
+    let encode = || {
+        let mut views =
+            vec![(EXTRA.to_owned(), TensorView::new(Dtype::U8, vec![extra.len()], extra)?)];
+        for dense in dense {
+            for (array, values) in Dense::ARRAYS.into_iter().zip(dense.arrays()) {
+                let view =
+                    TensorView::new(Dtype::F32, vec![values.len()], bytemuck::cast_slice(values));
+                views.push((key(dense, array), view?));
+            }
+        }
+        safetensors::serialize(views, None)
+    };
+    let bytes = encode().map_err(Error::cannot("encode the dense weights"))?;
+    write_file(&folder.join(NAME), &bytes).map(|()| (bytes.len() as u64, xxh3_64(&bytes)))
+}
+
+/// The bytes of a file that is as it was saved.
+pub(super) struct DenseFile(Vec<u8>);
+
+impl DenseFile {
+    pub(super) fn read(folder: &Path, manifest: &Manifest) -> Result<Self> {
+        let path = folder.join(NAME);
+        let (bytes, due) = (read_file(&path)?, manifest.dense_bytes);
+        if bytes.len() as u64 != due {
+            return Err(damaged(
+                &path,
+                format_args!("it has {} bytes, but had {due}", bytes.len()),
+            ));
+        }
+        if xxh3_64(&bytes) != manifest.dense_checksum {
+            return Err(damaged(&path, "it was altered"));
+        }
+        Ok(Self(bytes))
+    }
+
+    fn tensors(&self) -> Result<SafeTensors<'_>> {
+        SafeTensors::deserialize(&self.0).map_err(|why| damaged(NAME.as_ref(), why))
+    }
+
+    pub(super) fn extra(&self) -> Result<Vec<u8>> {
+        Ok(self
+            .tensors()?
+            .tensor(EXTRA)
+            .map_err(|why| damaged(NAME.as_ref(), why))?
+            .data()
+            .to_vec())
+    }
+
+    /// The bytes of each of each variable's arrays, which all have the right length.
+    pub(super) fn arrays(&self, dense: &[&mut Dense]) -> Result<Vec<&[u8]>> {
+        let (tensors, mut arrays) = (self.tensors()?, Vec::new());
+        for dense in dense {
+            for (array, values) in Dense::ARRAYS.into_iter().zip(dense.arrays()) {
+                let key = key(dense, array);
+                let found = tensors.tensor(&key).ok().map(|view| view.data());
+                let found = found.filter(|bytes| bytes.len() == size_of_val(values));
+                arrays.push(
+                    found
+                        .ok_or_else(|| damaged(NAME.as_ref(), format_args!("it lacks {key:?}")))?,
+                );
+            }
+        }
+        Ok(arrays)
+    }
+}

@@ -1,0 +1,206 @@
+//! The folder of a job's checkpoints: who owns it, what it holds, and what stays.
+
+use std::collections::HashSet;
+use std::fmt::Display;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use super::manifest::Manifest;
+use crate::{Error, ErrorKind, Result};
+
+const PREFIX: &str = "checkpoint-";
+/// Marks a checkpoint that is being written or removed.
+const PARTIAL: &str = "partial";
+
+pub(super) fn damaged(path: &Path, why: impl Display) -> Error {
+    Error::new(ErrorKind::Checkpoint, format!("{}: {why}", path.display()))
+}
+
+fn cannot<'a>(verb: &'a str, path: &'a Path) -> impl Fn(io::Error) -> Error + 'a {
+    move |why| Error::new(ErrorKind::Checkpoint, format!("cannot {verb} {}: {why}", path.display()))
+}
+
+pub(super) fn read_file(path: &Path) -> Result<Vec<u8>> {
+    // Opening a pipe could block for ever.
+    let read = || {
+        if path.metadata()?.is_file() {
+            fs::read(path)
+        } else {
+            Err(io::Error::other("it is no file"))
+        }
+    };
+    read().map_err(|why| damaged(path, why))
+}
+
+pub(super) fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let file = File::create_new(path);
+    file.and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()))
+        .map_err(cannot("write", path))
+}
+
+fn sync(folder: &Path) -> Result<()> {
+    File::open(folder).and_then(|folder| folder.sync_all()).map_err(cannot("sync", folder))
+}
+
+/// A job's hold on a folder. It ends with the process, however that ends.
+pub(super) struct Lock(File);
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        // A forked child shares the lock, so closing the file would not be enough.
+        let _ = self.0.unlock();
+    }
+}
+
+pub(super) struct Folder(PathBuf);
+
+impl Folder {
+    pub(super) fn at(path: &Path) -> Result<Self> {
+        let absolute = std::path::absolute(path).map_err(cannot("use", path))?;
+        if absolute.to_str().is_none() {
+            return Err(Error::invalid(format!(
+                "{absolute:?} is not UTF-8, so shards cannot be sent it"
+            )));
+        }
+        if absolute.join("manifest.json").exists() && number_of(&absolute).is_some() {
+            return Err(Error::invalid(format!(
+                "{} is one checkpoint; give the folder that holds it",
+                absolute.display()
+            )));
+        }
+        Ok(Self(absolute))
+    }
+
+    pub(super) fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub(super) fn path_of(&self, number: u64) -> PathBuf {
+        self.0.join(name_of(number))
+    }
+
+    /// Creates and locks the folder, and clears what a crash left half done.
+    pub(super) fn take(&self) -> Result<Lock> {
+        fs::create_dir_all(&self.0).map_err(cannot("create", &self.0))?;
+        let path = self.0.join("lock");
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .open(&path)
+            .map_err(cannot("write", &path))?;
+        // Some network file systems have no locks. A job there goes on without one.
+        if let Err(TryLockError::WouldBlock) = file.try_lock() {
+            return Err(Error::invalid(format!(
+                "another job is using {}; wait for it to end, or give this one a folder of its own",
+                self.0.display()
+            )));
+        }
+        self.clear_partial();
+        Ok(Lock(file))
+    }
+
+    fn entries(&self) -> Result<Vec<PathBuf>> {
+        let entries =
+            fs::read_dir(&self.0).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
+        entries.map_err(cannot("list", &self.0))
+    }
+
+    /// What cannot be removed now is tried again after the next save.
+    pub(super) fn clear_partial(&self) {
+        for path in self.entries().unwrap_or_default() {
+            if path.extension() == Some(PARTIAL.as_ref())
+                && number_of(&path.with_extension("")).is_some()
+            {
+                let _ = fs::remove_dir_all(path);
+            }
+        }
+    }
+
+    /// The checkpoints, newest first.
+    pub(super) fn numbers(&self) -> Result<Vec<u64>> {
+        let mut numbers: Vec<u64> =
+            self.entries()?.iter().filter_map(|path| number_of(path)).collect();
+        numbers.sort_unstable_by(|a, b| b.cmp(a));
+        Ok(numbers)
+    }
+
+    pub(super) fn check_is_of_run(&self, run: u64) -> Result<()> {
+        let numbers = self.numbers()?;
+        let newest = numbers.iter().find_map(|&number| Manifest::read(&self.path_of(number)).ok());
+        if numbers.is_empty() || newest.is_some_and(|manifest| manifest.run == run) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "{} holds the checkpoints of an earlier run; resume that run, or choose another folder",
+            self.0.display()
+        )))
+    }
+
+    /// A checkpoint's manifest, after those of the checkpoints that it builds on.
+    pub(super) fn chain(&self, number: u64) -> Result<Vec<Manifest>> {
+        let read = |number| {
+            Manifest::read(&self.path_of(number)).map(|found| Manifest { number, ..found })
+        };
+        let mut chain = vec![read(number)?];
+        while let Some(base) = chain[0].base {
+            let found = read(base.number)?;
+            if found.id != base.id || base.number >= chain[0].number {
+                let why = format!("it is not the one that {} builds on", name_of(chain[0].number));
+                return Err(damaged(&self.path_of(base.number), why));
+            }
+            chain.insert(0, found);
+        }
+        Ok(chain)
+    }
+
+    /// Creates the folder in which the next checkpoint is written.
+    pub(super) fn begin(&self) -> Result<(u64, PathBuf)> {
+        let number = self.numbers()?.first().map_or(1, |newest| newest + 1);
+        let path = self.path_of(number).with_extension(PARTIAL);
+        fs::create_dir(&path).map_err(cannot("create", &path)).map(|()| (number, path))
+    }
+
+    /// Shows a checkpoint whose files are all synced.
+    pub(super) fn publish(&self, number: u64, partial: &Path) -> Result<()> {
+        sync(partial)?;
+        fs::rename(partial, self.path_of(number)).map_err(cannot("rename", partial))?;
+        sync(&self.0)
+    }
+
+    /// Removes all but the newest `keep` checkpoints and those that they build on. Unless `keep` is
+    /// 1, two full ones stay, so that no single file is needed by all.
+    pub(super) fn prune(&self, keep: usize, damaged: &HashSet<u64>) -> Result<()> {
+        let (numbers, mut needed) = (self.numbers()?, HashSet::new());
+        let (mut kept, mut roots) = (0, HashSet::new());
+        for chain in numbers.iter().filter_map(|&number| self.chain(number).ok()) {
+            let is_spare_root = chain.len() == 1 && roots.len() < keep.min(2);
+            if chain.iter().all(|link| !damaged.contains(&link.number))
+                && (kept < keep || is_spare_root)
+            {
+                roots.insert(chain[0].number);
+                needed.extend(chain.iter().map(|link| link.number));
+                kept += 1;
+            }
+        }
+        for number in numbers.into_iter().filter(|number| kept >= keep && !needed.contains(number))
+        {
+            let path = self.path_of(number);
+            fs::rename(&path, path.with_extension(PARTIAL)).map_err(cannot("remove", &path))?;
+        }
+        self.clear_partial();
+        Ok(())
+    }
+}
+
+pub(super) fn name_of(number: u64) -> String {
+    format!("{PREFIX}{number:06}")
+}
+
+pub(super) fn number_of(path: &Path) -> Option<u64> {
+    let name = path.file_name()?.to_str()?;
+    name.strip_prefix(PREFIX)?
+        .parse()
+        .ok()
+        .filter(|&number| number < 1 << 62 && name_of(number) == name)
+}

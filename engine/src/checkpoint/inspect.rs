@@ -1,0 +1,103 @@
+//! What a folder's checkpoints hold, and whether they are whole, found without a job.
+
+use std::collections::HashMap;
+use std::num::NonZero;
+use std::path::Path;
+
+use rowferry_kernels::Crew;
+use rowferry_pserver::verify_files;
+use serde::Serialize;
+
+use super::dense_file::DenseFile;
+use super::folder::{Folder, name_of, number_of};
+use super::manifest::{Manifest, SavedTable};
+use crate::{Error, ErrorKind, Result};
+
+/// One checkpoint. If its manifest cannot be read, only the name and the problem are known.
+#[derive(Default, Serialize)]
+#[allow(missing_docs)]
+pub struct Inspection {
+    pub name: String,
+    pub step: Option<u64>,
+    /// The checkpoint that this one holds the changes to.
+    pub base: Option<String>,
+    pub bytes: u64,
+    pub tables: Vec<InspectedTable>,
+    pub dense_weights: usize,
+    pub verified: bool,
+    pub problem: Option<String>,
+}
+
+/// One table of a checkpoint. `rows` counts the whole table, also in an increment.
+#[derive(Serialize)]
+#[allow(missing_docs)]
+pub struct InspectedTable {
+    pub name: String,
+    pub width: u32,
+    pub optimizer: &'static str,
+    pub rows: u64,
+    pub shards: usize,
+    pub bytes: u64,
+}
+
+/// Reads all of the checkpoint at `path`, or of each in the folder at `path`, oldest first.
+pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
+    let whole = path.canonicalize().map_err(Error::cannot(format!("read {}", path.display())))?;
+    let (folder, numbers) = match number_of(&whole).zip(whole.parent()) {
+        Some((number, parent)) => (Folder::at(parent)?, vec![number]),
+        None => {
+            Folder::at(path).and_then(|folder| folder.numbers().map(|numbers| (folder, numbers)))?
+        }
+    };
+    if numbers.is_empty() {
+        return Err(Error::invalid(format!("{} holds no checkpoint", path.display())));
+    }
+    let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
+    let crew = Crew::new(threads).map_err(Error::cannot("start a thread"))?;
+    let mut verdicts = HashMap::new();
+    let inspect = |number| {
+        let mut verify = || {
+            let chain = folder.chain(number)?;
+            DenseFile::read(&folder.path_of(number), &chain[chain.len() - 1])?;
+            chain.iter().try_for_each(|link| {
+                verdicts
+                    .entry(link.number)
+                    .or_insert_with(|| verify_rows(&folder, link, &crew))
+                    .clone()
+            })
+        };
+        let problem = verify().err().map(|error| error.to_string());
+        let found = Manifest::read(&folder.path_of(number)).map(describe).unwrap_or_default();
+        Inspection { name: name_of(number), verified: problem.is_none(), problem, ..found }
+    };
+    Ok(numbers.into_iter().rev().map(inspect).collect())
+}
+
+fn verify_rows(folder: &Folder, manifest: &Manifest, crew: &Crew) -> Result<()> {
+    let path = folder.path_of(manifest.number);
+    let verify = |table: &SavedTable| verify_files(&path, &table.declared, &table.files, crew);
+    manifest
+        .tables
+        .iter()
+        .try_for_each(verify)
+        .map_err(|why| Error::new(ErrorKind::Checkpoint, why.to_string()))
+}
+
+fn describe(manifest: Manifest) -> Inspection {
+    let table = |table: &SavedTable| InspectedTable {
+        name: table.declared.name.clone(),
+        width: table.declared.width,
+        optimizer: table.declared.rule().label(),
+        rows: table.files.iter().map(|file| file.rows).sum(),
+        shards: table.files.len(),
+        bytes: table.bytes(),
+    };
+    Inspection {
+        step: Some(manifest.step),
+        base: manifest.base.map(|base| name_of(base.number)),
+        bytes: manifest.row_bytes() + manifest.dense_bytes,
+        tables: manifest.tables.iter().map(table).collect(),
+        dense_weights: manifest.dense.iter().map(|dense| dense.len).sum(),
+        ..Inspection::default()
+    }
+}

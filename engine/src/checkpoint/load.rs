@@ -1,0 +1,127 @@
+//! Rank 0's part of a load. Nothing changes until a checkpoint has been found whole.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use rowferry_pserver::proto::{Layer, LoadRequest};
+
+use super::dense_file::{self, DenseFile};
+use super::folder::damaged;
+use super::manifest::{Manifest, SavedDense};
+use super::{Checkpoints, Saved};
+use crate::{Dense, Error, ErrorKind, Result};
+
+/// A checkpoint with the manifests of its chain, its own last.
+type Found = (Saved, Vec<Manifest>, DenseFile);
+
+impl Checkpoints {
+    /// The newest checkpoint in which neither `check` nor this finds damage.
+    pub(super) fn newest(
+        &mut self,
+        check: impl Fn(&Self, &[Manifest], &DenseFile) -> Result<()>,
+    ) -> Result<Option<Found>> {
+        let mut skipped = Vec::new();
+        for number in self.folder.numbers()? {
+            let path = self.folder.path_of(number);
+            let examine = || {
+                let chain = self.folder.chain(number)?;
+                let file = DenseFile::read(&path, &chain[chain.len() - 1])?;
+                check(self, &chain, &file)?;
+                Ok::<_, Error>((file.extra()?, chain, file))
+            };
+            match examine() {
+                Ok((extra, chain, file)) => {
+                    let step = chain[chain.len() - 1].step;
+                    return Ok(Some((Saved { path, step, extra, skipped }, chain, file)));
+                }
+                Err(error) if error.kind() == ErrorKind::Checkpoint => {
+                    self.damaged.insert(number);
+                    skipped.push(error.to_string());
+                    // Increments on one damaged base all fail alike.
+                    skipped.dedup();
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        match skipped.is_empty() {
+            true => Ok(None),
+            false => Err(damaged(
+                self.path(),
+                format_args!("no checkpoint is whole: {}", skipped.join("; ")),
+            )),
+        }
+    }
+
+    pub(super) fn read(&mut self, dense: &mut [&mut Dense]) -> Result<Option<Saved>> {
+        let found = self.newest(|this, chain, file| {
+            this.check_variables(&chain[chain.len() - 1], dense)?;
+            file.arrays(dense)?;
+            this.load_tables(chain, true)
+        });
+        let Some((saved, chain, file)) = found? else { return Ok(None) };
+        for why in &saved.skipped {
+            let (path, step) = (saved.path.display(), saved.step);
+            let line = format!("warning: {why}; loading the earlier {path}, of step {step}\n");
+            let _ = std::io::stderr().write_all(line.as_bytes());
+        }
+        self.chain.clear();
+        // From here on a failure leaves the tables incomplete.
+        self.load_tables(&chain, false).map_err(|error| self.core.fail(error))?;
+        let mut arrays = file.arrays(dense)?.into_iter();
+        for dense in dense {
+            for (values, bytes) in dense.arrays_mut().into_iter().zip(&mut arrays) {
+                bytemuck::cast_slice_mut(values).copy_from_slice(bytes);
+            }
+            let mut listed = chain[chain.len() - 1].dense.iter();
+            dense.steps =
+                listed.find(|saved| saved.name == dense.name()).map_or(0, |saved| saved.steps);
+        }
+        Ok(Some(saved))
+    }
+
+    fn check_variables(&self, manifest: &Manifest, dense: &[&mut Dense]) -> Result<()> {
+        let table = |name: &String| format!("table {name:?}");
+        let weights = |SavedDense { name, len, optimizer, .. }: &SavedDense| {
+            format!("{name:?} with {len} weights and {optimizer:?}")
+        };
+        let mut saved: BTreeSet<String> = manifest.table_names().iter().map(table).collect();
+        saved.extend(manifest.dense.iter().map(weights));
+        let mut declared: BTreeSet<String> =
+            self.core.tables.lock().iter().map(|t| table(&t.name)).collect();
+        declared.extend(dense.iter().map(|dense| weights(&dense_file::describe(dense))));
+        let difference =
+            match (saved.difference(&declared).next(), declared.difference(&saved).next()) {
+                (None, None) => return Ok(()),
+                (Some(then), Some(now)) => format!("has {then}, but the job has {now}"),
+                (Some(then), None) => format!("has {then}, but the job does not"),
+                (None, Some(now)) => format!("lacks {now}"),
+            };
+        let path = self.folder.path_of(manifest.number);
+        Err(Error::invalid(format!(
+            "{} {difference}; declare the variables as they were",
+            path.display()
+        )))
+    }
+
+    fn load_tables(&self, chain: &[Manifest], only_verify: bool) -> Result<()> {
+        for table in &chain[chain.len() - 1].tables {
+            let name = &table.declared.name;
+            let layer = |manifest: &Manifest| {
+                let folder = self.folder.path_of(manifest.number);
+                let saved = manifest
+                    .table(name)
+                    .ok_or_else(|| damaged(&folder, format_args!("it lacks table {name:?}")))?;
+                Ok(Layer { folder: folder.display().to_string(), files: saved.files.clone() })
+            };
+            let layers = chain.iter().map(layer).collect::<Result<_>>()?;
+            let request = LoadRequest {
+                caller: None,
+                table: Some(table.declared.clone()),
+                layers,
+                only_verify,
+            };
+            self.core.wait(&self.core.client.load(request))?;
+        }
+        Ok(())
+    }
+}

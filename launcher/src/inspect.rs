@@ -1,0 +1,36 @@
+//! `rowferry inspect`.
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use rowferry::internal::{InspectedTable, Inspection, inspect};
+
+use crate::arguments::Inspect;
+use crate::print;
+
+/// The exit status is 1 if any checkpoint is damaged.
+pub(crate) fn run(arguments: &Inspect) -> Result<u8> {
+    let found = inspect(&arguments.path)?;
+    for checkpoint in &found {
+        print(if arguments.json {
+            serde_json::to_string(checkpoint)?
+        } else {
+            in_words(checkpoint)
+        })?;
+    }
+    Ok(found.iter().any(|checkpoint| !checkpoint.verified).into())
+}
+
+fn in_words(checkpoint: &Inspection) -> String {
+    let Inspection { name, step, base, bytes, tables, dense_weights, problem, .. } = checkpoint;
+    let verdict =
+        problem.as_ref().map_or("verifies".to_owned(), |why| format!("does not verify: {why}"));
+    let Some(step) = step else { return format!("{name}: {verdict}") };
+    let kind = base.as_ref().map_or("full".to_owned(), |base| format!("changes since {base}"));
+    let mut lines = vec![format!("{name}: step {step}, {kind}, {}, {verdict}", ByteSize(*bytes))];
+    lines.extend(tables.iter().map(|InspectedTable { name, width, optimizer, rows, shards, bytes }| {
+        let (bytes, plural) = (ByteSize(*bytes), if *shards == 1 { "" } else { "s" });
+        format!("  table {name:?}: {rows} rows of width {width}, {optimizer}, {bytes} from {shards} shard{plural}")
+    }));
+    lines.push(format!("  dense: {dense_weights} weights"));
+    lines.join("\n")
+}

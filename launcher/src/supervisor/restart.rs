@@ -1,0 +1,51 @@
+//! Runs a job to its end, starting it again after a failure as often as allowed.
+
+use anyhow::{Context, Result};
+use signal_hook::iterator::Signals;
+
+use super::{Ending, Launch, Output, attempt, ending_signals};
+use crate::{Invocation, say};
+
+/// The exit status by which a rank says that starting it again would not help.
+pub(crate) const HOPELESS: u8 = 2;
+
+/// Which start of which run an attempt is.
+#[derive(Clone, Copy)]
+pub(super) struct Start {
+    pub run: u64,
+    pub restarts: u32,
+}
+
+/// Returns the launcher's exit status.
+pub(crate) fn run(launch: &Launch, invocation: &Invocation) -> Result<u8> {
+    let mut signals = Signals::new(ending_signals()).context("cannot watch for signals")?;
+    let mut start = Start { run: getrandom::u64().map_err(anyhow::Error::msg)?, restarts: 0 };
+    loop {
+        match attempt(launch, invocation, start, &mut signals)? {
+            Ending::Finished => return Ok(0),
+            Ending::Stopped { signal } => {
+                // `train` says this itself, since it knows the step and the flag.
+                if launch.output == Output::Prefixed {
+                    say(format_args!(
+                        "stopped on request; to resume, run:\n  {}",
+                        invocation.quoted(&[])
+                    ));
+                }
+                return Ok(128 + signal as u8);
+            }
+            Ending::Failed(failure)
+                if failure.may_restart && start.restarts < launch.job.max_restarts =>
+            {
+                start.restarts += 1;
+                say(format_args!(
+                    "restart {} of {}, from the newest good checkpoint, because {}",
+                    start.restarts, launch.job.max_restarts, failure.message
+                ));
+            }
+            Ending::Failed(failure) => {
+                say(format_args!("error: {}", failure.message));
+                return Ok(failure.status);
+            }
+        }
+    }
+}

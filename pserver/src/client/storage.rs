@@ -1,0 +1,38 @@
+//! Having all shards save or load their tables.
+
+use futures_util::future::join_all;
+
+use super::{Client, ClientError, Session, Ticket};
+use crate::Call;
+use crate::proto::{LoadRequest, RowFile, SaveRequest};
+
+impl Session {
+    /// Waits for all shards even if one fails, so that none is still at its files afterwards.
+    async fn ask_all<C: Call>(&self, request: &C) -> Result<Vec<C::Reply>, ClientError> {
+        let calls: Vec<_> = self.links.iter().map(|link| link.call(request.clone())).collect();
+        join_all(calls).await.into_iter().collect()
+    }
+}
+
+impl Client {
+    /// The files that the shards wrote, or `None` if one cannot write only what changed since `base`.
+    pub fn save(&self, request: SaveRequest) -> Ticket<Option<Vec<RowFile>>> {
+        self.enqueue("a save", |session| async move {
+            let replies = session
+                .ask_all(&SaveRequest { caller: session.settings.caller, ..request })
+                .await?;
+            let is_done = replies.iter().all(|reply| !reply.needs_full);
+            Ok(is_done.then(|| replies.into_iter().flat_map(|reply| reply.files).collect()))
+        })
+    }
+
+    /// Has every shard check its share of a saved table, or load it.
+    pub fn load(&self, request: LoadRequest) -> Ticket<()> {
+        self.enqueue("a load", |session| async move {
+            session
+                .ask_all(&LoadRequest { caller: session.settings.caller, ..request })
+                .await
+                .map(drop)
+        })
+    }
+}

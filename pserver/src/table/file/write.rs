@@ -1,0 +1,156 @@
+//! Streams a table's records to a file, on several threads.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::num::NonZero;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use parking_lot::Mutex;
+use rowferry_kernels::{Crew, gather};
+use rustix::fs::{Advice, fadvise};
+use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
+
+use super::CHUNK_VALUES;
+use super::layout::{Group, Head, Offsets, Shape};
+use crate::placement::{PARTITIONS, partition_of};
+use crate::proto::RowFile;
+use crate::table::Table;
+use crate::table::store::Store;
+
+/// Writes on from a position, while others write elsewhere in the file.
+struct Column<'a>(&'a File, u64);
+
+impl Write for Column<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write_at(bytes, self.1).inspect(|&written| self.1 += written as u64)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// One store's records in a run of partitions.
+struct Task<'a> {
+    store: &'a Store,
+    run: Range<usize>,
+    groups: &'a mut [Group],
+    start: Offsets,
+    removed: &'a [u64],
+}
+
+impl Table {
+    /// Writes and syncs all records, or only what has changed. The result lacks the file's names.
+    pub(crate) fn save(&self, file: &File, only_changed: bool, crew: &Crew) -> io::Result<RowFile> {
+        let stores = self.stores();
+        let removed =
+            stores.map(|store| if only_changed { store.removed_ids() } else { Vec::new() });
+        let groups = [0, 1].map(|n| count(n, stores[n], &removed[n], only_changed, crew)).concat();
+        let shapes =
+            stores.map(|store| Shape { stride: store.stride(), has_ages: store.minds_age() });
+        let mut head = Head { shapes, eviction: stores.map(Store::eviction_state), groups };
+        let (offsets, bytes) = head.offsets(head.encode()?.len());
+
+        let (mut tasks, mut groups, mut offsets) = (Vec::new(), &mut head.groups[..], &offsets[..]);
+        for (number, store) in stores.into_iter().enumerate() {
+            let mut removed = &removed[number][..];
+            for run in store.runs() {
+                let is_own = |g: &Group| g.store == number as u64 && g.partition < run.end as u64;
+                let count = groups.partition_point(is_own);
+                let Some(own) = groups.split_off_mut(..count).filter(|_| count > 0) else {
+                    continue;
+                };
+                let gone = own.iter().map(|group| group.removed as usize).sum();
+                let task =
+                    Task { store, run, groups: own, start: offsets[0], removed: &removed[..gone] };
+                (offsets, removed) = (&offsets[count..], &removed[gone..]);
+                tasks.push(task);
+            }
+        }
+        crew.try_for_each(bytes as usize, tasks.into_iter(), |task| {
+            task.write(file, only_changed)
+        })?;
+
+        let head = head.encode()?;
+        file.write_all_at(&head, 0)?;
+        file.sync_all()?;
+        Ok(RowFile {
+            bytes,
+            head_bytes: head.len() as u32,
+            head_checksum: xxh3_64(&head),
+            rows: self.rows.len() as u64,
+            steps: self.steps,
+            ..RowFile::default()
+        })
+    }
+}
+
+/// The groups of store `number`, without their checksums.
+fn count(
+    number: usize,
+    store: &Store,
+    removed: &[u64],
+    only_changed: bool,
+    crew: &Crew,
+) -> Vec<Group> {
+    let empty = |partition| Group { store: number as u64, partition, ..Group::default() };
+    let groups = Mutex::new((0..PARTITIONS as u64).map(empty).collect::<Vec<_>>());
+    crew.for_each(store.len(), store.runs().into_iter(), |run| {
+        let mut records = [0; PARTITIONS];
+        store.visit(run.clone(), only_changed, |id, _| records[partition_of(id)] += 1);
+        let mut groups = groups.lock();
+        run.for_each(|partition| groups[partition].records = records[partition]);
+    });
+    let mut groups = groups.into_inner();
+    removed.iter().for_each(|&id| groups[partition_of(id)].removed += 1);
+    groups.retain(|group| group.records + group.removed > 0);
+    groups
+}
+
+impl Task<'_> {
+    fn write(self, file: &File, only_changed: bool) -> io::Result<()> {
+        let Self { store, run, groups, start, mut removed } = self;
+        let mut records = vec![Vec::new(); run.len()];
+        for group in groups.iter() {
+            records[group.partition as usize - run.start].reserve_exact(group.records as usize);
+        }
+        store.visit(run.clone(), only_changed, |id, slot| {
+            records[partition_of(id) - run.start].push((id, slot))
+        });
+        let starts = [start.ids, start.removed, start.touched, start.values];
+        let mut columns = starts.map(|at| BufWriter::with_capacity(CHUNK_VALUES, Column(file, at)));
+        let (stride, mut values) = (store.stride(), Vec::new());
+        for group in groups {
+            let mut records = std::mem::take(&mut records[group.partition as usize - run.start]);
+            records.sort_unstable_by_key(|&(id, _)| id);
+            let (ids, slots): (Vec<u64>, Vec<u32>) = records.into_iter().unzip();
+            let aged = slots.iter().filter(|_| store.minds_age());
+            let touched: Vec<u32> = aged.map(|&slot| store.touched_at(slot)).collect();
+            let mut checksum = Xxh3Default::new();
+            let mut put = |column: usize, bytes: &[u8]| {
+                checksum.update(bytes);
+                columns[column].write_all(bytes)
+            };
+            put(0, bytemuck::cast_slice(&ids))?;
+            put(
+                1,
+                bytemuck::cast_slice(
+                    removed.split_off(..group.removed as usize).unwrap_or_default(),
+                ),
+            )?;
+            put(2, bytemuck::cast_slice(&touched))?;
+            for slots in slots.chunks(CHUNK_VALUES.div_ceil(stride)) {
+                values.resize(slots.len() * stride, 0.0);
+                gather(&store.slab, stride, stride, slots, &mut values);
+                put(3, bytemuck::cast_slice(&values))?;
+            }
+            group.checksum = checksum.digest();
+        }
+        columns.iter_mut().try_for_each(Write::flush)?;
+        // This hint starts the disk now, and not only at the sync.
+        let written = NonZero::new(columns[3].get_ref().1 - start.values);
+        let _ = written.map(|length| fadvise(file, start.values, Some(length), Advice::DontNeed));
+        Ok(())
+    }
+}
