@@ -64,7 +64,7 @@ def commands(rowferry: Path, ranks: int) -> dict[str, harness.Command]:
         TUNED: ["env", *TUNING, *mpirun, peer],
         OVER_MPI: [*mpirun, *bench, "--collective", "mpi"],
         FALLBACK: [*bench, "-n", str(ranks), "--collective", "pserver"],
-        GLOO: [sys.executable, harness.PEERS / "allreduce_gloo.py", "--ranks", str(ranks)],
+        GLOO: [sys.executable, harness.PEERS / "allreduce_torch.py", "--ranks", str(ranks)],
         "memcpy on every rank": [*mpirun, peer, "memcpy"],
     }
     # MPICH never yields while it waits, so with more ranks than cores it would take hours.

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import psutil
@@ -73,6 +74,21 @@ def run(
         sys.exit(f"{errors}\n{shlex.join(map(str, command))} exited with {process.returncode}")
     records = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     return Run(records, sum(peaks.values()), max(peaks.values(), default=0))
+
+
+def take_turns(
+    setups: dict[str, Command], rounds: int, *, watch_memory: bool = True
+) -> dict[str, list[Run]]:
+    runs: dict[str, list[Run]] = {name: [] for name in setups}
+    for number in range(1, rounds + 1):
+        for name, command in setups.items():
+            runs[name].append(run(command, watch_memory=watch_memory))
+            progress(f"  round {number}: {name}: {runs[name][-1].records[-1]}")
+    return runs
+
+
+def middle(runs: list[Run], field: str) -> float:
+    return median(float(run.records[-1][field]) for run in runs)
 
 
 def peak_resident_bytes(tree: Sequence[psutil.Process]) -> dict[int, int]:

@@ -7,25 +7,11 @@ median of the rounds. It needs about 8 GB of free memory.
 import argparse
 import sys
 from collections.abc import Callable
-from statistics import median
 
 import harness
+from harness import middle, take_turns
 
 CORES = 2
-Runs = dict[str, list[harness.Run]]
-
-
-def take_turns(setups: dict[str, harness.Command], rounds: int) -> Runs:
-    runs: Runs = {name: [] for name in setups}
-    for number in range(1, rounds + 1):
-        for name, command in setups.items():
-            runs[name].append(harness.run(command))
-            harness.progress(f"  round {number}: {name}: {runs[name][-1].records[-1]}")
-    return runs
-
-
-def middle(runs: list[harness.Run], field: str) -> float:
-    return median(float(run.records[-1][field]) for run in runs)
 
 
 def against_pytorch(ours: Callable[[str], harness.Command], rounds: int) -> str:

@@ -53,6 +53,9 @@ fn a_damaged_checkpoint_is_named_by_inspect_and_passed_over_by_resume() {
     let verdict = format!("does not verify: {}: it has 100 bytes", file.display());
     assert!(shown.contains(&verdict) && shown.matches("verifies").count() == 2, "{shown}");
     inspect(out.path().join("checkpoint-000002")).succeeded();
+    let (elsewhere, one) = (TempDir::new().unwrap(), out.path().join("checkpoint-000001"));
+    run(command("cp -rT").arg(one).arg(elsewhere.path())).succeeded();
+    train(&log, &elsewhere, "--model lr --resume").failed_with(&["is one checkpoint"]);
     inspect(log.path().parent().unwrap()).failed_with(&["holds no checkpoint"]);
 
     let resumed = train(&log, &out, "--model lr --resume");
@@ -73,6 +76,7 @@ fn an_old_folder_other_flags_and_other_data_are_refused_without_restarts() {
         (&log, "--model fm", "holds the checkpoints of an earlier run"),
         (&log, "--model lr --resume", "--model was fm, but is now lr"),
         (&log, "--model fm --resume --batch 100", "--batch was 256, but is now 100"),
+        (&log, "--model fm --resume --max-memory 1GB", "--when-full was unset"),
         (&log, "--model fm --resume --drop item", "list of columns was"),
         (&edited, "--model fm --resume", "the data was 1793 training rows with checksum"),
     ];

@@ -87,7 +87,7 @@ fn a_signal_saves_and_prints_a_command_that_resumes() {
         ("-n 1", Signal::INT, true),
         ("-n 2 --servers 1", Signal::INT, true),
         ("-n 2", Signal::TERM, false),
-        ("-n 2 --collective mpi", Signal::INT, true),
+        ("-n 2 --collective mpi", Signal::TERM, true),
     ];
     for (job, signal, is_for_all) in cases {
         let (folder, flags) = (TempDir::new().unwrap(), format!("{job} --model fm --batch 4"));
@@ -96,6 +96,9 @@ fn a_signal_saves_and_prints_a_command_that_resumes() {
         launcher.wait_for("plan for");
         let kill = if is_for_all { kill_process_group } else { kill_process };
         kill(launcher.pid(), signal).unwrap();
+        // `timeout` sends its signal twice.
+        std::thread::sleep(Duration::from_millis(2));
+        let _ = kill(launcher.pid(), signal);
         let stopped = launcher.finish().failed_with(&["which is saved; to resume, run:"]);
         assert_eq!((stopped.code, &*stopped.stdout), (Some(128 + signal.as_raw()), ""));
 

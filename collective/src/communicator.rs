@@ -3,10 +3,11 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::{Backend, CollectiveError, Result, Turn, Vigil};
+use crate::{Backend, CollectiveError, Patience, Result, Turn, Vigil};
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -34,9 +35,25 @@ struct State {
 }
 
 impl Line {
+    /// The state, once the number of finished calls `is_enough`.
+    fn once(&self, is_enough: impl Fn(u64) -> bool) -> MutexGuard<'_, State> {
+        loop {
+            if let Some(mut state) = self.state.try_lock_for(Patience::POLL) {
+                self.advanced.wait_while_for(
+                    &mut state,
+                    |state| !is_enough(state.finished),
+                    Patience::POLL,
+                );
+                if is_enough(state.finished) {
+                    return state;
+                }
+            }
+            crate::pulse();
+        }
+    }
+
     fn run<T>(&self, ticket: u64, call: impl FnOnce(Turn<'_>) -> Result<T>) -> Result<T> {
-        let mut state = self.state.lock();
-        self.advanced.wait_while(&mut state, |state| state.finished + 1 != ticket);
+        let mut state = self.once(|finished| finished + 1 == ticket);
         self.vigil.note_reached(ticket);
         let result = match state.failure.clone() {
             Some(failure) => Err(failure),
@@ -107,8 +124,7 @@ impl Communicator {
     /// Waits for every call started so far, and returns how many there were.
     pub fn drain(&self) -> Result<u64> {
         let started = self.tickets.load(Ordering::Relaxed);
-        let mut state = self.line.state.lock();
-        self.line.advanced.wait_while(&mut state, |state| state.finished < started);
+        let state = self.line.once(|finished| finished >= started);
         state.failure.clone().map_or(Ok(started), Err)
     }
 
@@ -131,6 +147,6 @@ impl<T> Pending<T> {
     /// Waits for the result.
     pub fn wait(self) -> Result<T> {
         let lost = |_| CollectiveError::Transport("the collective thread has stopped".to_owned());
-        self.0.recv().map_err(lost)?
+        crate::receive(&self.0, Duration::MAX).map_err(lost)?
     }
 }

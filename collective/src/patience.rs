@@ -73,6 +73,7 @@ impl Deadline<'_> {
 
     /// Fails if the wait must end. `missing` lists the ranks that are still awaited.
     pub fn check(&self, missing: impl FnOnce() -> Vec<usize>) -> Result<()> {
+        crate::pulse();
         if let Some(reason) = self.patience.vigil.interruption(self.call.sequence()) {
             return Err(CollectiveError::Interrupted { reason, call: self.call.to_string() });
         }

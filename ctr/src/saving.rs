@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use rowferry::{Checkpoints, Dense, Job};
+use rowferry::{Checkpoints, Dense, Job, WhenFull};
 
 use crate::data::Dataset;
 use crate::model::Kind;
@@ -33,6 +33,11 @@ fn recipe(options: &Options, data: &Dataset) -> Recipe {
         Kind::Fm => "fm",
         Kind::Lr => "lr",
     };
+    let when_full = match options.max_memory {
+        None => "unset, with no --max-memory",
+        Some((_, WhenFull::Evict)) => "evict",
+        Some(_) => "refuse",
+    };
     let flags = [
         ("--model", kind.to_owned()),
         ("--dim", dim.to_string()),
@@ -43,6 +48,7 @@ fn recipe(options: &Options, data: &Dataset) -> Recipe {
         ("--dense-lr", dense_lr.to_string()),
         ("--min-count", min_count.to_string()),
         ("--max-age", max_age.map_or("unset".to_owned(), |steps| steps.to_string())),
+        ("--when-full", when_full.to_owned()),
         ("--wire", options.wire.to_string()),
     ];
     flags.into_iter().chain(data.identity()).map(|(key, value)| (key.to_owned(), value)).collect()

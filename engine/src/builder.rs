@@ -21,7 +21,7 @@ pub(crate) struct Settings {
 #[must_use]
 pub struct JobBuilder {
     settings: Settings,
-    ticket: Option<Ticket>,
+    pub(crate) ticket: Option<Ticket>,
 }
 
 impl Default for JobBuilder {

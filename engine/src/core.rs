@@ -40,6 +40,7 @@ pub(crate) struct Core {
     /// Says which server was found to have lost its rows.
     pub lost_rows: Mutex<Option<Error>>,
     idle_mpi: Mutex<Option<Mpi>>,
+    process: u32,
     rounds: AtomicU64,
     last_send: Mutex<Option<Ticket<()>>>,
     pub pool: Threads,
@@ -64,6 +65,7 @@ impl Core {
             expects_load: AtomicBool::new(false),
             lost_rows: Mutex::default(),
             idle_mpi: Mutex::new(idle_mpi),
+            process: std::process::id(),
             rounds: AtomicU64::new(0),
             last_send: Mutex::new(None),
             pool,
@@ -71,8 +73,30 @@ impl Core {
         }
     }
 
+    pub(crate) fn is_forked(&self) -> bool {
+        std::process::id() != self.process
+    }
+
+    /// Ends the job, unless this process is only a fork of one of its ranks.
+    pub(crate) fn abort(&self, cause: &str) {
+        if !self.is_forked() {
+            self.member.fail(cause);
+        }
+    }
+
+    pub(crate) fn check_is_not_forked(&self) -> Result<()> {
+        if !self.is_forked() {
+            return Ok(());
+        }
+        let rank = self.identity.rank;
+        Err(Error::invalid(format!(
+            "this process is a fork of rank {rank}, and no rank itself; use the job and its variables only in the parent"
+        )))
+    }
+
     /// Fails `call` if the job has ended.
     pub(crate) fn check_alive(&self, call: &str) -> Result<()> {
+        self.check_is_not_forked()?;
         self.member.alarm().cause().map_or(Ok(()), |cause| Err(self.interrupted(cause, call)))
     }
 
@@ -90,7 +114,7 @@ impl Core {
 
     /// Ends the job because of `error`, and returns what the caller should see.
     pub(crate) fn fail(&self, error: Error) -> Error {
-        self.member.fail(&error.to_string());
+        self.abort(&error.to_string());
         error
     }
 
@@ -118,6 +142,7 @@ impl Core {
 
     /// Waits for the parameter servers. A refused request leaves the job running.
     pub(crate) fn wait<T>(&self, ticket: &Ticket<T>) -> Result<T> {
+        self.check_is_not_forked()?;
         loop {
             if let Some(result) = ticket.wait_for(Patience::POLL) {
                 return result.map_err(Error::from_client).map_err(|error| match error.kind() {
@@ -128,6 +153,7 @@ impl Core {
                     ),
                 });
             }
+            rowferry_collective::pulse();
             let needed = Progress { collectives: 0, rounds: self.rounds.load(Relaxed) };
             if let Some(obstacle) = self.member.alarm().obstacle(needed) {
                 return Err(self.fail_in(ticket.call(), Error::aborted(obstacle)));

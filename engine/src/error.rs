@@ -15,6 +15,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// A checkpoint is not as it was saved, as opposed to out of reach just now.
+    pub(crate) is_damage: bool,
 }
 
 /// The class of an [`Error`].
@@ -48,7 +50,7 @@ impl ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self { kind, message: message.into(), is_damage: false }
     }
 
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
@@ -57,6 +59,10 @@ impl Error {
 
     pub(crate) fn aborted(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::Aborted, message)
+    }
+
+    pub(crate) fn damage(message: String) -> Self {
+        Self { is_damage: true, ..Self::new(ErrorKind::Checkpoint, message) }
     }
 
     pub(crate) fn non_finite(what: impl fmt::Display, value: f32) -> Self {
@@ -88,7 +94,7 @@ impl Error {
             error if error.is_timeout() => ErrorKind::Timeout,
             _ => ErrorKind::System,
         };
-        Self::new(kind, error.to_string())
+        Self { is_damage: error.is_damage(), ..Self::new(kind, error.to_string()) }
     }
 
     /// The class of this error.

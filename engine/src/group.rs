@@ -34,6 +34,7 @@ pub struct Pending<T> {
 impl<T> Pending<T> {
     /// Waits for the result.
     pub fn wait(self) -> Result<T> {
+        self.core.check_is_not_forked()?;
         self.call.wait().map_err(|error| self.core.fail_collective(error))
     }
 }

@@ -6,6 +6,8 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
 
+use rowferry_pserver::Lookup;
+
 use crate::bootstrap::variables;
 use crate::core::Core;
 use crate::{
@@ -72,10 +74,16 @@ impl Job {
     /// Starts to fetch rows of several tables, in one call to each shard.
     pub fn prefetch(&self, lookups: &[(&Table, &[u64])]) -> Result<Vec<Prefetch>> {
         self.core.check_alive("a prefetch")?;
-        let prepared = lookups.iter().map(|(table, ids)| table.prepare(&self.core, ids));
-        let (lookups, prefetches) = prepared.collect::<Result<_>>()?;
+        let (lookups, prefetches) = self.prepare(lookups)?;
         self.core.client.prefetch(lookups);
         Ok(prefetches)
+    }
+
+    pub(crate) fn prepare(
+        &self,
+        lookups: &[(&Table, &[u64])],
+    ) -> Result<(Vec<Lookup>, Vec<Prefetch>)> {
+        lookups.iter().map(|(table, ids)| table.prepare(&self.core, ids)).collect()
     }
 
     /// Begins a step, in which this rank's gradients count with `weight`.
@@ -109,16 +117,20 @@ impl Job {
     /// Ends this rank's part. Returns once all ranks have finished; until then, it still serves
     /// its shard of the tables.
     pub fn finish(self) -> Result<()> {
+        self.leave()
+    }
+
+    pub(crate) fn leave(&self) -> Result<()> {
         self.show_plan_once();
         self.core.leave()
     }
 
     /// Ends the whole job at once. Every rank's calls then fail with `cause`.
     pub fn abort(self, cause: impl Display) {
-        self.core.member.fail(&cause.to_string());
+        self.core.abort(&cause.to_string());
     }
 
-    fn show_plan_once(&self) {
+    pub(crate) fn show_plan_once(&self) {
         self.plan_shown.call_once(|| {
             if self.rank() == 0 && std::env::var_os(variables::SHOW_PLAN).is_some() {
                 eprintln!("{}", self.plan());
@@ -137,8 +149,12 @@ impl Deref for Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
+        if self.core.is_forked() {
+            // The sockets are the parent's, and the threads do not exist here.
+            return std::mem::forget(self.core.clone());
+        }
         // After `finish` or `abort` the job has ended, and this does nothing.
-        self.core.member.fail(match std::thread::panicking() {
+        self.core.abort(match std::thread::panicking() {
             true => "it panicked; see its output",
             false => "it stopped without calling `Job::finish`; see its output",
         });

@@ -23,6 +23,7 @@
 //! ```
 
 mod bags;
+mod bindings;
 mod bootstrap;
 mod builder;
 mod checkpoint;
@@ -65,11 +66,16 @@ pub use staged::StagedStep;
 pub use step::Step;
 pub use table::{Initializer, Page, Table, TableBuilder, TableSummary, WhenFull};
 
-/// What the `rowferry` command needs from this crate. No compatibility promise.
+/// What the `rowferry` command and the Python package need from this crate. No compatibility promise.
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::{Launcher, findings, rehearse, serve_shard, variables};
+    pub use crate::checkpoint::SIGNAL_ECHO;
     pub use crate::checkpoint::inspect::{InspectedTable, Inspection, inspect};
     pub use crate::control::{Cause, Hub, Seating};
-    pub use rowferry_collective::Family;
+    /// See the source of this module.
+    pub mod bindings {
+        pub use crate::bindings::*;
+    }
+    pub use rowferry_collective::{Family, with_pulse};
 }

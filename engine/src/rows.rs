@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Weak};
 
-use rowferry_kernels::pool;
-use rowferry_pserver::{Fetched, Selection, Ticket};
+use rowferry_kernels::{first_beyond, pool};
+use rowferry_pserver::{Fetched, Gradient, Selection, Ticket};
 use rowferry_serialization::Shared;
 
-use crate::{Bags, Error, Result, Table};
+use crate::{Bags, Error, Result, Table, wire};
 
 /// Rows that are being fetched in the background.
 #[must_use = "the rows arrive through `wait`"]
@@ -41,7 +41,7 @@ impl Prefetch {
 pub struct Rows {
     pub(crate) table: Table,
     pub(crate) selection: Arc<Selection>,
-    values: Shared<f32>,
+    pub(crate) values: Shared<f32>,
 }
 
 impl Rows {
@@ -92,6 +92,18 @@ impl Rows {
             "table {:?}: these rows were not fetched for `bags.ids()`",
             self.table.name()
         )))
+    }
+
+    /// Checks a gradient for the distinct ids. A value that is out of range ends the job.
+    pub(crate) fn gradient(&self, values: Vec<f32>) -> Result<Gradient> {
+        let (table, optimizer) = (&self.table, self.table.optimizer_for_step()?);
+        if let Some(at) = first_beyond(&values, optimizer.rule().largest_gradient()) {
+            let id = self.distinct_ids()[at / table.width()];
+            let what = format_args!("the gradient of id {id} in table {:?}", table.name());
+            return Err(table.core.fail(Error::non_finite(what, values[at])));
+        }
+        wire::check_range(&values, table.wire, table.name()).map_err(|e| table.core.fail(e))?;
+        Ok(Gradient::new(table.spec.clone(), optimizer, self.selection.clone(), values, table.wire))
     }
 
     /// The distinct ids. Their order depends on the number of shards.

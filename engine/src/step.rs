@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rowferry_kernels::{first_beyond, pool_backward, scatter_add};
+use rowferry_kernels::{pool_backward, scatter_add};
 use rowferry_pserver::{Contribution, Gradient, Lookup};
 
 use crate::dense::Reduced;
-use crate::{Bags, Dense, Error, Job, Pending, Prefetch, Result, Rows, StagedStep, Table, wire};
+use crate::{Bags, Dense, Error, Job, Pending, Prefetch, Result, Rows, StagedStep, Table};
 
 /// All tables of a step share one sequence of rounds.
 pub(crate) const OPTIMIZER: &str = "";
@@ -82,32 +82,12 @@ impl<'a> Step<'a> {
     pub fn distinct_rows(&mut self, rows: &Rows, backward: impl FnOnce(&mut [f32])) -> Result<()> {
         let table = &rows.table;
         table.check_owner(&self.job.core)?;
-        let optimizer = table.optimizer.lock().ok_or_else(|| {
-            Error::invalid(format!(
-                "table {:?} is frozen; declare it with an optimizer",
-                table.name()
-            ))
-        })?;
+        table.optimizer_for_step()?;
         let mut gradient = table.core.pool.crew().zeros(rows.distinct_ids().len(), table.width());
         backward(&mut gradient);
-        if self.weight == 0.0 {
-            return Ok(());
+        if self.weight > 0.0 {
+            self.gradients.push(rows.gradient(gradient)?);
         }
-        if let Some(at) = first_beyond(&gradient, optimizer.on_rows().rule().largest_gradient()) {
-            let id = rows.distinct_ids()[at / table.width()];
-            let what = format_args!("the gradient of id {id} in table {:?}", table.name());
-            return Err(self.job.core.fail(Error::non_finite(what, gradient[at])));
-        }
-        wire::check_range(&gradient, table.wire, table.name())
-            .map_err(|e| self.job.core.fail(e))?;
-        let (spec, selection) = (table.spec.clone(), rows.selection.clone());
-        self.gradients.push(Gradient::new(
-            spec,
-            optimizer.on_rows(),
-            selection,
-            gradient,
-            table.wire,
-        ));
         Ok(())
     }
 

@@ -25,7 +25,7 @@ pub use metrics::serve_metrics;
 pub use placement::{PARTITIONS, shard_of};
 pub use rule::check_optimizer;
 pub use server::{Access, Server};
-pub use shard::{Call, Shard, Storage, out_of_range, verify_files};
+pub use shard::{Call, Shard, Storage, is_damage, out_of_range, verify_files};
 pub use table::MemoryCap;
 pub use threads::Threads;
 

@@ -107,8 +107,7 @@ impl Backend for MpiBackend {
 
     fn allreduce(&mut self, call: &Signature, data: &mut [u8]) -> Result<Fold> {
         // Going to MPI's thread for both halves at once saves two hand-overs.
-        let Some(thread) = self.mpi.thread() else { return self.agree_then_reduce(call, data) };
-        thread.install(|| self.agree_then_reduce(call, data))
+        session::on_thread(self.mpi.thread().as_deref(), || self.agree_then_reduce(call, data))
     }
 
     fn broadcast(&mut self, _: &Signature, root: usize, data: &mut [u8]) -> Result<()> {

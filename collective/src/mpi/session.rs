@@ -96,6 +96,22 @@ pub struct Mpi {
     size: usize,
 }
 
+/// Runs `calls` on MPI's thread, if it has one.
+pub(super) fn on_thread<T: Send>(
+    thread: Option<&ThreadPool>,
+    calls: impl FnOnce() -> T + Send,
+) -> T {
+    let Some(thread) = thread.filter(|thread| thread.current_thread_index().is_none()) else {
+        return calls();
+    };
+    let (done, outcome) = std::sync::mpsc::sync_channel(1);
+    let outcome = thread.in_place_scope(|scope| {
+        scope.spawn(move |_| drop(done.send(calls())));
+        crate::receive(&outcome, Duration::MAX)
+    });
+    outcome.expect("the scope passes on a panic, which alone drops the sender early")
+}
+
 impl Mpi {
     /// This process's rank in `MPI_COMM_WORLD`.
     pub fn rank(&self) -> usize {
@@ -137,10 +153,7 @@ impl Mpi {
     /// Runs `calls` where MPI may be called.
     pub(super) fn run<T: Send>(&mut self, calls: impl FnOnce(&mut dyn Binding) -> T + Send) -> T {
         let calls = || calls(self.binding.as_mut());
-        match &self.thread {
-            Some(thread) => thread.install(calls),
-            None => calls(),
-        }
+        on_thread(self.thread.as_deref(), calls)
     }
 
     /// Runs `calls` that cannot be cancelled.

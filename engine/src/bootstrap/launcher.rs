@@ -109,6 +109,10 @@ impl Launcher {
 }
 
 impl Placement {
+    pub(super) fn place(&self) -> (usize, usize) {
+        (self.rank, self.size)
+    }
+
     pub(super) fn read(environment: Environment<'_>) -> Result<Option<Self>> {
         let sign = |row: &Convention| row.signs.iter().find(|name| environment.has(name));
         // Container platforms set these for every process, which must not split an MPI job up.

@@ -45,7 +45,9 @@ pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Co
             Ticket::find(placement, MpiState::for_launcher(placement)?, timeout)?
         }
         (None, None) => (Ticket::for_threads(1)?.remove(0), MpiState::find(&[])?),
-        (Some(ticket), _) => (ticket, MpiState::Absent("its ranks are threads".to_owned())),
+        (Some(ticket), _) => {
+            (ticket, MpiState::Absent("no MPI launcher brought its ranks together".to_owned()))
+        }
     };
     let mailbox = Mailbox::create();
     let mut card = Card {
@@ -65,6 +67,14 @@ pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Co
     let core = Arc::new(Core::new(member, equipment, ticket.hub));
     core.wait_or_fail(&core.client.join())?;
     Ok(core)
+}
+
+/// Whether torchrun started the job on several hosts, and nothing else says where rank 0 is.
+pub(crate) fn needs_torch_store() -> Result<bool> {
+    let is_spread =
+        |placement: Placement| placement.launcher == Launcher::Torchrun && !placement.is_one_host;
+    Ok(Placement::read(Environment::REAL)?.is_some_and(is_spread)
+        && !Environment::REAL.has(variables::RENDEZVOUS))
 }
 
 /// Runs this process as one of a job's dedicated servers, until the job ends.

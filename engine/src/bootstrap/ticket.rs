@@ -55,7 +55,8 @@ impl Ticket {
     ) -> Result<(Self, MpiState)> {
         let environment = Environment::REAL;
         if let Some(address) = environment.read(LAUNCHER)? {
-            let guest = Self::guest(placement, address, environment.require(TOKEN, LAUNCHER)?);
+            let guest =
+                Self::guest(placement.place(), address, environment.require(TOKEN, LAUNCHER)?);
             return Ok((Self { site: HubSite::Launcher, ..guest }, mpi));
         }
         if let Some(address) = environment.read(RENDEZVOUS)? {
@@ -87,7 +88,7 @@ impl Ticket {
             ))
         })?;
         if placement.rank > 0 {
-            return Ok(Self::guest(placement, address, token));
+            return Ok(Self::guest(placement.place(), address, token));
         }
         // Many systems resolve their own name to loopback, where no other host could call.
         let is_host_name =
@@ -104,12 +105,15 @@ impl Ticket {
         timeout: Duration,
     ) -> Result<(Self, MpiState)> {
         let (name, mut mpi) = mpi.start(placement, timeout)?;
-        let own = (placement.rank == 0).then(|| Self::hosting_for(placement)).transpose()?;
+        let own = (placement.rank == 0)
+            .then(|| Self::hosting_for(placement.size, placement.is_one_host))
+            .transpose()?;
         let mut invitation = own.as_ref().map(Self::invitation).unwrap_or_default().into_bytes();
         invitation.resize(INVITATION_BYTES, b' ');
         mpi.announce(&mut invitation).map_err(Error::from_collective)?;
-        let ticket =
-            own.unwrap_or_else(|| Self::invited(placement, &String::from_utf8_lossy(&invitation)));
+        let ticket = own.unwrap_or_else(|| {
+            Self::invited(placement.place(), &String::from_utf8_lossy(&invitation))
+        });
         Ok((ticket, MpiState::Running(name, mpi)))
     }
 
@@ -118,9 +122,12 @@ impl Ticket {
             let invitation = handout::collect(&placement.job, timeout);
             let advice =
                 format!("find rank 0 on this host (if it runs, set {RENDEZVOUS} and {TOKEN})");
-            return Ok(Self::invited(placement, &invitation.map_err(Error::cannot(advice))?));
+            return Ok(Self::invited(
+                placement.place(),
+                &invitation.map_err(Error::cannot(advice))?,
+            ));
         }
-        let own = Self::hosting_for(placement)?;
+        let own = Self::hosting_for(placement.size, placement.is_one_host)?;
         if let Some(hub) = own.hub.as_ref().filter(|_| placement.size > 1) {
             handout::offer(&placement.job, own.invitation(), placement.size - 1, hub)
                 .map_err(Error::cannot("wait for the other ranks"))?;
@@ -128,12 +135,12 @@ impl Ticket {
         Ok(own)
     }
 
-    fn hosting_for(placement: &Placement) -> Result<Self> {
-        let interface: IpAddr = match placement.is_one_host {
+    pub(crate) fn hosting_for(size: usize, is_one_host: bool) -> Result<Self> {
+        let interface: IpAddr = match is_one_host {
             true => Ipv4Addr::LOCALHOST.into(),
             false => network::outward_interface()?.address,
         };
-        Self::hosting((interface, 0).into(), placement.size, Hub::new_token()?)
+        Self::hosting((interface, 0).into(), size, Hub::new_token()?)
     }
 
     /// Rank 0's ticket, with the hub that it starts.
@@ -145,17 +152,16 @@ impl Ticket {
         Ok(Self { member: 0, workers, site: HubSite::FirstRank, address, token, hub })
     }
 
-    fn invitation(&self) -> String {
+    pub(crate) fn invitation(&self) -> String {
         format!("{} {}", self.address, self.token)
     }
 
-    fn invited(placement: &Placement, invitation: &str) -> Self {
+    pub(crate) fn invited(place: (usize, usize), invitation: &str) -> Self {
         let (address, token) = invitation.trim().split_once(' ').unwrap_or_default();
-        Self::guest(placement, address.to_owned(), token.to_owned())
+        Self::guest(place, address.to_owned(), token.to_owned())
     }
 
-    fn guest(placement: &Placement, address: String, token: String) -> Self {
-        let (member, workers) = (placement.rank, placement.size);
+    fn guest((member, workers): (usize, usize), address: String, token: String) -> Self {
         Self { member, workers, site: HubSite::FirstRank, address, token, hub: None }
     }
 }

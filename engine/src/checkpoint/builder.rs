@@ -84,6 +84,7 @@ impl<'job> CheckpointsBuilder<'job> {
             group,
             folder: Folder::at(&path)?,
             keep,
+            selected: None,
             max_increments,
             is_read_only,
             watch,

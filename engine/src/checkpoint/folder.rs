@@ -6,6 +6,8 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use rowferry_pserver::is_damage;
+
 use super::manifest::Manifest;
 use crate::{Error, ErrorKind, Result};
 
@@ -14,7 +16,7 @@ const PREFIX: &str = "checkpoint-";
 const PARTIAL: &str = "partial";
 
 pub(super) fn damaged(path: &Path, why: impl Display) -> Error {
-    Error::new(ErrorKind::Checkpoint, format!("{}: {why}", path.display()))
+    Error::damage(format!("{}: {why}", path.display()))
 }
 
 fn cannot<'a>(verb: &'a str, path: &'a Path) -> impl Fn(io::Error) -> Error + 'a {
@@ -27,10 +29,11 @@ pub(super) fn read_file(path: &Path) -> Result<Vec<u8>> {
         if path.metadata()?.is_file() {
             fs::read(path)
         } else {
-            Err(io::Error::other("it is no file"))
+            Err(io::Error::new(io::ErrorKind::InvalidData, "it is no file"))
         }
     };
-    read().map_err(|why| damaged(path, why))
+    read()
+        .map_err(|why| if is_damage(&why) { damaged(path, why) } else { cannot("read", path)(why) })
 }
 
 pub(super) fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -44,12 +47,17 @@ fn sync(folder: &Path) -> Result<()> {
 }
 
 /// A job's hold on a folder. It ends with the process, however that ends.
-pub(super) struct Lock(File);
+pub(super) struct Lock {
+    file: File,
+    process: u32,
+}
 
 impl Drop for Lock {
     fn drop(&mut self) {
         // A forked child shares the lock, so closing the file would not be enough.
-        let _ = self.0.unlock();
+        if std::process::id() == self.process {
+            let _ = self.file.unlock();
+        }
     }
 }
 
@@ -63,9 +71,9 @@ impl Folder {
                 "{absolute:?} is not UTF-8, so shards cannot be sent it"
             )));
         }
-        if absolute.join("manifest.json").exists() && number_of(&absolute).is_some() {
+        if Manifest::read(&absolute).is_ok() {
             return Err(Error::invalid(format!(
-                "{} is one checkpoint; give the folder that holds it",
+                "{} is one checkpoint; give the folder in which it has its name, {PREFIX}NUMBER",
                 absolute.display()
             )));
         }
@@ -97,10 +105,13 @@ impl Folder {
             )));
         }
         self.clear_partial();
-        Ok(Lock(file))
+        Ok(Lock { file, process: std::process::id() })
     }
 
     fn entries(&self) -> Result<Vec<PathBuf>> {
+        if self.0.try_exists().is_ok_and(|exists| !exists) {
+            return Ok(Vec::new());
+        }
         let entries =
             fs::read_dir(&self.0).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
         entries.map_err(cannot("list", &self.0))
@@ -132,7 +143,8 @@ impl Folder {
             return Ok(());
         }
         Err(Error::invalid(format!(
-            "{} holds the checkpoints of an earlier run; resume that run, or choose another folder",
+            "{} holds the checkpoints of an earlier run; choose another folder, or resume that run \
+             (`--resume`, `resume(true)` or `rf.load`)",
             self.0.display()
         )))
     }
@@ -152,6 +164,15 @@ impl Folder {
             chain.insert(0, found);
         }
         Ok(chain)
+    }
+
+    /// Whether all of a checkpoint's files of rows are there, each with its length.
+    pub(super) fn seems_whole(&self, manifest: &Manifest) -> bool {
+        let folder = self.path_of(manifest.number);
+        let mut files = manifest.tables.iter().flat_map(|table| &table.files);
+        files.all(|file| {
+            folder.join(&file.name).metadata().is_ok_and(|found| found.len() == file.bytes)
+        })
     }
 
     /// Creates the folder in which the next checkpoint is written.
@@ -175,7 +196,7 @@ impl Folder {
         let (mut kept, mut roots) = (0, HashSet::new());
         for chain in numbers.iter().filter_map(|&number| self.chain(number).ok()) {
             let is_spare_root = chain.len() == 1 && roots.len() < keep.min(2);
-            if chain.iter().all(|link| !damaged.contains(&link.number))
+            if chain.iter().all(|link| !damaged.contains(&link.number) && self.seems_whole(link))
                 && (kept < keep || is_spare_root)
             {
                 roots.insert(chain[0].number);

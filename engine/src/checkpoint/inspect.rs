@@ -70,7 +70,12 @@ pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
         let found = Manifest::read(&folder.path_of(number)).map(describe).unwrap_or_default();
         Inspection { name: name_of(number), verified: problem.is_none(), problem, ..found }
     };
-    Ok(numbers.into_iter().rev().map(inspect).collect())
+    // A job that is running may have removed one meanwhile.
+    let is_there = |found: &Inspection| folder.path().join(&found.name).exists();
+    let mut found: Vec<Inspection> = numbers.into_iter().map(inspect).collect();
+    found.retain(|found| found.verified || is_there(found));
+    found.reverse();
+    Ok(found)
 }
 
 fn verify_rows(folder: &Folder, manifest: &Manifest, crew: &Crew) -> Result<()> {

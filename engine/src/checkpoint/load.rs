@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::io::Write;
 
-use rowferry_pserver::proto::{Layer, LoadRequest};
+use rowferry_pserver::proto::{self, Layer, LoadRequest};
 
 use super::dense_file::{self, DenseFile};
 use super::folder::damaged;
 use super::manifest::{Manifest, SavedDense};
 use super::{Checkpoints, Saved};
-use crate::{Dense, Error, ErrorKind, Result};
+use crate::{Dense, Error, Result};
 
 /// A checkpoint with the manifests of its chain, its own last.
 type Found = (Saved, Vec<Manifest>, DenseFile);
@@ -34,7 +34,7 @@ impl Checkpoints {
                     let step = chain[chain.len() - 1].step;
                     return Ok(Some((Saved { path, step, extra, skipped }, chain, file)));
                 }
-                Err(error) if error.kind() == ErrorKind::Checkpoint => {
+                Err(error) if error.is_damage => {
                     self.damaged.insert(number);
                     skipped.push(error.to_string());
                     // Increments on one damaged base all fail alike.
@@ -87,7 +87,7 @@ impl Checkpoints {
         let mut saved: BTreeSet<String> = manifest.table_names().iter().map(table).collect();
         saved.extend(manifest.dense.iter().map(weights));
         let mut declared: BTreeSet<String> =
-            self.core.tables.lock().iter().map(|t| table(&t.name)).collect();
+            self.tables().iter().map(|(name, _)| table(name)).collect();
         declared.extend(dense.iter().map(|dense| weights(&dense_file::describe(dense))));
         let difference =
             match (saved.difference(&declared).next(), declared.difference(&saved).next()) {
@@ -104,8 +104,9 @@ impl Checkpoints {
     }
 
     fn load_tables(&self, chain: &[Manifest], only_verify: bool) -> Result<()> {
-        for table in &chain[chain.len() - 1].tables {
-            let name = &table.declared.name;
+        for (name, own) in &self.tables() {
+            let saved = chain[chain.len() - 1].table(name).map(|saved| saved.declared.clone());
+            let table = saved.map(|saved| proto::Table { name: own.name.clone(), ..saved });
             let layer = |manifest: &Manifest| {
                 let folder = self.folder.path_of(manifest.number);
                 let saved = manifest
@@ -114,12 +115,7 @@ impl Checkpoints {
                 Ok(Layer { folder: folder.display().to_string(), files: saved.files.clone() })
             };
             let layers = chain.iter().map(layer).collect::<Result<_>>()?;
-            let request = LoadRequest {
-                caller: None,
-                table: Some(table.declared.clone()),
-                layers,
-                only_verify,
-            };
+            let request = LoadRequest { caller: None, table, layers, only_verify };
             self.core.wait(&self.core.client.load(request))?;
         }
         Ok(())

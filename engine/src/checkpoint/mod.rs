@@ -18,7 +18,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use builder::CheckpointsBuilder;
 use folder::{Folder, Lock};
+use rowferry_pserver::proto;
 use serde::{Deserialize, Serialize};
+pub use signals::SIGNAL_ECHO;
 use signals::Watch;
 
 use crate::core::Core;
@@ -49,7 +51,9 @@ pub struct Checkpoints {
     core: Arc<Core>,
     group: Group,
     folder: Folder,
-    keep: usize,
+    pub(crate) keep: usize,
+    /// If not all the job's tables are meant: these, each with its name in the files.
+    pub(crate) selected: Option<Vec<(String, Arc<proto::Table>)>>,
     max_increments: usize,
     is_read_only: bool,
     watch: Option<Watch>,
@@ -119,6 +123,19 @@ impl Checkpoints {
         self.group.allreduce(&mut signal, ReduceOp::Max)?;
         let signal = Some(signal[0]).filter(|&signal| signal > 0);
         Ok(signal.inspect(|&signal| self.core.member.say_stopping(signal)))
+    }
+
+    /// The tables to save or load, each with its name in the files.
+    fn tables(&self) -> Vec<(String, Arc<proto::Table>)> {
+        let all = || {
+            self.core
+                .tables
+                .lock()
+                .iter()
+                .map(|table| (table.name.clone(), table.clone()))
+                .collect()
+        };
+        self.selected.clone().unwrap_or_else(all)
     }
 
     /// Returns once every rank has come here with all its steps applied.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use rowferry_pserver::proto::SaveRequest;
+use rowferry_pserver::proto::{self, SaveRequest};
 
 use super::manifest::{Base, Manifest, SavedTable};
 use super::{Checkpoints, dense_file};
@@ -32,7 +32,11 @@ impl Checkpoints {
         let ((full, increments), last) = (self.chain.split_first()?, self.chain.last()?);
         let bytes: u64 = increments.iter().map(Manifest::row_bytes).sum();
         let is_due = increments.len() >= self.max_increments || 2 * bytes >= full.row_bytes();
-        let is_there = || self.folder.chain(last.number).is_ok();
+        let is_there = || {
+            self.folder
+                .chain(last.number)
+                .is_ok_and(|chain| chain.iter().all(|link| self.folder.seems_whole(link)))
+        };
         (!is_due && last.table_names() == tables && is_there())
             .then_some(Base { id: last.id, number: last.number })
     }
@@ -46,9 +50,10 @@ impl Checkpoints {
         extra: &[u8],
     ) -> Result<Manifest> {
         let id = getrandom::u64().map_err(Error::cannot("name the checkpoint"))?;
-        let declared = self.core.tables.lock().clone();
-        let tables: Vec<String> = declared.iter().map(|table| table.name.clone()).collect();
-        let mut base = self.base(&tables);
+        let declared = self.tables();
+        let tables: Vec<String> = declared.iter().map(|(_, table)| table.name.clone()).collect();
+        let mut base =
+            self.base(&declared.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>());
         let (dense_bytes, dense_checksum) = dense_file::write(folder, dense, extra)?;
         let files = loop {
             let request = SaveRequest {
@@ -65,8 +70,8 @@ impl Checkpoints {
             }
         };
         // Each shard lists its files in the order of the tables.
-        let saved = declared.iter().enumerate().map(|(number, table)| SavedTable {
-            declared: (**table).clone(),
+        let saved = declared.iter().enumerate().map(|(number, (name, table))| SavedTable {
+            declared: proto::Table { name: name.clone(), ..(**table).clone() },
             files: files.iter().skip(number).step_by(declared.len()).cloned().collect(),
         });
         let manifest = Manifest {

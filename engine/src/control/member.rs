@@ -189,7 +189,7 @@ impl Member {
     }
 
     fn answer(&self, patience: Duration) -> Result<FromHub> {
-        let answer = self.answers.lock().recv_timeout(patience);
+        let answer = rowferry_collective::receive(&self.answers.lock(), patience);
         answer.map_err(|error| {
             let mut kind = ErrorKind::Aborted;
             if error == mpsc::RecvTimeoutError::Timeout {

@@ -25,6 +25,8 @@ pub struct Plan {
     pinned: Vec<usize>,
     /// Names and sizes.
     dense: Vec<(String, String)>,
+    /// Dense weights that a framework holds.
+    foreign: Vec<(String, String)>,
     tables: Vec<(String, String)>,
     names: HashSet<String>,
 }
@@ -57,6 +59,7 @@ impl Plan {
             reason,
             pinned: (0..workers.len()).filter(|&rank| workers[rank].is_pinned).collect(),
             dense: Vec::new(),
+            foreign: Vec::new(),
             tables: Vec::new(),
             names: HashSet::new(),
         })
@@ -107,6 +110,10 @@ impl Plan {
             .map(|name| self.dense.push((name, format!("{} of f32", count(len, "value")))))
     }
 
+    pub(crate) fn add_foreign(&mut self, name: &str, description: &str) {
+        self.foreign.push((name.escape_debug().to_string(), description.to_owned()));
+    }
+
     pub(crate) fn add_table(
         &mut self,
         name: &str,
@@ -153,6 +160,7 @@ impl fmt::Display for Plan {
         };
         write!(f, "\n  dense: {route}, because {}", self.reason)?;
         list(f, &self.dense)?;
+        list(f, &self.foreign)?;
         let shards = match self.servers {
             0 => format!("{} inside the workers", count(self.workers, "shard")),
             servers if self.is_connected => count(servers, "running server"),

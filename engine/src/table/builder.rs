@@ -45,7 +45,7 @@ impl Initializer {
 #[must_use = "a table exists only after `build`"]
 pub struct TableBuilder<'job> {
     core: &'job Arc<Core>,
-    spec: proto::Table,
+    pub(crate) spec: proto::Table,
     optimizer: Option<Optimizer>,
     wire: DType,
 }

@@ -133,6 +133,13 @@ impl Table {
         Ok(TableSummary { rows: summary.rows, digest: summary.digest })
     }
 
+    pub(crate) fn optimizer_for_step(&self) -> Result<proto::Optimizer> {
+        let name = self.name();
+        let frozen =
+            || Error::invalid(format!("table {name:?} is frozen; declare it with an optimizer"));
+        self.optimizer.lock().as_ref().map(Optimizer::on_rows).ok_or_else(frozen)
+    }
+
     /// Checks that `values` is `rows` rows of this table.
     pub(crate) fn check_length(&self, what: &str, values: &[f32], rows: usize) -> Result<()> {
         let (name, width, found) = (self.name(), self.width(), values.len());

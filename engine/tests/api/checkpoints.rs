@@ -343,3 +343,49 @@ fn the_golden_checkpoint_of_version_1_loads_whole() {
         });
     }
 }
+
+#[test]
+fn a_save_does_not_build_on_a_base_that_has_lost_a_file() {
+    let folder = TempDir::new().unwrap();
+    succeed(1, |job| {
+        let table = table_of(job, 1, 0.0, Optimizer::sgd(1.0))?;
+        let mut checkpoints = job.checkpoints(&folder).keep(1).open()?;
+        table.set(&[4], &[2.0])?;
+        checkpoints.save(1, &[], b"")?;
+        fs::remove_file(folder.path().join("checkpoint-000001/table-0.shard-0-of-1.safetensors"))
+            .unwrap();
+        checkpoints.save(2, &[], b"")?;
+        assert_eq!(checkpoints.load(&mut [])?.unwrap().step, 2);
+        assert_eq!(pull(&table, &[4])?, [2.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_file_that_is_out_of_reach_is_an_error_and_no_reason_to_go_back() {
+    for name in ["manifest.json", "table-0.shard-0-of-1.safetensors"] {
+        let folder = TempDir::new().unwrap();
+        plainly(folder.path(), 1, 2);
+        // Unlike permissions, a link to itself also stops root.
+        let file = folder.path().join("checkpoint-000002").join(name);
+        fs::remove_file(&file).and_then(|()| std::os::unix::fs::symlink(&file, &file)).unwrap();
+        assert_all_fail_with(vec![load(folder.path())], &[name, "symbolic links"]);
+    }
+}
+
+#[test]
+fn a_load_counts_the_rows_of_its_increments_against_a_cap() {
+    let folder = TempDir::new().unwrap();
+    let declare = |job: &Job, bytes| job.table("w", 1).max_bytes(bytes, WhenFull::Refuse).build();
+    succeed(1, |job| {
+        let (table, mut checkpoints) = (declare(job, 1 << 20)?, job.checkpoints(&folder).open()?);
+        checkpoints.save(1, &[], b"")?;
+        table.set(&(0..10_000).collect::<Vec<_>>(), &[0.0; 10_000])?;
+        checkpoints.save(2, &[], b"")
+    });
+    let outcomes = run(1, |job| {
+        declare(job, 100_000)?;
+        job.checkpoints(&folder).read_only(true).open()?.load(&mut [])
+    });
+    assert_all_fail_with(outcomes, &["needs 300000 bytes", "raise the cap"]);
+}

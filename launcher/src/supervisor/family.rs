@@ -95,6 +95,21 @@ impl Drop for Family {
     }
 }
 
+/// Has the program start with SIGINT and SIGTERM blocked, whatever handlers it sets.
+pub(super) fn shield_from_stop_signals(command: &mut Command) {
+    // SAFETY: the closure makes only calls that are safe after a fork, on a set of its own.
+    unsafe {
+        command.pre_exec(|| {
+            let mut signals = std::mem::zeroed();
+            libc::sigemptyset(&mut signals);
+            libc::sigaddset(&mut signals, libc::SIGINT);
+            libc::sigaddset(&mut signals, libc::SIGTERM);
+            libc::sigprocmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
+            Ok(())
+        });
+    }
+}
+
 /// This process's children, adopted ones included.
 fn children() -> Vec<Pid> {
     let own = std::process::id().to_string();

@@ -6,7 +6,7 @@ mod restart;
 
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
@@ -16,7 +16,7 @@ use relay::Relays;
 use restart::Start;
 pub(crate) use restart::{HOPELESS, run};
 use rowferry::Collective;
-use rowferry::internal::{Cause, Hub, Seating, variables};
+use rowferry::internal::{Cause, Hub, SIGNAL_ECHO, Seating, variables};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::signal_name;
@@ -89,7 +89,7 @@ fn attempt(
         launch,
         hub: &hub,
         start,
-        is_stopping: false,
+        stopping_since: None,
         server_token,
         family,
         roles: Vec::new(),
@@ -115,6 +115,8 @@ fn attempt(
     }
     let failure = failure.or_else(|| interference(signals, &relays));
     let stopped = hub.stopped_by().map(|signal| Ending::Stopped { signal });
+    // Once the ranks have saved and left, it no longer matters how the processes end.
+    let failure = failure.filter(|_| stopped.is_none() || hub.cause().is_some());
     Ok(failure.map(Ending::Failed).or(stopped).unwrap_or(Ending::Finished))
 }
 
@@ -155,8 +157,8 @@ struct Supervised<'a> {
     launch: &'a Launch,
     hub: &'a Hub,
     start: Start,
-    /// Whether a signal has been passed on to the ranks.
-    is_stopping: bool,
+    /// When a signal was passed on to the ranks.
+    stopping_since: Option<Instant>,
     server_token: Option<String>,
     family: Family,
     /// For each process of the family. Servers come last.
@@ -182,8 +184,8 @@ impl Supervised<'_> {
             .envs((*output == Output::Prefixed).then_some((variables::SHOW_PLAN, "1")))
             .stdin(if self.roles.is_empty() { Stdio::inherit() } else { Stdio::null() });
         if role == Role::Mpirun && *output == Output::FirstRankDirect {
-            // Ctrl-C would make mpirun end the ranks before they can save.
-            command.process_group(0).stdin(Stdio::null());
+            // These would make mpirun end the ranks before they can save.
+            family::shield_from_stop_signals(&mut command);
         }
         let mut label = String::new();
         if let Role::Member(member) = role {
@@ -236,9 +238,12 @@ impl Supervised<'_> {
 
     /// Whether the ranks will save and stop for this signal. They get one chance.
     fn pass_on(&mut self, signal: i32) -> bool {
-        let is_passed_on = signal != SIGHUP && !self.is_stopping && self.hub.request_stop(signal);
+        if let Some(since) = self.stopping_since {
+            return since.elapsed() < SIGNAL_ECHO;
+        }
+        let is_passed_on = signal != SIGHUP && self.hub.request_stop(signal);
         if is_passed_on {
-            self.is_stopping = true;
+            self.stopping_since = Some(Instant::now());
             say("stopping at the next step; a second signal ends the job at once");
         }
         is_passed_on
@@ -285,10 +290,13 @@ impl Supervised<'_> {
         let status = lost.and_then(|role| self.status(role));
         let message = status.map_or(message.clone(), |status| format!("{message} ({status})"));
         let message = witness.map_or(message.clone(), |witness| format!("{message}; {witness}"));
-        let is_hopeless = |&role: &Role| {
-            self.status(role).and_then(|status| status.code()) == Some(HOPELESS.into())
+        let is_final = |status: ExitStatus| {
+            status.code() == Some(HOPELESS.into())
+                || matches!(status.signal(), Some(SIGINT | SIGTERM))
         };
-        let may_restart = !self.is_stopping && !self.roles.iter().any(is_hopeless);
+        let may_restart = self.stopping_since.is_none()
+            && self.hub.stopped_by().is_none()
+            && !self.roles.iter().filter_map(|&role| self.status(role)).any(is_final);
         let code =
             status.or(failed.and_then(|role| self.status(role))).and_then(|status| status.code());
         Failure { message, status: code.map_or(1, |code| code.max(1) as u8), may_restart }

@@ -1,8 +1,11 @@
 //! Runs a job to its end, starting it again after a failure as often as allowed.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, Result};
 use signal_hook::iterator::Signals;
 
+use super::family::TICK;
 use super::{Ending, Launch, Output, attempt, ending_signals};
 use crate::{Invocation, say};
 
@@ -41,11 +44,26 @@ pub(crate) fn run(launch: &Launch, invocation: &Invocation) -> Result<u8> {
                     "restart {} of {}, from the newest good checkpoint, because {}",
                     start.restarts, launch.job.max_restarts, failure.message
                 ));
+                if let Some(signal) = pause(start.restarts, &mut signals) {
+                    return Ok(128 + signal as u8);
+                }
             }
             Ending::Failed(failure) => {
                 say(format_args!("error: {}", failure.message));
                 return Ok(failure.status);
             }
         }
+    }
+}
+
+/// Waits 0, 1, 2, 4… and at most 32 s, so that a server has time to come back. A signal cuts it short.
+fn pause(restarts: u32, signals: &mut Signals) -> Option<i32> {
+    let (start, pause) = (Instant::now(), Duration::from_secs((1 << restarts.min(7)) / 4));
+    loop {
+        let signal = signals.pending().next();
+        if signal.is_some() || start.elapsed() >= pause {
+            return signal;
+        }
+        std::thread::sleep(TICK);
     }
 }

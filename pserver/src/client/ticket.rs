@@ -29,8 +29,13 @@ impl ClientError {
         self.code == Code::ResourceExhausted
     }
 
-    /// Whether a checkpoint's files could not be written, or are not whole.
+    /// Whether a checkpoint's files could not be written or read, or are not whole.
     pub fn is_storage(&self) -> bool {
+        self.is_damage() || self.code == Code::PermissionDenied
+    }
+
+    /// Whether a checkpoint's file is not as it was saved.
+    pub fn is_damage(&self) -> bool {
         self.code == Code::DataLoss
     }
 

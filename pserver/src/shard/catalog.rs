@@ -17,6 +17,8 @@ use crate::table::{Budget, MemoryCap, Pool, Spec, Table};
 pub(super) struct Entry {
     pub spec: Spec,
     pub table: RwLock<Table>,
+    /// Held while a checkpoint replaces the rows.
+    pub loading: Mutex<()>,
     /// Whether a memory cap may refuse a round.
     pub may_refuse: bool,
     pub position: Position,
@@ -131,7 +133,8 @@ impl Catalog {
         let may_refuse = budget.has(WhenFull::Refuse);
         let table = RwLock::new(Table::new(spec.clone(), partitions, budget, self.crew.clone()));
         tracing::info!(table = ?spec.name(), width = spec.width, "created a table");
-        let entry = Arc::new(Entry { spec, table, may_refuse, position });
+        let entry =
+            Arc::new(Entry { spec, table, loading: Mutex::default(), may_refuse, position });
         entries.insert(entry.spec.name().to_owned(), entry.clone());
         Ok(entry)
     }

@@ -22,7 +22,7 @@ use jobs::Jobs;
 use rowferry_kernels::Crew;
 pub use service::Call;
 pub(crate) use service::{SERVICE, answer_body};
-pub use storage::{Storage, verify_files};
+pub use storage::{Storage, is_damage, verify_files};
 use tokio::sync::watch;
 use tonic::Status;
 

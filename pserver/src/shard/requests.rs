@@ -60,7 +60,14 @@ impl Read {
 
     pub(super) fn answer(&self) -> Result<Envelope, Status> {
         let spec = &self.entry.spec;
-        let values = self.entry.table.read().read(bytemuck::cast_slice(&self.ids));
+        let table = self.entry.table.read();
+        if self.entry.loading.is_locked() {
+            let why =
+                format!("table {:?} is being loaded from a checkpoint; try again", spec.name());
+            return Err(Status::unavailable(why));
+        }
+        let values = table.read(bytemuck::cast_slice(&self.ids));
+        drop(table);
         if self.precision == Precision::F16
             && let Some(at) = first_beyond(&values, rowferry_tensor::f16::MAX.to_f32())
         {

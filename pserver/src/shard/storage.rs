@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use parking_lot::RwLockUpgradableReadGuard;
 use rowferry_kernels::Crew;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::catalog::Entry;
 use crate::placement::PARTITIONS;
-use crate::proto::{self, Layer, LoadRequest, Position, RowFile, SaveReply, SaveRequest};
+use crate::proto::{self, Layer, LoadRequest, Position, RowFile, Rule, SaveReply, SaveRequest};
 use crate::table::{Source, Spec};
 
 /// Where callers may have a shard write and read checkpoints.
@@ -26,8 +26,15 @@ pub enum Storage {
     Anywhere,
 }
 
+/// Whether a failure to read a file shows that it is not as it was saved. Others may pass.
+pub fn is_damage(error: &io::Error) -> bool {
+    use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
+    matches!(error.kind(), InvalidData | NotFound | UnexpectedEof)
+}
+
 fn lost(error: io::Error) -> Status {
-    Status::data_loss(error.to_string())
+    let code = if is_damage(&error) { Code::DataLoss } else { Code::PermissionDenied };
+    Status::new(code, error.to_string())
 }
 
 impl Storage {
@@ -55,7 +62,7 @@ impl Storage {
             Err(_) if !Path::new(folder).starts_with(root) || folder.contains("/..") => {
                 Err(outside())
             }
-            Err(why) => Err(Status::data_loss(format!(
+            Err(why) => Err(Status::permission_denied(format!(
                 "{folder}: {why}; every host of the job must see the checkpoints at this path"
             ))),
         }
@@ -92,8 +99,9 @@ pub(super) fn save(
         let _ = std::fs::remove_file(&path);
         let saved = File::create_new(&path)
             .and_then(|file| table.save(&file, request.base.is_some(), crew));
-        let saved = saved
-            .map_err(|why| Status::data_loss(format!("cannot write {}: {why}", path.display())))?;
+        let saved = saved.map_err(|why| {
+            Status::permission_denied(format!("cannot write {}: {why}", path.display()))
+        })?;
         RwLockUpgradableReadGuard::upgrade(table).note_saved(request.checkpoint);
         files.push(RowFile {
             table: entry.spec.name().to_owned(),
@@ -127,24 +135,30 @@ pub(super) fn load(
     request: LoadRequest,
     crew: &Crew,
 ) -> Result<(), Status> {
-    let (name, saved) = (entry.spec.name(), Spec::new(request.table.unwrap_or_default()));
-    if let Some((then, now)) = saved.map_err(Status::invalid_argument)?.difference(&entry.spec) {
+    let name = entry.spec.name();
+    let saved = Spec::new(request.table.unwrap_or_default()).map_err(Status::invalid_argument)?;
+    // A frozen table takes the weights, and leaves the optimizer's state.
+    let needed =
+        if entry.spec.declared.rule() == Rule::None { saved.frozen() } else { saved.clone() };
+    if let Some((then, now)) = needed.difference(&entry.spec) {
         return Err(Status::invalid_argument(format!(
             "table {name:?} was saved with {then}, but now has {now}; declare it as it was"
         )));
     }
     let open = |Layer { folder, files }: &Layer| {
-        open(&storage.admit(folder)?, files, &entry.spec, &partitions).map_err(lost)
+        open(&storage.admit(folder)?, files, &saved, &partitions).map_err(lost)
     };
     let layers: Vec<Vec<Source>> = request.layers.iter().map(open).collect::<Result<_, _>>()?;
-    let rows = layers.iter().take(1).flatten().map(Source::rows).sum();
+    let newest = request.layers.last().map_or(&[][..], |layer| &layer.files);
+    let rows = newest.iter().fold(0u64, |rows, file| rows.saturating_add(file.rows));
+    let rows = rows.saturating_mul(partitions.len() as u64) / PARTITIONS as u64;
     entry.table.read().check_room_for(rows).map_err(Status::invalid_argument)?;
     if request.only_verify {
         return layers.iter().flatten().try_for_each(|source| source.verify(crew)).map_err(lost);
     }
-    let steps =
-        request.layers.last().and_then(|layer| layer.files.first()).map_or(0, |file| file.steps);
-    // The old rows go first, to make room. No lock is held while the new ones come.
+    let steps = newest.first().map_or(0, |file| file.steps);
+    // The old rows go first, to make room. Reads are refused, and not held up, until the new are in.
+    let _loading = entry.loading.lock();
     let mut table = entry.table.write().empty();
     let loaded = table.load(&layers, steps, crew);
     std::mem::replace(&mut *entry.table.write(), table).empty();

@@ -86,7 +86,8 @@ impl Table {
             (positions, newcomers) =
                 judged.filter(|judged| judged.1).map(|judged| judged.0).unzip();
         }
-        for (position, slot) in positions.into_iter().zip(self.create_rows(&newcomers)?) {
+        let created = self.create_rows(&newcomers, &self.initial_weights(&newcomers))?;
+        for (position, slot) in positions.into_iter().zip(created) {
             slots[position as usize] = slot;
         }
         Ok(())
@@ -116,20 +117,19 @@ impl Table {
         Ok(admitted)
     }
 
-    /// Gives distinct, absent ids rows with their initial weights and state, and returns the slots.
+    /// Gives distinct, absent ids rows with these weights and fresh state, and returns the slots.
     /// Under a cap that evicts, the last ids may get none.
-    pub(super) fn create_rows(&mut self, ids: &[u64]) -> io::Result<Vec<u32>> {
+    pub(super) fn create_rows(&mut self, ids: &[u64], weights: &[f32]) -> io::Result<Vec<u32>> {
         let (before, evicts) = (self.bytes(), self.budget.has(WhenFull::Evict));
         let room = self.budget.room(WhenFull::Evict, before, 0);
         let slots = create_within(&mut self.rows, ids, room, evicts)?;
         self.budget.charge(self.bytes() - before);
-        let weights = self.initial_weights(&ids[..slots.len()]);
-        self.reset(&slots, &weights);
+        self.reset(&slots, &weights[..slots.len() * self.spec.width]);
         Ok(slots)
     }
 
     /// Gives rows these weights and fresh optimizer state.
-    pub(super) fn reset(&mut self, slots: &[u32], weights: &[f32]) {
+    fn reset(&mut self, slots: &[u32], weights: &[f32]) {
         let (width, stride, slab) = (self.spec.width, self.spec.stride, &mut *self.rows.slab);
         scatter(weights, width, slots, stride, slab);
         for &slot in slots {

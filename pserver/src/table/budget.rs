@@ -59,8 +59,11 @@ impl Budget {
         rooms.min().unwrap_or(u64::MAX)
     }
 
-    pub(super) fn least_cap(&self) -> u64 {
-        self.caps().map(|cap| cap.bytes).min().unwrap_or(u64::MAX)
+    /// The most that a table could take if it first freed the `used` bytes that it has.
+    pub(super) fn most(&self, used: u64) -> u64 {
+        let others = self.pool.used.load(Relaxed).saturating_sub(used);
+        let shared = self.pool.cap.map(|cap| cap.bytes.saturating_sub(others));
+        shared.into_iter().chain(self.own.map(|cap| cap.bytes)).min().unwrap_or(u64::MAX)
     }
 
     pub(super) fn refund(&self, bytes: u64, of_counts: u64) {

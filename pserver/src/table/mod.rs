@@ -88,12 +88,13 @@ impl Table {
     /// Refuses to load far more rows than a cap allows. At another number of shards, a full table
     /// may be a little over on some.
     pub(crate) fn check_room_for(&self, rows: u64) -> Result<(), String> {
-        let (needed, cap) = (rows * self.rows.slot_bytes(), self.budget.least_cap());
+        let (needed, cap) =
+            (rows.saturating_mul(self.rows.slot_bytes()), self.budget.most(self.bytes()));
         if (needed - needed / 8).saturating_sub(64 * self.rows.slot_bytes()) <= cap {
             return Ok(());
         }
         Err(format!(
-            "table {:?} needs {needed} bytes on this shard, and the memory cap is {cap}; raise the cap",
+            "table {:?} needs {needed} bytes on this shard, and the memory cap leaves {cap}; raise the cap",
             self.spec.name()
         ))
     }
@@ -191,9 +192,8 @@ impl Table {
         for (ids, weights) in ids.chunks(rows).zip(weights.chunks(rows * width)) {
             // Deleting first frees the slots that the same ids then take again.
             self.delete(ids);
-            let slots = self.create_rows(ids)?;
+            let slots = self.create_rows(ids, weights)?;
             self.rows.touch(&slots);
-            self.reset(&slots, &weights[..slots.len() * width]);
             if slots.len() < ids.len() {
                 return Err(io::Error::other("its memory cap leaves no room, even after evicting"));
             }

@@ -51,6 +51,8 @@ impl<T: Pod> Pages<T> {
                 map
             }
         };
+        // While a forked child shared the pages, every write would copy one.
+        let _ = map.advise(Advice::DontFork);
         if bytes >= HUGE_PAGE {
             let _ = map.advise(Advice::HugePage);
         }

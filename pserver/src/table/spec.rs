@@ -47,9 +47,19 @@ impl Spec {
             stride: width + state,
             accumulators,
             distribution: distribution(&declared).map_err(refuse)?,
-            key: xxh3_64_with_seed(name.as_bytes(), declared.seed),
+            key: xxh3_64_with_seed(origin(&declared).as_bytes(), declared.seed),
             declared,
         })
+    }
+
+    /// The same table with no optimizer.
+    pub(crate) fn frozen(&self) -> Self {
+        let declared = proto::Table {
+            rule: Rule::None.into(),
+            initial_accumulator: 0.0,
+            ..self.declared.clone()
+        };
+        Self { declared, stride: self.width, accumulators: 0, ..*self }
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -66,6 +76,7 @@ impl Spec {
             [
                 format!("width {}", spec.width),
                 spec.declared.rule().label().to_owned(),
+                format!("the initial values of {:?}", origin(&spec.declared)),
                 format!("seed {}", spec.declared.seed),
                 format!("initializer {:?}", spec.distribution),
                 format!("initial accumulator {}", spec.declared.initial_accumulator),
@@ -78,6 +89,10 @@ impl Spec {
         };
         facts(self).into_iter().zip(facts(other)).find(|(here, there)| here != there)
     }
+}
+
+fn origin(table: &proto::Table) -> &str {
+    if table.origin.is_empty() { &table.name } else { &table.origin }
 }
 
 fn check_bounds(table: &proto::Table) -> Result<(), String> {

@@ -169,7 +169,7 @@ fn requests_past_the_limits_are_refused() {
     let cases = [
         (wide_reply.encode_to_vec(), "ask for fewer"),
         ([0x1a, 0].repeat(limits::FIELDS + 1), "at most 131072 variables"),
-        (vec![0; limits::MESSAGE_BYTES + 1], "the limit is: 67108864"),
+        (vec![0; limits::MESSAGE_BYTES + 1], "the limit is 67108864"),
     ];
     for (request, phrase) in cases {
         let status = call(&cluster, "Prefetch", request);

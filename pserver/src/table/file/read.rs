@@ -132,15 +132,6 @@ impl Source {
     pub(crate) fn verify(&self, crew: &Crew) -> io::Result<()> {
         self.stream(crew, |_, _, _, _| Ok(()))
     }
-
-    /// How many rows it holds.
-    pub(crate) fn rows(&self) -> u64 {
-        self.groups
-            .iter()
-            .filter(|(group, _)| group.store == 0)
-            .map(|(group, _)| group.records)
-            .sum()
-    }
 }
 
 impl Table {

@@ -79,7 +79,7 @@ impl Table {
             bytes,
             head_bytes: head.len() as u32,
             head_checksum: xxh3_64(&head),
-            rows: self.rows.len() as u64,
+            rows: self.rows.unexpired(),
             steps: self.steps,
             ..RowFile::default()
         })

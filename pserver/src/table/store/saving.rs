@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use rowferry_kernels::{ABSENT, Crew, scatter};
+use rowferry_kernels::{ABSENT, Crew};
 
 use super::Store;
 use super::changes::Changes;
@@ -53,6 +53,14 @@ impl Store {
         });
     }
 
+    pub(crate) fn unexpired(&self) -> u64 {
+        let mut count = self.len as u64;
+        for run in self.runs().into_iter().filter(|_| self.ageing.max_age.is_some()) {
+            self.index.visit(run, |_, slot| count -= u64::from(self.has_expired(slot)));
+        }
+        count
+    }
+
     pub(crate) fn touched_at(&self, slot: u32) -> u32 {
         self.touched[slot as usize]
     }
@@ -68,7 +76,7 @@ impl Store {
         self.index.prepare(records)
     }
 
-    /// Writes the records of the distinct `ids`. With no `touched`, they count as new.
+    /// Writes the records of the distinct `ids`, cut to this store's length. With no `touched`, they count as new.
     pub(crate) fn restore(
         &mut self,
         ids: &[u64],
@@ -81,7 +89,10 @@ impl Store {
             slots[position as usize] = slot;
         }
         self.index.end_step();
-        scatter(values, self.stride, &slots, self.stride, &mut self.slab);
+        for (&slot, record) in slots.iter().zip(values.chunks(values.len() / ids.len().max(1))) {
+            self.slab[slot as usize * self.stride..][..self.stride]
+                .copy_from_slice(&record[..self.stride]);
+        }
         if self.minds_age() {
             for (at, &slot) in slots.iter().enumerate() {
                 self.touched[slot as usize] = touched.get(at).copied().unwrap_or(self.now);

@@ -1,4 +1,4 @@
-"""Times an in-place f32 sum over torch.distributed's Gloo, by the method of allreduce_mpi.c.
+"""Times an in-place f32 sum over torch.distributed, by the method of allreduce_mpi.c.
 
 Prints one JSON line for each size.
 """
@@ -39,9 +39,9 @@ def measure(size: int, rank: int, ranks: int) -> dict[str, float]:
     return {"bytes": size, "median_us": slowest.median().item() * 1e6, "correct": bool(correct)}
 
 
-def run_rank(rank: int, ranks: int, store: str) -> None:
+def run_rank(rank: int, ranks: int, backend: str, store: str) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", init_method=store, rank=rank, world_size=ranks)
+    dist.init_process_group(backend, init_method=store, rank=rank, world_size=ranks)
     for size in SIZES:
         record = measure(size, rank, ranks)
         if rank == 0:
@@ -52,8 +52,10 @@ def run_rank(rank: int, ranks: int, store: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    ranks = parser.parse_args().ranks
+    parser.add_argument("--backend", default="gloo")
+    arguments = parser.parse_args()
+    ranks = arguments.ranks
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     with tempfile.TemporaryDirectory() as folder:
         store = f"file://{folder}/store"
-        start_processes(run_rank, (ranks, store), ranks, start_method="fork")
+        start_processes(run_rank, (ranks, arguments.backend, store), ranks, start_method="fork")

@@ -1,0 +1,175 @@
+"""The `torch.distributed` backend "rowferry", for tensors on the CPU.
+
+Each process group is a job of its own. A call is complete when it returns, also with `async_op`.
+"""
+
+# torch's stubs declare overloads that it never calls on a backend.
+# mypy: disable-error-code="override, assignment"
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import Store, _create_work_from_future
+
+from .. import _native
+from .._errors import InvalidError
+from . import _lifetime
+from ._collectives import Collectives
+
+_NAME = "rowferry"
+_OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
+
+
+def register() -> None:
+    if _NAME not in dist.Backend.backend_list:
+        dist.Backend.register_backend(_NAME, ProcessGroup, devices=["cpu"])
+
+
+def _done(result: Any) -> Any:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(result)
+    return _create_work_from_future(future)
+
+
+def _op(options: Any) -> str:
+    name = "SUM" if options is None else options.reduceOp.op.name
+    if name not in _OPS:
+        raise InvalidError(f"the backend rowferry has no {name}; it has {', '.join(_OPS)}")
+    return _OPS[name]
+
+
+def _fill(outputs: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
+    sizes, due = [part.numel() for part in parts], [output.numel() for output in outputs]
+    if sizes != due:
+        raise InvalidError(f"the ranks sent {sizes} values, but the outputs have room for {due}")
+    for output, part in zip(outputs, parts, strict=True):
+        output.detach().copy_(part.view(output.shape))
+
+
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
+
+
+class ProcessGroup(dist.ProcessGroup):
+    def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)
+        joining = _native.Joining(None, timeout.total_seconds())
+        _lifetime.meet_in_store(joining, store, rank, size)
+        self._job = _lifetime.join(joining)
+        self._all = Collectives(self._job)
+
+    def getBackendName(self) -> str:
+        return _NAME
+
+    def shutdown(self) -> None:
+        self._job.finish()
+
+    def abort(self) -> None:
+        self._job.abort("the process group was aborted")
+
+    def barrier(self, opts: Any = None) -> Any:
+        self._job.barrier("")
+        return _done([])
+
+    def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:
+        for tensor in tensors:
+            if tensor.is_sparse:
+                self._sum_sparse(tensor, _op(opts))
+            else:
+                self._all.allreduce(tensor, _op(opts))
+        return _done(tensors)
+
+    allreduce_coalesced = allreduce
+
+    def _sum_sparse(self, tensor: Tensor, op: str) -> None:
+        if op != "sum":
+            raise InvalidError(f"sparse tensors have no {op}; use SUM")
+        own, name = tensor.coalesce(), f"sparse {list(tensor.shape)}"
+        indices = _joined(self._all.allgather(own.indices().t(), name)).view(-1, own.sparse_dim())
+        values = _joined(self._all.allgather(own.values(), name))
+        values = values.view(len(indices), *own.values().shape[1:])
+        total = torch.sparse_coo_tensor(indices.t(), values, tensor.shape, check_invariants=False)
+        with torch.no_grad():
+            tensor.copy_(total.coalesce())
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Any:
+        is_root = opts.rootRank == self._all.rank
+        self.allreduce(tensors if is_root else [tensor.clone() for tensor in tensors], opts)
+        return _done(tensors)
+
+    def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
+        for tensor in tensors:
+            self._all.broadcast(tensor, opts.rootRank)
+        return _done(tensors)
+
+    def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Any:
+        for gathered, own in zip(outputs, inputs, strict=True):
+            _fill(gathered, self._all.allgather(own))
+        return _done(outputs)
+
+    def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        _fill([output], [_joined(self._all.allgather(input))])
+        return _done([output])
+
+    all_gather_single = _allgather_base
+
+    def gather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any) -> Any:
+        parts = self._all.allgather(inputs[0])
+        if opts.rootRank == self._all.rank:
+            _fill(outputs[0], parts)
+        return _done(outputs)
+
+    def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Any:
+        is_root = opts.rootRank == self._all.rank
+        whole = _joined(inputs[0] if is_root else outputs * self._all.size)
+        self._all.broadcast(whole, opts.rootRank)
+        _fill(outputs, [whole.tensor_split(self._all.size)[self._all.rank]])
+        return _done(outputs)
+
+    def reduce_scatter(
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
+    ) -> Any:
+        for output, parts in zip(outputs, inputs, strict=True):
+            whole = _joined(parts)
+            self._all.allreduce(whole, _op(opts))
+            _fill([output], [whole.split([part.numel() for part in parts])[self._all.rank]])
+        return _done(outputs)
+
+    def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
+        parts = input.reshape(-1).tensor_split(self._all.size)
+        return self.reduce_scatter([output], [list(parts)], opts)
+
+    reduce_scatter_single = _reduce_scatter_base
+
+    def alltoall_base(
+        self, output: Tensor, input: Tensor, taken: list[int], given: list[int], opts: Any = None
+    ) -> Any:
+        if not taken and not given:
+            _fill([output], [self._all.all_to_all(input)])
+            return _done([output])
+        size = self._all.size
+        outputs = output.split(taken) if taken else output.tensor_split(size)
+        return self.alltoall(
+            list(outputs), list(input.split(given) if given else input.tensor_split(size))
+        )
+
+    all_to_all_single = alltoall_base
+
+    def alltoall(self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None) -> Any:
+        for rank, part in enumerate(inputs):
+            parts = self._all.allgather(part)
+            if rank == self._all.rank:
+                _fill(outputs, parts)
+        return _done(outputs)
+
+    def send(self, *_: Any) -> NoReturn:
+        raise InvalidError(
+            "the backend rowferry has only collectives; for send and recv, make a second group "
+            'with dist.new_group(backend="gloo")'
+        )
+
+    recv = recv_anysource = send

@@ -1,0 +1,105 @@
+"""Collectives on tensors of any type, shape and layout, and on plain objects."""
+
+import io
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._errors import InvalidError
+
+_TYPES = {
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+
+
+def from_bytes(data: bytearray, dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
+
+
+def _portable(tensor: Tensor) -> Tensor:
+    """The tensor's own memory if a collective can work on that, and otherwise a copy."""
+    if tensor.layout is not torch.strided:
+        raise InvalidError(
+            f"a collective takes dense tensors, not {tensor.layout}; call to_dense()"
+        )
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype not in _TYPES:
+        tensor = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
+    return tensor.cpu().resolve_neg().contiguous()
+
+
+def _like(portable: Tensor, original: Tensor) -> Tensor:
+    if original.is_complex():
+        portable = torch.view_as_complex(portable.view(-1, 2))
+    return portable.to(original.device, original.dtype)
+
+
+def _write_back(portable: Tensor, tensor: Tensor) -> None:
+    if portable is tensor:
+        torch.autograd.graph.increment_version(tensor)
+    else:
+        tensor.copy_(_like(portable, tensor).view(tensor.shape))
+
+
+class Collectives:
+    def __init__(self, native: _native.Job) -> None:
+        self._native = native
+        self.rank, self.size, _ = native.place
+
+    def allreduce(self, tensor: Tensor, op: str, name: str = "") -> None:
+        if tensor.is_complex() and op not in ("sum", "mean"):
+            raise InvalidError(f"complex numbers have no {op}; use sum or mean")
+        tensor = tensor.detach() if tensor.requires_grad else tensor
+        data = _portable(tensor)
+        self._native.allreduce(name, data, _TYPES[data.dtype], op)
+        _write_back(data, tensor)
+
+    def broadcast(self, tensor: Tensor, root: int, name: str = "") -> None:
+        if not 0 <= root < self.size:
+            raise InvalidError(f"the root is {root}, but the job has ranks 0 to {self.size - 1}")
+        tensor = tensor.detach()
+        data = _portable(tensor)
+        self._native.broadcast(name, data, _TYPES[data.dtype], root)
+        if self.rank != root:
+            _write_back(data, tensor)
+
+    def allgather(self, tensor: Tensor, name: str = "") -> list[Tensor]:
+        """Every rank's values, flat. Their numbers may differ."""
+        data = _portable(tensor.detach())
+        parts = self._native.allgather(name, data, _TYPES[data.dtype])
+        return [_like(from_bytes(part, data.dtype), tensor) for part in parts]
+
+    def all_to_all(self, tensor: Tensor) -> Tensor:
+        """The equal part that each rank has for this one, flat."""
+        data = _portable(tensor.detach())
+        out = data.new_empty(data.numel())
+        self._native.all_to_all("", data, _TYPES[data.dtype], out)
+        return _like(out, tensor)
+
+    def allgather_bytes(self, data: bytes, name: str) -> list[bytearray]:
+        padding = 4 - len(data) % 4
+        words = from_bytes(bytearray(data) + bytes([padding]) * padding, torch.int32)
+        return [part[: -part[-1]] for part in self._native.allgather(name, words, "i32")]
+
+    def state_of(self, root: int, state: Any, name: str) -> Any:
+        """The root's `state`, which is tensors and plain values."""
+        own = serialize(state) if self.rank == root else b""
+        return deserialize(bytes(self.allgather_bytes(own, name)[root]))
+
+
+def serialize(state: Any) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(state, buffer)
+    return buffer.getvalue()
+
+
+def deserialize(data: bytes) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)

@@ -1,0 +1,222 @@
+"""Moves a model's tables to the servers, and has the rest averaged over the ranks."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from .. import _native
+from .._errors import InvalidError
+from ._job import current
+from ._modules import Unsized
+from ._rules import Rule, rule_of
+from ._stand_ins import TableParameter
+from ._stream import Stream
+from ._table import Table, check_options
+from ._team import Team, dense_tensors
+
+Model = TypeVar("Model", bound=nn.Module)
+Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer] | None)
+Sized = nn.Embedding | nn.EmbeddingBag
+
+# Rank 0 sends its rows this many values at a time.
+_UPLOAD_VALUES = 1 << 20
+
+
+def listed(optimizer: Optimizer | Sequence[Optimizer] | None) -> list[Optimizer]:
+    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    for one in optimizers:
+        if not isinstance(one, Optimizer | None):
+            raise InvalidError(f"expected an optimizer or a list of them, not {type(one).__name__}")
+    return [one for one in optimizers if isinstance(one, Optimizer)]
+
+
+@dataclass
+class Candidate:
+    """A weight that will become a table."""
+
+    name: str
+    weight: nn.Parameter
+    modules: list[Sized | Unsized]
+    optimizer: Optimizer | None = None
+    rule: Rule | None = None
+
+
+def distribute(model: Model, optimizer: Optimizers = None) -> tuple[Model, Optimizers]:  # type: ignore[assignment]
+    """Makes `model` and its optimizers, one or a list, part of the job. All ranks must call this.
+
+    Each `nn.Embedding` and `nn.EmbeddingBag` with `sparse=True`, and each of rowferry's own, moves
+    to the servers. All other gradients are averaged during backward. Everything starts from rank
+    0's values. It changes its arguments in place, and returns them.
+    """
+    team, optimizers = current(), listed(optimizer)
+    candidates, tied = _sort_weights(team, model)
+    for candidate in candidates:
+        _find_optimizer(candidate, optimizers)
+    _compare_ranks(team, model, candidates)
+
+    # Nothing has changed up to here.
+    prefix = f"model{len(team.models)}." if team.models else ""
+    for one in optimizers:
+        if one not in team.streams:
+            team.streams[one] = Stream(team, one)
+    for candidate in candidates:
+        _move(team, candidate, prefix)
+    for name, (modules, other) in tied.items():
+        for module in modules:
+            module.sparse = False
+        team.native.add_to_plan(prefix + name, f"stays dense, because a {other} shares it")
+    for name, tensor in dense_tensors(model):
+        team.collectives.broadcast(tensor, 0, name)
+    known = set(team.reducer.parameters)
+    dense = {
+        name: tensor
+        for name, tensor in dense_tensors(model)
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor not in known
+    }
+    team.reducer.add(dense)
+    values = sum(parameter.numel() for parameter in dense.values())
+    team.native.add_to_plan(f"{prefix}parameters", f"{values} values in {len(dense)} tensors")
+    team.models.append(model)
+    _native.keep_only_used_memory()
+    team.native.barrier("rf.distribute")
+    return model, optimizer
+
+
+def _sort_weights(
+    team: Team, model: nn.Module
+) -> tuple[list[Candidate], dict[str, tuple[list[Sized], str]]]:
+    """The future tables, and the sparse embeddings that another layer keeps dense."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        raise InvalidError("rf.distribute takes the place of DDP; give it the plain model")
+    if any(model is known for known in team.models):
+        raise InvalidError("this model is distributed already; pass all its optimizers at once")
+    owners: dict[nn.Parameter, list[nn.Module]] = defaultdict(list)
+    for module in model.modules():
+        for parameter in module.parameters(recurse=False):
+            owners[parameter].append(module)
+    candidates, tied, shared = [], {}, set(team.reducer.parameters)
+    for name, weight in model.named_parameters():
+        if isinstance(weight, TableParameter):
+            continue
+        own = [m for m in owners[weight] if getattr(m, "weight", None) is weight]
+        sparse = [m for m in own if isinstance(m, Unsized) or (isinstance(m, Sized) and m.sparse)]
+        others = [type(module).__name__ for module in owners[weight] if module not in sparse]
+        if sparse and not others and weight not in shared:
+            candidates.append(Candidate(name, weight, list(sparse)))
+            _check_table(candidates[-1])
+            continue
+        if any(isinstance(module, Unsized) for module in sparse):
+            raise InvalidError(f"{name} has no size, so no other kind of layer can share it")
+        if sparse:
+            tied[name] = [m for m in sparse if isinstance(m, Sized)], (others or ["model"])[0]
+        _check_dense(name, weight)
+    for name, buffer in model.named_buffers():
+        _check_dense(name, buffer)
+    return candidates, tied
+
+
+def _check_dense(name: str, tensor: torch.Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise InvalidError(f"{name} is lazy; run one batch through the model before rf.distribute")
+    if tensor.is_meta:
+        raise InvalidError(
+            f"{name} is on the meta device, where only tables may be; give it values"
+        )
+    if tensor.is_complex() and isinstance(tensor, nn.Parameter):
+        raise InvalidError(f"{name} is complex; keep it as pairs of real numbers")
+
+
+def _check_table(candidate: Candidate) -> None:
+    if candidate.weight.dtype != torch.float32:
+        raise InvalidError(
+            f"{candidate.name} is {candidate.weight.dtype}, but tables are float32; call .float() "
+            "on it, or set sparse=False to keep it dense"
+        )
+    for module in candidate.modules:
+        if isinstance(module, Sized):
+            check_options(candidate.name, module.max_norm, module.scale_grad_by_freq)
+
+
+def _find_optimizer(candidate: Candidate, optimizers: list[Optimizer]) -> None:
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            if not any(parameter is candidate.weight for parameter in group["params"]):
+                continue
+            if candidate.optimizer is not None:
+                raise InvalidError(f"{candidate.name} is in two optimizers, but a table has one")
+            candidate.optimizer, candidate.rule = (
+                optimizer,
+                rule_of(optimizer, group, candidate.name),
+            )
+            _native.Optimizer(*candidate.rule)
+            # Adagrad fills its state in before any step, and counts them.
+            state = optimizer.state.get(candidate.weight)
+            if state and state.get("step", 1) > 0:
+                raise InvalidError(
+                    f"the optimizer already has state for {candidate.name}, which would be lost; "
+                    "distribute before the first step, and resume with rf.load"
+                )
+
+
+def _compare_ranks(team: Team, model: nn.Module, candidates: list[Candidate]) -> None:
+    roles = {
+        c.name: f", a table with {c.rule[0] if c.rule else 'no optimizer'}" for c in candidates
+    }
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    own = [f"{name} {list(t.shape)} of {t.dtype}{roles.get(name, '')}" for name, t in tensors]
+    texts = team.collectives.allgather_bytes(json.dumps(own).encode(), "rf.distribute")
+    first, *others = ([*json.loads(text), "nothing more"] for text in texts)
+    for rank, other in enumerate(others, 1):
+        for ours, theirs in zip(first, other, strict=False):
+            if ours != theirs:
+                raise InvalidError(
+                    f"rank 0 has {ours}, where rank {rank} has {theirs}; build the same model on "
+                    "all ranks"
+                )
+
+
+def _move(team: Team, candidate: Candidate, prefix: str) -> None:
+    weight, module = candidate.weight, candidate.modules[0]
+    unsized = module if isinstance(module, Unsized) else None
+    origin = (unsized and unsized.name) or candidate.name
+    height, width = None if unsized else len(weight), weight.shape[1]
+    native = team.native.table(
+        prefix + origin,
+        origin=origin,
+        width=width,
+        height=height,
+        std=unsized.std if unsized else 1.0,
+        seed=unsized.seed if unsized else 0,
+        min_count=unsized.min_count if unsized else 1,
+        max_age=unsized.max_age if unsized else None,
+        optimizer=_native.Optimizer(*candidate.rule) if candidate.rule else None,
+    )
+    if team.collectives.rank == 0 and height is not None and not weight.is_meta:
+        rows = max(_UPLOAD_VALUES // width, 1)
+        for start in range(0, height, rows):
+            values = weight.detach()[start : start + rows].cpu().contiguous()
+            native.set(torch.arange(start, start + len(values), device="cpu"), values)
+    elif team.collectives.rank == 0:
+        for padding in {m.padding_idx for m in candidate.modules if m.padding_idx is not None}:
+            zeros = torch.zeros(1, width, dtype=torch.float32, device="cpu")
+            native.set(torch.tensor([padding], device="cpu"), zeros)
+    is_frozen = candidate.optimizer is None
+    table = Table(
+        team,
+        native,
+        weight,
+        name=prefix + candidate.name,
+        width=width,
+        height=height,
+        is_frozen=is_frozen,
+    )
+    if candidate.optimizer is not None and candidate.rule is not None:
+        candidate.optimizer.state.pop(weight, None)
+        team.streams[candidate.optimizer].tables[table] = candidate.rule
+        team.reducer.tables.append(table)

@@ -1,0 +1,207 @@
+"""A process's membership in a training job."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
+
+from .. import _native
+from .._errors import InvalidError
+from . import _lifetime
+from ._lookup import flat_ids
+from ._stand_ins import TableParameter
+from ._team import Team
+
+# The process that has joined, and its place. Its children inherit this, and must not join again.
+_JOINED = "ROWFERRY_JOINED"
+
+_job: "Job | None" = None
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Job:
+    """One rank of a training job, from `init`. It finishes when the process exits."""
+
+    def __init__(self, team: Team | None, place: Sequence[int]) -> None:
+        self._joined, self._process = team, os.getpid()
+        self._place = place
+
+    @property
+    def _team(self) -> Team:
+        if self._joined is None or os.getpid() != self._process:
+            raise InvalidError(
+                f"this process is a child of rank {self.rank}, such as a DataLoader worker, and "
+                "no rank itself; use the job and the model only in the parent"
+            )
+        return self._joined
+
+    @property
+    def rank(self) -> int:
+        """This rank's number, from 0."""
+        return self._place[0]
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._place[1]
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's number among the ranks on its host."""
+        return self._place[2]
+
+    @property
+    def plan(self) -> str:
+        """The route of every variable, and why, as text for people."""
+        return self._team.native.plan()
+
+    def __repr__(self) -> str:
+        return f"Job(rank {self.rank} of {self.size})"
+
+    def barrier(self, *, name: str = "") -> None:
+        """Returns once every rank has called it."""
+        self._team.native.barrier(name)
+
+    def allreduce(
+        self,
+        tensor: Tensor,
+        *,
+        op: Literal["sum", "mean", "min", "max", "product"] = "sum",
+        name: str = "",
+    ) -> Tensor:
+        """Replaces `tensor` with `op` over all ranks' tensors, and returns it."""
+        self._team.collectives.allreduce(tensor, op, name)
+        return tensor
+
+    def broadcast(self, tensor: Tensor, *, root: int = 0, name: str = "") -> Tensor:
+        """Replaces `tensor` with that of rank `root`, and returns it."""
+        self._team.collectives.broadcast(tensor, root, name)
+        return tensor
+
+    def allgather(self, tensor: Tensor, *, name: str = "") -> Tensor:
+        """All ranks' tensors, joined along the first dimension, in which alone they may differ."""
+        row = list(tensor.shape[1:])
+        parts = self._team.collectives.allgather(tensor, f"{name} rows of {row}".lstrip())
+        return torch.cat(parts).view(-1 if math.prod(row) else 0, *row)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Within this, backward only adds to this rank's gradients, and waits for nobody."""
+        reducer = self._team.reducer
+        before, reducer.is_syncing = reducer.is_syncing, False
+        try:
+            yield
+        finally:
+            reducer.is_syncing = before
+
+    def weight(self, weight: float) -> contextlib.AbstractContextManager[None]:
+        """Makes this rank's gradients count with `weight`, which is 1 at first.
+
+        With a mean loss and the number of examples as the weight, uneven batches give the gradient
+        of the joined batch. It holds until the next call or, if used in `with`, until that ends.
+        """
+        reducer, weight = self._team.reducer, float(weight)
+        if not 0 <= weight < math.inf:
+            raise InvalidError(f"the weight is {weight}, but must be finite and not negative")
+        undo = contextlib.ExitStack()
+        undo.callback(setattr, reducer, "weight", reducer.weight)
+        reducer.weight = weight
+        return undo  # type: ignore[return-value]
+
+    @contextlib.contextmanager
+    def join(self, *stateful: Stateful) -> Iterator[None]:
+        """Lets ranks take different numbers of steps within this.
+
+        Ranks that are done count with weight 0. At the end, all get the dense weights and the
+        optimizers' state of a rank that took the last step. Pass schedulers and scalers, and they
+        get their state too.
+        """
+        team = self._team
+        if team.is_joinable:
+            raise InvalidError("job.join() is already running; do not nest it")
+        team.is_joinable = True
+        try:
+            yield
+        finally:
+            team.is_joinable = False
+        team.stand_by(stateful)
+
+    def prefetch(self, ids: Mapping[nn.Module, Tensor | Sequence[Tensor]]) -> None:
+        """Says which ids each table's module will be called with, to fetch them in one call.
+
+        Before `optimizer.step()`, the ids travel with the gradients and the rows come back while
+        the loop goes on. It changes only the timing, never a result.
+        """
+        native = self._team.native
+        for module, batches in ids.items():
+            weight = getattr(module, "weight", None)
+            if not isinstance(weight, TableParameter):
+                raise InvalidError(
+                    f"job.prefetch got a {type(module).__name__} that is no table; its keys are "
+                    "the modules that rf.distribute has moved to the servers"
+                )
+            for batch in [batches] if isinstance(batches, Tensor) else batches:
+                native.wish(weight.table.native, flat_ids(batch))
+
+    def finish(self) -> None:
+        """Ends this rank's part now, and not at exit. It returns once all ranks have finished."""
+        self._team.native.finish()
+
+
+def init(*, collective: str | None = None, timeout: float | None = None) -> Job:
+    """Joins the job that this process was started in. With no launcher, it is a job of one.
+
+    `collective` is "auto", "shm", "mpi" or "pserver". `timeout` is the longest wait, in seconds,
+    for a rank that is alive. The launcher's flags override both. Later calls return the same job.
+    """
+    global _job
+    if _job is None:
+        _job = _inherited() or _join(collective, timeout)
+    return _job
+
+
+def current() -> Team:
+    if _job is None:
+        raise InvalidError("there is no job yet; call rf.init() first")
+    return _job._team
+
+
+def _launch() -> list[str | None]:
+    """Differs in a child that a launcher has made a rank of another job."""
+    names = ["ROWFERRY_LAUNCHER", "ROWFERRY_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]
+    return [os.environ.get(name) for name in names]
+
+
+def _inherited() -> Job | None:
+    """A spawned DataLoader worker runs its parent's `init` again, and gets only its numbers."""
+    joined = json.loads(os.environ.get(_JOINED, "null"))
+    is_child = joined and joined["process"] != os.getpid() and joined["launch"] == _launch()
+    return Job(None, joined["place"]) if is_child else None
+
+
+def _join(collective: str | None, timeout: float | None) -> Job:
+    joining = _native.Joining(collective, timeout)
+    if _native.is_torchrun_across_hosts():
+        patience = timedelta(seconds=min(timeout or 1800, 1e7))
+        store, rank, size = next(rendezvous("env://", timeout=patience))
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        _lifetime.meet_in_store(joining, PrefixStore(attempt, store), rank, size)
+    native = _lifetime.join(joining)
+    if native.place[1] > 1:
+        joined = {"process": os.getpid(), "launch": _launch(), "place": native.place}
+        os.environ[_JOINED] = json.dumps(joined)
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(min(torch.get_num_threads(), native.threads))
+    return Job(Team(native), native.place)

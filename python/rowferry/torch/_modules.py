@@ -1,0 +1,97 @@
+"""Tables with no size, which have a row for any 64-bit id."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._errors import InvalidError
+from ._stand_ins import TableParameter
+
+
+class Unsized(nn.Module):
+    def __init__(
+        self,
+        dim: int,
+        *,
+        name: str | None = None,
+        padding_idx: int | None = None,
+        std: float = 0.01,
+        seed: int = 0,
+        min_count: int = 1,
+        max_age: int | None = None,
+    ) -> None:
+        super().__init__()
+        if dim < 1:
+            raise InvalidError(f"dim is {dim}, but must be at least 1")
+        if padding_idx is not None and max_age is not None:
+            raise InvalidError("with max_age, the padding row would be forgotten; drop one of them")
+        self.embedding_dim, self.name, self.padding_idx = dim, name, padding_idx
+        self.std, self.seed, self.min_count, self.max_age = std, seed, min_count, max_age
+        self.weight = nn.Parameter(torch.zeros(1, dim, dtype=torch.float32))
+
+    def _table(self) -> TableParameter:
+        if not isinstance(self.weight, TableParameter):
+            raise InvalidError(
+                f"this rf.{type(self).__name__} has no rows yet; call rf.distribute on its model"
+            )
+        return self.weight
+
+    def extra_repr(self) -> str:
+        return str(self.embedding_dim) + (f", name={self.name!r}" if self.name else "")
+
+
+class Embedding(Unsized):
+    """Like `nn.Embedding`, for any 64-bit id. A row takes memory once a step has updated it.
+
+    Rows start from a normal distribution with deviation `std`, as a function of `seed`, `name` and
+    the id. The name is that of the weight in its model unless given. An id gets its row in the
+    `min_count`-th step that has it, and loses it after `max_age` steps that do not.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.embedding(input, self._table(), self.padding_idx)
+
+
+class EmbeddingBag(Unsized):
+    """Like `nn.EmbeddingBag`, for any 64-bit id. The other options are those of `Embedding`."""
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        mode: Literal["sum", "mean", "max"] = "mean",
+        include_last_offset: bool = False,
+        name: str | None = None,
+        padding_idx: int | None = None,
+        std: float = 0.01,
+        seed: int = 0,
+        min_count: int = 1,
+        max_age: int | None = None,
+    ) -> None:
+        if mode not in ("sum", "mean", "max"):
+            raise InvalidError(f"mode is {mode!r}, but must be 'sum', 'mean' or 'max'")
+        super().__init__(
+            dim,
+            name=name,
+            padding_idx=padding_idx,
+            std=std,
+            seed=seed,
+            min_count=min_count,
+            max_age=max_age,
+        )
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return functional.embedding_bag(
+            input,
+            self._table(),
+            offsets,
+            mode=self.mode,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
+        )

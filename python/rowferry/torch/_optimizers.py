@@ -1,0 +1,131 @@
+"""Optimizers for rows that torch lacks. The servers train tables; this code trains the rest."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, ParamsT
+
+from .._errors import InvalidError
+
+
+class RowOptimizer(Optimizer):
+    def __init__(self, params: ParamsT, **defaults: float) -> None:
+        for name, value in defaults.items():
+            if not value >= 0:
+                raise InvalidError(f"{name} is {value}, but must not be negative")
+        super().__init__(params, defaults)
+
+    def _new_state(self, weights: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _update(
+        self,
+        weights: Tensor,
+        rows: Any,
+        gradient: Tensor,
+        state: dict[str, Any],
+        group: dict[str, Any],
+    ) -> None:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for group in self.param_groups:
+            for weights in group["params"]:
+                if (gradient := weights.grad) is None:
+                    continue
+                rows: Any = ...
+                if gradient.is_sparse:
+                    gradient = gradient.coalesce()
+                    rows, gradient = tuple(gradient.indices()), gradient.values()
+                state = self.state[weights]
+                state.update(state or self._new_state(weights, group))
+                self._update(weights, rows, gradient, state, group)
+        return loss
+
+
+class RowwiseAdagrad(RowOptimizer):
+    """Adagrad with one sum of squares for each row, which about halves a table's memory."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.01,
+        *,
+        lr_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-8,
+    ) -> None:
+        super().__init__(
+            params,
+            lr=lr,
+            lr_decay=lr_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+        )
+
+    def _new_state(self, weights: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        first = group["initial_accumulator_value"]
+        return {"step": 0, "sum": torch.full_like(weights.sum(-1, keepdim=True), first)}
+
+    def _update(
+        self,
+        weights: Tensor,
+        rows: Any,
+        gradient: Tensor,
+        state: dict[str, Any],
+        group: dict[str, Any],
+    ) -> None:
+        lr = group["lr"] / (1 + state["step"] * group["lr_decay"])
+        state["step"] += 1
+        state["sum"][rows] += gradient.square().mean(-1, keepdim=True)
+        weights[rows] -= lr * gradient / (state["sum"][rows].sqrt() + group["eps"])
+
+
+class FTRL(RowOptimizer):
+    """Follow the regularized leader, with a power of -0.5. `l1` sets weights to exactly 0."""
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.001,
+        *,
+        l1: float = 0.0,
+        l2: float = 0.0,
+        beta: float = 0.0,
+        initial_accumulator_value: float = 0.1,
+    ) -> None:
+        if lr == 0:
+            raise InvalidError("lr is 0, but FTRL divides by it")
+        super().__init__(
+            params,
+            lr=lr,
+            l1=l1,
+            l2=l2,
+            beta=beta,
+            initial_accumulator_value=initial_accumulator_value,
+        )
+
+    def _new_state(self, weights: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+        squares = torch.full_like(weights, group["initial_accumulator_value"])
+        return {"squares": squares, "linear": torch.zeros_like(weights)}
+
+    def _update(
+        self,
+        weights: Tensor,
+        rows: Any,
+        gradient: Tensor,
+        state: dict[str, Any],
+        group: dict[str, Any],
+    ) -> None:
+        lr, old_root = group["lr"], state["squares"][rows].sqrt()
+        state["squares"][rows] += gradient.square()
+        root = state["squares"][rows].sqrt()
+        state["linear"][rows] += gradient - (root - old_root) / lr * weights[rows]
+        linear, curvature = state["linear"][rows], (root + group["beta"]) / lr + 2 * group["l2"]
+        pull = linear.clamp(-group["l1"], group["l1"]) - linear
+        weights[rows] = torch.where(curvature > 0, pull / curvature, 0)

@@ -1,0 +1,117 @@
+"""The tensors that stand in for a table's weight and its gradient, which no rank holds.
+
+Each allows just the operations that it can carry out exactly, and refuses all others by name.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .._errors import InvalidError
+
+if TYPE_CHECKING:
+    from ._table import Table
+
+plainly = torch._C.DisableTorchFunctionSubclass
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_FACTS = _words(
+    """device dtype layout shape ndim requires_grad grad grad_fn is_leaf is_sparse is_cpu is_cuda
+    is_meta is_quantized is_nested is_mkldnn is_xla is_mps _version dim size numel nelement
+    element_size is_floating_point is_complex is_contiguous get_device requires_grad_ grad_dtype
+    _has_compatible_shallow_copy_type __hash__ __len__ __dir__"""
+)
+_ITSELF = _words("data detach detach_ contiguous")
+_MOVES = _words("to cpu cuda float")
+_SCALINGS = _words(
+    """mul_ div_ zero_ neg_ __imul__ __itruediv__ __idiv__ _foreach_mul_ _foreach_div_
+    _foreach_zero_ _amp_foreach_non_finite_check_and_unscale_"""
+)
+_CHECKS = _words("isfinite isnan isinf")
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    name: str = getattr(function, "__name__", "")
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
+
+
+def _first(kind: type["StandIn"], arguments: Sequence[Any]) -> "StandIn":
+    flat = (item for arg in arguments for item in (arg if isinstance(arg, list | tuple) else [arg]))
+    return next(item for item in flat if isinstance(item, kind))
+
+
+class StandIn(Tensor):
+    table: "Table"
+    _allowed = _FACTS
+
+    def _refusal(self, operation: str) -> str:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name, kwargs = _name_of(func), kwargs or {}
+        with plainly():
+            if name in cls._allowed:
+                return func(*args, **kwargs)
+            if func is functional.embedding and isinstance(args[1], TableParameter):
+                return args[1].table.embedding(args[0], *args[2:], **kwargs)
+            if func is functional.embedding_bag and isinstance(args[1], TableParameter):
+                return args[1].table.embedding_bag(args[0], *args[2:], **kwargs)
+            own = _first(cls, [*args, *kwargs.values()])
+            if name in _ITSELF and all(argument is own for argument in args):
+                return own
+            # Rows stay on the servers wherever the model moves.
+            is_move = name in _MOVES and own is args[0]
+            if is_move and func(torch.empty(0).float(), *args[1:], **kwargs).dtype == torch.float32:
+                return own
+        raise InvalidError(own._refusal(name))
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise InvalidError(self._refusal("saving"))
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        raise InvalidError(self._refusal("copying"))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({self.table.name!r})"
+
+
+class TableParameter(StandIn, nn.Parameter):
+    """The weight of a table whose rows are on the servers. Its shape is (1, dim)."""
+
+    def _refusal(self, operation: str) -> str:
+        return (
+            f"{operation} cannot work on {self.table.name}, whose rows are on the servers; call "
+            "its module to read rows, rf.save and rf.load to keep them, or rf.full_state_dict for "
+            "plain tensors. A weight with sparse=False stays dense"
+        )
+
+
+class RowGradient(StandIn):
+    """The `grad` of a table: the factor by which its rows' gradients will be multiplied.
+
+    It starts as 1, or as infinity if one of them is not finite on some rank. So scaling it, zeroing
+    it and checking it do what they would on the gradient itself.
+    """
+
+    _allowed = _FACTS | _SCALINGS | _CHECKS
+
+    def _refusal(self, operation: str) -> str:
+        return (
+            f"{operation} cannot work on the gradient of {self.table.name}, whose rows are merged "
+            "on the servers. It can be scaled in place, zeroed and checked with isfinite; to clip "
+            "it or get its norm, use rf.clip_grad_norm_(model, max_norm)"
+        )

@@ -1,0 +1,115 @@
+"""Makes an optimizer's `step` update its tables' rows. Each optimizer has its own rounds."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from .. import _native
+from .._errors import InvalidError, NonFiniteError
+from ._rules import Rule, rule_of
+from ._stand_ins import TableParameter
+from ._table import Table
+from ._team import Team
+
+
+@dataclass
+class Update:
+    factor: float
+    rule: Rule
+
+
+class Stream:
+    def __init__(self, team: Team, optimizer: Optimizer) -> None:
+        self._team, self._optimizer, self._name = team, optimizer, str(len(team.streams))
+        # Each table with the hyperparameters that the bindings have for it.
+        self.tables: dict[Table, Rule] = {}
+        self._staged: dict[Table, Update] = {}
+        self._staged_after = -1
+        self.steps = 0
+        self._hidden: list[Table] = []
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
+
+    def _updates(self) -> dict[Table, Update]:
+        """The tables that have a gradient, which are the same on all ranks."""
+        updates = {}
+        for group in self._optimizer.param_groups:
+            rule = None
+            for table in (p.table for p in group["params"] if isinstance(p, TableParameter)):
+                if table not in self.tables:
+                    raise InvalidError(
+                        f"{table.name} was not in this optimizer when rf.distribute was called; "
+                        "add it before, and freeze it for a while with requires_grad_(False)"
+                    )
+                rule = rule or rule_of(self._optimizer, group, table.name)
+                if (factor := table.factor()) is not None:
+                    updates[table] = Update(-factor if group.get("maximize") else factor, rule)
+        return updates
+
+    def _send(self, updates: dict[Table, Update], hold: bool) -> float:
+        for table, update in updates.items():
+            if self.tables[table] != update.rule:
+                table.native.set_optimizer(_native.Optimizer(*update.rule))
+                self.tables[table] = update.rule
+        gradients = [(table.native, update.factor) for table, update in updates.items()]
+        return self._team.send(self._name, gradients, hold)
+
+    def stage(self, tables: Collection[Table]) -> float:
+        """Has the servers merge and hold these tables' gradients. Returns their sum of squares."""
+        updates = {table: update for table, update in self._updates().items() if table in tables}
+        if not all(math.isfinite(update.factor) for update in updates.values()):
+            return math.inf
+        if not updates:
+            return 0.0
+        self._staged, self._staged_after = updates, self._team.reducer.passes
+        return self._send(updates, hold=True)
+
+    def forget_staged(self) -> None:
+        self._staged = {}
+
+    def _scale_of_staged(self, updates: dict[Table, Update]) -> float | None:
+        """The one factor by which `updates` differ from what the servers hold, if there is one."""
+        staged, self._staged = self._staged, {}
+        if staged.keys() != updates.keys() or self._staged_after != self._team.reducer.passes:
+            return None
+        if any(old.factor == 0 or old.rule != updates[table].rule for table, old in staged.items()):
+            return None
+        scales = {updates[table].factor / old.factor for table, old in staged.items()}
+        return scales.pop() if len(scales) == 1 else None
+
+    def _before_step(
+        self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is not None and self.tables:
+            # The gradients must exist before the rows' step, which comes before torch's own.
+            with torch.enable_grad():
+                loss = closure()
+            args, kwargs = args[:1], {"closure": lambda: loss}
+        self._team.reducer.catch_up()
+        updates = self._updates()
+        for table, update in updates.items():
+            if not math.isfinite(update.factor):
+                raise NonFiniteError(
+                    f"the gradient of {table.name} is not finite on some rank, so this step "
+                    "changed nothing; lower the learning rate, check the input, or use a GradScaler"
+                )
+        if updates and (scale := self._scale_of_staged(updates)) is not None:
+            self._team.commit(self._name, scale)
+        elif updates:
+            self._send(updates, hold=False)
+        # torch's own step passes over a parameter with no gradient.
+        self._hidden = list(updates)
+        for table in self._hidden:
+            table.show_gradient(False)
+        return args, kwargs
+
+    def _after_step(self, *_: Any) -> None:
+        for table in self._hidden:
+            table.show_gradient(True)
+        self._hidden = []
+        self.steps += 1

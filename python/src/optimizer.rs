@@ -1,0 +1,36 @@
+//! A rule for rows, from the names that torch gives its hyperparameters.
+
+use std::collections::HashMap;
+
+use pyo3::prelude::*;
+use rowferry::internal::bindings;
+
+use crate::rank::{invalid, raised};
+
+#[pyclass(frozen)]
+pub(crate) struct Optimizer(pub rowferry::Optimizer);
+
+#[pymethods]
+impl Optimizer {
+    #[new]
+    fn new(rule: &str, settings: HashMap<String, f64>) -> PyResult<Self> {
+        let get = |name: &str| settings.get(name).copied().unwrap_or(0.0);
+        let start = match rule {
+            "sgd" => rowferry::Optimizer::sgd,
+            "adagrad" => rowferry::Optimizer::adagrad,
+            "rowwise_adagrad" => rowferry::Optimizer::rowwise_adagrad,
+            "adam" => rowferry::Optimizer::adam,
+            "ftrl" => rowferry::Optimizer::ftrl,
+            _ => return Err(invalid(format!("there is no rule {rule:?}"))),
+        };
+        let optimizer = start(get("lr"))
+            .eps(get("eps"))
+            .lr_decay(get("lr_decay"))
+            .initial_accumulator(get("initial_accumulator_value"))
+            .betas(get("beta1"), get("beta2"))
+            .l1(get("l1"))
+            .l2(get("l2"))
+            .beta(get("beta"));
+        bindings::check_optimizer(&optimizer, rule).map(|()| Self(optimizer)).map_err(raised)
+    }
+}

@@ -1,0 +1,104 @@
+//! Calls into a job: without the GIL, ended by Ctrl-C, and with Python's exceptions.
+
+use std::cell::Cell;
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use rowferry::ErrorKind;
+use rowferry::internal::{bindings, with_pulse};
+
+thread_local!(static IS_IN_CALL: Cell<bool> = const { Cell::new(false) });
+
+/// An instance of a class in `rowferry._errors`.
+pub(crate) fn exception(class: &str, message: impl Display) -> PyErr {
+    Python::attach(|py| {
+        let made = py
+            .import("rowferry._errors")
+            .and_then(|all| all.call_method1(class, (message.to_string(),)));
+        made.map_or_else(|failure| failure, PyErr::from_value)
+    })
+}
+
+pub(crate) fn invalid(message: impl Display) -> PyErr {
+    exception("InvalidError", message)
+}
+
+pub(crate) fn raised(error: rowferry::Error) -> PyErr {
+    let class = match error.kind() {
+        ErrorKind::Invalid | ErrorKind::Mismatch => "InvalidError",
+        ErrorKind::NonFinite => "NonFiniteError",
+        ErrorKind::Full => "FullError",
+        ErrorKind::Timeout => "StalledError",
+        ErrorKind::Checkpoint => "CheckpointError",
+        _ => "Error",
+    };
+    exception(class, error)
+}
+
+/// What all handles on one job share.
+#[derive(Clone)]
+pub(crate) struct Rank(Arc<Shared>);
+
+struct Shared {
+    job: rowferry::Job,
+    /// Set once the program knows that the job has ended.
+    is_over: AtomicBool,
+    interruption: Mutex<Option<PyErr>>,
+}
+
+impl Rank {
+    pub(crate) fn new(job: rowferry::Job) -> Self {
+        Self(Arc::new(Shared {
+            job,
+            is_over: AtomicBool::new(false),
+            interruption: Mutex::default(),
+        }))
+    }
+
+    pub(crate) fn job(&self) -> &rowferry::Job {
+        &self.0.job
+    }
+
+    /// Runs `call`. While it waits, Python's signal handlers run, and one that raises ends the job.
+    pub(crate) fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&rowferry::Job) -> rowferry::Result<T> + Send,
+    ) -> PyResult<T> {
+        if IS_IN_CALL.get() {
+            return Err(invalid(
+                "a signal handler cannot call rowferry; have it set a flag for the loop",
+            ));
+        }
+        let rank = self.clone();
+        let outcome = py.detach(|| with_pulse(move || rank.heed_signals(), || call(self.job())));
+        let interruption = self.0.interruption.lock().take();
+        if outcome.is_err() && bindings::has_ended(self.job()) {
+            self.0.is_over.store(true, Relaxed);
+        }
+        interruption.map_or_else(|| outcome.map_err(raised), Err)
+    }
+
+    fn heed_signals(&self) {
+        IS_IN_CALL.set(true);
+        let heeded =
+            Python::attach(|py| py.check_signals().map_err(|error| (error.to_string(), error)));
+        IS_IN_CALL.set(false);
+        if let Err((cause, error)) = heeded {
+            *self.0.interruption.lock() = Some(error);
+            self.abort(cause.trim_end_matches([':', ' ']));
+        }
+    }
+
+    pub(crate) fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        if self.0.is_over.swap(true, Relaxed) { Ok(()) } else { self.call(py, bindings::finish) }
+    }
+
+    pub(crate) fn abort(&self, cause: &str) {
+        self.0.is_over.store(true, Relaxed);
+        bindings::abort(self.job(), cause);
+    }
+}

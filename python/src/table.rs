@@ -1,0 +1,126 @@
+//! A table, and the gradient that this rank has for it.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::types::PyByteArray;
+use rowferry::internal::bindings::{self, RowGradient};
+use rowferry::{Result, Rows};
+use rowferry_kernels::{first_non_finite, scale};
+
+use crate::memory::Memory;
+use crate::optimizer::Optimizer;
+use crate::rank::{Rank, exception, raised};
+
+/// The gradient from one look-up: a row for each distinct id, times `factor`.
+struct Term {
+    ids: Arc<Rows>,
+    values: Vec<f32>,
+    factor: f32,
+    /// Whether this rank's share of the mean is not yet part of the factor.
+    is_local: bool,
+    is_finite: bool,
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Table {
+    pub rank: Rank,
+    pub table: rowferry::Table,
+    height: Option<u64>,
+    terms: Mutex<Vec<Term>>,
+}
+
+impl Table {
+    pub(crate) fn new(rank: Rank, table: rowferry::Table, height: Option<u64>) -> Self {
+        Self { rank, table, height, terms: Mutex::default() }
+    }
+
+    /// The ids in `memory`. Past the height, they are an `IndexError` as in torch.
+    pub(crate) fn ids<'a>(&self, memory: &'a Memory) -> PyResult<&'a [u64]> {
+        let ids: &[u64] = memory.values()?;
+        match self.height.and_then(|height| Some((ids.iter().find(|&&id| id >= height)?, height))) {
+            Some((&id, height)) => Err(exception(
+                "RangeError",
+                format!(
+                    "index out of range: {} has {height} rows, and no row {}",
+                    self.table.name(),
+                    id as i64
+                ),
+            )),
+            None => Ok(ids),
+        }
+    }
+
+    pub(crate) fn add_gradient(&self, ids: Arc<Rows>, values: Vec<f32>) {
+        let is_finite = first_non_finite(&values).is_none();
+        self.terms.lock().push(Term { ids, values, factor: 1.0, is_local: true, is_finite });
+    }
+
+    /// The gradient times `factor`. It stays, as `grad` does after a step.
+    pub(crate) fn gradients(&self, factor: f32) -> Result<Vec<RowGradient>> {
+        let terms = self.terms.lock();
+        // With no term, the table's step count must still grow.
+        if terms.is_empty() || factor == 0.0 {
+            return Ok(vec![RowGradient::new(&bindings::only_ids(&self.table, &[])?, Vec::new())?]);
+        }
+        let scaled = |term: &Term| {
+            let mut values = term.values.clone();
+            if term.factor * factor != 1.0 {
+                scale(&mut values, term.factor * factor);
+            }
+            RowGradient::new(&term.ids, values)
+        };
+        terms.iter().map(scaled).collect()
+    }
+}
+
+#[pymethods]
+impl Table {
+    fn set_optimizer(&self, optimizer: &Optimizer) -> PyResult<()> {
+        self.table.set_optimizer(optimizer.0).map_err(raised)
+    }
+
+    fn set(&self, py: Python<'_>, ids: Memory, values: Memory) -> PyResult<()> {
+        let (ids, values) = (self.ids(&ids)?, values.values()?);
+        self.rank.call(py, |_| self.table.set(ids, values))
+    }
+
+    /// The ids and the values of all stored rows.
+    fn scan<'py>(
+        &self,
+        py: Python<'py>,
+    ) -> PyResult<(Bound<'py, PyByteArray>, Bound<'py, PyByteArray>)> {
+        let (mut ids, mut values) = (Vec::new(), Vec::new());
+        self.rank.call(py, |_| {
+            self.table.scan().try_for_each(|page| {
+                page.map(|page| {
+                    ids.extend(page.ids);
+                    values.extend(page.values);
+                })
+            })
+        })?;
+        let bytes = [bytemuck::cast_slice(&ids), bytemuck::cast_slice(&values)];
+        Ok(bytes.map(|bytes| PyByteArray::new(py, bytes)).into())
+    }
+
+    /// A factor of 0 removes the rows, as zeroing a sparse tensor does.
+    fn scale_gradient(&self, factor: f32) {
+        let mut terms = self.terms.lock();
+        terms.iter_mut().for_each(|term| term.factor *= factor);
+        terms.retain(|_| factor != 0.0);
+    }
+
+    /// `None` if nothing was added since `share_gradient`.
+    fn local_gradient_is_finite(&self) -> Option<bool> {
+        self.terms.lock().iter().filter(|term| term.is_local).map(|term| term.is_finite).min()
+    }
+
+    fn share_gradient(&self, share: f32) {
+        let mut terms = self.terms.lock();
+        terms.retain(|term| !term.is_local || share > 0.0);
+        for term in terms.iter_mut().filter(|term| term.is_local) {
+            (term.factor, term.is_local) = (term.factor * share, false);
+        }
+    }
+}
