@@ -4,6 +4,7 @@ mod checkpoints;
 mod cluster;
 mod conformance;
 mod examples;
+mod gpu;
 mod heartbeats;
 mod restarts;
 mod serve;

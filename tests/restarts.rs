@@ -40,7 +40,8 @@ fn a_job_that_is_killed_at_random_ends_with_the_digest_of_an_unbroken_one() {
         "-n 2 --batch 32 --dim 4 --hidden 8 --min-count 2 --max-age 40 --checkpoint-every 3";
     let start = Instant::now();
     let unbroken = run(&mut log.saving_to(TempDir::new().unwrap().path(), model)).json().remove(0);
-    let (mut span, mut restarted, mut in_saves) = (start.elapsed(), 0, 0);
+    let whole = start.elapsed();
+    let (mut span, mut restarted, mut in_saves) = (whole, 0, 0);
     for seed in 0.. {
         let (mut random, out) = (SmallRng::seed_from_u64(seed), TempDir::new().unwrap());
         let servers = random.random_range(0..3);
@@ -62,8 +63,11 @@ fn a_job_that_is_killed_at_random_ends_with_the_digest_of_an_unbroken_one() {
         assert_eq!(finished.json().last().unwrap()["digest"], unbroken["digest"], "seed {seed}");
         run(rowferry("inspect").arg(out.path())).succeeded();
 
-        // A round counts only if a kill came before the job's end.
-        span = if has_restarted { span } else { span.mul_f64(0.9) };
+        // A round counts only if a kill came before the job's end. One can also miss by coming
+        // before the job's start, so the span must not shrink for ever.
+        if !has_restarted {
+            span = if span > whole / 4 { span.mul_f64(0.9) } else { whole };
+        }
         restarted += u64::from(has_restarted);
         in_saves += u64::from(has_restarted && is_in_save);
         if restarted >= rounds && in_saves > 0 {
@@ -105,8 +109,7 @@ fn a_signal_saves_and_prints_a_command_that_resumes() {
         let line =
             stopped.stderr.lines().find_map(|line| line.strip_prefix("  rowferry ")).unwrap();
         let mut shell = command("sh -c");
-        let resumed =
-            run(shell.arg(format!("exec \"$0\" {line}")).arg(env!("CARGO_BIN_EXE_rowferry")));
+        let resumed = run(shell.arg(format!("exec \"$0\" {line}")).arg(crate::support::binary()));
         assert!(resumed.stderr.contains("resuming after step"), "{resumed:#?}");
         assert_eq!(resumed.json()[0]["digest"], log.train(&flags)["digest"], "{job}");
     }

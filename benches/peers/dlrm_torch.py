@@ -17,10 +17,11 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import rowferry.torch as rf
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+
+import rowferry.torch as rf
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "dlrm" / "dlrm.py"))
 TABLES, DIM, WARM_UP = EXAMPLE["TABLES"], EXAMPLE["DIM"], 5

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::buffer::Region;
-use crate::{Fold, Result, Signature};
+use crate::{Fold, Nccl, Result, Signature};
 
 /// A way to move bytes among the ranks.
 ///
@@ -42,6 +42,16 @@ pub trait Backend: Send {
     /// Zeroed memory that this backend reduces without copying, if it has such a thing.
     fn allocate(&mut self, _call: &Signature, _bytes: usize) -> Result<Option<Arc<Region>>> {
         Ok(None)
+    }
+
+    /// What carries GPU memory, if it does not go through the host.
+    fn nccl(&mut self) -> Option<&mut Nccl> {
+        None
+    }
+
+    /// Waits for calls that have returned but are not yet done.
+    fn drain(&mut self) -> Result<()> {
+        Ok(())
     }
 
     /// If not, calls that would run in the background run at once, on the caller's thread.

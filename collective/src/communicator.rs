@@ -124,8 +124,8 @@ impl Communicator {
     /// Waits for every call started so far, and returns how many there were.
     pub fn drain(&self) -> Result<u64> {
         let started = self.tickets.load(Ordering::Relaxed);
-        let state = self.line.once(|finished| finished >= started);
-        state.failure.clone().map_or(Ok(started), Err)
+        let mut state = self.line.once(|finished| finished >= started);
+        state.failure.clone().map_or_else(|| state.backend.drain().map(|()| started), Err)
     }
 
     /// Ends the backend. Call it only once all ranks have finished.

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rowferry_kernels::cuda::CudaError;
+
 /// The result of a collective.
 pub type Result<T, E = CollectiveError> = std::result::Result<T, E>;
 
@@ -25,7 +27,6 @@ pub enum CollectiveError {
 
     /// The job ended the wait, for the reason given.
     #[error("{reason}")]
-    #[allow(missing_docs)]
     Interrupted { reason: String, call: String },
 
     /// The ranks agree on a call that makes no sense.
@@ -35,6 +36,12 @@ pub enum CollectiveError {
     /// The backend or the operating system failed.
     #[error("{0}")]
     Transport(String),
+}
+
+impl From<CudaError> for CollectiveError {
+    fn from(error: CudaError) -> Self {
+        Self::Transport(error.0)
+    }
 }
 
 impl CollectiveError {

@@ -5,11 +5,15 @@
 
 use std::sync::Arc;
 
+use rowferry_kernels::cuda::Span;
 use rowferry_pserver::{Contribution, Gradient};
 
 use crate::bootstrap::{Ticket, needs_torch_store};
 use crate::table::select;
-use crate::{Checkpoints, Job, JobBuilder, Optimizer, Prefetch, Result, Rows, Table, TableBuilder};
+use crate::{
+    Checkpoints, CudaTensor, Job, JobBuilder, Optimizer, Prefetch, Result, Rows, Table,
+    TableBuilder,
+};
 
 /// Whether only torch's store can bring the ranks together.
 pub fn is_torchrun_across_hosts() -> Result<bool> {
@@ -79,6 +83,11 @@ pub fn select_tables<'a>(
 /// Changes how many checkpoints stay.
 pub fn set_keep(checkpoints: &mut Checkpoints, keep: usize) {
     checkpoints.keep = keep.max(1);
+}
+
+/// A tensor's memory, for the kernels.
+pub fn span_of(tensor: &CudaTensor) -> Span {
+    tensor.span
 }
 
 /// Ids to send gradients for, with no values.

@@ -13,6 +13,7 @@ const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 pub(crate) struct Settings {
     pub collective: Collective,
     pub timeout: Duration,
+    pub is_cpu_only: bool,
     pub servers: Option<Servers>,
 }
 
@@ -28,7 +29,12 @@ impl Default for JobBuilder {
     fn default() -> Self {
         let timeout = Duration::from_secs(30 * 60);
         Self {
-            settings: Settings { collective: Collective::Auto, timeout, servers: None },
+            settings: Settings {
+                collective: Collective::Auto,
+                timeout,
+                is_cpu_only: false,
+                servers: None,
+            },
             ticket: None,
         }
     }
@@ -45,6 +51,13 @@ impl JobBuilder {
     /// found within seconds whatever this says.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.settings.timeout = timeout;
+        self
+    }
+
+    /// Leaves the GPUs alone unless [`Collective::Nccl`] is asked for. Finding them starts the CUDA
+    /// driver, which takes a moment.
+    pub fn cpu_only(mut self, is_cpu_only: bool) -> Self {
+        self.settings.is_cpu_only = is_cpu_only;
         self
     }
 
@@ -81,6 +94,7 @@ impl JobBuilder {
         Ok(Settings {
             collective,
             timeout,
+            is_cpu_only: self.settings.is_cpu_only && collective != Collective::Nccl,
             servers: Servers::from_environment_or(self.settings.servers.clone())?,
         })
     }

@@ -21,6 +21,7 @@ pub(crate) struct Identity {
     pub size: usize,
     pub local_rank: usize,
     pub threads: usize,
+    pub gpu: Option<usize>,
     /// The same on all ranks, and in all restarts of the job.
     pub run: u64,
 }

@@ -86,6 +86,10 @@ impl Error {
         Self::new(kind, error.to_string())
     }
 
+    pub(crate) fn from_cuda(error: rowferry_kernels::cuda::CudaError) -> Self {
+        Self::new(ErrorKind::System, error.0)
+    }
+
     pub(crate) fn from_client(error: ClientError) -> Self {
         let kind = match &error {
             error if error.is_refusal() => ErrorKind::Invalid,

@@ -20,7 +20,7 @@ use crate::{Buffer, Error, ErrorKind, Number, ReduceOp, Result, Variable};
 /// [`Pending::wait`]. Calls run in the order in which they were made, blocking or not.
 #[derive(Clone)]
 pub struct Group {
-    core: Arc<Core>,
+    pub(crate) core: Arc<Core>,
     name: Arc<str>,
 }
 
@@ -60,7 +60,7 @@ impl Group {
         Self { core: self.core.clone(), name: name.into() }
     }
 
-    fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> collective::Result<T>) -> Result<T> {
+    pub(crate) fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> collective::Result<T>) -> Result<T> {
         self.core.check_alive("a collective")?;
         let result = self.core.communicator.run(|turn| call(turn.named(&self.name)));
         result.map_err(|error| self.core.fail_collective(error))

@@ -11,8 +11,8 @@ use rowferry_pserver::Lookup;
 use crate::bootstrap::variables;
 use crate::core::Core;
 use crate::{
-    CheckpointsBuilder, Dense, Error, Group, JobBuilder, Optimizer, Plan, Prefetch, Result, Step,
-    Table, TableBuilder,
+    CheckpointsBuilder, Dense, Error, Group, JobBuilder, Optimizer, Place, Plan, Prefetch, Result,
+    Step, Table, TableBuilder,
 };
 
 /// One rank of a training job. It dereferences to [`Group`], which has the collectives.
@@ -44,6 +44,11 @@ impl Job {
     /// This rank's number among the ranks on its host, from 0.
     pub fn local_rank(&self) -> usize {
         self.core.identity.local_rank
+    }
+
+    /// This rank's GPU, or the CPU if it sees none. The ranks of a host take its GPUs in turn.
+    pub fn place(&self) -> Place {
+        self.core.identity.gpu.map_or(Place::Cpu, Place::Cuda)
     }
 
     /// How many compute threads this rank can run without taking cores from another.

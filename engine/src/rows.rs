@@ -37,7 +37,7 @@ impl Prefetch {
 }
 
 /// The rows of one batch of ids. Each distinct id's row is held once.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Rows {
     pub(crate) table: Table,
     pub(crate) selection: Arc<Selection>,

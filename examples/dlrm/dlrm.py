@@ -7,9 +7,10 @@ import argparse
 from collections.abc import Iterator
 from itertools import pairwise
 
-import rowferry.torch as rf
 import torch
 from torch import Tensor, nn
+
+import rowferry.torch as rf
 
 NUMBERS, TABLES, DIM = 13, 26, 16
 

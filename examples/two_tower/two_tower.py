@@ -5,9 +5,10 @@ rowferry run -n 2 -- python examples/two_tower/two_tower.py --out towers
 
 import argparse
 
-import rowferry.torch as rf
 import torch
 from torch import Tensor, nn
+
+import rowferry.torch as rf
 
 DIM, TOPICS, ITEMS_PER_TOPIC = 16, 40, 10
 

@@ -6,13 +6,16 @@
 //! leaves them. `tests/` holds each kernel to a plain scalar twin.
 //!
 //! Start reading at `simd/mod.rs`, which picks the instruction set, and `lanes.rs`, the loop that
-//! most kernels share. Callers check sizes at the door, so a mismatch here is a panic.
+//! most kernels share. Callers check sizes at the door, so a mismatch here is a panic. `cuda` has
+//! the GPU's side.
 //!
 //! This crate is internal and makes no compatibility promise.
 
 mod convert;
 mod copy;
 mod crew;
+#[allow(unsafe_code)]
+pub mod cuda;
 mod dedupe;
 mod hash;
 mod initial;

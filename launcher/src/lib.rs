@@ -75,6 +75,7 @@ fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Bench(Bench::Rows(arguments)) => bench::rows::run(&arguments, invocation),
         Command::Bench(Bench::Checkpoint(arguments)) => bench::checkpoint::run(&arguments),
+        Command::Bench(Bench::Kernels(arguments)) => bench::kernels::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Doctor => doctor::run(invocation),
         Command::Bench(Bench::Allreduce(arguments)) => {

@@ -83,7 +83,8 @@ pub(crate) fn is_launcher(flags: &JobFlags) -> Result<bool> {
 }
 
 fn join(flags: &JobFlags) -> Result<Job> {
-    let mut builder = Job::builder().collective(flags.collective.unwrap_or_default());
+    let mut builder =
+        Job::builder().collective(flags.collective.unwrap_or_default()).cpu_only(!flags.seeks_gpus);
     if let Some(seconds) = flags.timeout {
         builder = builder.timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     }

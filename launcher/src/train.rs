@@ -1,8 +1,8 @@
 //! `rowferry train`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rowferry::internal::variables;
-use rowferry::{DType, WhenFull};
+use rowferry::{Collective, DType, WhenFull};
 use rowferry_ctr::data::{self, Columns, Source};
 use rowferry_ctr::model::Kind;
 use rowferry_ctr::saving::Saving;
@@ -15,6 +15,10 @@ use crate::{Invocation, print, say};
 
 pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     let options = options(arguments);
+    ensure!(
+        arguments.job.collective != Some(Collective::Nccl),
+        "`train` computes on the CPU, so nccl has nothing to carry; drop --collective"
+    );
     if !invocation.is_rank {
         data::check(&options.source)?;
     }

@@ -23,6 +23,11 @@ macro_rules! with_type {
     };
 }
 
+pub(crate) fn reduce_op(name: &str) -> PyResult<ReduceOp> {
+    let op = ReduceOp::ALL.iter().find(|op| op.to_string() == name).copied();
+    op.ok_or_else(|| invalid(format!("op is {name:?}; choose sum, mean, min, max or product")))
+}
+
 pub(crate) struct Call<'a, 'py> {
     pub py: Python<'py>,
     pub rank: &'a Rank,
@@ -34,18 +39,7 @@ pub(crate) struct Call<'a, 'py> {
 impl<'py> Call<'_, 'py> {
     pub(crate) fn allreduce(self, op: &str) -> PyResult<()> {
         let Self { py, rank, name, mut data, dtype } = self;
-        let op = match op {
-            "sum" => ReduceOp::Sum,
-            "mean" => ReduceOp::Mean,
-            "min" => ReduceOp::Min,
-            "max" => ReduceOp::Max,
-            "product" => ReduceOp::Product,
-            _ => {
-                return Err(invalid(format!(
-                    "op is {op:?}; choose sum, mean, min, max or product"
-                )));
-            }
-        };
+        let op = reduce_op(op)?;
         with_type!(dtype, T => {
             let values = data.values_mut::<T>()?;
             rank.call(py, |job| job.named(name).allreduce(values, op))

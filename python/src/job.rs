@@ -3,12 +3,13 @@
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use rowferry::Initializer;
 use rowferry::internal::bindings;
+use rowferry::{Initializer, Place};
 
 use crate::bucket::Bucket;
 use crate::checkpoints::Checkpoints;
-use crate::collectives::Call;
+use crate::collectives::{Call, reduce_op};
+use crate::cuda::{self, CudaSum, OnGpu};
 use crate::lookup::Lookup;
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
@@ -41,6 +42,11 @@ impl Job {
     #[getter]
     fn threads(&self) -> usize {
         self.rank.job().threads()
+    }
+
+    #[getter]
+    fn gpu(&self) -> Option<usize> {
+        if let Place::Cuda(ordinal) = self.rank.job().place() { Some(ordinal) } else { None }
     }
 
     fn plan(&self) -> String {
@@ -108,6 +114,29 @@ impl Job {
         out: Memory,
     ) -> PyResult<()> {
         Call { py, rank: &self.rank, name, data, dtype }.all_to_all(out)
+    }
+
+    fn allreduce_cuda(&self, py: Python<'_>, name: &str, data: OnGpu, op: &str) -> PyResult<()> {
+        let (mut data, op) = (data.tensor()?, reduce_op(op)?);
+        self.rank.call(py, |job| job.named(name).allreduce_cuda(&mut data, op))
+    }
+
+    fn broadcast_cuda(&self, py: Python<'_>, name: &str, data: OnGpu, root: usize) -> PyResult<()> {
+        let mut data = data.tensor()?;
+        self.rank.call(py, |job| job.named(name).broadcast_cuda(&mut data, root))
+    }
+
+    fn start_sum_cuda(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        gradients: Vec<OnGpu>,
+        share: f32,
+    ) -> PyResult<CudaSum> {
+        let gradients = cuda::tensors(&gradients)?;
+        let gradients: Vec<_> = gradients.iter().collect();
+        let sum = self.rank.call(py, |job| job.named(name).start_sum_cuda(&gradients, share))?;
+        Ok(CudaSum { rank: self.rank.clone(), sum: Some(sum) })
     }
 
     fn bucket(

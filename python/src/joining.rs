@@ -16,18 +16,24 @@ const SIGNAL_POLL: Duration = Duration::from_millis(50);
 #[pyclass]
 pub(crate) struct Joining(JobBuilder);
 
-/// Whether only torch's store can bring the ranks together.
+/// What started this process. With `torchrun across hosts`, only torch's store can join the ranks.
 #[pyfunction]
-pub(crate) fn is_torchrun_across_hosts() -> PyResult<bool> {
-    bindings::is_torchrun_across_hosts().map_err(raised)
+pub(crate) fn launcher() -> PyResult<Option<String>> {
+    if bindings::is_torchrun_across_hosts().map_err(raised)? {
+        return Ok(Some("torchrun across hosts".to_owned()));
+    }
+    Ok(rowferry::internal::Launcher::detect()
+        .map_err(raised)?
+        .map(|(launcher, _)| launcher.to_string()))
 }
 
 #[pymethods]
 impl Joining {
     #[new]
-    fn new(collective: Option<&str>, timeout: Option<f64>) -> PyResult<Self> {
+    #[pyo3(signature = (collective, timeout, is_cpu_only = false))]
+    fn new(collective: Option<&str>, timeout: Option<f64>, is_cpu_only: bool) -> PyResult<Self> {
         let collective: Collective = collective.unwrap_or("auto").parse().map_err(raised)?;
-        let builder = rowferry::Job::builder().collective(collective);
+        let builder = rowferry::Job::builder().collective(collective).cpu_only(is_cpu_only);
         match timeout {
             None => Ok(Self(builder)),
             Some(seconds) if seconds > 0.0 => Ok(Self(

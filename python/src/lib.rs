@@ -4,6 +4,7 @@
 mod bucket;
 mod checkpoints;
 mod collectives;
+mod cuda;
 mod job;
 mod joining;
 mod lookup;
@@ -22,9 +23,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        bucket::Bucket, checkpoints::Checkpoints, job::Job, joining::Joining,
-        joining::is_torchrun_across_hosts, lookup::Lookup, memory::keep_only_used_memory,
-        optimizer::Optimizer, table::Table,
+        bucket::Bucket, checkpoints::Checkpoints, cuda::CudaSum, job::Job, joining::Joining,
+        joining::launcher, lookup::Lookup, memory::keep_only_used_memory, optimizer::Optimizer,
+        table::Table,
     };
 
     #[pymodule_export]

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use rowferry::internal::bindings;
 use rowferry::{Pooling, Rows};
+use rowferry_kernels::cuda::{Allocation, Bagging, Index, Pinned, Span, Sums};
 use rowferry_kernels::{gather, pool, pool_backward, scatter_add};
 
+use crate::cuda::OnGpu;
 use crate::memory::Memory;
-use crate::rank::invalid;
+use crate::rank::{exception, invalid};
 use crate::table::Table;
 
 enum Form {
@@ -39,8 +41,33 @@ impl Lookup {
         Self { table, rows: Arc::new(rows), padding, form: Form::Each }
     }
 
-    /// The width of a row, if `values` has this form's size.
-    fn check_size(&self, values: &[f32]) -> PyResult<usize> {
+    fn keep(&self, mut merged: Vec<f32>) -> rowferry::Result<()> {
+        let (table, width) = (self.table.get(), self.table.get().table.width());
+        let mut ids = self.rows.clone();
+        if let Some(padding) = self.padding {
+            // Even a gradient of zeros would count as a touch. The other ids keep their order.
+            let mut others = ids.distinct_ids().to_vec();
+            others.remove(padding);
+            merged.drain(padding * width..(padding + 1) * width);
+            ids = Arc::new(bindings::only_ids(&table.table, &others)?);
+        }
+        table.add_gradient(ids, merged);
+        Ok(())
+    }
+
+    fn bagging(&self) -> Option<Bagging<'_>> {
+        let Form::Bags { offsets, weights, pooling } = &self.form else { return None };
+        Some(Bagging { offsets, weights: weights.as_deref(), pooling: *pooling })
+    }
+
+    /// The tensor's memory, and the width of a row.
+    fn on_gpu(&self, described: &OnGpu) -> PyResult<(Span, usize)> {
+        let span = bindings::span_of(&described.tensor()?);
+        Ok((span, self.check_size(span.bytes() / size_of::<f32>())?))
+    }
+
+    /// The width of a row, if this form has so many `values`.
+    fn check_size(&self, values: usize) -> PyResult<usize> {
         let width = self.table.get().table.width();
         let rows = match &self.form {
             Form::Each => self.rows.len(),
@@ -48,7 +75,7 @@ impl Lookup {
             Form::Bags { offsets, .. } => offsets.len() - 1,
         };
         let wrong = || invalid(format!("expected {rows} rows of {width} float32 values"));
-        (values.len() == rows * width).then_some(width).ok_or_else(wrong)
+        (values == rows * width).then_some(width).ok_or_else(wrong)
     }
 }
 
@@ -85,9 +112,9 @@ impl Lookup {
     }
 
     fn read(&self, py: Python<'_>, mut out: Memory) -> PyResult<()> {
-        let out = out.values_mut()?;
+        let out = out.values_mut::<f32>()?;
         let (width, distinct, index) =
-            (self.check_size(out)?, self.rows.distinct_values(), self.rows.index());
+            (self.check_size(out.len())?, self.rows.distinct_values(), self.rows.index());
         py.detach(|| match &self.form {
             Form::Each => gather(distinct, width, width, index, out),
             Form::Distinct => out.copy_from_slice(distinct),
@@ -99,8 +126,8 @@ impl Lookup {
     }
 
     fn add_gradient(&self, py: Python<'_>, gradient: Memory) -> PyResult<()> {
-        let (gradient, table) = (gradient.values()?, self.table.get());
-        let (width, index) = (self.check_size(gradient)?, self.rows.index());
+        let (gradient, table) = (gradient.values::<f32>()?, self.table.get());
+        let (width, index) = (self.check_size(gradient.len())?, self.rows.index());
         table.rank.call(py, |_| {
             let mut merged = vec![0.0; self.rows.distinct_values().len()];
             match &self.form {
@@ -116,16 +143,40 @@ impl Lookup {
                     &mut merged,
                 ),
             }
-            let mut ids = self.rows.clone();
-            if let Some(padding) = self.padding {
-                // Even a gradient of zeros would count as a touch. The other ids keep their order.
-                let mut others = ids.distinct_ids().to_vec();
-                others.remove(padding);
-                merged.drain(padding * width..(padding + 1) * width);
-                ids = Arc::new(bindings::only_ids(&table.table, &others)?);
-            }
-            table.add_gradient(ids, merged);
-            Ok(())
+            self.keep(merged)
         })
+    }
+
+    /// Like `read`, but only the distinct rows go to the GPU.
+    fn read_cuda(&self, py: Python<'_>, out: OnGpu) -> PyResult<()> {
+        let (out, width) = self.on_gpu(&out)?;
+        let (stream, distinct, index) =
+            (out.stream(), self.rows.distinct_values(), self.rows.index());
+        let read = || {
+            if let Form::Distinct = self.form {
+                return out.upload(distinct);
+            }
+            let source = Allocation::of(stream, distinct)?;
+            match self.bagging() {
+                None => Index::new(stream, index)?.gather(source.span(), width, out),
+                Some(bags) => Sums::pooling(stream, index, bags)?.run(source.span(), width, out),
+            }
+        };
+        py.detach(read).map_err(|why| exception("Error", why))
+    }
+
+    /// Like `add_gradient`, but only the merged rows leave the GPU.
+    fn add_gradient_cuda(&self, py: Python<'_>, gradient: OnGpu) -> PyResult<()> {
+        let ((gradient, width), count) = (self.on_gpu(&gradient)?, self.rows.distinct_ids().len());
+        let merge = || {
+            if let Form::Distinct = self.form {
+                return Pinned::receive(gradient).map(|rows| bytemuck::cast_slice(&rows).to_vec());
+            }
+            let mut merged = vec![0.0; count * width];
+            let sums = Sums::merging(gradient.stream(), self.rows.index(), count, self.bagging())?;
+            sums.run_to_host(gradient, width, &mut merged).map(|()| merged)
+        };
+        let merged = py.detach(merge).map_err(|why| exception("Error", why))?;
+        self.table.get().rank.call(py, |_| self.keep(merged))
     }
 }

@@ -8,13 +8,15 @@ import sys
 from functools import partial
 from pathlib import Path
 
-import rowferry.torch as rf
 import torch
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+import rowferry.torch as rf
+
 STEPS, BATCH = 10, 12
+DEVICE = torch.device("cpu")
 
 
 class Alone:
@@ -78,6 +80,7 @@ class Model(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
         self.side, self.never = nn.Linear(4, 4), nn.Linear(2, 2)
         self.register_buffer("shift", torch.full([4], 0.25))
+        self.to(DEVICE)
 
     def forward(self, ids, more=0):
         return self.mlp(self.items(ids[:, 0] % 30) + self.tags(ids * 41) + self.shift + more)[:, 0]
@@ -95,7 +98,7 @@ def batch(step, rank, size):
         torch.randint(40, (BATCH, 3), generator=random),
         torch.randn(BATCH, generator=random),
     )
-    return ids[rank::size], targets[rank::size]
+    return ids[rank::size].to(DEVICE), targets[rank::size].to(DEVICE)
 
 
 def plain_loss(model, ids, targets, rank, step):
@@ -214,7 +217,7 @@ def scaler_with_an_overflow_in_one_ranks_rows(world):
         return (model(ids, rare) - targets).square().mean()
 
     model, optimizer = one_optimizer(world)
-    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    scaler = torch.amp.GradScaler(DEVICE.type, growth_interval=2)
     for step in range(STEPS):
         scaler.scale(loss_of(world, model, step, loss)).backward()
         if step > 4:
@@ -359,6 +362,7 @@ def closures_and_reentrant_checkpointing(world):
 def shared_tied_and_frozen_weights(world):
     model = Model()
     model.again, model.out = nn.EmbeddingBag(30, 4, sparse=True), nn.Linear(4, 9)
+    model.to(DEVICE)
     model.again.weight, model.out.weight = model.items.weight, model.rare.weight
     optimizer = adagrad([p for p in model.parameters() if p is not model.tags.weight])
     model.out.bias.requires_grad_(False)
@@ -378,7 +382,7 @@ def shared_tied_and_frozen_weights(world):
 def dense_weights_of_other_types_and_in_many_buckets(world):
     model = Model()
     model.side.double()
-    model.wide = nn.ParameterList(torch.randn(700_000) for _ in range(3))
+    model.wide = nn.ParameterList(torch.randn(700_000) for _ in range(3)).to(DEVICE)
     model, optimizer = one_optimizer(world, model=model)
 
     def loss(model, ids, targets, rank, step):

@@ -1,10 +1,11 @@
 """What `rf.save` keeps, and what `rf.load` refuses."""
 
 import pytest
-import rowferry.torch as rf
 import torch
 from support import PYTHON, ROOT, run
 from torch import nn, optim
+
+import rowferry.torch as rf
 
 pytestmark = pytest.mark.usefixtures("job")
 IDS = torch.tensor([1, 2, 2])

@@ -33,13 +33,18 @@ def test_collectives_the_plan_and_a_mismatch(tmp_path):
         refusal(lambda: rf.distribute(torch.nn.Linear(2, 3 + rank)))
         model = torch.nn.Sequential(torch.nn.Embedding(4, 2, sparse=True), torch.nn.Linear(2, 4))
         model[1].weight = model[0].weight
-        rf.distribute(model, torch.optim.SGD(model.parameters(), lr=0.5 + rank))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5 - rank / 4, momentum=0.5)
+        if rank == 0:
+            optimizer.state[model[1].bias]["momentum_buffer"] = torch.ones(4)
+        rf.distribute(model, optimizer)
+        assert optimizer.state[model[1].bias]["momentum_buffer"].sum() == 4
+        optimizer.param_groups[0]["lr"] += rank
         refusal(model(torch.tensor([1])).sum().backward)
         """,
     )
     done = run(*rowferry_run(2), path, fails=True)
     assert done.stdout.count("rank 0 has weight [3, 2] of torch.float32, where rank 1") == 2
-    assert re.search(r"refused: .*lr \[0.5\].*lr \[1.5\]", done.stdout), done
+    assert re.search(r"refused: .*equal lr \w+ \[0.5\].*\[1.5\]", done.stdout), done
     assert re.search(r"0.weight +stays dense, because a Linear shares it", done.stderr), done
 
 
@@ -78,6 +83,47 @@ def test_a_blocking_call_lets_threads_run_and_obeys_ctrl_c(route, tmp_path):
     )
     done = run(*rowferry_run(2, "--collective", route), path, fails=True)
     assert "job.barrier()" in done.stderr and done.stderr.endswith(": KeyboardInterrupt\n"), done
+
+
+@pytest.mark.parametrize(
+    "failure",
+    ["sys.exit('bad config')", "try: 1 / 0\n            finally: job.finish()"],
+)
+def test_other_ways_to_fail_end_the_job_too(failure, tmp_path):
+    path = script(
+        tmp_path,
+        f"""
+        import sys, time
+        job = rf.init()
+        try:
+            sys.exit(3)
+        except SystemExit:
+            job.barrier()
+        if job.rank == 1:
+            {failure}
+        time.sleep(600)
+        """,
+    )
+    last_words = run(*rowferry_run(2), path, fails=True).stderr.splitlines()[-1]
+    assert re.search("rank 1 on .*: (SystemExit: bad config|ZeroDivisionError)", last_words)
+
+
+def test_ranks_from_mp_spawn_form_one_job_and_an_exception_ends_it(tmp_path):
+    path = script(
+        tmp_path,
+        f"""
+        import time
+        def main(rank):
+            store = "file://{tmp_path}/store"
+            torch.distributed.init_process_group("rowferry", store, rank=rank, world_size=2)
+            total = rf.init().allreduce(torch.tensor(rank + 1))
+            time.sleep(600 * (1 - rank))
+            raise KeyError(f"the sum is {{total}}")
+
+        torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+        """,
+    )
+    assert "KeyError: 'the sum is 3'" in run(PYTHON, path, fails=True).stderr
 
 
 def test_a_rank_that_ends_early_is_named(tmp_path):

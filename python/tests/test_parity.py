@@ -1,11 +1,14 @@
 """Two and three ranks get the numbers of one plain PyTorch process, under every launcher."""
 
+import shutil
+
 import pytest
 import torch
 from cases import CASES, Alone
 from support import HERE, PYTHON, finish, free_port, mpirun, rowferry_run, run, start, torchrun
 
 SCRIPT = HERE / "cases.py"
+# The last loads what two ranks have saved.
 FEW = ["clipping", "uneven_step_counts", "forked_data_loader", "saved_and_loaded_at_another_size"]
 
 
@@ -21,8 +24,12 @@ def assert_matches(ranks, name):
 
 
 @pytest.fixture(scope="module")
-def jobs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cases")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("cases")
+
+
+@pytest.fixture(scope="module")
+def jobs(folder):
     run(*rowferry_run(2), SCRIPT, folder)
     run(*rowferry_run(3, "--servers", "2", "--collective", "pserver"), SCRIPT, folder)
     return {size: results(folder, size) for size in (2, 3)}
@@ -35,7 +42,8 @@ def test_ranks_match_one_process(jobs, name, size):
 
 
 @pytest.mark.parametrize("launcher", ["python", "mpirun over MPI", "torchrun on two nodes"])
-def test_under_other_launchers(launcher, tmp_path):
+def test_under_other_launchers(launcher, tmp_path, folder, jobs):
+    shutil.copytree(folder / "saved", tmp_path / "saved")
     size = 1 if launcher == "python" else 2
     if launcher == "python":
         run(PYTHON, SCRIPT, tmp_path, *FEW)

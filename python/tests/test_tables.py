@@ -5,10 +5,11 @@ import io
 import os
 
 import pytest
-import rowferry
-import rowferry.torch as rf
 import torch
 from torch import nn, optim
+
+import rowferry
+import rowferry.torch as rf
 
 pytestmark = pytest.mark.usefixtures("job")
 
@@ -168,6 +169,12 @@ def test_settings_that_turn_inexact_later_are_refused_at_the_step():
         (lambda m: m.half(), "on the servers"),
         (lambda m: m.load_state_dict(m.state_dict()), "on the servers"),
         (rf.distribute, "already"),
+        (lambda m: optim.SGD(m.parameters()).step(), "make the optimizer first"),
+        (lambda m: m[0].weight.grad.mul_(torch.tensor([1, 0])), "by a number"),
+        (
+            lambda m: torch.autograd.grad(m(torch.tensor([1])), list(m.parameters())),
+            "autograd.grad",
+        ),
     ],
 )
 def test_nothing_passes_over_the_rows_silently(misuse, phrase):
@@ -175,10 +182,40 @@ def test_nothing_passes_over_the_rows_silently(misuse, phrase):
         misuse(trained()[0])
 
 
+def test_what_would_be_ignored_is_refused(job):
+    hooked, initialised = nn.Embedding(5, 2, sparse=True), rf.Embedding(2)
+    hooked.weight.register_hook(lambda gradient: gradient * 2)
+    nn.init.ones_(initialised.weight)
+    for module, phrase in [(hooked, "has a hook"), (initialised, "std=")]:
+        with pytest.raises(ValueError, match=phrase):
+            rf.distribute(module)
+    model, optimizer = trained()
+    optimizer.add_param_group({"params": [stray := nn.Parameter(torch.ones(3))]})
+    stray.sum().backward()
+    with pytest.raises(ValueError, match=r"shape \[3\] that is in no distributed model"):
+        optimizer.step()
+    with job.no_sync():
+        model(torch.tensor([1])).backward()
+    with pytest.raises(ValueError, match="one weight covers them all"):
+        job.weight(2)
+    optimizer.zero_grad()
+
+
+def test_a_compiled_model_trains_its_tables():
+    model, optimizer = trained()
+    optimizer.zero_grad()
+    ids, slope = torch.tensor([4]), model[1].weight.detach().clone()
+    before = model[0](ids)
+    torch.compile(model, backend="eager")(ids).backward()
+    optimizer.step()
+    torch.testing.assert_close(model[0](ids), before - slope)
+
+
 def test_everyday_calls_on_a_model_still_work():
     model, optimizer = trained()
     before = rf.full_state_dict(model.to("cpu").float().cpu().train().requires_grad_(True))
     assert "Embedding(5, 2" in repr(model) and sum(p.numel() for p in model.parameters()) == 5
+    assert model[0].weight.shape == (5, 2) and len(model[0].weight) == model[0].weight.size(0) == 5
     for parameter in model.parameters():
         assert parameter.grad.isfinite().all()
         parameter.grad /= 4

@@ -12,6 +12,8 @@ pub enum Place {
     /// Host memory.
     #[default]
     Cpu,
+    /// The GPU with this number, as `CUDA_VISIBLE_DEVICES` counts them.
+    Cuda(usize),
 }
 
 /// A shape and the values that fill it, in row-major order. The empty shape is a scalar.

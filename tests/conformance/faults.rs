@@ -6,7 +6,7 @@ use rowferry::ReduceOp::{Max, Sum};
 use rowferry::{Job, Result, f16};
 
 use super::Route;
-use crate::support::{Running, is_rank, this_test_as_ranks};
+use crate::support::{Running, is_rank, skip, this_test_as_ranks};
 
 struct Fault {
     /// Gets whether this is the rank that strays.
@@ -79,6 +79,9 @@ pub fn check_all(route: impl FnOnce() -> Option<Route>) {
         return suffer(std::env::var(WHICH).unwrap().parse().unwrap());
     }
     let Some(route) = route() else { return };
+    if route.most_ranks < 3 {
+        return skip("it needs three ranks, and this machine has too few GPUs");
+    }
     for (number, fault) in FAULTS.iter().enumerate() {
         let verdicts = tempfile::tempdir().unwrap();
         let mut command = (route.launch)(3);
@@ -87,7 +90,7 @@ pub fn check_all(route: impl FnOnce() -> Option<Route>) {
             .env(VERDICTS, verdicts.path());
         let finished =
             Running::start(&mut command).finish_within(Duration::from_secs(60)).failed_with(&[]);
-        for rank in 0..if number < FAULTS.len() - 2 { 3 } else { 2 } {
+        for rank in 0..ranks_told(number) {
             let told = std::fs::read_to_string(verdicts.path().join(rank.to_string()));
             let told = told.unwrap_or_else(|_| {
                 panic!("fault {number}: rank {rank} got no error: {finished:#?}")
@@ -100,22 +103,32 @@ pub fn check_all(route: impl FnOnce() -> Option<Route>) {
     }
 }
 
+/// In the last two faults, the rank that strays gets no error.
+fn ranks_told(fault: usize) -> usize {
+    if fault < FAULTS.len() - 2 { 3 } else { 2 }
+}
+
 /// Each rank writes its error to a file here, since launchers may drop a failing job's output.
 const VERDICTS: &str = "TEST_VERDICTS";
 
 fn suffer(number: usize) {
     // A launcher kills all ranks when one exits, so each waits until the others have been told.
-    struct Linger;
+    struct Linger(usize);
     impl Drop for Linger {
         fn drop(&mut self) {
-            std::thread::sleep(Duration::from_millis(700));
+            std::thread::sleep(Duration::from_millis(200));
+            let told = || std::fs::read_dir(std::env::var(VERDICTS).unwrap()).unwrap().count();
+            for _ in (0..200).take_while(|_| told() < self.0) {
+                std::thread::sleep(Duration::from_millis(50));
+            }
         }
     }
-    let _linger = Linger;
+    let _linger = Linger(ranks_told(number));
     let timeout = if number == FAULTS.len() - 1 { TIMEOUT } else { 10 * TIMEOUT };
     let job = Job::builder().timeout(timeout).init().unwrap();
-    job.barrier().unwrap();
-    let error = (FAULTS[number].act)(&job, job.rank() == 2).unwrap_err();
+    // A slow rank may hear of the fault while it is still in this barrier.
+    let error =
+        job.barrier().and_then(|()| (FAULTS[number].act)(&job, job.rank() == 2)).unwrap_err();
     let verdict =
         std::path::Path::new(&std::env::var(VERDICTS).unwrap()).join(job.rank().to_string());
     std::fs::write(verdict, error.to_string()).unwrap();

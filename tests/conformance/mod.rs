@@ -7,23 +7,34 @@ use std::process::Command;
 
 use rowferry::{Job, ReduceOp, f16};
 
-use crate::support::{Hosts, MPICH, OPEN_MPI, command, is_rank, rowferry, run, this_test_as_ranks};
+use crate::support::{
+    Hosts, MPICH, OPEN_MPI, command, is_rank, most_nccl_ranks, rowferry, rowferry_on_gpus, run,
+    this_test_as_ranks,
+};
 
 /// Starts some ranks on one route.
 pub struct Route {
     launch: Box<dyn Fn(usize) -> Command>,
     /// What the plan must say from three ranks on.
     plan: &'static str,
+    most_ranks: usize,
 }
 
 fn route(plan: &'static str, launch: impl Fn(usize) -> Command + 'static) -> Option<Route> {
-    Some(Route { launch: Box::new(launch), plan })
+    Some(Route { launch: Box::new(launch), plan, most_ranks: 5 })
 }
 
 fn by_mpi(launcher: &'static str) -> Option<Route> {
     route("allreduce over MPI", move |ranks| {
         command(&format!("env ROWFERRY_COLLECTIVE=mpi {launcher} -n {ranks}"))
     })
+}
+
+/// On a machine with no GPU, this is a simulation.
+fn by_nccl() -> Option<Route> {
+    let launch = |ranks| rowferry_on_gpus(&format!("run -n {ranks} --collective nccl --"));
+    route("allreduce over NCCL", launch)
+        .map(|route| Route { most_ranks: most_nccl_ranks().min(3), ..route })
 }
 
 const TWO_LEVELS: &str = "shared memory within a host and MPI between hosts";
@@ -35,7 +46,7 @@ macro_rules! on_every_route {
             use super::*;
 
             #[test]
-            fn gives_the_right_values_on_one_to_five_ranks() {
+            fn gives_the_right_values_on_any_number_of_ranks() {
                 right_values(|| $route);
             }
 
@@ -58,6 +69,7 @@ on_every_route! {
     fallback => route(FALLBACK, |ranks| {
         rowferry(&format!("run -n {ranks} --servers {} --collective pserver --", ranks % 3))
     });
+    nccl => by_nccl();
     open_mpi => by_mpi(OPEN_MPI);
     mpich => by_mpi(MPICH);
     open_mpi_on_two_hosts => Hosts::create().and_then(|hosts| route(TWO_LEVELS, move |ranks| hosts.open_mpi(ranks)));
@@ -84,7 +96,7 @@ fn right_values(route: impl FnOnce() -> Option<Route>) {
         return job.finish().unwrap();
     }
     let Some(route) = route() else { return };
-    for ranks in 1..=5 {
+    for ranks in 1..=route.most_ranks {
         let finished = run(this_test_as_ranks(&mut (route.launch)(ranks))).succeeded();
         assert!(
             finished.stderr.contains(&format!("plan for {ranks} worker")),

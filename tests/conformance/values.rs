@@ -84,7 +84,8 @@ fn nan_reaches_every_rank(job: &Job) {
 }
 
 fn rounding(job: &Job) {
-    let folds_in_rank_order = job.plan().collective() != Collective::Mpi;
+    let folds_in_rank_order =
+        !matches!(job.plan().collective(), Collective::Mpi | Collective::Nccl);
     let ragged =
         |rank: usize, at: usize| ((at * 31 + rank * 17) as f32).sin() * 10f32.powi(rank as i32 % 3);
     for len in LENGTHS {

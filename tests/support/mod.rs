@@ -1,18 +1,25 @@
 //! Running the command, and test code as the ranks of a job.
 
+mod gpus;
 mod hosts;
 mod process;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+pub use gpus::{StandIn, is_simulated, most_nccl_ranks, rowferry_on_gpus};
 pub use hosts::Hosts;
 pub use process::{Finished, Running, assert_all_end};
 
 const RANK_MARKER: &str = "TEST_IS_RANK";
 
+/// The command. The GPU checks run on a machine that has it elsewhere.
+pub fn binary() -> PathBuf {
+    std::env::var_os("TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_rowferry").into()).into()
+}
+
 pub fn rowferry(arguments: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_rowferry"));
+    let mut command = Command::new(binary());
     command.args(arguments.split_whitespace()).envs(MPI_SETTINGS).env("ROWFERRY_MPIRUN", OPEN_MPI);
     command
 }
@@ -41,7 +48,7 @@ pub fn command(words: &str) -> Command {
 
 /// Appends the `rowferry` command to a launcher's.
 pub fn with_rowferry<'a>(launcher: &'a mut Command, arguments: &str) -> &'a mut Command {
-    launcher.arg(env!("CARGO_BIN_EXE_rowferry")).args(arguments.split_whitespace())
+    launcher.arg(binary()).args(arguments.split_whitespace())
 }
 
 /// A loopback address that nothing listens on just now.
@@ -59,7 +66,7 @@ pub fn workspace() -> &'static Path {
 
 /// A program from `examples/`, which `cargo test` builds beside the command.
 pub fn example(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_BIN_EXE_rowferry")).with_file_name("examples").join(name);
+    let path = binary().with_file_name("examples").join(name);
     assert!(path.exists(), "{} is missing; run `cargo build --examples`", path.display());
     path
 }

@@ -6,6 +6,7 @@ use std::num::NonZero;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
+use super::Gpus;
 use crate::Collective;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,6 +27,7 @@ pub(crate) struct Card {
     pub no_shared_memory: Option<String>,
     /// Why this process cannot use MPI, if it cannot.
     pub no_mpi: Option<String>,
+    pub gpus: Gpus,
     /// Random, or from the launcher. Rank 0's is the job's id.
     pub run: u64,
     pub restarts: u64,
@@ -45,6 +47,7 @@ impl Card {
             is_pinned: is_pinned(),
             no_shared_memory: None,
             no_mpi: None,
+            gpus: Gpus::default(),
             cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect(),
             cores: std::thread::available_parallelism().map_or(1, NonZero::get),
             wanted,

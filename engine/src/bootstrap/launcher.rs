@@ -137,9 +137,12 @@ impl Placement {
                 limits::WORKERS
             )));
         }
-        let local_size = row
-            .local_size
-            .filter(|name| environment.has(name) || !environment.has(variables::RENDEZVOUS));
+        // Scripts that start their own ranks set only these two of torchrun's variables.
+        let is_by_hand =
+            row.launcher == Launcher::Torchrun && !environment.has("TORCHELASTIC_RUN_ID");
+        let local_size = row.local_size.filter(|name| {
+            environment.has(name) || !(is_by_hand || environment.has(variables::RENDEZVOUS))
+        });
         let local_size = local_size.map(|name| environment.require::<String>(name, sign));
         let is_one_host = size == 1 || local_size.transpose()? == Some(size.to_string());
         let job: Vec<String> = row.job.iter().filter_map(|name| environment.0(name)).collect();

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rowferry_collective::{
-    Backend, Communicator, Mailbox, Mpi, MpiBackend, Patience, SegmentAddress, SharedMemory,
+    Backend, Communicator, Mailbox, Mpi, MpiBackend, NcclLibrary, NcclSeat, Patience,
+    SegmentAddress, SharedMemory, WithNccl,
 };
 use rowferry_pserver::proto::Caller;
 use rowferry_pserver::{Access, Address, Client, Server, Settings, Shard, Storage, Threads};
@@ -18,13 +19,15 @@ use crate::control::Member;
 use crate::core::{Identity, start_threads};
 use crate::fallback::Fallback;
 use crate::plan::Route;
-use crate::{Error, Plan, Result, Servers};
+use crate::{Collective, Error, Plan, Result, Servers};
 
 /// Where the others reach a process.
 #[derive(Serialize, Deserialize)]
 struct Doors {
     shard: Option<String>,
     mailbox: Option<SegmentAddress>,
+    /// From rank 0, if the plan has NCCL.
+    nccl: Option<Vec<u8>>,
 }
 
 /// A process that has met the others.
@@ -97,7 +100,7 @@ impl Meeting<'_> {
         let pool = start_threads(self.own().thread_budget(&self.cards[self.ticket.workers..]))?;
         let shard =
             Some(self.listen(Shard::new(None, Storage::Anywhere, pool.crew().clone()), &pool)?);
-        self.member.allgather(&Doors { shard, mailbox: None })?;
+        self.member.allgather(&Doors { shard, mailbox: None, nccl: None })?;
         self.member.outlast_ranks()
     }
 
@@ -122,8 +125,13 @@ impl Meeting<'_> {
         let shard =
             (plan.servers() == 0).then(|| Shard::new(None, Storage::Anywhere, pool.crew().clone()));
         let served = shard.clone().filter(|_| size > 1).map(|shard| self.listen(shard, &pool));
-        let doors =
-            Doors { shard: served.transpose()?, mailbox: mailbox.as_ref().map(Mailbox::address) };
+        let nccl = (rank == 0 && plan.uses_nccl()).then(|| NcclLibrary::get()?.unique_id());
+        let nccl = nccl.transpose().map_err(Error::from_cuda)?.map(Vec::from);
+        let doors = Doors {
+            nccl,
+            shard: served.transpose()?,
+            mailbox: mailbox.as_ref().map(Mailbox::address),
+        };
         let doors = self.member.allgather(&doors)?;
         let client = match running {
             Some(servers) => {
@@ -142,16 +150,35 @@ impl Meeting<'_> {
             host.map(|own| SharedMemory::open(own, local_rank, &mailboxes, patience.clone()));
         let host = host.transpose().map_err(Error::from_collective)?;
         let carrier = mpi.take_if(|_| matches!(plan.route(), Route::Mpi | Route::TwoLevel));
-        let backend: Box<dyn Backend> = match (carrier, host) {
+        let id = doors[0].nccl.as_deref().and_then(|id| id.try_into().ok());
+        let seat = id.zip(plan.gpu_of(rank)).map(|(id, gpu)| NcclSeat {
+            id,
+            rank,
+            size,
+            gpu,
+            patience: patience.clone(),
+            fail: self.member.failer(),
+        });
+        let mut backend: Box<dyn Backend> = match (carrier, host) {
             (Some(mpi), host) => {
                 Box::new(MpiBackend::new(mpi, host, patience).map_err(Error::from_collective)?)
             }
             (None, Some(host)) => Box::new(host),
             (None, None) => Box::new(Fallback::new(&client, rank, size, patience)),
         };
+        if let Some(seat) = seat {
+            backend = Box::new(WithNccl::new(backend, seat, self.own().wanted == Collective::Nccl));
+        }
         let communicator =
             Communicator::new(backend, rank, size, vigil).map_err(Error::from_collective)?;
-        let identity = Identity { rank, size, local_rank, threads, run: self.cards[0].run };
+        let identity = Identity {
+            rank,
+            size,
+            local_rank,
+            threads,
+            gpu: plan.gpu_of(rank),
+            run: self.cards[0].run,
+        };
         Ok(Equipment { identity, plan, communicator, idle_mpi: mpi, client, pool })
     }
 

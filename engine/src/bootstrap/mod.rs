@@ -5,6 +5,7 @@
 //! plan made them set up.
 
 mod card;
+mod gpus;
 mod handout;
 mod launcher;
 mod meeting;
@@ -17,6 +18,7 @@ pub mod variables;
 use std::sync::Arc;
 
 pub(crate) use card::Card;
+pub(crate) use gpus::Gpus;
 pub use launcher::Launcher;
 use launcher::Placement;
 pub(crate) use meeting::Equipment;
@@ -53,6 +55,7 @@ pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Co
     let mut card = Card {
         no_shared_memory: mailbox.as_ref().err().map(ToString::to_string),
         no_mpi: mpi.describe().err(),
+        gpus: Gpus::probe(settings.is_cpu_only),
         servers: settings.servers.iter().flat_map(|servers| servers.addresses.clone()).collect(),
         ..Card::probe(settings.collective)
     };

@@ -5,7 +5,7 @@ use rowferry_collective::{Family, Mailbox};
 use super::launcher::Placement;
 use super::mpi::MpiState;
 use super::variables::Environment;
-use super::{Card, network};
+use super::{Card, Gpus, gpus, network};
 use crate::{Collective, Plan, Result};
 
 /// The plan of a job on this host, whose ranks `mpirun` of `family` starts if there is one.
@@ -20,6 +20,7 @@ pub fn rehearse(
         no_shared_memory: Mailbox::create().err().map(|error| error.to_string()),
         no_mpi: MpiState::find(family.as_slice())?.describe().err(),
         servers: running,
+        gpus: Gpus::probe(false),
         ..Card::probe(wanted)
     };
     Plan::decide(&vec![card; workers], servers)
@@ -32,7 +33,7 @@ pub fn findings() -> Result<Vec<(&'static str, String)>> {
     let launched = placement.as_ref().map(|placement| placement.families);
     let mpi = MpiState::find(launched.unwrap_or(&[Family::OpenMpi, Family::Mpich]))?.describe();
     let interface = network::outward_interface()?;
-    Ok(vec![
+    let found = vec![
         ("host", card.host),
         (
             "launcher",
@@ -47,5 +48,6 @@ pub fn findings() -> Result<Vec<(&'static str, String)>> {
         ),
         ("MPI library", mpi.unwrap_or_else(|why| format!("none: {why}"))),
         ("network", format!("{} ({})", interface.name, interface.address)),
-    ])
+    ];
+    Ok([found, gpus::findings()].concat())
 }

@@ -40,6 +40,22 @@ impl Line {
         let _ = message::write(&self.stream, message);
     }
 
+    fn fail(&self, why: &str) {
+        if self.alarm.cause().is_none() {
+            self.say(&ToHub::Failed(why.chars().take(4000).collect()));
+            self.await_verdict(BEAT);
+            self.alarm.ring(why.to_owned());
+        }
+    }
+
+    fn await_verdict(&self, patience: Duration) -> Option<&str> {
+        let start = Instant::now();
+        while self.alarm.cause().is_none() && start.elapsed() < patience {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.alarm.cause()
+    }
+
     /// Listens and beats until the job ends. An error means that the hub was lost.
     fn listen(&self, answers: &mpsc::Sender<FromHub>) -> io::Result<()> {
         let (mut inbox, mut last_beat, mut missed_beats) = (Inbox::default(), Instant::now(), 0);
@@ -172,20 +188,18 @@ impl Member {
 
     /// Ends the job. Returns once the hub has told everyone, so the process may then exit.
     pub(crate) fn fail(&self, why: &str) {
-        if self.alarm().cause().is_none() {
-            self.line.say(&ToHub::Failed(why.chars().take(4000).collect()));
-            self.await_verdict(BEAT);
-            self.alarm().ring(why.to_owned());
-        }
+        self.line.fail(why);
+    }
+
+    /// `fail`, for a thread that may outlive this.
+    pub(crate) fn failer(&self) -> Arc<dyn Fn(&str) + Send + Sync> {
+        let line = self.line.clone();
+        Arc::new(move |why| line.fail(why))
     }
 
     /// Gives the hub a moment to say why the job has ended.
     pub(crate) fn await_verdict(&self, patience: Duration) -> Option<&str> {
-        let start = Instant::now();
-        while self.alarm().cause().is_none() && start.elapsed() < patience {
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        self.alarm().cause()
+        self.line.await_verdict(patience)
     }
 
     fn answer(&self, patience: Duration) -> Result<FromHub> {

@@ -1,5 +1,6 @@
 //! Which route each variable takes, and why.
 
+mod gpus;
 mod route;
 
 use std::collections::HashSet;
@@ -21,6 +22,12 @@ pub struct Plan {
     is_connected: bool,
     route: Route,
     reason: String,
+    /// By rank.
+    gpus: Vec<Option<usize>>,
+    uses_nccl: bool,
+    /// Why or why not, if any rank has looked for a GPU.
+    gpu_reason: Option<String>,
+    is_nccl_for_all: bool,
     /// The ranks that may use only one core.
     pinned: Vec<usize>,
     /// Names and sizes.
@@ -50,7 +57,12 @@ impl Plan {
             ));
         }
         let (route, reason) = route::choose(workers)?;
+        let (uses_nccl, gpu_reason) = gpus::choose(workers)?;
         Ok(Self {
+            gpus: gpus::assign(workers),
+            uses_nccl,
+            gpu_reason: workers.iter().any(|card| card.gpus.were_sought).then_some(gpu_reason),
+            is_nccl_for_all: workers[0].wanted == Collective::Nccl,
             workers: workers.len(),
             hosts: route::count_hosts(workers),
             servers: servers.max(running.len()),
@@ -65,13 +77,22 @@ impl Plan {
         })
     }
 
-    /// What carries dense gradients. Never [`Collective::Auto`].
+    /// What carries dense gradients, or at least those on GPUs. Never [`Collective::Auto`].
     pub fn collective(&self) -> Collective {
         match self.route {
+            _ if self.uses_nccl => Collective::Nccl,
             Route::SharedMemory => Collective::Shm,
             Route::Mpi | Route::TwoLevel => Collective::Mpi,
             Route::Fallback => Collective::Pserver,
         }
+    }
+
+    pub(crate) fn uses_nccl(&self) -> bool {
+        self.uses_nccl
+    }
+
+    pub(crate) fn gpu_of(&self, rank: usize) -> Option<usize> {
+        self.gpus[rank]
     }
 
     pub(crate) fn route(&self) -> Route {
@@ -158,7 +179,20 @@ impl fmt::Display for Plan {
             Route::TwoLevel => "allreduce over shared memory within a host and MPI between hosts",
             Route::Fallback => "summed in slices on the parameter servers",
         };
-        write!(f, "\n  dense: {route}, because {}", self.reason)?;
+        if !self.is_nccl_for_all {
+            write!(f, "\n  dense: {route}, because {}", self.reason)?;
+        }
+        if let Some(why) = &self.gpu_reason {
+            let route = match self.uses_nccl {
+                true if self.is_nccl_for_all => "dense: allreduce over NCCL",
+                true => "dense, on GPUs: allreduce over NCCL",
+                false if self.gpus.iter().any(Option::is_some) => {
+                    "dense, on GPUs: the same, through pinned memory"
+                }
+                false => "no NCCL",
+            };
+            write!(f, "\n  {route}, because {why}")?;
+        }
         list(f, &self.dense)?;
         list(f, &self.foreign)?;
         let shards = match self.servers {

@@ -22,13 +22,16 @@ pub enum Collective {
     Mpi,
     /// Summed in slices on the parameter servers. It needs nothing but the network.
     Pserver,
+    /// NCCL, for ranks that each have a GPU. Asked for by name, it carries host data too.
+    Nccl,
 }
 
-const COLLECTIVES: [(Collective, &str); 4] = [
+const COLLECTIVES: [(Collective, &str); 5] = [
     (Collective::Auto, "auto"),
     (Collective::Shm, "shm"),
     (Collective::Mpi, "mpi"),
     (Collective::Pserver, "pserver"),
+    (Collective::Nccl, "nccl"),
 ];
 
 impl fmt::Display for Collective {
@@ -95,11 +98,11 @@ pub(super) fn choose(cards: &[Card]) -> Result<(Route, String)> {
         (Collective::Shm, None, _) => Ok((Route::SharedMemory, asked)),
         (Collective::Mpi, _, None) => Ok((mpi_route, asked)),
         (Collective::Pserver, ..) => Ok((Route::Fallback, asked)),
-        (Collective::Auto, None, _) => {
+        (Collective::Auto | Collective::Nccl, None, _) => {
             Ok((Route::SharedMemory, "all ranks are on one host".to_owned()))
         }
-        (Collective::Auto, Some(why), None) => Ok((mpi_route, why)),
-        (Collective::Auto, Some(first), Some(second)) => {
+        (Collective::Auto | Collective::Nccl, Some(why), None) => Ok((mpi_route, why)),
+        (Collective::Auto | Collective::Nccl, Some(first), Some(second)) => {
             Ok((Route::Fallback, format!("{first}, and {second}")))
         }
     }

@@ -1,4 +1,4 @@
-//! Picks the instruction set at run time. All of the crate's `unsafe` is in this folder.
+//! Picks the instruction set at run time. All `unsafe` for the CPU is in this folder.
 //!
 //! A kernel is ordinary Rust in a closure. [`dispatch`] compiles it once for each instruction set,
 //! which reaches only code that is inlined into it: hence `#[inline(always)]` on those closures and

@@ -84,7 +84,7 @@ pub(crate) struct JobFlags {
     /// Use TLS to those servers, and trust the authority in this PEM file
     #[arg(long, value_name = "FILE", requires = "connect")]
     pub tls_ca: Option<PathBuf>,
-    /// The route for dense gradients: auto, shm, mpi or pserver [default: auto]
+    /// The route for dense gradients: auto, shm, mpi, pserver or nccl [default: auto]
     #[arg(long, value_name = "ROUTE")]
     pub collective: Option<Collective>,
     /// The longest wait for a peer that is alive [default: 1800]
@@ -93,6 +93,9 @@ pub(crate) struct JobFlags {
     /// The commands that can resume have a flag for this.
     #[arg(skip)]
     pub max_restarts: u32,
+    /// Whether the command's plan is about GPUs too.
+    #[arg(skip)]
+    pub seeks_gpus: bool,
 }
 
 impl JobFlags {
@@ -139,6 +142,22 @@ pub(crate) enum Bench {
     /// Time a save and a load beside plain I/O of as many bytes, in one process
     #[command(after_help = "Example:\n  rowferry bench checkpoint --dir /scratch --size 2GB")]
     Checkpoint(BenchCheckpoint),
+    /// Time the kernels on the first GPU, beside a plain copy there
+    #[command(after_help = "Example:\n  rowferry bench kernels --dim 64")]
+    Kernels(BenchKernels),
+}
+
+#[derive(Args)]
+pub(crate) struct BenchKernels {
+    /// The width of a row
+    #[arg(long, default_value_t = 64, value_parser = within(1..=1024))]
+    pub dim: usize,
+    /// The bytes that a kernel reads
+    #[arg(long, default_value = "1GiB")]
+    pub size: ByteSize,
+    /// Print one JSON object for each kernel
+    #[arg(long)]
+    pub json: bool,
 }
 
 #[derive(Args)]

@@ -57,7 +57,7 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
-        joining = _native.Joining(None, timeout.total_seconds())
+        joining = _native.Joining(None, timeout.total_seconds(), is_cpu_only=True)
         _lifetime.meet_in_store(joining, store, rank, size)
         self._job = _lifetime.join(joining)
         self._all = Collectives(self._job)
@@ -66,7 +66,7 @@ class ProcessGroup(dist.ProcessGroup):
         return _NAME
 
     def shutdown(self) -> None:
-        self._job.finish()
+        _lifetime.finish(self._job)
 
     def abort(self) -> None:
         self._job.abort("the process group was aborted")

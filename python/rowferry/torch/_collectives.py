@@ -8,15 +8,8 @@ from torch import Tensor
 
 from .. import _native
 from .._errors import InvalidError
-
-_TYPES = {
-    torch.float32: "f32",
-    torch.float64: "f64",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.int32: "i32",
-    torch.int64: "i64",
-}
+from . import _cuda
+from ._cuda import TYPES
 
 
 def from_bytes(data: bytearray, dtype: torch.dtype) -> Tensor:
@@ -31,9 +24,9 @@ def _portable(tensor: Tensor) -> Tensor:
         )
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.dtype not in _TYPES:
+    if tensor.dtype not in TYPES:
         tensor = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
-    return tensor.cpu().resolve_neg().contiguous()
+    return tensor.resolve_neg().contiguous()
 
 
 def _like(portable: Tensor, original: Tensor) -> Tensor:
@@ -59,7 +52,10 @@ class Collectives:
             raise InvalidError(f"complex numbers have no {op}; use sum or mean")
         tensor = tensor.detach() if tensor.requires_grad else tensor
         data = _portable(tensor)
-        self._native.allreduce(name, data, _TYPES[data.dtype], op)
+        if _cuda.holds(data):
+            self._native.allreduce_cuda(name, _cuda.describe(data), op)
+        else:
+            self._native.allreduce(name, data, TYPES[data.dtype], op)
         _write_back(data, tensor)
 
     def broadcast(self, tensor: Tensor, root: int, name: str = "") -> None:
@@ -67,21 +63,24 @@ class Collectives:
             raise InvalidError(f"the root is {root}, but the job has ranks 0 to {self.size - 1}")
         tensor = tensor.detach()
         data = _portable(tensor)
-        self._native.broadcast(name, data, _TYPES[data.dtype], root)
+        if _cuda.holds(data):
+            self._native.broadcast_cuda(name, _cuda.describe(data), root)
+        else:
+            self._native.broadcast(name, data, TYPES[data.dtype], root)
         if self.rank != root:
             _write_back(data, tensor)
 
     def allgather(self, tensor: Tensor, name: str = "") -> list[Tensor]:
         """Every rank's values, flat. Their numbers may differ."""
-        data = _portable(tensor.detach())
-        parts = self._native.allgather(name, data, _TYPES[data.dtype])
+        data = _portable(tensor.detach().cpu())
+        parts = self._native.allgather(name, data, TYPES[data.dtype])
         return [_like(from_bytes(part, data.dtype), tensor) for part in parts]
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
         """The equal part that each rank has for this one, flat."""
-        data = _portable(tensor.detach())
+        data = _portable(tensor.detach().cpu())
         out = data.new_empty(data.numel())
-        self._native.all_to_all("", data, _TYPES[data.dtype], out)
+        self._native.all_to_all("", data, TYPES[data.dtype], out)
         return _like(out, tensor)
 
     def allgather_bytes(self, data: bytes, name: str) -> list[bytearray]:

@@ -73,13 +73,16 @@ def distribute(model: Model, optimizer: Optimizers = None) -> tuple[Model, Optim
         team.native.add_to_plan(prefix + name, f"stays dense, because a {other} shares it")
     for name, tensor in dense_tensors(model):
         team.collectives.broadcast(tensor, 0, name)
-    known = set(team.reducer.parameters)
+    for one in optimizers:
+        team.take_state_of(0, one)
+    known = team.dense
     dense = {
         name: tensor
         for name, tensor in dense_tensors(model)
         if isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and tensor not in known
     }
     team.reducer.add(dense)
+    team.dense.update(dense.values())
     values = sum(parameter.numel() for parameter in dense.values())
     team.native.add_to_plan(f"{prefix}parameters", f"{values} values in {len(dense)} tensors")
     team.models.append(model)
@@ -100,7 +103,7 @@ def _sort_weights(
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
             owners[parameter].append(module)
-    candidates, tied, shared = [], {}, set(team.reducer.parameters)
+    candidates, tied, shared = [], {}, team.dense
     for name, weight in model.named_parameters():
         if isinstance(weight, TableParameter):
             continue
@@ -138,7 +141,17 @@ def _check_table(candidate: Candidate) -> None:
             f"{candidate.name} is {candidate.weight.dtype}, but tables are float32; call .float() "
             "on it, or set sparse=False to keep it dense"
         )
+    if candidate.weight._backward_hooks or candidate.weight._post_accumulate_grad_hooks:
+        raise InvalidError(
+            f"{candidate.name} has a hook, which would never see the rows' gradient; put it on "
+            "the module's output instead"
+        )
     for module in candidate.modules:
+        if isinstance(module, Unsized) and not module.weight.is_meta and module.weight.any():
+            raise InvalidError(
+                f"{candidate.name} was initialised, but its rows do not exist yet; pass std= to "
+                f"rf.{type(module).__name__} instead"
+            )
         if isinstance(module, Sized):
             check_options(candidate.name, module.max_norm, module.scale_grad_by_freq)
 
@@ -216,6 +229,8 @@ def _move(team: Team, candidate: Candidate, prefix: str) -> None:
         height=height,
         is_frozen=is_frozen,
     )
+    if is_frozen:
+        team.native.add_to_plan(table.name, "is a frozen table, because no optimizer has it")
     if candidate.optimizer is not None and candidate.rule is not None:
         candidate.optimizer.state.pop(weight, None)
         team.streams[candidate.optimizer].tables[table] = candidate.rule

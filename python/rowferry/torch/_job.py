@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any, Literal, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
@@ -63,6 +64,15 @@ class Job:
         return self._place[2]
 
     @property
+    def device(self) -> torch.device:
+        """This rank's GPU, which this also makes torch's current one, or the CPU if it has none."""
+        gpu = self._team.native.gpu
+        if gpu is None or not torch.cuda.is_available():
+            return torch.device("cpu")
+        torch.cuda.set_device(gpu)
+        return torch.device("cuda", gpu)
+
+    @property
     def plan(self) -> str:
         """The route of every variable, and why, as text for people."""
         return self._team.native.plan()
@@ -115,6 +125,11 @@ class Job:
         reducer, weight = self._team.reducer, float(weight)
         if not 0 <= weight < math.inf:
             raise InvalidError(f"the weight is {weight}, but must be finite and not negative")
+        if weight != reducer.weight and reducer.has_local_gradients():
+            raise InvalidError(
+                f"the weight would change from {reducer.weight} to {weight} while gradients from "
+                "no_sync wait, and one weight covers them all; pass their total before the first"
+            )
         undo = contextlib.ExitStack()
         undo.callback(setattr, reducer, "weight", reducer.weight)
         reducer.weight = weight
@@ -157,14 +172,15 @@ class Job:
 
     def finish(self) -> None:
         """Ends this rank's part now, and not at exit. It returns once all ranks have finished."""
-        self._team.native.finish()
+        _lifetime.finish(self._team.native)
 
 
 def init(*, collective: str | None = None, timeout: float | None = None) -> Job:
     """Joins the job that this process was started in. With no launcher, it is a job of one.
 
-    `collective` is "auto", "shm", "mpi" or "pserver". `timeout` is the longest wait, in seconds,
-    for a rank that is alive. The launcher's flags override both. Later calls return the same job.
+    `collective` is "auto", "shm", "mpi", "pserver" or "nccl". `timeout` is the longest wait, in
+    seconds, for a rank that is alive. The launcher's flags override both. Later calls return the
+    same job.
     """
     global _job
     if _job is None:
@@ -193,7 +209,12 @@ def _inherited() -> Job | None:
 
 def _join(collective: str | None, timeout: float | None) -> Job:
     joining = _native.Joining(collective, timeout)
-    if _native.is_torchrun_across_hosts():
+    launcher = _native.launcher()
+    if launcher in (None, "torchrun across hosts") and dist.is_initialized():
+        # As under mp.spawn, where only the process group knows the ranks.
+        store = PrefixStore("job", dist.distributed_c10d._get_default_store())
+        _lifetime.meet_in_store(joining, store, dist.get_rank(), dist.get_world_size())
+    elif launcher == "torchrun across hosts":
         patience = timedelta(seconds=min(timeout or 1800, 1e7))
         store, rank, size = next(rendezvous("env://", timeout=patience))
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

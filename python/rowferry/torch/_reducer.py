@@ -7,67 +7,23 @@ backward shows: which tables have a gradient, whether it is finite, and which bu
 they had left.
 """
 
-import ctypes
+import threading
 import weakref
+import zlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from .. import _native
 from .._errors import InvalidError
+from ._buckets import Bucket
 
 if TYPE_CHECKING:
     from ._table import Table
     from ._team import Team
 
 _BUCKET_VALUES = 1 << 20
-
-
-class Bucket:
-    """Parameters whose gradients are summed in one call. 16-bit ones are summed as float32."""
-
-    def __init__(self, name: str, parameters: dict[int, nn.Parameter]) -> None:
-        self._name, self.parameters = name, parameters
-        self._native: _native.Bucket | None = None
-
-    def _allocate(self, job: _native.Job) -> _native.Bucket:
-        sizes = [parameter.numel() for parameter in self.parameters.values()]
-        is_double = any(parameter.dtype == torch.float64 for parameter in self.parameters.values())
-        dtype, length = torch.float64 if is_double else torch.float32, max(sum(sizes), 1)
-        native = job.bucket(self._name, length, is_double)
-        memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(native.address)
-        # A tensor that was made in inference mode could not be written outside it.
-        with torch.inference_mode(False):
-            parts = torch.frombuffer(memory, dtype=dtype)[: sum(sizes)].split(sizes)
-            self._views = [
-                part.view(parameter.shape)
-                for part, parameter in zip(parts, self.parameters.values(), strict=True)
-            ]
-        return native
-
-    def start(self, job: _native.Job, share: float) -> None:
-        self._native = self._native or self._allocate(job)
-        # A backward pass that raised may have left a sum running.
-        self._native.wait()
-        for view, parameter in zip(self._views, self.parameters.values(), strict=True):
-            if parameter.grad is None or share == 0:
-                view.zero_()
-            elif parameter.grad.dtype == view.dtype and parameter.grad.is_cpu:
-                torch.mul(parameter.grad, share, out=view)
-            else:
-                view.copy_(parameter.grad).mul_(share)
-        self._native.start_sum()
-
-    def finish(self, wanted: set[int]) -> None:
-        assert self._native is not None
-        self._native.wait()
-        for view, (number, parameter) in zip(self._views, self.parameters.items(), strict=True):
-            if number in wanted:
-                if parameter.grad is None:
-                    parameter.grad = torch.empty_like(parameter)
-                parameter.grad.copy_(view)
 
 
 class Reducer:
@@ -79,6 +35,8 @@ class Reducer:
         self.weight = 1.0
         self.is_syncing = True
         self.passes = 0
+        # Autograd has a thread for each device.
+        self.lock = threading.RLock()
         # The parameters with gradients that the other ranks have not seen.
         self.local: set[int] = set()
         self._accumulators: list[torch.autograd.graph.Node] = []
@@ -92,7 +50,7 @@ class Reducer:
         members: dict[int, nn.Parameter] = {}
         values, last_kind = 0, None
         for name, parameter in reversed(parameters.items()):
-            kind = (parameter.dtype == torch.float64, parameter.requires_grad)
+            kind = (parameter.dtype == torch.float64, parameter.requires_grad, parameter.device)
             if kind != last_kind or values >= _BUCKET_VALUES:
                 members, values, last_kind = {}, 0, kind
                 self.buckets.append(Bucket(f"gradients from {name}", members))
@@ -109,9 +67,10 @@ class Reducer:
                     f"{name} has a sparse gradient, but is no table; make it an nn.Embedding with "
                     "sparse=True, or make its gradient dense"
                 )
-            self.local.add(number)
-            if running := self.running_pass():
-                running.arrive(number)
+            with self.lock:
+                self.local.add(number)
+                if running := self.running_pass():
+                    running.arrive(number)
 
         # A frozen parameter may be thawed later, and hooks can only be put on a thawed one.
         was_trainable = parameter.requires_grad
@@ -133,20 +92,22 @@ class Reducer:
             torch.autograd.Variable._execution_engine.queue_callback(running.finish)
         return running
 
+    def has_local_gradients(self) -> bool:
+        has_dense = any(self.parameters[number].grad is not None for number in self.local)
+        return has_dense or any(table.has_local_gradient() for table in self.tables)
+
     def catch_up(self) -> None:
         """Averages the gradients now if the last backward was in `no_sync`."""
-        has_dense = any(self.parameters[number].grad is not None for number in self.local)
-        if has_dense or any(table.has_local_gradient() for table in self.tables):
+        if self.has_local_gradients():
             Pass(self, self.weight, set()).finish()
 
     def stand_in(self, name: str) -> None:
         """Takes part in the other ranks' pass with nothing, and takes nothing from it."""
         Pass(self, 0.0, set(), standing_in=name).finish()
 
-    def call_name(self) -> str:
-        """Ranks whose learning rates differ would drift apart. Their calls then mismatch."""
+    def learning_rates(self) -> str:
         groups = (group for optimizer in self.team.streams for group in optimizer.param_groups)
-        return f"gradients at lr {[float(group.get('lr') or 0) for group in groups]}"
+        return str([float(group.get("lr") or 0) for group in groups])
 
 
 class Pass:
@@ -184,12 +145,14 @@ class Pass:
 
     def _call_roll(self) -> set[int]:
         reducer = self._reducer
-        name, own = self._standing_in or reducer.call_name(), [0.0] * len(reducer.parameters)
+        name, own = self._standing_in or reducer.learning_rates(), [0.0] * len(reducer.parameters)
         if not self._standing_in:
             reducer.team.announce("gradients", name)
             for number in self._coming | reducer.local:
                 own[number] = number in self._coming or reducer.parameters[number].grad is not None
         reducer.team.native.show_plan()
+        # Ranks whose learning rates differ would drift apart. Their calls then mismatch.
+        name = f"backward at equal lr {zlib.crc32(name.encode()):08x} {name}"
         *counts, total = self._exchange(name, [*own, self._weight], "sum")
         self._share = self._weight / total if total else 0.0
         self._used = used = {number for number, count in enumerate(counts) if count}

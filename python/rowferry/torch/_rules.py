@@ -47,6 +47,9 @@ def rule_of(optimizer: optim.Optimizer, group: dict[str, Any], table: str) -> Ru
             )
     rule, names = _RULES[stepping]
     settings = {name: float(group[name]) for name in names}
+    if stepping is optim.Adagrad:
+        # torch fills all groups' state from the constructor's value.
+        settings["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
     if rule == "adam":
         settings["beta1"], settings["beta2"] = map(float, group["betas"])
     return rule, settings

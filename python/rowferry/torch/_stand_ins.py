@@ -23,11 +23,13 @@ def _words(text: str) -> frozenset[str]:
 
 
 _FACTS = _words(
-    """device dtype layout shape ndim requires_grad grad grad_fn is_leaf is_sparse is_cpu is_cuda
-    is_meta is_quantized is_nested is_mkldnn is_xla is_mps _version dim size numel nelement
+    """device dtype layout ndim requires_grad grad grad_fn is_leaf is_sparse is_cpu is_cuda
+    is_meta is_quantized is_nested is_mkldnn is_xla is_mps _version dim numel nelement
     element_size is_floating_point is_complex is_contiguous get_device requires_grad_ grad_dtype
-    _has_compatible_shallow_copy_type __hash__ __len__ __dir__"""
+    _has_compatible_shallow_copy_type __hash__ __dir__ _is_view type_as new_zeros new_ones
+    new_empty new_full new_tensor backward"""
 )
+_SIZES = _words("shape size __len__")
 _ITSELF = _words("data detach detach_ contiguous")
 _MOVES = _words("to cpu cuda float")
 _SCALINGS = _words(
@@ -42,19 +44,27 @@ def _name_of(function: Callable[..., Any]) -> str:
     return function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
 
 
+def _flat(arguments: Sequence[Any]) -> list[Any]:
+    return [item for arg in arguments for item in (arg if isinstance(arg, list | tuple) else [arg])]
+
+
+def _are_scalars(factors: Sequence[Any]) -> bool:
+    return all(not isinstance(item, Tensor) or item.numel() == 1 for item in _flat(factors))
+
+
 def _first(kind: type["StandIn"], arguments: Sequence[Any]) -> "StandIn":
-    flat = (item for arg in arguments for item in (arg if isinstance(arg, list | tuple) else [arg]))
-    return next(item for item in flat if isinstance(item, kind))
+    return next(item for item in _flat(arguments) if isinstance(item, kind))
 
 
 class StandIn(Tensor):
     table: "Table"
-    _allowed = _FACTS
+    _also_allowed: frozenset[str] = frozenset()
 
     def _refusal(self, operation: str) -> str:
         raise NotImplementedError
 
     @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
         cls,
         func: Callable[..., Any],
@@ -64,19 +74,30 @@ class StandIn(Tensor):
     ) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
         with plainly():
-            if name in cls._allowed:
+            if name in _FACTS or (name in cls._also_allowed and _are_scalars(args[1:])):
                 return func(*args, **kwargs)
             if func is functional.embedding and isinstance(args[1], TableParameter):
                 return args[1].table.embedding(args[0], *args[2:], **kwargs)
             if func is functional.embedding_bag and isinstance(args[1], TableParameter):
                 return args[1].table.embedding_bag(args[0], *args[2:], **kwargs)
             own = _first(cls, [*args, *kwargs.values()])
+            if name in _SIZES and own.table.height is not None:
+                return func(
+                    torch.empty(own.table.height, own.table.width, device="meta"),
+                    *args[1:],
+                    **kwargs,
+                )
+            if name in _SIZES:
+                return func(*args, **kwargs)
             if name in _ITSELF and all(argument is own for argument in args):
                 return own
-            # Rows stay on the servers wherever the model moves.
-            is_move = name in _MOVES and own is args[0]
-            if is_move and func(torch.empty(0).float(), *args[1:], **kwargs).dtype == torch.float32:
-                return own
+            # Rows stay on the servers wherever the model moves, and are delivered there.
+            if name in _MOVES and own is args[0]:
+                probe = torch.empty(0, dtype=torch.float32, device=own.table.device)
+                moved = func(probe, *args[1:], **kwargs)
+                if moved.dtype == torch.float32:
+                    own.table.device = moved.device
+                    return own
         raise InvalidError(own._refusal(name))
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
@@ -90,13 +111,14 @@ class StandIn(Tensor):
 
 
 class TableParameter(StandIn, nn.Parameter):
-    """The weight of a table whose rows are on the servers. Its shape is (1, dim)."""
+    """The weight of a table whose rows are on the servers."""
 
     def _refusal(self, operation: str) -> str:
         return (
             f"{operation} cannot work on {self.table.name}, whose rows are on the servers; call "
             "its module to read rows, rf.save and rf.load to keep them, or rf.full_state_dict for "
-            "plain tensors. A weight with sparse=False stays dense"
+            "plain tensors, which load only before rf.distribute. A weight with sparse=False stays "
+            "dense"
         )
 
 
@@ -107,11 +129,11 @@ class RowGradient(StandIn):
     it and checking it do what they would on the gradient itself.
     """
 
-    _allowed = _FACTS | _SCALINGS | _CHECKS
+    _also_allowed = _SCALINGS | _CHECKS
 
     def _refusal(self, operation: str) -> str:
         return (
             f"{operation} cannot work on the gradient of {self.table.name}, whose rows are merged "
-            "on the servers. It can be scaled in place, zeroed and checked with isfinite; to clip "
-            "it or get its norm, use rf.clip_grad_norm_(model, max_norm)"
+            "on the servers. It can be scaled by a number, zeroed and checked with isfinite; to "
+            "clip it or get its norm, use rf.clip_grad_norm_(model, max_norm)"
         )

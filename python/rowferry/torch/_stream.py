@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from .. import _native
-from .._errors import InvalidError, NonFiniteError
+from .._errors import NonFiniteError
 from ._rules import Rule, rule_of
 from ._stand_ins import TableParameter
 from ._table import Table
@@ -41,10 +41,7 @@ class Stream:
             rule = None
             for table in (p.table for p in group["params"] if isinstance(p, TableParameter)):
                 if table not in self.tables:
-                    raise InvalidError(
-                        f"{table.name} was not in this optimizer when rf.distribute was called; "
-                        "add it before, and freeze it for a while with requires_grad_(False)"
-                    )
+                    continue
                 rule = rule or rule_of(self._optimizer, group, table.name)
                 if (factor := table.factor()) is not None:
                     updates[table] = Update(-factor if group.get("maximize") else factor, rule)
@@ -95,7 +92,7 @@ class Stream:
         for table, update in updates.items():
             if not math.isfinite(update.factor):
                 raise NonFiniteError(
-                    f"the gradient of {table.name} is not finite on some rank, so this step "
+                    f"the gradient of {table.name} is not finite on some rank, so this optimizer "
                     "changed nothing; lower the learning rate, check the input, or use a GradScaler"
                 )
         if updates and (scale := self._scale_of_staged(updates)) is not None:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from .. import _native
 from .._errors import InvalidError, RangeError
+from . import _cuda
 from ._lookup import Read, flat_ids
 from ._stand_ins import RowGradient, TableParameter, plainly
 
@@ -46,6 +47,8 @@ class Table:
         self._team, self.native = team, native
         self.name, self.width, self.height = name, width, height
         self._is_frozen = is_frozen
+        # Where rows are delivered for ids that are on the CPU.
+        self.device = torch.device("cpu") if parameter.is_meta else parameter.device
         self._factor = torch.ones(1, width, dtype=torch.float32, device="cpu")
         self._first_factor = self._factor[0, 0]
         self._gradient = self._factor.as_subclass(RowGradient)
@@ -71,8 +74,9 @@ class Table:
 
     def _read(self, lookup: _native.Lookup, shape: tuple[int, ...], like: Tensor) -> Tensor:
         weight = self._factor if self._is_frozen else self.parameter
-        rows: Tensor = Read.apply(weight, self, lookup, shape)
-        return rows if like.is_cpu else rows.to(like.device)
+        device = self.device if like.is_cpu else like.device
+        rows: Tensor = Read.apply(weight, self, lookup, shape, device)
+        return rows
 
     def embedding(
         self,
@@ -101,7 +105,7 @@ class Table:
     ) -> Tensor:
         check_options(self.name, max_norm, scale_grad_by_freq)
         lookup, weights = self._look_up(input, padding_idx), per_sample_weights
-        is_plain = padding_idx is None and mode in ("sum", "mean") and input.is_cpu
+        is_plain = padding_idx is None and mode in ("sum", "mean")
         if weights is not None:
             is_plain &= mode == "sum" and weights.dtype == torch.float32
             is_plain &= weights.shape == input.shape and not weights.requires_grad
@@ -111,19 +115,20 @@ class Table:
         elif is_plain and input.dim() == 1 and offsets is not None and offsets.dim() == 1:
             starts, has_last = flat_ids(offsets), include_last_offset
         if starts is not None:
-            flat_weights = None if weights is None else weights.contiguous()
+            flat_weights = None if weights is None else weights.cpu().contiguous()
             if lookup.as_bags(starts, has_last, flat_weights, mode == "mean"):
                 return self._read(lookup, (len(starts) - has_last,), input)
 
         # Whatever is rare or wrong is left to torch, on just the rows that the batch has.
         index = torch.empty(input.shape, dtype=torch.int64, device="cpu")
         count, padding = lookup.as_distinct(index)
+        rows = self._read(lookup, (count,), input)
         return functional.embedding_bag(
-            index.to(input.device),
-            self._read(lookup, (count,), input),
-            offsets,
+            index.to(rows.device),
+            rows,
+            None if offsets is None else offsets.to(rows.device),
             mode=mode,
-            per_sample_weights=weights,
+            per_sample_weights=None if weights is None else weights.to(rows.device),
             include_last_offset=include_last_offset,
             padding_idx=padding,
         )
@@ -152,9 +157,13 @@ class Table:
             self.show_gradient(True)
 
     def add_gradient(self, lookup: _native.Lookup, gradient: Tensor) -> None:
-        self._open_gradient()
-        lookup.add_gradient(gradient)
-        self._team.reducer.running_pass()
+        with self._team.reducer.lock:
+            self._open_gradient()
+            if _cuda.holds(gradient):
+                lookup.add_gradient_cuda(_cuda.describe(gradient))
+            else:
+                lookup.add_gradient(gradient)
+            self._team.reducer.running_pass()
 
     def has_local_gradient(self) -> bool:
         return self.native.local_gradient_is_finite() is not None and self.factor() is not None

@@ -9,9 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from .. import _native
+from .._errors import InvalidError
 from ._collectives import Collectives
 from ._reducer import Reducer
 from ._stand_ins import TableParameter
@@ -32,6 +33,7 @@ class Team:
         self.native = native
         self.collectives = Collectives(native)
         self.reducer = Reducer(self)
+        self.dense: set[nn.Parameter] = set()
         self.models: list[nn.Module] = []
         self.streams: dict[Optimizer, Stream] = {}
         self.is_joinable = False
@@ -40,6 +42,7 @@ class Team:
         self._last_at_work: int | None = None
         self.folders: dict[str, _native.Checkpoints] = {}
         self.loaded_folders: set[str] = set()
+        register_optimizer_step_pre_hook(self.check_before_step)
 
     def announce(self, *call: Any) -> None:
         if self.is_joinable:
@@ -86,6 +89,29 @@ class Team:
         for stream in self.streams.values():
             stream.forget_staged()
         for owner in [*self.streams, *stateful]:
-            state = self.collectives.state_of(root, owner.state_dict(), type(owner).__name__)
-            if self.collectives.rank != root:
-                owner.load_state_dict(state)
+            self.take_state_of(root, owner)
+
+    def take_state_of(self, root: int, owner: "Stateful") -> None:
+        if self.collectives.size == 1:
+            return
+        state = self.collectives.state_of(root, owner.state_dict(), type(owner).__name__)
+        if self.collectives.rank != root:
+            owner.load_state_dict(state)
+
+    def check_before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """Refuses a step of any optimizer that would miss rows, or let the ranks drift apart."""
+        stream = self.streams.get(optimizer)
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            if isinstance(parameter, TableParameter):
+                table = parameter.table
+                if (not stream or table not in stream.tables) and parameter.requires_grad:
+                    raise InvalidError(
+                        f"{table.name} was not in this optimizer when rf.distribute was called, so "
+                        "it cannot train it; make the optimizer first, and pass it to rf.distribute"
+                    )
+            elif stream and parameter.grad is not None and parameter not in self.dense:
+                raise InvalidError(
+                    f"this optimizer has a parameter of shape {list(parameter.shape)} that is in "
+                    "no distributed model, so each rank would train it alone; pass its module to "
+                    "rf.distribute too"
+                )

@@ -1,5 +1,7 @@
 //! The typed collectives, each made from a backend's operations on bytes.
 
+mod cuda;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut, zeroed_vec};
 use prost::Message;
 use rowferry_kernels::{Part, Reduction, narrow, reduce, widen};
@@ -78,13 +80,18 @@ impl<'a> Turn<'a> {
     }
 
     /// Replaces `data` with the root's.
-    pub fn broadcast<T: Number>(self, data: &mut [T], root: usize) -> Result<()> {
+    pub fn broadcast<T: Number>(mut self, data: &mut [T], root: usize) -> Result<()> {
         let call = self.signature::<T>(Kind::Broadcast, data.len()).with_root(root);
-        self.backend.agree(&call)?;
-        if root >= self.size {
-            return Err(invalid(&call, &format!("the job has ranks 0 to {}", self.size - 1)));
-        }
+        self.agree_on_root(&call, root)?;
         self.backend.broadcast(&call, root, cast_slice_mut(data))
+    }
+
+    fn agree_on_root(&mut self, call: &Signature, root: usize) -> Result<()> {
+        self.backend.agree(call)?;
+        if root >= self.size {
+            return Err(invalid(call, &format!("the job has ranks 0 to {}", self.size - 1)));
+        }
+        Ok(())
     }
 
     /// Returns every rank's data, in rank order. The lengths may differ.
@@ -134,13 +141,18 @@ impl<'a> Turn<'a> {
         Ok(reduced)
     }
 
-    fn exchange_parts<T: Number>(&mut self, call: &Signature, data: &[T]) -> Result<Vec<T>> {
+    fn agree_on_parts(&mut self, call: &Signature) -> Result<()> {
         self.backend.agree(call)?;
-        if !data.len().is_multiple_of(self.size) {
+        if !call.len().is_multiple_of(self.size) {
             let (rank, size) = (self.rank, self.size);
             let why = format!("rank {rank} cannot cut that into {size} equal parts; pad the data");
             return Err(invalid(call, &why));
         }
+        Ok(())
+    }
+
+    fn exchange_parts<T: Number>(&mut self, call: &Signature, data: &[T]) -> Result<Vec<T>> {
+        self.agree_on_parts(call)?;
         let mut received = zeroed_vec(data.len());
         self.backend.all_to_all(call, cast_slice(data), cast_slice_mut(&mut received))?;
         Ok(received)

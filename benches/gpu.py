@@ -1,0 +1,103 @@
+"""Times rowferry beside plain PyTorch on GPUs, in the same processes, for scripts/run-gpu-checks.
+
+dlrm       one rank: a step of examples/dlrm with the MLPs on the GPU and the rows on the host
+allreduce  under torchrun, one rank a GPU: an f32 sum, beside torch.distributed on NCCL
+"""
+
+import argparse
+import runpy
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, pairwise
+from pathlib import Path
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import rowferry.torch as rf
+
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "dlrm" / "dlrm.py"))
+ROUNDS, CALLS = 5, 20
+
+
+def take_turns(device: torch.device, *calls: Callable[[], object]) -> list[float]:
+    """Each call's median time in ms. The first round warms up."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(1 + ROUNDS):
+        for call, own in zip(calls, times, strict=True):
+            start = time.perf_counter()
+            for _ in range(CALLS):
+                call()
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            own.append((time.perf_counter() - start) / CALLS * 1e3)
+    return [median(own[1:]) for own in times]
+
+
+def trainer(job: rf.Job, rows: int, batch: int, is_ours: bool) -> Callable[[], None]:
+    torch.manual_seed(0)
+    device, model = job.device, EXAMPLE["DLRM"](rows)
+    for part in [model.bottom, model.top]:
+        part.to(device)
+    model.pairs = model.pairs.to(device)
+    optimizer = torch.optim.Adagrad(model.parameters(), lr=0.02, initial_accumulator_value=1e-6)
+    if is_ours:
+        rf.distribute(model, optimizer)
+        model.to(device)
+    else:
+        for table in model.tables:
+            table.register_forward_hook(lambda _module, _ids, found: found.to(device))
+    # Log-uniform ranks are close to a Zipf law. The multiplier scatters them over the table.
+    ranks = (rows ** torch.rand(64, len(model.tables), batch, dtype=torch.float64)).long()
+    batches = pairwise(cycle(ranks * 2_654_435_761 % rows))
+    numbers = torch.randn(batch, EXAMPLE["NUMBERS"], device=device)
+    clicks = (numbers[:, 0] > 0).float()
+
+    def step() -> None:
+        ids, next_ids = next(batches)
+        nn.functional.binary_cross_entropy_with_logits(model(numbers, ids), clicks).backward()
+        if is_ours:
+            job.prefetch(dict(zip(model.tables, next_ids, strict=True)))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def dlrm(job: rf.Job, rows: int, batch: int) -> None:
+    steps = [trainer(job, rows // EXAMPLE["TABLES"], batch, is_ours) for is_ours in (False, True)]
+    plain, ours = take_turns(job.device, *steps)
+    print(f"on {job.device}: PyTorch {plain:.2f} ms, ours {ours:.2f} ms, {plain / ours:.2f}x")
+
+
+def allreduce(job: rf.Job) -> None:
+    dist.init_process_group("nccl", device_id=job.device)
+    for mib in [1, 4, 16, 64, 256]:
+        data = torch.zeros(mib << 18, device=job.device)
+        theirs, ours = take_turns(
+            job.device, partial(dist.all_reduce, data), partial(job.allreduce, data)
+        )
+        if job.rank == 0:
+            print(f"{mib} MiB: torch {theirs:.3f} ms, ours {ours:.3f} ms, {theirs / ours:.2f}x")
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("what", choices=["dlrm", "allreduce"])
+    parser.add_argument("--rows", type=int, default=10_000_000, help="in all tables")
+    parser.add_argument("--batch", type=int, default=8192)
+    arguments = parser.parse_args()
+    if arguments.what == "dlrm":
+        dlrm(rf.init(), arguments.rows, arguments.batch)
+    else:
+        allreduce(rf.init())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,76 @@
+//! Which GPU each rank gets, and whether NCCL joins them: a pure function of what all ranks found.
+
+use std::collections::HashMap;
+
+use crate::bootstrap::Card;
+use crate::{Collective, Error, Result};
+
+/// Each rank's GPU, by its number in that rank's process. The ranks of a host take its GPUs in turn.
+pub(super) fn assign(cards: &[Card]) -> Vec<Option<usize>> {
+    let mut seen = HashMap::new();
+    let mut gpu_of = |card: &Card| {
+        let local_rank: usize =
+            *seen.entry(card.machine.clone()).and_modify(|n| *n += 1).or_default();
+        local_rank.checked_rem(card.gpus.uuids.len())
+    };
+    cards.iter().map(&mut gpu_of).collect()
+}
+
+fn obstacle(cards: &[Card]) -> Option<String> {
+    let mut owners = HashMap::new();
+    for (rank, (card, gpu)) in cards.iter().zip(assign(cards)).enumerate() {
+        let (who, found) = (format!("rank {rank} on {}", card.host), &card.gpus);
+        let Some(gpu) = gpu else { return Some(format!("{who} has no GPU: {}", found.why_none)) };
+        if let Some(why) = &found.no_nccl {
+            return Some(format!("{who} has no NCCL: {why}"));
+        }
+        if let Some(other) = owners.insert(&found.uuids[gpu], rank).filter(|_| !found.may_share) {
+            return Some(format!("{who} has no GPU of its own: it shares one with rank {other}"));
+        }
+    }
+    None
+}
+
+/// Whether NCCL is used, and a clause that says why or why not.
+pub(super) fn choose(cards: &[Card]) -> Result<(bool, String)> {
+    match (cards[0].wanted, obstacle(cards)) {
+        (Collective::Nccl, Some(why)) => Err(Error::invalid(format!(
+            "`nccl` was asked for, but {why}; with the collective `auto`, rowferry finds a route that works"
+        ))),
+        (Collective::Auto, Some(why)) => Ok((false, why)),
+        (Collective::Auto, None) => Ok((true, "every rank has a GPU and the library".to_owned())),
+        (wanted, _) => Ok((wanted == Collective::Nccl, format!("`{wanted}` was asked for"))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bootstrap::Gpus;
+
+    /// Each rank as its host, a colon, and a letter for each GPU that it sees.
+    fn cards(ranks: &str) -> Vec<Card> {
+        let card = |rank: &str| {
+            let (host, uuids) = rank.split_once(':').unwrap();
+            let gpus = Gpus { uuids: uuids.chars().map(String::from).collect(), ..Gpus::default() };
+            Card { host: host.into(), machine: host.into(), gpus, ..Card::default() }
+        };
+        ranks.split(' ').map(card).collect()
+    }
+
+    #[test]
+    fn nccl_needs_a_gpu_of_its_own_for_every_rank() {
+        let cases = [
+            ("x:ab x:ab y:c", vec![Some(0), Some(1), Some(0)], None),
+            ("x:b x:a", vec![Some(0), Some(0)], None),
+            ("x:ab x:ab x:ab", vec![Some(0), Some(1), Some(0)], Some("shares one with rank 0")),
+            ("x:ab x:ba", vec![Some(0), Some(1)], Some("shares one with rank 0")),
+            ("x:a y:", vec![Some(0), None], Some("rank 1 on y has no GPU")),
+        ];
+        for (ranks, gpus, phrase) in cases {
+            let (uses_nccl, why) = choose(&cards(ranks)).unwrap();
+            assert_eq!((assign(&cards(ranks)), uses_nccl), (gpus, phrase.is_none()), "{ranks}");
+            assert!(why.contains(phrase.unwrap_or("every rank")), "{why}");
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Streams, and the events that order them.
+
+use std::collections::BTreeMap;
+use std::ptr::null_mut;
+use std::sync::{Mutex, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
+
+use cudarc::driver::sys::{
+    CUcontext, CUevent, CUevent_flags, CUmemPool_attribute, CUstream, CUstream_flags,
+};
+
+use super::driver::{Driver, NOT_READY, driver};
+use super::program::Program;
+use super::{CudaError, Result};
+
+/// What the driver's pool keeps of freed memory. At its default of 0, every step allocates anew.
+const POOL_BYTES: u64 = 1 << 30;
+/// Only a stuck GPU takes this long. A collective that is stuck is aborted by its own deadline.
+const LONGEST_WAIT: Duration = Duration::from_secs(3600);
+const YIELD: Duration = Duration::from_millis(2);
+
+/// A GPU's primary context, which PyTorch and the CUDA runtime use too.
+pub(super) struct Device {
+    pub driver: &'static Driver,
+    ordinal: usize,
+    context: usize,
+    pub architecture: u32,
+    pub program: OnceLock<Result<Program>>,
+}
+
+impl Device {
+    fn open(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<usize, &'static Device>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(device) = open.get(&ordinal) {
+            return Ok(device);
+        }
+        let driver = driver()?;
+        let (handle, mut context, mut pool, mut kept) =
+            (driver.device(ordinal)?, null_mut(), null_mut(), POOL_BYTES);
+        let threshold = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        // SAFETY: each call reads or writes one value of the type given.
+        unsafe {
+            driver.check("open a GPU", (driver.cuDevicePrimaryCtxRetain)(&mut context, handle))?;
+            driver.check("pool memory", (driver.cuDeviceGetDefaultMemPool)(&mut pool, handle))?;
+            driver.check(
+                "pool memory",
+                (driver.cuMemPoolSetAttribute)(pool, threshold, (&raw mut kept).cast()),
+            )?;
+        }
+        let (architecture, context) = (driver.architecture(handle)?, context as usize);
+        let device = Self { driver, ordinal, context, architecture, program: OnceLock::new() };
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(device))))
+    }
+
+    /// Runs `work` with this GPU current, and leaves the thread's own as it was.
+    fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        let driver = self.driver;
+        // SAFETY: the context is retained for good.
+        driver.check("use a GPU", unsafe {
+            (driver.cuCtxPushCurrent_v2)(self.context as CUcontext)
+        })?;
+        let outcome = work();
+        // SAFETY: it writes one value.
+        driver
+            .check("use a GPU", unsafe { (driver.cuCtxPopCurrent_v2)(&mut null_mut()) })
+            .map(|()| outcome)
+    }
+
+    pub(super) fn call(&self, what: &str, call: impl FnOnce(&Driver) -> u32) -> Result<()> {
+        self.driver.check(what, self.enter(|| call(self.driver))?)
+    }
+}
+
+/// A queue of work on one GPU.
+#[derive(Clone, Copy)]
+pub struct Stream {
+    pub(super) device: &'static Device,
+    raw: usize,
+}
+
+impl Stream {
+    /// The default stream of a GPU.
+    pub fn default_of(ordinal: usize) -> Result<Self> {
+        Device::open(ordinal).map(|device| Self { device, raw: 0 })
+    }
+
+    /// Another stream of the same GPU.
+    ///
+    /// # Safety
+    /// `raw` must be a stream of its primary context, and outlive all work and memory on it.
+    pub unsafe fn with_raw(self, raw: usize) -> Self {
+        Self { raw, ..self }
+    }
+
+    /// A new stream of the same GPU, which goes first when both have work, and lives for good.
+    pub fn beside(self) -> Result<Self> {
+        let (mut raw, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: it writes one value.
+        self.device.call("create a stream", |d| unsafe {
+            (d.cuStreamCreateWithPriority)(&mut raw, flags, -1)
+        })?;
+        Ok(Self { raw: raw as usize, ..self })
+    }
+
+    /// The GPU's number.
+    pub fn ordinal(self) -> usize {
+        self.device.ordinal
+    }
+
+    /// The handle that CUDA's libraries take.
+    pub fn raw(self) -> CUstream {
+        self.raw as CUstream
+    }
+
+    /// Runs `work` with this stream's GPU current.
+    pub fn enter<T>(self, work: impl FnOnce() -> T) -> Result<T> {
+        self.device.enter(work)
+    }
+
+    /// An event that happens once all work queued so far is done.
+    pub fn record(self) -> Result<Event> {
+        let (mut raw, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: it writes one value.
+        self.device.call("create an event", |d| unsafe { (d.cuEventCreate)(&mut raw, flags) })?;
+        let event = Event { device: self.device, raw: raw as usize };
+        // SAFETY: both handles are live.
+        self.device
+            .call("record an event", |d| unsafe { (d.cuEventRecord)(raw, self.raw()) })
+            .map(|()| event)
+    }
+
+    /// Has later work on this stream start only after `event`. The host does not wait.
+    pub fn follow(self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are live.
+        self.device.call("order two streams", |d| unsafe {
+            (d.cuStreamWaitEvent)(self.raw(), event.raw as CUevent, 0)
+        })
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        (self.ordinal(), self.raw) == (other.ordinal(), other.raw)
+    }
+}
+
+/// A point in a stream's work.
+pub struct Event {
+    device: &'static Device,
+    raw: usize,
+}
+
+impl Event {
+    /// Whether the stream has come this far.
+    pub fn has_happened(&self) -> Result<bool> {
+        let driver = self.device.driver;
+        // SAFETY: the handle is live.
+        match self.device.enter(|| unsafe { (driver.cuEventQuery)(self.raw as CUevent) })? {
+            NOT_READY => Ok(false),
+            status => driver.check("finish its work", status).map(|()| true),
+        }
+    }
+
+    /// Has the host wait for it.
+    pub fn wait(&self) -> Result<()> {
+        let start = Instant::now();
+        while !self.has_happened()? {
+            match start.elapsed() {
+                waited if waited < YIELD => std::thread::yield_now(),
+                waited if waited < LONGEST_WAIT => std::thread::sleep(Duration::from_micros(50)),
+                _ => {
+                    let ordinal = self.device.ordinal;
+                    return Err(CudaError(format!(
+                        "GPU {ordinal} has been stuck for an hour; see nvidia-smi"
+                    )));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again. The driver keeps it for streams that still wait.
+        let _ = self
+            .device
+            .call("free an event", |d| unsafe { (d.cuEventDestroy_v2)(self.raw as CUevent) });
+    }
+}

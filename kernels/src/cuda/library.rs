@@ -1,0 +1,121 @@
+//! Finds and loads NVIDIA's libraries, also where pip puts them.
+//!
+//! cudarc's own loader panics on a missing symbol and never tries `libnccl.so.2`, so only its types
+//! are used. Results are plain numbers, since a newer library may return one that no enum has.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+pub use libloading::os::unix::Library;
+use libloading::os::unix::{RTLD_LOCAL, RTLD_NOW};
+
+use super::{CudaError, Result};
+
+/// Declares a struct of C functions that return a status, and `resolve`, which finds them all.
+#[macro_export]
+macro_rules! c_functions {
+    ($visibility:vis struct $name:ident { $(fn $function:ident($($argument:ty),*) -> $result:ty;)* }) => {
+        #[allow(non_snake_case)]
+        $visibility struct $name {
+            $($visibility $function: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl $name {
+            fn resolve(library: &$crate::cuda::library::Loaded) -> std::result::Result<Self, $crate::cuda::CudaError> {
+                // SAFETY: the declarations are those of the library's header, and it stays loaded.
+                unsafe { Ok(Self { $($function: library.symbol(stringify!($function))?,)* }) }
+            }
+        }
+    };
+}
+
+/// A library that stays loaded for good.
+pub struct Loaded {
+    library: &'static Library,
+    /// The name or path by which it was opened.
+    pub path: PathBuf,
+}
+
+impl Loaded {
+    /// Opens the library that `variable` names. Without that, it tries each of `names`: the copy
+    /// that is loaded already, then the loader's own search, then Python's packages.
+    pub fn open(variable: &str, names: &[&str]) -> Result<Self> {
+        let open = |path: &Path, flags| {
+            // SAFETY: these are NVIDIA's libraries, or one that the user named.
+            let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | flags) };
+            library.map(|library| Self {
+                library: Box::leak(Box::new(library)),
+                path: path.to_owned(),
+            })
+        };
+        match env::var_os(variable).filter(|value| !value.is_empty()) {
+            Some(value) if value == "none" => {
+                return Err(CudaError(format!("{variable} is `none`")));
+            }
+            Some(path) => {
+                return open(path.as_ref(), 0)
+                    .map_err(|why| CudaError(format!("{variable}: {why}")));
+            }
+            None => {}
+        }
+        let by_name = |flags| names.iter().find_map(|name| open(name.as_ref(), flags).ok());
+        let by_pip = || {
+            let paths = pip_folders()
+                .into_iter()
+                .flat_map(|at| names.iter().map(move |name| at.join(name)));
+            paths.filter(|path| path.exists()).find_map(|path| open(&path, 0).ok())
+        };
+        let missing =
+            || CudaError(format!("{} was not found; {variable} can give its path", names[0]));
+        by_name(libc::RTLD_NOLOAD).or_else(|| by_name(0)).or_else(by_pip).ok_or_else(missing)
+    }
+
+    /// # Safety
+    /// `T` must be the symbol's type.
+    pub unsafe fn symbol<T: Copy>(&self, name: &str) -> Result<T> {
+        // SAFETY: the caller vouches for the type.
+        let symbol = unsafe { self.library.get::<T>(name.as_bytes()) };
+        let too_old =
+            |_| CudaError(format!("{} lacks {name}; install a newer one", self.path.display()));
+        symbol.map(|symbol| *symbol).map_err(too_old)
+    }
+}
+
+fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let mut paths: Vec<_> =
+        fs::read_dir(folder).into_iter().flatten().flatten().map(|e| e.path()).collect();
+    paths.sort();
+    paths.into_iter().rev()
+}
+
+/// The folders of NVIDIA's wheels, in the Python that this process runs or else the active one.
+fn pip_folders() -> Vec<PathBuf> {
+    const SITES: [&str; 2] = ["site-packages", "dist-packages"];
+    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let mapped = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
+    let is_site = |folder: &&Path| SITES.iter().any(|site| folder.ends_with(site));
+    let mut sites: Vec<PathBuf> =
+        mapped.filter_map(|path| Some(path.ancestors().find(is_site)?.into())).collect();
+    sites.dedup();
+
+    let path = env::var_os("PATH").unwrap_or_default();
+    let python =
+        env::split_paths(&path).find(|bin| bin.join("python3").exists()).map(|bin| bin.join(".."));
+    let active =
+        ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    for prefix in active.chain(python) {
+        let is_python = |lib: &PathBuf| {
+            lib.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python3"))
+        };
+        sites.extend(
+            children(prefix.join("lib"))
+                .filter(is_python)
+                .flat_map(|lib| SITES.map(|site| lib.join(site))),
+        );
+    }
+    sites
+        .into_iter()
+        .flat_map(|site| children(site.join("nvidia")))
+        .map(|wheel| wheel.join("lib"))
+        .collect()
+}

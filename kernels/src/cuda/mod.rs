@@ -1,0 +1,28 @@
+//! GPUs: the driver, memory on the device and pinned on the host, and the kernels of `kernels.cu`.
+//!
+//! Everything is queued on a [`Stream`] and returns at once. Nothing waits for a whole device. The
+//! driver and NVRTC are loaded when first needed, and their absence is an error like any other.
+
+mod buckets;
+mod device;
+mod driver;
+pub mod library;
+mod memory;
+mod pinned;
+mod program;
+mod rows;
+
+pub use buckets::{bucket_len, fold, pack, unpack};
+pub use device::{Event, Stream};
+pub use driver::{Description, devices, driver_version};
+pub use memory::{Allocation, Span};
+pub use pinned::Pinned;
+pub use program::{compile, nvrtc_version};
+pub use rows::{Bagging, Index, Sums};
+
+/// Why a GPU or one of its libraries cannot do something.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct CudaError(pub String);
+
+type Result<T> = std::result::Result<T, CudaError>;

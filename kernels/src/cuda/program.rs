@@ -1,0 +1,173 @@
+//! Compiles `kernels.cu` with NVRTC, and launches its kernels.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ptr::{null, null_mut};
+use std::sync::LazyLock;
+
+use cudarc::driver::sys::CUfunction;
+use cudarc::nvrtc::sys::nvrtcProgram;
+
+use super::device::Device;
+use super::library::Loaded;
+use super::{CudaError, Result, Stream};
+
+const SOURCE: &str = concat!(include_str!("kernels.cu"), "\0");
+const THREADS_PER_BLOCK: u32 = 256;
+/// Enough to fill any GPU. Each thread of a kernel loops over the items that are left.
+const MOST_BLOCKS: usize = 1 << 14;
+
+#[derive(Clone, Copy)]
+pub(super) enum Kernel {
+    Pack,
+    Unpack,
+    Fold,
+    GatherRows,
+    SumRows,
+}
+
+const NAMES: [&CStr; 5] = [c"pack", c"unpack", c"fold", c"gather_rows", c"sum_rows"];
+
+crate::c_functions! {
+    struct Nvrtc {
+        fn nvrtcVersion(*mut c_int, *mut c_int) -> u32;
+        fn nvrtcCreateProgram(*mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char) -> u32;
+        fn nvrtcCompileProgram(nvrtcProgram, c_int, *const *const c_char) -> u32;
+        fn nvrtcGetProgramLogSize(nvrtcProgram, *mut usize) -> u32;
+        fn nvrtcGetProgramLog(nvrtcProgram, *mut c_char) -> u32;
+        fn nvrtcGetCUBINSize(nvrtcProgram, *mut usize) -> u32;
+        fn nvrtcGetCUBIN(nvrtcProgram, *mut c_char) -> u32;
+        fn nvrtcDestroyProgram(*mut nvrtcProgram) -> u32;
+    }
+}
+
+fn nvrtc() -> Result<&'static Nvrtc> {
+    static NVRTC: LazyLock<Result<Nvrtc>> = LazyLock::new(|| {
+        let names = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
+        Nvrtc::resolve(&Loaded::open("ROWFERRY_NVRTC_LIBRARY", &names)?)
+    });
+    NVRTC.as_ref().map_err(Clone::clone)
+}
+
+/// Such as `13.0`.
+pub fn nvrtc_version() -> Result<String> {
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: it writes two values.
+    unsafe { (nvrtc()?.nvrtcVersion)(&mut major, &mut minor) };
+    Ok(format!("{major}.{minor}"))
+}
+
+/// The machine code of all kernels for an architecture, such as 90 for `sm_90`. It needs no GPU.
+pub fn compile(architecture: u32) -> Result<Vec<u8>> {
+    let (nvrtc, mut program) = (nvrtc()?, null_mut());
+    let target = CString::new(format!("--gpu-architecture=sm_{architecture}")).unwrap_or_default();
+    // A fused multiply and add would round otherwise than the CPU's kernels do.
+    let options = [target.as_ptr(), c"--fmad=false".as_ptr()];
+    // SAFETY: all strings end in NUL, and each output gets as much room as NVRTC has asked for.
+    let (status, mut output) = unsafe {
+        (nvrtc.nvrtcCreateProgram)(
+            &mut program,
+            SOURCE.as_ptr().cast(),
+            c"kernels.cu".as_ptr(),
+            0,
+            null(),
+            null(),
+        );
+        let status = (nvrtc.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
+        let (get_size, get) = match status {
+            0 => (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+            _ => (nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog),
+        };
+        let mut size = 0;
+        get_size(program, &mut size);
+        let mut output = vec![0u8; size.max(1)];
+        get(program, output.as_mut_ptr().cast());
+        (nvrtc.nvrtcDestroyProgram)(&mut program);
+        (status, output)
+    };
+    if status == 0 {
+        return Ok(output);
+    }
+    output.pop();
+    Err(CudaError(format!(
+        "NVRTC {} cannot compile for sm_{architecture}: {}; ROWFERRY_NVRTC_LIBRARY can name another",
+        nvrtc_version()?,
+        String::from_utf8_lossy(&output).trim()
+    )))
+}
+
+/// The kernels on one GPU, in the order of [`Kernel`].
+pub(super) struct Program([usize; NAMES.len()]);
+
+impl Program {
+    fn load(device: &Device) -> Result<Self> {
+        let (code, mut module) = (compile(device.architecture)?, null_mut());
+        // SAFETY: `code` is a whole cubin.
+        device.call("load the kernels", |d| unsafe {
+            (d.cuModuleLoadData)(&mut module, code.as_ptr().cast())
+        })?;
+        let mut functions = [0; NAMES.len()];
+        for (function, name) in functions.iter_mut().zip(NAMES) {
+            let mut raw = null_mut();
+            // SAFETY: the module is loaded for good.
+            device.call("find a kernel", |d| unsafe {
+                (d.cuModuleGetFunction)(&mut raw, module, name.as_ptr())
+            })?;
+            *function = raw as usize;
+        }
+        Ok(Self(functions))
+    }
+}
+
+impl Stream {
+    /// Compiles and loads the kernels now, if that is still to do. Loading can wait for the device,
+    /// so it must not happen while a collective is in flight.
+    pub fn prepare(self) -> Result<()> {
+        self.program().map(drop)
+    }
+
+    fn program(self) -> Result<&'static Program> {
+        self.device
+            .program
+            .get_or_init(|| Program::load(self.device))
+            .as_ref()
+            .map_err(Clone::clone)
+    }
+
+    /// Queues `kernel` for `items` items in each of `layers`. Every parameter of a kernel has 64 bits.
+    ///
+    /// # Safety
+    /// `arguments` must be the kernel's, and all memory that they make it touch must be there.
+    pub(super) unsafe fn launch(
+        self,
+        kernel: Kernel,
+        (items, layers): (usize, u16),
+        arguments: &mut [u64],
+    ) -> Result<()> {
+        if items == 0 || layers == 0 {
+            return Ok(());
+        }
+        let function = self.program()?.0[kernel as usize] as CUfunction;
+        let blocks = items
+            .div_ceil(THREADS_PER_BLOCK as usize)
+            .min(MOST_BLOCKS.div_ceil(layers.into())) as u32;
+        let mut pointers: Vec<*mut c_void> =
+            arguments.iter_mut().map(|at| std::ptr::from_mut(at).cast()).collect();
+        // SAFETY: the caller vouches for the arguments, which the driver copies.
+        self.device.call("launch a kernel", |d| unsafe {
+            let (pointers, stream) = (pointers.as_mut_ptr(), self.raw());
+            (d.cuLaunchKernel)(
+                function,
+                blocks,
+                layers.into(),
+                1,
+                THREADS_PER_BLOCK,
+                1,
+                1,
+                0,
+                stream,
+                pointers,
+                null_mut(),
+            )
+        })
+    }
+}
