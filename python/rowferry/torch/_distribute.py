@@ -67,6 +67,9 @@ def distribute(model: Model, optimizer: Optimizers = None) -> tuple[Model, Optim
             team.streams[one] = Stream(team, one)
     for candidate in candidates:
         _move(team, candidate, prefix)
+        for owner in candidate.modules:
+            # torch.compile would look for the weight's storage.
+            owner.forward = torch.compiler.disable(owner.forward)  # type: ignore[method-assign]
     for name, (modules, other) in tied.items():
         for module in modules:
             module.sparse = False

@@ -1,9 +1,10 @@
 """Joining a job, and leaving it when the process ends."""
 
+import dis
 import multiprocessing.util
 import os
 import sys
-from types import TracebackType
+from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
 from torch._C._distributed_c10d import Store
@@ -15,7 +16,7 @@ from .._errors import Error
 def join(joining: _native.Joining) -> _native.Job:
     """Joins, and sees to it that a failure ends the job and a normal exit finishes it."""
     job, earlier_hook, earlier_exit = joining.join(), sys.excepthook, sys.exit
-    last_exit: list[SystemExit] = []
+    last_exit: list[tuple[SystemExit, FrameType]] = []
 
     def abort(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
         earlier_hook(kind, error, at)
@@ -29,12 +30,13 @@ def join(joining: _native.Joining) -> _native.Job:
         try:
             earlier_exit(status)
         except SystemExit as error:
-            last_exit[:] = [error]
+            last_exit[:] = [(error, _outermost_frame())]
             raise
 
     def at_exit() -> None:
-        if last_exit and _is_failure(last_exit[0]) and _has_left_all_frames(last_exit[0]):
-            job.abort(_describe(last_exit[0].__context__ or last_exit[0]))
+        for request, outermost in last_exit:
+            if _is_failure(request) and _ended_by_exception(outermost):
+                job.abort(_describe(request.__context__ or request))
         try:
             finish(job)
         except (Error, KeyboardInterrupt) as error:
@@ -61,10 +63,17 @@ def _is_failure(error: BaseException) -> bool:
     return not isinstance(error, SystemExit) or error.code not in (None, 0)
 
 
-def _has_left_all_frames(error: SystemExit) -> bool:
-    """Whether nothing caught it: its traceback then starts at the outermost frame."""
-    at = error.__traceback__
-    return at is not None and at.tb_frame.f_back is None and at.tb_frame.f_lasti == at.tb_lasti
+def _outermost_frame() -> FrameType:
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
+def _ended_by_exception(outermost: FrameType) -> bool:
+    """Had anything caught the exception, the frame would have returned or be running still."""
+    last_instruction = dis.opname[outermost.f_code.co_code[outermost.f_lasti]]
+    return outermost is not _outermost_frame() and not last_instruction.startswith("RETURN")
 
 
 def _describe(error: BaseException) -> str:
