@@ -220,6 +220,9 @@ def scaler_with_an_overflow_in_one_ranks_rows(world):
     scaler = torch.amp.GradScaler(DEVICE.type, growth_interval=2)
     for step in range(STEPS):
         scaler.scale(loss_of(world, model, step, loss)).backward()
+        if DEVICE.type == "cuda":
+            # The scale then reaches the host late.
+            torch.cuda._sleep(50_000_000)
         if step > 4:
             scaler.unscale_(optimizer)
             world.clip(model, 0.7)
@@ -391,6 +394,40 @@ def dense_weights_of_other_types_and_in_many_buckets(world):
         return (model(ids, more) + wide - targets).square().mean()
 
     return train(world, model, [optimizer], loss)
+
+
+@case
+def layers_that_move_after_distribute_and_ids_that_stay(world):
+    is_late = isinstance(world, Together)
+    model = Model().cpu() if is_late else Model()
+    model, optimizer = one_optimizer(world, model=model)
+    model.to(DEVICE).side.double()
+    for state in (optimizer.state[parameter] for parameter in model.side.parameters()):
+        state["sum"] = state["sum"].double()
+    assert model.items.weight.cpu() is not None and next(model.parameters()).device == DEVICE
+
+    def loss(model, ids, targets, rank, step):
+        ids = ids.cpu() if is_late else ids
+        more = model.side(model.rare(ids[:, 1] % 9).double()).float()
+        return (model(ids, more) - targets).square().mean()
+
+    return train(world, model, [optimizer], loss)
+
+
+@case
+def weights_of_16_bits(world):
+    model = Model()
+    ones = torch.ones(41, device=DEVICE)
+    model.narrow = nn.ParameterList([ones.half(), ones.bfloat16()])
+    model, optimizer = one_optimizer(world, partial(optim.SGD, lr=0.125), model)
+    for step in range(STEPS):
+        # These gradients and their mean are whole numbers, so nothing is rounded.
+        slope = sum(2 * rank - step for rank in world.ranks) / len(world.ranks)
+        (
+            loss_of(world, model, step) + sum(p.float().sum() * slope for p in model.narrow)
+        ).backward()
+        advance([optimizer])
+    return world.state(model)
 
 
 class Batches:

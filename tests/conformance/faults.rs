@@ -6,7 +6,7 @@ use rowferry::ReduceOp::{Max, Sum};
 use rowferry::{Job, Result, f16};
 
 use super::Route;
-use crate::support::{Running, is_rank, skip, this_test_as_ranks};
+use crate::support::{Running, is_rank, this_test_as_ranks};
 
 struct Fault {
     /// Gets whether this is the rank that strays.
@@ -79,9 +79,6 @@ pub fn check_all(route: impl FnOnce() -> Option<Route>) {
         return suffer(std::env::var(WHICH).unwrap().parse().unwrap());
     }
     let Some(route) = route() else { return };
-    if route.most_ranks < 3 {
-        return skip("it needs three ranks, and this machine has too few GPUs");
-    }
     for (number, fault) in FAULTS.iter().enumerate() {
         let verdicts = tempfile::tempdir().unwrap();
         let mut command = (route.launch)(3);
@@ -126,9 +123,10 @@ fn suffer(number: usize) {
     let _linger = Linger(ranks_told(number));
     let timeout = if number == FAULTS.len() - 1 { TIMEOUT } else { 10 * TIMEOUT };
     let job = Job::builder().timeout(timeout).init().unwrap();
-    // A slow rank may hear of the fault while it is still in this barrier.
-    let error =
-        job.barrier().and_then(|()| (FAULTS[number].act)(&job, job.rank() == 2)).unwrap_err();
+    // The route is at work before the fault, of which a slow rank may hear while it is still in here.
+    // Starting NCCL can take longer than the short timeout.
+    let warmed = if timeout == TIMEOUT { job.barrier() } else { job.allreduce(&mut [1], Sum) };
+    let error = warmed.and_then(|()| (FAULTS[number].act)(&job, job.rank() == 2)).unwrap_err();
     let verdict =
         std::path::Path::new(&std::env::var(VERDICTS).unwrap()).join(job.rank().to_string());
     std::fs::write(verdict, error.to_string()).unwrap();

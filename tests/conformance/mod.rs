@@ -8,8 +8,7 @@ use std::process::Command;
 use rowferry::{Job, ReduceOp, f16};
 
 use crate::support::{
-    Hosts, MPICH, OPEN_MPI, command, is_rank, most_nccl_ranks, rowferry, rowferry_on_gpus, run,
-    this_test_as_ranks,
+    Hosts, MPICH, OPEN_MPI, command, is_rank, rowferry, run, run_on_nccl, this_test_as_ranks,
 };
 
 /// Starts some ranks on one route.
@@ -32,9 +31,8 @@ fn by_mpi(launcher: &'static str) -> Option<Route> {
 
 /// On a machine with no GPU, this is a simulation.
 fn by_nccl() -> Option<Route> {
-    let launch = |ranks| rowferry_on_gpus(&format!("run -n {ranks} --collective nccl --"));
-    route("allreduce over NCCL", launch)
-        .map(|route| Route { most_ranks: most_nccl_ranks().min(3), ..route })
+    let launch = |ranks| run_on_nccl(ranks, "--collective nccl");
+    route("allreduce over NCCL", launch).map(|route| Route { most_ranks: 3, ..route })
 }
 
 const TWO_LEVELS: &str = "shared memory within a host and MPI between hosts";

@@ -3,8 +3,8 @@
 use std::process::Command;
 
 use crate::support::{
-    command, example, is_rank, is_simulated, most_nccl_ranks, rowferry, rowferry_on_gpus, run,
-    this_test_as_ranks, workspace,
+    command, example, is_rank, is_simulated, python_environment, rowferry, rowferry_on_gpus, run,
+    run_on_nccl, this_test_as_ranks,
 };
 
 #[test]
@@ -12,8 +12,7 @@ fn the_real_nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
     if !is_rank() {
         let mut child = command("env");
         return drop(
-            run(this_test_as_ranks(child.env("VIRTUAL_ENV", workspace().join(".venv"))))
-                .succeeded(),
+            run(this_test_as_ranks(child.env("VIRTUAL_ENV", python_environment()))).succeeded(),
         );
     }
     for architecture in [80, 90] {
@@ -36,8 +35,7 @@ fn the_real_nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
 /// Loading resolves every function that is ever called.
 #[test]
 fn the_real_nccl_loads_from_where_pip_puts_it() {
-    let shown =
-        run(rowferry("doctor").env("VIRTUAL_ENV", workspace().join(".venv"))).succeeded().stdout;
+    let shown = run(rowferry("doctor").env("VIRTUAL_ENV", python_environment())).succeeded().stdout;
     let line = shown.lines().find(|line| line.starts_with("NCCL")).unwrap();
     assert!(line.contains(" 2.") && line.ends_with("libnccl.so.2)"), "{shown}");
 }
@@ -78,7 +76,11 @@ fn auto_says_why_it_has_no_nccl_and_asking_for_it_is_an_error() {
         ("CUDA_VISIBLE_DEVICES", "3", "has no GPU of its own"),
         ("ROWFERRY_NCCL_LIBRARY", "none", "has no NCCL: ROWFERRY_NCCL_LIBRARY is `none`"),
         ("ROWFERRY_NCCL_LIBRARY", "libc.so.6", "lacks ncclGetVersion"),
-        ("ROWFERRY_NVRTC_LIBRARY", "none", "ROWFERRY_NVRTC_LIBRARY is `none`"),
+        (
+            "ROWFERRY_NVRTC_LIBRARY",
+            "none",
+            "has no GPU: its kernels need NVRTC, and ROWFERRY_NVRTC",
+        ),
     ];
     for (variable, value, why) in cases {
         let start = |flags| {
@@ -106,12 +108,11 @@ fn the_example_learns_the_same_on_gpus_and_on_the_cpu() {
         let numbers = said.lines().find(|line| line.contains("loss")).unwrap().split([' ', ',']);
         numbers.filter_map(|word| word.parse().ok()).collect::<Vec<f64>>()
     };
-    let ranks = format!("run -n {} --", most_nccl_ranks().min(2));
     let on_cpu = learn(
-        rowferry(&ranks).env("ROWFERRY_CUDA_LIBRARY", "none"),
+        rowferry("run -n 2 --").env("ROWFERRY_CUDA_LIBRARY", "none"),
         "has no GPU, and runs on the CPU",
     );
-    let on_gpus = learn(&mut rowferry_on_gpus(&ranks), "rank 0 runs on Cuda(0)");
+    let on_gpus = learn(&mut run_on_nccl(2, ""), "rank 0 runs on Cuda(0)");
     assert!(on_cpu.len() == 2 && on_cpu[0] < 0.01, "{on_cpu:?}");
     assert!(
         on_cpu.iter().zip(&on_gpus).all(|(a, b)| (a - b).abs() < 2e-4),

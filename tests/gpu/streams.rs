@@ -90,7 +90,7 @@ fn assert_is_aborted(job: &Job, gpu: Gpu, stand_in: &StandIn) {
 fn a_network_error_aborts_the_communicator_and_ends_the_job() {
     let finished = simulate(("CASE", ""), |job, gpu, stand_in| {
         if job.rank() == 0 {
-            stand_in.break_network();
+            stand_in.cause("break_network");
         }
         assert_is_aborted(job, gpu, &stand_in);
     });
@@ -113,6 +113,16 @@ fn a_collective_that_is_overdue_is_aborted_and_named() {
     let phrases =
         ["on the GPU: stuck", "did not finish it in 8s", "rank 0 got its", "rank 1 got its"];
     finished.map(|finished| finished.failed_with(&phrases));
+}
+
+#[test]
+fn a_call_that_nccl_never_returns_from_is_aborted_and_named() {
+    let finished = simulate(("ROWFERRY_TIMEOUT", "8"), |job, gpu, stand_in| {
+        stand_in.cause("block_calls");
+        assert_is_aborted(job, gpu, &stand_in);
+    });
+    finished
+        .map(|finished| finished.failed_with(&["on the GPU: stuck", "did not finish it in 8s"]));
 }
 
 #[test]

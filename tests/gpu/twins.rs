@@ -8,7 +8,7 @@ use rowferry::{
 };
 
 use super::upload;
-use crate::support::{is_rank, most_nccl_ranks, rowferry_on_gpus, run, this_test_as_ranks};
+use crate::support::{is_rank, rowferry_on_gpus, run, run_on_nccl, this_test_as_ranks};
 
 #[test]
 fn collectives_match_on_nccl_and_on_ranks_that_share_a_gpu() {
@@ -24,9 +24,7 @@ fn collectives_match_on_nccl_and_on_ranks_that_share_a_gpu() {
         buckets(&job, gpu);
         return job.finish().unwrap();
     }
-    let ranks = most_nccl_ranks().min(3);
-    let own =
-        run(this_test_as_ranks(&mut rowferry_on_gpus(&format!("run -n {ranks} --")))).succeeded();
+    let own = run(this_test_as_ranks(&mut run_on_nccl(3, ""))).succeeded();
     assert!(own.stderr.contains("on GPUs: allreduce over NCCL"), "{own:#?}");
     let mut sharing = rowferry_on_gpus("run -n 3 --");
     sharing.env("CUDA_VISIBLE_DEVICES", "0").env_remove("NCCL_MULTI_RANK_GPU_ENABLE");

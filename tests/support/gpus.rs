@@ -1,6 +1,7 @@
-//! GPUs for tests: simulated ones, unless `TEST_NCCL_RANKS` says how many ranks real ones can seat.
+//! GPUs for tests: simulated ones, unless `TEST_GPUS` says how many real ones there are.
 
 use std::ffi::{c_int, c_long};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
@@ -13,30 +14,40 @@ static STAND_IN: LazyLock<String> = LazyLock::new(|| {
     run(&mut build).succeeded().stdout.trim().to_owned()
 });
 
-fn real_ranks() -> Option<usize> {
-    std::env::var("TEST_NCCL_RANKS").ok().map(|ranks| ranks.parse().unwrap())
-}
-
-pub fn most_nccl_ranks() -> usize {
-    real_ranks().unwrap_or(8)
+fn real_gpus() -> Option<usize> {
+    std::env::var("TEST_GPUS").ok().map(|count| count.parse().unwrap())
 }
 
 /// The `rowferry` command, on a machine with GPUs. NVRTC is the real one in any case.
 pub fn rowferry_on_gpus(arguments: &str) -> Command {
     let mut command = rowferry(arguments);
-    if real_ranks().is_none() {
+    if real_gpus().is_none() {
         command.env("ROWFERRY_CUDA_LIBRARY", &*STAND_IN).env("ROWFERRY_NCCL_LIBRARY", &*STAND_IN);
-        command.env("VIRTUAL_ENV", workspace().join(".venv")).env_remove("CUDA_VISIBLE_DEVICES");
+        command.env("VIRTUAL_ENV", python_environment()).env_remove("CUDA_VISIBLE_DEVICES");
     }
     command
 }
 
+/// `rowferry run` for ranks that NCCL joins. With too few real GPUs, each poses as a host.
+pub fn run_on_nccl(ranks: usize, flags: &str) -> Command {
+    let mut command = rowferry_on_gpus(&format!("run -n {ranks} {flags} --"));
+    if real_gpus().is_some_and(|gpus| gpus < ranks) {
+        command.arg("own-nccl-host");
+    }
+    command
+}
+
+/// Where NVRTC and NCCL are.
+pub fn python_environment() -> PathBuf {
+    real_gpus().and(std::env::var_os("VIRTUAL_ENV")).map_or(workspace().join(".venv"), Into::into)
+}
+
 /// Skips the test on real GPUs.
 pub fn is_simulated() -> bool {
-    if real_ranks().is_some() {
+    if real_gpus().is_some() {
         skip("it works the controls of the simulated GPUs");
     }
-    real_ranks().is_none()
+    real_gpus().is_none()
 }
 
 /// The controls of the simulation, inside a rank.
@@ -55,9 +66,10 @@ impl StandIn {
         unsafe { self.0.get::<extern "C" fn(c_int)>(b"stand_in_stall") }.unwrap()(stalls.into());
     }
 
-    pub fn break_network(&self) {
-        // SAFETY: as above.
-        unsafe { self.0.get::<extern "C" fn()>(b"stand_in_break_network") }.unwrap()();
+    /// Starts the fault `break_network` or `block_calls`.
+    pub fn cause(&self, fault: &str) {
+        // SAFETY: as above, for each fault.
+        unsafe { self.0.get::<extern "C" fn()>(format!("stand_in_{fault}").as_bytes()) }.unwrap()();
     }
 
     pub fn count(&self, what: &str) -> c_long {

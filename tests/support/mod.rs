@@ -7,7 +7,7 @@ mod process;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-pub use gpus::{StandIn, is_simulated, most_nccl_ranks, rowferry_on_gpus};
+pub use gpus::{StandIn, is_simulated, python_environment, rowferry_on_gpus, run_on_nccl};
 pub use hosts::Hosts;
 pub use process::{Finished, Running, assert_all_end};
 

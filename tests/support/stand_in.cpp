@@ -65,7 +65,7 @@ static int setting(const char* name, int otherwise) { return getenv(name) ? atoi
 static const bool host_is_gpu = setting("STAND_IN_HOST_IS_GPU", 0);
 
 // What tests set and read.
-static std::atomic<bool> is_stalled, is_network_broken;
+static std::atomic<bool> is_stalled, is_network_broken, are_calls_stuck;
 static std::atomic<long> uploaded_bytes, downloaded_bytes, nccl_operations, aborts;
 
 // ---- Devices and streams
@@ -201,12 +201,8 @@ static CUfunction function_of(void (*kernel)(Parameters...)) {
 struct ncclComm {
   int rank, size, gpu;
   std::vector<int> sockets;
-  std::atomic<ncclResult_t> state{ncclInProgress};
+  std::atomic<ncclResult_t> state{ncclSuccess};
   std::atomic<bool> is_aborted{false};
-  // A call is queued only once its caller has polled a few times.
-  std::mutex mutex;
-  Work unqueued;
-  int polls = 0;
 
   // As on a real network, a lost peer is an error to poll for, and the work hangs until an abort.
   bool move(int socket, char* bytes, size_t count, bool sends) {
@@ -299,7 +295,6 @@ static thread_local struct {
 static ncclResult_t join_group(ncclComm_t comm, CUstream stream, Work work) {
   require(group.is_open, "this stand-in takes NCCL calls only in a group");
   require(!comm->is_aborted, "the communicator was aborted");
-  require(comm->state != ncclInProgress, "the communicator's last call is still in progress");
   require(checked(stream)->gpu == comm->gpu, "the stream is not of the communicator's GPU");
   group.comm = comm, group.stream = checked(stream);
   if (work) group.collectives.push_back(work);
@@ -325,6 +320,7 @@ CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_F
 
 void stand_in_stall(int stalls) { is_stalled = stalls; }
 void stand_in_break_network() { is_network_broken = true; }
+void stand_in_block_calls() { are_calls_stuck = true; }
 long stand_in_uploaded_bytes() { return uploaded_bytes; }
 long stand_in_downloaded_bytes() { return downloaded_bytes; }
 long stand_in_nccl_operations() { return nccl_operations; }
@@ -451,19 +447,14 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, int rank, ncclConfig_t* settings) {
   require(settings->magic == NCCL_API_MAGIC && settings->size <= sizeof *settings && settings->maxCTAs == NCCL_CONFIG_UNDEF_INT, "the settings are malformed");
-  require(settings->blocking == 0, "a communicator that blocks cannot be aborted while it connects");
+  require(settings->blocking == 1, "this stand-in has only communicators that block");
   ncclComm_t comm = *out = new ncclComm{rank, size, current()->gpu};
-  std::thread([=] { comm->connect_all(id); }).detach();
-  return ncclInProgress;
+  comm->connect_all(id);
+  return comm->state;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   require(!comm->is_aborted, "the communicator was aborted");
-  Lock lock(comm->mutex);
-  if (comm->unqueued && ++comm->polls % 3 == 0) {
-    comm->state = ncclSuccess;
-    std::exchange(comm->unqueued, nullptr)();
-  }
   return *state = comm->state, ncclSuccess;
 }
 
@@ -479,19 +470,18 @@ ncclResult_t ncclGroupEnd() {
   ncclComm_t comm = ended.comm;
   require(comm && ended.sends.size() == ended.receives.size(), "the group is empty, or a send has no receive");
   if (comm->state != ncclSuccess) return comm->state;
-  Lock lock(comm->mutex);
-  comm->unqueued = [=] {
-    ended.stream->add([=] {
-      for (const Work& collective : ended.collectives) collective();
-      for (size_t turn = 0; turn < ended.sends.size(); turn++) {
-        auto [data, bytes, peer] = ended.sends[turn];
-        auto all = comm->exchange("send " + std::to_string(bytes) + " to " + std::to_string(peer), data, bytes);
-        for (const Swap& receive : ended.receives)
-          if (peer == comm->rank && !all.empty()) comm->deliver(all[receive.peer], receive.data);
-      }
-    });
-  };
-  return comm->state = ncclInProgress;
+  while (are_calls_stuck && !comm->is_aborted) nap(1000);
+  if (comm->is_aborted) return ncclInternalError;
+  ended.stream->add([=] {
+    for (const Work& collective : ended.collectives) collective();
+    for (size_t turn = 0; turn < ended.sends.size(); turn++) {
+      auto [data, bytes, peer] = ended.sends[turn];
+      auto all = comm->exchange("send " + std::to_string(bytes) + " to " + std::to_string(peer), data, bytes);
+      for (const Swap& receive : ended.receives)
+        if (peer == comm->rank && !all.empty()) comm->deliver(all[receive.peer], receive.data);
+    }
+  });
+  return ncclSuccess;
 }
 
 ncclResult_t ncclSend(const void* data, size_t bytes, ncclDataType_t, int peer, ncclComm_t comm, CUstream stream) {

@@ -1,13 +1,12 @@
-//! NCCL's functions, behind a communicator that never blocks.
+//! NCCL's functions, and a communicator.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cudarc::driver::sys::CUstream;
-use cudarc::nccl::sys::{
-    ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
-};
+use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 use rowferry_kernels::cuda::library::Loaded;
 use rowferry_kernels::cuda::{CudaError, Span, Stream};
 
@@ -15,7 +14,6 @@ type Result<T> = std::result::Result<T, CudaError>;
 
 /// The version whose settings this fills in, and the oldest that it accepts.
 const OLDEST: u32 = 21803;
-const IN_PROGRESS: u32 = ncclResult_t::ncclInProgress as u32;
 const BYTE: ncclDataType_t = ncclDataType_t::ncclUint8;
 
 rowferry_kernels::c_functions! {
@@ -69,7 +67,7 @@ impl NcclLibrary {
     }
 
     fn check(&self, status: u32) -> Result<()> {
-        if status == 0 || status == IN_PROGRESS {
+        if status == 0 {
             return Ok(());
         }
         // SAFETY: it returns a static string for any number.
@@ -96,11 +94,12 @@ pub(super) enum Operation {
     Receive { data: Span, peer: usize },
 }
 
-/// Calls on it return at once. Poll `is_idle` before the next. Dropping it aborts it.
+/// Its calls block while NCCL connects to a peer, or while the stream is full. Dropping it aborts it.
 pub(super) struct Communicator {
     library: &'static NcclLibrary,
     stream: Stream,
     raw: usize,
+    is_aborted: AtomicBool,
 }
 
 impl Communicator {
@@ -111,8 +110,8 @@ impl Communicator {
             size: size_of::<ncclConfig_t>(),
             magic: 0xcafe_beef,
             version: OLDEST,
-            // Only such a communicator may be aborted while it connects.
-            blocking: 0,
+            // Otherwise NCCL starts a thread for every collective.
+            blocking: 1,
             cgaClusterSize: c_int::MIN,
             minCTAs: c_int::MIN,
             maxCTAs: c_int::MIN,
@@ -129,23 +128,28 @@ impl Communicator {
                 &mut settings,
             )
         });
-        library.check(status?).map(|()| Self { library, stream, raw: raw as usize })
+        library.check(status?)?;
+        Ok(Self { library, stream, raw: raw as usize, is_aborted: false.into() })
     }
 
-    /// Whether the last call has been queued on the stream. It fails after any error since.
-    pub(super) fn is_idle(&self) -> Result<bool> {
-        let mut state = 0;
+    fn handle(&self) -> Result<ncclComm_t> {
+        match self.is_aborted.load(SeqCst) {
+            true => Err(CudaError("NCCL has been aborted".to_owned())),
+            false => Ok(self.raw as ncclComm_t),
+        }
+    }
+
+    /// Fails if NCCL has met an error in the background.
+    pub(super) fn poll(&self) -> Result<()> {
+        let (own, mut state) = (self.handle()?, 0);
         // SAFETY: the handle is live, and it writes one value.
-        self.library.check(unsafe {
-            (self.library.functions.ncclCommGetAsyncError)(self.raw as ncclComm_t, &mut state)
-        })?;
-        self.library.check(state).map(|()| state != IN_PROGRESS)
+        let status = unsafe { (self.library.functions.ncclCommGetAsyncError)(own, &mut state) };
+        self.library.check(status).and(self.library.check(state))
     }
 
-    /// Starts to queue `operations` as one group.
+    /// Queues `operations` as one group.
     pub(super) fn issue(&self, operations: &[Operation]) -> Result<()> {
-        let (nccl, own, stream) =
-            (&self.library.functions, self.raw as ncclComm_t, self.stream.raw());
+        let (nccl, own, stream) = (&self.library.functions, self.handle()?, self.stream.raw());
         let at = |span: Span| span.address() as *mut c_void;
         // SAFETY: each span is GPU memory of the length given, and `transfer` sizes the gathered one.
         let issue = |operation: &Operation| unsafe {
@@ -181,13 +185,19 @@ impl Communicator {
             issued.and(self.library.check(unsafe { (nccl.ncclGroupEnd)() }))
         })?
     }
+
+    /// Ends its kernels, and a call that is blocked.
+    pub(super) fn abort(&self) {
+        if !self.is_aborted.swap(true, SeqCst) {
+            let abort = self.library.functions.ncclCommAbort;
+            // SAFETY: no later call gets the handle.
+            let _ = self.stream.enter(|| unsafe { abort(self.raw as ncclComm_t) });
+        }
+    }
 }
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        // SAFETY: the handle is not used again.
-        let _ = self
-            .stream
-            .enter(|| unsafe { (self.library.functions.ncclCommAbort)(self.raw as ncclComm_t) });
+        self.abort();
     }
 }

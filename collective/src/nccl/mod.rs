@@ -65,13 +65,15 @@ impl Nccl {
         let (stream, watched) = self.start(call)?;
         stream.follow(&caller.record()?)?;
         let outcome = work(&Transfer { seat: &self.seat, stream, watched: &watched, call });
-        let done = Arc::new(stream.record()?);
-        if outcome.is_err() {
-            // Part of the work may be queued, on memory that the caller is about to free.
+        if let Err(error) = outcome {
             watched.abort();
-            caller.follow(&done)?;
+            // Part of the work may be queued, on memory that the caller is about to free.
+            caller.follow(&stream.record()?)?;
+            return Err(error);
         }
-        outcome.map(|()| watched.expect(call, done.clone())).map(|()| done)
+        let done = Arc::new(stream.record()?);
+        watched.expect(call, done.clone());
+        Ok(done)
     }
 
     /// Like `queue`, and what `caller` queues next comes after it.

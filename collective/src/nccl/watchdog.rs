@@ -3,65 +3,76 @@
 //! A collective that has lost a peer keeps its GPU busy for ever, and only an abort frees it.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use rowferry_kernels::cuda::{Event, Stream};
 
 use super::NcclSeat;
 use super::library::{Communicator, Operation};
 use crate::{CollectiveError, Patience, Result, Signature};
 
+/// An abort frees the communicator, so it lets a call return first, unless that is stuck too.
+const GRACE: Duration = Duration::from_secs(2);
+
 pub(super) struct Watched {
-    /// Gone once it has been aborted.
-    communicator: Mutex<Option<Communicator>>,
+    communicator: Communicator,
+    /// Every call on the communicator holds this for reading.
+    calls: RwLock<()>,
+    /// The collective that NCCL is queueing just now.
+    issuing: Mutex<Option<(Signature, Instant)>>,
     /// The collectives that are queued and not yet done, oldest first.
     in_flight: Mutex<VecDeque<(Signature, Arc<Event>, Instant)>>,
     failure: OnceLock<CollectiveError>,
     patience: Patience,
 }
 
+/// Nothing can end NCCL's wait for the other ranks, so a thread waits that can be left behind.
+fn connect(seat: &NcclSeat, stream: Stream, call: &Signature) -> Result<Communicator> {
+    let (&NcclSeat { id, rank, size, .. }, (sender, outcome)) = (seat, mpsc::channel());
+    let start = move || drop(sender.send(Communicator::start(id, rank, size, stream)));
+    let thread = Builder::new().name("rf-nccl-start".to_owned());
+    thread.spawn(start).map_err(CollectiveError::no_thread)?;
+    let deadline = seat.patience.deadline(call);
+    loop {
+        match outcome.recv_timeout(Patience::POLL) {
+            Ok(communicator) => return communicator.map_err(|why| failed(call, why)),
+            Err(_) => deadline.check(Vec::new)?,
+        }
+    }
+}
+
+fn failed(call: &Signature, why: impl std::fmt::Display) -> CollectiveError {
+    CollectiveError::Transport(format!("{call}: {why}; NCCL_DEBUG=WARN shows more"))
+}
+
 impl Watched {
     /// Returns once all ranks have connected.
     pub(super) fn start(seat: &NcclSeat, stream: Stream, call: &Signature) -> Result<Arc<Self>> {
         let watched = Arc::new(Self {
-            communicator: Mutex::new(Some(Communicator::start(
-                seat.id, seat.rank, seat.size, stream,
-            )?)),
+            communicator: connect(seat, stream, call)?,
+            calls: RwLock::default(),
+            issuing: Mutex::default(),
             in_flight: Mutex::default(),
             failure: OnceLock::new(),
             patience: seat.patience.clone(),
         });
-        watched.await_idle(call)?;
         let (weak, fail) = (Arc::downgrade(&watched), seat.fail.clone());
-        let thread = std::thread::Builder::new().name("rf-nccl".to_owned());
+        let thread = Builder::new().name("rf-nccl".to_owned());
         thread.spawn(move || watch(&weak, &*fail)).map_err(CollectiveError::no_thread)?;
         Ok(watched)
     }
 
-    fn with<T>(&self, work: impl FnOnce(&Communicator) -> Result<T>) -> Result<T> {
-        self.check()?;
-        let aborted = || Err(CollectiveError::Transport("NCCL has been aborted".to_owned()));
-        self.communicator.lock().as_ref().map_or_else(aborted, work)
-    }
-
-    fn await_idle(&self, call: &Signature) -> Result<()> {
-        let deadline = self.patience.deadline(call);
-        while !self.with(|communicator| Ok(communicator.is_idle()?))? {
-            deadline.check(Vec::new)?;
-            match deadline.waited() < Duration::from_millis(2) {
-                true => std::thread::yield_now(),
-                false => std::thread::sleep(Duration::from_micros(200)),
-            }
-        }
-        Ok(())
-    }
-
     /// Returns once `operations` are on the stream.
     pub(super) fn issue(&self, call: &Signature, operations: &[Operation]) -> Result<()> {
-        self.with(|communicator| Ok(communicator.issue(operations)?))?;
-        self.await_idle(call)
+        self.check()?;
+        let _calling = self.calls.read();
+        *self.issuing.lock() = Some((*call, Instant::now()));
+        let outcome = self.communicator.issue(operations);
+        *self.issuing.lock() = None;
+        self.check().and(outcome.map_err(|why| failed(call, why)))
     }
 
     pub(super) fn expect(&self, call: &Signature, done: Arc<Event>) {
@@ -73,8 +84,8 @@ impl Watched {
     }
 
     pub(super) fn abort(&self) {
-        let communicator = self.communicator.lock().take();
-        drop(communicator);
+        let _no_calls = self.calls.try_write_for(GRACE);
+        self.communicator.abort();
     }
 
     /// Waits for all collectives that are in flight.
@@ -89,15 +100,14 @@ impl Watched {
         while in_flight.front().map(|(_, done, _)| done.has_happened()).transpose()? == Some(true) {
             in_flight.pop_front();
         }
-        let Some(&(call, _, since)) = in_flight.front() else { return Ok(()) };
+        let oldest = in_flight.front().map(|&(call, _, since)| (call, since));
+        let Some((call, since)) = oldest.or(*self.issuing.lock()) else { return Ok(()) };
         drop(in_flight);
         if let Some(reason) = self.patience.vigil.failure() {
             return Err(CollectiveError::Interrupted { reason, call: call.to_string() });
         }
-        let state = self.with(|communicator| Ok(communicator.is_idle()?));
-        state.map_err(|why| {
-            CollectiveError::Transport(format!("{call}: {why}; NCCL_DEBUG=WARN shows more"))
-        })?;
+        let _calling = self.calls.read();
+        self.communicator.poll().map_err(|why| failed(&call, why))?;
         if since.elapsed() < self.patience.timeout {
             return Ok(());
         }

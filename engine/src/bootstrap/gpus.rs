@@ -17,6 +17,8 @@ pub(crate) struct Gpus {
     pub why_none: String,
     pub no_nccl: Option<String>,
     pub may_share: bool,
+    /// NCCL takes ranks that differ in this for separate hosts, even on one GPU.
+    pub nccl_host: Option<String>,
 }
 
 impl Gpus {
@@ -33,11 +35,19 @@ impl Gpus {
             Ok(_) => return Self { why_none: "the driver shows none".to_owned(), ..sought },
             Err(why) => return Self { why_none: why.to_string(), ..sought },
         };
-        // Our side of a collective has kernels too.
-        let nccl = NcclLibrary::get().and_then(|nccl| cuda::nvrtc_version().map(|_| nccl.version));
-        let is_allowed = Environment::REAL.0("NCCL_MULTI_RANK_GPU_ENABLE").as_deref() == Some("1");
-        let may_share = is_allowed && nccl.as_ref().is_ok_and(|&version| version >= FIRST_TO_SHARE);
-        Self { uuids, no_nccl: nccl.err().map(|why| why.to_string()), may_share, ..sought }
+        // Every route for data on a GPU has kernels.
+        if let Err(why) = cuda::nvrtc_version() {
+            return Self { why_none: format!("its kernels need NVRTC, and {why}"), ..sought };
+        }
+        let (nccl, variable) = (NcclLibrary::get(), Environment::REAL.0);
+        let is_allowed = variable("NCCL_MULTI_RANK_GPU_ENABLE").as_deref() == Some("1");
+        Self {
+            uuids,
+            may_share: is_allowed && nccl.as_ref().is_ok_and(|nccl| nccl.version >= FIRST_TO_SHARE),
+            no_nccl: nccl.err().map(|why| why.to_string()),
+            nccl_host: variable("NCCL_HOSTID"),
+            ..sought
+        }
     }
 }
 
@@ -45,7 +55,8 @@ impl Gpus {
 pub(super) fn findings() -> Vec<(&'static str, String)> {
     let or_none =
         |found: Result<String, cuda::CudaError>| found.unwrap_or_else(|why| format!("none: {why}"));
-    let mut lines = vec![("CUDA driver", or_none(cuda::driver_version()))];
+    let driver = cuda::driver_version().map(|(major, minor)| format!("{major}.{minor}"));
+    let mut lines = vec![("CUDA driver", or_none(driver))];
     for (ordinal, gpu) in cuda::devices().unwrap_or_default().into_iter().enumerate() {
         lines.push((
             "GPU",

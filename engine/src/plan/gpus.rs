@@ -24,7 +24,8 @@ fn obstacle(cards: &[Card]) -> Option<String> {
         if let Some(why) = &found.no_nccl {
             return Some(format!("{who} has no NCCL: {why}"));
         }
-        if let Some(other) = owners.insert(&found.uuids[gpu], rank).filter(|_| !found.may_share) {
+        let seat = (&found.uuids[gpu], &found.nccl_host);
+        if let Some(other) = owners.insert(seat, rank).filter(|_| !found.may_share) {
             return Some(format!("{who} has no GPU of its own: it shares one with rank {other}"));
         }
     }

@@ -130,10 +130,10 @@ pub fn devices() -> Result<Vec<Description>> {
     (0..count as usize).map(describe).collect()
 }
 
-/// The newest CUDA that the driver runs, such as `13.0`.
-pub fn driver_version() -> Result<String> {
+/// The newest CUDA that the driver runs, as its major and minor version.
+pub fn driver_version() -> Result<(i32, i32)> {
     let (driver, mut version) = (driver()?, 0);
     // SAFETY: it writes one value.
     driver.check("tell its version", unsafe { (driver.cuDriverGetVersion)(&mut version) })?;
-    Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
+    Ok((version / 1000, version % 1000 / 10))
 }

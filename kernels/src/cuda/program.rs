@@ -9,7 +9,7 @@ use cudarc::nvrtc::sys::nvrtcProgram;
 
 use super::device::Device;
 use super::library::Loaded;
-use super::{CudaError, Result, Stream};
+use super::{CudaError, Result, Stream, driver_version};
 
 const SOURCE: &str = concat!(include_str!("kernels.cu"), "\0");
 const THREADS_PER_BLOCK: u32 = 256;
@@ -42,8 +42,12 @@ crate::c_functions! {
 
 fn nvrtc() -> Result<&'static Nvrtc> {
     static NVRTC: LazyLock<Result<Nvrtc>> = LazyLock::new(|| {
-        let names = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
-        Nvrtc::resolve(&Loaded::open("ROWFERRY_NVRTC_LIBRARY", &names)?)
+        // A driver cannot load what a later major version has compiled.
+        let names: &[&str] = match driver_version() {
+            Ok((..=12, _)) => &["libnvrtc.so.12"],
+            _ => &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"],
+        };
+        Nvrtc::resolve(&Loaded::open("ROWFERRY_NVRTC_LIBRARY", names)?)
     });
     NVRTC.as_ref().map_err(Clone::clone)
 }

@@ -25,7 +25,9 @@ class Bucket:
             described = [_cuda.describe(gradient) for gradient in gradients]
             self._on_gpu = job.start_sum_cuda(self._name, described, share)
             return
-        self._on_gpu, self._on_host = None, self._on_host or self._allocate(job)
+        if not self._on_host or self._views[0].dtype != self._dtype():
+            self._on_host = self._allocate(job)
+        self._on_gpu = None
         # A backward pass that raised may have left a sum running.
         self._on_host.wait()
         for view, parameter in zip(self._views, parameters, strict=True):
@@ -37,11 +39,14 @@ class Bucket:
                 view.copy_(parameter.grad).mul_(share)
         self._on_host.start_sum()
 
+    def _dtype(self) -> torch.dtype:
+        is_double = any(parameter.dtype == torch.float64 for parameter in self.parameters.values())
+        return torch.float64 if is_double else torch.float32
+
     def _allocate(self, job: _native.Job) -> _native.Bucket:
         sizes = [parameter.numel() for parameter in self.parameters.values()]
-        is_double = any(parameter.dtype == torch.float64 for parameter in self.parameters.values())
-        dtype, length = torch.float64 if is_double else torch.float32, max(sum(sizes), 1)
-        native = job.bucket(self._name, length, is_double)
+        dtype, length = self._dtype(), max(sum(sizes), 1)
+        native = job.bucket(self._name, length, dtype == torch.float64)
         memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(native.address)
         # A tensor that was made in inference mode could not be written outside it.
         with torch.inference_mode(False):

@@ -26,6 +26,14 @@ if TYPE_CHECKING:
 _BUCKET_VALUES = 1 << 20
 
 
+@torch.enable_grad()
+def _accumulator_of(parameter: nn.Parameter) -> torch.autograd.graph.Node:
+    was_trainable = parameter.requires_grad
+    node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_(True)).node
+    parameter.requires_grad_(was_trainable)
+    return node
+
+
 class Reducer:
     def __init__(self, team: "Team") -> None:
         self.team = team
@@ -40,6 +48,7 @@ class Reducer:
         # The parameters with gradients that the other ranks have not seen.
         self.local: set[int] = set()
         self._accumulators: list[torch.autograd.graph.Node] = []
+        self._kinds: list[tuple[torch.device, torch.dtype]] = []
         # Autograd holds the only strong reference, so a backward that raises leaves no pass behind.
         self._running: weakref.ref[Pass] | None = None
 
@@ -75,9 +84,14 @@ class Reducer:
         # A frozen parameter may be thawed later, and hooks can only be put on a thawed one.
         was_trainable = parameter.requires_grad
         parameter.requires_grad_(True).register_post_accumulate_grad_hook(arrive)
-        self._accumulators.append(torch.autograd.graph.get_gradient_edge(parameter).node)
         parameter.requires_grad_(was_trainable)
         self.parameters.append(parameter)
+
+    def _follow_moves(self) -> None:
+        """A parameter gets a new accumulator when its device or its type changes."""
+        kinds = [(parameter.device, parameter.dtype) for parameter in self.parameters]
+        if kinds != self._kinds:
+            self._kinds, self._accumulators = kinds, [_accumulator_of(p) for p in self.parameters]
 
     def running_pass(self) -> "Pass | None":
         """From within backward: sees to it that the gradients are averaged before it returns."""
@@ -85,6 +99,7 @@ class Reducer:
             return None
         running = self._running and self._running()
         if not running or running.is_over:
+            self._follow_moves()
             will_run = torch._C._will_engine_execute_node
             coming = {number for number, node in enumerate(self._accumulators) if will_run(node)}
             running = Pass(self, self.weight, coming)

@@ -29,12 +29,14 @@ _FACTS = _words(
     _has_compatible_shallow_copy_type __hash__ __dir__ _is_view type_as new_zeros new_ones
     new_empty new_full new_tensor backward"""
 )
+_PLACES = _words("device is_cpu is_cuda get_device")
 _SIZES = _words("shape size __len__")
 _ITSELF = _words("data detach detach_ contiguous")
 _MOVES = _words("to cpu cuda float")
+_UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
 _SCALINGS = _words(
-    """mul_ div_ zero_ neg_ __imul__ __itruediv__ __idiv__ _foreach_mul_ _foreach_div_
-    _foreach_zero_ _amp_foreach_non_finite_check_and_unscale_"""
+    f"""mul_ div_ zero_ neg_ __imul__ __itruediv__ __idiv__ _foreach_mul_ _foreach_div_
+    _foreach_zero_ {_UNSCALING}"""
 )
 _CHECKS = _words("isfinite isnan isinf")
 
@@ -74,6 +76,11 @@ class StandIn(Tensor):
     ) -> Any:
         name, kwargs = _name_of(func), kwargs or {}
         with plainly():
+            if name in _PLACES and isinstance(args[0], TableParameter):
+                return func(torch.empty(0, device=args[0].table.device))
+            if name == _UNSCALING and torch.cuda.is_initialized():
+                # GradScaler has started to copy its scale to the host, and does not wait for it.
+                torch.cuda.current_stream().synchronize()
             if name in _FACTS or (name in cls._also_allowed and _are_scalars(args[1:])):
                 return func(*args, **kwargs)
             if func is functional.embedding and isinstance(args[1], TableParameter):
@@ -90,13 +97,16 @@ class StandIn(Tensor):
             if name in _SIZES:
                 return func(*args, **kwargs)
             if name in _ITSELF and all(argument is own for argument in args):
+                # A module moves a weight with `weight.data = weight.to(device)`.
+                if name == "data" and len(args) == 2:
+                    own.table.device = own.table.last_copied_to
                 return own
             # Rows stay on the servers wherever the model moves, and are delivered there.
             if name in _MOVES and own is args[0]:
                 probe = torch.empty(0, dtype=torch.float32, device=own.table.device)
                 moved = func(probe, *args[1:], **kwargs)
                 if moved.dtype == torch.float32:
-                    own.table.device = moved.device
+                    own.table.last_copied_to = moved.device
                     return own
         raise InvalidError(own._refusal(name))
 

@@ -78,6 +78,13 @@ class Stream:
         scales = {updates[table].factor / old.factor for table, old in staged.items()}
         return scales.pop() if len(scales) == 1 else None
 
+    def _follow_moves(self) -> None:
+        """Adagrad makes its state at once, and a model with big tables moves to its GPU later."""
+        for parameter, state in self._optimizer.state.items():
+            for key, value in state.items():
+                if key != "step" and isinstance(value, torch.Tensor):
+                    state[key] = value.to(parameter.device)
+
     def _before_step(
         self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -87,6 +94,8 @@ class Stream:
             with torch.enable_grad():
                 loss = closure()
             args, kwargs = args[:1], {"closure": lambda: loss}
+        if self.steps == 0:
+            self._follow_moves()
         self._team.reducer.catch_up()
         updates = self._updates()
         for table, update in updates.items():

@@ -49,6 +49,7 @@ class Table:
         self._is_frozen = is_frozen
         # Where rows are delivered for ids that are on the CPU.
         self.device = torch.device("cpu") if parameter.is_meta else parameter.device
+        self.last_copied_to = self.device
         self._factor = torch.ones(1, width, dtype=torch.float32, device="cpu")
         self._first_factor = self._factor[0, 0]
         self._gradient = self._factor.as_subclass(RowGradient)
