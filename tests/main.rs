@@ -6,6 +6,7 @@ mod conformance;
 mod examples;
 mod gpu;
 mod heartbeats;
+mod paddle;
 mod restarts;
 mod serve;
 mod supervision;

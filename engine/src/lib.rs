@@ -36,6 +36,7 @@ mod fallback;
 mod group;
 mod job;
 mod optimizer;
+pub mod paddle;
 mod plan;
 mod reader;
 mod rows;

@@ -1,12 +1,12 @@
 //! `rowferry serve`.
 
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::num::NonZero;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rowferry_pserver::proto::WhenFull;
-use rowferry_pserver::{Access, MemoryCap, Server, Shard, Storage, Threads, serve_metrics};
+use rowferry_pserver::{Access, MemoryCap, Server, Shard, Storage, Threads, paddle, serve_metrics};
 use signal_hook::iterator::Signals;
 
 use crate::arguments::{Serve, WhenFullName};
@@ -20,6 +20,9 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
         .log_internal_errors(false)
         .with_target(false)
         .try_init();
+    if let Some(config) = &arguments.paddle {
+        return serve_paddle(arguments, config);
+    }
     let read = |path: &Path| {
         std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
     };
@@ -42,10 +45,7 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     let when_full = if evicts { WhenFull::Evict } else { WhenFull::Refuse };
     let cap = arguments.memory.max_memory.map(|size| MemoryCap { bytes: size.as_u64(), when_full });
     let storage = match &arguments.checkpoint_root {
-        Some(root) => Storage::Under(
-            root.canonicalize()
-                .with_context(|| format!("cannot use --checkpoint-root {}", root.display()))?,
-        ),
+        Some(root) => Storage::Under(checkpoint_root(root)?),
         None => Storage::None,
     };
     let threads = Threads::start(std::thread::available_parallelism().map_or(1, NonZero::get))?;
@@ -55,8 +55,8 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
         serve_metrics(shard.clone(), listener, runtime)?;
     }
-    let (mut signals, signalled) = (Signals::new(ending_signals())?, shard.clone());
-    std::thread::spawn(move || signals.forever().next().map(|_| signalled.close()));
+    let signalled = shard.clone();
+    on_ending_signal(move || signalled.close())?;
     let server = Server::start(shard.clone(), listener, access, runtime);
     let server = server.context("cannot serve; check --tls-cert and --tls-key if they are set")?;
     tracing::info!("listening on {}", server.address());
@@ -67,6 +67,37 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     })?;
     tracing::info!("stopped");
     Ok(0)
+}
+
+fn serve_paddle(arguments: &Serve, path: &Path) -> Result<u8> {
+    let is_loopback = |address: SocketAddr| address.ip().is_loopback();
+    ensure!(
+        arguments.allow_unauthenticated
+            || arguments.listen.to_socket_addrs().into_iter().flatten().all(is_loopback),
+        "Paddle's protocol has no authentication, so anyone who can reach {} could read and change the model; pass --allow-unauthenticated to accept that",
+        arguments.listen
+    );
+    // Paddle's own server saves relative to its working directory too.
+    let root = checkpoint_root(arguments.checkpoint_root.as_deref().unwrap_or(".".as_ref()))?;
+    let server = paddle::Config::read(path).and_then(|config| paddle::Server::new(&config, root));
+    let server = server.map_err(|why| anyhow!("{}: {why}", path.display()))?;
+    // A trainer takes an open port for a server that is ready.
+    let (listener, signalled) = (bind(&arguments.listen)?, server.clone());
+    on_ending_signal(move || signalled.close())?;
+    tracing::info!("listening on {}", listener.local_addr()?);
+    server.serve(listener)?;
+    tracing::info!("stopped");
+    Ok(0)
+}
+
+fn checkpoint_root(root: &Path) -> Result<PathBuf> {
+    root.canonicalize().with_context(|| format!("cannot use --checkpoint-root {}", root.display()))
+}
+
+fn on_ending_signal(close: impl FnOnce() + Send + 'static) -> Result<()> {
+    let mut signals = Signals::new(ending_signals())?;
+    std::thread::spawn(move || signals.forever().next().map(|_| close()));
+    Ok(())
 }
 
 fn bind(address: &str) -> Result<TcpListener> {

@@ -7,6 +7,7 @@
 mod client;
 pub mod limits;
 mod metrics;
+pub mod paddle;
 mod placement;
 mod precision;
 mod rounds;

@@ -20,14 +20,13 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, ServerTlsConfig};
 
 use crate::shard::{SERVICE, answer_body};
-use crate::unary::CONTENT_TYPE;
-use crate::{Shard, proto};
+use crate::{Shard, proto, unary};
 
 /// HTTP/2's default of 16 KiB frames doubles the cost of a big call.
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
 pub(crate) const WINDOW_BYTES: u32 = 16 << 20;
 /// How long calls in flight may take to end once the server is told to stop.
-const DRAIN: Duration = Duration::from_secs(5);
+pub(crate) const DRAIN: Duration = Duration::from_secs(5);
 
 /// Connections of clients that vanished are closed some minutes after this much silence.
 const KEEPALIVE: Duration = Duration::from_secs(60);
@@ -58,11 +57,7 @@ impl Server {
     ) -> io::Result<Self> {
         let _context = runtime.enter();
         let address = listener.local_addr()?;
-        listener.set_nonblocking(true)?;
-        let listener = tokio::net::TcpListener::from_std(listener)?;
-        // Without nodelay, a small reply waits 40 ms for an acknowledgement.
-        let incoming =
-            TcpIncoming::from(listener).with_nodelay(Some(true)).with_keepalive(Some(KEEPALIVE));
+        let incoming = incoming(listener)?;
         let authorization = access.token.map(|token| format!("Bearer {token}").into());
         let service = Door { shard: shard.clone(), authorization };
         let reflection = || {
@@ -70,10 +65,7 @@ impl Server {
                 .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        let mut builder = tonic::transport::Server::builder()
-            .max_frame_size(FRAME_BYTES)
-            .initial_stream_window_size(WINDOW_BYTES)
-            .initial_connection_window_size(WINDOW_BYTES);
+        let mut builder = http2_server();
         if let Some((certificate, key)) = access.tls {
             let tls = ServerTlsConfig::new()
                 .identity(Identity::from_pem(certificate, key))
@@ -114,6 +106,21 @@ impl Server {
     }
 }
 
+/// Must be called inside the runtime.
+pub(crate) fn incoming(listener: TcpListener) -> io::Result<TcpIncoming> {
+    listener.set_nonblocking(true)?;
+    let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?);
+    // Without nodelay, a small reply waits 40 ms for an acknowledgement.
+    Ok(incoming.with_nodelay(Some(true)).with_keepalive(Some(KEEPALIVE)))
+}
+
+pub(crate) fn http2_server() -> tonic::transport::Server {
+    tonic::transport::Server::builder()
+        .max_frame_size(FRAME_BYTES)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+}
+
 /// Lets in the calls that show the token.
 #[derive(Clone)]
 struct Door {
@@ -151,13 +158,7 @@ impl tower::Service<Request<Body>> for Door {
 
     fn call(&mut self, call: Request<Body>) -> Self::Future {
         let door = self.clone();
-        Box::pin(async move {
-            let mut reply = door.answer(call).await.map_or_else(Status::into_http, Response::new);
-            reply
-                .headers_mut()
-                .insert(header::CONTENT_TYPE, HeaderValue::from_static(CONTENT_TYPE));
-            Ok(reply)
-        })
+        Box::pin(async move { Ok(unary::respond(door.answer(call).await)) })
     }
 }
 

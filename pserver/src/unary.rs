@@ -7,18 +7,20 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, BufMut, Bytes};
-use http::HeaderMap;
+use http::{HeaderMap, HeaderValue, Request, Response, Version, header};
 use http_body::Frame;
 use http_body_util::BodyExt;
 use prost::Message;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 use rowferry_serialization::{Rope, RopeWriter};
 use tonic::body::Body;
+use tonic::transport::Channel;
 use tonic::{Code, Status};
+use tower::ServiceExt;
 
 use crate::limits;
 
-pub(crate) const CONTENT_TYPE: &str = "application/grpc";
+const CONTENT_TYPE: &str = "application/grpc";
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;
 
@@ -52,8 +54,35 @@ fn body(message: &impl Message, trailers: Option<HeaderMap>) -> Body {
     Body::new(Outgoing { message: wire.finish(), trailers })
 }
 
-pub(crate) fn request_body(message: &impl Message) -> Body {
-    body(message, None)
+/// Makes a call, and returns the body of its reply.
+pub(crate) async fn call(
+    channel: Channel,
+    path: &str,
+    authorization: Option<&HeaderValue>,
+    message: &impl Message,
+) -> Result<Body, Status> {
+    let request = Request::post(path)
+        .version(Version::HTTP_2)
+        .header(header::TE, "trailers")
+        .header(header::CONTENT_TYPE, CONTENT_TYPE);
+    let request = authorization
+        .into_iter()
+        .fold(request, |request, token| request.header(header::AUTHORIZATION, token));
+    let request =
+        request.body(body(message, None)).map_err(|error| Status::internal(error.to_string()))?;
+    let reply = channel.oneshot(request).await.map_err(|error| Status::from_error(error.into()))?;
+    check_status(reply.headers())?;
+    if !reply.status().is_success() {
+        let why = format!("it answers {}, so it is no rowferry server", reply.status());
+        return Err(Status::unavailable(why));
+    }
+    Ok(reply.into_body())
+}
+
+pub(crate) fn respond(answer: Result<Body, Status>) -> Response<Body> {
+    let mut reply = answer.map_or_else(Status::into_http, Response::new);
+    reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(CONTENT_TYPE));
+    reply
 }
 
 pub(crate) fn reply_body(message: &impl Message) -> Body {
@@ -61,12 +90,24 @@ pub(crate) fn reply_body(message: &impl Message) -> Body {
 }
 
 /// The error that headers or trailers report, if any.
-pub(crate) fn check_status(headers: &HeaderMap) -> Result<(), Status> {
+fn check_status(headers: &HeaderMap) -> Result<(), Status> {
     Status::from_header_map(headers).filter(|status| status.code() != Code::Ok).map_or(Ok(()), Err)
 }
 
 /// Reads a body that must hold exactly one message.
-pub(crate) async fn receive<M: Message + Default>(mut body: Body) -> Result<M, Status> {
+pub(crate) async fn receive<M: Message + Default>(body: Body) -> Result<M, Status> {
+    receive_up_to(body, limits::MESSAGE_BYTES).await?.ok_or_else(ends_early)
+}
+
+pub(crate) fn ends_early() -> Status {
+    Status::invalid_argument("the message ends early")
+}
+
+/// Reads a body that holds one message of at most `most` bytes, or none.
+pub(crate) async fn receive_up_to<M: Message + Default>(
+    mut body: Body,
+    most: usize,
+) -> Result<Option<M>, Status> {
     let (mut wire, mut prefix) = (RopeWriter::default(), Vec::with_capacity(PREFIX_BYTES));
     let mut announced = None;
     while let Some(frame) = body.frame().await {
@@ -78,21 +119,26 @@ pub(crate) async fn receive<M: Message + Default>(mut body: Body) -> Result<M, S
         };
         if announced.is_none() {
             prefix.put((&mut data).take(PREFIX_BYTES - prefix.len()));
-            announced = prefix.first_chunk().map(check_prefix).transpose()?;
+            announced =
+                prefix.first_chunk().map(|prefix| check_prefix(prefix, most)).transpose()?;
         }
         wire.put(data);
         if wire.written() > announced.unwrap_or(0) {
             return Err(Status::invalid_argument("a call has one message, but more came"));
         }
     }
-    if announced != Some(wire.written()) {
-        return Err(Status::invalid_argument("the message ends early"));
+    match announced {
+        None if prefix.is_empty() => Ok(None),
+        Some(length) if length == wire.written() => decode(wire.finish()).map(Some),
+        _ => Err(ends_early()),
     }
-    decode(wire.finish())
 }
 
-fn check_prefix(&[is_compressed, length @ ..]: &[u8; PREFIX_BYTES]) -> Result<usize, Status> {
-    let (length, most) = (u32::from_be_bytes(length) as usize, limits::MESSAGE_BYTES);
+fn check_prefix(
+    &[is_compressed, length @ ..]: &[u8; PREFIX_BYTES],
+    most: usize,
+) -> Result<usize, Status> {
+    let length = u32::from_be_bytes(length) as usize;
     if is_compressed != 0 {
         return Err(Status::unimplemented("the message is compressed; turn compression off"));
     }

@@ -87,6 +87,21 @@ impl Envelope {
         Self::framed(name, &layout, values, Some(ids))
     }
 
+    /// From a message that has its payload in fields 8 and 9. Fails unless their lengths fit it.
+    pub fn from_inline(mut message: VariableMessage) -> Result<Self, DecodeError> {
+        let (values, ids) =
+            (std::mem::take(&mut message.serialized), std::mem::take(&mut message.rows));
+        Self::framed(&message.varname, &Layout::from_meta(&message)?, values, Some(ids))
+    }
+
+    /// The way back.
+    pub fn to_inline(&self) -> Result<VariableMessage, DecodeError> {
+        let (values, ids) =
+            (self.value_bytes()?, self.layout()?.is_rows().then(|| self.ids()).transpose()?);
+        let rows = ids.map(|ids| ids.bytes(0..ids.len())).unwrap_or_default();
+        Ok(VariableMessage { serialized: values.bytes(0..values.len()), rows, ..self.meta.clone() })
+    }
+
     fn framed(
         name: &str,
         layout: &Layout,

@@ -16,7 +16,7 @@ pub use buckets::{bucket_len, fold, pack, unpack};
 pub use device::{Event, Stream};
 pub use driver::{Description, devices, driver_version};
 pub use memory::{Allocation, Span};
-pub use pinned::Pinned;
+pub use pinned::{Arriving, Pinned};
 pub use program::{compile, nvrtc_version};
 pub use rows::{Bagging, Index, Sums};
 

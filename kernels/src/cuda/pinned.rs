@@ -75,6 +75,11 @@ impl Pinned {
 
     /// Waits for the work queued on `source`'s stream, and returns what it leaves there.
     pub fn receive(source: Span) -> Result<Self> {
+        Self::start_receiving(source)?.wait()
+    }
+
+    /// Queues the copy for [`receive`](Self::receive), and does not wait for it.
+    pub fn start_receiving(source: Span) -> Result<Arriving> {
         let mut pinned = Self::new(source.stream(), source.bytes())?;
         let (target, stream) = (pinned.as_mut_ptr().cast(), source.stream());
         // SAFETY: both are this long, and the block is not touched until the copy has happened.
@@ -82,7 +87,7 @@ impl Pinned {
             (d.cuMemcpyDtoHAsync_v2)(target, source.address(), source.bytes(), stream.raw())
         })?;
         pinned.block.copies.push(stream.record()?);
-        pinned.settle().map(|()| pinned)
+        Ok(Arriving(pinned))
     }
 
     /// Queues a copy to each of `targets`, which may be on different GPUs. All run at the same time.
@@ -97,6 +102,16 @@ impl Pinned {
             self.block.copies.push(stream.record()?);
         }
         Ok(())
+    }
+}
+
+/// Bytes on their way from a GPU.
+pub struct Arriving(Pinned);
+
+impl Arriving {
+    /// Waits for them, and for nothing that was queued after them.
+    pub fn wait(mut self) -> Result<Pinned> {
+        self.0.settle().map(|()| self.0)
     }
 }
 

@@ -251,6 +251,9 @@ pub(crate) struct Serve {
     /// Let jobs save and load checkpoints in this folder and below it
     #[arg(long, value_name = "DIR")]
     pub checkpoint_root: Option<PathBuf>,
+    /// Stand in for a PaddlePaddle Fluid server, with the job that this JSON file describes
+    #[arg(long, value_name = "CONFIG", conflicts_with_all = ["token_file", "tls_cert", "metrics", "max_memory"])]
+    pub paddle: Option<PathBuf>,
     /// Serve Prometheus metrics at http://ADDR/metrics
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<String>,

@@ -4,10 +4,9 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::{HeaderValue, Request, Version, header};
+use http::HeaderValue;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Status};
-use tower::ServiceExt;
 
 use super::{Address, ClientError, Settings};
 use crate::server::{FRAME_BYTES, WINDOW_BYTES, root_cause};
@@ -42,21 +41,8 @@ impl Route {
             Self::Local(shard) => return message.clone().answer(shard).await,
             Self::Remote { channel, authorization } => (channel.clone(), authorization),
         };
-        let request = Request::post(format!("/{SERVICE}/{}", C::METHOD))
-            .version(Version::HTTP_2)
-            .header(header::TE, "trailers")
-            .header(header::CONTENT_TYPE, unary::CONTENT_TYPE)
-            .header(header::AUTHORIZATION, authorization)
-            .body(unary::request_body(message))
-            .map_err(|error| Status::internal(error.to_string()))?;
-        let reply =
-            channel.oneshot(request).await.map_err(|error| Status::from_error(error.into()))?;
-        unary::check_status(reply.headers())?;
-        if !reply.status().is_success() {
-            let why = format!("it answers {}, so it is no rowferry server", reply.status());
-            return Err(Status::unavailable(why));
-        }
-        unary::receive(reply.into_body()).await
+        let path = format!("/{SERVICE}/{}", C::METHOD);
+        unary::receive(unary::call(channel, &path, Some(authorization), message).await?).await
     }
 }
 
@@ -117,14 +103,28 @@ impl Link {
     }
 }
 
-fn remote(address: &str, settings: &Settings) -> Result<Route, ClientError> {
-    let invalid = |why: String| ClientError::new(Code::InvalidArgument, why);
-    let scheme = if settings.authority.is_some() { "https" } else { "http" };
+pub(crate) fn endpoint(scheme: &str, address: &str) -> Result<Endpoint, ClientError> {
     let endpoint = Endpoint::from_shared(format!("{scheme}://{address}")).ok();
     let endpoint =
         endpoint.filter(|endpoint| endpoint.uri().port().is_some() && !address.contains('/'));
-    let mut endpoint = endpoint
-        .ok_or_else(|| invalid(format!("{address:?} is not an address; write HOST:PORT")))?;
+    let invalid = || {
+        ClientError::new(
+            Code::InvalidArgument,
+            format!("{address:?} is not an address; write HOST:PORT"),
+        )
+    };
+    Ok(endpoint
+        .ok_or_else(invalid)?
+        .connect_timeout(CONNECT_TIMEOUT)
+        .max_frame_size(FRAME_BYTES)
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES))
+}
+
+fn remote(address: &str, settings: &Settings) -> Result<Route, ClientError> {
+    let invalid = |why: String| ClientError::new(Code::InvalidArgument, why);
+    let scheme = if settings.authority.is_some() { "https" } else { "http" };
+    let mut endpoint = endpoint(scheme, address)?;
     if let Some(authority) = &settings.authority {
         let tls = ClientTlsConfig::new()
             .ca_certificate(Certificate::from_pem(authority))
@@ -134,12 +134,8 @@ fn remote(address: &str, settings: &Settings) -> Result<Route, ClientError> {
         })?;
     }
     let channel = endpoint
-        .connect_timeout(CONNECT_TIMEOUT)
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
-        .max_frame_size(FRAME_BYTES)
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES)
         .connect_lazy();
     let mut authorization: HeaderValue = format!("Bearer {}", settings.token)
         .parse()

@@ -23,6 +23,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all, try_join_all};
 pub use lane::Lane;
 use link::Link;
+pub(crate) use link::endpoint;
 use lookup::Query;
 pub use lookup::{Fetched, Lookup};
 use parking_lot::Mutex;

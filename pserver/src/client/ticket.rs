@@ -14,7 +14,7 @@ pub struct ClientError {
 }
 
 impl ClientError {
-    pub(super) fn new(code: Code, message: impl Into<String>) -> Self {
+    pub(crate) fn new(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into() }
     }
 

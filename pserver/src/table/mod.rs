@@ -18,6 +18,7 @@ pub use budget::MemoryCap;
 pub(crate) use budget::{Budget, Pool};
 pub(crate) use file::Source;
 use index::{HASHES, Index};
+pub(crate) use pages::Pages;
 use parking_lot::Mutex;
 use recall::Recall;
 use rowferry_kernels::{ABSENT, Crew, block_rows, gather, initial_rows, scatter, update_rows};

@@ -1,0 +1,205 @@
+//! A parameter of which every row exists, with Paddle's optimizers.
+
+use std::path::Path;
+
+use rowferry_kernels::{RowRule, gather, scatter, scatter_add, update_rows};
+
+use super::config::{Declaration, Form, Init, Optimizer};
+use super::gradient::Gradient;
+use super::{names, saved};
+use crate::table::Pages;
+
+/// Paddle's names for Adam's `beta1` and `beta2` to the power of the next step.
+const POWERS: [&str; 2] = ["beta1_pow_acc", "beta2_pow_acc"];
+
+pub(super) struct Slab {
+    /// Each row's weights, then its optimizer state.
+    values: Pages<f32>,
+    height: usize,
+    width: usize,
+    optimizer: Optimizer,
+    form: Form,
+    powers: Vec<f32>,
+}
+
+/// One of the tensors of a slab, by its place.
+#[derive(Clone, Copy)]
+pub(super) enum Part {
+    /// The weights are 0, and state follows.
+    Columns(usize),
+    Power(usize),
+}
+
+impl Slab {
+    pub(super) fn new(
+        declared: &Declaration,
+        optimizer: Optimizer,
+        folder: Option<&Path>,
+    ) -> Result<Self, String> {
+        let (height, width) = (declared.height(), declared.width());
+        let (len, memory) =
+            (height * width * (1 + optimizer.states().len()), rustix::system::sysinfo());
+        let room = memory.totalram * u64::from(memory.mem_unit);
+        if height >= u32::MAX as usize || 4 * len as u64 > room {
+            return Err(format!(
+                "it takes {} bytes in {height} rows, and the most is {room} bytes or 2^32 - 2 rows; use more servers",
+                4 * len
+            ));
+        }
+        let values = Pages::filled(len).map_err(|why| why.to_string())?;
+        let powers = if let Optimizer::Adam { beta1, beta2, .. } = optimizer {
+            vec![beta1, beta2]
+        } else {
+            vec![]
+        };
+        let mut slab = Self { values, height, width, optimizer, form: declared.gradient, powers };
+        for (name, part) in slab.parts(&declared.name) {
+            let is_weights = matches!(part, Part::Columns(0));
+            let own = declared.file.as_deref().filter(|_| is_weights);
+            let whole = declared.first_row.map_or(&*name, |_| names::split_block(&name).0);
+            let path = folder.map(|folder| folder.join(own.unwrap_or(whole.as_ref())));
+            match (path.filter(|path| own.is_some() || path.exists()), declared.init) {
+                (Some(path), _) => slab
+                    .load(&path, part, declared.first_row)
+                    .map_err(|why| format!("cannot load {}: {why}", path.display()))?,
+                _ if !is_weights => {}
+                (None, Some(Init::Constant(value))) if value.is_finite() => {
+                    let stride = slab.stride();
+                    slab.values[..len].chunks_mut(stride).for_each(|row| row[..width].fill(value));
+                }
+                _ => {
+                    return Err(format!(
+                        "it needs a number as `init`, or a file {whole} among the `initial_values`"
+                    ));
+                }
+            }
+        }
+        Ok(slab)
+    }
+
+    fn stride(&self) -> usize {
+        self.width * (1 + self.optimizer.states().len())
+    }
+
+    /// The parameter and its optimizer's state, as Paddle names them.
+    pub(super) fn parts(&self, name: &str) -> Vec<(String, Part)> {
+        let mut parts = vec![(name.to_owned(), Part::Columns(0))];
+        let states = self.optimizer.states().iter().zip(1..);
+        parts.extend(states.map(|(state, at)| (names::state_of(name, state), Part::Columns(at))));
+        // These have one value, and so are never split.
+        let whole = names::split_block(name).0;
+        parts.extend(
+            (0..self.powers.len()).map(|at| (names::state_of(whole, POWERS[at]), Part::Power(at))),
+        );
+        parts
+    }
+
+    fn load(
+        &mut self,
+        path: &Path,
+        part: Part,
+        first_row: Option<usize>,
+    ) -> Result<(), Box<dyn std::error::Error>> {
+        let variable = saved::read_tensor(saved::open(path)?)?;
+        let (shape, values) = (variable.values().shape(), variable.values().as_slice::<f32>()?);
+        let (height, width, stride) = (self.height, self.width, self.stride());
+        let fits = shape.first().is_some_and(|&rows| {
+            rows.checked_mul(width) == Some(values.len())
+                && first_row.map_or(rows == height, |first| first.saturating_add(height) <= rows)
+        });
+        match (part, values) {
+            (Part::Power(at), &[power]) => self.powers[at] = power,
+            (Part::Columns(at), _) if fits => {
+                let own = &values[first_row.unwrap_or(0) * width..][..height * width];
+                scatter(own, width, &self.all_rows(), stride, &mut self.values[at * width..]);
+            }
+            _ => {
+                return Err(format!(
+                    "its shape, {shape:?}, does not fit the config's `shape` and `first_row`"
+                )
+                .into());
+            }
+        }
+        Ok(())
+    }
+
+    fn all_rows(&self) -> Vec<u32> {
+        (0..self.height as u32).collect()
+    }
+
+    pub(super) fn whole(&self, part: Part) -> Vec<f32> {
+        match part {
+            Part::Columns(at) => self.columns(at, &self.all_rows()),
+            Part::Power(at) => vec![self.powers[at]],
+        }
+    }
+
+    pub(super) fn rows(&self, ids: &[u64]) -> Vec<f32> {
+        self.columns(0, &ids.iter().map(|&id| id as u32).collect::<Vec<_>>())
+    }
+
+    fn columns(&self, part: usize, slots: &[u32]) -> Vec<f32> {
+        let mut out = vec![0.0; slots.len() * self.width];
+        gather(&self.values[part * self.width..], self.stride(), self.width, slots, &mut out);
+        out
+    }
+
+    /// One step with `factor` times the sum of `terms`.
+    pub(super) fn update(&mut self, terms: &[Gradient], factor: f32) {
+        let (height, width, stride) = (self.height, self.width, self.stride());
+        // Paddle's momentum and Adam also move the rows that have no gradient.
+        let (rule, gradient) = match (self.optimizer, terms) {
+            (Optimizer::Sgd { lr }, [term]) if factor == 1.0 => {
+                return scatter_add(
+                    &term.values,
+                    width,
+                    &term.slots(height),
+                    -lr,
+                    &mut self.values[..height * width],
+                );
+            }
+            (Optimizer::Sgd { lr }, _) => {
+                (RowRule::Sgd { lr }, Gradient::sum(terms, factor, height, width))
+            }
+            (Optimizer::Adagrad { lr, epsilon }, _) => {
+                (RowRule::Adagrad { lr, eps: epsilon }, Gradient::sum(terms, factor, height, width))
+            }
+            (Optimizer::Adam { lr, beta1, beta2, epsilon }, _) => (
+                self.next_adam(lr, [beta1, beta2], epsilon),
+                Gradient::dense_sum(terms, factor, height, width),
+            ),
+            (Optimizer::Momentum { lr, mu }, _) => {
+                let gradient = Gradient::dense_sum(terms, factor, height, width);
+                for (row, gradient) in
+                    self.values.chunks_exact_mut(stride).zip(gradient.values.chunks(width))
+                {
+                    let (weights, velocities) = row.split_at_mut(width);
+                    for ((weight, velocity), g) in weights.iter_mut().zip(velocities).zip(gradient)
+                    {
+                        *velocity = mu * *velocity + g;
+                        *weight -= lr * *velocity;
+                    }
+                }
+                return;
+            }
+        };
+        update_rows(
+            rule,
+            &mut self.values,
+            stride,
+            width,
+            &gradient.slots(height),
+            &gradient.values,
+        );
+    }
+
+    fn next_adam(&mut self, lr: f32, [beta1, beta2]: [f32; 2], eps: f32) -> RowRule {
+        let before = [self.powers[0], self.powers[1]];
+        let after = [before[0] * beta1, before[1] * beta2];
+        self.powers.copy_from_slice(&after);
+        // For rows, Paddle 1.8.5 advances the powers first, so that its steps count from 2.
+        let [power1, power2] = if self.form == Form::Rows { after } else { before };
+        let lr = lr * (1.0 - power2).sqrt() / (1.0 - power1);
+        RowRule::SparseAdam { lr, uptake1: 1.0 - beta1, uptake2: 1.0 - beta2, eps }
+    }
+}
