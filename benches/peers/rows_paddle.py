@@ -1,6 +1,6 @@
 """A PaddlePaddle 1.8.5 trainer that prefetches and updates 16,384 rows a step, or its server.
 
-Usage, with Paddle's own Python 3.7: rows_paddle.py pserver HOST:PORT, or trainer HOST:PORT SERVER_PID
+Usage, with Python 3.7: rows_paddle.py pserver HOST:PORT, or trainer HOST:PORT SERVER_PID
 """
 
 import json

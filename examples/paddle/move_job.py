@@ -27,8 +27,11 @@ SETTINGS = {
 STATES = {"Velocity": "velocity", "Moment": "moment", "Moment1": "moment1", "Moment2": "moment2"}
 
 
-def write_config(program: Any, startup: Any, folder: str) -> None:
-    """Writes `folder`/config.json, and beside it the values that `startup` gives."""
+def write_config(program: Any, startup: Any, folder: str, saved: str | None = None) -> None:
+    """Writes `folder`/config.json, and beside it the values that `startup` gives.
+
+    With `saved`, the folder of a `save_persistables`, the server starts from that instead.
+    """
     serve = next(op for op in program.global_block().ops if op.type == "listen_and_serv")
     mode, trainers = MODES[serve.attr("distributed_mode")], serve.attr("Fanin")
     executor, scope, saving = fluid.Executor(fluid.CPUPlace()), fluid.Scope(), fluid.Program()
@@ -63,23 +66,36 @@ def write_config(program: Any, startup: Any, folder: str) -> None:
             # Paddle gives a server its share of the rows, but the ids of the whole table.
             variable["shape"] = [parameter.shape[0] * len(program._endpoints), *parameter.shape[1:]]
             variable.update(default_prefetch_table=True, init=initializer_of(name, startup))
+            if saved:
+                number = program._endpoints.index(serve.attr("endpoint"))
+                variable["file"] = f"__lookup_table__/{name}_{number}"
         else:
             save(name, name)
-        whole, marker, block = name.partition(".block")
+        whole, is_split, _ = name.partition(".block")
+        if saved and is_split:
+            variable["first_row"] = first_row(name, program)
         for slot in STATES.keys() & set(op.input_names):
-            save(op.input(slot)[0], f"{whole}_{STATES[slot]}_0{marker}{block}")
+            save(op.input(slot)[0], f"{whole}_{STATES[slot]}_0")
         variables.append(variable)
 
-    Path(folder, "values").mkdir(parents=True, exist_ok=True)
-    executor.run(saving, scope=scope)
+    values = Path(saved).resolve() if saved else Path("values")
+    Path(folder, "" if saved else values).mkdir(parents=True, exist_ok=True)
+    if not saved:
+        executor.run(saving, scope=scope)
     config = {
         "version": 1,
         "mode": mode,
         "trainers": trainers,
-        "initial_values": "values",
+        "initial_values": str(values),
         "variables": variables,
     }
     Path(folder, "config.json").write_text(json.dumps(config, indent=2))
+
+
+def first_row(name: str, program: Any) -> int:
+    places = program._parameters_on_pservers.distributed_vars
+    block = next(place for place in places if place.slice.name == name)
+    return int(block.offset // np.prod(block.slice.shape[1:]))
 
 
 def check_is_plumbing(op: Any, trainers: int) -> None:

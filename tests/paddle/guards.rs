@@ -116,6 +116,16 @@ fn the_others_go_on_wherever_a_trainer_leaves() {
 }
 
 #[test]
+fn a_trainer_that_says_twice_that_it_leaves_has_left_once() {
+    let server = Server::start(&small("sync", 2));
+    (0..2).for_each(|_| drop(server.raw().call("SendVariable", named("COMPLETE@RECV")).unwrap()));
+    let mut client = server.client(1);
+    client.fetch_barrier(&mut Scope::new(), &[]).unwrap();
+    client.batch_barrier();
+    client.complete().unwrap();
+}
+
+#[test]
 fn in_geo_mode_each_trainer_gets_the_rows_that_anyone_has_changed() {
     let server = Server::start(&small("geo", 2));
     let raw = server.raw();
@@ -165,7 +175,15 @@ fn a_checkpoint_stays_in_its_folder_and_starts_the_next_server() {
     save(model.join("w"), Tensor::from_vec(&[5], vec![0.0f32, 1.0, 2.0, 3.0, 4.0]).unwrap())
         .unwrap();
     config["initial_values"] = json!(model);
+    let refused = |config: &Value, phrase: &str| {
+        std::fs::write(model.join("config.json"), config.to_string()).unwrap();
+        run(rowferry("serve --listen 127.0.0.1:0 --paddle").arg(model.join("config.json")))
+            .failed_with(&[phrase]);
+    };
+    refused(&config, "has saved rows");
+    config["variables"][1]["name"] = "w.block1".into();
     config["variables"][0]["file"] = "__lookup_table__/emb_0".into();
+    refused(&config, "give this block its `first_row`");
     config["variables"][1] = json!({"name": "w.block1", "shape": [2], "first_row": 3});
     let next = Server::start(&config);
     let found = next.raw().call("PrefetchVariable", prefetch("", &[2, 0])).unwrap();

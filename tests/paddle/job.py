@@ -1,6 +1,6 @@
 """One process of a small job on unmodified PaddlePaddle 1.8.5, for its Python 3.7.
 
-A trainer prints its losses and weights as JSON. `pserver` is Paddle's own server, `move` writes that
+A trainer prints its losses and weights as JSON. `pserver` is Paddle's server, `move` writes that
 server's config for rowferry, and `load` prints the table that Paddle reads from a saved model.
 """
 
@@ -18,7 +18,7 @@ from paddle.fluid.transpiler import distribute_transpiler
 from paddle.fluid.transpiler.geo_sgd_transpiler import GeoSgdTranspiler
 
 sys.path.append(str(Path(__file__).parents[2] / "examples/paddle"))
-from move_job import write_config  # noqa: E402
+from move_job import write_config
 
 IDS, WIDTH, HIDDEN, BATCH, SLOTS = 20, 4, 3, 4, 3
 STARTS = {"emb": 0.25, "fc1.w": 0.5, "fc1.b": 0.125, "fc2.w": 0.25, "fc2.b": 0.0}
@@ -154,6 +154,7 @@ def main():
     parser.add_argument("--geo", action="store_true")
     parser.add_argument("--random", action="store_true", help="start from random weights")
     parser.add_argument("--folder", help="of the saved model, or for the config")
+    parser.add_argument("--saved", help="the model that the config starts from")
     flags = parser.parse_args()
 
     loss, executor = build_loss(flags), fluid.Executor(fluid.CPUPlace())
@@ -164,7 +165,7 @@ def main():
         return print(json.dumps(train(flags, loss, transpiler, executor)))
     program, startup = transpiler.get_pserver_programs(flags.endpoints.split(",")[flags.id])
     if flags.role == "move":
-        return write_config(program, startup, flags.folder)
+        return write_config(program, startup, flags.folder, flags.saved)
     executor.run(startup)
     executor.run(program)
 

@@ -56,9 +56,15 @@ impl Server {
     }
 
     fn from_file(config: &Path) -> Self {
+        Self::with(config, "")
+    }
+
+    fn with(config: &Path, flags: &str) -> Self {
         let folder = TempDir::new().unwrap();
         let process = Running::start(
-            rowferry("serve --listen 127.0.0.1:0 --paddle").arg(config).current_dir(&folder),
+            rowferry(&format!("serve --listen 127.0.0.1:0 {flags} --paddle"))
+                .arg(config)
+                .current_dir(&folder),
         );
         let address = process.wait_for("listening on").rsplit(' ').next().unwrap().to_owned();
         Self { process, address, folder }

@@ -100,32 +100,53 @@ fn trainers_reach_the_losses_of_all_ten_cases() {
         .for_each(|name| reach_the_losses_of(name));
 }
 
-/// A job on Paddle's own servers, and then on ours with the config that the script writes.
-fn assert_moves_over(flags: &str, servers: usize, trainers: usize) {
+/// A job on Paddle's own servers, and then on ours with the config that the script writes. If it
+/// `is_resumed`, ours save halfway, and new ones go on from there.
+fn assert_moves_over(flags: &str, servers: usize, trainers: usize, is_resumed: bool) {
     let flags = format!("{flags} --trainers {trainers}");
-    let of_trainers: Vec<_> = (0..trainers).map(|id| format!("{flags} --id {id}")).collect();
+    let of_trainers = |more: &str| {
+        (0..trainers).map(|id| format!("{flags} --id {id} {more}")).collect::<Vec<_>>()
+    };
     let theirs = (0..servers).map(|_| free_address()).collect::<Vec<_>>().join(",");
     let of_server = |id| format!("{flags} --endpoints {theirs} --id {id}");
     let running: Vec<_> =
         (0..servers).map(|id| job(&format!("pserver {}", of_server(id)))).collect();
-    let expected = train(&theirs, &of_trainers);
+    let mut expected = train(&theirs, &of_trainers(""));
     drop(running);
 
-    let move_over = |id| {
-        let folder = tempfile::tempdir().unwrap();
-        job(&format!("move {} --folder {}", of_server(id), folder.path().display()))
-            .finish()
-            .succeeded();
-        Server::from_file(&folder.path().join("config.json"))
+    let model = tempfile::tempdir().unwrap();
+    let move_over = |more: &str| -> Vec<Server> {
+        let start = |id| {
+            let folder = tempfile::tempdir().unwrap();
+            job(&format!("move {} {more} --folder {}", of_server(id), folder.path().display()))
+                .finish()
+                .succeeded();
+            Server::with(
+                &folder.path().join("config.json"),
+                &format!("--checkpoint-root {}", model.path().display()),
+            )
+        };
+        (0..servers).map(start).collect()
     };
-    let ours: Vec<_> = (0..servers).map(move_over).collect();
-    assert_close(&train(&endpoints(&ours), &of_trainers), &expected);
+    let (mut ours, mut steps) = (move_over(""), "");
+    if is_resumed {
+        // The batches repeat after three steps.
+        train(
+            &endpoints(&ours),
+            &of_trainers(&format!("--steps 6 --folder {}", model.path().display())),
+        );
+        (ours, steps) = (move_over(&format!("--saved {}", model.path().display())), "--steps 4");
+        for result in expected.as_array_mut().unwrap() {
+            result["losses"].as_array_mut().unwrap().drain(..6);
+        }
+    }
+    assert_close(&train(&endpoints(&ours), &of_trainers(steps)), &expected);
 }
 
 #[test]
-fn a_split_model_with_random_weights_moves_over_and_a_regularizer_is_refused() {
+fn a_split_model_with_random_weights_moves_over_and_resumes_and_a_regularizer_is_refused() {
     if has_paddle() {
-        assert_moves_over("--random --optimizer adam --stride 205", 2, 2);
+        assert_moves_over("--random --optimizer adam --stride 205", 2, 2, true);
         job("move --endpoints 127.0.0.1:1 --optimizer decayed --folder unused")
             .finish()
             .failed_with(&["no regularizer"]);
@@ -135,18 +156,18 @@ fn a_split_model_with_random_weights_moves_over_and_a_regularizer_is_refused() {
 #[test]
 fn a_geo_run_matches_paddles_own_server() {
     if has_paddle() {
-        assert_moves_over("--geo --random", 1, 1);
+        assert_moves_over("--geo --random", 1, 1, false);
     }
 }
 
 #[test]
-#[ignore = "starts Paddle 30 times"]
+#[ignore = "starts Paddle about 30 times"]
 fn other_jobs_move_over() {
     if has_paddle() {
-        assert_moves_over("--table distributed", 2, 2);
-        assert_moves_over("--geo --random --stride 205", 2, 1);
-        assert_moves_over("--async --random --optimizer adagrad", 1, 1);
-        assert_moves_over("--random --optimizer momentum --table dense", 1, 2);
+        assert_moves_over("--table distributed", 2, 2, true);
+        assert_moves_over("--geo --random --stride 205", 2, 1, false);
+        assert_moves_over("--async --random --optimizer adagrad", 1, 1, false);
+        assert_moves_over("--random --optimizer momentum --table dense", 1, 2, false);
     }
 }
 

@@ -114,7 +114,7 @@ impl Config {
     pub fn read(path: &Path) -> Result<Self, String> {
         let text =
             File::open(path).and_then(|file| std::io::read_to_string(file.take(MOST_BYTES + 1)));
-        let text = text.map_err(|why| format!("cannot read it as UTF-8 text: {why}"))?;
+        let text = text.map_err(|why| format!("cannot read it: {why}"))?;
         if text.len() as u64 > MOST_BYTES {
             return Err(format!(
                 "it has more than {MOST_BYTES} bytes; keep values in `initial_values`"
@@ -155,6 +155,9 @@ impl Config {
                 return Err(refuse(
                     "its shape must be one or more sizes from 1 up, whose product fits in memory",
                 ));
+            }
+            if variable.file.is_some() && self.initial_values.is_none() {
+                return Err(refuse("it has a `file`, but the config has no `initial_values`"));
             }
             if self.mode == Mode::Sync && variable.merge == Some(Merge::None) {
                 return Err(refuse("in sync mode, `merge` must be mean or sum"));

@@ -12,6 +12,7 @@ use rowferry_tensor::Variable;
 use super::config::{Declaration, Init};
 use super::gradient::{Gradient, check_ids};
 use super::message::floats;
+use super::names::LOOKUP_TABLES;
 use super::saved;
 use crate::PARTITIONS;
 use crate::proto::initializer::{Distribution, Normal, Uniform};
@@ -58,6 +59,13 @@ impl LookupTable {
             .map(|folder| folder.join(declared.file.as_deref().unwrap_or(declared.name.as_ref())));
         if let Some(path) = path.filter(|path| declared.file.is_some() || path.exists()) {
             own.load(&path).map_err(|why| format!("cannot load {}: {why}", path.display()))?;
+        } else if let Some(unused) =
+            folder.map(|folder| folder.join(LOOKUP_TABLES)).filter(|path| path.exists())
+        {
+            return Err(format!(
+                "{} has saved rows; name this server's as its `file`",
+                unused.display()
+            ));
         }
         Ok(own)
     }

@@ -21,10 +21,9 @@ pub(super) fn split_block(name: &str) -> (&str, &str) {
     name.split_at(numbered(name, ".block").0.len())
 }
 
-/// The name of a parameter's optimizer state, such as `emb_moment1_0.block1`.
+/// The name of a parameter's optimizer state, such as `emb_moment1_0`. That of a block has no suffix.
 pub(super) fn state_of(parameter: &str, state: &str) -> String {
-    let (whole, block) = split_block(parameter);
-    format!("{whole}_{state}_0{block}")
+    format!("{}_{state}_0", split_block(parameter).0)
 }
 
 /// The parameter that a sent variable changes, and the trainer that its name gives.

@@ -1,6 +1,7 @@
 //! Sync mode, without I/O: trainers read until all have passed the fetch barrier, and then send
 //! until all have passed the batch barrier.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -15,7 +16,8 @@ pub(super) type Caller = Option<SocketAddr>;
 pub(super) struct Phases {
     pub phase: Phase,
     trainers: usize,
-    live: usize,
+    /// The trainers that have left.
+    left: HashSet<usize>,
     /// The live trainers that have passed this phase's barrier.
     passed: Vec<Caller>,
     /// How many passed it and then left.
@@ -24,7 +26,15 @@ pub(super) struct Phases {
 
 impl Phases {
     pub(super) fn new(trainers: usize) -> Self {
-        Self { phase: Phase::Get, trainers, live: trainers, passed: Vec::new(), departed: 0 }
+        Self { phase: Phase::Get, trainers, left: HashSet::new(), passed: Vec::new(), departed: 0 }
+    }
+
+    fn live(&self) -> usize {
+        self.trainers - self.left.len()
+    }
+
+    pub(super) fn has_left(&self, trainer: usize) -> bool {
+        self.left.contains(&trainer)
     }
 
     pub(super) fn has_passed(&self, caller: Caller) -> bool {
@@ -38,22 +48,22 @@ impl Phases {
     }
 
     /// A trainer leaves. Returns as [`Self::pass`] does.
-    pub(super) fn leave(&mut self, caller: Caller) -> Option<usize> {
-        self.live -= 1;
+    pub(super) fn leave(&mut self, trainer: usize, caller: Caller) -> Option<usize> {
+        self.left.insert(trainer);
         // Otherwise its last barrier would count for a trainer that is still at work.
         if let Some(at) = self.passed.iter().position(|&other| other == caller) {
             self.passed.swap_remove(at);
             self.departed += 1;
         }
         let ended = self.advance();
-        if self.live == 0 {
+        if self.live() == 0 {
             *self = Self::new(self.trainers);
         }
         ended
     }
 
     fn advance(&mut self) -> Option<usize> {
-        if self.passed.len() < self.live {
+        if self.passed.len() < self.live() {
             return None;
         }
         let passed = self.passed.drain(..).count() + std::mem::take(&mut self.departed);
@@ -64,7 +74,7 @@ impl Phases {
 
     pub(super) fn describe_wait(&self) -> String {
         let barrier = if self.phase == Phase::Get { "fetch" } else { "batch" };
-        let (missing, live) = (self.live - self.passed.len(), self.live);
+        let (missing, live) = (self.live() - self.passed.len(), self.live());
         format!("{missing} of {live} trainers have not reached the {barrier} barrier")
     }
 }

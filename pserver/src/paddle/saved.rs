@@ -61,7 +61,19 @@ fn tensor(mut source: impl Read) -> io::Result<VariableMessage> {
 }
 
 /// Reads a `LoDTensor`, which is a plain tensor if it has no levels.
-pub fn read_tensor(mut source: impl Read) -> io::Result<Variable> {
+pub fn read_tensor(source: impl Read) -> io::Result<Variable> {
+    let why = |why| invalid(format!("its values do not fit its type and shape ({why})"));
+    variable_of(lod_tensor(source)?).map_err(why)
+}
+
+/// Reads a tensor of one float32. For a split parameter, Paddle writes that value once for each block.
+pub(super) fn read_first_value(source: impl Read) -> io::Result<Variable> {
+    let mut message = lod_tensor(source)?;
+    message.serialized.truncate(size_of::<f32>());
+    variable_of(VariableMessage { dims: vec![1], ..message }).map_err(invalid)
+}
+
+fn lod_tensor(mut source: impl Read) -> io::Result<VariableMessage> {
     version(&mut source)?;
     let levels = number(&mut source, 8)?;
     if levels > MOST_LEVELS {
@@ -72,8 +84,7 @@ pub fn read_tensor(mut source: impl Read) -> io::Result<Variable> {
         Ok(LodData { lod_data: bytemuck::pod_collect_to_vec(&bytes(&mut source, length)?) })
     };
     let lod = (0..levels).map(&mut level).collect::<io::Result<_>>()?;
-    variable_of(VariableMessage { lod, lod_level: levels as i64, ..tensor(source)? })
-        .map_err(invalid)
+    Ok(VariableMessage { lod, lod_level: levels as i64, ..tensor(source)? })
 }
 
 /// Reads a `SelectedRows`, without the spare rows that a distributed table has past its ids.

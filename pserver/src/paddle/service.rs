@@ -173,6 +173,10 @@ impl Service {
                 let trainer = self.trainer_of(&message)?;
                 tracing::info!("trainer {trainer} has left");
                 let mut round = self.round.lock();
+                // Paddle's client repeats a call whose answer was lost.
+                if round.phases.has_left(trainer) {
+                    return Ok(());
+                }
                 if !round.phases.has_passed(caller) {
                     // It may have sent only some of its step's gradients.
                     round.gradients.retain(|_, terms| {
@@ -180,7 +184,7 @@ impl Service {
                         !terms.is_empty()
                     });
                 }
-                self.advance(&mut round, |phases| phases.leave(caller))?;
+                self.advance(&mut round, |phases| phases.leave(trainer, caller))?;
             }
             _ => {
                 let (target, trainer) =

@@ -63,6 +63,15 @@ impl Slab {
                     .load(&path, part, declared.first_row)
                     .map_err(|why| format!("cannot load {}: {why}", path.display()))?,
                 _ if !is_weights => {}
+                _ if let Some(unused) = folder
+                    .map(|folder| folder.join(names::split_block(&name).0))
+                    .filter(|path| path.exists()) =>
+                {
+                    return Err(format!(
+                        "{} has the whole parameter; give this block its `first_row`",
+                        unused.display()
+                    ));
+                }
                 (None, Some(Init::Constant(value))) if value.is_finite() => {
                     let stride = slab.stride();
                     slab.values[..len].chunks_mut(stride).for_each(|row| row[..width].fill(value));
@@ -86,10 +95,8 @@ impl Slab {
         let mut parts = vec![(name.to_owned(), Part::Columns(0))];
         let states = self.optimizer.states().iter().zip(1..);
         parts.extend(states.map(|(state, at)| (names::state_of(name, state), Part::Columns(at))));
-        // These have one value, and so are never split.
-        let whole = names::split_block(name).0;
         parts.extend(
-            (0..self.powers.len()).map(|at| (names::state_of(whole, POWERS[at]), Part::Power(at))),
+            (0..self.powers.len()).map(|at| (names::state_of(name, POWERS[at]), Part::Power(at))),
         );
         parts
     }
@@ -100,7 +107,10 @@ impl Slab {
         part: Part,
         first_row: Option<usize>,
     ) -> Result<(), Box<dyn std::error::Error>> {
-        let variable = saved::read_tensor(saved::open(path)?)?;
+        let variable = match part {
+            Part::Power(_) => saved::read_first_value(saved::open(path)?)?,
+            Part::Columns(_) => saved::read_tensor(saved::open(path)?)?,
+        };
         let (shape, values) = (variable.values().shape(), variable.values().as_slice::<f32>()?);
         let (height, width, stride) = (self.height, self.width, self.stride());
         let fits = shape.first().is_some_and(|&rows| {
