@@ -56,7 +56,7 @@ fn a_damaged_checkpoint_is_named_by_inspect_and_passed_over_by_resume() {
     let (elsewhere, one) = (TempDir::new().unwrap(), out.path().join("checkpoint-000001"));
     run(command("cp -rT").arg(one).arg(elsewhere.path())).succeeded();
     train(&log, &elsewhere, "--model lr --resume").failed_with(&["is one checkpoint"]);
-    inspect(log.path().parent().unwrap()).failed_with(&["holds no checkpoint"]);
+    inspect(log.path().parent().unwrap()).failed_with(&["log.csv", "--label"]);
 
     let resumed = train(&log, &out, "--model lr --resume");
     let phrases = [file.to_str().unwrap(), "resuming after step 20"];

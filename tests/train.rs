@@ -116,13 +116,34 @@ fn the_demo_has_a_pairwise_signal_that_only_pairwise_models_learn() {
 }
 
 #[test]
-fn the_criteo_sample_reaches_the_auc_of_pytorch() {
-    let Some(path) = public_data("criteo-sample.tsv.gz") else { return };
-    let train =
-        |seed| run(rowferry(&format!("train -n 2 --servers 1 --json --seed {seed}")).arg(&path));
-    let mean = (0..3).map(|seed| auc(&train(seed).json()[0])).sum::<f64>() / 3.0;
-    let pytorch = (0.7430 + 0.7477 + 0.7396) / 3.0;
-    assert!((mean - pytorch).abs() < 0.01, "{mean}");
+fn public_sets_reach_the_auc_of_pytorch_from_their_files_as_they_are() {
+    let adult = "--test adult.test.gz --label income --positive >50K,>50K. --numeric age,fnlwgt,gain,loss,hours \
+        --columns age,workclass,fnlwgt,education,edu_num,marital,occupation,relationship,race,sex,gain,loss,hours,country,income";
+    let bank = "--label y --drop duration --numeric age,campaign,pdays";
+    // PyTorch's AUC with seeds 0 to 2, and how far below its mean ours may be.
+    let sets = [
+        ("criteo-sample.tsv.gz", "-n 2 --servers 1", [0.7430, 0.7477, 0.7396], 0.01),
+        (
+            "movietweetings-100k.csv.gz",
+            "--label liked --multi genres",
+            [0.7667, 0.7645, 0.7684],
+            0.005,
+        ),
+        ("avazu-10k.csv.gz", "--label click --drop id", [0.7246, 0.7140, 0.7272], 0.01),
+        ("adult.data.gz", adult, [0.9210, 0.9201, 0.9205], 0.005),
+        ("bank-additional-full.csv.gz", bank, [0.6346, 0.6225, 0.6317], 0.03),
+    ];
+    for (file, flags, pytorch, margin) in sets {
+        let Some(path) = public_data(file) else { return };
+        let train = |seed| {
+            run(rowferry(&format!("train {file} {flags} --json --seed {seed}"))
+                .current_dir(path.parent().unwrap()))
+        };
+        let ours = [0, 1, 2].map(|seed| auc(&train(seed).json()[0]));
+        let [mean, reference] = [ours, pytorch].map(|scores| scores.iter().sum::<f64>() / 3.0);
+        println!("{file}: {mean:.4}, and PyTorch has {reference:.4}");
+        assert!(mean >= reference - margin, "{file}: {ours:?}");
+    }
 }
 
 #[test]

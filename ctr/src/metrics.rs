@@ -1,46 +1,176 @@
-//! How good a set of predictions is. Labels are 0 or 1, one for each logit.
+//! How good a set of predictions is, in memory that does not grow with their number.
 
-/// The exact area under the ROC curve: the share of (positive, negative) pairs that the logits put
-/// in the right order, with a tie counting half. `None` if a class is absent, and NaN if a logit is.
-///
-/// # Panics
-/// If the slices differ in length.
-pub fn auc(logits: &[f32], labels: &[f32]) -> Option<f64> {
-    assert_eq!(logits.len(), labels.len(), "each logit needs one label");
-    let sorted_class = |positive: bool| {
-        let rows = logits.iter().zip(labels).filter(|&(_, &label)| (label > 0.5) == positive);
-        let mut class: Vec<f32> = rows.map(|(&logit, _)| logit).collect();
-        class.sort_unstable_by(f32::total_cmp);
-        class
-    };
-    let (positives, negatives) = (sorted_class(true), sorted_class(false));
-    if positives.is_empty() || negatives.is_empty() {
-        return None;
-    }
-    if logits.iter().any(|logit| logit.is_nan()) {
-        return Some(f64::NAN);
-    }
-    // Counted in half pairs and integers, so that the order of the rows cannot matter.
-    let (mut below, mut not_above, mut half_pairs) = (0, 0, 0u128);
-    for &positive in &positives {
-        below += negatives[below..].iter().take_while(|&&other| other < positive).count();
-        not_above += negatives[not_above..].iter().take_while(|&&other| other <= positive).count();
-        half_pairs += (below + not_above) as u128;
-    }
-    Some(half_pairs as f64 / (2.0 * positives.len() as f64 * negatives.len() as f64))
+use serde::{Deserialize, Serialize};
+
+/// Beyond this many rows, logits are rounded for the AUC, so that equal ones can be merged.
+const EXACT_ROWS: u64 = 100_000;
+const STEPS_PER_LOGIT: f64 = 4096.0;
+const LARGEST_LOGIT: f64 = 32.0;
+const CALIBRATION_BINS: f64 = 10.0;
+const ROC_SEGMENTS: f64 = 400.0;
+
+/// A logit, and the weight of the negative and of the positive rows that have it.
+type Point = [f64; 3];
+
+/// The predictions so far.
+#[derive(Default)]
+pub struct Tally {
+    rows: u64,
+    /// Weighted sums. The loss is NaN once a logit was not finite.
+    loss: f64,
+    predicted: f64,
+    points: Vec<Point>,
+    points_after_merging: usize,
 }
 
-/// The mean binary cross-entropy in nats, finite for every finite logit. `None` without rows.
-///
-/// # Panics
-/// If the slices differ in length.
-pub fn logloss(logits: &[f32], labels: &[f32]) -> Option<f64> {
-    assert_eq!(logits.len(), labels.len(), "each logit needs one label");
-    let losses = logits.iter().zip(labels).map(|(&logit, &label)| {
-        let wrong_by = f64::from(if label > 0.5 { -logit } else { logit });
-        wrong_by.max(0.0) + (-wrong_by.abs()).exp().ln_1p()
-    });
-    (!logits.is_empty()).then(|| losses.sum::<f64>() / logits.len() as f64)
+/// Each is absent where the rows do not define it. docs/models.md says what they mean.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Scores {
+    pub auc: Option<f64>,
+    pub logloss: Option<f64>,
+    pub constant_logloss: Option<f64>,
+    pub predicted_over_actual: Option<f64>,
+    pub positive_rate: Option<f64>,
+    pub test_rows: u64,
+}
+
+/// The click probability that a logit stands for.
+pub fn probability(logit: f64) -> f64 {
+    1.0 / (1.0 + (-logit).exp())
+}
+
+/// The AUC of rows that count alike.
+pub fn auc(logits: &[f32], labels: &[f32]) -> Option<f64> {
+    let mut tally = Tally::default();
+    tally.add(logits, labels, &vec![1.0; labels.len()]);
+    tally.finish().scores().auc
+}
+
+impl Tally {
+    /// Labels are 0 or 1.
+    pub fn add(&mut self, logits: &[f32], labels: &[f32], weights: &[f32]) {
+        for ((&logit, &label), &weight) in logits.iter().zip(labels).zip(weights) {
+            let [logit, label, weight] = [logit, label, weight].map(f64::from);
+            self.loss += weight * (logit.max(0.0) - logit * label + (-logit.abs()).exp().ln_1p());
+            self.predicted += weight * probability(logit);
+            self.points.push([logit, weight * (1.0 - label), weight * label]);
+        }
+        self.rows += logits.len() as u64;
+        self.merge_if_due();
+    }
+
+    /// For [`Tally::add_numbers`] on another rank.
+    pub fn into_numbers(mut self) -> Vec<f64> {
+        self.merge();
+        self.points.push([self.rows as f64, self.loss, self.predicted]);
+        self.points.into_flattened()
+    }
+
+    /// Adds another rank's predictions.
+    pub fn add_numbers(&mut self, numbers: &[f64]) {
+        if let [points @ .., [rows, loss, predicted]] = numbers.as_chunks().0 {
+            (self.rows, self.loss, self.predicted) =
+                (self.rows + *rows as u64, self.loss + loss, self.predicted + predicted);
+            self.points.extend(points);
+            self.merge_if_due();
+        }
+    }
+
+    fn merge_if_due(&mut self) {
+        if self.points.len() > (EXACT_ROWS as usize).max(2 * self.points_after_merging) {
+            self.merge();
+        }
+    }
+
+    fn merge(&mut self) {
+        for [logit, ..] in self.points.iter_mut().filter(|_| self.rows > EXACT_ROWS) {
+            *logit = (logit.clamp(-LARGEST_LOGIT, LARGEST_LOGIT) * STEPS_PER_LOGIT).round()
+                / STEPS_PER_LOGIT;
+        }
+        self.points.sort_unstable_by(|a, b| a[0].total_cmp(&b[0]));
+        self.points.dedup_by(|later, first| {
+            let is_tie = later[0] == first[0];
+            (1..3).filter(|_| is_tie).for_each(|class| first[class] += later[class]);
+            is_tie
+        });
+        self.points_after_merging = self.points.len();
+    }
+
+    /// Ends the counting.
+    pub fn finish(mut self) -> Ranking {
+        self.merge();
+        let weight = [1, 2].map(|class| self.points.iter().map(|point| point[class]).sum());
+        Ranking { tally: self, weight }
+    }
+}
+
+/// All predictions, from the lowest to the highest.
+pub struct Ranking {
+    tally: Tally,
+    /// Of the negative rows, and of the positive.
+    pub weight: [f64; 2],
+}
+
+impl Ranking {
+    /// Whether every logit was.
+    pub fn is_finite(&self) -> bool {
+        self.tally.loss.is_finite()
+    }
+
+    /// In the AUC, a tie counts half.
+    pub fn scores(&self) -> Scores {
+        let [negatives, positives] = self.weight;
+        let (mut below, mut ordered_pairs, total) = (0.0, 0.0, negatives + positives);
+        for [_, negative, positive] in &self.tally.points {
+            ordered_pairs += positive * (below + negative / 2.0);
+            below += negative;
+        }
+        let ratio = |dividend: f64, divisor: f64| (divisor > 0.0).then(|| dividend / divisor);
+        let surprise =
+            |weight: f64| if weight > 0.0 { weight * (total / weight).ln() } else { 0.0 };
+        Scores {
+            auc: ratio(ordered_pairs, negatives * positives),
+            logloss: ratio(self.tally.loss, total),
+            constant_logloss: ratio(surprise(negatives) + surprise(positives), total),
+            predicted_over_actual: ratio(self.tally.predicted, positives),
+            positive_rate: ratio(positives, total),
+            test_rows: self.tally.rows,
+        }
+    }
+
+    /// Pairs of a false and a true positive rate. There are none if a class is absent.
+    pub fn roc(&self) -> Vec<[f64; 2]> {
+        if self.weight.contains(&0.0) {
+            return Vec::new();
+        }
+        let (mut curve, mut rates, mut drawn) = (vec![[0.0; 2]], [0.0; 2], 0.0);
+        for [_, negative, positive] in self.tally.points.iter().rev() {
+            rates = [rates[0] + negative / self.weight[0], rates[1] + positive / self.weight[1]];
+            if rates[0] + rates[1] - drawn >= 2.0 / ROC_SEGMENTS {
+                drawn = rates[0] + rates[1];
+                curve.push(rates);
+            }
+        }
+        curve.push([1.0; 2]);
+        curve
+    }
+
+    /// The mean prediction and the actual rate in each tenth of the rows, by their prediction.
+    pub fn calibration(&self) -> Vec<[f64; 2]> {
+        let (mut bins, mut below) = ([[0.0; 3]; CALIBRATION_BINS as usize], 0.0);
+        for &[logit, negative, positive] in &self.tally.points {
+            let (weight, bin) =
+                (negative + positive, below / (self.weight[0] + self.weight[1]) * CALIBRATION_BINS);
+            let bin = &mut bins[bin.min(CALIBRATION_BINS - 1.0) as usize];
+            *bin = [bin[0] + weight, bin[1] + weight * probability(logit), bin[2] + positive];
+            below += weight;
+        }
+        bins.iter()
+            .filter(|bin| bin[0] > 0.0)
+            .map(|[weight, predicted, actual]| [predicted / weight, actual / weight])
+            .collect()
+    }
 }
 
 #[cfg(test)]
@@ -50,26 +180,46 @@ mod tests {
 
     use super::*;
 
+    fn rank(logits: &[f32], labels: &[f32]) -> Ranking {
+        let mut tally = Tally::default();
+        tally.add(logits, labels, &vec![1.0; labels.len()]);
+        tally.finish()
+    }
+
     #[test]
     fn both_match_scikit_learn() {
         let logits = [0.5, -1.25, 2.0, 0.5, -0.75, 0.0, 3.5, -2.0, 0.5, -0.0];
-        let labels = [1.0, 0.0, 1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0, 1.0];
-        assert_eq!(auc(&logits, &labels), Some(0.62));
-        assert!((logloss(&logits, &labels).unwrap() - 0.8480931841479048).abs() < 1e-14);
+        let scores = rank(&logits, &[1.0, 0.0, 1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0, 1.0]).scores();
+        assert_eq!((scores.auc, scores.constant_logloss), (Some(0.62), Some(2f64.ln())));
+        assert!((scores.logloss.unwrap() - 0.8480931841479048).abs() < 1e-14);
     }
 
     #[test]
-    fn logloss_survives_confident_logits() {
-        assert_eq!(logloss(&[1000.0, -3000.0], &[0.0, 1.0]), Some(2000.0));
-        assert_eq!(logloss(&[f32::INFINITY, -3000.0], &[1.0, 0.0]), Some(0.0));
+    fn confident_logits_count_and_others_are_noticed() {
+        assert_eq!(rank(&[1000.0, -3000.0], &[0.0, 1.0]).scores().logloss, Some(2000.0));
+        for (bad, label) in [(f32::NAN, 0.0), (f32::INFINITY, 1.0), (f32::NEG_INFINITY, 0.0)] {
+            assert!(!rank(&[bad, 0.2], &[label, 0.0]).is_finite());
+        }
+        assert_eq!((auc(&[0.1, 0.2], &[1.0, 1.0]), rank(&[], &[]).scores().logloss), (None, None));
     }
 
     #[test]
-    fn undefined_results_are_not_numbers() {
-        assert_eq!(auc(&[0.1, 0.2], &[1.0, 1.0]), None);
-        assert_eq!(logloss(&[], &[]), None);
-        assert!(auc(&[f32::NAN, 0.2], &[1.0, 0.0]).unwrap().is_nan());
-        assert!(logloss(&[f32::NAN, 0.2], &[1.0, 0.0]).unwrap().is_nan());
+    fn many_rows_keep_their_auc_in_little_memory_on_any_number_of_ranks() {
+        // Positives lie evenly in (-1, 3) and negatives in (-3, 1), so 7 of 8 pairs are in order.
+        let scores = [1, 3].map(|ranks| {
+            let mut all = Tally::default();
+            for rank in 0..ranks {
+                let mut own = Tally::default();
+                for row in (rank..300_000).step_by(ranks) {
+                    let logit = (row as f32 + 0.5) / 75_000.0;
+                    own.add(&[logit - 1.0, logit - 3.0], &[1.0, 0.0], &[1.0; 2]);
+                }
+                assert!(own.points.capacity() <= 1 << 17);
+                all.add_numbers(&own.into_numbers());
+            }
+            all.finish().scores().auc.unwrap()
+        });
+        assert!(scores[0] == scores[1] && (scores[0] - 0.875).abs() < 1e-7, "{scores:?}");
     }
 
     proptest! {

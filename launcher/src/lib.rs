@@ -11,6 +11,7 @@ mod mpirun;
 mod progress;
 mod rank;
 mod run;
+mod scoring;
 mod serve;
 mod supervisor;
 mod token;
@@ -21,7 +22,7 @@ use std::io::Write;
 
 use anyhow::Context;
 use arguments::{Arguments, Bench, Command};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// How this process was started, so that it can start more of itself.
 struct Invocation {
@@ -71,10 +72,19 @@ pub fn main(arguments: Vec<OsString>, itself: Vec<OsString>) -> u8 {
 fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
     match command {
         Command::Train(arguments) => train::run(&arguments, invocation),
+        Command::Predict(arguments) => scoring::predict(&arguments),
+        Command::Eval(arguments) => scoring::evaluate(&arguments),
+        Command::Export(arguments) => scoring::export(&arguments),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "rowferry", &mut script);
+            print(String::from_utf8_lossy(&script)).map(|()| 0)
+        }
         Command::Run(arguments) => run::run(arguments, invocation),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Bench(Bench::Rows(arguments)) => bench::rows::run(&arguments, invocation),
         Command::Bench(Bench::Checkpoint(arguments)) => bench::checkpoint::run(&arguments),
+        Command::Bench(Bench::Read(arguments)) => bench::read::run(&arguments),
         Command::Bench(Bench::Kernels(arguments)) => bench::kernels::run(&arguments),
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Doctor => doctor::run(invocation),

@@ -7,9 +7,9 @@ use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use rowferry::Plan;
 use rowferry::internal::variables;
 use rowferry_ctr::data::Dataset;
-use rowferry_ctr::train::{Observer, Options};
+use rowferry_ctr::train::{Epoch, Observer, Options};
 
-use crate::say;
+use crate::{inspect, say, scoring};
 
 const BAR_INTERVAL: Duration = Duration::from_millis(100);
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -33,7 +33,7 @@ impl Progress {
         let (bar, now) = (ProgressBar::hidden(), Instant::now());
         Self {
             is_shown,
-            batch: options.batch,
+            batch: options.settings.batch,
             should_resume: options.saving.as_ref().is_some_and(|saving| saving.resume),
             first: 0,
             bar,
@@ -70,11 +70,7 @@ impl Observer for Progress {
             if std::env::var_os(variables::SHOW_PLAN).is_none() {
                 say(plan);
             }
-            say(format_args!(
-                "{} rows to train on, {} to test on",
-                data.train_rows(),
-                data.test_rows()
-            ));
+            say(inspect::outline(data));
             match resumed {
                 Some((step, path)) => {
                     say(format_args!("resuming after step {step}, from {}", path.display()))
@@ -108,6 +104,18 @@ impl Observer for Progress {
             self.bar.set_message(self.status());
         }
         (self.last_shown, self.losses) = (Instant::now(), (0.0, 0));
+    }
+
+    fn evaluated(&mut self, epoch: &Epoch) {
+        // The last epoch's scores are the command's result.
+        if self.is_shown && epoch.step < self.steps && epoch.scores.test_rows > 0 {
+            let scores = scoring::in_words(&epoch.scores, None);
+            self.bar.suspend(|| say(format_args!("epoch {}: {scores}", epoch.epoch)));
+        }
+    }
+
+    fn warned(&mut self, warning: &str) {
+        self.bar.suspend(|| scoring::warn(warning));
     }
 }
 

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use rowferry::internal::{Launcher, variables};
 use rowferry::{Collective, ErrorKind, Job, Servers};
-use rowferry_ctr::train::TrainError;
 
 use crate::arguments::JobFlags;
 use crate::supervisor::{self, Launch, Output};
@@ -57,7 +56,7 @@ pub(crate) fn on_every_rank(
 /// Whether the same command could get past this error when it is started again.
 fn may_pass(error: &anyhow::Error) -> bool {
     let of_job = match error.downcast_ref() {
-        Some(TrainError::Job(error)) => Some(error),
+        Some(rowferry_ctr::Error::Job(error)) => Some(error),
         _ => error.downcast_ref::<rowferry::Error>(),
     };
     of_job.is_some_and(|error| {

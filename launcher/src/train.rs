@@ -2,19 +2,19 @@
 
 use anyhow::{Result, ensure};
 use rowferry::internal::variables;
-use rowferry::{Collective, DType, WhenFull};
+use rowferry::{Collective, DType};
+use rowferry_ctr::Error;
+use rowferry_ctr::card::{Card, Settings};
 use rowferry_ctr::data::{self, Columns, Source};
-use rowferry_ctr::model::Kind;
-use rowferry_ctr::saving::Saving;
-use rowferry_ctr::train::{Options, Report, TrainError, train};
+use rowferry_ctr::train::{Options, Report, Saving, train};
 
-use crate::arguments::{JobFlags, ModelName, Train, WhenFullName, Wire};
+use crate::arguments::{JobFlags, Train, Wire};
 use crate::progress::Progress;
 use crate::rank::on_every_rank;
-use crate::{Invocation, print, say};
+use crate::{Invocation, print, say, scoring};
 
 pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
-    let options = options(arguments);
+    let options = options(arguments)?;
     ensure!(
         arguments.job.collective != Some(Collective::Nccl),
         "`train` computes on the CPU, so nccl has nothing to carry; drop --collective"
@@ -26,7 +26,7 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     let mut ending = None;
     let status = on_every_rank(flags, 1, invocation, |job| {
         let outcome = match train(job, &options, &mut Progress::new(job.rank() == 0, &options)) {
-            Err(TrainError::Stopped { step, signal }) => Err((step, signal)),
+            Err(Error::Stopped { step, signal }) => Err((step, signal)),
             outcome => Ok(outcome?),
         };
         ending = Some((job.rank() == 0, outcome));
@@ -57,37 +57,20 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     }
 }
 
-fn options(arguments: &Train) -> Options {
-    let columns = Columns {
-        label: arguments.label.clone(),
-        positive: arguments.positive.clone(),
-        drop: arguments.drop.clone(),
-        numeric: arguments.numeric.clone(),
-        multi: arguments.multi.clone(),
-    };
-    let files =
-        Source::Files { train: arguments.data.clone(), test: arguments.test.clone(), columns };
-    Options {
+fn options(arguments: &Train) -> Result<Options> {
+    let init = arguments.init.as_deref().map(Card::read).transpose()?;
+    let settings = arguments
+        .settings_over(init.as_ref().map_or_else(Settings::default, |card| card.settings.clone()));
+    init.iter().try_for_each(|card| settings.check_continues(&card.settings))?;
+    let files = arguments
+        .reading
+        .source(&arguments.data, init.map_or_else(Columns::default, |card| card.columns));
+    Ok(Options {
         source: if arguments.demo { Source::Demo } else { files },
-        kind: match arguments.model {
-            ModelName::Deepfm => Kind::DeepFm,
-            ModelName::Fm => Kind::Fm,
-            ModelName::Lr => Kind::Lr,
-        },
-        dim: arguments.dim,
-        hidden: arguments.hidden.clone(),
-        batch: arguments.batch,
+        settings,
         epochs: arguments.epochs,
-        seed: arguments.seed,
-        row_lr: arguments.row_lr,
-        dense_lr: arguments.dense_lr,
         threads: arguments.threads,
-        min_count: arguments.min_count,
-        max_age: arguments.max_age,
-        max_memory: arguments.memory.max_memory.map(|size| match arguments.memory.when_full {
-            WhenFullName::Refuse => (size.as_u64(), WhenFull::Refuse),
-            WhenFullName::Evict => (size.as_u64(), WhenFull::Evict),
-        }),
+        init: arguments.init.clone(),
         saving: arguments.out.clone().map(|out| Saving {
             out,
             every: arguments.checkpoint_every,
@@ -99,24 +82,12 @@ fn options(arguments: &Train) -> Options {
             Wire::Bf16 => DType::BF16,
             Wire::F16 => DType::F16,
         },
-    }
+    })
 }
 
 fn in_words(report: &Report) -> String {
-    let Report { examples_per_second, steps, rows, digest, test_rows, .. } = report;
-    let scores = match (report.auc, report.logloss) {
-        (Some(auc), Some(logloss)) => {
-            let best = report.best_auc.map(|best| format!(" (best possible {best:.4})"));
-            format!(
-                "AUC {auc:.4}{}, logloss {logloss:.4} on {test_rows} test rows",
-                best.unwrap_or_default()
-            )
-        }
-        (None, Some(logloss)) => format!(
-            "logloss {logloss:.4} on {test_rows} test rows; no AUC, because they all have one label"
-        ),
-        (_, None) => "no scores, because no row was held out; pass --test FILE".to_owned(),
-    };
+    let Report { examples_per_second, steps, rows, digest, .. } = report;
+    let scores = scoring::in_words(&report.scores, report.best_auc);
     format!(
         "{scores}\n{steps} steps at {examples_per_second} examples/s, {rows} rows, digest {digest}"
     )

@@ -12,7 +12,7 @@ use super::tokens::{Field, FieldKind};
 
 /// The most rows that are shuffled together: 41 MB of ids over all workers, with 39 fields.
 /// Changing it changes every batch.
-const SHUFFLE_WINDOW: u64 = 1 << 17;
+pub const SHUFFLE_WINDOW: u64 = 1 << 17;
 /// Unshuffled rows are read ahead only to spread the cost of checking the file for changes.
 const READ_AHEAD_WINDOW: u64 = 1 << 12;
 
@@ -35,6 +35,8 @@ pub struct Batch {
     pub bag_offsets: Vec<usize>,
     /// 0 or 1 for each example.
     pub labels: Vec<f32>,
+    /// How much each example counts: 1 without `--weight`.
+    pub weights: Vec<f32>,
 }
 
 /// A table that can be read forwards. Each input format is one of these.
@@ -55,7 +57,8 @@ pub(super) struct Examples {
     singles: Vec<u64>,
     members: Vec<u64>,
     bag_offsets: Vec<usize>,
-    labels: Vec<f32>,
+    /// Each row's label and weight, together because the rows are gathered at random.
+    outcomes: Vec<(f32, f32)>,
 }
 
 impl Examples {
@@ -65,12 +68,21 @@ impl Examples {
     }
 
     fn with_shape(single_fields: usize, multi_fields: usize) -> Examples {
-        let (singles, members, labels) = Default::default();
-        Examples { single_fields, multi_fields, singles, members, bag_offsets: vec![0], labels }
+        let (singles, members, outcomes) = Default::default();
+        Examples { single_fields, multi_fields, singles, members, bag_offsets: vec![0], outcomes }
     }
 
-    pub(super) fn push_label(&mut self, positive: bool) {
-        self.labels.push(f32::from(positive));
+    pub(super) fn len(&self) -> usize {
+        self.outcomes.len()
+    }
+
+    pub(super) fn finish_row(&mut self, is_positive: bool, weight: f32) {
+        self.outcomes.push((f32::from(is_positive), weight));
+    }
+
+    /// Only single fields can be bad, and they come before the bags.
+    pub(super) fn drop_unfinished_row(&mut self) {
+        self.singles.truncate(self.len() * self.single_fields);
     }
 
     #[inline]
@@ -84,14 +96,14 @@ impl Examples {
     }
 
     /// Empties it and makes room for `rows`, exactly: doubling would waste most of a window.
-    fn reset(&mut self, rows: usize) {
+    pub(super) fn reset(&mut self, rows: usize) {
         self.singles.clear();
         self.members.clear();
         self.bag_offsets.truncate(1);
-        self.labels.clear();
+        self.outcomes.clear();
         self.singles.reserve_exact(rows * self.single_fields);
         self.bag_offsets.reserve_exact(rows * self.multi_fields);
-        self.labels.reserve_exact(rows);
+        self.outcomes.reserve_exact(rows);
     }
 
     fn singles_of(&self, example: usize) -> &[u64] {
@@ -113,14 +125,15 @@ impl Examples {
                     let members = &from.members[from.bag_offsets[bag]..from.bag_offsets[bag + 1]];
                     self.push_bag(members.iter().copied());
                 }
-                self.labels.push(from.labels[example]);
+                self.outcomes.push(from.outcomes[example]);
             }
         }
     }
 
-    fn into_batch(mut self) -> Batch {
+    pub(super) fn into_batch(mut self) -> Batch {
         self.singles.append(&mut self.members);
-        Batch { ids: self.singles, bag_offsets: self.bag_offsets, labels: self.labels }
+        let (labels, weights) = self.outcomes.into_iter().unzip();
+        Batch { ids: self.singles, bag_offsets: self.bag_offsets, labels, weights }
     }
 }
 
@@ -252,7 +265,7 @@ impl<'a> Batches<'a> {
         self.examples.reset(own_rows);
         for (row, position) in (self.first_row + window.start..).zip(position_of) {
             if position != NOT_OURS {
-                self.example_at[position as usize] = self.examples.labels.len() as u32;
+                self.example_at[position as usize] = self.examples.len() as u32;
                 self.source.read(row, &mut self.examples)?;
             }
         }

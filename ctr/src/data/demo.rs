@@ -7,6 +7,7 @@
 use std::f64::consts::TAU;
 use std::ops::Range;
 
+use super::Columns;
 use super::batches::{Examples, RowSource};
 use super::error::DataError;
 use super::random::Random;
@@ -35,7 +36,7 @@ struct Truth {
 
 #[derive(Debug)]
 pub(super) struct Demo {
-    fields: Vec<Field>,
+    pub(super) columns: Columns,
     /// By field, then by id.
     truths: Vec<Vec<Truth>>,
 }
@@ -62,11 +63,12 @@ impl Demo {
         let truths = (0..FIELDS.len())
             .map(|field| (0..FIELDS[field].1).map(|value| truth(field, value)).collect())
             .collect();
-        Demo { fields: fields.into(), truths }
-    }
-
-    pub(super) fn fields(&self) -> &[Field] {
-        &self.fields
+        let columns = Columns {
+            label: Some("click".to_owned()),
+            fields: fields.into(),
+            ..Columns::default()
+        };
+        Demo { columns, truths }
     }
 
     pub(super) fn best_auc(&self, rows: Range<u64>) -> Option<f64> {
@@ -95,7 +97,7 @@ impl RowSource for &Demo {
     fn read(&mut self, row: u64, examples: &mut Examples) -> Result<(), DataError> {
         let row = self.row(row);
         examples.push_singles(row.ids.into_iter());
-        examples.push_label(row.clicked);
+        examples.finish_row(row.clicked, 1.0);
         Ok(())
     }
 }

@@ -4,8 +4,9 @@ use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::layout::{CRITEO_COLUMNS, MAX_COLUMNS};
-use super::records::MAX_ROW_BYTES;
+use super::formats::MAX_ROW_BYTES;
+use super::header::{CRITEO_COLUMNS, MAX_COLUMNS};
+use super::tokens::MAX_WEIGHT;
 
 /// A [`Problem`] and as much of its place as is known: file, line and column.
 #[derive(Debug)]
@@ -30,17 +31,31 @@ pub enum Problem {
     NoFiles,
     #[error("cannot read it: {0}; check the path and its permissions")]
     Io(io::Error),
-    #[error("this is a directory; name the files in it")]
-    Directory,
+    #[error(
+        "the folder has no files, besides any that are empty or whose names start with . or _; check the path"
+    )]
+    EmptyFolder,
     #[error("this is a pipe or a device, which cannot be read twice; save the data to a file")]
     NotAFile,
     #[error("the file changed while it was being read; train on a copy that nothing writes to")]
     Changed,
-    #[error("the gzip stream is cut short or damaged ({0}); copy or compress the file again")]
-    Gzip(io::Error),
+    #[error("the {format} data is cut short or damaged ({why}); copy or write the file again")]
+    Damaged { format: &'static str, why: String },
+    #[error("the column holds records, maps or lists of lists; flatten it, or --drop it")]
+    Nested,
+    #[error("it is compressed with Brotli; write it with snappy, zstd, gzip or lz4")]
+    Brotli,
     #[error(
-        "this is not UTF-8 text (it has zero bytes, as UTF-16, workbooks and Parquet do); \
-         save it as UTF-8 CSV, plain or gzip"
+        "the file has no header, and where training had the label, this line has none: {}; name its \
+         columns with --columns",
+        list(.cells)
+    )]
+    LabelExpected { cells: Vec<String> },
+    #[error("{0}; all of the first rows are bad, so they are not skipped")]
+    AllBad(Box<Problem>),
+    #[error(
+        "this is not UTF-8 text (it has zero bytes, as UTF-16 and workbooks do); save it as UTF-8 \
+         CSV, plain, gzip or zstd, or as Parquet"
     )]
     NotText,
     #[error("the file is empty; check the step that wrote it")]
@@ -63,13 +78,20 @@ pub enum Problem {
     Width { found: usize, expected: usize, separator: char },
     #[error(
         "without --label the file must have Criteo's {CRITEO_COLUMNS} columns and no header, but \
-         this line has {}: {}; if it is a header, name the column to predict with --label",
+         this line has {}: {}; name the column to predict with --label, and if this is no header, \
+         all columns with --columns",
         .cells.len(), list(.cells)
     )]
     NotCriteo { cells: Vec<String> },
     #[error(
-        "{flag} names {}, but the columns are {}; use one of those (files other than Criteo's \
-         need a header, with commas, tabs or semicolons between the names)",
+        "--columns gives {names} names, but this line has {}: {}; give one name for each cell, and \
+         --sep if the separator is no comma, tab or semicolon",
+        .cells.len(), list(.cells)
+    )]
+    NamesDoNotFit { names: usize, cells: Vec<String> },
+    #[error(
+        "{flag} names {}, but the columns are {}; use one of those, or pass --columns if the file \
+         has no header, or --sep if its separator is no comma, tab or semicolon",
         quote(.name), list(.columns)
     )]
     UnknownColumn { flag: &'static str, name: String, columns: Vec<String> },
@@ -77,9 +99,15 @@ pub enum Problem {
     DuplicateColumn { first: usize },
     #[error("{} is named by both {first} and {second}; take it out of one", quote(.name))]
     ConflictingFlags { name: String, first: &'static str, second: &'static str },
-    #[error("the first file has the column {} and this one does not; add it, or --drop it", quote(.name))]
-    MissingColumn { name: String },
-    #[error("the first file has no such column; add it there, or --drop it")]
+    #[error("{flag} names {}, but the model was trained to read it otherwise; take it out of {flag}", quote(.name))]
+    NotAsTrained { flag: &'static str, name: String },
+    #[error(
+        "the model reads the column {}, but this file has {}; add it, or pass --columns if the file \
+         has no header, or train with it in --drop",
+        quote(.name), list(.columns)
+    )]
+    MissingColumn { name: String, columns: Vec<String> },
+    #[error("the model, which has the first file's columns, has no such column; --drop it")]
     ExtraColumn,
     #[error("no column is left to learn from besides the label; add one, or --drop fewer")]
     NoFields,
@@ -95,11 +123,15 @@ pub enum Problem {
     )]
     PositiveNeverMatches { positive: Vec<String>, seen: Vec<String> },
     #[error(
-        "{} is not a number; write it like -1234.5, with a decimal point and no unit or \
-         thousands separator, or leave the cell empty",
+        "{} is not a number; write it like -1234.5, with no unit or thousands separator, \
+         or leave the cell empty; --decimal-comma reads -1234,5 instead, and --decimal-comma=false undoes that",
         quote(.text)
     )]
     BadNumber { text: String },
+    #[error("the weight {} is not a number from 0 to {MAX_WEIGHT:e}; correct it", quote(.text))]
+    BadWeight { text: String },
+    #[error("{} is not a feature; write it as INDEX:VALUE, like 17:0.5", quote(.text))]
+    BadFeature { text: String },
 }
 
 impl Problem {
@@ -123,6 +155,19 @@ impl DataError {
         &self.0.problem
     }
 
+    /// Whether the rows after this one can still be read.
+    pub fn is_of_one_row(&self) -> bool {
+        use Problem::*;
+        matches!(
+            self.0.problem,
+            Width { .. }
+                | BadLabel { .. }
+                | BadNumber { .. }
+                | BadWeight { .. }
+                | BadFeature { .. }
+        )
+    }
+
     /// The file at fault.
     pub fn path(&self) -> Option<&Path> {
         self.0.path.as_deref()
@@ -136,6 +181,11 @@ impl DataError {
     /// The cell's place in its row, from 1.
     pub fn column(&self) -> Option<usize> {
         self.0.column
+    }
+
+    pub(super) fn into_all_bad(mut self) -> DataError {
+        self.0.problem = Problem::AllBad(Box::new(self.0.problem));
+        self
     }
 
     pub(super) fn at_line(mut self, line: u64) -> DataError {
@@ -153,7 +203,15 @@ impl DataError {
 
 impl fmt::Display for DataError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Located { problem, path, line, column, column_name } = &*self.0;
+        let way_out =
+            if self.is_of_one_row() { " (--skip-bad-rows leaves such rows out)" } else { "" };
+        write!(f, "{}{way_out}", self.0)
+    }
+}
+
+impl fmt::Display for Located {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Located { problem, path, line, column, column_name } = self;
         if let Some(path) = path {
             write!(f, "{}", path.to_string_lossy().escape_debug())?;
             if let Some(line) = line {
@@ -173,8 +231,35 @@ impl fmt::Display for DataError {
 
 impl std::error::Error for DataError {}
 
+/// The rows that `--skip-bad-rows` has left out.
+#[derive(Debug, Default)]
+pub struct Skipped {
+    /// How many.
+    pub rows: u64,
+    first_causes: Vec<String>,
+}
+
+impl Skipped {
+    const SHOWN: usize = 5;
+
+    pub(super) fn add(&mut self, error: &DataError) {
+        self.rows += 1;
+        self.first_causes
+            .extend((self.first_causes.len() < Self::SHOWN).then(|| error.0.to_string()));
+    }
+
+    /// The count and the first causes, if there are any.
+    pub fn report(&self) -> Option<String> {
+        let (rows, plural) = (self.rows, if self.rows == 1 { "" } else { "s" });
+        let which = if rows > Self::SHOWN as u64 { ", of which the first are" } else { "" };
+        (rows > 0).then(|| {
+            format!("skipped {rows} bad row{plural}{which}:\n  {}", self.first_causes.join("\n  "))
+        })
+    }
+}
+
 /// Users' text, escaped and shortened so that it cannot flood or steer a terminal.
-fn quote(text: &str) -> String {
+pub(super) fn quote(text: &str) -> String {
     const SHOWN_CHARS: usize = 40;
     match text.char_indices().nth(SHOWN_CHARS) {
         Some((cut, _)) => format!("{:?}…", &text[..cut]),

@@ -1,18 +1,25 @@
 //! Click logs as batches of 64-bit ids, streamed in bounded memory. `docs/data.md` is the manual.
 //!
-//! From the bottom up: `records` cuts a file into rows and `cells` a row into cells, `layout` says
-//! what each column is for, `tokens` turns a cell into an id, and `files` joins them into a
-//! `RowSource`. `demo` is a second source. `batches` shuffles and shares out the rows of either,
-//! and knows nothing of formats.
+//! From the bottom up: `formats` gives a file's rows as cells, `header` and `layout` say what each
+//! column is for, and `file` turns cells into ids by the rules in `tokens`. `census` numbers the
+//! rows of all `files`, and `demo` is a second source. `batches` shuffles and shares out the rows
+//! of either. `scan` reads files straight through, for scoring.
 
 mod batches;
-mod cells;
+mod census;
+mod columns;
 mod demo;
+mod doubts;
 mod error;
+mod file;
 mod files;
+mod formats;
+mod header;
 mod layout;
+mod paths;
+mod profile;
 mod random;
-mod records;
+mod scan;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -20,33 +27,23 @@ mod tokens;
 use std::ops::Range;
 use std::path::PathBuf;
 
-pub use batches::{Batch, Batches, Share};
-pub use error::{DataError, Problem};
+pub use batches::{Batch, Batches, SHUFFLE_WINDOW, Share};
+pub use columns::{Columns, Purpose};
+pub use error::{DataError, Problem, Skipped};
+pub use profile::Profile;
+pub use scan::{Chunk, Omissions, Scan};
 pub use tokens::{Field, FieldKind};
 
 use batches::Order;
+use census::Census;
 use demo::Demo;
 use files::Files;
 
-/// What the user said about the columns. Names match in any letter case.
-#[derive(Clone, Debug, Default)]
-pub struct Columns {
-    /// `--label`: the column to predict. Without it, the files have Criteo's layout.
-    pub label: Option<String>,
-    /// `--positive`: the labels that mean 1. Without it, labels are 1/0, yes/no and the like.
-    pub positive: Vec<String>,
-    /// `--drop`: columns to leave out.
-    pub drop: Vec<String>,
-    /// `--numeric`: columns of numbers, to be bucketed.
-    pub numeric: Vec<String>,
-    /// `--multi`: columns of `|`-separated lists.
-    pub multi: Vec<String>,
-}
-
 /// Where the rows come from.
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a run has one")]
 pub enum Source {
-    /// Delimited text, plain or gzip.
+    /// Files, or folders of them.
     Files {
         /// Read one after the other, as one table.
         train: Vec<PathBuf>,
@@ -64,7 +61,7 @@ pub enum Source {
 pub fn check(source: &Source) -> Result<(), DataError> {
     match source {
         Source::Files { train, test, columns } => {
-            Files::open(train, test.as_deref(), columns).map(drop)
+            Files::open(train, Purpose::Train, test.as_ref(), columns).map(drop)
         }
         Source::Demo => Ok(()),
     }
@@ -76,13 +73,11 @@ pub struct Dataset {
     origin: Origin,
     train_rows: u64,
     test_rows: u64,
-    /// Of the text of the training files.
-    hash: u64,
 }
 
 #[derive(Debug)]
 enum Origin {
-    Files(Files),
+    Files(Census),
     Demo(Demo),
 }
 
@@ -93,37 +88,45 @@ impl Dataset {
         let hold_out = |rows: u64| (rows - rows / 10, rows / 10);
         let Source::Files { train, test, columns } = source else {
             let (train_rows, test_rows) = hold_out(demo::ROWS);
-            return Ok(Dataset {
-                origin: Origin::Demo(Demo::new()),
-                train_rows,
-                test_rows,
-                hash: 0,
-            });
+            return Ok(Dataset { origin: Origin::Demo(Demo::new()), train_rows, test_rows });
         };
-        let mut files = Files::open(train, test.as_deref(), columns)?;
-        let census = files.count()?;
+        let census = Census::take(Files::open(train, Purpose::Train, test.as_ref(), columns)?)?;
         let (train_rows, test_rows) = match test {
-            Some(_) => (census.rows - census.last_file_rows, census.last_file_rows),
-            None => hold_out(census.rows),
+            Some(_) => (census.totals.rows, census.test_rows),
+            None => hold_out(census.totals.rows),
         };
-        if !columns.positive.is_empty() && census.first_positive.is_none_or(|row| row >= train_rows)
+        if !columns.positive.is_empty()
+            && census.totals.first_row[1].is_none_or(|row| row >= train_rows)
         {
-            return Err(files.positive_never_matches()?);
+            return Err(census.table.positive_never_matches()?);
         }
-        let hash = if test.is_some() { census.hash_before_last_file } else { census.hash };
-        Ok(Dataset { origin: Origin::Files(files), train_rows, test_rows, hash })
+        Ok(Dataset { origin: Origin::Files(census), train_rows, test_rows })
+    }
+
+    fn census(&self) -> Option<&Census> {
+        if let Origin::Files(census) = &self.origin { Some(census) } else { None }
+    }
+
+    /// How the columns are read, with the label and the fields filled in.
+    pub fn columns(&self) -> &Columns {
+        match &self.origin {
+            Origin::Files(census) => &census.table.columns,
+            Origin::Demo(demo) => &demo.columns,
+        }
     }
 
     /// The fields in the order of a [`Batch`]: those with a single id, then the multi fields.
     pub fn fields(&self) -> &[Field] {
-        match &self.origin {
-            Origin::Files(files) => files.fields(),
-            Origin::Demo(demo) => demo.fields(),
-        }
+        &self.columns().fields
+    }
+
+    /// The rows that `--skip-bad-rows` has left out.
+    pub fn skipped_rows(&self) -> u64 {
+        self.census().map_or(0, |census| census.skipped.rows)
     }
 
     /// Named facts of which one differs if the training examples do.
-    pub fn identity(&self) -> [(&'static str, String); 3] {
+    pub fn identity(&self) -> [(&'static str, String); 4] {
         let field = |field: &Field| {
             let kind = match field.kind() {
                 FieldKind::Id => "",
@@ -132,15 +135,20 @@ impl Dataset {
             };
             format!("{}{kind}", field.name().to_lowercase())
         };
-        let label = match &self.origin {
-            Origin::Files(files) => files.describe_label(),
+        let Columns { label, positive, weight, .. } = self.columns();
+        let label = match self.origin {
+            Origin::Files(_) => label
+                .iter()
+                .map(|name| name.to_lowercase())
+                .chain(positive.clone())
+                .collect::<Vec<_>>()
+                .join(" = "),
             Origin::Demo(_) => "that of --demo".to_owned(),
         };
+        let hash = self.census().map_or(0, |census| census.totals.hash);
         [
-            (
-                "the data",
-                format!("{} training rows with checksum {:016x}", self.train_rows, self.hash),
-            ),
+            ("the data", format!("{} training rows with checksum {hash:016x}", self.train_rows)),
+            ("--weight", weight.as_deref().unwrap_or("unset").to_lowercase()),
             ("the label", label),
             ("the list of columns", self.fields().iter().map(field).collect::<Vec<_>>().join(", ")),
         ]
@@ -153,7 +161,7 @@ impl Dataset {
 
     /// The number of fields that give a bag of ids for each example.
     pub fn multi_fields(&self) -> usize {
-        self.fields().iter().filter(|field| field.kind() == FieldKind::Multi).count()
+        self.columns().fields_of(FieldKind::Multi).count()
     }
 
     /// The number of rows in one epoch, over all workers.
@@ -190,6 +198,10 @@ impl Dataset {
         self.batches(self.test_range(), Order::AsStored, share, batch)
     }
 
+    fn in_order(&self, rows: Range<u64>) -> Batches<'_> {
+        self.batches(rows, Order::AsStored, Share { rank: 0, workers: 1 }, 1024)
+    }
+
     fn test_range(&self) -> Range<u64> {
         self.train_rows..self.train_rows + self.test_rows
     }
@@ -197,7 +209,7 @@ impl Dataset {
     fn batches(&self, rows: Range<u64>, order: Order, share: Share, batch: usize) -> Batches<'_> {
         let examples = batches::Examples::new(self.fields());
         let source: Box<dyn batches::RowSource> = match &self.origin {
-            Origin::Files(files) => Box::new(files.pass()),
+            Origin::Files(census) => Box::new(census.pass()),
             Origin::Demo(demo) => Box::new(demo),
         };
         Batches::new(source, examples, rows, order, share, batch)

@@ -1,9 +1,13 @@
 //! The text of a cell as an id or a label. Trained models depend on every rule here.
 
+use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
+use super::Columns;
+
 /// How the cells of a column become ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum FieldKind {
     /// The text is the id.
     Id,
@@ -14,20 +18,43 @@ pub enum FieldKind {
 }
 
 /// A column that the model learns from.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(from = "SavedField")]
 pub struct Field {
     name: String,
     kind: FieldKind,
+    hashed_as: String,
+    #[serde(skip)]
     seed: u64,
     /// For a numeric field, the ids of 0 to 999. Most numbers in a click log are small counts, and
     /// parsing a float and taking its logarithm would cost more than all the rest.
+    #[serde(skip)]
     small_count_ids: Vec<u64>,
+}
+
+#[derive(Deserialize)]
+struct SavedField {
+    name: String,
+    kind: FieldKind,
+    hashed_as: String,
+}
+
+impl From<SavedField> for Field {
+    fn from(saved: SavedField) -> Field {
+        Field::hashed_as(&saved.name, saved.kind, &saved.hashed_as)
+    }
 }
 
 impl Field {
     pub(super) fn new(name: &str, kind: FieldKind) -> Field {
-        let seed = xxh3_64(fold(name).as_bytes());
-        let mut field = Field { name: name.to_owned(), kind, seed, small_count_ids: Vec::new() };
+        Field::hashed_as(name, kind, name)
+    }
+
+    /// Fields with the same `hashed_as` share their ids.
+    pub(super) fn hashed_as(name: &str, kind: FieldKind, hashed_as: &str) -> Field {
+        let (name, hashed_as) = (name.to_owned(), fold(hashed_as));
+        let seed = xxh3_64(hashed_as.as_bytes());
+        let mut field = Field { name, kind, hashed_as, seed, small_count_ids: Vec::new() };
         if kind == FieldKind::Numeric {
             field.small_count_ids = (0..1000).map(|count| field.bucket_id(count.into())).collect();
         }
@@ -51,24 +78,24 @@ impl Field {
 
     /// `None` if the text is neither a number nor a way of writing that it is missing.
     #[inline]
-    pub(super) fn numeric_id(&self, text: &[u8]) -> Option<u64> {
+    pub(super) fn numeric_id(&self, text: &[u8], notation: Notation) -> Option<u64> {
         match small_count(text) {
             Some(count) => Some(self.small_count_ids[count]),
             None if text.is_empty() => Some(self.id(b"")),
-            None => self.any_number_id(text),
+            None => self.any_number_id(text, notation),
         }
     }
 
     #[inline(never)]
-    fn any_number_id(&self, text: &[u8]) -> Option<u64> {
-        match number(text) {
+    fn any_number_id(&self, text: &[u8], notation: Notation) -> Option<u64> {
+        match notation.number(text) {
             Some(x) if !x.is_nan() => Some(self.bucket_id(x)),
             None if !is_any_of(text, &MISSING) => None,
             _ => Some(self.id(b"")),
         }
     }
 
-    fn bucket_id(&self, x: f64) -> u64 {
+    pub(super) fn bucket_id(&self, x: f64) -> u64 {
         self.id(&bucket(x).to_le_bytes())
     }
 
@@ -102,7 +129,38 @@ fn small_count(text: &[u8]) -> Option<usize> {
     (first.max(middle).max(last) <= 9).then(|| first * first_place + middle * middle_place + last)
 }
 
-fn number(text: &[u8]) -> Option<f64> {
+/// What stands between a number's whole part and its fraction.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Notation {
+    Point,
+    Comma,
+}
+
+/// Sums of many such weights stay finite in f32.
+pub(super) const MAX_WEIGHT: f64 = 1e15;
+
+impl Notation {
+    fn number(self, text: &[u8]) -> Option<f64> {
+        match self {
+            Notation::Point => number(text),
+            // There a point would separate thousands, or be a mistake.
+            Notation::Comma => str::from_utf8(text)
+                .ok()
+                .filter(|text| !text.contains('.'))?
+                .replace(',', ".")
+                .parse()
+                .ok(),
+        }
+    }
+
+    pub(super) fn weight(self, text: &[u8]) -> Option<f32> {
+        self.number(text)
+            .filter(|weight| (0.0..=MAX_WEIGHT).contains(weight))
+            .map(|weight| weight as f32)
+    }
+}
+
+pub(super) fn number(text: &[u8]) -> Option<f64> {
     str::from_utf8(text).ok()?.parse().ok()
 }
 
@@ -113,16 +171,19 @@ fn is_any_of(text: &[u8], words: &[impl AsRef<str>]) -> bool {
 /// Decides which labels mean 1.
 #[derive(Debug)]
 pub(super) struct LabelRule {
-    pub(super) positive: Vec<String>,
+    positive: Vec<String>,
     /// So that `--positive 5` matches the `5.0` that a column of floats is saved as.
     positive_numbers: Vec<f64>,
+    /// The label's column. Files that were joined have their headers among the rows.
+    name: Option<String>,
 }
 
 impl LabelRule {
-    pub(super) fn new(positive: &[String]) -> LabelRule {
-        let positive: Vec<String> = positive.iter().map(|text| text.trim().to_owned()).collect();
+    pub(super) fn new(columns: &Columns) -> LabelRule {
+        let positive: Vec<String> =
+            columns.positive.iter().map(|text| text.trim().to_owned()).collect();
         let positive_numbers = positive.iter().filter_map(|text| text.parse().ok()).collect();
-        LabelRule { positive, positive_numbers }
+        LabelRule { positive, positive_numbers, name: columns.label.as_deref().map(fold) }
     }
 
     /// `None` if the text is no label.
@@ -137,7 +198,10 @@ impl LabelRule {
     fn is_positive_word(&self, text: &[u8]) -> Option<bool> {
         if !self.positive.is_empty() {
             let listed_number = || number(text).is_some_and(|x| self.positive_numbers.contains(&x));
-            return Some(is_any_of(text, &self.positive) || listed_number());
+            let is_positive = is_any_of(text, &self.positive) || listed_number();
+            // A column `n` may well hold `y` and `n`.
+            let is_name = text.len() > 1 && is_any_of(text, self.name.as_slice());
+            return (is_positive || !is_name).then_some(is_positive);
         }
         match number(text) {
             Some(1.0) => Some(true),

@@ -23,12 +23,14 @@ mod simd;
 use fields::Fields;
 use fm::Fm;
 use mlp::Mlp;
+use serde::{Deserialize, Serialize};
 
 /// Examples that are handled together: few enough that their activations stay in the L2 cache.
 const TILE: usize = 256;
 
 /// Which terms make up the logit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Kind {
     /// Linear terms, pairwise terms and a multi-layer perceptron.
     DeepFm,
@@ -145,11 +147,11 @@ impl Model {
         &self.logits
     }
 
-    /// The mean binary cross-entropy of the latest logits, or 0 if there are none. The backward
+    /// The weighted mean binary cross-entropy of the latest logits, or 0 if none counts. The backward
     /// pass differentiates this value. A NaN logit makes it NaN.
-    pub fn loss(&mut self, labels: &[f32]) -> f32 {
+    pub fn loss(&mut self, labels: &[f32], weights: &[f32]) -> f32 {
         self.logit_gradients.resize(self.logits.len(), 0.0);
-        loss::cross_entropy(&self.logits, labels, &mut self.logit_gradients)
+        loss::cross_entropy(&self.logits, labels, weights, &mut self.logit_gradients)
     }
 
     /// Overwrites `gradient` with the gradient of the layer whose values are `weights`.

@@ -1,15 +1,26 @@
-//! One rank's part of `rowferry train`: the training loop, then evaluation.
+//! One rank's part of `rowferry train`: epochs of steps, each followed by an evaluation.
+
+mod chart;
+mod history;
+mod page;
+mod saving;
+mod steps;
 
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rowferry::{DType, Dense, Job, Optimizer, Plan, Prefetch, Rows, Table, WhenFull};
+pub use history::Epoch;
+use history::{History, Recorder};
+use rowferry::{DType, Dense, Job, Plan};
+use saving::Saver;
+pub use saving::Saving;
 use serde::Serialize;
 
-use crate::data::{Batch, DataError, Dataset, Share, Source};
-use crate::metrics::{auc, logloss};
-use crate::model::{Architecture, Input, Kind, Model};
-use crate::saving::{Saver, Saving};
+use crate::card::{self, Card, Settings};
+use crate::data::{Dataset, Share, Source};
+use crate::error::{Error, Result};
+use crate::metrics::{Ranking, Scores, Tally};
+use crate::network::Network;
 
 /// The examples that one rank scores at a time.
 const EVALUATION_BATCH: usize = 2048;
@@ -19,24 +30,14 @@ const EVALUATION_BATCH: usize = 2048;
 #[allow(missing_docs)]
 pub struct Options {
     pub source: Source,
-    pub kind: Kind,
-    pub dim: usize,
-    pub hidden: Vec<usize>,
-    /// Over all workers.
-    pub batch: usize,
+    pub settings: Settings,
     pub epochs: u64,
-    pub seed: u64,
-    /// Adagrad's rate, on rows.
-    pub row_lr: f64,
-    /// Adam's rate, on dense weights.
-    pub dense_lr: f64,
     /// Per worker. Without it, the job's budget.
     pub threads: Option<usize>,
     /// The type that gradients and rows travel as.
     pub wire: DType,
-    pub min_count: u32,
-    pub max_age: Option<u32>,
-    pub max_memory: Option<(u64, WhenFull)>,
+    /// The folder of a model to start from.
+    pub init: Option<PathBuf>,
     pub saving: Option<Saving>,
 }
 
@@ -44,9 +45,8 @@ pub struct Options {
 #[derive(Clone, Debug, Serialize)]
 #[allow(missing_docs)]
 pub struct Report {
-    /// Absent when the test rows have only one class.
-    pub auc: Option<f64>,
-    pub logloss: Option<f64>,
+    #[serde(flatten)]
+    pub scores: Scores,
     /// With the reading of the data, and without evaluation.
     pub examples_per_second: f64,
     pub steps: u64,
@@ -55,7 +55,7 @@ pub struct Report {
     pub collective: String,
     pub rows: u64,
     pub digest: String,
-    pub test_rows: u64,
+    pub skipped_rows: u64,
     /// For the demo, what the true click probabilities score.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best_auc: Option<f64>,
@@ -67,218 +67,175 @@ pub trait Observer: Send {
     fn started(&mut self, plan: &Plan, data: &Dataset, steps: u64, resumed: Option<(u64, &Path)>);
     /// A step is done. `loss` is the mean over this rank's examples, if it had any.
     fn stepped(&mut self, loss: Option<f32>);
+    /// An epoch is done, and the test rows are scored.
+    fn evaluated(&mut self, epoch: &Epoch);
+    /// Something about the data looks wrong. Only rank 0 hears of it.
+    fn warned(&mut self, warning: &str);
 }
-
-/// Why training stopped.
-#[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
-pub enum TrainError {
-    #[error(transparent)]
-    Data(#[from] DataError),
-    #[error(transparent)]
-    Job(#[from] rowferry::Error),
-    #[error("training diverged: the model's scores are not finite; lower --row-lr or --dense-lr")]
-    Diverged,
-    #[error(
-        "each worker would need about {:.1} GB for the model and its batch, and this host has {:.1} GB; \
-         lower --hidden, --dim or --batch",
-        .needed / 1e9, .installed / 1e9
-    )]
-    TooLarge { needed: f64, installed: f64 },
-    #[error("cannot resume {}: {why}; go back to that, or start afresh with another --out", .checkpoint.display())]
-    CannotResume { checkpoint: PathBuf, why: String },
-    /// All ranks end with this together, and the job is still sound.
-    #[error("stopped after step {step}, which is saved")]
-    Stopped { step: u64, signal: i32 },
-    #[error("cannot start the compute threads: {0}")]
-    Threads(#[from] rayon::ThreadPoolBuildError),
-}
-
-type Result<T> = std::result::Result<T, TrainError>;
 
 /// Trains and evaluates as one rank of `job`.
-pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Result<Report> {
+pub fn train(
+    job: &Job,
+    options: &Options,
+    observer: &mut dyn Observer,
+) -> std::result::Result<Report, Error> {
     let threads = options.threads.unwrap_or(job.threads());
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
-    pool.install(|| {
-        let start = Instant::now();
+    pool.install(|| Run::start(job, options, observer)?.finish(observer))
+}
+
+struct Run<'a> {
+    job: &'a Job,
+    options: &'a Options,
+    data: Dataset,
+    card: Card,
+    network: Network,
+    saver: Option<Saver>,
+    history: History,
+    warnings: Vec<String>,
+    per_epoch: u64,
+    /// The steps that were taken before this run.
+    first: u64,
+    start: Instant,
+}
+
+impl<'a> Run<'a> {
+    fn start(job: &'a Job, options: &'a Options, observer: &mut dyn Observer) -> Result<Self> {
+        let (start, batch, is_first) =
+            (Instant::now(), options.settings.batch as u64, job.rank() == 0);
         let mut saver =
             options.saving.as_ref().map(|saving| Saver::open(job, saving)).transpose()?;
         let data = Dataset::open(&options.source)?;
         saver.iter_mut().try_for_each(|saver| saver.check(options, &data))?;
-        let mut trainer = Trainer::new(job, &data, options)?;
-        let per_epoch = data.train_rows().div_ceil(options.batch as u64).max(1);
+        let card = Card::new(&options.settings, data.columns());
+        let examples = batch.min(data.train_rows()).div_ceil(job.size() as u64);
+        let mut network = Network::new(job, &card, options.wire, examples)?;
+        let per_epoch = data.train_rows().div_ceil(batch).max(1);
         let steps = per_epoch.saturating_mul(options.epochs);
         let resumed = saver
             .as_mut()
-            .map(|saver| saver.resume(&mut trainer.layers, steps))
+            .map(|saver| saver.resume(&mut network.layers, steps))
             .transpose()?
             .flatten();
+        if let (None, Some(folder)) = (&resumed, &options.init) {
+            network.load(job, folder)?;
+        }
         observer.started(
             &job.plan(),
             &data,
             steps,
             resumed.as_ref().map(|(step, path)| (*step, &**path)),
         );
+        let warnings = if is_first { data.warnings() } else { Vec::new() };
+        warnings.iter().for_each(|warning| observer.warned(warning));
+
         let first = resumed.map_or(0, |(step, _)| step);
+        let out = options.saving.as_ref().map(|saving| &*saving.out).filter(|_| is_first);
+        out.map(|out| card.write(&out.join(card::FILE))).transpose()?;
+        let history = History::open(out, first)?;
         if job.plan().is_connected() {
             // The servers' rows outlive a crash, so a restart needs to know how they began.
-            saver.iter_mut().try_for_each(|saver| saver.save(first, &trainer.layers))?;
+            saver.iter_mut().try_for_each(|saver| saver.save(first, &network.layers))?;
         }
+        Ok(Run {
+            job,
+            options,
+            data,
+            card,
+            network,
+            saver,
+            history,
+            warnings,
+            per_epoch,
+            first,
+            start,
+        })
+    }
 
-        let share = Share { rank: job.rank(), workers: job.size() };
-        let epoch = |epoch: u64| {
-            let batches = data.train_batches(share, options.batch, options.seed, epoch);
-            batches.starting_at(first.saturating_sub(epoch * per_epoch))
-        };
-        let mut step = first;
-        trainer.fit((first / per_epoch..options.epochs).flat_map(epoch), observer, |layers| {
+    fn finish(mut self, observer: &mut dyn Observer) -> Result<Report> {
+        let (mut ranking, mut not_training) = (Tally::default().finish(), Duration::ZERO);
+        // An epoch whose last step was saved may not have been evaluated.
+        let first_epoch = self.first.saturating_sub(1) / self.per_epoch;
+        for epoch in first_epoch..self.options.epochs {
+            let recorder = self.fit(epoch, observer)?;
+            let (pause, step) = (Instant::now(), (epoch + 1) * self.per_epoch);
+            if epoch + 1 == self.options.epochs {
+                self.saver
+                    .iter_mut()
+                    .try_for_each(|saver| saver.save(step, &self.network.layers))?;
+            }
+            ranking = self.evaluate()?;
+            if let Some(warning) = self
+                .data
+                .drift_warning(ranking.weight)
+                .filter(|_| epoch == first_epoch && self.job.rank() == 0)
+            {
+                observer.warned(&warning);
+                self.warnings.push(warning);
+            }
+            let done = recorder.finish(self.job, epoch + 1, ranking.scores())?;
+            observer.evaluated(&done);
+            self.history.add(done)?;
+            not_training += pause.elapsed();
+        }
+        let report = self.report(ranking.scores(), self.start.elapsed() - not_training)?;
+        if let Some(saving) = self.options.saving.as_ref().filter(|_| self.job.rank() == 0) {
+            card::replace(&saving.out.join(page::FILE), &page::render(&self, &report, &ranking))?;
+        }
+        Ok(report)
+    }
+
+    fn share(&self) -> Share {
+        Share { rank: self.job.rank(), workers: self.job.size() }
+    }
+
+    fn fit(&mut self, epoch: u64, observer: &mut dyn Observer) -> Result<Recorder> {
+        let (&Settings { batch, seed, .. }, start) =
+            (&self.options.settings, epoch * self.per_epoch);
+        let mut step = self.first.max(start);
+        let batches =
+            self.data.train_batches(self.share(), batch, seed, epoch).starting_at(step - start);
+        let mut recorder = Recorder::new(start..start + self.per_epoch, step);
+        steps::fit(self.job, &mut self.network, batches, &mut recorder, |loss, layers| {
+            observer.stepped(loss);
             step += 1;
-            saver.iter_mut().try_for_each(|saver| saver.after_step(step, layers))
+            self.saver.iter_mut().try_for_each(|saver| saver.after_step(step, layers))
         })?;
-        let seconds = start.elapsed().as_secs_f64();
-        let seen = |step: u64| {
-            (step / per_epoch) as f64 * data.train_rows() as f64
-                + (step % per_epoch) as f64 * options.batch as f64
-        };
-        let examples = seen(steps) - seen(first);
-        saver.iter_mut().try_for_each(|saver| saver.save(steps, &trainer.layers))?;
+        Ok(recorder)
+    }
 
-        let (logits, labels) =
-            trainer.score(data.test_batches(share, EVALUATION_BATCH * job.size()))?;
-        if !logits.iter().all(|logit| logit.is_finite()) {
-            return Err(TrainError::Diverged);
+    /// Scores the test rows of all ranks.
+    fn evaluate(&mut self) -> Result<Ranking> {
+        let (mut own, mut all) = (Tally::default(), Tally::default());
+        for batch in self.data.test_batches(self.share(), EVALUATION_BATCH * self.job.size()) {
+            let batch = batch?;
+            own.add(self.network.logits(&batch)?, &batch.labels, &batch.weights);
         }
-        let (rows, digest) = trainer.fingerprint()?;
-        let plan = job.plan();
+        let gathered = self.job.named("test scores").allgather(&own.into_numbers())?;
+        gathered.iter().for_each(|numbers| all.add_numbers(numbers));
+        Some(all.finish()).filter(Ranking::is_finite).ok_or(Error::Diverged)
+    }
+
+    fn report(&self, scores: Scores, training: Duration) -> Result<Report> {
+        let seen = |step: u64| {
+            (step / self.per_epoch) as f64 * self.data.train_rows() as f64
+                + (step % self.per_epoch) as f64 * self.options.settings.batch as f64
+        };
+        let (steps, plan, (rows, digest)) =
+            (self.per_epoch * self.options.epochs, self.job.plan(), self.fingerprint()?);
         Ok(Report {
-            auc: auc(&logits, &labels),
-            logloss: logloss(&logits, &labels),
-            examples_per_second: (examples / seconds).round(),
+            scores,
+            examples_per_second: ((seen(steps) - seen(self.first)) / training.as_secs_f64())
+                .round(),
             steps,
-            workers: job.size(),
+            workers: self.job.size(),
             servers: plan.servers(),
             collective: plan.collective().to_string(),
             rows,
             digest: format!("{digest:032x}"),
-            test_rows: data.test_rows(),
-            best_auc: data.best_auc(),
+            skipped_rows: self.data.skipped_rows(),
+            best_auc: self.data.best_auc(),
         })
-    })
-}
-
-struct Trainer<'job> {
-    job: &'job Job,
-    model: Model,
-    table: Table,
-    layers: Vec<Dense>,
-}
-
-fn input<'a>(batch: &'a Batch, rows: &'a Rows) -> Input<'a> {
-    Input {
-        examples: batch.labels.len(),
-        rows: rows.distinct_values(),
-        index: rows.index(),
-        bag_offsets: &batch.bag_offsets,
-    }
-}
-
-impl<'job> Trainer<'job> {
-    fn new(job: &'job Job, data: &Dataset, options: &Options) -> Result<Self> {
-        let architecture = Architecture {
-            kind: options.kind,
-            single_fields: data.single_fields(),
-            multi_fields: data.multi_fields(),
-            dim: options.dim,
-            hidden: options.hidden.clone(),
-        };
-        let examples = (options.batch as u64).min(data.train_rows()).div_ceil(job.size() as u64);
-        let (needed, host) = (architecture.training_bytes(examples), rustix::system::sysinfo());
-        let installed = host.totalram as f64 * f64::from(host.mem_unit);
-        if needed > installed {
-            return Err(TrainError::TooLarge { needed, installed });
-        }
-        let model = Model::new(architecture);
-        let table = job.table("embeddings", model.row_width()).seed(options.seed);
-        let mut table = table.wire(options.wire).min_count(options.min_count);
-        if let Some(steps) = options.max_age {
-            table = table.max_age(steps);
-        }
-        if let Some((bytes, when_full)) = options.max_memory {
-            table = table.max_bytes(bytes, when_full);
-        }
-        let table = table.optimizer(Optimizer::adagrad(options.row_lr)).build()?;
-        let mut layers = Vec::new();
-        for layer in model.layers(options.seed) {
-            let mut dense =
-                job.dense(&layer.name, &layer.initial, Optimizer::adam(options.dense_lr))?;
-            dense.set_wire(options.wire)?;
-            layers.push(dense);
-        }
-        Ok(Self { job, model, table, layers })
-    }
-
-    fn forward(&mut self, input: &Input<'_>) -> &[f32] {
-        let weights: Vec<&[f32]> = self.layers.iter().map(Dense::weights).collect();
-        self.model.forward(&weights, input)
-    }
-
-    fn fit(
-        &mut self,
-        mut batches: impl Iterator<Item = std::result::Result<Batch, DataError>>,
-        observer: &mut dyn Observer,
-        mut after_step: impl FnMut(&[Dense]) -> Result<()>,
-    ) -> Result<()> {
-        let Some(mut batch) = batches.next().transpose()? else { return Ok(()) };
-        let mut fetching = self.table.prefetch(&batch.ids)?;
-        loop {
-            // Read while the servers are still applying the last step.
-            let next = batches.next().transpose()?;
-            let next_ids = next.as_ref().map_or(&[][..], |next| &next.ids);
-            let loss;
-            (loss, fetching) = self.step(&batch, &fetching.wait()?, next_ids)?;
-            observer.stepped((!batch.labels.is_empty()).then_some(loss));
-            after_step(&self.layers)?;
-            match next {
-                Some(next) => batch = next,
-                None => return Ok(fetching.wait().map(drop)?),
-            }
-        }
-    }
-
-    /// Returns the loss, and the rows of the next batch.
-    fn step(&mut self, batch: &Batch, rows: &Rows, next_ids: &[u64]) -> Result<(f32, Prefetch)> {
-        let input = input(batch, rows);
-        self.forward(&input);
-        let Self { job, model, table, layers } = self;
-        let loss = model.loss(&batch.labels);
-        let mut step = job.step(batch.labels.len() as f64)?;
-        for (number, layer) in layers.iter_mut().enumerate().rev() {
-            step.dense(layer, |weights, gradient| {
-                model.backward_layer(number, &input, weights, gradient)
-            })?;
-        }
-        step.distinct_rows(rows, |gradient| model.backward_rows(&input, gradient))?;
-        let next = step.prefetch(table, next_ids)?;
-        step.commit(loss)?;
-        Ok((loss, next))
-    }
-
-    /// The logits and labels of all ranks' batches.
-    fn score(
-        &mut self,
-        batches: impl Iterator<Item = std::result::Result<Batch, DataError>>,
-    ) -> Result<(Vec<f32>, Vec<f32>)> {
-        let (mut logits, mut labels) = (Vec::new(), Vec::new());
-        for batch in batches {
-            let batch = batch?;
-            let rows = self.table.prefetch(&batch.ids)?.wait()?;
-            logits.extend_from_slice(self.forward(&input(&batch, &rows)));
-            labels.extend(batch.labels);
-        }
-        let gather =
-            |name, values: &[f32]| self.job.named(name).allgather(values).map(|all| all.concat());
-        Ok((gather("test logits", &logits)?, gather("test labels", &labels)?))
     }
 
     /// The number of rows, and a hash of all weights.
@@ -286,9 +243,13 @@ impl<'job> Trainer<'job> {
         // One pass over the table is enough, so rank 0 makes it for all.
         let mut words = [0; 3];
         if self.job.rank() == 0 {
-            let table = self.table.summary()?;
-            let digest =
-                self.layers.iter().map(Dense::digest).fold(table.digest, u128::wrapping_add);
+            let table = self.network.table.summary()?;
+            let digest = self
+                .network
+                .layers
+                .iter()
+                .map(Dense::digest)
+                .fold(table.digest, u128::wrapping_add);
             words = [table.rows as i64, (digest >> 64) as i64, digest as i64];
         }
         self.job.named("digest").broadcast(&mut words, 0)?;

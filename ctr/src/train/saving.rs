@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use rowferry::{Checkpoints, Dense, Job, WhenFull};
+use rowferry::{Checkpoints, Dense, Job};
 
+use super::Options;
 use crate::data::Dataset;
-use crate::model::Kind;
-use crate::train::{Options, TrainError};
+use crate::error::{Error, Result};
 
 /// Where and how often to save.
 #[derive(Clone, Debug)]
@@ -25,36 +25,11 @@ pub struct Saving {
 type Recipe = BTreeMap<String, String>;
 
 fn recipe(options: &Options, data: &Dataset) -> Recipe {
-    let Options { kind, dim, hidden, batch, seed, row_lr, dense_lr, min_count, max_age, .. } =
-        options;
-    let hidden: Vec<String> = hidden.iter().map(usize::to_string).collect();
-    let kind = match kind {
-        Kind::DeepFm => "deepfm",
-        Kind::Fm => "fm",
-        Kind::Lr => "lr",
-    };
-    let when_full = match options.max_memory {
-        None => "unset, with no --max-memory",
-        Some((_, WhenFull::Evict)) => "evict",
-        Some(_) => "refuse",
-    };
-    let flags = [
-        ("--model", kind.to_owned()),
-        ("--dim", dim.to_string()),
-        ("--hidden", hidden.join(",")),
-        ("--batch", batch.to_string()),
-        ("--seed", seed.to_string()),
-        ("--row-lr", row_lr.to_string()),
-        ("--dense-lr", dense_lr.to_string()),
-        ("--min-count", min_count.to_string()),
-        ("--max-age", max_age.map_or("unset".to_owned(), |steps| steps.to_string())),
-        ("--when-full", when_full.to_owned()),
-        ("--wire", options.wire.to_string()),
-    ];
-    flags.into_iter().chain(data.identity()).map(|(key, value)| (key.to_owned(), value)).collect()
+    let flags = options.settings.flags().into_iter().chain([("--wire", options.wire.to_string())]);
+    flags.chain(data.identity()).map(|(key, value)| (key.to_owned(), value)).collect()
 }
 
-pub(crate) struct Saver {
+pub(super) struct Saver {
     checkpoints: Checkpoints,
     every: Option<u64>,
     recipe: Recipe,
@@ -62,17 +37,17 @@ pub(crate) struct Saver {
 }
 
 impl Saver {
-    pub(crate) fn open(job: &Job, saving: &Saving) -> Result<Self, TrainError> {
+    pub(super) fn open(job: &Job, saving: &Saving) -> Result<Self> {
         let builder = job.checkpoints(&saving.out).resume(saving.resume).keep(saving.keep);
         let checkpoints = builder.stop_on_signal(true).open()?;
         Ok(Self { checkpoints, every: saving.every, recipe: Recipe::new(), saved_step: None })
     }
 
     /// Refuses to resume a run that had other data or flags.
-    pub(crate) fn check(&mut self, options: &Options, data: &Dataset) -> Result<(), TrainError> {
+    pub(super) fn check(&mut self, options: &Options, data: &Dataset) -> Result<()> {
         self.recipe = recipe(options, data);
         let Some(saved) = self.checkpoints.peek()? else { return Ok(()) };
-        let refuse = |why| TrainError::CannotResume { checkpoint: saved.path.clone(), why };
+        let refuse = |why| Error::CannotResume { checkpoint: saved.path.clone(), why };
         let then: Recipe = serde_json::from_slice(&saved.extra)
             .map_err(|_| refuse("it was not saved by `rowferry train`".to_owned()))?;
         for (key, then) in &then {
@@ -84,22 +59,22 @@ impl Saver {
     }
 
     /// Loads the newest good checkpoint, and returns its step and path.
-    pub(crate) fn resume(
+    pub(super) fn resume(
         &mut self,
         layers: &mut [Dense],
         last_step: u64,
-    ) -> Result<Option<(u64, PathBuf)>, TrainError> {
+    ) -> Result<Option<(u64, PathBuf)>> {
         let saved = self.checkpoints.load(&mut layers.iter_mut().collect::<Vec<_>>())?;
         if let Some(saved) = saved.as_ref().filter(|saved| saved.step > last_step) {
             let why =
                 format!("it is at step {}, and --epochs now ends at step {last_step}", saved.step);
-            return Err(TrainError::CannotResume { checkpoint: saved.path.clone(), why });
+            return Err(Error::CannotResume { checkpoint: saved.path.clone(), why });
         }
         self.saved_step = saved.as_ref().map(|saved| saved.step);
         Ok(saved.map(|saved| (saved.step, saved.path)))
     }
 
-    pub(crate) fn save(&mut self, step: u64, layers: &[Dense]) -> Result<(), TrainError> {
+    pub(super) fn save(&mut self, step: u64, layers: &[Dense]) -> Result<()> {
         if self.saved_step.replace(step) != Some(step) {
             let recipe = serde_json::json!(self.recipe).to_string();
             self.checkpoints.save(step, &layers.iter().collect::<Vec<_>>(), recipe.as_bytes())?;
@@ -108,11 +83,11 @@ impl Saver {
     }
 
     /// Saves if that is due, and fails with `Stopped` if a signal has asked for it.
-    pub(crate) fn after_step(&mut self, step: u64, layers: &[Dense]) -> Result<(), TrainError> {
+    pub(super) fn after_step(&mut self, step: u64, layers: &[Dense]) -> Result<()> {
         let signal = self.checkpoints.stop_signal()?;
         if signal.is_some() || self.every.is_some_and(|every| step.is_multiple_of(every)) {
             self.save(step, layers)?;
         }
-        signal.map_or(Ok(()), |signal| Err(TrainError::Stopped { step, signal }))
+        signal.map_or(Ok(()), |signal| Err(Error::Stopped { step, signal }))
     }
 }

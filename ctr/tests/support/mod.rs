@@ -105,7 +105,7 @@ impl Case {
         let weights: Vec<&[f32]> = layers.iter().map(Vec::as_slice).collect();
         let mut outcome = Outcome {
             logits: model.forward(&weights, &input).to_vec(),
-            loss: model.loss(labels),
+            loss: model.loss(labels, &vec![1.0; labels.len()]),
             layer_gradients: layers.iter().map(|layer| vec![f32::NAN; layer.len()]).collect(),
             row_gradients: vec![0.0; rows.len()],
         };

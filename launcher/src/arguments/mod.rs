@@ -1,5 +1,6 @@
 //! The command line.
 
+mod data;
 mod train;
 
 use std::ffi::OsString;
@@ -10,8 +11,9 @@ use anyhow::Context;
 use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+pub(crate) use data::{BenchRead, DataFlags, Eval, Export, Inspect, Predict};
 use rowferry::Collective;
-pub(crate) use train::{ModelName, Train, Wire};
+pub(crate) use train::{Train, Wire};
 
 /// Distributed training of models with huge embedding tables.
 #[derive(Parser)]
@@ -28,9 +30,20 @@ pub(crate) struct Arguments {
 pub(crate) enum Command {
     /// Train a click model on a log, and score it on held-out rows
     #[command(
-        after_help = "Examples:\n  rowferry train --demo -n 2\n  rowferry train clicks.csv --label click -n 4"
+        after_help = "Examples:\n  rowferry train --demo -n 2\n  rowferry train clicks.csv --label click --numeric price -n 4 --out model\n  rowferry train today.csv --init model --out newer-model"
     )]
     Train(Box<Train>),
+    /// Print a model's score for each row, as CSV
+    #[command(
+        after_help = "Example:\n  rowferry predict model new.csv --keep user,item > scores.csv"
+    )]
+    Predict(Predict),
+    /// Measure a model on rows that have labels
+    #[command(after_help = "Example:\n  rowferry eval model yesterday.parquet --json")]
+    Eval(Eval),
+    /// Write a model as safetensors and Parquet, for other tools
+    #[command(after_help = "Example:\n  rowferry export model exported")]
+    Export(Export),
     /// Start a program as the ranks of one job on this host
     #[command(
         after_help = "Example:\n  rowferry run -n 4 --servers 1 -- ./my-trainer --its-own-flag"
@@ -41,15 +54,23 @@ pub(crate) enum Command {
         after_help = "Example:\n  rowferry serve --listen 0.0.0.0:7164 --token-file token --max-memory 64GiB --when-full evict"
     )]
     Serve(Serve),
-    /// Show the step, tables and sizes of checkpoints, and verify them
-    #[command(after_help = "Example:\n  rowferry inspect model")]
-    Inspect(Inspect),
+    /// Show how data would be read and the memory to train on it; or show and verify checkpoints
+    #[command(
+        after_help = "Examples:\n  rowferry inspect clicks.csv --label click\n  rowferry inspect model"
+    )]
+    Inspect(Box<Inspect>),
     /// Show what this machine offers, and the route that follows; also works under mpirun
     #[command(after_help = "Examples:\n  rowferry doctor\n  mpirun -n 8 rowferry doctor")]
     Doctor,
     /// Measure speed on this machine
-    #[command(subcommand)]
+    #[command(subcommand, after_help = "Example:\n  rowferry bench allreduce")]
     Bench(Bench),
+    /// Print a script that completes commands and flags in a shell
+    #[command(after_help = "Example:\n  source <(rowferry completions bash)")]
+    Completions {
+        /// The shell to write it for
+        shell: clap_complete::Shell,
+    },
     /// Be one of the servers that `--servers` starts.
     #[command(hide = true)]
     Shard,
@@ -145,6 +166,9 @@ pub(crate) enum Bench {
     /// Time the kernels on the first GPU, beside a plain copy there
     #[command(after_help = "Example:\n  rowferry bench kernels --dim 64")]
     Kernels(BenchKernels),
+    /// Time counting, reading, hashing and shuffling a log, on one thread
+    #[command(after_help = "Example:\n  rowferry bench read clicks.csv --label click")]
+    Read(Box<BenchRead>),
 }
 
 #[derive(Args)]
@@ -156,15 +180,6 @@ pub(crate) struct BenchKernels {
     #[arg(long, default_value = "1GiB")]
     pub size: ByteSize,
     /// Print one JSON object for each kernel
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct Inspect {
-    /// A folder of checkpoints, such as that of --out, or one checkpoint in it
-    pub path: PathBuf,
-    /// Print one JSON object for each checkpoint
     #[arg(long)]
     pub json: bool,
 }

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
+use rowferry_ctr::card::Settings;
+use rowferry_ctr::model::Kind;
 
-use super::{JobFlags, MemoryFlags, positive, within};
+use super::{DataFlags, JobFlags, MemoryFlags, WhenFullName, positive, within};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum ModelName {
@@ -24,68 +26,69 @@ pub(crate) enum Wire {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Model")]
+pub(crate) struct ShapeFlags {
+    /// The kind of model [default: deepfm]
+    #[arg(long, value_enum)]
+    pub model: Option<ModelName>,
+    /// The width of an embedding [default: 16]
+    #[arg(long, value_parser = within(1..=1024))]
+    pub dim: Option<usize>,
+    /// The widths of the MLP's layers [default: 400,400]
+    #[arg(long, value_name = "W,…", value_delimiter = ',', value_parser = within(1..=16_384))]
+    pub hidden: Option<Vec<usize>>,
+    /// Examples in a step, over all workers [default: 256]
+    #[arg(long, value_parser = within(1..=1 << 20))]
+    pub batch: Option<usize>,
+}
+
+impl ShapeFlags {
+    /// `base`, with what these flags say instead.
+    pub(crate) fn over(&self, base: Settings) -> Settings {
+        let model = self.model.map_or(base.model, |name| match name {
+            ModelName::Deepfm => Kind::DeepFm,
+            ModelName::Fm => Kind::Fm,
+            ModelName::Lr => Kind::Lr,
+        });
+        let (dim, batch) = (self.dim.unwrap_or(base.dim), self.batch.unwrap_or(base.batch));
+        Settings { model, dim, hidden: self.hidden.clone().unwrap_or(base.hidden), batch, ..base }
+    }
+}
+
+#[derive(Args)]
 pub(crate) struct Train {
-    /// Criteo-layout TSV, or CSV with a header and --label; plain or gzip
+    /// Files or folders: CSV or TSV, Criteo's layout, libSVM or libFM, plain, gzip or zstd; or Parquet
     #[arg(required_unless_present = "demo")]
     pub data: Vec<PathBuf>,
     /// Train on a generated log with a known signal
-    #[arg(long, conflicts_with_all = ["data", "label", "positive", "drop", "numeric", "multi", "test"])]
+    #[arg(long, conflicts_with_all = ["data", "drop", "numeric", "multi", "test", "init", "OutcomeFlags", "FileFlags"])]
     pub demo: bool,
     /// Print the result as one JSON object
     #[arg(long)]
     pub json: bool,
 
-    /// The column to predict
-    #[arg(long, value_name = "COLUMN", help_heading = "Data")]
-    pub label: Option<String>,
-    /// The labels that mean a click [default: 1, yes, true]
-    #[arg(
-        long,
-        value_name = "V,…",
-        value_delimiter = ',',
-        allow_negative_numbers = true,
-        help_heading = "Data"
-    )]
-    pub positive: Vec<String>,
-    /// Columns to leave out
-    #[arg(long, value_name = "C,…", value_delimiter = ',', help_heading = "Data")]
-    pub drop: Vec<String>,
-    /// Columns of numbers, to be bucketed; all others are ids
-    #[arg(long, value_name = "C,…", value_delimiter = ',', help_heading = "Data")]
-    pub numeric: Vec<String>,
-    /// Columns of |-separated lists
-    #[arg(long, value_name = "C,…", value_delimiter = ',', help_heading = "Data")]
-    pub multi: Vec<String>,
-    /// The rows to score [default: the last tenth of DATA]
-    #[arg(long, value_name = "FILE", help_heading = "Data")]
-    pub test: Option<PathBuf>,
+    #[command(flatten)]
+    pub reading: DataFlags,
 
-    /// The kind of model
-    #[arg(long, value_enum, default_value = "deepfm", help_heading = "Model")]
-    pub model: ModelName,
-    /// The width of an embedding
-    #[arg(long, default_value_t = 16, value_parser = within(1..=1024), help_heading = "Model")]
-    pub dim: usize,
-    /// The widths of the MLP's layers
-    #[arg(long, value_name = "W,…", default_value = "400,400", value_delimiter = ',', value_parser = within(1..=16_384), help_heading = "Model")]
-    pub hidden: Vec<usize>,
-    /// Examples in a step, over all workers
-    #[arg(long, default_value_t = 256, value_parser = within(1..=1 << 20), help_heading = "Model")]
-    pub batch: usize,
+    #[command(flatten)]
+    pub shape: ShapeFlags,
     /// Passes over the training rows
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..), help_heading = "Model")]
     pub epochs: u64,
-    /// The seed of the initial weights and of the shuffle
-    #[arg(long, default_value_t = 0, help_heading = "Model")]
-    pub seed: u64,
-    /// Adagrad's learning rate, for rows
-    #[arg(long, value_name = "RATE", default_value_t = 0.02, value_parser = positive, help_heading = "Model")]
-    pub row_lr: f64,
-    /// Adam's learning rate, for dense weights
-    #[arg(long, value_name = "RATE", default_value_t = 0.001, value_parser = positive, help_heading = "Model")]
-    pub dense_lr: f64,
+    /// The seed of the initial weights and of the shuffle [default: 0]
+    #[arg(long, help_heading = "Model")]
+    pub seed: Option<u64>,
+    /// Adagrad's learning rate, for rows [default: 0.02]
+    #[arg(long, value_name = "RATE", value_parser = positive, help_heading = "Model")]
+    pub row_lr: Option<f64>,
+    /// Adam's learning rate, for dense weights [default: 0.001]
+    #[arg(long, value_name = "RATE", value_parser = positive, help_heading = "Model")]
+    pub dense_lr: Option<f64>,
+    /// Go on training this model, whose columns and settings become the defaults
+    #[arg(long, value_name = "MODEL_DIR", help_heading = "Model")]
+    pub init: Option<PathBuf>,
 
-    /// The folder to save in: at the end, and after Ctrl-C or SIGTERM
+    /// The folder for the model, its metrics and its report; it is also saved after Ctrl-C or SIGTERM
     #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
     pub out: Option<PathBuf>,
     /// Also save after every so many steps
@@ -107,9 +110,9 @@ pub(crate) struct Train {
     )]
     pub max_restarts: u32,
 
-    /// Give an id a row only once this many steps have had it
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=1 << 24), help_heading = "Memory")]
-    pub min_count: u32,
+    /// Give an id a row only once this many steps have had it [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 24), help_heading = "Memory")]
+    pub min_count: Option<u32>,
     /// Forget a row that this many steps in a row have not had
     #[arg(long, value_name = "STEPS", value_parser = clap::value_parser!(u32).range(1..=1 << 30), help_heading = "Memory")]
     pub max_age: Option<u32>,
@@ -124,4 +127,21 @@ pub(crate) struct Train {
     /// The type that gradients and rows travel as; 16 bits halve the traffic and round the values
     #[arg(long, value_enum, value_name = "TYPE", default_value = "f32")]
     pub wire: Wire,
+}
+
+impl Train {
+    /// `base`, with what the flags say instead.
+    pub(crate) fn settings_over(&self, base: Settings) -> Settings {
+        let (base, cap) = (self.shape.over(base), self.memory.max_memory.map(|size| size.as_u64()));
+        Settings {
+            seed: self.seed.unwrap_or(base.seed),
+            row_lr: self.row_lr.unwrap_or(base.row_lr),
+            dense_lr: self.dense_lr.unwrap_or(base.dense_lr),
+            min_count: self.min_count.unwrap_or(base.min_count),
+            max_age: self.max_age.or(base.max_age),
+            max_memory: cap.or(base.max_memory),
+            evicts: cap.map_or(base.evicts, |_| self.memory.when_full == WhenFullName::Evict),
+            ..base
+        }
+    }
 }

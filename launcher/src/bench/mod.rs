@@ -3,6 +3,7 @@
 pub(crate) mod allreduce;
 pub(crate) mod checkpoint;
 pub(crate) mod kernels;
+pub(crate) mod read;
 pub(crate) mod rows;
 
 /// The middle of `samples`, or the upper of the two in the middle.

@@ -1,21 +1,18 @@
-//! `rowferry inspect`.
+//! `rowferry inspect` on checkpoints.
+
+use std::path::Path;
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use rowferry::internal::{InspectedTable, Inspection, inspect};
 
-use crate::arguments::Inspect;
 use crate::print;
 
 /// The exit status is 1 if any checkpoint is damaged.
-pub(crate) fn run(arguments: &Inspect) -> Result<u8> {
-    let found = inspect(&arguments.path)?;
+pub(super) fn run(path: &Path, is_json: bool) -> Result<u8> {
+    let found = inspect(path)?;
     for checkpoint in &found {
-        print(if arguments.json {
-            serde_json::to_string(checkpoint)?
-        } else {
-            in_words(checkpoint)
-        })?;
+        print(if is_json { serde_json::to_string(checkpoint)? } else { in_words(checkpoint) })?;
     }
     Ok(found.iter().any(|checkpoint| !checkpoint.verified).into())
 }

@@ -5,11 +5,11 @@ use std::ops::Range;
 use wide::u8x16;
 
 /// Separators are found this many bytes at a time. Cells are too short for a `memchr` call each.
-pub(super) const BLOCK: usize = 64;
+pub(in crate::data) const BLOCK: usize = 64;
 
 /// One row of a file.
-pub(super) struct Record<'a> {
-    pub(super) line: u64,
+pub(in crate::data) struct Record<'a> {
+    pub(in crate::data) line: u64,
     form: Form<'a>,
 }
 
@@ -25,33 +25,38 @@ enum Form<'a> {
 
 /// A row that has been split.
 #[derive(Clone, Copy)]
-pub(super) struct Cells<'a> {
+pub(in crate::data) struct Cells<'a> {
     /// The cells, with one byte between neighbours.
-    pub(super) text: &'a [u8],
+    pub(in crate::data) text: &'a [u8],
     /// Where each cell starts, and where one more would.
-    pub(super) starts: &'a [u32],
+    pub(in crate::data) starts: &'a [u32],
 }
 
 impl<'a> Record<'a> {
-    pub(super) fn plain(line: u64, padded: &'a [u8], length: usize, separator: u8) -> Record<'a> {
+    pub(in crate::data) fn plain(
+        line: u64,
+        padded: &'a [u8],
+        length: usize,
+        separator: u8,
+    ) -> Record<'a> {
         Record { line, form: Form::Plain { padded, length, separator } }
     }
 
     /// The row without its line break.
-    pub(super) fn text(&self) -> &'a [u8] {
+    pub(in crate::data) fn text(&self) -> &'a [u8] {
         match self.form {
             Form::Plain { padded, length, .. } => &padded[..length],
             Form::Split(cells) => &cells.text[..cells.starts[cells.len()] as usize - 1],
         }
     }
 
-    pub(super) fn already_split(line: u64, cells: Cells<'a>) -> Record<'a> {
+    pub(in crate::data) fn already_split(line: u64, cells: Cells<'a>) -> Record<'a> {
         Record { line, form: Form::Split(cells) }
     }
 
     /// The number of cells, without splitting.
     #[inline]
-    pub(super) fn width(&self) -> usize {
+    pub(in crate::data) fn width(&self) -> usize {
         match self.form {
             Form::Plain { padded, length, separator } => {
                 let separators = separator_masks(padded, length, separator).map(u64::count_ones);
@@ -63,7 +68,7 @@ impl<'a> Record<'a> {
 
     /// Cell `index` of `width`, without splitting: it searches from the nearer end.
     #[inline]
-    pub(super) fn cell(&self, index: usize, width: usize) -> &'a [u8] {
+    pub(in crate::data) fn cell(&self, index: usize, width: usize) -> &'a [u8] {
         match self.form {
             Form::Plain { padded, length, separator } => {
                 let mut cells = padded[..length].split(|&byte| byte == separator);
@@ -76,7 +81,7 @@ impl<'a> Record<'a> {
     }
 
     #[inline]
-    pub(super) fn split(&self, scratch: &'a mut Vec<u32>) -> Cells<'a> {
+    pub(in crate::data) fn split(&self, scratch: &'a mut Vec<u32>) -> Cells<'a> {
         match self.form {
             Form::Plain { padded, length, separator } => {
                 Cells { text: padded, starts: find_starts(padded, length, separator, scratch) }
@@ -85,7 +90,7 @@ impl<'a> Record<'a> {
         }
     }
 
-    pub(super) fn to_strings(&self) -> Vec<String> {
+    pub(in crate::data) fn to_strings(&self) -> Vec<String> {
         let mut scratch = Vec::new();
         let cells = self.split(&mut scratch);
         (0..cells.len()).map(|index| to_string(cells.get(index))).collect()
@@ -93,19 +98,19 @@ impl<'a> Record<'a> {
 }
 
 impl<'a> Cells<'a> {
-    pub(super) fn len(&self) -> usize {
+    pub(in crate::data) fn len(&self) -> usize {
         self.starts.len() - 1
     }
 
     /// The cell without the white space around it.
     #[inline]
-    pub(super) fn get(&self, index: usize) -> &'a [u8] {
+    pub(in crate::data) fn get(&self, index: usize) -> &'a [u8] {
         self.between(self.starts[index], self.starts[index + 1])
     }
 
     /// As [`Cells::get`], for neighbouring cells.
     #[inline]
-    pub(super) fn range(self, columns: Range<usize>) -> impl Iterator<Item = &'a [u8]> {
+    pub(in crate::data) fn range(self, columns: Range<usize>) -> impl Iterator<Item = &'a [u8]> {
         let starts = &self.starts[columns.start..=columns.end];
         starts.iter().zip(&starts[1..]).map(move |(&start, &next)| self.between(start, next))
     }
@@ -120,6 +125,35 @@ impl<'a> Cells<'a> {
     }
 }
 
+/// The cells of a row that is put together and not found.
+#[derive(Default)]
+pub(super) struct CellWriter {
+    /// Takes the bytes of the cell that is being written.
+    pub(super) text: Vec<u8>,
+    starts: Vec<u32>,
+}
+
+impl CellWriter {
+    pub(super) fn start_row(&mut self) {
+        self.text.clear();
+        self.starts.clear();
+        self.starts.push(0);
+    }
+
+    pub(super) fn end_cell(&mut self) {
+        self.text.push(b'\t');
+        self.starts.push(self.text.len() as u32);
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.starts.len() - 1
+    }
+
+    pub(super) fn record(&self, line: u64) -> Record<'_> {
+        Record::already_split(line, Cells { text: &self.text, starts: &self.starts })
+    }
+}
+
 /// Out of line, to keep the loops over clean cells short.
 #[cold]
 #[inline(never)]
@@ -127,7 +161,7 @@ fn trim(cell: &[u8]) -> &[u8] {
     cell.trim_ascii()
 }
 
-pub(super) fn to_string(cell: &[u8]) -> String {
+pub(in crate::data) fn to_string(cell: &[u8]) -> String {
     String::from_utf8_lossy(cell).into_owned()
 }
 

@@ -1,4 +1,4 @@
-//! Cuts delimited text, plain or gzip, into records.
+//! Cuts delimited text, plain, gzip or zstd, into records.
 //!
 //! A line without quotes is found with `memchr` and is not split until somebody asks, so passing
 //! over another worker's row costs little. A line with a quote goes through `csv-core`.
@@ -12,19 +12,18 @@ use csv_core::ReadFieldResult;
 use flate2::read::MultiGzDecoder;
 
 use super::cells::{BLOCK, Cells, Record};
-use super::error::{DataError, Problem};
+use crate::data::error::{DataError, Problem};
 
-pub(super) const MAX_ROW_BYTES: usize = 1 << 20;
+pub(in crate::data) const MAX_ROW_BYTES: usize = 1 << 20;
 /// Small enough to be still in the cache when it is scanned.
 const READ_BYTES: usize = 1 << 16;
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// The records of one file, without the blank ones.
-pub(super) struct Records<'a> {
+pub(in crate::data) struct Records<'a> {
     path: &'a Path,
     input: Box<dyn Read + Send>,
-    gzip: bool,
+    compression: Option<&'static str>,
     separator: u8,
     buffer: Vec<u8>,
     unread: Range<usize>,
@@ -33,15 +32,19 @@ pub(super) struct Records<'a> {
     line: u64,
     after_carriage_return: bool,
     quoted: Box<QuotedRow>,
+    /// The lines that had separators and nothing else.
+    pub(super) empty_rows: u64,
 }
 
 impl<'a> Records<'a> {
-    pub(super) fn open(path: &'a Path, separator: u8) -> Result<Records<'a>, DataError> {
-        let (input, gzip) = open_bytes(path).map_err(|error| Problem::Io(error).in_file(path))?;
+    pub(in crate::data) fn open(path: &'a Path, separator: u8) -> Result<Records<'a>, DataError> {
+        let (input, compression) =
+            open_bytes(path).map_err(|error| Problem::Io(error).in_file(path))?;
         let mut records = Records {
             path,
             input,
-            gzip,
+            compression,
+            empty_rows: 0,
             separator,
             buffer: vec![0; MAX_ROW_BYTES + READ_BYTES + BLOCK],
             unread: 0..0,
@@ -62,7 +65,7 @@ impl<'a> Records<'a> {
     }
 
     #[inline(always)] // A record returned through memory stalls the loads that unpack it.
-    pub(super) fn next(&mut self) -> Result<Option<Record<'_>>, DataError> {
+    pub(in crate::data) fn next(&mut self) -> Result<Option<Record<'_>>, DataError> {
         loop {
             let (start, line, separator) = (self.unread.start, self.line, self.separator);
             let unread = &self.buffer[self.unread.clone()];
@@ -81,8 +84,12 @@ impl<'a> Records<'a> {
                 if !is_blank(&self.buffer[start..start + stop], separator) {
                     return Ok(Some(Record::plain(line, &self.buffer[start..], stop, separator)));
                 }
-            } else if self.next_quoted()? && !is_blank(self.quoted.cells().text, separator) {
-                return Ok(Some(Record::already_split(line, self.quoted.cells())));
+                self.empty_rows += u64::from(self.buffer[start..start + stop].contains(&separator));
+            } else if self.next_quoted()? {
+                if !is_blank(self.quoted.cells().text, separator) {
+                    return Ok(Some(Record::already_split(line, self.quoted.cells())));
+                }
+                self.empty_rows += 1;
             }
         }
     }
@@ -130,9 +137,13 @@ impl<'a> Records<'a> {
                 }
                 Ok(read) => self.unread.end += read,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) if self.gzip && error.raw_os_error().is_none() => {
+                Err(error)
+                    if let (Some(format), None) = (self.compression, error.raw_os_error()) =>
+                {
                     let line = self.line + line_breaks(&self.buffer[self.unread.clone()]);
-                    return Err(Problem::Gzip(error).in_file(self.path).at_line(line));
+                    return Err(Problem::Damaged { format, why: error.to_string() }
+                        .in_file(self.path)
+                        .at_line(line));
                 }
                 Err(error) => return Err(Problem::Io(error).in_file(self.path)),
             }
@@ -141,14 +152,24 @@ impl<'a> Records<'a> {
     }
 }
 
-/// The file's bytes, and whether they come out of gzip. Its name has no say.
-fn open_bytes(path: &Path) -> io::Result<(Box<dyn Read + Send>, bool)> {
-    let mut file = File::open(path)?;
-    let mut magic = Vec::new();
-    (&file).take(GZIP_MAGIC.len() as u64).read_to_end(&mut magic)?;
-    file.rewind()?;
-    let gzip = magic == GZIP_MAGIC;
-    Ok((if gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) }, gzip))
+/// Opens a file, and reads the bytes that tell its format. Its name has no say.
+pub(super) fn open_with_magic(path: &Path) -> io::Result<(File, Vec<u8>)> {
+    let (mut file, mut magic) = (File::open(path)?, Vec::new());
+    (&file).take(4).read_to_end(&mut magic)?;
+    file.rewind().map(|()| (file, magic))
+}
+
+/// The file's bytes, and the compression that they come out of.
+fn open_bytes(path: &Path) -> io::Result<(Box<dyn Read + Send>, Option<&'static str>)> {
+    let (file, magic) = open_with_magic(path)?;
+    Ok(match magic[..] {
+        [0x1f, 0x8b, ..] => (Box::new(MultiGzDecoder::new(file)), Some("gzip")),
+        // pzstd starts with a frame that is to be skipped.
+        [0x28, 0xb5, 0x2f, 0xfd] | [0x50..=0x5f, 0x2a, 0x4d, 0x18] => {
+            (Box::new(zstd::Decoder::new(file)?), Some("zstd"))
+        }
+        _ => (Box::new(file), None),
+    })
 }
 
 /// Spreadsheets save an empty row as its separators.

@@ -27,7 +27,8 @@ fn paths_that_are_not_files() {
     let missing = log.folder.path().join("missing.csv");
     assert_eq!(error(vec![missing.clone()]).path(), Some(&*missing));
     assert!(matches!(error(vec![missing]).problem(), Problem::Io(_)));
-    assert!(matches!(error(vec![log.folder.path().into()]).problem(), Problem::Directory));
+    let empty = TempDir::new().unwrap();
+    assert!(matches!(error(vec![empty.path().into()]).problem(), Problem::EmptyFolder));
     assert!(matches!(error(vec![socket]).problem(), Problem::NotAFile));
     assert!(matches!(error(vec![]).problem(), Problem::NoFiles));
 }
@@ -100,16 +101,18 @@ fn headers_and_flags_that_disagree() {
     assert_fails(log().flag("--drop", "click"), "\"click\" is named by both --label and --drop");
     assert_fails(
         log().and("click,a\n1,2\n"),
-        "part1.csv, line 1: the first file has the column \"b\"",
+        "part1.csv, line 1: the model reads the column \"b\"",
     );
     assert_fails(
         log().and("click,a,b,c\n1,2,3,4\n"),
-        "part1.csv, line 1, column 4 (\"c\"): the first file has no such",
+        "part1.csv, line 1, column 4 (\"c\"): the model, which has the first",
     );
 }
 
 #[test]
-fn positive_must_match_a_training_row() {
+fn positive_must_match_a_training_row_and_hides_no_second_header() {
+    let joined = Log::new(numbered(0..3).repeat(2)).flag("--positive", "1");
+    assert_fails(joined, "part0.csv, line 5, column 1 (\"click\"): the label \"click\"");
     let only_held_out = format!("click,a\n{}won,x\n", "lost,x\ndrew,x\n".repeat(5));
     assert_eq!(
         message(Log::new(only_held_out).flag("--positive", "won")),
@@ -119,12 +122,85 @@ fn positive_must_match_a_training_row() {
 }
 
 #[test]
-fn a_gzip_stream_cut_anywhere() {
-    let whole = gzip(numbered(0..30_000));
-    for length in [2, 12, whole.len() / 2, whole.len() - 1] {
-        let error = Log::new(&whole[..length]).read().unwrap_err();
-        assert!(matches!(error.problem(), Problem::Gzip(_)), "{length}: {error}");
+fn a_compressed_stream_cut_anywhere() {
+    for whole in [gzip(numbered(0..30_000)), zstd(numbered(0..30_000))] {
+        for length in [4, 12, whole.len() / 2, whole.len() - 1] {
+            let error = Log::new(&whole[..length]).read().unwrap_err();
+            assert!(matches!(error.problem(), Problem::Damaged { .. }), "{length}: {error}");
+        }
     }
+}
+
+#[test]
+fn skipped_rows_leave_the_batches_of_the_clean_file_on_every_worker() {
+    let clean: String = (0..300).map(|row| format!("{},{row},{}\n", row % 2, row % 3)).collect();
+    let bad = ["1,2", "maybe,2,1", "1,x,1", "1,2,-1", "1,2,", "1,2,3,4"];
+    let spoil = |(at, line): (usize, &str)| match at % 7 {
+        0 => format!("{}\n{}\n{line}\n", bad[at % 6], bad[at % 5]),
+        _ => format!("{line}\n"),
+    };
+    let dirty: String = clean.lines().enumerate().map(spoil).collect();
+    let [clean, dirty] = [clean, dirty + bad[0]].map(|rows| {
+        let text = format!("click,n,w\n{rows}");
+        let mut log = Log::new(&text).and(&text).flag("--numeric", "n");
+        (log.columns.weight, log.columns.skips_bad_rows) = (Some("w".into()), true);
+        (log.open(), log)
+    });
+    for share in (0..3).map(|rank| Share { rank, workers: 3 }) {
+        let read = |data: &Dataset| {
+            data.train_batches(share, 50, 1, 0)
+                .chain(data.test_batches(share, 50))
+                .map(Result::unwrap)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(read(&dirty.0), read(&clean.0));
+    }
+    assert_eq!((clean.0.skipped_rows(), dirty.0.skipped_rows()), (0, 2 * (2 * 43 + 1)));
+    let report = &dirty.0.warnings()[0];
+    assert!(
+        report.starts_with("skipped 174 bad rows")
+            && report.contains("part0.csv, line 2, column 3"),
+        "{report}"
+    );
+}
+
+#[test]
+fn suspicious_data_is_warned_of_and_distinct_ids_are_counted() {
+    let table = |label: fn(u64) -> bool| {
+        let row = |row: u64| format!("{},{row},{},0.{row}\n", u8::from(label(row)), row % 1000);
+        Log::new(format!("click,request,user,ratio\n{}", (0..20_000).map(row).collect::<String>()))
+            .flag("--numeric", "ratio")
+    };
+    let warnings = |log: Log| {
+        let data = log.open();
+        data.warnings()
+            .into_iter()
+            .chain(data.drift_warning(data.profile().unwrap().test_weight))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(warnings(Log::new(numbered(0..49))), [""; 0]);
+    let expected = [
+        "no training row is positive",
+        "column \"request\" is different in each",
+        "column \"ratio\" falls into one",
+        "100.00% of the test rows are positive, but 0.00%",
+    ];
+    let sorted = warnings(table(|row| row >= 18_000));
+    assert!(
+        sorted.len() == 4
+            && sorted.iter().zip(expected).all(|(found, start)| found.starts_with(start)),
+        "{sorted:?}"
+    );
+    assert_eq!(warnings(table(|row| row % 5 == 0)), sorted[1..3]);
+
+    let log = table(|row| row % 5 == 0);
+    let Profile { distinct, ids, .. } = log.open().profile().unwrap();
+    assert!(
+        distinct[0].abs_diff(18_000) < 900
+            && distinct[1..] == [1000, 1]
+            && ids.abs_diff(19_001) < 950,
+        "{distinct:?} {ids}"
+    );
 }
 
 #[test]

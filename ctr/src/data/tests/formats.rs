@@ -41,9 +41,73 @@ fn each_file_has_its_own_header_separator_and_compression() {
 }
 
 #[test]
-fn gzip_members_are_one_stream() {
+fn gzip_members_and_zstd_frames_are_one_stream() {
     let (head, tail) = CLEAN.split_at(27);
-    assert_eq!(read(Log::new([gzip(head), gzip(tail)].concat())), read(Log::new(CLEAN)));
+    for parts in [[gzip(head), gzip(tail)], [zstd(head), zstd(tail)]] {
+        assert_eq!(read(Log::new(parts.concat())), read(Log::new(CLEAN)));
+    }
+}
+
+#[test]
+fn a_folder_is_its_files_in_natural_order() {
+    let mut log = Log::new("click,user,price,tags\n");
+    let lines: Vec<&str> = CLEAN.lines().collect();
+    std::fs::write(log.folder.path().join("empty"), "").unwrap();
+    std::fs::create_dir(log.folder.path().join("z=1")).unwrap();
+    for (name, row) in
+        [("day_2", 1), ("day_10", 2), ("z=1/a", 3), ("_SUCCESS", 0), (".day_2.crc", 0)]
+    {
+        std::fs::write(log.folder.path().join(name), format!("{}\n{}", lines[0], lines[row]))
+            .unwrap();
+    }
+    log.train = vec![log.folder.path().into()];
+    assert!(log.open().warnings()[0].contains("\"z\" is only in the folders' names"));
+    assert_eq!(read(log), read(Log::new(CLEAN)));
+}
+
+#[test]
+fn flags_settle_names_separators_and_decimal_commas() {
+    let ((names, rows), clean) = (CLEAN.split_once('\n').unwrap(), read(Log::new(CLEAN)));
+    for text in [rows, CLEAN, &format!("Clicks\n\n{rows}"), &rows.replace(',', ";")] {
+        assert_eq!(read(Log::new(text).flag("--columns", names)), clean, "{text:?}");
+    }
+    for (text, flag) in [
+        (rows, "--columns"),
+        (&CLEAN.replace(',', "~"), "--sep"),
+        (&CLEAN.replace(',', ";").replace("250", "249,5"), "--decimal-comma"),
+    ] {
+        let mut log = Log::new(text).flag("--numeric", "price").flag("--multi", "tags");
+        assert!(log.read().unwrap_err().to_string().contains(flag));
+        match flag {
+            "--columns" => log = log.flag(flag, names),
+            "--sep" => log.columns.separator = Some('~'),
+            _ => log.columns.decimal_comma = true,
+        }
+        assert_eq!(read(log), clean, "{flag}");
+    }
+    for bad_row in ["1,ann", "1,ann,3,a,b"] {
+        let mut log = Log::new(format!("{bad_row}\n{rows}")).flag("--columns", names);
+        assert_eq!(log.read().unwrap_err().line(), Some(1));
+        log.columns.skips_bad_rows = true;
+        assert_eq!(read(log), clean);
+    }
+    let times = Log::new("1\t12:30\n").flag("--columns", "click,time").open();
+    assert_eq!(times.fields()[0].name(), "time");
+}
+
+#[test]
+fn libsvm_features_fill_slots_and_then_a_list() {
+    let train = "# comment\n+1 qid:4 3:1 7:0.25 9:0 # more\r\n-1\n0\t7:1.0\n";
+    let log = Log::criteo(train).tested_on(format!("{train}1 1:1 2:-3 3:1 0:4:1\n"));
+    let batch = log.open().test_batches(ALONE, 9).next().unwrap().unwrap();
+    let tokens = ["3", "7:+:-4", "", "", "7", "", "1", "2:-:3", "", "", "", "3", "0:4"];
+    assert_eq!(
+        batch.ids,
+        tokens.map(|token| Field::new("feature", FieldKind::Id).id(token.as_bytes()))
+    );
+    assert_eq!((batch.labels, batch.bag_offsets), (vec![1.0, 0.0, 0.0, 1.0], vec![0, 1, 2, 3, 5]));
+    let bad = Log::criteo(format!("{train}1 7\n")).read().unwrap_err();
+    assert!(matches!((bad.problem(), bad.line()), (Problem::BadFeature { .. }, Some(5))), "{bad}");
 }
 
 #[test]
@@ -59,9 +123,11 @@ fn criteo_layout_is_a_table_with_implied_names() {
     };
     let rows: String = (0..30).map(line).collect();
     let named = Log::new(format!("click,{counts},{ids}\n{}", rows.replace('\t', ",")));
-    let expected = named.flag("--numeric", &counts).flag("--drop", "C3").read().unwrap();
+    let expected = named.flag("--drop", "C3").read().unwrap();
     assert_eq!(expected[0].ids.len(), 7 * 38);
-    for variant in [rows.clone(), rows.replace('\n', "\t\n"), rows.replace('\t', ",")] {
+    let with_header = format!("Label,{counts},{ids}\n{}", rows.replace('\t', ","));
+    for variant in [with_header, rows.clone(), rows.replace('\n', "\t\n"), rows.replace('\t', ",")]
+    {
         assert_eq!(Log::criteo(variant).flag("--drop", "c3").read().unwrap(), expected);
     }
 }

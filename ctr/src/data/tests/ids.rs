@@ -1,5 +1,6 @@
 //! The constants come from Python's `xxhash` and `math`, following `docs/data.md`.
 
+use super::tokens::Notation::Point;
 use super::*;
 
 /// The rows of `text`, in file order.
@@ -29,7 +30,10 @@ fn single_ids_come_before_bags_whatever_the_order_of_the_columns() {
     });
     let singles = [0x8aba9a3f44c013ac, 0x4c68729337b3a5cd, 0xe22192cb6c353db8, 0xf58638da01199ec6];
     let ids = [&singles[..], &[A, B, NO_TAG]].concat();
-    assert_eq!(batch, Batch { ids, bag_offsets: vec![0, 2, 3], labels: vec![1.0, 0.0] });
+    assert_eq!(
+        batch,
+        Batch { ids, bag_offsets: vec![0, 2, 3], labels: vec![1.0, 0.0], weights: vec![1.0; 2] }
+    );
 }
 
 #[test]
@@ -50,16 +54,16 @@ fn numbers_fall_into_logarithmic_buckets() {
         ("-inf", i64::MIN),
     ] {
         assert_eq!(
-            field.numeric_id(text.as_bytes()),
+            field.numeric_id(text.as_bytes(), Point),
             Some(field.id(&bucket.to_le_bytes())),
             "{text}"
         );
     }
     for missing in ["", "NaN", "n/a", "NULL", "?"] {
-        assert_eq!(field.numeric_id(missing.as_bytes()), Some(field.id(b"")), "{missing}");
+        assert_eq!(field.numeric_id(missing.as_bytes(), Point), Some(field.id(b"")), "{missing}");
     }
     for bad in ["x", "1:", "/1", "1x1", "1,5", "-"] {
-        assert_eq!(field.numeric_id(bad.as_bytes()), None, "{bad}");
+        assert_eq!(field.numeric_id(bad.as_bytes(), Point), None, "{bad}");
     }
 }
 
@@ -67,9 +71,13 @@ fn numbers_fall_into_logarithmic_buckets() {
 fn the_shortcut_for_small_counts_agrees_with_the_float_parser() {
     let field = Field::new("x", FieldKind::Numeric);
     for count in 0..1100 {
-        let expected = field.numeric_id(format!("{count}.000").as_bytes());
-        assert_eq!(field.numeric_id(format!("{count}").as_bytes()), expected, "{count}");
-        assert_eq!(field.numeric_id(format!("{count:03}").as_bytes()), expected, "{count:03}");
+        let expected = field.numeric_id(format!("{count}.000").as_bytes(), Point);
+        assert_eq!(field.numeric_id(format!("{count}").as_bytes(), Point), expected, "{count}");
+        assert_eq!(
+            field.numeric_id(format!("{count:03}").as_bytes(), Point),
+            expected,
+            "{count:03}"
+        );
     }
 }
 

@@ -32,6 +32,7 @@ impl Log {
         Log { folder: TempDir::new().unwrap(), train: Vec::new(), test: None, columns }.and(bytes)
     }
 
+    /// With no flags, as for Criteo's and libSVM's layouts.
     fn criteo(bytes: impl AsRef<[u8]>) -> Log {
         Log { columns: Columns::default(), ..Log::new(bytes) }
     }
@@ -55,6 +56,7 @@ impl Log {
             "--drop" => &mut self.columns.drop,
             "--numeric" => &mut self.columns.numeric,
             "--multi" => &mut self.columns.multi,
+            "--columns" => &mut self.columns.names,
             _ => panic!("no flag {flag}"),
         } = values.split(',').map(String::from).collect();
         self
@@ -80,6 +82,10 @@ fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(bytes.as_ref()).unwrap();
     encoder.finish().unwrap()
+}
+
+fn zstd(bytes: impl AsRef<[u8]>) -> Vec<u8> {
+    zstd::encode_all(bytes.as_ref(), 1).unwrap()
 }
 
 /// A table whose `row` column holds the row's number.

@@ -1,0 +1,47 @@
+//! Why training, scoring or exporting has stopped.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use crate::data::DataError;
+
+/// Each message ends with the way out.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Error {
+    #[error(transparent)]
+    Data(#[from] DataError),
+    #[error(transparent)]
+    Job(#[from] rowferry::Error),
+    #[error("training diverged: the model's scores are not finite; lower --row-lr or --dense-lr")]
+    Diverged,
+    #[error(
+        "each worker would need about {:.1} GB for the model and its batch, and this host has {:.1} GB; \
+         lower --hidden, --dim or --batch",
+        .needed / 1e9, .installed / 1e9
+    )]
+    TooLarge { needed: f64, installed: f64 },
+    #[error("cannot resume {}: {why}; go back to that, or start afresh with another --out", .checkpoint.display())]
+    CannotResume { checkpoint: PathBuf, why: String },
+    #[error("{} holds no model: {why}; give the folder that `rowferry train --out` has written", .folder.display())]
+    NoModel { folder: PathBuf, why: String },
+    #[error("cannot write {}: {why}", .path.display())]
+    CannotWrite { path: PathBuf, why: String },
+    #[error("{0}")]
+    Refused(String),
+    #[error("cannot print the scores: {0}")]
+    Output(std::io::Error),
+    /// All ranks end with this together, and the job is still sound.
+    #[error("stopped after step {step}, which is saved")]
+    Stopped { step: u64, signal: i32 },
+    #[error("cannot start the compute threads: {0}")]
+    Threads(#[from] rayon::ThreadPoolBuildError),
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub(crate) fn writing<E: Display>(path: &Path) -> impl Fn(E) -> Error {
+        move |why| Error::CannotWrite { path: path.to_owned(), why: why.to_string() }
+    }
+}

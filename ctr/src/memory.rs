@@ -1,0 +1,40 @@
+//! The memory that training takes, foreseen from a model's shape and its data.
+
+use serde::Serialize;
+
+use crate::card::Card;
+use crate::data::{Profile, SHUFFLE_WINDOW};
+use crate::model::Model;
+
+/// The most that a table's index takes for one row.
+const INDEX_BYTES: u64 = 26;
+/// A process that has read its first batch: code, threads and buffers.
+const PROCESS_BYTES: u64 = 16 << 20;
+
+/// In bytes, with one worker. More workers share the table and the window.
+#[derive(Serialize)]
+pub struct Estimate {
+    /// Rows, Adagrad's state and the index.
+    pub table: u64,
+    /// The rows that are shuffled together.
+    pub window: u64,
+    /// Dense weights, their optimizer and a batch's activations, in each worker.
+    pub worker: u64,
+    /// The sum of these.
+    pub total: u64,
+}
+
+pub(crate) fn table_bytes(rows: u64, width: usize) -> u64 {
+    rows * (2 * (width * size_of::<f32>()) as u64 + INDEX_BYTES)
+}
+
+impl Estimate {
+    /// For so many training `rows`, with no limit on the table.
+    pub fn new(card: &Card, profile: &Profile, rows: u64) -> Estimate {
+        let table = table_bytes(profile.ids, Model::new(card.architecture()).row_width());
+        let window = (rows.min(SHUFFLE_WINDOW) as f64 * 8.0 * (profile.ids_per_row + 2.0)) as u64;
+        let worker = PROCESS_BYTES
+            + card.architecture().training_bytes(rows.min(card.settings.batch as u64)) as u64;
+        Estimate { table, window, worker, total: table + window + worker }
+    }
+}

@@ -1,0 +1,95 @@
+"""Scores a CSV file with the output of `rowferry export`, in plain PyTorch and without rowferry.
+
+python examples/exported/score.py EXPORT_DIR FILE.csv
+"""
+
+import csv
+import json
+import math
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import torch
+from numpy.polynomial.polynomial import polyval
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from xxhash import xxh3_64_intdigest as xxh3
+
+MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "\\n", "?"}
+LOG2 = [1.4419652, -0.70965916, 0.41758358, -0.19625364, 0.046378154]
+QUANTILE = [0.8299083, 0.7029689, -0.7298848, 0.61237884, -0.18610154, 0.025828132, -0.0013762554]
+
+
+def tokens(cell: str, kind: str) -> list[bytes]:
+    text = cell.encode().strip()
+    if kind != "numeric":
+        return [member.strip() for member in text.split(b"|")] if kind == "multi" else [text]
+    if text.decode().lower() in MISSING:
+        return [b""]
+    bucket = math.copysign(math.log1p(abs(float(text))) ** 2, float(text))
+    return [struct.pack("<q", int(max(-(2**63), min(bucket, 2**63 - 1))))]
+
+
+def mix64(x: int) -> int:
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
+    return x ^ x >> 31
+
+
+def untrained_row(id_: int, seed: int, width: int) -> Tensor:
+    """What rowferry reads for an id with no row: noise from N(0, 0.01²)."""
+    key = mix64(mix64((id_ + 0x9E3779B97F4A7C15) % 2**64) ^ xxh3(b"embeddings", seed=seed))
+    a = np.arange(width, dtype=np.uint32) * 0x9E3779B9 + key % 2**32
+    b = (a ^ a >> 16) * 0x21F0AAAD
+    c = ((b ^ b >> 15) + (key >> 32)) * 0x735A2D97
+    x = ((c ^ c >> 15).view(np.int32) >> 7 | 1) / 2**24
+    half, exponent = np.frexp((1 - x) * (1 + x))
+    spread = np.sqrt(2 - exponent - (2 * half - 1) * polyval(2 * half - 1, LOG2))
+    return torch.from_numpy(0.01 * x * polyval(spread, QUANTILE)).float()
+
+
+class Exported:
+    def __init__(self, folder: Path) -> None:
+        config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+        self.fields, self.seed = config["columns"]["fields"], config["settings"]["seed"]
+        self.dense = load_file(folder / "dense.safetensors")
+        table = pq.read_table(folder / "rows.parquet")
+        self.places = {id_: place for place, id_ in enumerate(table["id"].to_pylist())}
+        weights = table["weights"].combine_chunks().flatten().to_numpy()
+        self.rows = torch.tensor(weights).view(len(table), -1)
+
+    def row(self, token: bytes, hashed_as: str) -> Tensor:
+        id_ = xxh3(token, seed=xxh3(hashed_as.encode()))
+        if id_ in self.places:
+            return self.rows[self.places[id_]]
+        return untrained_row(id_, self.seed, self.rows.shape[1])
+
+    def score(self, example: dict[str, str]) -> float:
+        cells, rows = {name.strip().lower(): cell for name, cell in example.items()}, []
+        for field in self.fields:
+            members = tokens(cells[field["name"].lower()], field["kind"])
+            rows.append(torch.stack([self.row(one, field["hashed_as"]) for one in members]).mean(0))
+        linear, vectors = torch.stack(rows)[:, 0], torch.stack(rows)[:, 1:]
+        pairs = 0.5 * (vectors.sum(0).square().sum() - vectors.square().sum())
+        return float(torch.sigmoid(linear.sum() + pairs + self.deep(vectors.flatten())))
+
+    def deep(self, values: Tensor) -> Tensor:
+        if "bias" in self.dense:
+            return self.dense["bias"]
+        for layer in range(len(self.dense) // 2):
+            weight, bias = self.dense[f"mlp.{layer}.weight"], self.dense[f"mlp.{layer}.bias"]
+            values = nn.functional.linear(values.relu() if layer else values, weight, bias)
+        return values
+
+
+def main(folder: str, data: str) -> None:
+    model = Exported(Path(folder))
+    with open(data, newline="", encoding="utf-8-sig") as file:
+        print("score", *map(model.score, csv.DictReader(file, skipinitialspace=True)), sep="\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
