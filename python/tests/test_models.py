@@ -294,13 +294,17 @@ def test_inspect_counts_what_training_then_stores(report):
     assert (found["rows"], found["train_rows"]) == (report["rows"], 2700)
 
 
-def test_a_model_of_version_1_gives_its_scores():
+def test_a_model_of_version_1_gives_its_scores_and_resumes(tmp_path):
     expected = pd.read_csv(GOLDEN / "rows.csv").expected
     assert list(predict("", GOLDEN, GOLDEN / "rows.csv").score) == pytest.approx(
         list(expected), abs=1e-6
     )
     shutil.copytree(GOLDEN, "old")
-    result("train old/rows.csv --init old --drop expected")
+    pd.read_csv("old/rows.csv", dtype=str).iloc[:4, :4].to_csv("trained.csv", index=False)
+    flags = "--label click --numeric price --multi tags --dim 2 --hidden 3 --batch 2"
+    result(f"train trained.csv {flags} --epochs 6 --out old --resume")
+    lines = (tmp_path / "old/metrics.jsonl").read_text().splitlines()
+    assert lines[:-1] == (GOLDEN / "metrics.jsonl").read_text().splitlines()
 
 
 def test_each_command_has_an_example_and_completes():
