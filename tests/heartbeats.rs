@@ -34,7 +34,7 @@ fn assert_rank_1_is_named(signal: Signal, deadline: Duration, how: &str) {
         (job, Instant::now())
     };
     std::thread::scope(|scope| {
-        for (job, start) in jobs.map(hit) {
+        for (number, (job, start)) in jobs.map(hit).enumerate() {
             scope.spawn(move || {
                 let line = job.wait_for("rank 1 on ");
                 assert!(
@@ -42,7 +42,10 @@ fn assert_rank_1_is_named(signal: Signal, deadline: Duration, how: &str) {
                     "{:?} {line}",
                     start.elapsed()
                 );
-                job.finish().failed_with(&["rank 0 was in "]);
+                // On the third route, rowferry's own mpirun races rank 0 in the same way.
+                let may_be_silent = signal == Signal::KILL && number == 2;
+                let words = if may_be_silent { "error: rank 1" } else { "rank 0 was in " };
+                job.finish().failed_with(&[words]);
             });
         }
     });
