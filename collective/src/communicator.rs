@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
+use rowferry_timeline as timeline;
 
 use crate::{Backend, CollectiveError, Patience, Result, Turn, Vigil};
 
@@ -100,7 +101,7 @@ impl Communicator {
 
     /// Makes one collective call on this thread, after all that were started before it.
     pub fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> Result<T>) -> Result<T> {
-        self.line.run(self.ticket(), call)
+        timeline::wait("a collective", || self.line.run(self.ticket(), call))
     }
 
     /// Starts one collective call in the background. It runs even if the handle is dropped.
@@ -116,7 +117,7 @@ impl Communicator {
         match &*background {
             // A failed send shows as a closed channel in `wait`.
             Some(background) => drop(background.send(Box::new(task))),
-            None => task(),
+            None => timeline::wait("a collective", task),
         }
         Pending(result)
     }
@@ -147,6 +148,6 @@ impl<T> Pending<T> {
     /// Waits for the result.
     pub fn wait(self) -> Result<T> {
         let lost = |_| CollectiveError::Transport("the collective thread has stopped".to_owned());
-        crate::receive(&self.0, Duration::MAX).map_err(lost)?
+        timeline::wait("a collective", || crate::receive(&self.0, Duration::MAX)).map_err(lost)?
     }
 }

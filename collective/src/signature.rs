@@ -35,6 +35,12 @@ const KIND_NAMES: [&str; 9] = [
     "all-to-all",
 ];
 
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(KIND_NAMES[*self as usize])
+    }
+}
+
 /// Codes count from 1, so that 0 can mean that a call has no such argument.
 fn code<T: PartialEq>(all: &[T], value: T) -> u8 {
     all.iter().position(|known| *known == value).map_or(0, |position| position as u8 + 1)

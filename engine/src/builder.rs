@@ -1,5 +1,6 @@
 //! The choices that are made before a job starts.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::bootstrap::variables::{self, Environment};
@@ -15,6 +16,7 @@ pub(crate) struct Settings {
     pub timeout: Duration,
     pub is_cpu_only: bool,
     pub servers: Option<Servers>,
+    pub timeline: Option<PathBuf>,
 }
 
 /// Options for joining a job. A launcher's flags and `ROWFERRY_*` variables override them.
@@ -34,6 +36,7 @@ impl Default for JobBuilder {
                 timeout,
                 is_cpu_only: false,
                 servers: None,
+                timeline: None,
             },
             ticket: None,
         }
@@ -67,6 +70,13 @@ impl JobBuilder {
         self
     }
 
+    /// Writes what this process computes, calls and waits for to a Chrome trace, which all processes
+    /// of the job share. It replaces the timeline of an earlier job, and no other file.
+    pub fn timeline(mut self, file: impl Into<PathBuf>) -> Self {
+        self.settings.timeline = Some(file.into());
+        self
+    }
+
     /// Makes a job whose ranks are threads of this process. Call [`init`](Self::init) on each of
     /// the builders, each on a thread of its own.
     pub fn into_ranks(self, ranks: usize) -> Result<Vec<Self>> {
@@ -96,6 +106,9 @@ impl JobBuilder {
             timeout,
             is_cpu_only: self.settings.is_cpu_only && collective != Collective::Nccl,
             servers: Servers::from_environment_or(self.settings.servers.clone())?,
+            timeline: Environment::REAL
+                .read(variables::TIMELINE)?
+                .or(self.settings.timeline.clone()),
         })
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use rowferry_collective::{CollectiveError, Communicator, Mpi, Patience};
 use rowferry_pserver::{Client, Contribution, Threads, Ticket, proto};
+use rowferry_timeline as timeline;
 
 use crate::bootstrap::Equipment;
 use crate::control::{Hub, Member, Progress};
@@ -81,6 +82,8 @@ impl Core {
     /// Ends the job, unless this process is only a fork of one of its ranks.
     pub(crate) fn abort(&self, cause: &str) {
         if !self.is_forked() {
+            // The launcher may end this process as soon as it hears.
+            timeline::flush();
             self.member.fail(cause);
         }
     }
@@ -144,6 +147,10 @@ impl Core {
     /// Waits for the parameter servers. A refused request leaves the job running.
     pub(crate) fn wait<T>(&self, ticket: &Ticket<T>) -> Result<T> {
         self.check_is_not_forked()?;
+        timeline::wait(ticket.call(), || self.watch(ticket))
+    }
+
+    fn watch<T>(&self, ticket: &Ticket<T>) -> Result<T> {
         loop {
             if let Some(result) = ticket.wait_for(Patience::POLL) {
                 return result.map_err(Error::from_client).map_err(|error| match error.kind() {
@@ -204,10 +211,12 @@ impl Core {
         self.check_alive("the end of the job")?;
         self.settle()?;
         let collectives = self.communicator.drain().map_err(|error| self.fail_collective(error))?;
+        timeline::flush();
         self.member.leave(Progress { collectives, rounds: self.rounds.load(Relaxed) })?;
         let idle_mpi = self.idle_mpi.lock().take();
         let left = self.communicator.leave().and(idle_mpi.map_or(Ok(()), |mut mpi| mpi.leave()));
         self.member.close();
+        timeline::flush();
         left.map_err(Error::from_collective)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use rowferry::internal::{Launcher, variables};
-use rowferry::{Collective, ErrorKind, Job, Servers};
+use rowferry::{Collective, ErrorKind, Job, JobBuilder, Servers};
 
 use crate::arguments::JobFlags;
 use crate::supervisor::{self, Launch, Output};
@@ -87,6 +87,7 @@ fn join(flags: &JobFlags) -> Result<Job> {
     if let Some(seconds) = flags.timeout {
         builder = builder.timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
     }
+    builder = flags.timeline.iter().fold(builder, JobBuilder::timeline);
     // A launcher has read the token already, and passed it on.
     if !flags.connect.is_empty() && std::env::var_os(variables::CONNECT).is_none() {
         let token = flags.token_file.as_deref().map(token::read).transpose()?;

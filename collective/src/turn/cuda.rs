@@ -16,7 +16,7 @@ impl Turn<'_> {
         // Ranks with their data in different places would wait for each other on different routes.
         let name =
             format!("on the GPU{}{}", if self.name.is_empty() { "" } else { ": " }, self.name);
-        Signature::new(self.sequence, kind, &name).of(dtype, data.bytes() / dtype.size())
+        self.begin(kind, &name).of(dtype, data.bytes() / dtype.size())
     }
 
     /// Queues an allreduce in place. If there is an event, the data's stream must follow it.

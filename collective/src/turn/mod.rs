@@ -2,11 +2,14 @@
 
 mod cuda;
 
+use std::cell::OnceCell;
+
 use bytemuck::{Pod, cast_slice, cast_slice_mut, zeroed_vec};
 use prost::Message;
 use rowferry_kernels::{Part, Reduction, narrow, reduce, widen};
 use rowferry_serialization::{Envelope, bytes_of};
 use rowferry_tensor::{DType, Number, ReduceOp, Variable};
+use rowferry_timeline::{Span, Track, span};
 
 use crate::signature::Kind;
 use crate::{Backend, Buffer, CollectiveError, Fold, Result, Signature};
@@ -18,6 +21,8 @@ pub struct Turn<'a> {
     size: usize,
     sequence: u64,
     name: &'a str,
+    /// Begins once the call is known, and ends with the turn.
+    span: OnceCell<Span>,
 }
 
 impl<'a> Turn<'a> {
@@ -27,7 +32,7 @@ impl<'a> Turn<'a> {
         size: usize,
         sequence: u64,
     ) -> Self {
-        Self { backend, rank, size, sequence, name: "" }
+        Self { backend, rank, size, sequence, name: "", span: OnceCell::new() }
     }
 
     /// Gives the call a name, which must be equal on all ranks.
@@ -35,13 +40,21 @@ impl<'a> Turn<'a> {
         Self { name, ..self }
     }
 
+    fn begin(&self, kind: Kind, name: &str) -> Signature {
+        let gap = if self.name.is_empty() { "" } else { ": " };
+        self.span
+            .get_or_init(|| span(Track::Collectives, format_args!("{kind}{gap}{}", self.name)));
+        Signature::new(self.sequence, kind, name)
+    }
+
     fn signature<T: Number>(&self, kind: Kind, len: usize) -> Signature {
-        Signature::new(self.sequence, kind, self.name).of(T::DTYPE, len)
+        self.begin(kind, self.name).of(T::DTYPE, len)
     }
 
     /// Returns once every rank has arrived.
     pub fn barrier(self) -> Result<()> {
-        self.backend.agree(&Signature::new(self.sequence, Kind::Barrier, self.name)).map(drop)
+        let call = self.begin(Kind::Barrier, self.name);
+        self.backend.agree(&call).map(drop)
     }
 
     /// Allocates a buffer of `len` zeros on every rank.
@@ -103,8 +116,7 @@ impl<'a> Turn<'a> {
     /// Returns every rank's variable, in rank order. Kinds, types and shapes may differ.
     pub fn allgather_variables(self, variable: Variable) -> Result<Vec<Variable>> {
         let encoded = Envelope::new("", variable).encode_to_vec();
-        let call =
-            Signature::new(self.sequence, Kind::GatherVariables, self.name).of_bytes(encoded.len());
+        let call = self.begin(Kind::GatherVariables, self.name).of_bytes(encoded.len());
         let decode = |encoded: Vec<u8>| {
             let envelope =
                 Envelope::decode(bytes_of(encoded)).map_err(|error| error.to_string())?;

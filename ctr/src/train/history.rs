@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use rowferry::{Job, ReduceOp};
+use rowferry_timeline::Track;
 use serde::{Deserialize, Serialize};
 
 use crate::card::replace;
@@ -77,6 +78,7 @@ impl Recorder {
     /// The time since the last lap went into `phase`.
     pub(super) fn lap(&mut self, phase: Phase) {
         let start = std::mem::replace(&mut self.last_lap, Instant::now());
+        rowferry_timeline::since(start, Track::Phases, format_args!("{phase:?}"));
         self.seconds[phase as usize] += (self.last_lap - start).as_secs_f64();
     }
 

@@ -1,6 +1,7 @@
 //! What a process sets up once it has seen every other's card.
 
 use std::net::{IpAddr, Ipv4Addr, TcpListener};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -92,6 +93,19 @@ impl Meeting<'_> {
         let server = TcpListener::bind((interface, 0))
             .and_then(|listener| Server::start(shard, listener, access, pool.handle()));
         Ok(server.map_err(Error::cannot(format!("listen on {interface}")))?.address().to_string())
+    }
+
+    pub(super) fn start_timeline(&self, file: Option<&Path>) -> Result<()> {
+        let Some(file) = file else { return Ok(()) };
+        let Ticket { member, workers, .. } = *self.ticket;
+        let name = match member.checked_sub(workers) {
+            None => format!("rank {member} on {}", self.own().host),
+            Some(server) => format!("server {server} on {}", self.own().host),
+        };
+        // Viewers keep process 0 for the system.
+        let process = rowferry_timeline::Process { number: member as u32 + 1, name };
+        rowferry_timeline::start(file, self.cards[0].run, process)
+            .map_err(|error| Error::invalid(error.to_string()))
     }
 
     /// Serves one shard until the job ends.

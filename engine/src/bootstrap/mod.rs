@@ -64,6 +64,7 @@ pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Co
         card.restarts = Environment::REAL.read(variables::RESTARTS)?.unwrap_or(0);
     }
     let equip = |meeting: Meeting<'_>| {
+        meeting.start_timeline(settings.timeline.as_deref())?;
         meeting.equip_worker(mailbox.ok(), mpi, placement.as_ref(), settings.servers.as_ref())
     };
     let (member, equipment) = Meeting::hold(&ticket, &card, timeout, equip)?;
@@ -92,5 +93,10 @@ pub fn serve_shard() -> Result<()> {
     let placement = placement.ok_or_else(|| Error::invalid("only `--servers` starts a shard"))?;
     let (ticket, _) = Ticket::find(&placement, MpiState::find(&[])?, settings.timeout)?;
     let card = Card::probe(settings.collective);
-    Meeting::hold(&ticket, &card, settings.timeout, |meeting| meeting.serve()).map(drop)
+    let served = Meeting::hold(&ticket, &card, settings.timeout, |meeting| {
+        meeting.start_timeline(settings.timeline.as_deref())?;
+        meeting.serve()
+    });
+    rowferry_timeline::flush();
+    served.map(drop)
 }

@@ -35,6 +35,8 @@ pub const TLS_CA: &str = "ROWFERRY_TLS_CA";
 pub const COLLECTIVE: &str = "ROWFERRY_COLLECTIVE";
 /// The longest wait for a live peer, in seconds.
 pub const TIMEOUT: &str = "ROWFERRY_TIMEOUT";
+/// The file of a Chrome trace, which all processes of the job add to.
+pub const TIMELINE: &str = "ROWFERRY_TIMELINE";
 /// When set, rank 0 prints the plan before its first step.
 pub const SHOW_PLAN: &str = "ROWFERRY_SHOW_PLAN";
 

@@ -111,6 +111,9 @@ pub(crate) struct JobFlags {
     /// The longest wait for a peer that is alive [default: 1800]
     #[arg(long, value_name = "SECONDS", value_parser = positive)]
     pub timeout: Option<f64>,
+    /// Write a Chrome trace of every process's compute, collectives, calls and waits
+    #[arg(long, value_name = "FILE")]
+    pub timeline: Option<PathBuf>,
     /// The commands that can resume have a flag for this.
     #[arg(skip)]
     pub max_restarts: u32,

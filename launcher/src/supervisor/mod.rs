@@ -181,6 +181,7 @@ impl Supervised<'_> {
             .envs(self.server_token.as_ref().map(|token| (variables::SERVER_TOKEN, token)))
             .envs(job.tls_ca.as_ref().map(|path| (variables::TLS_CA, path)))
             .envs(job.timeout.map(|seconds| (variables::TIMEOUT, seconds.to_string())))
+            .envs(job.timeline.as_ref().map(|path| (variables::TIMELINE, path)))
             .envs((*output == Output::Prefixed).then_some((variables::SHOW_PLAN, "1")))
             .stdin(if self.roles.is_empty() { Stdio::inherit() } else { Stdio::null() });
         if role == Role::Mpirun && *output == Output::FirstRankDirect {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use http::HeaderValue;
+use rowferry_timeline::{Track, span};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 use tonic::{Code, Status};
 
@@ -76,6 +77,7 @@ impl Link {
 
     /// Every call of the protocol may be repeated, so one that lost its connection is.
     pub(super) async fn call<C: Call>(&self, message: C) -> Result<C::Reply, ClientError> {
+        let _span = span(Track::Calls, format_args!("{} to {}", C::METHOD, self.name));
         let mut first_loss: Option<Instant> = None;
         loop {
             let status =

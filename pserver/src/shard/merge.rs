@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rowferry_kernels::{Crew, dedupe, first_beyond, scatter_add, shares};
 use rowferry_serialization::Shared;
+use rowferry_timeline::{Track, span};
 use tonic::Status;
 
 use super::catalog::Entry;
@@ -67,6 +68,7 @@ fn terms_by_table(sends: Vec<Vec<Delivery>>) -> impl Iterator<Item = Vec<Term>> 
 fn merge(terms: Vec<Term>, crew: &Crew) -> Result<Merged, Status> {
     let first = &terms[0];
     let (entry, optimizer) = (first.gradients.entry.clone(), first.gradients.optimizer);
+    let _span = span(Track::Shard, format_args!("merge {}", entry.spec.name()));
     if let Some(other) = terms.iter().find(|term| term.gradients.optimizer != optimizer) {
         return Err(Status::invalid_argument(format!(
             "table {:?}: rank {} sent {optimizer:?}, but rank {} sent {:?}; all ranks must use the \

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rowferry_kernels::first_beyond;
 use rowferry_serialization::{DecodeError, Envelope, Shared};
+use rowferry_timeline::{Track, span};
 use tonic::Status;
 
 use super::catalog::{Catalog, Entry};
@@ -60,6 +61,7 @@ impl Read {
 
     pub(super) fn answer(&self) -> Result<Envelope, Status> {
         let spec = &self.entry.spec;
+        let _span = span(Track::Shard, format_args!("read {}", spec.name()));
         let table = self.entry.table.read();
         if self.entry.loading.is_locked() {
             let why =

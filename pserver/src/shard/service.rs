@@ -2,6 +2,7 @@
 
 use prost::Message;
 use rowferry_serialization::Envelope;
+use rowferry_timeline::Track;
 use tonic::Status;
 use tonic::body::Body;
 
@@ -36,6 +37,7 @@ macro_rules! methods {
             async fn answer(self, shard: &Shard) -> Result<rpc::$reply> {
                 let start = std::time::Instant::now();
                 let reply = shard.$handler(self).await;
+                rowferry_timeline::since(start, Track::Answers, Self::METHOD);
                 shard.calls.record(Self::METHOD, start.elapsed(), reply.as_ref().err());
                 reply
             }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rowferry_kernels::Crew;
+use rowferry_timeline::{Track, span};
 use tonic::Status;
 
 use super::merge::{Merged, merge_all};
@@ -69,6 +70,7 @@ pub(super) fn close(
 
 fn apply(tables: &[Merged]) -> Result<Held, Status> {
     for merged in tables {
+        let _span = span(Track::Shard, format_args!("update {}", merged.entry.spec.name()));
         let updated = merged.entry.table.write().update(&merged.optimizer, merged.pieces());
         updated.map_err(|error| merged.entry.cannot_grow(error))?;
     }
