@@ -4,7 +4,7 @@ use ndarray::{ArrayView2, s};
 use rayon::prelude::*;
 
 use super::matrix::{self, Matrix};
-use super::product::{Mode, multiply};
+use super::product::{Mode, multiply_sparse};
 use super::simd::{self, vectorized};
 
 /// What follows a layer's sum.
@@ -29,44 +29,79 @@ pub fn split(variable: &[f32], outputs: usize) -> (ArrayView2<'_, f32>, &[f32]) 
     (matrix::view(weights, weights.len() / outputs, outputs), bias)
 }
 
-/// Fills `outputs`, which already has its shape.
+/// Fills `outputs`, which already has its shape. The inputs come from a ReLU.
 pub fn forward(inputs: &Matrix, variable: &[f32], activation: Activation, outputs: &mut Matrix) {
     let width = outputs.view().ncols();
     let (weights, bias) = split(variable, width);
     outputs.par_tiles_mut().for_each(|(examples, tile)| {
-        for output in tile.chunks_exact_mut(width) {
-            output.copy_from_slice(bias);
+        if let [bias] = bias {
+            // A matrix product would use one lane of each vector.
+            let weights = &variable[..weights.len()];
+            vectorized!(len = weights.len(), {
+                for (example, output) in examples.zip(&mut *tile) {
+                    *output = bias + simd::dot(&inputs.row(example)[..len], &weights[..len]);
+                }
+            });
+        } else {
+            vectorized!(width = width, {
+                for output in tile.chunks_exact_mut(width) {
+                    simd::copy(output, bias);
+                }
+            });
+            let target = matrix::view_mut(tile, examples.len(), width);
+            multiply_sparse(inputs.view().slice(s![examples, ..]), weights, target, Mode::Add);
         }
-        let target = matrix::view_mut(tile, examples.len(), width);
-        multiply(inputs.view().slice(s![examples, ..]), weights, target, Mode::Add);
         activation.apply(tile);
     });
 }
 
-/// Overwrites the gradient of a layer's variable, given the gradients of its sums.
-pub fn variable_gradient(inputs: &Matrix, deltas: ArrayView2<'_, f32>, gradient: &mut [f32]) {
-    gradient.fill(0.0);
-    let (weights, bias) = gradient.split_at_mut(gradient.len() - deltas.ncols());
-    for examples in matrix::tiles(deltas.nrows()) {
-        let tile = s![examples, ..];
-        add_gradients(inputs.view().slice(tile), deltas.slice(tile), weights, bias);
+/// The gradient of a layer's variable, while it is summed over tiles of examples.
+#[derive(Default)]
+pub struct GradientSum {
+    /// `[outputs, inputs]`, which makes the deltas the left operand, whose zeros are skipped.
+    transposed: Matrix,
+    bias: Vec<f32>,
+}
+
+impl GradientSum {
+    pub fn reset(&mut self, inputs: usize, outputs: usize) {
+        self.transposed.reshape(outputs, inputs);
+        self.transposed.values_mut().fill(0.0);
+        self.bias.clear();
+        self.bias.resize(outputs, 0.0);
+    }
+
+    pub fn add(&mut self, inputs: ArrayView2<'_, f32>, deltas: ArrayView2<'_, f32>) {
+        let values = deltas.to_slice().expect("the deltas are row-major");
+        vectorized!(width = self.bias.len(), {
+            for delta in values.chunks_exact(width) {
+                simd::add(&mut self.bias[..width], delta);
+            }
+        });
+        multiply_sparse(deltas.t(), inputs, self.transposed.view_mut(), Mode::Add);
+    }
+
+    /// Overwrites the gradients of the weights, as `[inputs, outputs]`, and of the bias.
+    pub fn write(&self, weights: &mut [f32], bias: &mut [f32]) {
+        matrix::transpose(self.transposed.view(), weights);
+        bias.copy_from_slice(&self.bias);
     }
 }
 
-/// Adds some examples' share to the gradients of the weights and of the bias.
-pub fn add_gradients(
-    inputs: ArrayView2<'_, f32>,
+/// Overwrites the gradient of a layer's variable, given the gradients of its sums.
+pub fn variable_gradient(
+    inputs: &Matrix,
     deltas: ArrayView2<'_, f32>,
-    weights: &mut [f32],
-    bias: &mut [f32],
+    sum: &mut GradientSum,
+    gradient: &mut [f32],
 ) {
-    let values = deltas.to_slice().expect("the deltas are row-major");
-    vectorized!({
-        for delta in values.chunks_exact(bias.len()) {
-            simd::add(bias, delta);
-        }
-    });
-    multiply(inputs.t(), deltas, matrix::view_mut(weights, inputs.ncols(), bias.len()), Mode::Add);
+    sum.reset(inputs.view().ncols(), deltas.ncols());
+    for examples in matrix::tiles(deltas.nrows()) {
+        let tile = s![examples, ..];
+        sum.add(inputs.view().slice(tile), deltas.slice(tile));
+    }
+    let (weights, bias) = gradient.split_at_mut(gradient.len() - deltas.ncols());
+    sum.write(weights, bias);
 }
 
 /// Takes the gradients of a layer's sums back through its weights and the ReLU that made `inputs`.
@@ -82,7 +117,7 @@ pub fn propagate(
         let inputs = &inputs.values()[examples.start * width..examples.end * width];
         let target = matrix::view_mut(tile, examples.len(), width);
         let deltas = deltas.slice(s![examples, ..]);
-        multiply(deltas, transposed_weights.view(), target, Mode::Overwrite);
+        multiply_sparse(deltas, transposed_weights.view(), target, Mode::Overwrite);
         vectorized!({
             simd::update(tile, [inputs], |delta, [input]| if input <= 0.0 { 0.0 } else { delta })
         });

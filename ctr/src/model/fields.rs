@@ -113,7 +113,8 @@ impl Fields {
         }
     }
 
-    fn batch<'a>(&'a self, input: &Input<'a>) -> Batch<'a> {
+    /// The batch last pooled.
+    pub fn batch<'a>(&'a self, input: &Input<'a>) -> Batch<'a> {
         Batch {
             examples: input.examples,
             fields: self.single + self.multi,
@@ -142,6 +143,12 @@ impl Batch<'_> {
     #[inline(always)]
     pub fn example(&self, example: usize) -> &[u32] {
         &self.index[example * self.fields..][..self.fields]
+    }
+
+    /// The row numbers of one field, by example.
+    #[inline(always)]
+    pub fn field(&self, field: usize) -> impl Iterator<Item = u32> {
+        self.index.chunks_exact(self.fields).map(move |example| example[field])
     }
 
     /// A row: its linear term, and then its vector. `dim` is the batch's own, passed in so that it

@@ -3,7 +3,8 @@
 //! Its output is a sum over fields of `vector · weights`. In a field with few distinct rows most
 //! of these products are repeats, so such a field is *grouped*: each distinct row is multiplied
 //! once, and examples add up the results. Backward, a group's deltas are added up before they are
-//! multiplied. The other fields are *direct*: they are copied side by side for one plain product.
+//! multiplied. The other fields are *direct*: they are copied side by side for one plain product,
+//! a tile at a time, since copying them again costs less than keeping them beyond the cache.
 
 use std::ops::Range;
 
@@ -11,11 +12,12 @@ use ndarray::{ArrayView2, s};
 use rayon::prelude::*;
 
 use super::TILE;
-use super::dense::{self, Activation};
-use super::fields::{Batch, RowGradients};
+use super::dense::{self, Activation, GradientSum};
+use super::fields::Batch;
+use super::fm;
 use super::groups::{Grouper, Groups};
 use super::matrix::{self, Matrix};
-use super::product::{Mode, multiply};
+use super::product::{Mode, multiply, multiply_sparse};
 use super::simd::{self, vectorized};
 
 /// A field is grouped if its rows occur at least this often on average. With fewer repeats, the
@@ -24,7 +26,6 @@ const MIN_REPEATS: usize = 4;
 
 #[derive(Default)]
 pub struct FirstLayer {
-    dim: usize,
     grouper: Grouper,
     /// One for each single field, so that each keeps buffers of its own size.
     candidates: Vec<GroupedField>,
@@ -47,9 +48,7 @@ struct GroupedField {
 #[derive(Default)]
 struct DirectFields {
     fields: Vec<usize>,
-    /// By example: the row of each field.
-    rows: Vec<u32>,
-    /// By example: the fields' vectors, and in the end their gradients.
+    /// For a few tiles of examples: the fields' vectors, or their gradients.
     vectors: Matrix,
     /// The fields' weights without gaps, and later their gradient.
     weights: Matrix,
@@ -68,47 +67,72 @@ impl FirstLayer {
         let width = outputs.view().ncols();
         let (weights, bias) = dense::split(variable, width);
         self.choose_routes(batch);
-        self.direct.gather(batch, weights);
+        self.direct.gather_weights(weights, batch.dim);
         self.candidates.par_iter_mut().enumerate().filter(|(_, field)| field.in_use).for_each(
             |(number, field)| field.multiply(batch, field_weights(weights, number, batch.dim)),
         );
-        outputs.par_tiles_mut().for_each(|(examples, tile)| {
-            self.add_up_groups(examples.clone(), bias, tile);
-            let target = matrix::view_mut(tile, examples.len(), width);
-            let vectors = self.direct.vectors.view().slice_move(s![examples, ..]);
-            multiply(vectors, self.direct.weights.view(), target, Mode::Add);
-            activation.apply(tile);
-        });
+        let mut scratch = std::mem::take(&mut self.direct.vectors);
+        for (examples, outputs) in
+            waves(batch.examples).zip(outputs.values_mut().chunks_mut(wave() * width))
+        {
+            // A layer with no direct field still needs a slice for each tile.
+            let inputs = self.direct.fields.len() * batch.dim;
+            scratch.reshape(examples.len(), inputs.max(1));
+            let tiles = outputs.par_chunks_mut(TILE * width).zip(scratch.par_tiles_mut());
+            tiles.for_each(|(tile, (rows, vectors))| {
+                let examples = examples.start + rows.start..examples.start + rows.end;
+                let vectors = &mut vectors[..rows.len() * inputs];
+                self.add_up_groups(examples.clone(), bias, tile);
+                gather_examples(batch, examples, &self.direct.fields, vectors);
+                let (vectors, target) = (
+                    matrix::view(vectors, rows.len(), inputs),
+                    matrix::view_mut(tile, rows.len(), width),
+                );
+                multiply(vectors, self.direct.weights.view(), target, Mode::Add);
+                activation.apply(tile);
+            });
+        }
+        self.direct.vectors = scratch;
     }
 
     /// Overwrites the gradient of the layer's variable. The rows' gradients are left for
     /// [`Self::backward_rows`], so that they are computed while this one travels.
     pub fn backward(
         &mut self,
+        batch: &Batch<'_>,
         deltas: ArrayView2<'_, f32>,
         variable: &[f32],
+        sum: &mut GradientSum,
         gradient: &mut [f32],
     ) {
-        let FirstLayer { dim, candidates, direct, .. } = self;
-        let (dim, width) = (*dim, deltas.ncols());
+        let FirstLayer { candidates, direct, .. } = self;
+        let (dim, width) = (batch.dim, deltas.ncols());
         let (weights, _) = dense::split(variable, width);
         let (weight_gradients, bias_gradient) = gradient.split_at_mut(weights.len());
 
-        direct.transposed_weights.transpose_from(direct.weights.view());
-        direct.weights.values_mut().fill(0.0);
-        bias_gradient.fill(0.0);
+        let inputs = direct.fields.len() * dim;
+        sum.reset(inputs, width);
         for examples in matrix::tiles(deltas.nrows()) {
-            let tile = s![examples.clone(), ..];
-            let (vectors, deltas) = (direct.vectors.view().slice_move(tile), deltas.slice(tile));
-            let weights = direct.weights.values_mut();
+            let deltas = deltas.slice(s![examples.clone(), ..]);
             rayon::join(
-                || dense::add_gradients(vectors, deltas, weights, bias_gradient),
+                || {
+                    direct.vectors.reshape(examples.len(), inputs);
+                    gather_examples(
+                        batch,
+                        examples.clone(),
+                        &direct.fields,
+                        direct.vectors.values_mut(),
+                    );
+                    sum.add(direct.vectors.view(), deltas);
+                },
                 || {
                     let grouped = candidates.par_iter_mut().filter(|field| field.in_use);
                     grouped.for_each(|field| field.add_deltas(examples.clone(), deltas));
                 },
             );
         }
+        direct.transposed_weights.transpose_from(direct.weights.view());
+        sum.write(direct.weights.values_mut(), bias_gradient);
 
         let size = dim * width;
         for (field, computed) in direct.fields.iter().zip(direct.weights.values().chunks(size)) {
@@ -124,26 +148,31 @@ impl FirstLayer {
         );
     }
 
-    /// Adds the gradients of the vectors to those of their rows.
-    pub fn backward_rows(&mut self, deltas: ArrayView2<'_, f32>, gradients: &mut RowGradients<'_>) {
-        let FirstLayer { dim, candidates, grouped, direct, .. } = self;
+    /// Hands the gradients of the vectors to `fm`, which adds them to those of their rows.
+    pub fn backward_rows(&mut self, deltas: ArrayView2<'_, f32>, fm: &mut fm::Backward<'_, '_>) {
+        let FirstLayer { candidates, grouped, direct, .. } = self;
+        for examples in waves(deltas.nrows()) {
+            let weights = direct.transposed_weights.view();
+            direct.vectors.reshape(examples.len(), weights.ncols());
+            direct.vectors.par_tiles_mut().for_each(|(rows, tile)| {
+                let deltas = deltas.slice(s![examples.clone(), ..]).slice_move(s![rows, ..]);
+                let target = matrix::view_mut(tile, deltas.nrows(), weights.ncols());
+                multiply_sparse(deltas, weights, target, Mode::Overwrite);
+            });
+            fm.by_example(examples, &direct.fields, direct.vectors.values());
+        }
         candidates.par_iter_mut().filter(|field| field.in_use).for_each(|field| {
             let (deltas, weights) = (field.outputs.view(), field.transposed_weights.view());
             multiply(deltas, weights, field.vectors.view_mut(), Mode::Overwrite);
         });
-        let weights = direct.transposed_weights.view();
-        multiply(deltas, weights, direct.vectors.view_mut(), Mode::Overwrite);
-
-        // On one thread, because any two fields or examples may share a row.
-        scatter(&direct.vectors, *dim, &direct.rows, gradients);
-        for field in grouped.iter().map(|&number| &candidates[number]) {
-            scatter(&field.vectors, *dim, &field.groups.rows, gradients);
+        for &number in &*grouped {
+            let GroupedField { groups, vectors, .. } = &mut candidates[number];
+            fm.by_group(groups, vectors.values_mut());
         }
     }
 
     /// Decides for this batch which fields are grouped and which are direct.
     fn choose_routes(&mut self, batch: &Batch<'_>) {
-        self.dim = batch.dim;
         self.candidates.resize_with(batch.single_fields, GroupedField::default);
         self.grouped.clear();
         self.direct.fields.clear();
@@ -205,23 +234,24 @@ impl GroupedField {
 }
 
 impl DirectFields {
-    /// Copies the fields' vectors and weights side by side.
-    fn gather(&mut self, batch: &Batch<'_>, weights: ArrayView2<'_, f32>) {
-        let (count, dim) = (self.fields.len(), batch.dim);
-        self.weights.reshape(count * dim, weights.ncols());
+    /// Copies the fields' weights side by side.
+    fn gather_weights(&mut self, weights: ArrayView2<'_, f32>, dim: usize) {
+        self.weights.reshape(self.fields.len() * dim, weights.ncols());
         let targets = self.weights.values_mut().chunks_exact_mut(dim * weights.ncols());
         for (&field, target) in self.fields.iter().zip(targets) {
             matrix::view_mut(target, dim, weights.ncols())
                 .assign(&field_weights(weights, field, dim));
         }
-        self.rows.clear();
-        for rows in (0..batch.examples).map(|example| batch.example(example)) {
-            self.rows.extend(self.fields.iter().map(|&field| rows[field]));
-        }
-        self.vectors.reshape(batch.examples, count * dim);
-        let tiles = self.vectors.par_tiles_mut().zip(self.rows.par_chunks(TILE * count.max(1)));
-        tiles.for_each(|((_, vectors), rows)| gather(batch, rows, vectors));
     }
+}
+
+/// The examples that are worked on at once: a tile for each thread.
+fn wave() -> usize {
+    TILE * rayon::current_num_threads()
+}
+
+fn waves(examples: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..examples).step_by(wave()).map(move |start| start..examples.min(start + wave()))
 }
 
 /// The rows of the layer's weights that one field's vector meets.
@@ -238,11 +268,20 @@ fn gather(batch: &Batch<'_>, rows: &[u32], vectors: &mut [f32]) {
     })
 }
 
-/// The reverse of [`gather`]: adds each vector's gradient to that of its row.
-fn scatter(vectors: &Matrix, dim: usize, rows: &[u32], gradients: &mut RowGradients<'_>) {
-    vectorized!(dim = dim, {
-        for (&row, vector) in rows.iter().zip(vectors.values().chunks_exact(dim)) {
-            simd::add(&mut gradients.row(row, dim)[1..], vector);
+/// Copies the vectors of some fields of some examples to `vectors`, example by example.
+fn gather_examples(
+    batch: &Batch<'_>,
+    examples: Range<usize>,
+    fields: &[usize],
+    vectors: &mut [f32],
+) {
+    vectorized!(dim = batch.dim, {
+        let mut vectors = vectors.chunks_exact_mut(dim);
+        for example in examples {
+            let rows = batch.example(example);
+            for (&field, vector) in fields.iter().zip(&mut vectors) {
+                simd::copy(vector, &batch.row(rows[field], dim)[1..]);
+            }
         }
     })
 }

@@ -1,5 +1,7 @@
 //! Groups the examples of a batch by the row that they use in one field.
 
+use std::hint::select_unpredictable;
+
 use super::fields::Batch;
 
 const UNSEEN: u32 = u32::MAX;
@@ -31,23 +33,24 @@ impl Grouper {
         groups: &mut Groups,
     ) -> bool {
         self.group_of_row.resize(batch.input_rows(), UNSEEN);
-        groups.rows.clear();
+        groups.rows.resize(limit + 1, 0);
         groups.of_example.resize(batch.examples, 0);
-        for (example, group_of_example) in groups.of_example.iter_mut().enumerate() {
-            let row = batch.example(example)[field];
-            let group = &mut self.group_of_row[row as usize];
-            if *group == UNSEEN {
-                *group = groups.rows.len() as u32;
-                groups.rows.push(row);
-                if groups.rows.len() > limit {
-                    break;
-                }
+        let (group_of_row, rows, mut count) = (&mut self.group_of_row[..], &mut groups.rows[..], 0);
+        for (row, group_of_example) in batch.field(field).zip(&mut groups.of_example) {
+            // Whether a row is new cannot be predicted, so both cases take one path.
+            let group = &mut group_of_row[row as usize];
+            let is_new = *group == UNSEEN;
+            *group = select_unpredictable(is_new, count as u32, *group);
+            (rows[count], *group_of_example) = (row, *group);
+            count += usize::from(is_new);
+            if count > limit {
+                break;
             }
-            *group_of_example = *group;
         }
+        groups.rows.truncate(count);
         for &row in &groups.rows {
-            self.group_of_row[row as usize] = UNSEEN;
+            group_of_row[row as usize] = UNSEEN;
         }
-        groups.rows.len() <= limit
+        count <= limit
     }
 }

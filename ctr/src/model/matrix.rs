@@ -32,20 +32,8 @@ impl Matrix {
 
     /// Becomes the transpose of `source`.
     pub fn transpose_from(&mut self, source: ArrayView2<'_, f32>) {
-        let (height, width) = source.dim();
-        self.reshape(width, height);
-        if source.is_empty() {
-            return;
-        }
-        let source = source.to_slice().expect("the source is row-major");
-        // A band of source rows fills one cache line of each target row.
-        for (top, band) in (0..).step_by(LINE).zip(source.chunks(LINE * width)) {
-            for (column, target) in self.values_mut().chunks_exact_mut(height).enumerate() {
-                for (value, row) in target[top..].iter_mut().zip(band.chunks_exact(width)) {
-                    *value = row[column];
-                }
-            }
-        }
+        self.reshape(source.ncols(), source.nrows());
+        transpose(source, self.values_mut());
     }
 
     #[inline(always)]
@@ -81,6 +69,23 @@ impl Matrix {
             .par_chunks_mut(TILE * columns)
             .enumerate()
             .map(move |(tile, values)| (tile * TILE..tile * TILE + values.len() / columns, values))
+    }
+}
+
+/// Writes the transpose of the row-major `source` to `target`.
+pub fn transpose(source: ArrayView2<'_, f32>, target: &mut [f32]) {
+    let (height, width) = source.dim();
+    if source.is_empty() {
+        return;
+    }
+    let source = source.to_slice().expect("the source is row-major");
+    // A band of source rows fills one cache line of each target row.
+    for (top, band) in (0..).step_by(LINE).zip(source.chunks(LINE * width)) {
+        for (column, target) in target.chunks_exact_mut(height).enumerate() {
+            for (value, row) in target[top..].iter_mut().zip(band.chunks_exact(width)) {
+                *value = row[column];
+            }
+        }
     }
 }
 

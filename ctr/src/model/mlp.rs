@@ -4,9 +4,10 @@
 
 use ndarray::ArrayView2;
 
-use super::dense::{self, Activation};
-use super::fields::{Batch, RowGradients};
+use super::dense::{self, Activation, GradientSum};
+use super::fields::Batch;
 use super::first_layer::FirstLayer;
+use super::fm;
 use super::matrix::{self, Matrix};
 
 pub struct Mlp {
@@ -18,6 +19,7 @@ pub struct Mlp {
     /// Each hidden layer's deltas. Those of the last layer are the gradients of the logits.
     deltas: Vec<Matrix>,
     transposed_weights: Matrix,
+    gradient: GradientSum,
 }
 
 impl Mlp {
@@ -29,6 +31,7 @@ impl Mlp {
             outputs: widths[1..].iter().map(|_| Matrix::default()).collect(),
             deltas: hidden.iter().map(|_| Matrix::default()).collect(),
             transposed_weights: Matrix::default(),
+            gradient: GradientSum::default(),
             widths,
         }
     }
@@ -58,6 +61,7 @@ impl Mlp {
     pub fn backward_layer(
         &mut self,
         layer: usize,
+        batch: &Batch<'_>,
         logit_gradients: &[f32],
         variable: &[f32],
         gradient: &mut [f32],
@@ -65,16 +69,16 @@ impl Mlp {
         let (earlier, later) = self.deltas.split_at_mut(layer);
         let deltas = first_deltas(later, logit_gradients);
         let Some(earlier_deltas) = earlier.last_mut() else {
-            return self.first.backward(deltas, variable, gradient);
+            return self.first.backward(batch, deltas, variable, &mut self.gradient, gradient);
         };
         let inputs = &self.outputs[layer - 1];
-        dense::variable_gradient(inputs, deltas, gradient);
+        dense::variable_gradient(inputs, deltas, &mut self.gradient, gradient);
         self.transposed_weights.transpose_from(dense::split(variable, deltas.ncols()).0);
         dense::propagate(deltas, &self.transposed_weights, inputs, earlier_deltas);
     }
 
-    pub fn backward_rows(&mut self, logit_gradients: &[f32], gradients: &mut RowGradients<'_>) {
-        self.first.backward_rows(first_deltas(&self.deltas, logit_gradients), gradients);
+    pub fn backward_rows(&mut self, logit_gradients: &[f32], fm: &mut fm::Backward<'_, '_>) {
+        self.first.backward_rows(first_deltas(&self.deltas, logit_gradients), fm);
     }
 }
 

@@ -19,6 +19,7 @@ mod microkernel;
 mod mlp;
 mod product;
 mod simd;
+mod sparse;
 
 use fields::Fields;
 use fm::Fm;
@@ -165,7 +166,10 @@ impl Model {
         assert_eq!(input.examples, self.logit_gradients.len(), "the loss is of another batch");
         assert_eq!(weights.len(), gradient.len(), "a gradient has the size of its layer");
         match &mut self.mlp {
-            Some(mlp) => mlp.backward_layer(layer, &self.logit_gradients, weights, gradient),
+            Some(mlp) => {
+                let batch = self.fields.batch(input);
+                mlp.backward_layer(layer, &batch, &self.logit_gradients, weights, gradient)
+            }
             None => gradient[0] = self.logit_gradients.iter().sum(),
         }
     }
@@ -174,9 +178,10 @@ impl Model {
     pub fn backward_rows(&mut self, input: &Input<'_>, row_gradients: &mut [f32]) {
         assert_eq!(input.examples, self.logit_gradients.len(), "the loss is of another batch");
         self.fields.backward(input, row_gradients, |batch, gradients| {
-            self.fm.backward(batch, &self.logit_gradients, gradients);
-            if let Some(mlp) = &mut self.mlp {
-                mlp.backward_rows(&self.logit_gradients, gradients);
+            let mut fm = self.fm.backward(batch, &self.logit_gradients, gradients);
+            match &mut self.mlp {
+                Some(mlp) => mlp.backward_rows(&self.logit_gradients, &mut fm),
+                None => fm.by_example(0..batch.examples, &Vec::from_iter(0..batch.fields), &[]),
             }
         });
     }

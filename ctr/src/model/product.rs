@@ -36,6 +36,18 @@ pub fn multiply(
     }
 }
 
+/// Like [`multiply`], for a `left` in which ReLU has left many zeros.
+pub fn multiply_sparse(
+    left: ArrayView2<'_, f32>,
+    right: ArrayView2<'_, f32>,
+    mut target: ArrayViewMut2<'_, f32>,
+    mode: Mode,
+) {
+    if !super::sparse::try_multiply(left, right, &mut target, mode) {
+        multiply(left, right, target, mode);
+    }
+}
+
 fn multiply_block(
     left: ArrayView2<'_, f32>,
     right: ArrayView2<'_, f32>,

@@ -42,24 +42,47 @@ pub(super) use vectorized;
 pub fn dispatch<R>(body: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     {
-        #[target_feature(enable = "avx512f")]
+        #[target_feature(enable = "avx512f,bmi1,popcnt")]
         fn avx512<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
-        #[target_feature(enable = "avx2")]
+        #[target_feature(enable = "avx2,fma,bmi1,popcnt")]
         fn avx2<R>(body: impl FnOnce() -> R) -> R {
             body()
         }
-        if is_x86_feature_detected!("avx512f") {
-            // SAFETY: the feature was just detected.
-            return unsafe { avx512(body) };
-        }
-        if is_x86_feature_detected!("avx2") {
-            // SAFETY: the feature was just detected.
-            return unsafe { avx2(body) };
+        if has_fused_multiply_add() {
+            // SAFETY: the features were just detected.
+            return unsafe {
+                if is_x86_feature_detected!("avx512f") { avx512(body) } else { avx2(body) }
+            };
         }
     }
     body()
+}
+
+/// Whether `f32::mul_add` is one instruction inside a block.
+#[inline(always)]
+pub fn has_fused_multiply_add() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx2")
+        && is_x86_feature_detected!("fma")
+        && is_x86_feature_detected!("bmi1")
+        && is_x86_feature_detected!("popcnt");
+    #[cfg(not(target_arch = "x86_64"))]
+    cfg!(target_arch = "aarch64")
+}
+
+/// Hints that `values[start..][..len]` is needed soon. It may be out of bounds.
+#[inline(always)]
+pub fn prefetch(values: &[f32], start: usize, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for offset in (0..len).step_by(16) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 has SSE, and a prefetch neither reads nor faults at any address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(values.as_ptr().wrapping_add(start + offset).cast()) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (values, start, len);
 }
 
 /// Replaces each value of `target` by `formula` of it and of the sources' values at its position.
@@ -125,4 +148,29 @@ pub fn add(target: &mut [f32], source: &[f32]) {
 #[inline(always)]
 pub fn add_scaled(target: &mut [f32], scale: f32, source: &[f32]) {
     update(target, [source], |target, [source]| target + scale * source);
+}
+
+/// The sum of the products, in an order that depends on the length alone.
+#[inline(always)]
+pub fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let mut sums = [0.0; 16];
+    let ((left, left_rest), (right, right_rest)) =
+        (left.as_chunks::<16>(), right.as_chunks::<16>());
+    for (left, right) in left.iter().zip(right) {
+        update(&mut sums, [left, right], |sum, [left, right]| sum + left * right);
+    }
+    left_rest.iter().zip(right_rest).fold(total(sums), |sum, (left, right)| sum + left * right)
+}
+
+/// Adds up a power of two of lanes by halves, which takes fewer steps than one after another.
+#[inline(always)]
+pub fn total<const LANES: usize>(mut lanes: [f32; LANES]) -> f32 {
+    let mut half = LANES / 2;
+    while half > 0 {
+        for lane in 0..half {
+            lanes[lane] += lanes[lane + half];
+        }
+        half /= 2;
+    }
+    lanes.first().copied().unwrap_or(0.0)
 }
