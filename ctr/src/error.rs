@@ -9,6 +9,8 @@ use crate::data::DataError;
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Error {
+    #[error("cannot start the thread that reads: {0}")]
+    NoThread(std::io::Error),
     #[error(transparent)]
     Data(#[from] DataError),
     #[error(transparent)]

@@ -40,6 +40,7 @@ pub mod paddle;
 mod plan;
 mod reader;
 mod rows;
+mod selected;
 mod servers;
 mod staged;
 mod step;
@@ -76,6 +77,7 @@ pub mod internal {
     pub use crate::checkpoint::SIGNAL_ECHO;
     pub use crate::checkpoint::inspect::{InspectedTable, Inspection, inspect};
     pub use crate::control::{Cause, Hub, Seating};
+    pub use crate::selected::Selected;
     /// See the source of this module.
     pub mod bindings {
         pub use crate::bindings::*;

@@ -94,10 +94,14 @@ impl<'a> Step<'a> {
     /// Asks for the next batch's rows as they are after this step. The ids travel with the
     /// gradients, which saves a round trip. Wait for the rows after `commit`.
     pub fn prefetch(&mut self, table: &Table, ids: &[u64]) -> Result<Prefetch> {
-        let (lookup, mut prefetch) = table.prepare(&self.job.core, ids)?;
+        let (lookup, prefetch) = table.prepare(&self.job.core, ids)?;
+        Ok(self.carry(lookup, prefetch))
+    }
+
+    pub(crate) fn carry(&mut self, lookup: Lookup, mut prefetch: Prefetch) -> Prefetch {
         prefetch.open_step = Arc::downgrade(&self.is_open);
         self.lookups.push(lookup);
-        Ok(prefetch)
+        prefetch
     }
 
     /// Sends the row gradients and updates the dense weights. The servers update the rows in the

@@ -1,6 +1,7 @@
 //! One rank's part of `rowferry train`: epochs of steps, each followed by an evaluation.
 
 mod chart;
+pub(crate) mod feed;
 mod history;
 mod page;
 mod saving;
@@ -196,10 +197,14 @@ impl<'a> Run<'a> {
         let batches =
             self.data.train_batches(self.share(), batch, seed, epoch).starting_at(step - start);
         let mut recorder = Recorder::new(start..start + self.per_epoch, step);
-        steps::fit(self.job, &mut self.network, batches, &mut recorder, |loss, layers| {
-            observer.stepped(loss);
-            step += 1;
-            self.saver.iter_mut().try_for_each(|saver| saver.after_step(step, layers))
+        std::thread::scope(|scope| {
+            let feed = feed::start(scope, batches, batch, self.network.table.clone());
+            let feed = feed.map_err(Error::NoThread)?;
+            steps::fit(self.job, &mut self.network, feed, &mut recorder, |loss, layers| {
+                observer.stepped(loss);
+                step += 1;
+                self.saver.iter_mut().try_for_each(|saver| saver.after_step(step, layers))
+            })
         })?;
         Ok(recorder)
     }

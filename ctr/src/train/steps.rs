@@ -1,9 +1,13 @@
 //! The training loop.
 
+use std::sync::mpsc::Receiver;
+
+use rowferry::internal::Selected;
 use rowferry::{Dense, Job, Prefetch, Rows};
 
+use super::feed::Fed;
 use super::history::{Phase, Recorder};
-use crate::data::{Batch, Batches};
+use crate::data::Batch;
 use crate::error::Result;
 use crate::network::{Network, input};
 
@@ -11,20 +15,22 @@ use crate::network::{Network, input};
 pub(super) fn fit(
     job: &Job,
     network: &mut Network,
-    mut batches: Batches<'_>,
+    feed: Receiver<Result<Fed>>,
     recorder: &mut Recorder,
     mut after_step: impl FnMut(Option<f32>, &[Dense]) -> Result<()>,
 ) -> Result<()> {
-    let Some(mut batch) = batches.next().transpose()? else { return Ok(()) };
-    let mut fetching = network.table.prefetch(&batch.ids)?;
+    // This waits only for the file, as a read on this thread would.
+    let take = || rowferry_timeline::wait("a batch", || feed.recv()).ok().transpose();
+    let Some((mut batch, selected)) = take()? else { return Ok(()) };
+    let mut fetching = selected.prefetch()?;
     loop {
-        // Read while the servers are still applying the last step.
-        let next = batches.next().transpose()?;
+        let (next, selected) = take()?.unzip();
         recorder.lap(Phase::Read);
-        let (rows, next_ids) = (fetching.wait()?, next.as_ref().map_or(&[][..], |next| &next.ids));
+        let rows = fetching.wait()?;
         recorder.lap(Phase::WaitForRows);
+        let selected = selected.map_or_else(|| Selected::new(&network.table, &[]), Ok)?;
         let loss;
-        (loss, fetching) = step(job, network, &batch, &rows, next_ids, recorder)?;
+        (loss, fetching) = step(job, network, &batch, &rows, selected, recorder)?;
         after_step(loss, &network.layers)?;
         recorder.lap(Phase::Save);
         match next {
@@ -40,12 +46,12 @@ fn step(
     network: &mut Network,
     batch: &Batch,
     rows: &Rows,
-    next_ids: &[u64],
+    next: Selected,
     recorder: &mut Recorder,
 ) -> Result<(Option<f32>, Prefetch)> {
     let (input, weight) = (input(batch, rows), batch.weights.iter().copied().map(f64::from).sum());
     network.forward(&input);
-    let Network { model, table, layers } = network;
+    let Network { model, layers, .. } = network;
     let loss = model.loss(&batch.labels, &batch.weights);
     recorder.lap(Phase::Forward);
     let mut step = job.step(weight)?;
@@ -56,7 +62,7 @@ fn step(
     }
     step.distinct_rows(rows, |gradient| model.backward_rows(&input, gradient))?;
     recorder.lap(Phase::Backward);
-    let next = step.prefetch(table, next_ids)?;
+    let next = next.prefetch_after(&mut step);
     step.commit(loss)?;
     recorder.lap(Phase::Update);
     recorder.stepped(loss, weight);
