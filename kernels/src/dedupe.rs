@@ -18,10 +18,13 @@ const SALT: u64 = 0x243F_6A88_85A3_08D3;
 
 /// The distinct `ids` in the order in which they first appear, and where each id went.
 pub fn dedupe(ids: &[u64]) -> (Vec<u64>, Vec<u32>) {
-    thread_local!(static DEDUPER: RefCell<Deduper> = RefCell::default());
-    let (mut distinct, mut index) = (Vec::new(), Vec::new());
-    DEDUPER.with_borrow_mut(|deduper| deduper.dedupe(ids, &mut distinct, &mut index));
-    (distinct, index)
+    // Room for as many as there are ids is needed only meanwhile, so it is kept for the next call.
+    thread_local!(static SCRATCH: RefCell<(Deduper, Vec<u64>)> = RefCell::default());
+    let mut index = Vec::new();
+    SCRATCH.with_borrow_mut(|(deduper, distinct)| {
+        deduper.dedupe(ids, distinct, &mut index);
+        (distinct.clone(), index)
+    })
 }
 
 /// Finds distinct ids. Keep one and reuse it, to save allocating its table each time.

@@ -135,12 +135,21 @@ impl Buckets {
         self.room
     }
 
+    #[inline]
     pub(super) fn view(&self) -> View<'_> {
         View(if self.buckets.is_empty() { &NO_ENTRIES } else { &self.buckets })
     }
 
-    /// Adds an id that is absent, if there is room.
+    /// Asks for the bucket of `hash` and the next, into which an entry may overflow.
     #[inline]
+    pub(super) fn prefetch(&self, hash: u64) {
+        let probe = self.view().probe(hash);
+        probe.prefetch();
+        probe.prefetch_next();
+    }
+
+    /// Adds an id that is absent, if there is room.
+    #[inline(always)]
     pub(super) fn insert(&mut self, id: u64, hash: u64, slot: u32) {
         let buckets = &mut *self.buckets;
         let mut at = home(hash, buckets.len());
@@ -177,6 +186,23 @@ impl Buckets {
 
     pub(super) fn entries(&self) -> impl Iterator<Item = (u64, u32)> {
         self.buckets.iter().flat_map(Bucket::entries)
+    }
+
+    /// Shows all ids and slots, many at a time.
+    pub(super) fn for_each_block(&self, mut take: impl FnMut(&[u64], &[u32])) {
+        const BLOCK: usize = 128;
+        let (mut ids, mut slots) = ([0; BLOCK * WAYS], [0; BLOCK * WAYS]);
+        for block in self.buckets.chunks(BLOCK) {
+            // Copying every way and keeping some spares a branch that cannot be predicted.
+            let mut count = 0;
+            for bucket in block {
+                ids[count..][..WAYS].copy_from_slice(&bucket.ids);
+                slots[count..][..WAYS]
+                    .copy_from_slice(&bucket.slots.map(|slot| slot.wrapping_sub(1)));
+                count += bucket.len();
+            }
+            take(&ids[..count], &slots[..count]);
+        }
     }
 
     /// The entries whose hashes' low 32 bits are in `span`, which is not empty.

@@ -104,31 +104,26 @@ impl Hashed {
         let splits = buckets.len() > SPLIT_ENTRIES && partitions.len() > 1;
         let middle = if splits { start.midpoint(end) } else { end };
         if splits {
-            buckets.entries().for_each(|(id, _)| entries[partition_of(id)] += 1);
+            buckets
+                .for_each_block(|ids, _| ids.iter().for_each(|&id| entries[partition_of(id)] += 1));
         } else {
             entries[start] += buckets.len();
         }
         let runs = [start..middle, middle..end].into_iter().filter(|run| !run.is_empty());
         let heirs = runs.map(|run| Segment::with_headroom(run.clone(), entries[run].iter().sum()));
         let mut heirs: Vec<Segment> = heirs.collect::<io::Result<_>>()?;
-        buckets.entries().for_each(|(id, slot)| {
-            let hash = mix64(id);
-            heirs[usize::from(partition_of(id) >= middle)].buckets.insert(id, hash, slot);
-        });
+        let heir_of = |id| usize::from(splits && partition_of(id) >= middle);
+        buckets.for_each_block(|ids, slots| insert_all(&mut heirs, heir_of, ids, slots));
         self.segment_of_partition[middle..end].fill(self.segments.len() as u16);
         self.segments[number] = heirs.remove(0);
         self.segments.extend(heirs);
         Ok(())
     }
 
-    /// Adds distinct ids that are absent, after [`Self::reserve`]. A `find` just before has brought
-    /// their buckets into the cache.
+    /// Adds distinct ids that are absent, after [`Self::reserve`].
     pub(super) fn insert(&mut self, ids: &[u64], slots: &[u32]) {
-        for (&id, &slot) in ids.iter().zip(slots) {
-            let hash = mix64(id);
-            let segment = self.segment_of(id);
-            self.segments[segment].buckets.insert(id, hash, slot);
-        }
+        let segment_of = |id| self.segment_of_partition[partition_of(id)].into();
+        insert_all(&mut self.segments, segment_of, ids, slots);
     }
 
     /// Removes an id that is present.
@@ -171,5 +166,22 @@ impl Hashed {
     /// The entries in a part of `0..HASHES`. An id stays in its part however the index changes.
     pub(super) fn entries_in(&self, span: Range<u64>) -> impl Iterator<Item = (u64, u32)> {
         self.segments.iter().flat_map(move |segment| segment.buckets.entries_in(span.clone()))
+    }
+}
+
+fn insert_all(
+    segments: &mut [Segment],
+    segment_of: impl Fn(u64) -> usize,
+    ids: &[u64],
+    slots: &[u32],
+) {
+    let places: Vec<(usize, u64)> = ids.iter().map(|&id| (segment_of(id), mix64(id))).collect();
+    for (position, (&(segment, hash), (&id, &slot))) in
+        places.iter().zip(ids.iter().zip(slots)).enumerate()
+    {
+        if let Some(&(segment, hash)) = places.get(position + LOOK_AHEAD) {
+            segments[segment].buckets.prefetch(hash);
+        }
+        segments[segment].buckets.insert(id, hash, slot);
     }
 }
