@@ -5,10 +5,11 @@ use std::ops::Range;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::batches::{Examples, RowSource};
-use super::error::{DataError, Problem, Skipped};
+use super::error::{DataError, Problem};
 use super::file::DataFile;
 use super::files::Files;
 use super::formats::{Format, Rows};
+use super::skipped::Skipped;
 
 /// What the files of `DATA` hold, without those of `--test`.
 #[derive(Clone, Debug, Default)]

@@ -3,13 +3,15 @@
 use super::Columns;
 use super::error::quote;
 use super::file::DataFile;
-use super::formats::Format;
+use super::formats::{Cells, Format};
 use super::tokens::FieldKind;
 
-const SAMPLE_ROWS: usize = 100;
-
 /// Warnings, each after the name of the thing that it is about.
-pub(super) fn doubts(file: &DataFile, columns: &Columns) -> Vec<(String, String)> {
+pub(super) fn doubts(
+    file: &DataFile,
+    columns: &Columns,
+    floats: WholeFloats,
+) -> Vec<(String, String)> {
     let (header, mut found) = (&file.layout.header, Vec::new());
     let mut doubt = |thing: &str, warning: String| {
         found.push((thing.to_owned(), format!("{:?}: {warning}", file.path)))
@@ -37,7 +39,7 @@ pub(super) fn doubts(file: &DataFile, columns: &Columns) -> Vec<(String, String)
             ),
         );
     }
-    for column in whole_floats(file) {
+    for column in floats.columns() {
         doubt(
             &header.names[column],
             format!(
@@ -49,23 +51,32 @@ pub(super) fn doubts(file: &DataFile, columns: &Columns) -> Vec<(String, String)
     found
 }
 
-/// The id columns in whose first rows every value ends in `.0`.
-fn whole_floats(file: &DataFile) -> Vec<usize> {
-    let ids = file.layout.runs.iter().filter(|run| run.kind == FieldKind::Id);
-    let mut suspects: Vec<(usize, bool)> =
-        ids.flat_map(|run| run.columns.clone()).map(|column| (column, false)).collect();
-    let (Ok(mut rows), mut scratch) = (file.rows(), Vec::new()) else { return Vec::new() };
-    for _ in 0..SAMPLE_ROWS {
-        let Ok(Some(record)) = rows.next() else { break };
-        let cells = record.split(&mut scratch);
-        suspects.retain_mut(|(column, has_value)| {
+/// Watches a file's first rows for id columns in which every value ends in `.0`.
+pub(super) struct WholeFloats {
+    /// The columns that have had nothing else, and whether they have had a value at all.
+    suspects: Vec<(usize, bool)>,
+}
+
+impl WholeFloats {
+    pub(super) fn new(file: &DataFile) -> WholeFloats {
+        let ids = file.layout.runs.iter().filter(|run| run.kind == FieldKind::Id);
+        let columns = ids.flat_map(|run| run.columns.clone());
+        WholeFloats { suspects: columns.map(|column| (column, false)).collect() }
+    }
+
+    pub(super) fn see(&mut self, cells: Cells) {
+        self.suspects.retain_mut(|(column, has_value)| {
             let cell = if *column < cells.len() { cells.get(*column) } else { b"" };
             *has_value |= !cell.is_empty();
-            cell.is_empty()
-                || cell
-                    .strip_suffix(b".0")
-                    .is_some_and(|whole| whole.iter().all(u8::is_ascii_digit))
+            cell.is_empty() || is_whole_float(cell)
         });
     }
-    suspects.into_iter().filter_map(|(column, has_value)| has_value.then_some(column)).collect()
+
+    fn columns(self) -> impl Iterator<Item = usize> {
+        self.suspects.into_iter().filter_map(|(column, has_value)| has_value.then_some(column))
+    }
+}
+
+fn is_whole_float(cell: &[u8]) -> bool {
+    cell.strip_suffix(b".0").is_some_and(|whole| whole.iter().all(u8::is_ascii_digit))
 }

@@ -8,7 +8,7 @@ use super::formats::MAX_ROW_BYTES;
 use super::header::{CRITEO_COLUMNS, MAX_COLUMNS};
 use super::tokens::MAX_WEIGHT;
 
-/// A [`Problem`] and as much of its place as is known: file, line and column.
+/// What is wrong with the input, and as much of its place as is known: file, line and column.
 #[derive(Debug)]
 pub struct DataError(Box<Located>);
 
@@ -17,16 +17,16 @@ pub struct DataError(Box<Located>);
 struct Located {
     problem: Problem,
     path: Option<PathBuf>,
+    /// The line on which the row starts, from 1, as an editor counts.
     line: Option<u64>,
+    /// The cell's place in its row, from 1.
     column: Option<usize>,
     column_name: String,
 }
 
 /// The kinds of bad input. Each message ends with the way out.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the messages say what each variant and field is")]
-pub enum Problem {
+pub(super) enum Problem {
     #[error("no training file was given; name one, or try --demo")]
     NoFiles,
     #[error("cannot read it: {0}; check the path and its permissions")]
@@ -150,13 +150,8 @@ impl From<Problem> for DataError {
 }
 
 impl DataError {
-    /// What is wrong.
-    pub fn problem(&self) -> &Problem {
-        &self.0.problem
-    }
-
     /// Whether the rows after this one can still be read.
-    pub fn is_of_one_row(&self) -> bool {
+    pub(super) fn is_of_one_row(&self) -> bool {
         use Problem::*;
         matches!(
             self.0.problem,
@@ -168,19 +163,9 @@ impl DataError {
         )
     }
 
-    /// The file at fault.
-    pub fn path(&self) -> Option<&Path> {
-        self.0.path.as_deref()
-    }
-
-    /// The line on which the row starts, from 1, as an editor counts.
-    pub fn line(&self) -> Option<u64> {
-        self.0.line
-    }
-
-    /// The cell's place in its row, from 1.
-    pub fn column(&self) -> Option<usize> {
-        self.0.column
+    /// The message, without the advice to skip the row.
+    pub(super) fn cause(&self) -> String {
+        self.0.to_string()
     }
 
     pub(super) fn into_all_bad(mut self) -> DataError {
@@ -198,6 +183,25 @@ impl DataError {
         self.0.column = Some(index + 1);
         self.0.column_name = name.to_owned();
         self
+    }
+}
+
+#[cfg(test)]
+impl DataError {
+    pub(super) fn problem(&self) -> &Problem {
+        &self.0.problem
+    }
+
+    pub(super) fn path(&self) -> Option<&Path> {
+        self.0.path.as_deref()
+    }
+
+    pub(super) fn line(&self) -> Option<u64> {
+        self.0.line
+    }
+
+    pub(super) fn column(&self) -> Option<usize> {
+        self.0.column
     }
 }
 
@@ -230,33 +234,6 @@ impl fmt::Display for Located {
 }
 
 impl std::error::Error for DataError {}
-
-/// The rows that `--skip-bad-rows` has left out.
-#[derive(Debug, Default)]
-pub struct Skipped {
-    /// How many.
-    pub rows: u64,
-    first_causes: Vec<String>,
-}
-
-impl Skipped {
-    const SHOWN: usize = 5;
-
-    pub(super) fn add(&mut self, error: &DataError) {
-        self.rows += 1;
-        self.first_causes
-            .extend((self.first_causes.len() < Self::SHOWN).then(|| error.0.to_string()));
-    }
-
-    /// The count and the first causes, if there are any.
-    pub fn report(&self) -> Option<String> {
-        let (rows, plural) = (self.rows, if self.rows == 1 { "" } else { "s" });
-        let which = if rows > Self::SHOWN as u64 { ", of which the first are" } else { "" };
-        (rows > 0).then(|| {
-            format!("skipped {rows} bad row{plural}{which}:\n  {}", self.first_causes.join("\n  "))
-        })
-    }
-}
 
 /// Users' text, escaped and shortened so that it cannot flood or steer a terminal.
 pub(super) fn quote(text: &str) -> String {

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::batches::Examples;
-use super::doubts::doubts;
+use super::doubts::{WholeFloats, doubts};
 use super::error::{DataError, Problem};
 use super::file::DataFile;
+use super::flags::resolve;
 use super::formats::to_string;
 use super::header::Header;
-use super::layout::{Layout, resolve};
+use super::layout::Layout;
 use super::paths::{Stamp, expand};
 use super::{Columns, Purpose};
 
@@ -58,8 +59,9 @@ impl Files {
         for (((path, purpose), stamp), header) in paths().zip(stamps).zip(headers) {
             let layout = Layout::new(path, header, &table.columns, purpose)?;
             let file = DataFile::new(path.clone(), stamp, layout, &table.columns);
-            has_rows.push(table.try_first_rows(&file)?);
-            for (thing, warning) in doubts(&file, &table.columns) {
+            let mut floats = WholeFloats::new(&file);
+            has_rows.push(table.try_first_rows(&file, &mut floats)?);
+            for (thing, warning) in doubts(&file, &table.columns, floats) {
                 table.warnings.entry(thing).or_insert(warning);
             }
             table.files.push(file);
@@ -75,17 +77,20 @@ impl Files {
     }
 
     /// Returns whether there are any. If all are bad, a flag is more likely wrong than they are.
-    fn try_first_rows(&self, file: &DataFile) -> Result<bool, DataError> {
+    fn try_first_rows(&self, file: &DataFile, floats: &mut WholeFloats) -> Result<bool, DataError> {
         let (mut rows, mut scratch, mut examples) =
             (file.rows()?, Vec::new(), Examples::new(&self.columns.fields));
         let (mut first_bad, mut has_good_row) = (None, false);
         for _ in 0..TRIAL_ROWS {
             let Some(record) = rows.next().transpose() else { break };
-            match record.and_then(|record| {
+            let outcome = record.and_then(|record| {
+                let cells = record.split(&mut scratch);
+                floats.see(cells);
                 examples.reset(1);
-                file.encode(&self.columns, &record, record.split(&mut scratch), &mut examples)
-                    .map(|()| has_good_row = true)
-            }) {
+                file.encode(&self.columns, &record, cells, &mut examples)
+            });
+            has_good_row |= outcome.is_ok();
+            match outcome {
                 Err(error) if self.may_skip(&error) => drop(first_bad.get_or_insert(error)),
                 outcome => outcome?,
             }

@@ -3,9 +3,8 @@
 use std::path::PathBuf;
 
 use super::batches::{Batch, Examples};
-use super::error::{DataError, Skipped};
 use super::files::Files;
-use super::{Columns, Purpose};
+use super::{Columns, DataError, Purpose, Skipped};
 
 const CHUNK_ROWS: usize = 2048;
 const CHUNK_BYTES: usize = 1 << 19;

@@ -204,6 +204,19 @@ fn suspicious_data_is_warned_of_and_distinct_ids_are_counted() {
 }
 
 #[test]
+fn ids_that_pandas_wrote_as_floats_are_warned_of() {
+    let log = Log::new("click,site,slot,version,unset\n1,7.0,1.0,2.0,\n0,,3.0,2.1,\n");
+    let warnings = log.open().warnings();
+    let is_about = |(warning, name): (&String, &str)| {
+        warning.contains(&format!("column {name:?} has ids like 7.0"))
+    };
+    assert!(
+        warnings.len() == 2 && warnings.iter().zip(["site", "slot"]).all(is_about),
+        "{warnings:?}"
+    );
+}
+
+#[test]
 fn limits_hold_to_the_byte_and_column() {
     let row = |bytes: usize, quote: &str| {
         Log::new(format!("click,a\n1,{quote}{}{quote}\n", "x".repeat(bytes - 2 - 2 * quote.len())))

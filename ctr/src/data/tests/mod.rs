@@ -7,12 +7,14 @@ mod formats;
 mod ids;
 
 use std::io::Write;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use flate2::{Compression, write::GzEncoder};
 use proptest::test_runner::{Config, RngSeed};
 use tempfile::TempDir;
 
+use super::error::Problem;
 use super::*;
 
 const ALONE: Share = Share { rank: 0, workers: 1 };
