@@ -6,7 +6,7 @@
 
 use bytes::{Buf, BufMut, Bytes};
 use prost::Message;
-use rowferry_serialization::{Envelope, RopeWriter, decode};
+use rowferry_serialization::{Envelope, RopeWriter};
 
 libfuzzer_sys::fuzz_target!(|wire: &[u8]| {
     let mut pieces = RopeWriter::default();
@@ -21,18 +21,14 @@ libfuzzer_sys::fuzz_target!(|wire: &[u8]| {
     assert_eq!(envelope.layout().is_ok(), variable.is_ok());
     assert_eq!(envelope.value_bytes().is_ok(), variable.is_ok());
     assert!(variable.is_ok() || (envelope.values::<f32>().is_err() && envelope.ids().is_err()));
-
-    let mut attachment = envelope.attachment();
-    let attachment = attachment.copy_to_bytes(attachment.remaining());
-    let (front, back) = attachment.split_at(wire.len() % (attachment.len() + 1));
-    let from_chunks = decode(envelope.meta(), front.chain(back));
-    assert_eq!(from_chunks.is_ok(), variable.is_ok());
+    let in_one_piece = Envelope::decode(wire).unwrap().to_variable();
+    assert_eq!(in_one_piece.is_ok(), variable.is_ok());
 
     // Bytes are compared, since a NaN does not equal itself.
-    let (Ok(variable), Ok(from_chunks)) = (variable, from_chunks) else { return };
+    let (Ok(variable), Ok(in_one_piece)) = (variable, in_one_piece) else { return };
     assert_eq!(*envelope.value_bytes().unwrap(), *variable.values().as_bytes());
     let encoded = Envelope::new("", variable).encode_to_vec();
-    assert_eq!(Envelope::new("", from_chunks).encode_to_vec(), encoded);
+    assert_eq!(Envelope::new("", in_one_piece).encode_to_vec(), encoded);
     let again = Envelope::decode(encoded.as_slice()).unwrap().to_variable().unwrap();
     assert_eq!(Envelope::new("", again).encode_to_vec(), encoded);
 });

@@ -9,35 +9,35 @@ pub(crate) const HEADER_BYTES: usize = size_of::<u32>() + size_of::<u64>();
 
 /// One record that a layout calls for.
 #[derive(Clone, Copy)]
-pub(crate) struct Record {
+struct Record {
     /// The field of `VariableMessage` that the record stands in for.
     number: u32,
     length: usize,
 }
 
 impl Record {
-    pub(crate) fn values(layout: &Layout) -> Self {
+    fn values(layout: &Layout) -> Self {
         Self { number: 8, length: layout.value_bytes() }
     }
 
-    pub(crate) fn ids(count: usize) -> Self {
+    fn ids(count: usize) -> Self {
         Self { number: 9, length: count * size_of::<u64>() }
     }
 
     /// Bytes in the record, header included.
-    pub(crate) fn span(self) -> usize {
+    fn span(self) -> usize {
         HEADER_BYTES + self.length
     }
 
     /// The header and `body`, as two chunks.
-    pub(crate) fn frame(self, body: Bytes) -> Result<[Bytes; 2], DecodeError> {
+    fn frame(self, body: Bytes) -> Result<[Bytes; 2], DecodeError> {
         let length = body.len() as u64;
         self.check_length(length)?;
         Ok([[&self.number.to_le_bytes()[..], &length.to_le_bytes()].concat().into(), body])
     }
 
     /// Consumes this record's header. Call [`check_total_length`] first.
-    pub(crate) fn read_header(self, attachment: &mut impl Buf) -> Result<(), DecodeError> {
+    fn read_header(self, attachment: &mut impl Buf) -> Result<(), DecodeError> {
         let found = attachment.get_u32_le();
         if found != self.number {
             return Err(DecodeError::RecordNumber { expected: self.number, found });
@@ -54,8 +54,13 @@ impl Record {
     }
 }
 
+/// Where the row ids start, if there are any. The values start at [`HEADER_BYTES`].
+pub(crate) fn ids_start(layout: &Layout) -> usize {
+    Record::values(layout).span() + HEADER_BYTES
+}
+
 /// Once this passes, no read runs short, and no size in `layout` exceeds what really arrived.
-pub(crate) fn check_total_length(layout: &Layout, found: usize) -> Result<(), DecodeError> {
+fn check_total_length(layout: &Layout, found: usize) -> Result<(), DecodeError> {
     let ids = layout.id_count().map_or(0, |count| Record::ids(count).span());
     let expected = Record::values(layout).span() as u128 + ids as u128;
     if found as u128 != expected {
@@ -84,7 +89,7 @@ pub(crate) fn check(layout: &Layout, mut attachment: impl Buf) -> Result<(), Dec
     Ok(())
 }
 
-pub(crate) fn check_bools(mut bools: impl Buf) -> Result<(), DecodeError> {
+fn check_bools(mut bools: impl Buf) -> Result<(), DecodeError> {
     let mut checked = 0;
     while bools.has_remaining() {
         let chunk = bools.chunk();

@@ -1,9 +1,5 @@
 //! Bytes that lie in several places, shared and read without joining them.
 
-use std::io::IoSlice;
-use std::iter;
-use std::ops::Deref;
-
 use bytemuck::Pod;
 use bytes::{Buf, Bytes};
 
@@ -26,39 +22,29 @@ pub(crate) fn share<T: Send + 'static>(owner: T, view: fn(&T) -> &[u8]) -> Bytes
 }
 
 /// A reading position in a borrowed list of chunks.
-pub(crate) struct Cursor<'a, Chunk> {
+pub(crate) struct Cursor<'a> {
     /// Empty only at the very end.
     current: &'a [u8],
-    later: &'a [Chunk],
+    later: &'a [Bytes],
     remaining: usize,
 }
 
-impl<'a, Chunk: Deref<Target = [u8]>> Cursor<'a, Chunk> {
-    pub(crate) fn new(chunks: &'a [Chunk]) -> Self {
-        let remaining = chunks.iter().map(|chunk| chunk.len()).sum();
+impl<'a> Cursor<'a> {
+    pub(crate) fn new(chunks: &'a [Bytes]) -> Self {
+        let remaining = chunks.iter().map(Bytes::len).sum();
         let mut cursor = Self { current: &[], later: chunks, remaining };
         cursor.advance(0);
         cursor
     }
 }
 
-impl<Chunk: Deref<Target = [u8]>> Buf for Cursor<'_, Chunk> {
+impl Buf for Cursor<'_> {
     fn remaining(&self) -> usize {
         self.remaining
     }
 
     fn chunk(&self) -> &[u8] {
         self.current
-    }
-
-    fn chunks_vectored<'b>(&'b self, out: &mut [IoSlice<'b>]) -> usize {
-        let chunks = iter::once(self.current).chain(self.later.iter().map(|chunk| &**chunk));
-        let mut count = 0;
-        for (slot, chunk) in out.iter_mut().zip(chunks.filter(|chunk| !chunk.is_empty())) {
-            *slot = IoSlice::new(chunk);
-            count += 1;
-        }
-        count
     }
 
     fn advance(&mut self, mut count: usize) {

@@ -48,7 +48,7 @@ impl Layout {
     }
 
     /// The height of the table, if the variable is selected rows of a bounded one.
-    pub fn height(&self) -> Option<u64> {
+    pub(crate) fn height(&self) -> Option<u64> {
         if let Kind::Rows { height } = self.kind { height } else { None }
     }
 

@@ -3,7 +3,7 @@
 //! A variable travels as a small *meta*, a [`sendrecv::VariableMessage`], and an *attachment* that
 //! holds its values and row ids; `proto/sendrecv.proto` specifies both. Start reading at
 //! [`Envelope`], which pairs the two as a protobuf message. [`Layout`] is a meta that has been
-//! checked, and [`decode`] reads an attachment from any chunked buffer.
+//! checked, and a [`Rope`] is a whole message in the pieces that it is sent or received in.
 //!
 //! This crate is internal and makes no compatibility promise. The bytes that it writes do.
 
@@ -12,7 +12,6 @@ compile_error!("payloads are little-endian, and are copied to and from memory as
 
 mod attachment;
 mod chunks;
-mod decode;
 mod envelope;
 mod error;
 mod layout;
@@ -28,7 +27,6 @@ pub mod sendrecv {
 }
 
 pub use chunks::bytes_of;
-pub use decode::decode;
 pub use envelope::Envelope;
 pub use error::DecodeError;
 pub use layout::Layout;

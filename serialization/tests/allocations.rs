@@ -5,8 +5,8 @@ use std::cell::Cell;
 
 use bytes::{Buf, Bytes};
 use prost::Message;
+use rowferry_serialization::Envelope;
 use rowferry_serialization::sendrecv::VariableMessage;
-use rowferry_serialization::{Envelope, decode};
 use rowferry_tensor::{SelectedRows, Tensor, Variable};
 
 const ROWS: usize = 100_000;
@@ -47,6 +47,15 @@ fn allocating<R>(payload: usize, work: impl FnOnce() -> R) -> R {
     result
 }
 
+/// An envelope whose parts can be changed.
+#[derive(Message)]
+struct Parts {
+    #[prost(message, required, tag = "1")]
+    meta: VariableMessage,
+    #[prost(bytes = "vec", tag = "2")]
+    attachment: Vec<u8>,
+}
+
 fn bool_rows() -> Variable {
     let values = Tensor::from_vec(&[ROWS, 2], vec![true; ROWS * 2]).unwrap();
     SelectedRows::new(vec![3; ROWS], values, Some(4)).unwrap().into()
@@ -60,13 +69,12 @@ fn a_payload_is_allocated_only_at_its_destination() {
     allocating(0, || sent.encode(&mut wire)).unwrap();
 
     let wire = Bytes::from(wire);
+    // The ids come last, and are whole words.
+    let is_aligned = wire.as_ptr_range().end.addr().is_multiple_of(8);
     let received = allocating(0, || Envelope::decode(wire)).unwrap();
     allocating(0, || received.layout()).unwrap();
-    let is_aligned =
-        (received.attachment().chunk().as_ptr().addr() + 24 + ROWS * 2).is_multiple_of(8);
     allocating(if is_aligned { 0 } else { ROWS * 8 }, || received.ids()).unwrap();
     allocating(ROWS * 10, || received.to_variable()).unwrap();
-    allocating(ROWS * 10, || decode(received.meta(), received.attachment())).unwrap();
 }
 
 #[test]
@@ -85,20 +93,14 @@ fn a_bad_variable_is_refused_before_its_payload_is_allocated() {
         |_, attachment| attachment[LAST_BOOL] = 2,
         |_, attachment| attachment[LAST_BOOL + 1] = 10,
     ];
-    let good = Envelope::new("v", bool_rows());
+    let good = Envelope::new("v", bool_rows()).encode_to_vec();
     for damage in faults {
-        let mut meta = good.meta().clone();
-        let mut attachment = vec![0; good.attachment().remaining()];
-        good.attachment().copy_to_slice(&mut attachment);
-        damage(&mut meta, &mut attachment);
+        let mut parts = Parts::decode(good.as_slice()).unwrap();
+        damage(&mut parts.meta, &mut parts.attachment);
 
-        let (front, back) = attachment.split_at(ROWS);
-        allocating(0, || decode(&meta, front.chain(back))).unwrap_err();
-
-        let mut wire = Vec::new();
-        prost::encoding::message::encode(1, &meta, &mut wire);
-        prost::encoding::bytes::encode(2, &attachment, &mut wire);
-        let envelope = Envelope::decode(wire.as_slice()).unwrap();
+        let wire = parts.encode_to_vec();
+        let (front, back) = wire.split_at(ROWS);
+        let envelope = Envelope::decode(front.chain(back)).unwrap();
         allocating(0, || envelope.to_variable()).unwrap_err();
         allocating(0, || envelope.ids()).unwrap_err();
     }

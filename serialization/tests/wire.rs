@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use prost::Message;
 use rowferry_serialization::sendrecv::VariableMessage;
 use rowferry_serialization::sendrecv::variable_message::LodData;
-use rowferry_serialization::{DecodeError, Envelope, bytes_of, decode};
+use rowferry_serialization::{DecodeError, Envelope, bytes_of};
 use rowferry_tensor::*;
 
 /// What prost derives for the message that `Envelope` implements by hand.
@@ -31,8 +31,8 @@ impl Derived {
     fn error(&self) -> DecodeError {
         let error = self.envelope().layout().unwrap_err();
         assert_eq!(self.envelope().to_variable().unwrap_err(), error);
-        assert_eq!(decode(&self.meta, self.attachment.as_slice()).unwrap_err(), error);
-        assert_eq!(decode(&self.meta, InChunks(&self.attachment, 1)).unwrap_err(), error);
+        let in_single_bytes = Envelope::decode(InChunks(&self.encode_to_vec(), 1)).unwrap();
+        assert_eq!(in_single_bytes.to_variable().unwrap_err(), error);
         error
     }
 }
@@ -135,10 +135,7 @@ fn payloads_are_appended_or_copied_from_any_address() {
         for envelope in [sent, received] {
             assert_eq!(envelope.name(), name);
             let layout = envelope.layout().unwrap();
-            assert_eq!(
-                (layout.shape(), layout.is_rows(), layout.height()),
-                (&[2, 2][..], true, None)
-            );
+            assert_eq!((layout.shape(), layout.is_rows()), (&[2, 2][..], true));
             let (mut all_values, mut bytes) = (vec![9.0f32], [0; 16]);
             envelope.append_values(&mut all_values).unwrap();
             envelope.copy_values(&mut bytes).unwrap();
@@ -228,10 +225,10 @@ proptest! {
         prop_assert_eq!(&sent.to_variable().unwrap(), &variable);
 
         let derived = Derived::decode(wire.as_slice()).unwrap();
-        prop_assert_eq!(derived.encode_to_vec(), wire);
+        prop_assert_eq!(&derived.encode_to_vec(), &wire);
         for chunk in [1, chunk] {
-            let attachment = InChunks(&derived.attachment, chunk);
-            prop_assert_eq!(&decode(&derived.meta, attachment).unwrap(), &variable);
+            let received = Envelope::decode(InChunks(&wire, chunk)).unwrap();
+            prop_assert_eq!(&received.to_variable().unwrap(), &variable);
         }
     }
 
@@ -252,10 +249,10 @@ proptest! {
         }
         wire.truncate(cut.map_or(wire.len(), |cut| cut.index(wire.len())));
         if let Ok(envelope) = Envelope::decode(wire.as_slice()) {
-            let attachment = Derived::decode(wire.as_slice()).unwrap().attachment;
+            let in_chunks = Envelope::decode(InChunks(&wire, 3)).unwrap();
             let valid = envelope.layout().is_ok();
             prop_assert_eq!(envelope.to_variable().is_ok(), valid);
-            prop_assert_eq!(decode(envelope.meta(), InChunks(&attachment, 3)).is_ok(), valid);
+            prop_assert_eq!(in_chunks.to_variable().is_ok(), valid);
             prop_assert!(envelope.append_values::<f32>(&mut vec![]).is_err() || valid);
             prop_assert!(envelope.ids().is_err() || valid);
         }

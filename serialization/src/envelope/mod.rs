@@ -1,23 +1,19 @@
-//! A meta and its attachment, as one protobuf message.
+//! A meta and its attachment: made from a variable or its parts, and read in place.
+
+mod protobuf;
+mod variable;
 
 use std::fmt;
 
-use bytes::{Buf, BufMut, Bytes};
-use prost::encoding::{self, DecodeContext, WireType};
+use bytemuck::Pod;
+use bytes::{Buf, Bytes};
 use rowferry_tensor::{DType, Number, Tensor, TensorError, Variable};
 
-use crate::attachment::{self, HEADER_BYTES, Record};
+use crate::attachment::{self, HEADER_BYTES};
 use crate::chunks::{Cursor, bytes_of, share};
-use crate::decode::read_variable;
 use crate::layout::Kind;
 use crate::sendrecv::VariableMessage;
 use crate::{DecodeError, Layout, Shared, unaligned};
-
-const META_FIELD: u32 = 1;
-const ATTACHMENT_FIELD: u32 = 2;
-const LOD_FIELD: u32 = 6;
-/// An empty level is two bytes on the wire and far more in memory.
-const MOST_LOD_LEVELS: usize = 1024;
 
 /// A named variable in transit. On the wire it is this protobuf message:
 ///
@@ -94,10 +90,10 @@ impl Envelope {
         Self::framed(&message.varname, &Layout::from_meta(&message)?, values, Some(ids))
     }
 
-    /// The way back.
+    /// A message that has the payload in fields 8 and 9.
     pub fn to_inline(&self) -> Result<VariableMessage, DecodeError> {
-        let (values, ids) =
-            (self.value_bytes()?, self.layout()?.is_rows().then(|| self.ids()).transpose()?);
+        let values = self.value_bytes()?;
+        let ids = self.layout()?.is_rows().then(|| self.ids()).transpose()?;
         let rows = ids.map(|ids| ids.bytes(0..ids.len())).unwrap_or_default();
         Ok(VariableMessage { serialized: values.bytes(0..values.len()), rows, ..self.meta.clone() })
     }
@@ -130,26 +126,11 @@ impl Envelope {
         &self.meta.varname
     }
 
-    /// The meta, unchecked.
-    pub fn meta(&self) -> &VariableMessage {
-        &self.meta
-    }
-
-    /// The attachment, unchecked.
-    pub fn attachment(&self) -> impl Buf + '_ {
-        Cursor::new(&self.attachment)
-    }
-
     /// Checks the meta and the attachment against each other, and allocates no payload.
     pub fn layout(&self) -> Result<Layout, DecodeError> {
         let layout = Layout::from_meta(&self.meta)?;
         attachment::check(&layout, self.attachment())?;
         Ok(layout)
-    }
-
-    /// Copies the variable out.
-    pub fn to_variable(&self) -> Result<Variable, DecodeError> {
-        read_variable(self.layout()?, self.attachment())
     }
 
     fn count_of<T: Number>(&self) -> Result<usize, DecodeError> {
@@ -169,22 +150,19 @@ impl Envelope {
 
     /// The values, which must be of type `T`. They are copied only if they are not aligned.
     pub fn values<T: Number>(&self) -> Result<Shared<T>, DecodeError> {
-        let count = self.count_of::<T>()?;
-        Ok(Shared::take(&self.attachment, self.attachment_from(HEADER_BYTES), count))
+        Ok(self.values_at(HEADER_BYTES, self.count_of::<T>()?))
     }
 
     /// The values' bytes, whatever their type and alignment.
     pub fn value_bytes(&self) -> Result<Shared<u8>, DecodeError> {
-        let count = self.layout()?.value_bytes();
-        Ok(Shared::take(&self.attachment, self.attachment_from(HEADER_BYTES), count))
+        Ok(self.values_at(HEADER_BYTES, self.layout()?.value_bytes()))
     }
 
     /// The ids of selected rows. They are copied only if they are not aligned.
     pub fn ids(&self) -> Result<Shared<u64>, DecodeError> {
         let layout = self.layout()?;
         let count = layout.id_count().ok_or(DecodeError::NotRows)?;
-        let start = Record::values(&layout).span() + HEADER_BYTES;
-        Ok(Shared::take(&self.attachment, self.attachment_from(start), count))
+        Ok(self.values_at(attachment::ids_start(&layout), count))
     }
 
     /// Copies the values' bytes over `out`, which they must fill exactly. An error leaves it as is.
@@ -197,86 +175,20 @@ impl Envelope {
         Ok(())
     }
 
+    /// The attachment, unchecked.
+    fn attachment(&self) -> impl Buf + '_ {
+        Cursor::new(&self.attachment)
+    }
+
     fn attachment_from(&self, start: usize) -> impl Buf + '_ {
         let mut attachment = self.attachment();
         attachment.advance(start);
         attachment
     }
-}
 
-/// Not derived, because a derived `bytes` field would have to be joined into one buffer first.
-impl prost::Message for Envelope {
-    fn encode_raw(&self, out: &mut impl BufMut) {
-        encoding::message::encode(META_FIELD, &self.meta, out);
-        encoding::encode_key(ATTACHMENT_FIELD, WireType::LengthDelimited, out);
-        encoding::encode_varint(self.attachment().remaining() as u64, out);
-        self.attachment.iter().for_each(|chunk| out.put(chunk.clone()));
+    fn values_at<T: Pod + Send>(&self, start: usize, count: usize) -> Shared<T> {
+        Shared::take(&self.attachment, self.attachment_from(start), count)
     }
-
-    fn encoded_len(&self) -> usize {
-        let attachment = self.attachment().remaining();
-        encoding::message::encoded_len(META_FIELD, &self.meta)
-            + encoding::key_len(ATTACHMENT_FIELD)
-            + encoding::encoded_len_varint(attachment as u64)
-            + attachment
-    }
-
-    fn merge_field(
-        &mut self,
-        field: u32,
-        wire_type: WireType,
-        source: &mut impl Buf,
-        context: DecodeContext,
-    ) -> Result<(), prost::DecodeError> {
-        match field {
-            META_FIELD => {
-                let mut meta = Bytes::new();
-                encoding::bytes::merge(wire_type, &mut meta, source, context.clone())?;
-                if self.meta.lod.len() + count_lod_levels(&meta, context)? <= MOST_LOD_LEVELS {
-                    return self.meta.merge(meta);
-                }
-                // No layout has this, so every reader of the payload refuses it.
-                self.meta.lod_level = -1;
-                Ok(())
-            }
-            ATTACHMENT_FIELD => {
-                encoding::check_wire_type(WireType::LengthDelimited, wire_type)?;
-                let length = encoding::decode_varint(source)?;
-                if length > source.remaining() as u64 {
-                    // Only prost can make its error for a buffer that ends early.
-                    return encoding::skip_field(
-                        WireType::SixtyFourBit,
-                        field,
-                        &mut &[][..],
-                        context,
-                    );
-                }
-                let mut left = length as usize;
-                self.attachment.clear();
-                while left > 0 {
-                    let chunk = source.copy_to_bytes(source.chunk().len().min(left));
-                    left -= chunk.len();
-                    self.attachment.push(chunk);
-                }
-                Ok(())
-            }
-            _ => encoding::skip_field(wire_type, field, source, context),
-        }
-    }
-
-    fn clear(&mut self) {
-        *self = Self::default();
-    }
-}
-
-fn count_lod_levels(mut meta: &[u8], context: DecodeContext) -> Result<usize, prost::DecodeError> {
-    let mut levels = 0;
-    while !meta.is_empty() {
-        let (field, wire_type) = encoding::decode_key(&mut meta)?;
-        encoding::skip_field(wire_type, field, &mut meta, context.clone())?;
-        levels += usize::from(field == LOD_FIELD);
-    }
-    Ok(levels)
 }
 
 /// Compares contents, however they are split into chunks.
