@@ -5,10 +5,10 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::ptr::{null_mut, without_provenance};
 
-use libloading::os::unix::Library;
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use rowferry_tensor::DType;
 
 use super::binding::{Among, Binding, Stage};
@@ -95,8 +95,12 @@ fn open_mpi(library: &Library) -> Result<Constants<usize>, libloading::Error> {
     })
 }
 
-/// Binds an opened library, which then stays loaded for good: MPI leaves exit handlers behind.
-pub(super) fn bind(library: Library) -> Result<Box<dyn Binding>, String> {
+/// Opens a library, which then stays loaded for good: MPI leaves exit handlers behind.
+pub(super) fn open(path: &OsStr, flags: i32) -> Result<Box<dyn Binding>, String> {
+    // SAFETY: loading runs the library's initialisers, as linking to it would. Open MPI's plug-ins
+    // need its symbols to be global.
+    let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL | flags) };
+    let library = library.map_err(|error| error.to_string())?;
     let bound = match open_mpi(&library) {
         Ok(constants) => Loaded::boxed(&library, constants),
         Err(_) => Loaded::boxed(&library, MPICH),
@@ -265,29 +269,15 @@ impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
     fn allgather(&mut self, data: &[u8], output: &mut [u8]) -> Result<()> {
         assert_eq!(output.len(), data.len() * self.size as usize);
         let (count, byte) = (data.len() as c_int, self.constants.byte);
-        call!(self.allgather(
-            data.as_ptr().cast(),
-            count,
-            byte,
-            output.as_mut_ptr().cast(),
-            count,
-            byte,
-            self.world
-        ))
+        let (input, output) = (data.as_ptr().cast(), output.as_mut_ptr().cast());
+        call!(self.allgather(input, count, byte, output, count, byte, self.world))
     }
 
     fn all_to_all(&mut self, data: &[u8], output: &mut [u8]) -> Result<()> {
         assert_eq!(output.len(), data.len());
         let (count, byte) = (data.len() as c_int / self.size, self.constants.byte);
-        call!(self.alltoall(
-            data.as_ptr().cast(),
-            count,
-            byte,
-            output.as_mut_ptr().cast(),
-            count,
-            byte,
-            self.world
-        ))
+        let (input, output) = (data.as_ptr().cast(), output.as_mut_ptr().cast());
+        call!(self.alltoall(input, count, byte, output, count, byte, self.world))
     }
 
     fn leave(&mut self) -> Result<()> {

@@ -1,27 +1,15 @@
 //! Finds the `libmpi` that goes with the launcher.
 
-#![allow(unsafe_code)]
-
-use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
-
 use super::binding::{Binding, Family};
-use super::loaded;
+use super::loaded::open;
 
 fn names(family: Family) -> [&'static str; 2] {
     match family {
         Family::OpenMpi => ["libmpi.so.40", "libmpi.so"],
         Family::Mpich => ["libmpi.so.12", "libmpich.so.12"],
     }
-}
-
-fn open(path: &OsStr, flags: i32) -> Result<Box<dyn Binding>, String> {
-    // SAFETY: loading runs the library's initialisers, as linking to it would. Open MPI's plug-ins
-    // need its symbols to be global.
-    let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL | flags) };
-    loaded::bind(library.map_err(|error| error.to_string())?)
 }
 
 /// The library at `path` if one is given. Else the one that the program has loaded, or else the

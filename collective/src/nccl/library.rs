@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
-use rowferry_kernels::cuda::library::Loaded;
-use rowferry_kernels::cuda::{CudaError, Span, Stream};
+use rowferry_kernels::cuda::{CudaError, Loaded, Span, Stream};
 
 type Result<T> = std::result::Result<T, CudaError>;
 

@@ -1,33 +1,24 @@
-//! The ranks' mailboxes and the barrier that orders all access to them.
+//! The ranks' mailboxes.
 //!
-//! A mailbox has two trays, used in turn. A rank fills one while slower ranks still read the
-//! other, so an exchange needs one barrier and not two.
+//! After the barrier's counters, a mailbox has two trays, used in turn. A rank fills one while
+//! slower ranks still read the other, so an exchange needs one barrier and not two.
 
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use rustix::thread::futex::{self, Flags, Timespec};
-use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
-
+use super::barrier::{Barrier, COUNTER_BYTES, LINE_PAIR};
 use super::segment::{Segment, SegmentAddress, SegmentFile};
-use crate::patience::Posture;
 use crate::{Patience, Result, Signature};
 
 /// The bytes of data that fit in a tray. Both trays and the data passing by stay in the L2 cache.
 pub(super) const TRAY_DATA: usize = 256 << 10;
 
-/// Counters and signatures get a pair of cache lines each, since CPUs fetch lines in pairs.
-const LINE_PAIR: usize = 128;
+/// A signature, and then the data.
 const TRAY: usize = LINE_PAIR + TRAY_DATA;
-const MAILBOX: usize = 2 * LINE_PAIR + 2 * TRAY;
+const MAILBOX: usize = COUNTER_BYTES + 2 * TRAY;
 const _: () = assert!(size_of::<Signature>() <= LINE_PAIR);
-
-const SPINS_PER_CLOCK_READ: usize = 32;
-const BETWEEN_MOVES: Duration = Duration::from_millis(1);
 
 /// This rank's mailbox, before the ranks have learnt each other's addresses.
 pub struct Mailbox(SegmentFile);
@@ -47,13 +38,10 @@ impl Mailbox {
 
 pub(super) struct Board {
     pub(super) rank: usize,
-    mailboxes: Vec<Segment>,
+    mailboxes: Arc<[Segment]>,
     _own: Mailbox,
-    /// The number of barriers that this rank has entered, wrapping.
-    phase: u32,
+    barrier: Barrier,
     tray: usize,
-    last_move: Cell<Option<Instant>>,
-    patience: Patience,
 }
 
 impl Board {
@@ -63,117 +51,23 @@ impl Board {
         addresses: &[SegmentAddress],
         patience: Patience,
     ) -> Result<Self> {
-        let mailboxes = addresses.iter().copied().map(Segment::open).collect::<Result<_>>()?;
-        Ok(Self {
-            rank,
-            mailboxes,
-            _own: own,
-            phase: 0,
-            tray: 0,
-            last_move: Cell::new(None),
-            patience,
-        })
+        let mailboxes = addresses.iter().copied().map(Segment::open);
+        let mailboxes: Arc<[Segment]> = mailboxes.collect::<Result<_>>()?;
+        let barrier = Barrier::new(rank, mailboxes.clone(), patience);
+        Ok(Self { rank, mailboxes, _own: own, barrier, tray: 0 })
     }
 
     pub(super) fn size(&self) -> usize {
         self.mailboxes.len()
     }
 
-    fn counter(&self, rank: usize, offset: usize) -> &AtomicU32 {
-        let pointer = self.mailboxes[rank].pointer(&(offset..offset + size_of::<u32>()));
-        // SAFETY: the word is aligned, lives as long as the mapping, and is only used atomically.
-        unsafe { AtomicU32::from_ptr(pointer.cast()) }
-    }
-
-    fn phase_of(&self, rank: usize) -> &AtomicU32 {
-        self.counter(rank, 0)
-    }
-
-    /// Where the rank ran when it last entered a barrier.
-    fn cpu_of(&self, rank: usize) -> &AtomicU32 {
-        self.counter(rank, size_of::<u32>())
-    }
-
-    fn sleepers_on(&self, rank: usize) -> &AtomicU32 {
-        self.counter(rank, LINE_PAIR)
-    }
-
-    fn has_arrived(&self, rank: usize) -> bool {
-        self.phase_of(rank).load(SeqCst) != self.phase.wrapping_sub(1)
-    }
-
     /// Returns once every rank has entered this barrier; their earlier writes are then visible.
     pub(super) fn barrier(&mut self, call: &Signature) -> Result<()> {
-        self.phase = self.phase.wrapping_add(1);
-        self.cpu_of(self.rank).store(sched_getcpu() as u32, Relaxed);
-        self.phase_of(self.rank).store(self.phase, SeqCst);
-        if self.sleepers_on(self.rank).load(SeqCst) > 0 {
-            // Sleepers also wake by themselves, so a failure here costs time only.
-            let _ = futex::wake(self.phase_of(self.rank), Flags::empty(), i32::MAX as u32);
-        }
-        let mut awaited = (0..self.size()).filter(|&rank| !self.has_arrived(rank)).peekable();
-        if awaited.peek().is_none() {
-            return Ok(());
-        }
-        let deadline = self.patience.deadline(call);
-        for rank in awaited {
-            while !self.has_arrived(rank) {
-                match deadline.posture() {
-                    Posture::Spin => self.spin_on(rank),
-                    Posture::Yield if self.is_crowding(rank) => self.step_aside(),
-                    Posture::Yield => std::thread::yield_now(),
-                    Posture::Sleep if self.sleep_on(rank) => {}
-                    Posture::Sleep => deadline
-                        .check(|| (0..self.size()).filter(|&r| !self.has_arrived(r)).collect())?,
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether this rank should leave its core to `rank`. Ranks that wake each other end up on one
-    /// core, and the kernel can take a tenth of a second to part them.
-    fn is_crowding(&self, rank: usize) -> bool {
-        self.patience.may_spin
-            && rank < self.rank
-            && self.cpu_of(rank).load(Relaxed) == sched_getcpu() as u32
-            && self.last_move.get().is_none_or(|moved| moved.elapsed() > BETWEEN_MOVES)
-    }
-
-    /// Moves this thread to another of its cores, and leaves its affinity as it was.
-    fn step_aside(&self) {
-        self.last_move.set(Some(Instant::now()));
-        let Ok(allowed) = sched_getaffinity(None) else { return };
-        let mut others = allowed;
-        others.unset(sched_getcpu());
-        if sched_setaffinity(None, &others).is_ok() {
-            let _ = sched_setaffinity(None, &allowed);
-        }
-    }
-
-    fn spin_on(&self, rank: usize) {
-        for _ in (0..SPINS_PER_CLOCK_READ).take_while(|_| !self.has_arrived(rank)) {
-            std::hint::spin_loop();
-        }
-    }
-
-    /// Sleeps for a moment, or until `rank` arrives; returns whether it has.
-    fn sleep_on(&self, rank: usize) -> bool {
-        let nap = Timespec { tv_sec: 0, tv_nsec: Patience::POLL.subsec_nanos().into() };
-        self.sleepers_on(rank).fetch_add(1, SeqCst);
-        // Timeouts, signals and a changed word all mean the same: look again.
-        let _ = futex::wait(
-            self.phase_of(rank),
-            Flags::empty(),
-            self.phase.wrapping_sub(1),
-            Some(&nap),
-        );
-        self.sleepers_on(rank).fetch_sub(1, SeqCst);
-        self.has_arrived(rank)
+        self.barrier.pass(call)
     }
 
     fn tray_start(&self) -> usize {
-        2 * LINE_PAIR + self.tray * TRAY
+        COUNTER_BYTES + self.tray * TRAY
     }
 
     fn data_range(&self, range: Range<usize>) -> Range<usize> {
@@ -193,6 +87,22 @@ impl Board {
         signature[..size_of::<Signature>()].copy_from_slice(bytemuck::bytes_of(call));
         fill(data);
         self.barrier(call)
+    }
+
+    /// Posts `own`, then shows `take` the first `len` bytes of what each rank has posted.
+    pub(super) fn swap(
+        &mut self,
+        call: &Signature,
+        own: &[u8],
+        len: usize,
+        mut take: impl FnMut(usize, &[u8]),
+    ) -> Result<()> {
+        self.post(call, |tray| tray[..own.len()].copy_from_slice(own))?;
+        for rank in 0..self.size() {
+            // SAFETY: only a reduction writes to posted trays.
+            take(rank, unsafe { self.posted(rank, 0..len) });
+        }
+        Ok(())
     }
 
     /// What every rank passed to the last `post`.

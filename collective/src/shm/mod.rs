@@ -1,6 +1,7 @@
 //! The backend for ranks on one host.
 
 mod allreduce;
+mod barrier;
 mod board;
 mod segment;
 
@@ -79,21 +80,14 @@ impl SharedMemory {
     }
 
     /// Posts `own[range]` as far as it exists, then shows `take` each rank's same part.
-    #[allow(unsafe_code)]
     fn publish(
         &mut self,
         call: &Signature,
         own: &[u8],
         range: Range<usize>,
-        mut take: impl FnMut(usize, &[u8]),
+        take: impl FnMut(usize, &[u8]),
     ) -> Result<()> {
-        let part = &own[clip(&range, own.len())];
-        self.board.post(call, |tray| tray[..part.len()].copy_from_slice(part))?;
-        for rank in 0..self.board.size() {
-            // SAFETY: only a reduction writes to posted trays.
-            take(rank, unsafe { self.board.posted(rank, 0..range.len()) });
-        }
-        Ok(())
+        self.board.swap(call, &own[clip(&range, own.len())], range.len(), take)
     }
 }
 

@@ -10,6 +10,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::AtomicU32;
 
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
@@ -75,9 +76,18 @@ impl Segment {
     }
 
     /// The address of the first byte of `range`, which must lie inside the segment.
-    pub(crate) fn pointer(&self, range: &Range<usize>) -> *mut u8 {
+    fn pointer(&self, range: &Range<usize>) -> *mut u8 {
         assert!(range.start <= range.end && range.end <= self.0.len());
         self.0.as_mut_ptr().wrapping_add(range.start)
+    }
+
+    /// The word at `offset`, which must be a multiple of its size.
+    pub(super) fn counter(&self, offset: usize) -> &AtomicU32 {
+        let pointer = self.pointer(&(offset..offset + size_of::<u32>())).cast::<u32>();
+        assert!(pointer.is_aligned());
+        // SAFETY: the word lives as long as the mapping, and whoever takes it as plain bytes must
+        // rule out this use.
+        unsafe { AtomicU32::from_ptr(pointer) }
     }
 
     /// # Safety

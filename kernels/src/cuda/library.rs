@@ -3,13 +3,12 @@
 //! cudarc's own loader panics on a missing symbol and never tries `libnccl.so.2`, so only its types
 //! are used. Results are plain numbers, since a newer library may return one that no enum has.
 
+use std::env;
 use std::path::{Path, PathBuf};
-use std::{env, fs};
 
-pub use libloading::os::unix::Library;
-use libloading::os::unix::{RTLD_LOCAL, RTLD_NOW};
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::{CudaError, Result};
+use super::{CudaError, Result, wheels};
 
 /// Declares a struct of C functions that return a status, and `resolve`, which finds them all.
 #[macro_export]
@@ -21,7 +20,7 @@ macro_rules! c_functions {
         }
 
         impl $name {
-            fn resolve(library: &$crate::cuda::library::Loaded) -> std::result::Result<Self, $crate::cuda::CudaError> {
+            fn resolve(library: &$crate::cuda::Loaded) -> std::result::Result<Self, $crate::cuda::CudaError> {
                 // SAFETY: the declarations are those of the library's header, and it stays loaded.
                 unsafe { Ok(Self { $($function: library.symbol(stringify!($function))?,)* }) }
             }
@@ -60,7 +59,7 @@ impl Loaded {
         }
         let by_name = |flags| names.iter().find_map(|name| open(name.as_ref(), flags).ok());
         let by_pip = || {
-            let paths = pip_folders()
+            let paths = wheels::folders()
                 .into_iter()
                 .flat_map(|at| names.iter().map(move |name| at.join(name)));
             paths.filter(|path| path.exists()).find_map(|path| open(&path, 0).ok())
@@ -79,43 +78,4 @@ impl Loaded {
             |_| CudaError(format!("{} lacks {name}; install a newer one", self.path.display()));
         symbol.map(|symbol| *symbol).map_err(too_old)
     }
-}
-
-fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
-    let mut paths: Vec<_> =
-        fs::read_dir(folder).into_iter().flatten().flatten().map(|e| e.path()).collect();
-    paths.sort();
-    paths.into_iter().rev()
-}
-
-/// The folders of NVIDIA's wheels, in the Python that this process runs or else the active one.
-fn pip_folders() -> Vec<PathBuf> {
-    const SITES: [&str; 2] = ["site-packages", "dist-packages"];
-    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let mapped = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
-    let is_site = |folder: &&Path| SITES.iter().any(|site| folder.ends_with(site));
-    let mut sites: Vec<PathBuf> =
-        mapped.filter_map(|path| Some(path.ancestors().find(is_site)?.into())).collect();
-    sites.dedup();
-
-    let path = env::var_os("PATH").unwrap_or_default();
-    let python =
-        env::split_paths(&path).find(|bin| bin.join("python3").exists()).map(|bin| bin.join(".."));
-    let active =
-        ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
-    for prefix in active.chain(python) {
-        let is_python = |lib: &PathBuf| {
-            lib.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python3"))
-        };
-        sites.extend(
-            children(prefix.join("lib"))
-                .filter(is_python)
-                .flat_map(|lib| SITES.map(|site| lib.join(site))),
-        );
-    }
-    sites
-        .into_iter()
-        .flat_map(|site| children(site.join("nvidia")))
-        .map(|wheel| wheel.join("lib"))
-        .collect()
 }

@@ -6,15 +6,17 @@
 mod buckets;
 mod device;
 mod driver;
-pub mod library;
+mod library;
 mod memory;
 mod pinned;
 mod program;
 mod rows;
+mod wheels;
 
 pub use buckets::{bucket_len, fold, pack, unpack};
 pub use device::{Event, Stream};
 pub use driver::{Description, devices, driver_version};
+pub use library::Loaded;
 pub use memory::{Allocation, Span};
 pub use pinned::{Arriving, Pinned};
 pub use program::{compile, nvrtc_version};

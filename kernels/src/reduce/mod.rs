@@ -9,10 +9,10 @@ use half::{bf16, f16};
 use rowferry_tensor::{DType, ReduceOp};
 
 use crate::simd::{Simd, dispatch, prefetch_ahead_in_stream};
+use arithmetic::{Accumulator, Stored};
 
 /// The most bytes that a tile takes from one part.
 const TILE_BYTES: usize = 256;
-use arithmetic::{Accumulator, Stored};
 
 /// One buffer of a reduction, and what happens to it.
 #[derive(Debug)]
