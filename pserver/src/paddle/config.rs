@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::{check_optimizer, limits, proto};
+use super::optimizer::Optimizer;
+use crate::limits;
 
 const VERSION: u32 = 1;
 const MOST_BYTES: u64 = 16 << 20;
@@ -38,15 +39,6 @@ impl fmt::Display for Mode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(["sync", "async", "geo"][*self as usize])
     }
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(tag = "type", rename_all = "lowercase", deny_unknown_fields)]
-pub(super) enum Optimizer {
-    Sgd { lr: f32 },
-    Momentum { lr: f32, mu: f32 },
-    Adagrad { lr: f32, epsilon: f32 },
-    Adam { lr: f32, beta1: f32, beta2: f32, epsilon: f32 },
 }
 
 #[derive(Deserialize)]
@@ -179,48 +171,6 @@ impl Config {
         }
         let optimizer =
             variable.optimizer.or(self.optimizer).ok_or("the config needs an `optimizer`")?;
-        let (rule, [lr, beta1, beta2, eps]) = match optimizer {
-            Optimizer::Sgd { lr } => (proto::Rule::Sgd, [lr, 0.0, 0.0, 0.0]),
-            Optimizer::Momentum { lr, mu } if (0.0..1.0).contains(&mu) => {
-                (proto::Rule::Sgd, [lr, 0.0, 0.0, 0.0])
-            }
-            Optimizer::Momentum { mu, .. } => {
-                return Err(format!("mu is {mu}, but must be from 0 to below 1"));
-            }
-            Optimizer::Adagrad { lr, epsilon } => (proto::Rule::Adagrad, [lr, 0.0, 0.0, epsilon]),
-            Optimizer::Adam { lr, beta1, beta2, epsilon } => {
-                (proto::Rule::SparseAdam, [lr, beta1, beta2, epsilon])
-            }
-        };
-        let [lr, beta1, beta2, eps] = [lr, beta1, beta2, eps].map(f64::from);
-        check_optimizer(&proto::Optimizer {
-            rule: rule.into(),
-            lr,
-            beta1,
-            beta2,
-            eps,
-            ..Default::default()
-        })?;
-        Ok(optimizer)
-    }
-}
-
-impl Optimizer {
-    pub(super) fn lr(self) -> f32 {
-        let (Self::Sgd { lr }
-        | Self::Momentum { lr, .. }
-        | Self::Adagrad { lr, .. }
-        | Self::Adam { lr, .. }) = self;
-        lr
-    }
-
-    /// Paddle's names for the tensors of state, each of the parameter's shape.
-    pub(super) fn states(self) -> &'static [&'static str] {
-        match self {
-            Self::Sgd { .. } => &[],
-            Self::Momentum { .. } => &["velocity"],
-            Self::Adagrad { .. } => &["moment"],
-            Self::Adam { .. } => &["moment1", "moment2"],
-        }
+        optimizer.check().map(|()| optimizer)
     }
 }

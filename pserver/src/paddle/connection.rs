@@ -4,8 +4,8 @@ use std::error::Error;
 use std::time::{Duration, Instant};
 
 use rowferry_serialization::bytes_of;
-use rowferry_serialization::sendrecv::VariableMessage;
 use rowferry_serialization::sendrecv::variable_message::Type;
+use rowferry_serialization::sendrecv::{VarType, VariableMessage};
 use rowferry_tensor::Variable;
 use tonic::Code;
 use tonic::transport::Channel;
@@ -115,7 +115,7 @@ impl Connection {
             ));
         }
         // Paddle's server cannot read SelectedRows with no rows.
-        if message.dims.first() == Some(&0) && message.r#type != 0 {
+        if message.dims.first() == Some(&0) && message.r#type() == VarType::SelectedRows {
             return Ok(());
         }
         self.call("SendVariable", VariableMessage { trainer_id: self.trainer.into(), ..message })

@@ -9,12 +9,14 @@ mod gradient;
 mod lookup_table;
 mod message;
 mod names;
+mod optimizer;
 mod parameter;
 mod phases;
 pub mod saved;
 mod server;
 mod service;
 mod slab;
+mod table_path;
 
 pub use config::Config;
 pub use connection::Connection;

@@ -6,10 +6,9 @@
 //! SelectedRows  u32 0 | u64 count | i64 ids | i64 height | Tensor
 //! ```
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Write};
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use prost::Message;
 use rowferry_serialization::sendrecv::variable_message::LodData;
@@ -142,10 +141,37 @@ pub(super) fn replace(
     path: &Path,
     write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> io::Result<()> {
-    static DRAFTS: AtomicU64 = AtomicU64::new(0);
-    let (process, number) = (std::process::id(), DRAFTS.fetch_add(1, Ordering::Relaxed));
-    let draft = path.with_added_extension(format!("{process}-{number}.draft"));
-    let mut out = BufWriter::new(File::create_new(&draft)?);
-    let outcome = write(&mut out).and_then(|()| out.into_inner()?.sync_all());
-    outcome.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
+    // The library's own files are for their owner alone, and other users load these.
+    let draft =
+        tempfile::Builder::new().make_in(path.with_file_name(""), |at| File::create_new(at));
+    let (file, draft) = draft?.into_parts();
+    let mut out = BufWriter::new(file);
+    write(&mut out)?;
+    out.into_inner()?.sync_all()?;
+    Ok(draft.persist(path)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_file_is_replaced_whole_or_not_at_all_and_gets_the_usual_permissions() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("w");
+        fs::write(&path, "old").unwrap();
+        let usual = path.metadata().unwrap().permissions();
+        let contents = || {
+            let files = fs::read_dir(&folder).unwrap();
+            files.map(|file| fs::read_to_string(file.unwrap().path()).unwrap()).collect::<Vec<_>>()
+        };
+
+        replace(&path, |out| out.write_all(b"half").and(Err(invalid("no room")))).unwrap_err();
+        assert_eq!(contents(), ["old"]);
+        replace(&path, |out| out.write_all(b"new")).unwrap();
+        assert_eq!(contents(), ["new"]);
+        assert_eq!(path.metadata().unwrap().permissions(), usual);
+    }
 }

@@ -47,15 +47,13 @@ impl Server {
                 Ok::<_, Infallible>(unary::respond(reply))
             }
         });
-        let closed =
-            || async { drop(self.0.is_closed.subscribe().wait_for(|&is_closed| is_closed).await) };
         runtime.block_on(async {
             tokio::select! {
-                served = http2_server().serve_with_incoming_shutdown(door, incoming(listener)?, closed()) => {
+                served = http2_server().serve_with_incoming_shutdown(door, incoming(listener)?, self.0.closed()) => {
                     served.map_err(io::Error::other)
                 }
                 // Paddle's client keeps an idle connection open for ever.
-                () = async { closed().await; tokio::time::sleep(DRAIN).await } => Ok(()),
+                () = async { self.0.closed().await; tokio::time::sleep(DRAIN).await } => Ok(()),
             }
         })
     }

@@ -1,7 +1,7 @@
 //! What a server does for each of Paddle's calls.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -16,6 +16,7 @@ use super::names;
 use super::parameter::Parameter;
 use super::phases::{Caller, Phase, Phases};
 use super::slab::Part;
+use super::table_path::confine;
 
 /// Paddle's trainers give up after three minutes, unless they were told otherwise.
 const LONGEST_HOLD: Duration = Duration::from_secs(1800);
@@ -36,7 +37,7 @@ pub(super) struct Service {
     checkpoint_root: PathBuf,
     round: Mutex<Round>,
     phase_ended: Notify,
-    pub is_closed: watch::Sender<bool>,
+    is_closed: watch::Sender<bool>,
 }
 
 fn refuse(name: &str) -> impl Fn(String) -> Status + Copy {
@@ -79,6 +80,10 @@ impl Service {
     pub(super) fn close(&self) {
         self.is_closed.send_replace(true);
         self.phase_ended.notify_waiters();
+    }
+
+    pub(super) async fn closed(&self) {
+        drop(self.is_closed.subscribe().wait_for(|&is_closed| is_closed).await);
     }
 
     fn find(&self, name: &str) -> Result<(usize, Part), Status> {
@@ -286,31 +291,4 @@ fn answer(
         |first: &'_ String| if first.is_empty() { request.varname.clone() } else { first.clone() };
     let found = found.map_err(refuse(&or(&request.table_name)))?;
     Ok(VariableMessage { varname: or(&request.out_varname), ..found })
-}
-
-/// Where a table's file goes under the canonical `root`. Makes its folders.
-fn confine(root: &Path, given: &Path) -> Result<PathBuf, String> {
-    let outside = || format!("it is not under {}, this server's --checkpoint-root", root.display());
-    let inside = given.strip_prefix(root).unwrap_or(given);
-    if !inside.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
-        return Err(outside());
-    }
-    let (folders, file) = inside
-        .parent()
-        .filter(|folders| folders.ends_with(names::LOOKUP_TABLES))
-        .zip(inside.file_name())
-        .ok_or_else(|| {
-            format!("a table's file must be in a folder named {}", names::LOOKUP_TABLES)
-        })?;
-    let mut folder = root.to_owned();
-    for name in folders {
-        // One at a time, so that nothing is made behind a link that leads outside.
-        folder.push(name);
-        let made = std::fs::create_dir_all(&folder).and_then(|()| folder.canonicalize());
-        folder = made.map_err(|why| format!("cannot make its folder: {why}"))?;
-        if !folder.starts_with(root) {
-            return Err(outside());
-        }
-    }
-    Ok(folder.join(file))
 }

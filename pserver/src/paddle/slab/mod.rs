@@ -1,12 +1,15 @@
 //! A parameter of which every row exists, with Paddle's optimizers.
 
+mod initial;
+
 use std::path::Path;
 
-use rowferry_kernels::{RowRule, gather, scatter, scatter_add, update_rows};
+use rowferry_kernels::{RowRule, gather, scatter_add, update_rows};
 
-use super::config::{Declaration, Form, Init, Optimizer};
+use super::config::{Declaration, Form};
 use super::gradient::Gradient;
-use super::{names, saved};
+use super::names;
+use super::optimizer::Optimizer;
 use crate::table::Pages;
 
 /// Paddle's names for Adam's `beta1` and `beta2` to the power of the next step.
@@ -53,37 +56,7 @@ impl Slab {
             vec![]
         };
         let mut slab = Self { values, height, width, optimizer, form: declared.gradient, powers };
-        for (name, part) in slab.parts(&declared.name) {
-            let is_weights = matches!(part, Part::Columns(0));
-            let own = declared.file.as_deref().filter(|_| is_weights);
-            let whole = declared.first_row.map_or(&*name, |_| names::split_block(&name).0);
-            let path = folder.map(|folder| folder.join(own.unwrap_or(whole.as_ref())));
-            match (path.filter(|path| own.is_some() || path.exists()), declared.init) {
-                (Some(path), _) => slab
-                    .load(&path, part, declared.first_row)
-                    .map_err(|why| format!("cannot load {}: {why}", path.display()))?,
-                _ if !is_weights => {}
-                _ if let Some(unused) = folder
-                    .map(|folder| folder.join(names::split_block(&name).0))
-                    .filter(|path| path.exists()) =>
-                {
-                    return Err(format!(
-                        "{} has the whole parameter; give this block its `first_row`",
-                        unused.display()
-                    ));
-                }
-                (None, Some(Init::Constant(value))) if value.is_finite() => {
-                    let stride = slab.stride();
-                    slab.values[..len].chunks_mut(stride).for_each(|row| row[..width].fill(value));
-                }
-                _ => {
-                    return Err(format!(
-                        "it needs a number as `init`, or a file {whole} among the `initial_values`"
-                    ));
-                }
-            }
-        }
-        Ok(slab)
+        slab.fill(declared, folder).map(|()| slab)
     }
 
     fn stride(&self) -> usize {
@@ -99,38 +72,6 @@ impl Slab {
             (0..self.powers.len()).map(|at| (names::state_of(name, POWERS[at]), Part::Power(at))),
         );
         parts
-    }
-
-    fn load(
-        &mut self,
-        path: &Path,
-        part: Part,
-        first_row: Option<usize>,
-    ) -> Result<(), Box<dyn std::error::Error>> {
-        let variable = match part {
-            Part::Power(_) => saved::read_first_value(saved::open(path)?)?,
-            Part::Columns(_) => saved::read_tensor(saved::open(path)?)?,
-        };
-        let (shape, values) = (variable.values().shape(), variable.values().as_slice::<f32>()?);
-        let (height, width, stride) = (self.height, self.width, self.stride());
-        let fits = shape.first().is_some_and(|&rows| {
-            rows.checked_mul(width) == Some(values.len())
-                && first_row.map_or(rows == height, |first| first.saturating_add(height) <= rows)
-        });
-        match (part, values) {
-            (Part::Power(at), &[power]) => self.powers[at] = power,
-            (Part::Columns(at), _) if fits => {
-                let own = &values[first_row.unwrap_or(0) * width..][..height * width];
-                scatter(own, width, &self.all_rows(), stride, &mut self.values[at * width..]);
-            }
-            _ => {
-                return Err(format!(
-                    "its shape, {shape:?}, does not fit the config's `shape` and `first_row`"
-                )
-                .into());
-            }
-        }
-        Ok(())
     }
 
     fn all_rows(&self) -> Vec<u32> {
