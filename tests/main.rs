@@ -11,4 +11,5 @@ mod restarts;
 mod serve;
 mod supervision;
 mod support;
+mod surface;
 mod train;

@@ -55,11 +55,11 @@ impl Fleet {
         Servers::at(&self.addresses).token("sesame")
     }
 
-    fn job(&self) -> Job {
+    pub fn job(&self) -> Job {
         Job::builder().connect(self.servers()).init().unwrap()
     }
 
-    fn metrics(&self, server: usize) -> String {
+    pub fn metrics(&self, server: usize) -> String {
         let line = self.processes[server].wait_for("metrics are at");
         let mut stream = TcpStream::connect(line.split('/').nth(2).unwrap()).unwrap();
         stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();

@@ -1,7 +1,6 @@
 //! `model.json`: all that it takes to read new data and rebuild the model around its checkpoints.
 
-use std::fs::{self, File};
-use std::io::Write;
+use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -9,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use crate::data::{Columns, FieldKind};
 use crate::error::{Error, Result};
 use crate::model::{Architecture, Kind};
+use crate::replace::replace;
 
 /// The file's name in a model's folder.
-pub const FILE: &str = "model.json";
+pub(crate) const FILE: &str = "model.json";
 const VERSION: u32 = 1;
 
 /// The flags that decide a model and its steps.
@@ -78,7 +78,7 @@ impl Settings {
     }
 
     /// Refuses a flag that the weights of the model with the `trained` settings do not fit.
-    pub fn check_continues(&self, trained: &Settings) -> std::result::Result<(), Error> {
+    pub fn check_continues(&self, trained: &Settings) -> Result<()> {
         let may_change = |flag| matches!(flag, "--batch" | "--row-lr" | "--dense-lr");
         let mut pairs = trained.flags().into_iter().zip(self.flags());
         match pairs.find(|(then, now)| then != now && !may_change(then.0)) {
@@ -109,7 +109,7 @@ impl Card {
     }
 
     /// Reads the card in a model's folder.
-    pub fn read(folder: &Path) -> std::result::Result<Card, Error> {
+    pub fn read(folder: &Path) -> Result<Card> {
         let refuse = |why: String| Error::NoModel {
             folder: folder.to_owned(),
             why: format!("its {FILE} {why}"),
@@ -150,12 +150,4 @@ impl Card {
             hidden: self.settings.hidden.clone(),
         }
     }
-}
-
-/// An old file stays until the new one is whole.
-pub(crate) fn replace(path: &Path, text: &str) -> Result<()> {
-    let partial = path.with_added_extension("partial");
-    let written = File::create(&partial)
-        .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_all()));
-    written.and_then(|()| fs::rename(&partial, path)).map_err(Error::writing(path))
 }

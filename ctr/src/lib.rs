@@ -10,6 +10,7 @@ pub mod memory;
 pub mod metrics;
 pub mod model;
 mod network;
+mod replace;
 pub mod train;
 pub mod trained;
 

@@ -6,7 +6,7 @@ use crate::card::Card;
 use crate::data::{Profile, SHUFFLE_WINDOW};
 use crate::model::Model;
 
-/// The most that a table's index takes for one row.
+/// The most that a table's index takes for one row. A test holds it to what the servers count.
 const INDEX_BYTES: u64 = 26;
 /// A process that has read its first batch: code, threads and buffers.
 const PROCESS_BYTES: u64 = 16 << 20;
@@ -36,5 +36,26 @@ impl Estimate {
         let worker = PROCESS_BYTES
             + card.architecture().training_bytes(rows.min(card.settings.batch as u64)) as u64;
         Estimate { table, window, worker, total: table + window + worker }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rowferry::{ErrorKind, Job, Optimizer, WhenFull};
+
+    use super::table_bytes;
+
+    #[test]
+    fn a_table_needs_just_the_bytes_that_are_foreseen() {
+        let (rows, width) = (1000, 17);
+        let fill = |cap| {
+            let job = Job::builder().cpu_only(true).into_ranks(1)?.remove(0).init()?;
+            let table = job.table("rows", width).optimizer(Optimizer::adagrad(0.1));
+            let table = table.max_memory(cap, WhenFull::Refuse).build()?;
+            table.set(&Vec::from_iter(0..rows), &vec![0.0; rows as usize * width])?;
+            job.finish()
+        };
+        fill(table_bytes(rows, width)).unwrap();
+        assert_eq!(fill(table_bytes(rows, width) - 1).unwrap_err().kind(), ErrorKind::Full);
     }
 }

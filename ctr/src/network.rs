@@ -40,8 +40,10 @@ impl Network {
             table = table.max_age(steps);
         }
         if let Some(bytes) = settings.max_memory {
-            table = table
-                .max_bytes(bytes, if settings.evicts { WhenFull::Evict } else { WhenFull::Refuse });
+            table = table.max_memory(
+                bytes,
+                if settings.evicts { WhenFull::Evict } else { WhenFull::Refuse },
+            );
         }
         let table = table.optimizer(Optimizer::adagrad(settings.row_lr)).build()?;
         let mut layers = Vec::new();

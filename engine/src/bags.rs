@@ -6,6 +6,21 @@ use crate::{Error, LoDTensor, Pooling, Result};
 ///
 /// Fetch [`ids`](Self::ids) like any others. [`Rows::pool`](crate::Rows::pool) then gives one row
 /// for each bag, and [`Step::pooled_rows`](crate::Step::pooled_rows) takes their gradients.
+///
+/// ```
+/// use rowferry::{Bags, LoDTensor, Pooling, Tensor};
+///
+/// # let job = rowferry::Job::init()?;
+/// let tags = job.table("tags", 1).build()?;
+/// tags.set(&[7, 8], &[1.0, 3.0])?;
+///
+/// // The bags are [7, 8], [] and [8].
+/// let ids = LoDTensor::new(Tensor::from_vec(&[3], vec![7i64, 8, 8])?, vec![vec![0, 2, 2, 3]])?;
+/// let bags = Bags::new(&ids, Pooling::Mean)?;
+/// assert_eq!(tags.prefetch(bags.ids())?.wait()?.pool(&bags)?, [2.0, 0.0, 3.0]);
+/// # job.finish()?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Bags<'a> {
     ids: &'a [u64],

@@ -128,7 +128,7 @@ pub fn send_rows(
 
 /// Has the shards hold the mean gradient for [`decide_rows`], and returns its sum of squares.
 pub fn hold_rows(job: &Job, stream: &str, gradients: Vec<RowGradient>) -> Result<f64> {
-    job.core.stage(contribution(job, stream, gradients)?)
+    job.core.hold(contribution(job, stream, gradients)?)
 }
 
 /// Starts a round that applies the held gradient times `scale`, or drops it.

@@ -1,5 +1,6 @@
 //! The choices that are made before a job starts.
 
+use std::fmt;
 use std::time::Duration;
 
 use crate::bootstrap::variables::{self, Environment};
@@ -9,7 +10,7 @@ use crate::{Collective, Error, Job, Result, Servers};
 /// Longer than any job, and short enough for every clock's arithmetic.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub collective: Collective,
     pub timeout: Duration,
@@ -18,6 +19,23 @@ pub(crate) struct Settings {
 }
 
 /// Options for joining a job. A launcher's flags and `ROWFERRY_*` variables override them.
+///
+/// ```
+/// use rowferry::{Job, JobBuilder, ReduceOp, Result};
+///
+/// fn rank_main(builder: JobBuilder) -> Result<()> {
+///     let job = builder.init()?;
+///     let mut sum = [job.rank() as i64];
+///     job.allreduce(&mut sum, ReduceOp::Sum)?;
+///     assert_eq!(sum, [1 + 2]);
+///     job.finish()
+/// }
+///
+/// let ranks = Job::builder().timeout(std::time::Duration::from_secs(60)).into_ranks(3)?;
+/// let threads: Vec<_> = ranks.into_iter().map(|it| std::thread::spawn(|| rank_main(it))).collect();
+/// threads.into_iter().try_for_each(|thread| thread.join().unwrap())?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct JobBuilder {
@@ -97,5 +115,11 @@ impl JobBuilder {
             is_cpu_only: self.settings.is_cpu_only && collective != Collective::Nccl,
             servers: Servers::from_environment_or(self.settings.servers.clone())?,
         })
+    }
+}
+
+impl fmt::Debug for JobBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("JobBuilder").field(&self.settings).finish()
     }
 }

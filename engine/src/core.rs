@@ -175,7 +175,7 @@ impl Core {
     }
 
     /// Has the shards merge and hold the gradients, and returns their sum of squares.
-    pub(crate) fn stage(&self, contribution: Contribution) -> Result<f64> {
+    pub(crate) fn hold(&self, contribution: Contribution) -> Result<f64> {
         self.begin_round()?;
         self.wait_or_fail(&self.client.stage(contribution))
     }

@@ -13,6 +13,17 @@ use crate::{Buffer, DType, Error, Group, Job, Optimizer, Pending, Result, wire};
 
 /// Dense weights with their optimizer, equal on all ranks. Their gradient is one allreduce, so
 /// pack many small arrays into one `Dense`.
+///
+/// ```
+/// # let job = rowferry::Job::init()?;
+/// let mut head = job.dense("head", &[1.0, 2.0], rowferry::Optimizer::sgd(0.25))?;
+/// let mut step = job.step(1.0)?;
+/// step.dense(&mut head, |weights, gradient| gradient.copy_from_slice(weights))?;
+/// step.commit(2.5)?; // the loss, which is half the sum of the squares
+/// assert_eq!(head.weights(), [0.75, 1.5]);
+/// # job.finish()?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 pub struct Dense {
     pub(crate) core: Arc<Core>,
     group: Group,

@@ -1,15 +1,26 @@
 //! The one error type of the public API.
 
-use std::fmt;
+use std::path::Path;
+use std::{fmt, io};
 
 use rowferry_collective::CollectiveError;
 use rowferry_pserver::ClientError;
-use serde::{Deserialize, Serialize};
+use rowferry_tensor::TensorError;
 
 /// The result of a rowferry call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, who was involved, and what to try next.
+/// What went wrong, who was involved, and what to try next. Match on its [`kind`](Self::kind),
+/// since the wording may change.
+///
+/// ```
+/// # let job = rowferry::Job::init()?;
+/// let items = job.table("items", 4).height(10).build()?;
+/// let error = items.prefetch(&[10]).unwrap_err();
+/// assert_eq!(error.kind(), rowferry::ErrorKind::Invalid);
+/// job.finish()?; // it has spared the job
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 #[derive(Clone, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -20,7 +31,7 @@ pub struct Error {
 }
 
 /// The class of an [`Error`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An argument or a setting makes no sense.
@@ -75,6 +86,13 @@ impl Error {
         move |why| Self::new(ErrorKind::System, format!("cannot {what}: {why}"))
     }
 
+    /// Like `cannot`, for a saved file or its folder.
+    pub(crate) fn on_disk(verb: &str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |why| {
+            Self::new(ErrorKind::Checkpoint, format!("cannot {verb} {}: {why}", path.display()))
+        }
+    }
+
     pub(crate) fn from_collective(error: CollectiveError) -> Self {
         let kind = match error {
             CollectiveError::Mismatch { .. } => ErrorKind::Mismatch,
@@ -104,6 +122,12 @@ impl Error {
     /// The class of this error.
     pub fn kind(&self) -> ErrorKind {
         self.kind
+    }
+}
+
+impl From<TensorError> for Error {
+    fn from(error: TensorError) -> Self {
+        Self::invalid(error.to_string())
     }
 }
 

@@ -1,15 +1,13 @@
 //! The public collectives.
 
+use std::fmt;
 use std::ops::DerefMut;
 use std::sync::Arc;
 
 use rowferry_collective::{self as collective, Turn};
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 use crate::core::Core;
-use crate::{Buffer, Error, ErrorKind, Number, ReduceOp, Result, Variable};
+use crate::{Buffer, Number, ReduceOp, Result, Variable};
 
 /// All ranks of a job, as the party to collective calls.
 ///
@@ -18,6 +16,18 @@ use crate::{Buffer, Error, ErrorKind, Number, ReduceOp, Result, Variable};
 ///
 /// Each `start_` form takes its data, runs in the background, and gives the result back through
 /// [`Pending::wait`]. Calls run in the order in which they were made, blocking or not.
+///
+/// ```
+/// use rowferry::ReduceOp;
+///
+/// # let job = rowferry::Job::init()?;
+/// let summing = job.named("counts").start_allreduce(vec![1i64, 10], ReduceOp::Sum);
+/// let ranks = job.allgather(&[job.rank() as i32])?;
+/// assert_eq!(ranks[0], [0]);
+/// assert_eq!(summing.wait()?[0], job.size() as i64);
+/// # job.finish()?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Group {
     pub(crate) core: Arc<Core>,
@@ -73,36 +83,6 @@ impl Group {
         let name = self.name.clone();
         let call = self.core.communicator.start(move |turn| call(turn.named(&name)));
         Pending { core: self.core.clone(), call }
-    }
-
-    pub(crate) fn bytes_of_first_rank(&self, bytes: &[u8]) -> Result<Vec<u8>> {
-        let mut len = [bytes.len() as i64];
-        self.broadcast(&mut len, 0)?;
-        let mut words = vec![0i64; (len[0] as usize).div_ceil(size_of::<i64>())];
-        if self.rank() == 0 {
-            bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
-        }
-        self.broadcast(&mut words, 0)?;
-        Ok(bytemuck::cast_slice(&words)[..len[0] as usize].to_vec())
-    }
-
-    /// Runs `work` on rank 0 alone, and gives its outcome to all ranks.
-    pub(crate) fn by_first_rank<T: Serialize + DeserializeOwned>(
-        &self,
-        work: impl FnOnce() -> Result<T>,
-    ) -> Result<T> {
-        let mut news = Vec::new();
-        if self.rank() == 0 {
-            let outcome = match work() {
-                Err(error) if !error.kind().spares_the_job() => return Err(self.core.fail(error)),
-                outcome => outcome.map_err(|error| (error.kind(), error.to_string())),
-            };
-            news = serde_json::to_vec(&outcome).map_err(Error::cannot("tell the other ranks"))?;
-        }
-        let outcome: Result<T, (ErrorKind, String)> =
-            serde_json::from_slice(&self.bytes_of_first_rank(&news)?)
-                .map_err(Error::cannot("understand rank 0"))?;
-        outcome.map_err(|(kind, message)| Error::new(kind, message))
     }
 
     /// Allocates `len` zeros that allreduce can work on without copying. A collective call.
@@ -185,5 +165,17 @@ impl Group {
     /// [`all_to_all`](Self::all_to_all), in the background.
     pub fn start_all_to_all<T: Number>(&self, data: Vec<T>) -> Pending<Vec<T>> {
         self.start(move |turn| turn.all_to_all(&data))
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group(rank {} of {}, named {:?})", self.rank(), self.size(), self.name)
+    }
+}
+
+impl<T> fmt::Debug for Pending<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Pending(..)")
     }
 }

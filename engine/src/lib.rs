@@ -34,6 +34,7 @@ mod dense;
 mod error;
 mod fallback;
 mod group;
+mod held;
 mod job;
 mod optimizer;
 pub mod paddle;
@@ -41,7 +42,6 @@ mod plan;
 mod reader;
 mod rows;
 mod servers;
-mod staged;
 mod step;
 mod table;
 mod wire;
@@ -53,6 +53,7 @@ pub use cuda::{CudaRows, CudaSum, CudaTensor, Gpu};
 pub use dense::Dense;
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Group, Pending};
+pub use held::HeldStep;
 pub use job::Job;
 pub use optimizer::Optimizer;
 pub use plan::{Collective, Plan};
@@ -65,7 +66,6 @@ pub use rowferry_tensor::{
 };
 pub use rows::{Prefetch, Rows};
 pub use servers::Servers;
-pub use staged::StagedStep;
 pub use step::Step;
 pub use table::{Initializer, Page, Table, TableBuilder, TableSummary, WhenFull};
 
@@ -76,9 +76,19 @@ pub mod internal {
     pub use crate::checkpoint::SIGNAL_ECHO;
     pub use crate::checkpoint::inspect::{InspectedTable, Inspection, inspect};
     pub use crate::control::{Cause, Hub, Seating};
-    /// See the source of this module.
+    pub use crate::servers::trim_token;
+    /// For bindings to other languages.
     pub mod bindings {
         pub use crate::bindings::*;
     }
     pub use rowferry_collective::{Family, with_pulse};
+}
+
+/// The manual's Rust is tested with this crate's own examples.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../../docs/rust.md")]
+    mod rust {}
+    #[doc = include_str!("../../docs/checkpoints.md")]
+    mod checkpoints {}
 }

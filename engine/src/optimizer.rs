@@ -6,6 +6,8 @@ use rowferry_pserver::{check_optimizer, proto};
 
 use crate::{Error, Result};
 
+const BETAS: (f64, f64) = (0.9, 0.999);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Kind {
     Sgd,
@@ -16,7 +18,8 @@ pub(crate) enum Kind {
 }
 
 /// An update rule, with the formulas and defaults of `torch.optim` where it has the rule. In a
-/// table, only the rows that have a gradient move.
+/// table, only the rows that have a gradient move. A hyperparameter that the rule does not have is an
+/// error where the optimizer is used.
 ///
 /// ```
 /// let optimizer = rowferry::Optimizer::adagrad(0.02).eps(1e-8);
@@ -43,7 +46,7 @@ impl Optimizer {
             eps,
             lr_decay: 0.0,
             initial_accumulator: 0.0,
-            betas: (0.9, 0.999),
+            betas: BETAS,
             l1: 0.0,
             l2: 0.0,
             beta: 0.0,
@@ -77,7 +80,7 @@ impl Optimizer {
         Self::new(Kind::Adam, lr, 1e-8)
     }
 
-    /// The term that keeps the divisor above 0.
+    /// For both Adagrads and Adam: the term that keeps the divisor above 0.
     pub fn eps(self, eps: f64) -> Self {
         Self { eps, ..self }
     }
@@ -133,7 +136,31 @@ impl Optimizer {
                 "the initial accumulator must be finite and not negative".to_owned(),
             ));
         }
+        if let Some(stray) = self.stray_hyperparameter() {
+            let kind = self.kind;
+            return Err(refuse(format!("{kind:?} has no `{stray}`; drop it, or change the rule")));
+        }
         check_optimizer(&self.on_rows()).map_err(refuse)
+    }
+
+    /// One that was set, and that the rule would ignore.
+    fn stray_hyperparameter(&self) -> Option<&'static str> {
+        use Kind::{Adagrad, Adam, Ftrl, RowwiseAdagrad};
+        let uses: [(_, _, &[Kind]); _] = [
+            ("eps", self.eps != 0.0, &[Adagrad, RowwiseAdagrad, Adam]),
+            ("lr_decay", self.lr_decay != 0.0, &[Adagrad, RowwiseAdagrad]),
+            (
+                "initial_accumulator",
+                self.initial_accumulator != 0.0,
+                &[Adagrad, RowwiseAdagrad, Ftrl],
+            ),
+            ("betas", self.betas != BETAS, &[Adam]),
+            ("l1", self.l1 != 0.0, &[Ftrl]),
+            ("l2", self.l2 != 0.0, &[Ftrl]),
+            ("beta", self.beta != 0.0, &[Ftrl]),
+        ];
+        let mut set = uses.into_iter().filter(|&(_, is_set, _)| is_set);
+        set.find(|(_, _, rules)| !rules.contains(&self.kind)).map(|(name, ..)| name)
     }
 
     /// Checks that `self` can take over the state of `current`.

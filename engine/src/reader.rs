@@ -1,6 +1,7 @@
 //! Reading rows from running servers, outside any job.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +18,14 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 /// A read-only client, for scoring while a job trains. It never holds a step up.
 ///
 /// Every row is whole and from one step. Rows on different servers may be one step apart.
+///
+/// ```no_run
+/// use rowferry::{Reader, Servers};
+///
+/// let servers = Servers::at(["127.0.0.1:7164", "127.0.0.1:7165"]).token("sesame");
+/// let rows: Vec<f32> = Reader::connect(&servers)?.lookup("embeddings", &[7, 8])?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 pub struct Reader {
     client: Client,
     tables: Mutex<HashMap<String, Arc<proto::Table>>>,
@@ -63,5 +72,11 @@ impl Reader {
         self.client.prefetch(vec![lookup]);
         let distinct = ticket.wait().and_then(Fetched::into_values).map_err(Error::from_client)?;
         Ok(self.pool.crew().expand(&distinct, table.width as usize, selection.index()))
+    }
+}
+
+impl fmt::Debug for Reader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Reader({} servers)", self.client.shards())
     }
 }

@@ -1,5 +1,6 @@
 //! Rows on their way from the servers, and rows that have arrived.
 
+use std::fmt;
 use std::sync::{Arc, Weak};
 
 use rowferry_kernels::{first_beyond, pool};
@@ -37,6 +38,18 @@ impl Prefetch {
 }
 
 /// The rows of one batch of ids. Each distinct id's row is held once.
+///
+/// ```
+/// # let job = rowferry::Job::init()?;
+/// let items = job.table("items", 1).build()?;
+/// items.set(&[7, 8], &[0.7, 0.8])?;
+/// let rows = items.prefetch(&[8, 7, 8])?.wait()?;
+/// assert_eq!(rows.expand(), [0.8, 0.7, 0.8]);
+/// assert_eq!(rows.distinct_values().len(), 2);
+/// assert_eq!(rows.distinct_ids()[rows.index()[2] as usize], 8);
+/// # job.finish()?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Rows {
     pub(crate) table: Table,
@@ -119,5 +132,11 @@ impl Rows {
     /// For each id asked for, its position among the distinct ones.
     pub fn index(&self) -> &[u32] {
         self.selection.index()
+    }
+}
+
+impl fmt::Debug for Prefetch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Prefetch({} ids of {:?})", self.selection.index().len(), self.table)
     }
 }

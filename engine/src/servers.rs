@@ -19,6 +19,11 @@ pub struct Servers {
     authority: Option<PathBuf>,
 }
 
+/// A token without the line break, spaces or byte-order mark that editors add to its file.
+pub fn trim_token(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}
+
 impl Servers {
     /// The servers at these `host:port` addresses. Each holds one shard of every table, so all
     /// their users must list them in the same order.
@@ -32,10 +37,7 @@ impl Servers {
 
     /// The servers' token. White space around it is ignored, as the servers do in their file.
     pub fn token(self, token: &str) -> Self {
-        Self {
-            token: token.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}').to_owned(),
-            ..self
-        }
+        Self { token: trim_token(token).to_owned(), ..self }
     }
 
     /// Uses TLS, and trusts the certificates that the authority in this PEM file has signed.
@@ -50,7 +52,9 @@ impl Servers {
             .read::<String>(CONNECT)?
             .map(|list| Self::at(list.split(',').map(str::trim)));
         let Some(mut servers) = listed.or(fallback) else { return Ok(None) };
-        servers.token = environment.read(SERVER_TOKEN)?.unwrap_or(servers.token);
+        if let Some(token) = environment.read::<String>(SERVER_TOKEN)? {
+            servers = servers.token(&token);
+        }
         servers.authority = environment.read(TLS_CA)?.or(servers.authority);
         Ok(Some(servers))
     }

@@ -1,5 +1,6 @@
 //! One synchronous update of dense weights and rows.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -7,7 +8,7 @@ use rowferry_kernels::{pool_backward, scatter_add};
 use rowferry_pserver::{Contribution, Gradient, Lookup};
 
 use crate::dense::Reduced;
-use crate::{Bags, Dense, Error, Job, Pending, Prefetch, Result, Rows, StagedStep, Table};
+use crate::{Bags, Dense, Error, HeldStep, Job, Pending, Prefetch, Result, Rows, Table};
 
 /// All tables of a step share one sequence of rounds.
 pub(crate) const OPTIMIZER: &str = "";
@@ -118,16 +119,16 @@ impl<'a> Step<'a> {
         Ok(())
     }
 
-    /// Merges all ranks' gradients but applies nothing yet, so that their norm can decide what
+    /// Merges all ranks' gradients and holds them, so that their norm can decide what
     /// happens. This costs one more round trip than [`commit`](Self::commit).
-    pub fn stage(self, loss: f32) -> Result<StagedStep<'a>> {
+    pub fn hold(self, loss: f32) -> Result<HeldStep<'a>> {
         self.check_loss(loss)?;
         let Self { job, weight, dense, gradients, lookups, is_open } = self;
         let has_tables = job.core.plan.lock().has_tables();
         let contribution = Contribution { optimizer: OPTIMIZER.to_owned(), weight, gradients };
-        let row_squares = if has_tables { Some(job.core.stage(contribution)?) } else { None };
+        let row_squares = if has_tables { Some(job.core.hold(contribution)?) } else { None };
         let dense = dense.into_iter().map(|(dense, reducing)| Ok((dense, reducing.wait()?)));
-        Ok(StagedStep {
+        Ok(HeldStep {
             job,
             dense: dense.collect::<Result<_>>()?,
             row_squares,
@@ -142,5 +143,11 @@ impl<'a> Step<'a> {
             return Err(self.job.core.fail(Error::non_finite("the loss", loss)));
         }
         Ok(())
+    }
+}
+
+impl fmt::Debug for Step<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Step(weight {})", self.weight)
     }
 }

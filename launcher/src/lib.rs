@@ -50,6 +50,11 @@ impl Invocation {
     }
 }
 
+/// All commands and their flags.
+pub fn command() -> clap::Command {
+    Arguments::command()
+}
+
 /// Runs the command with `arguments`, which exclude the program's name, and returns its exit
 /// status. `itself` is the command line that starts this function in a new process.
 pub fn main(arguments: Vec<OsString>, itself: Vec<OsString>) -> u8 {
@@ -77,7 +82,7 @@ fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
         Command::Export(arguments) => scoring::export(&arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Arguments::command(), "rowferry", &mut script);
+            clap_complete::generate(shell, &mut self::command(), "rowferry", &mut script);
             print(String::from_utf8_lossy(&script)).map(|()| 0)
         }
         Command::Run(arguments) => run::run(arguments, invocation),

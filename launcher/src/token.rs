@@ -5,15 +5,15 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rowferry::internal::trim_token;
 
 const LONGEST: usize = 1024;
 
-/// The file's text, without the line break, spaces or byte-order mark that editors add.
 pub(crate) fn read(path: &Path) -> Result<String> {
     let text =
         File::open(path).and_then(|file| std::io::read_to_string(file.take(4 * LONGEST as u64)));
     let text = text.with_context(|| format!("cannot read the token in {}", path.display()))?;
-    let token = text.trim_start_matches('\u{feff}').trim();
+    let token = trim_token(&text);
     ensure!(
         (1..=LONGEST).contains(&token.len()) && token.bytes().all(|byte| byte.is_ascii_graphic()),
         "{} must hold one word of 1 to {LONGEST} ASCII characters; `openssl rand -hex 16` makes one",

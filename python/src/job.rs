@@ -34,7 +34,7 @@ impl Job {
 impl Job {
     /// The rank, the size and the local rank.
     #[getter]
-    fn place(&self) -> (usize, usize, usize) {
+    fn identity(&self) -> (usize, usize, usize) {
         let job = self.rank.job();
         (job.rank(), job.size(), job.local_rank())
     }

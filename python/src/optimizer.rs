@@ -27,10 +27,11 @@ impl Optimizer {
             .eps(get("eps"))
             .lr_decay(get("lr_decay"))
             .initial_accumulator(get("initial_accumulator_value"))
-            .betas(get("beta1"), get("beta2"))
             .l1(get("l1"))
             .l2(get("l2"))
             .beta(get("beta"));
+        let betas = settings.get("beta1").zip(settings.get("beta2"));
+        let optimizer = betas.map_or(optimizer, |(&beta1, &beta2)| optimizer.betas(beta1, beta2));
         bindings::check_optimizer(&optimizer, rule).map(|()| Self(optimizer)).map_err(raised)
     }
 }

@@ -7,6 +7,8 @@ import time
 import pytest
 from support import PYTHON, ROOT, finish, mpirun, rowferry_run, run, script, start, torchrun
 
+import rowferry.torch as rf
+
 
 def test_collectives_the_plan_and_a_mismatch(tmp_path):
     path = script(
@@ -161,3 +163,8 @@ def test_the_command_trains_without_importing_torch_and_obeys_ctrl_c():
     next(line for line in endless.stderr if "plan for" in line)
     endless.send_signal(signal.SIGINT)
     assert finish(endless, fails=True).returncode == -signal.SIGINT
+
+
+def test_a_job_comes_only_from_init():
+    with pytest.raises(ValueError, match=r"call rf\.init\(\)"):
+        rf.Job()

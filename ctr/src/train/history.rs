@@ -10,9 +10,9 @@ use std::time::Instant;
 use rowferry::{Job, ReduceOp};
 use serde::{Deserialize, Serialize};
 
-use crate::card::replace;
 use crate::error::{Error, Result};
 use crate::metrics::Scores;
+use crate::replace::replace;
 
 const FILE: &str = "metrics.jsonl";
 const VERSION: u32 = 1;

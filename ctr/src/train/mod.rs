@@ -3,6 +3,7 @@
 mod chart;
 mod history;
 mod page;
+mod report;
 mod saving;
 mod steps;
 
@@ -11,16 +12,17 @@ use std::time::{Duration, Instant};
 
 pub use history::Epoch;
 use history::{History, Recorder};
-use rowferry::{DType, Dense, Job, Plan};
+pub use report::Report;
+use rowferry::{DType, Job, Plan};
 use saving::Saver;
 pub use saving::Saving;
-use serde::Serialize;
 
 use crate::card::{self, Card, Settings};
 use crate::data::{Dataset, Share, Source};
 use crate::error::{Error, Result};
-use crate::metrics::{Ranking, Scores, Tally};
+use crate::metrics::{Ranking, Tally};
 use crate::network::Network;
+use crate::replace::replace;
 
 /// The examples that one rank scores at a time.
 const EVALUATION_BATCH: usize = 2048;
@@ -41,26 +43,6 @@ pub struct Options {
     pub saving: Option<Saving>,
 }
 
-/// How a run went. Every rank gets the same scores.
-#[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
-pub struct Report {
-    #[serde(flatten)]
-    pub scores: Scores,
-    /// With the reading of the data, and without evaluation.
-    pub examples_per_second: f64,
-    pub steps: u64,
-    pub workers: usize,
-    pub servers: usize,
-    pub collective: String,
-    pub rows: u64,
-    pub digest: String,
-    pub skipped_rows: u64,
-    /// For the demo, what the true click probabilities score.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub best_auc: Option<f64>,
-}
-
 /// Is told how training goes on this rank.
 pub trait Observer: Send {
     /// Training is about to go on until step `steps`, from a checkpoint's step if it resumes one.
@@ -74,11 +56,7 @@ pub trait Observer: Send {
 }
 
 /// Trains and evaluates as one rank of `job`.
-pub fn train(
-    job: &Job,
-    options: &Options,
-    observer: &mut dyn Observer,
-) -> std::result::Result<Report, Error> {
+pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Result<Report> {
     let threads = options.threads.unwrap_or(job.threads());
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
     pool.install(|| Run::start(job, options, observer)?.finish(observer))
@@ -180,7 +158,7 @@ impl<'a> Run<'a> {
         }
         let report = self.report(ranking.scores(), self.start.elapsed() - not_training)?;
         if let Some(saving) = self.options.saving.as_ref().filter(|_| self.job.rank() == 0) {
-            card::replace(&saving.out.join(page::FILE), &page::render(&self, &report, &ranking))?;
+            replace(&saving.out.join(page::FILE), &page::render(&self, &report, &ranking))?;
         }
         Ok(report)
     }
@@ -214,46 +192,5 @@ impl<'a> Run<'a> {
         let gathered = self.job.named("test scores").allgather(&own.into_numbers())?;
         gathered.iter().for_each(|numbers| all.add_numbers(numbers));
         Some(all.finish()).filter(Ranking::is_finite).ok_or(Error::Diverged)
-    }
-
-    fn report(&self, scores: Scores, training: Duration) -> Result<Report> {
-        let seen = |step: u64| {
-            (step / self.per_epoch) as f64 * self.data.train_rows() as f64
-                + (step % self.per_epoch) as f64 * self.options.settings.batch as f64
-        };
-        let (steps, plan, (rows, digest)) =
-            (self.per_epoch * self.options.epochs, self.job.plan(), self.fingerprint()?);
-        Ok(Report {
-            scores,
-            examples_per_second: ((seen(steps) - seen(self.first)) / training.as_secs_f64())
-                .round(),
-            steps,
-            workers: self.job.size(),
-            servers: plan.servers(),
-            collective: plan.collective().to_string(),
-            rows,
-            digest: format!("{digest:032x}"),
-            skipped_rows: self.data.skipped_rows(),
-            best_auc: self.data.best_auc(),
-        })
-    }
-
-    /// The number of rows, and a hash of all weights.
-    fn fingerprint(&self) -> Result<(u64, u128)> {
-        // One pass over the table is enough, so rank 0 makes it for all.
-        let mut words = [0; 3];
-        if self.job.rank() == 0 {
-            let table = self.network.table.summary()?;
-            let digest = self
-                .network
-                .layers
-                .iter()
-                .map(Dense::digest)
-                .fold(table.digest, u128::wrapping_add);
-            words = [table.rows as i64, (digest >> 64) as i64, digest as i64];
-        }
-        self.job.named("digest").broadcast(&mut words, 0)?;
-        let [rows, high, low] = words.map(|word| word as u64);
-        Ok((rows, u128::from(high) << 64 | u128::from(low)))
     }
 }

@@ -12,7 +12,7 @@ use parquet::schema::parser::parse_message_type;
 use safetensors::tensor::{Dtype, TensorView};
 
 use super::Trained;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::model::Kind;
 
 const DENSE: &str = "dense.safetensors";
@@ -26,7 +26,7 @@ const VALUES_PER_ROW_GROUP: usize = 1 << 22;
 
 impl Trained {
     /// Writes the three files, which appear only once all are whole. Returns the number of rows.
-    pub fn export(&self, folder: &Path) -> Result<u64, Error> {
+    pub fn export(&self, folder: &Path) -> Result<u64> {
         if let Some(name) =
             [DENSE, ROWS, CONFIG].into_iter().find(|name| folder.join(name).exists())
         {

@@ -11,7 +11,7 @@ use rowferry::{DType, Job};
 
 use crate::card::Card;
 use crate::data::{Omissions, Scan};
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::metrics::{Ranking, Scores, Tally};
 use crate::network::Network;
 
@@ -26,8 +26,8 @@ impl Trained {
     pub fn with<T>(
         folder: &Path,
         card: &Card,
-        work: impl FnOnce(&mut Trained) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+        work: impl FnOnce(&mut Trained) -> Result<T>,
+    ) -> Result<T> {
         // A job of its own, also where a launcher has started this process.
         let job = Job::builder().cpu_only(true).into_ranks(1)?.remove(0).init()?;
         if job.plan().is_connected() {
@@ -48,7 +48,7 @@ impl Trained {
         scan: &Scan,
         keep: &[String],
         out: &mut dyn Write,
-    ) -> Result<Omissions, Error> {
+    ) -> Result<Omissions> {
         let mut predictions = Predictions::start(out, keep)?;
         let omissions = scan.for_each(|chunk| {
             let mut logits = self.network.logits(&chunk.batch)?.iter().copied();
@@ -60,7 +60,7 @@ impl Trained {
     }
 
     /// Scores rows that have labels.
-    pub fn evaluate(&mut self, scan: &Scan) -> Result<(Scores, Omissions), Error> {
+    pub fn evaluate(&mut self, scan: &Scan) -> Result<(Scores, Omissions)> {
         let mut tally = Tally::default();
         let omissions = scan.for_each(|chunk| {
             let logits = self.network.logits(&chunk.batch);

@@ -9,6 +9,7 @@ use super::signals::Watch;
 use crate::{Error, Job, Result};
 
 /// The options of a folder of checkpoints, from [`Job::checkpoints`].
+#[derive(Debug)]
 #[must_use = "the folder is used only after `open`"]
 pub struct CheckpointsBuilder<'job> {
     job: &'job Job,

@@ -5,7 +5,7 @@ use std::path::Path;
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::folder::{damaged, read_file, write_file};
+use super::files::{damaged, read_file, write_file};
 use super::manifest::{Manifest, SavedDense};
 use crate::{Dense, Error, Result};
 

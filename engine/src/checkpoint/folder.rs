@@ -1,50 +1,16 @@
 //! The folder of a job's checkpoints: who owns it, what it holds, and what stays.
 
 use std::collections::HashSet;
-use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use rowferry_pserver::is_damage;
-
+use super::files::{damaged, sync};
 use super::manifest::Manifest;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 const PREFIX: &str = "checkpoint-";
 /// Marks a checkpoint that is being written or removed.
 const PARTIAL: &str = "partial";
-
-pub(super) fn damaged(path: &Path, why: impl Display) -> Error {
-    Error::damage(format!("{}: {why}", path.display()))
-}
-
-fn cannot<'a>(verb: &'a str, path: &'a Path) -> impl Fn(io::Error) -> Error + 'a {
-    move |why| Error::new(ErrorKind::Checkpoint, format!("cannot {verb} {}: {why}", path.display()))
-}
-
-pub(super) fn read_file(path: &Path) -> Result<Vec<u8>> {
-    // Opening a pipe could block for ever.
-    let read = || {
-        if path.metadata()?.is_file() {
-            fs::read(path)
-        } else {
-            Err(io::Error::new(io::ErrorKind::InvalidData, "it is no file"))
-        }
-    };
-    read()
-        .map_err(|why| if is_damage(&why) { damaged(path, why) } else { cannot("read", path)(why) })
-}
-
-pub(super) fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
-    let file = File::create_new(path);
-    file.and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()))
-        .map_err(cannot("write", path))
-}
-
-fn sync(folder: &Path) -> Result<()> {
-    File::open(folder).and_then(|folder| folder.sync_all()).map_err(cannot("sync", folder))
-}
 
 /// A job's hold on a folder. It ends with the process, however that ends.
 pub(super) struct Lock {
@@ -65,7 +31,7 @@ pub(super) struct Folder(PathBuf);
 
 impl Folder {
     pub(super) fn at(path: &Path) -> Result<Self> {
-        let absolute = std::path::absolute(path).map_err(cannot("use", path))?;
+        let absolute = std::path::absolute(path).map_err(Error::on_disk("use", path))?;
         if absolute.to_str().is_none() {
             return Err(Error::invalid(format!(
                 "{absolute:?} is not UTF-8, so shards cannot be sent it"
@@ -90,13 +56,13 @@ impl Folder {
 
     /// Creates and locks the folder, and clears what a crash left half done.
     pub(super) fn take(&self) -> Result<Lock> {
-        fs::create_dir_all(&self.0).map_err(cannot("create", &self.0))?;
+        fs::create_dir_all(&self.0).map_err(Error::on_disk("create", &self.0))?;
         let path = self.0.join("lock");
         let file = File::options()
             .create(true)
             .append(true)
             .open(&path)
-            .map_err(cannot("write", &path))?;
+            .map_err(Error::on_disk("write", &path))?;
         // Some network file systems have no locks. A job there goes on without one.
         if let Err(TryLockError::WouldBlock) = file.try_lock() {
             return Err(Error::invalid(format!(
@@ -114,7 +80,7 @@ impl Folder {
         }
         let entries =
             fs::read_dir(&self.0).and_then(|all| all.map(|entry| Ok(entry?.path())).collect());
-        entries.map_err(cannot("list", &self.0))
+        entries.map_err(Error::on_disk("list", &self.0))
     }
 
     /// What cannot be removed now is tried again after the next save.
@@ -179,13 +145,13 @@ impl Folder {
     pub(super) fn begin(&self) -> Result<(u64, PathBuf)> {
         let number = self.numbers()?.first().map_or(1, |newest| newest + 1);
         let path = self.path_of(number).with_extension(PARTIAL);
-        fs::create_dir(&path).map_err(cannot("create", &path)).map(|()| (number, path))
+        fs::create_dir(&path).map_err(Error::on_disk("create", &path)).map(|()| (number, path))
     }
 
     /// Shows a checkpoint whose files are all synced.
     pub(super) fn publish(&self, number: u64, partial: &Path) -> Result<()> {
         sync(partial)?;
-        fs::rename(partial, self.path_of(number)).map_err(cannot("rename", partial))?;
+        fs::rename(partial, self.path_of(number)).map_err(Error::on_disk("rename", partial))?;
         sync(&self.0)
     }
 
@@ -207,7 +173,8 @@ impl Folder {
         for number in numbers.into_iter().filter(|number| kept >= keep && !needed.contains(number))
         {
             let path = self.path_of(number);
-            fs::rename(&path, path.with_extension(PARTIAL)).map_err(cannot("remove", &path))?;
+            fs::rename(&path, path.with_extension(PARTIAL))
+                .map_err(Error::on_disk("remove", &path))?;
         }
         self.clear_partial();
         Ok(())

@@ -6,7 +6,7 @@ use std::io::Write;
 use rowferry_pserver::proto::{self, Layer, LoadRequest};
 
 use super::dense_file::{self, DenseFile};
-use super::folder::damaged;
+use super::files::damaged;
 use super::manifest::{Manifest, SavedDense};
 use super::{Checkpoints, Saved};
 use crate::{Dense, Error, Result};

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::folder::{damaged, read_file, write_file};
+use super::files::{damaged, read_file, write_file};
 use crate::optimizer::Kind;
 use crate::{Error, Result};
 

@@ -4,6 +4,8 @@
 
 mod builder;
 mod dense_file;
+mod files;
+mod first_rank;
 mod folder;
 pub mod inspect;
 mod load;
@@ -12,6 +14,7 @@ mod save;
 mod signals;
 
 use std::collections::HashSet;
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,7 +22,6 @@ use std::sync::atomic::Ordering::Relaxed;
 pub use builder::CheckpointsBuilder;
 use folder::{Folder, Lock};
 use rowferry_pserver::proto;
-use serde::{Deserialize, Serialize};
 pub use signals::SIGNAL_ECHO;
 use signals::Watch;
 
@@ -65,7 +67,7 @@ pub struct Checkpoints {
 }
 
 /// What the caller gave to a checkpoint, from [`Checkpoints::load`] or [`Checkpoints::peek`].
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Saved {
     /// The checkpoint's own folder.
@@ -73,7 +75,6 @@ pub struct Saved {
     /// The step that was given to `save`.
     pub step: u64,
     /// Rank 0's extra bytes.
-    #[serde(skip)]
     pub extra: Vec<u8>,
     /// Why each newer checkpoint was passed over. Rank 0 has printed these to stderr.
     pub skipped: Vec<String>,
@@ -163,13 +164,19 @@ impl Checkpoints {
         find: impl FnOnce(&mut Self) -> Result<Option<Saved>>,
     ) -> Result<Option<Saved>> {
         let (group, mut extra) = (self.group.clone(), Vec::new());
-        let saved = group.by_first_rank(|| {
-            let mut saved = find(self)?;
-            saved.iter_mut().for_each(|saved| extra = std::mem::take(&mut saved.extra));
-            Ok(saved)
+        let found = group.by_first_rank(|| {
+            let Some(saved) = find(self)? else { return Ok(None) };
+            // As JSON, these bytes would be several times their size.
+            extra = saved.extra;
+            Ok(Some((saved.path, saved.step, saved.skipped)))
         })?;
-        saved
-            .map(|saved| Ok(Saved { extra: group.bytes_of_first_rank(&extra)?, ..saved }))
-            .transpose()
+        let Some((path, step, skipped)) = found else { return Ok(None) };
+        Ok(Some(Saved { path, step, extra: group.bytes_of_first_rank(&extra)?, skipped }))
+    }
+}
+
+impl fmt::Debug for Checkpoints {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Checkpoints({:?})", self.path())
     }
 }

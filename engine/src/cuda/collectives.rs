@@ -1,5 +1,6 @@
 //! The public collectives on GPU tensors.
 
+use std::fmt;
 use std::sync::Arc;
 
 use rowferry_kernels::cuda::{self, Allocation, Event, Span};
@@ -121,5 +122,11 @@ impl Drop for CudaSum {
     fn drop(&mut self) {
         // The bucket must outlive the sum, also if nobody wants that.
         let _ = self.done.as_ref().map(|done| self.bucket.span().stream().follow(done));
+    }
+}
+
+impl fmt::Debug for CudaSum {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CudaSum({:?} values)", self.lengths)
     }
 }

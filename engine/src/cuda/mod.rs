@@ -1,6 +1,7 @@
 //! Tensors on a GPU, and the stream on which rowferry works with them.
 
 mod collectives;
+mod foreign;
 mod rows;
 
 use std::ffi::c_void;
@@ -17,6 +18,17 @@ use crate::{DType, Error, Number, Place, Result, Tensor};
 ///
 /// Whatever rowferry does with a tensor is queued after the work that is on the tensor's stream, and
 /// before the work that is queued there later. It uses the GPU's primary context.
+///
+/// ```no_run
+/// use rowferry::{Gpu, Job, ReduceOp, Tensor};
+///
+/// let job = Job::init()?;
+/// let mut counts = Gpu::new(job.place())?.upload(&Tensor::from_vec(&[2], vec![1i32, 2])?)?;
+/// job.allreduce_cuda(&mut counts, ReduceOp::Sum)?;
+/// println!("{:?}", counts.to_vec::<i32>()?);
+/// job.finish()?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 #[derive(Clone, Copy, PartialEq)]
 pub struct Gpu(pub(crate) Stream);
 
@@ -29,16 +41,6 @@ impl Gpu {
             )));
         };
         Stream::default_of(ordinal).map(Self).map_err(Error::from_cuda)
-    }
-
-    /// The same GPU with another stream.
-    ///
-    /// # Safety
-    /// `stream` must be a `CUstream` of this GPU's primary context, and outlive its tensors.
-    #[allow(unsafe_code)]
-    pub unsafe fn with_stream(self, stream: *mut c_void) -> Self {
-        // SAFETY: the caller vouches for it.
-        Self(unsafe { self.0.with_raw(stream as usize) })
     }
 
     /// Which GPU this is.
@@ -68,28 +70,13 @@ impl Gpu {
         let copy = self.allocate(tensor.dtype(), tensor.shape())?;
         copy.span.upload(tensor.as_bytes()).map(|()| copy).map_err(Error::from_cuda)
     }
-
-    /// A tensor over memory that another library has allocated, and will free.
-    ///
-    /// # Safety
-    /// `address` must be that of so many values on this GPU, aligned to their type. They must stay
-    /// until the stream has passed all work on the tensor.
-    #[allow(unsafe_code)]
-    pub unsafe fn wrap(self, address: u64, dtype: DType, shape: &[usize]) -> Result<CudaTensor> {
-        let bytes = byte_count(dtype, shape)?;
-        // SAFETY: the caller vouches for it.
-        let span = unsafe { Span::new(self.0, address, bytes) };
-        Ok(CudaTensor { span, dtype, shape: shape.to_vec(), _memory: None })
-    }
 }
 
 fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize> {
     if dtype == DType::Bool {
         return Err(Error::invalid("a tensor on a GPU cannot be of bool; use i32"));
     }
-    element_count(dtype, shape)
-        .map(|count| count * dtype.size())
-        .map_err(|why| Error::invalid(why.to_string()))
+    Ok(element_count(dtype, shape)? * dtype.size())
 }
 
 impl fmt::Debug for Gpu {

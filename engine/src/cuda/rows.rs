@@ -36,7 +36,7 @@ fn bagging<'a>(bags: &Bags<'a>) -> Bagging<'a> {
 
 impl CudaRows {
     /// [`Rows::distinct_values`], with a row for each distinct id.
-    pub fn distinct(&self) -> &CudaTensor {
+    pub fn distinct_values(&self) -> &CudaTensor {
         &self.distinct
     }
 

@@ -56,6 +56,21 @@ impl ClientBuilder {
 /// once all earlier calls have ended, and a later call once the barrier has. Between two barriers,
 /// a call waits only for the variable that it sends. After a failure, nothing that waits for it is
 /// sent. Dropping the client drops the calls that have not ended.
+///
+/// ```no_run
+/// use rowferry::paddle::{Client, Scope};
+/// use rowferry::{Place, Tensor};
+///
+/// let (mut client, mut scope) = (Client::builder(["127.0.0.1:7164"]).connect()?, Scope::new());
+/// scope.set("w@GRAD.trainer_0", Tensor::from_vec(&[2], vec![0.5f32, -0.5])?);
+/// client.send(0, &scope, "w@GRAD.trainer_0")?;
+/// client.batch_barrier();
+/// client.get(0, &mut scope, "w")?;
+/// client.fetch_barrier(&mut scope, &[Place::Cpu])?;
+/// println!("{:?}", scope.get("w")?);
+/// client.complete()?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 pub struct Client {
     servers: Vec<Connection>,
     threads: Threads,

@@ -1,5 +1,6 @@
 //! The options with which a table is declared.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -42,6 +43,21 @@ impl Initializer {
 }
 
 /// The options of a table, from [`Job::table`](crate::Job::table).
+///
+/// ```
+/// use rowferry::{Initializer, Optimizer, WhenFull};
+///
+/// # let job = rowferry::Job::init()?;
+/// let users = job
+///     .table("users", 16)
+///     .initializer(Initializer::uniform(-0.05, 0.05))
+///     .optimizer(Optimizer::rowwise_adagrad(0.02))
+///     .min_count(2)
+///     .max_memory(1 << 30, WhenFull::Evict)
+///     .build()?;
+/// # job.finish()?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 #[must_use = "a table exists only after `build`"]
 pub struct TableBuilder<'job> {
     core: &'job Arc<Core>,
@@ -101,7 +117,7 @@ impl<'job> TableBuilder<'job> {
 
     /// Limits the memory of rows, optimizer state, counts and index, on all shards together.
     /// Which rows a cap evicts depends on the number of shards.
-    pub fn max_bytes(mut self, bytes: u64, when_full: WhenFull) -> Self {
+    pub fn max_memory(mut self, bytes: u64, when_full: WhenFull) -> Self {
         self.spec.max_bytes = Some(bytes);
         self.spec.set_when_full(match when_full {
             WhenFull::Refuse => proto::WhenFull::Refuse,
@@ -133,5 +149,11 @@ impl<'job> TableBuilder<'job> {
         let (spec, optimizer) = (Arc::new(spec), Arc::new(Mutex::new(optimizer)));
         core.tables.lock().push(spec.clone());
         Ok(Table { core: core.clone(), spec, optimizer, wire })
+    }
+}
+
+impl fmt::Debug for TableBuilder<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "TableBuilder({:?}, width {})", self.spec.name, self.spec.width)
     }
 }

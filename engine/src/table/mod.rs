@@ -14,6 +14,20 @@ use crate::core::Core;
 use crate::{Error, Optimizer, Prefetch, Result};
 
 /// A table with a row for any 64-bit id. A row takes memory only once a step has updated it.
+///
+/// ```
+/// # let job = rowferry::Job::init()?;
+/// let items = job.table("items", 2).initializer(rowferry::Initializer::constant(0.0)).build()?;
+/// items.set(&[7, 8], &[1.0, 2.0, 3.0, 4.0])?;
+/// items.delete(&[8])?;
+/// assert_eq!(items.prefetch(&[7, 8])?.wait()?.expand(), [1.0, 2.0, 0.0, 0.0]);
+/// for page in items.scan() {
+///     assert!(page?.ids.iter().all(|&id| id == 7));
+/// }
+/// assert_eq!(items.summary()?.rows, 1);
+/// # job.finish()?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Table {
     pub(crate) core: Arc<Core>,

@@ -107,10 +107,10 @@ fn heights_counts_and_ages_resume_too() {
 #[test]
 fn a_cap_evicts_the_same_rows_after_a_load_on_as_many_shards() {
     let adagrad = Optimizer::adagrad(0.1);
-    assert_resumes(adagrad, |table| table.max_bytes(150_000, WhenFull::Evict), [2; 3]);
+    assert_resumes(adagrad, |table| table.max_memory(150_000, WhenFull::Evict), [2; 3]);
     assert_resumes(
         adagrad,
-        |t| t.min_count(2).max_age(11).max_bytes(80_000, WhenFull::Evict),
+        |t| t.min_count(2).max_age(11).max_memory(80_000, WhenFull::Evict),
         [1; 3],
     );
 }
@@ -376,7 +376,7 @@ fn a_file_that_is_out_of_reach_is_an_error_and_no_reason_to_go_back() {
 #[test]
 fn a_load_counts_the_rows_of_its_increments_against_a_cap() {
     let folder = TempDir::new().unwrap();
-    let declare = |job: &Job, bytes| job.table("w", 1).max_bytes(bytes, WhenFull::Refuse).build();
+    let declare = |job: &Job, bytes| job.table("w", 1).max_memory(bytes, WhenFull::Refuse).build();
     succeed(1, |job| {
         let (table, mut checkpoints) = (declare(job, 1 << 20)?, job.checkpoints(&folder).open()?);
         checkpoints.save(1, &[], b"")?;

@@ -2,8 +2,8 @@
 
 mod checkpoints;
 mod failures;
+mod holding;
 mod memory;
-mod staging;
 mod steps;
 mod tables;
 

@@ -56,7 +56,7 @@ fn admission_and_age_follow_a_plain_model_at_any_shard_count() {
 fn expired_rows_make_room_so_a_stream_of_new_ids_fits_a_small_cap() {
     succeed(2, |job| {
         let table =
-            counting_table(job, 16).max_age(8).max_bytes(1_400_000, WhenFull::Refuse).build()?;
+            counting_table(job, 16).max_age(8).max_memory(1_400_000, WhenFull::Refuse).build()?;
         for step in 0..150 {
             push(
                 job,
@@ -77,7 +77,7 @@ fn a_cap_that_evicts_keeps_the_rows_in_use() {
         succeed(2, |job| {
             let table = counting_table(job, 16)
                 .min_count(min_count)
-                .max_bytes(1 << 20, WhenFull::Evict)
+                .max_memory(1 << 20, WhenFull::Evict)
                 .build()?;
             for step in 0..200 {
                 // Each passing id comes in two steps.
@@ -97,7 +97,7 @@ fn a_cap_that_evicts_keeps_the_rows_in_use() {
 #[test]
 fn a_step_larger_than_an_evicting_cap_keeps_what_fits() {
     succeed(1, |job| {
-        let table = counting_table(job, 1).max_bytes(34_000, WhenFull::Evict).build()?;
+        let table = counting_table(job, 1).max_memory(34_000, WhenFull::Evict).build()?;
         push(job, &table, 1.0, &(0..50_000).collect::<Vec<_>>(), &[-1.0; 50_000])?;
         assert_eq!(table.summary()?.rows, 1000);
         Ok(())
@@ -107,7 +107,7 @@ fn a_step_larger_than_an_evicting_cap_keeps_what_fits() {
 #[test]
 fn a_cap_that_refuses_ends_the_job_with_advice() {
     let outcomes = run(2, |job| {
-        let table = counting_table(job, 16).max_bytes(100_000, WhenFull::Refuse).build()?;
+        let table = counting_table(job, 16).max_memory(100_000, WhenFull::Refuse).build()?;
         push(job, &table, 1.0, &(0..800).collect::<Vec<_>>(), &[-1.0; 800 * 16])?;
         assert_eq!(table.summary()?.rows, 800);
         push(job, &table, 1.0, &(500..1500).collect::<Vec<_>>(), &[-1.0; 1000 * 16])
@@ -123,7 +123,7 @@ fn a_cap_that_refuses_ends_the_job_with_advice() {
 #[test]
 fn setting_more_rows_than_an_evicting_cap_holds_is_an_error() {
     let outcomes = run(1, |job| {
-        let frozen = job.table("w", 16).max_bytes(1 << 20, WhenFull::Evict).build()?;
+        let frozen = job.table("w", 16).max_memory(1 << 20, WhenFull::Evict).build()?;
         frozen.set(&(0..30_000).collect::<Vec<_>>(), &vec![1.0; 30_000 * 16])
     });
     assert_all_fail_with(outcomes, &["no room"]);

@@ -199,3 +199,24 @@ fn digests_match_those_worked_out_with_the_reference_xxhash() {
         [0xdf7393f8a1552ec712e8f7d010818157, 0xd65e9f84c4f186945fa37ac1a25bcd2f]
     );
 }
+
+#[test]
+fn a_hyperparameter_that_the_rule_lacks_is_refused() {
+    let strays = [
+        (Optimizer::sgd(0.1).eps(1e-8), "Sgd has no `eps`"),
+        (Optimizer::adam(0.1).lr_decay(0.5), "Adam has no `lr_decay`"),
+        (Optimizer::adam(0.1).initial_accumulator(0.1), "Adam has no `initial_accumulator`"),
+        (Optimizer::ftrl(0.1).betas(0.5, 0.5), "Ftrl has no `betas`"),
+        (Optimizer::adagrad(0.1).l1(0.1), "Adagrad has no `l1`"),
+        (Optimizer::sgd(0.1).l2(0.1), "Sgd has no `l2`"),
+        (Optimizer::adam(0.1).beta(0.9), "Adam has no `beta`"),
+    ];
+    succeed(1, |job| {
+        for (optimizer, phrase) in strays {
+            let table = job.table("rows", 1).optimizer(optimizer).build().map(drop);
+            let dense = job.dense("head", &[0.0], optimizer).map(drop);
+            crate::assert_all_fail_with(vec![table, dense], &[phrase]);
+        }
+        Ok(())
+    });
+}

@@ -163,15 +163,3 @@ pub(crate) struct Inspect {
     #[command(flatten)]
     pub shape: ShapeFlags,
 }
-
-#[derive(Args)]
-pub(crate) struct BenchRead {
-    /// Files or folders, as for `train`
-    #[arg(required = true)]
-    pub data: Vec<PathBuf>,
-    /// Print the result as one JSON object
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    pub reading: DataFlags,
-}

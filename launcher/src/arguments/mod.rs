@@ -1,6 +1,8 @@
 //! The command line.
 
+mod bench;
 mod data;
+mod serve;
 mod train;
 
 use std::ffi::OsString;
@@ -8,11 +10,14 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use bytesize::ByteSize;
+pub(crate) use bench::{
+    Bench, BenchAllreduce, BenchCheckpoint, BenchKernels, BenchRead, BenchRows,
+};
 use clap::builder::RangedU64ValueParser;
-use clap::{Args, Parser, Subcommand, ValueEnum};
-pub(crate) use data::{BenchRead, DataFlags, Eval, Export, Inspect, Predict};
+use clap::{Args, Parser, Subcommand};
+pub(crate) use data::{DataFlags, Eval, Export, Inspect, Predict};
 use rowferry::Collective;
+pub(crate) use serve::{MemoryFlags, Serve, WhenFullName};
 pub(crate) use train::{Train, Wire};
 
 /// Distributed training of models with huge embedding tables.
@@ -150,131 +155,4 @@ pub(crate) struct Run {
     pub max_restarts: u32,
     #[command(flatten)]
     pub job: JobFlags,
-}
-
-#[derive(Subcommand)]
-pub(crate) enum Bench {
-    /// Time an f32 sum from 4 KiB to 64 MiB, on 2 workers unless -n says otherwise
-    #[command(after_help = "Example:\n  rowferry bench allreduce -n 4 --collective mpi")]
-    Allreduce(BenchAllreduce),
-    /// Time a step of 106,496 ids, on 1 worker and 1 server unless the flags say otherwise
-    #[command(after_help = "Example:\n  rowferry bench rows --dim 64")]
-    Rows(BenchRows),
-    /// Time a save and a load beside plain I/O of as many bytes, in one process
-    #[command(after_help = "Example:\n  rowferry bench checkpoint --dir /scratch --size 2GB")]
-    Checkpoint(BenchCheckpoint),
-    /// Time the kernels on the first GPU, beside a plain copy there
-    #[command(after_help = "Example:\n  rowferry bench kernels --dim 64")]
-    Kernels(BenchKernels),
-    /// Time counting, reading, hashing and shuffling a log, on one thread
-    #[command(after_help = "Example:\n  rowferry bench read clicks.csv --label click")]
-    Read(Box<BenchRead>),
-}
-
-#[derive(Args)]
-pub(crate) struct BenchKernels {
-    /// The width of a row
-    #[arg(long, default_value_t = 64, value_parser = within(1..=1024))]
-    pub dim: usize,
-    /// The bytes that a kernel reads
-    #[arg(long, default_value = "1GiB")]
-    pub size: ByteSize,
-    /// Print one JSON object for each kernel
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct BenchCheckpoint {
-    /// Where to write; it needs room for twice the size, and is left as it was
-    #[arg(long, default_value = ".")]
-    pub dir: PathBuf,
-    /// The bytes of weights and optimizer state
-    #[arg(long, default_value = "2GB")]
-    pub size: ByteSize,
-    /// Print the result as one JSON object
-    #[arg(long)]
-    pub json: bool,
-}
-
-#[derive(Args)]
-pub(crate) struct BenchAllreduce {
-    /// Print one JSON object for each measurement
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    pub job: JobFlags,
-}
-
-#[derive(Args)]
-pub(crate) struct BenchRows {
-    /// The width of a row
-    #[arg(long, default_value_t = 16, value_parser = within(1..=1024))]
-    pub dim: usize,
-    /// The rows of the table
-    #[arg(long, default_value_t = 10_000_000, value_parser = within(1..=1 << 31))]
-    pub rows: usize,
-    /// Declare the table with its height, as `nn.Embedding` has one
-    #[arg(long)]
-    pub bounded: bool,
-    /// The steps to time
-    #[arg(long, default_value_t = 20, value_parser = within(1..=1000))]
-    pub steps: usize,
-    /// Print the result as one JSON object
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    pub job: JobFlags,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(crate) enum WhenFullName {
-    /// Fail the step, and change no row
-    Refuse,
-    /// Drop rows that have not been updated for long
-    Evict,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Memory")]
-pub(crate) struct MemoryFlags {
-    /// The most memory for rows, their optimizer state and their index, such as 8GiB
-    #[arg(long, value_name = "SIZE")]
-    pub max_memory: Option<ByteSize>,
-    /// What happens at --max-memory
-    #[arg(long, value_enum, default_value = "refuse", requires = "max_memory")]
-    pub when_full: WhenFullName,
-}
-
-#[derive(Args)]
-pub(crate) struct Serve {
-    /// Where to listen, such as 127.0.0.1:7164; port 0 takes a free one
-    #[arg(long, value_name = "ADDR")]
-    pub listen: String,
-    /// A file with the token that clients must show
-    #[arg(long, value_name = "FILE")]
-    pub token_file: Option<PathBuf>,
-    /// Listen beyond loopback with no token, so that anyone there can read and change the rows
-    #[arg(long, conflicts_with = "token_file")]
-    pub allow_unauthenticated: bool,
-    /// Use TLS, with this PEM certificate chain
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
-    pub tls_cert: Option<PathBuf>,
-    /// The certificate's PEM private key
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
-    pub tls_key: Option<PathBuf>,
-    /// Let jobs save and load checkpoints in this folder and below it
-    #[arg(long, value_name = "DIR")]
-    pub checkpoint_root: Option<PathBuf>,
-    /// Stand in for a PaddlePaddle Fluid server, with the job that this JSON file describes
-    #[arg(long, value_name = "CONFIG", conflicts_with_all = ["token_file", "tls_cert", "metrics", "max_memory"])]
-    pub paddle: Option<PathBuf>,
-    /// Serve Prometheus metrics at http://ADDR/metrics
-    #[arg(long, value_name = "ADDR")]
-    pub metrics: Option<String>,
-    /// The least severe log lines to show: error, warn, info, debug or trace
-    #[arg(long, value_name = "LEVEL", default_value = "info")]
-    pub log: tracing::Level,
-    #[command(flatten)]
-    pub memory: MemoryFlags,
 }

@@ -95,7 +95,7 @@ def load(
     for one, (_, own) in zip(optimizers, state["optimizers"], strict=False):
         one.load_state_dict(own)
     for one, stream in team.streams.items():
-        stream.forget_staged()
+        stream.forget_held()
         stream.steps = state["step"] if one in optimizers else stream.steps
     team.native.forget_wishes()
     team.loaded_folders.add(path)

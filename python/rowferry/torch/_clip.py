@@ -26,7 +26,7 @@ def clip_grad_norm_(model: nn.Module | Iterable[Tensor], max_norm: float) -> Ten
     tables = {p.table for p in parameters if isinstance(p, TableParameter)}
     dense = [p.grad for p in parameters if not isinstance(p, TableParameter) and p.grad is not None]
 
-    squares = sum(stream.stage(tables) for stream in team.streams.values())
+    squares = sum(stream.hold(tables) for stream in team.streams.values())
     squares += sum(float(torch.linalg.vector_norm(g, dtype=torch.float64)) ** 2 for g in dense)
     norm = math.sqrt(squares)
     if not (scale := max_norm / (norm + 1e-6)) >= 1:

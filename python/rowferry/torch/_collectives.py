@@ -45,7 +45,7 @@ def _write_back(portable: Tensor, tensor: Tensor) -> None:
 class Collectives:
     def __init__(self, native: _native.Job) -> None:
         self._native = native
-        self.rank, self.size, _ = native.place
+        self.rank, self.size, _ = native.identity
 
     def allreduce(self, tensor: Tensor, op: str, name: str = "") -> None:
         if tensor.is_complex() and op not in ("sum", "mean"):

@@ -21,7 +21,7 @@ from ._lookup import flat_ids
 from ._stand_ins import TableParameter
 from ._team import Team
 
-# The process that has joined, and its place. Its children inherit this, and must not join again.
+# The process that has joined, and its numbers. Its children inherit this, and must not join again.
 _JOINED = "ROWFERRY_JOINED"
 
 _job: "Job | None" = None
@@ -35,9 +35,18 @@ class Stateful(Protocol):
 class Job:
     """One rank of a training job, from `init`. It finishes when the process exits."""
 
-    def __init__(self, team: Team | None, place: Sequence[int]) -> None:
-        self._joined, self._process = team, os.getpid()
-        self._place = place
+    _joined: Team | None
+    _process: int
+    _identity: Sequence[int]
+
+    def __init__(self) -> None:
+        raise InvalidError("a Job cannot be made by hand; call rf.init()")
+
+    @classmethod
+    def _of(cls, team: Team | None, identity: Sequence[int]) -> "Job":
+        job = object.__new__(cls)
+        job._joined, job._process, job._identity = team, os.getpid(), identity
+        return job
 
     @property
     def _team(self) -> Team:
@@ -51,17 +60,17 @@ class Job:
     @property
     def rank(self) -> int:
         """This rank's number, from 0."""
-        return self._place[0]
+        return self._identity[0]
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._place[1]
+        return self._identity[1]
 
     @property
     def local_rank(self) -> int:
         """This rank's number among the ranks on its host."""
-        return self._place[2]
+        return self._identity[2]
 
     @property
     def device(self) -> torch.device:
@@ -175,12 +184,15 @@ class Job:
         _lifetime.finish(self._team.native)
 
 
-def init(*, collective: str | None = None, timeout: float | None = None) -> Job:
+def init(
+    *,
+    collective: Literal["auto", "shm", "mpi", "pserver", "nccl"] | None = None,
+    timeout: float | None = None,
+) -> Job:
     """Joins the job that this process was started in. With no launcher, it is a job of one.
 
-    `collective` is "auto", "shm", "mpi", "pserver" or "nccl". `timeout` is the longest wait, in
-    seconds, for a rank that is alive. The launcher's flags override both. Later calls return the
-    same job.
+    `collective` is the route for dense gradients. `timeout` is the longest wait, in seconds, for a
+    rank that is alive. The launcher's flags override both. Later calls return the same job.
     """
     global _job
     if _job is None:
@@ -204,7 +216,7 @@ def _inherited() -> Job | None:
     """A spawned DataLoader worker runs its parent's `init` again, and gets only its numbers."""
     joined = json.loads(os.environ.get(_JOINED, "null"))
     is_child = joined and joined["process"] != os.getpid() and joined["launch"] == _launch()
-    return Job(None, joined["place"]) if is_child else None
+    return Job._of(None, joined["identity"]) if is_child else None
 
 
 def _join(collective: str | None, timeout: float | None) -> Job:
@@ -220,9 +232,9 @@ def _join(collective: str | None, timeout: float | None) -> Job:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         _lifetime.meet_in_store(joining, PrefixStore(attempt, store), rank, size)
     native = _lifetime.join(joining)
-    if native.place[1] > 1:
-        joined = {"process": os.getpid(), "launch": _launch(), "place": native.place}
+    if native.identity[1] > 1:
+        joined = {"process": os.getpid(), "launch": _launch(), "identity": native.identity}
         os.environ[_JOINED] = json.dumps(joined)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), native.threads))
-    return Job(Team(native), native.place)
+    return Job._of(Team(native), native.identity)

@@ -27,8 +27,8 @@ class Stream:
         self._team, self._optimizer, self._name = team, optimizer, str(len(team.streams))
         # Each table with the hyperparameters that the bindings have for it.
         self.tables: dict[Table, Rule] = {}
-        self._staged: dict[Table, Update] = {}
-        self._staged_after = -1
+        self._held: dict[Table, Update] = {}
+        self._held_after = -1
         self.steps = 0
         self._hidden: list[Table] = []
         optimizer.register_step_pre_hook(self._before_step)
@@ -55,27 +55,27 @@ class Stream:
         gradients = [(table.native, update.factor) for table, update in updates.items()]
         return self._team.send(self._name, gradients, hold)
 
-    def stage(self, tables: Collection[Table]) -> float:
+    def hold(self, tables: Collection[Table]) -> float:
         """Has the servers merge and hold these tables' gradients. Returns their sum of squares."""
         updates = {table: update for table, update in self._updates().items() if table in tables}
         if not all(math.isfinite(update.factor) for update in updates.values()):
             return math.inf
         if not updates:
             return 0.0
-        self._staged, self._staged_after = updates, self._team.reducer.passes
+        self._held, self._held_after = updates, self._team.reducer.passes
         return self._send(updates, hold=True)
 
-    def forget_staged(self) -> None:
-        self._staged = {}
+    def forget_held(self) -> None:
+        self._held = {}
 
-    def _scale_of_staged(self, updates: dict[Table, Update]) -> float | None:
+    def _scale_of_held(self, updates: dict[Table, Update]) -> float | None:
         """The one factor by which `updates` differ from what the servers hold, if there is one."""
-        staged, self._staged = self._staged, {}
-        if staged.keys() != updates.keys() or self._staged_after != self._team.reducer.passes:
+        held, self._held = self._held, {}
+        if held.keys() != updates.keys() or self._held_after != self._team.reducer.passes:
             return None
-        if any(old.factor == 0 or old.rule != updates[table].rule for table, old in staged.items()):
+        if any(old.factor == 0 or old.rule != updates[table].rule for table, old in held.items()):
             return None
-        scales = {updates[table].factor / old.factor for table, old in staged.items()}
+        scales = {updates[table].factor / old.factor for table, old in held.items()}
         return scales.pop() if len(scales) == 1 else None
 
     def _follow_moves(self) -> None:
@@ -104,7 +104,7 @@ class Stream:
                     f"the gradient of {table.name} is not finite on some rank, so this optimizer "
                     "changed nothing; lower the learning rate, check the input, or use a GradScaler"
                 )
-        if updates and (scale := self._scale_of_staged(updates)) is not None:
+        if updates and (scale := self._scale_of_held(updates)) is not None:
             self._team.commit(self._name, scale)
         elif updates:
             self._send(updates, hold=False)

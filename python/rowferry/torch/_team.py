@@ -87,7 +87,7 @@ class Team:
             for name, tensor in dense_tensors(model):
                 self.collectives.broadcast(tensor, root, name)
         for stream in self.streams.values():
-            stream.forget_staged()
+            stream.forget_held()
         for owner in [*self.streams, *stateful]:
             self.take_state_of(root, owner)
 

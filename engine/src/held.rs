@@ -1,5 +1,6 @@
 //! A step whose gradients are merged but not yet applied.
 
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,20 +10,20 @@ use crate::dense::Reduced;
 use crate::step::OPTIMIZER;
 use crate::{Dense, Error, Job, Result};
 
-/// The second half of a step, from [`Step::stage`](crate::Step::stage). Every rank must end it in
+/// The second half of a step, from [`Step::hold`](crate::Step::hold). Every rank must end it in
 /// the same way, which it does if it goes by the [`norm`](Self::norm).
 ///
 /// ```
 /// # let job = rowferry::Job::init()?;
 /// # let (step, loss) = (job.step(1.0)?, 0.0);
-/// let staged = step.stage(loss)?;
-/// let scale = (5.0 / (staged.norm() + 1e-6)).min(1.0); // clips the norm to 5
-/// staged.commit(scale as f32)?;
+/// let held = step.hold(loss)?;
+/// let scale = (5.0 / (held.norm() + 1e-6)).min(1.0); // clips the norm to 5
+/// held.commit(scale as f32)?;
 /// # job.finish()?;
 /// # Ok::<(), rowferry::Error>(())
 /// ```
 #[must_use = "a step changes nothing until it is committed"]
-pub struct StagedStep<'a> {
+pub struct HeldStep<'a> {
     pub(crate) job: &'a Job,
     pub(crate) dense: Vec<(&'a mut Dense, Reduced)>,
     /// The sum of squares of the rows' gradient, if the job has tables.
@@ -31,7 +32,7 @@ pub struct StagedStep<'a> {
     pub(crate) _is_open: Arc<()>,
 }
 
-impl StagedStep<'_> {
+impl HeldStep<'_> {
     /// The Euclidean norm of the merged gradient of all dense weights and rows. It has the same
     /// bits on every rank, and at any number of shards.
     pub fn norm(&self) -> f64 {
@@ -65,5 +66,11 @@ impl StagedStep<'_> {
         dense.into_iter().for_each(|(dense, reduced)| dense.update(reduced, scale));
         job.core.is_in_step.store(false, Relaxed);
         Ok(())
+    }
+}
+
+impl fmt::Debug for HeldStep<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HeldStep(norm {})", self.norm())
     }
 }

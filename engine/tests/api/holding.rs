@@ -1,6 +1,6 @@
 //! Steps in two phases: clipping and skipping.
 
-use rowferry::{Job, Optimizer, Result, StagedStep};
+use rowferry::{HeldStep, Job, Optimizer, Result};
 
 use crate::steps::{pull, push, table_of};
 use crate::{assert_all_fail_with, assert_close, run, succeed};
@@ -15,9 +15,9 @@ fn clipping_goes_by_the_norm_of_dense_and_row_gradients_merged() {
         step.dense(&mut dense, |_, gradient| gradient[0] = [20.0, 4.0][job.rank()])?;
         step.rows(&rows, &[[10.0, 7.0, 0.0, 8.0], [-4.0, -7.0, 0.0, 0.0]][job.rank()])?;
         let next = step.prefetch(&table, &[1, 2])?;
-        let staged = step.stage(0.0)?;
-        assert_eq!((staged.norm(), pull(&table, &[1])?), (13.0, vec![0.0; 2]));
-        staged.commit(0.5)?;
+        let held = step.hold(0.0)?;
+        assert_eq!((held.norm(), pull(&table, &[1])?), (13.0, vec![0.0; 2]));
+        held.commit(0.5)?;
         Ok([next.wait()?.expand(), dense.weights().to_vec()].concat())
     });
     assert_eq!(outcomes, [[-1.5, 0.0, 0.0, -2.0, -6.0]; 2]);
@@ -34,8 +34,8 @@ fn a_skipped_step_leaves_no_row_state_or_step_count_behind() {
             let mut step = job.step(1.0)?;
             step.dense(&mut dense, |_, out| out[0] = gradient)?;
             step.rows(&rows, &[gradient])?;
-            let staged = step.stage(0.0)?;
-            if skips { staged.skip()? } else { staged.commit(1.0)? }
+            let held = step.hold(0.0)?;
+            if skips { held.skip()? } else { held.commit(1.0)? }
         }
         Ok([pull(&table, &[1])?[0], dense.weights()[0]])
     }) {
@@ -52,9 +52,9 @@ fn the_norm_has_the_same_bits_at_any_shard_count() {
             let rows = table.prefetch(&(0..5000).collect::<Vec<_>>())?.wait()?;
             let mut step = job.step(f64::from(job.rank() == 0))?;
             step.rows(&rows, &(0..15_000).map(|n| (n as f32).tan()).collect::<Vec<_>>())?;
-            let staged = step.stage(0.0)?;
-            let norm = staged.norm();
-            staged.skip().map(|()| norm)
+            let held = step.hold(0.0)?;
+            let norm = held.norm();
+            held.skip().map(|()| norm)
         })
     };
     let (alone, plain) =
@@ -65,25 +65,25 @@ fn the_norm_has_the_same_bits_at_any_shard_count() {
 
 #[test]
 fn ranks_that_end_a_step_differently_are_refused() {
-    let decide = |job: &Job, staged: StagedStep<'_>| -> Result<()> {
-        if job.rank() == 0 { staged.skip() } else { staged.commit(0.5) }
+    let decide = |job: &Job, held: HeldStep<'_>| -> Result<()> {
+        if job.rank() == 0 { held.skip() } else { held.commit(0.5) }
     };
     let with_table = run(2, |job| {
         table_of(job, 1, 1.0, Optimizer::sgd(1.0))?;
-        decide(job, job.step(1.0)?.stage(0.0)?)
+        decide(job, job.step(1.0)?.hold(0.0)?)
     });
     assert_all_fail_with(with_table, &["Drop", "Commit(0.5)"]);
     assert_all_fail_with(
-        run(2, |job| decide(job, job.step(1.0)?.stage(0.0)?)),
+        run(2, |job| decide(job, job.step(1.0)?.hold(0.0)?)),
         &["`skip`", "`commit × 0.5`"],
     );
-    let one_stages = run(2, |job| {
+    let one_holds = run(2, |job| {
         let table = table_of(job, 1, 1.0, Optimizer::sgd(1.0))?;
         if job.rank() == 0 {
             push(job, &table, 1.0, &[], &[])
         } else {
-            job.step(1.0)?.stage(0.0)?.skip()
+            job.step(1.0)?.hold(0.0)?.skip()
         }
     });
-    assert_all_fail_with(one_stages, &["Apply", "Hold"]);
+    assert_all_fail_with(one_holds, &["Apply", "Hold"]);
 }

@@ -1,0 +1,38 @@
+//! Reading and writing whole files, with errors that tell damage from a file that is out of reach.
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::Path;
+
+use rowferry_pserver::is_damage;
+
+use crate::{Error, Result};
+
+pub(super) fn damaged(path: &Path, why: impl Display) -> Error {
+    Error::damage(format!("{}: {why}", path.display()))
+}
+
+pub(super) fn read_file(path: &Path) -> Result<Vec<u8>> {
+    // Opening a pipe could block for ever.
+    let read = || {
+        if path.metadata()?.is_file() {
+            fs::read(path)
+        } else {
+            Err(io::Error::new(io::ErrorKind::InvalidData, "it is no file"))
+        }
+    };
+    read().map_err(|why| {
+        if is_damage(&why) { damaged(path, why) } else { Error::on_disk("read", path)(why) }
+    })
+}
+
+pub(super) fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let file = File::create_new(path);
+    file.and_then(|mut file| file.write_all(bytes).and_then(|()| file.sync_all()))
+        .map_err(Error::on_disk("write", path))
+}
+
+pub(super) fn sync(folder: &Path) -> Result<()> {
+    File::open(folder).and_then(|folder| folder.sync_all()).map_err(Error::on_disk("sync", folder))
+}

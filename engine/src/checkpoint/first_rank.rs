@@ -1,0 +1,60 @@
+//! Gives all ranks what rank 0, which alone uses the folder, has found or done.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorKind, Group, Result};
+
+/// An error that spares the job.
+#[derive(Serialize, Deserialize)]
+enum Refusal {
+    Invalid(String),
+    Checkpoint(String),
+}
+
+impl Refusal {
+    fn of(error: Error) -> Self {
+        match error.kind() {
+            ErrorKind::Checkpoint => Self::Checkpoint(error.to_string()),
+            _ => Self::Invalid(error.to_string()),
+        }
+    }
+
+    fn into_error(self) -> Error {
+        match self {
+            Self::Invalid(message) => Error::invalid(message),
+            Self::Checkpoint(message) => Error::new(ErrorKind::Checkpoint, message),
+        }
+    }
+}
+
+impl Group {
+    pub(super) fn bytes_of_first_rank(&self, bytes: &[u8]) -> Result<Vec<u8>> {
+        let mut len = [bytes.len() as i64];
+        self.broadcast(&mut len, 0)?;
+        let mut words = vec![0i64; (len[0] as usize).div_ceil(size_of::<i64>())];
+        if self.rank() == 0 {
+            bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
+        }
+        self.broadcast(&mut words, 0)?;
+        Ok(bytemuck::cast_slice(&words)[..len[0] as usize].to_vec())
+    }
+
+    /// Runs `work` on rank 0 alone, and gives its outcome to all ranks.
+    pub(super) fn by_first_rank<T: Serialize + DeserializeOwned>(
+        &self,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let mut news = Vec::new();
+        if self.rank() == 0 {
+            let outcome = match work() {
+                Err(error) if !error.kind().spares_the_job() => return Err(self.core.fail(error)),
+                outcome => outcome.map_err(Refusal::of),
+            };
+            news = serde_json::to_vec(&outcome).map_err(Error::cannot("tell the other ranks"))?;
+        }
+        let outcome: Result<T, Refusal> = serde_json::from_slice(&self.bytes_of_first_rank(&news)?)
+            .map_err(Error::cannot("understand rank 0"))?;
+        outcome.map_err(Refusal::into_error)
+    }
+}

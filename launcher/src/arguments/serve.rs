@@ -1,0 +1,58 @@
+//! The flags of `rowferry serve`, and the cap on memory that `train` has too.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::{Args, ValueEnum};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum WhenFullName {
+    /// Fail the step, and change no row
+    Refuse,
+    /// Drop rows that have not been updated for long
+    Evict,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Memory")]
+pub(crate) struct MemoryFlags {
+    /// The most memory for rows, their optimizer state and their index, such as 8GiB
+    #[arg(long, value_name = "SIZE")]
+    pub max_memory: Option<ByteSize>,
+    /// What happens at --max-memory
+    #[arg(long, value_enum, default_value = "refuse", requires = "max_memory")]
+    pub when_full: WhenFullName,
+}
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    /// Where to listen, such as 127.0.0.1:7164; port 0 takes a free one
+    #[arg(long, value_name = "ADDR")]
+    pub listen: String,
+    /// A file with the token that clients must show
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+    /// Listen beyond loopback with no token, so that anyone there can read and change the rows
+    #[arg(long, conflicts_with = "token_file")]
+    pub allow_unauthenticated: bool,
+    /// Use TLS, with this PEM certificate chain
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's PEM private key
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    pub tls_key: Option<PathBuf>,
+    /// Let jobs save and load checkpoints in this folder and below it
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint_root: Option<PathBuf>,
+    /// Stand in for a PaddlePaddle Fluid server, with the job that this JSON file describes
+    #[arg(long, value_name = "CONFIG", conflicts_with_all = ["token_file", "tls_cert", "metrics", "max_memory"])]
+    pub paddle: Option<PathBuf>,
+    /// Serve Prometheus metrics at http://ADDR/metrics
+    #[arg(long, value_name = "ADDR")]
+    pub metrics: Option<String>,
+    /// The least severe log lines to show: error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log: tracing::Level,
+    #[command(flatten)]
+    pub memory: MemoryFlags,
+}
