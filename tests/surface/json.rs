@@ -20,7 +20,7 @@ fn keys(path: &str, value: &Value) -> BTreeSet<String> {
         Value::Bool(_) => "bool",
         Value::Number(_) => "number",
         Value::String(_) => "string",
-        Value::Null => "or null",
+        Value::Null => "null",
     };
     [format!("{path} {kind}")].into()
 }
