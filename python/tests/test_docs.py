@@ -2,13 +2,16 @@
 
 import re
 
-import pytest
-from support import PYTHON, ROOT, run, script, torchrun
+from support import PYTHON, ROOT, free_port, run, script
 
-# What the pages take for granted.
-GIVEN = """
+# Enough for `init_process_group`, without the seconds that torchrun takes to start.
+PLACE = """
 import os
 os.chdir(os.path.dirname(__file__))
+os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="{port}")
+"""
+# What the pages take for granted.
+GIVEN = """
 model = torch.nn.Sequential(torch.nn.Embedding(4, 2, sparse=True), torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 scheduler, step = torch.optim.lr_scheduler.StepLR(optimizer, 1), 0
@@ -17,22 +20,20 @@ THEN = """
 model(torch.tensor([1, 2])).sum().backward()
 optimizer.step()
 assert (job.rank, job.size, job.local_rank) == (0, 1, 0)
-print(job.plan)
 """
 
 
 def snippets(page):
-    found = re.findall(
-        r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL
-    )
+    text = (ROOT / page).read_text()
+    found = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     assert found, f"{page} has no Python"
     return "".join(found)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/pytorch.md"])
-def test_a_pages_snippets_run_in_their_order(page, tmp_path):
-    finished = run(*torchrun(1), script(tmp_path, GIVEN + snippets(page) + THEN))
-    assert "2 values a row, for ids below 4" in finished.stdout
+def test_the_pytorch_snippets_run_in_their_order(tmp_path):
+    pages = "".join(GIVEN + snippets(page) + THEN for page in ["README.md", "docs/pytorch.md"])
+    path = script(tmp_path, PLACE.format(port=free_port()) + pages + "print(job.plan)")
+    assert run(PYTHON, path).stdout.count("2 values a row, for ids below 4") == 2
 
 
 def test_the_data_pages_id_is_right():
