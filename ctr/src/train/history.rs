@@ -11,9 +11,9 @@ use rowferry::{Job, ReduceOp};
 use rowferry_timeline::Track;
 use serde::{Deserialize, Serialize};
 
-use crate::card::replace;
 use crate::error::{Error, Result};
 use crate::metrics::Scores;
+use crate::replace::replace;
 
 const FILE: &str = "metrics.jsonl";
 const VERSION: u32 = 1;
