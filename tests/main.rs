@@ -12,4 +12,5 @@ mod serve;
 mod supervision;
 mod support;
 mod surface;
+mod timeline;
 mod train;

@@ -5,6 +5,7 @@ use serde::Serialize;
 use crate::card::Card;
 use crate::data::{Profile, SHUFFLE_WINDOW};
 use crate::model::Model;
+use crate::train::batches_ahead;
 
 /// The most that a table's index takes for one row. A test holds it to what the servers count.
 const INDEX_BYTES: u64 = 26;
@@ -16,7 +17,7 @@ const PROCESS_BYTES: u64 = 16 << 20;
 pub struct Estimate {
     /// Rows, Adagrad's state and the index.
     pub table: u64,
-    /// The rows that are shuffled together.
+    /// The rows that are shuffled together, and the batches that are read ahead.
     pub window: u64,
     /// Dense weights, their optimizer and a batch's activations, in each worker.
     pub worker: u64,
@@ -32,7 +33,9 @@ impl Estimate {
     /// For so many training `rows`, with no limit on the table.
     pub fn new(card: &Card, profile: &Profile, rows: u64) -> Estimate {
         let table = table_bytes(profile.ids, Model::new(card.architecture()).row_width());
-        let window = (rows.min(SHUFFLE_WINDOW) as f64 * 8.0 * (profile.ids_per_row + 2.0)) as u64;
+        let ahead = batches_ahead(card.settings.batch) * card.settings.batch as u64;
+        let held = rows.min(SHUFFLE_WINDOW) + rows.min(ahead);
+        let window = (held as f64 * 8.0 * (profile.ids_per_row + 2.0)) as u64;
         let worker = PROCESS_BYTES
             + card.architecture().training_bytes(rows.min(card.settings.batch as u64)) as u64;
         Estimate { table, window, worker, total: table + window + worker }

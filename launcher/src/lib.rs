@@ -2,7 +2,6 @@
 //!
 //! `arguments` defines the commands. `supervisor` starts a job's processes and sees them all end.
 
-mod allocator;
 mod arguments;
 mod bench;
 mod doctor;
@@ -16,6 +15,7 @@ mod serve;
 mod supervisor;
 mod token;
 mod train;
+mod tuning;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -66,7 +66,7 @@ pub fn main(arguments: Vec<OsString>, itself: Vec<OsString>) -> u8 {
             return usage.exit_code() as u8;
         }
     };
-    allocator::keep_freed_memory();
+    tuning::keep_freed_memory();
     let invocation = Invocation { itself, arguments, is_rank: parsed.as_rank };
     dispatch(parsed.command, &invocation).unwrap_or_else(|error| {
         say(format_args!("error: {error:#}"));

@@ -41,6 +41,10 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
         arguments.listen
     );
 
+    if let Some(file) = &arguments.timeline {
+        start_timeline(file, listener.local_addr()?)?;
+    }
+
     let evicts = arguments.memory.when_full == WhenFullName::Evict;
     let when_full = if evicts { WhenFull::Evict } else { WhenFull::Refuse };
     let cap = arguments.memory.max_memory.map(|size| MemoryCap { bytes: size.as_u64(), when_full });
@@ -65,8 +69,16 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
         shard.closed().await;
         server.stop().await
     })?;
+    rowferry_timeline::flush();
     tracing::info!("stopped");
     Ok(0)
+}
+
+fn start_timeline(file: &Path, address: SocketAddr) -> std::io::Result<()> {
+    /// A job numbers its processes from 1.
+    const ABOVE_ANY_JOB: u32 = 1 << 24;
+    let (number, name) = (ABOVE_ANY_JOB + std::process::id(), format!("server at {address}"));
+    rowferry_timeline::start(file, number.into(), rowferry_timeline::Process { number, name })
 }
 
 fn serve_paddle(arguments: &Serve, path: &Path) -> Result<u8> {

@@ -11,7 +11,7 @@ use rowferry_ctr::train::{Options, Report, Saving, train};
 use crate::arguments::{JobFlags, Train, Wire};
 use crate::progress::Progress;
 use crate::rank::on_every_rank;
-use crate::{Invocation, print, say, scoring};
+use crate::{Invocation, print, say, scoring, tuning};
 
 pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     let options = options(arguments)?;
@@ -22,6 +22,7 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     if !invocation.is_rank {
         data::check(&options.source)?;
     }
+    tuning::schedule_for_throughput();
     let flags = JobFlags { max_restarts: arguments.max_restarts, ..arguments.job.clone() };
     let mut ending = None;
     let status = on_every_rank(flags, 1, invocation, |job| {

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use ndarray::{ArrayView2, ArrayViewMut2};
 use rayon::prelude::*;
+use wide::f32x4;
 
 use super::TILE;
 
@@ -79,12 +80,22 @@ pub fn transpose(source: ArrayView2<'_, f32>, target: &mut [f32]) {
         return;
     }
     let source = source.to_slice().expect("the source is row-major");
-    // A band of source rows fills one cache line of each target row.
-    for (top, band) in (0..).step_by(LINE).zip(source.chunks(LINE * width)) {
-        for (column, target) in target.chunks_exact_mut(height).enumerate() {
-            for (value, row) in target[top..].iter_mut().zip(band.chunks_exact(width)) {
-                *value = row[column];
+    let (rows, columns) = (height / LINE * LINE, width / 4 * 4);
+    // A band of source rows fills one cache line of each target row, four by four.
+    for (top, band) in (0..).step_by(LINE).zip(source.chunks_exact(LINE * width)) {
+        for (left, targets) in (0..).step_by(4).zip(target.chunks_exact_mut(4 * height)) {
+            for (top, band) in (top..).step_by(4).zip(band.chunks_exact(4 * width)) {
+                let load = |row: usize| f32x4::from(&band[row * width + left..][..4]);
+                let square = f32x4::transpose([load(0), load(1), load(2), load(3)]);
+                for (column, values) in square.iter().enumerate() {
+                    targets[column * height + top..][..4].copy_from_slice(values.as_array());
+                }
             }
+        }
+    }
+    for (column, target) in target.chunks_exact_mut(height).enumerate() {
+        for row in if column < columns { rows } else { 0 }..height {
+            target[row] = source[row * width + column];
         }
     }
 }
@@ -100,4 +111,19 @@ pub fn view(values: &[f32], rows: usize, columns: usize) -> ArrayView2<'_, f32> 
 
 pub fn view_mut(values: &mut [f32], rows: usize, columns: usize) -> ArrayViewMut2<'_, f32> {
     ArrayViewMut2::from_shape((rows, columns), values).expect("the values fill the shape")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_transpose_matches_ndarray_on_every_kind_of_edge() {
+        for (rows, columns) in [(1, 1), (1, 40), (40, 1), (16, 4), (32, 7), (35, 8), (53, 19)] {
+            let values: Vec<f32> = (0..rows * columns).map(|value| value as f32).collect();
+            let (source, mut transposed) = (view(&values, rows, columns), Matrix::default());
+            transposed.transpose_from(source);
+            assert_eq!(transposed.view(), source.t());
+        }
+    }
 }

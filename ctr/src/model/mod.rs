@@ -62,8 +62,9 @@ impl Architecture {
         let mut widths = vec![((self.single_fields + self.multi_fields) * self.dim) as f64];
         widths.extend(self.hidden.iter().filter(|_| self.kind == Kind::DeepFm).map(|&w| w as f64));
         let weights: f64 = widths.windows(2).map(|pair| pair[0] * pair[1]).sum();
-        // A weight has a gradient, two moments and a transposed copy; an activation has a delta.
-        (5.0 * weights + 2.0 * examples as f64 * widths.iter().sum::<f64>())
+        // A weight and its gradient have a transposed copy each, and there are two moments. An
+        // activation has a delta.
+        (6.0 * weights + 2.0 * examples as f64 * widths.iter().sum::<f64>())
             * size_of::<f32>() as f64
     }
 }

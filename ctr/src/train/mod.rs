@@ -1,7 +1,7 @@
 //! One rank's part of `rowferry train`: epochs of steps, each followed by an evaluation.
 
 mod chart;
-pub(crate) mod feed;
+mod feed;
 mod history;
 mod page;
 mod report;
@@ -11,6 +11,7 @@ mod steps;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+pub(crate) use feed::batches_ahead;
 pub use history::Epoch;
 use history::{History, Recorder};
 pub use report::Report;

@@ -45,11 +45,14 @@ pub(crate) struct Serve {
     #[arg(long, value_name = "DIR")]
     pub checkpoint_root: Option<PathBuf>,
     /// Stand in for a PaddlePaddle Fluid server, with the job that this JSON file describes
-    #[arg(long, value_name = "CONFIG", conflicts_with_all = ["token_file", "tls_cert", "metrics", "max_memory"])]
+    #[arg(long, value_name = "CONFIG", conflicts_with_all = ["token_file", "tls_cert", "metrics", "max_memory", "timeline"])]
     pub paddle: Option<PathBuf>,
     /// Serve Prometheus metrics at http://ADDR/metrics
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<String>,
+    /// Write a Chrome trace of this server's calls and work; it may be a job's file too
+    #[arg(long, value_name = "FILE")]
+    pub timeline: Option<PathBuf>,
     /// The least severe log lines to show: error, warn, info, debug or trace
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     pub log: tracing::Level,
