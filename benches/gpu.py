@@ -1,10 +1,13 @@
-"""Times rowferry beside plain PyTorch on GPUs, in the same processes, for scripts/run-gpu-checks.
+"""Times rowferry beside plain PyTorch on GPUs, in the same processes. Prints JSON lines.
+
+Both benches/all.py and scripts/run-gpu-checks start it.
 
 dlrm       one rank: a step of examples/dlrm with the MLPs on the GPU and the rows on the host
 allreduce  under torchrun, one rank a GPU: an f32 sum, beside torch.distributed on NCCL
 """
 
 import argparse
+import json
 import runpy
 import time
 from collections.abc import Callable
@@ -35,6 +38,12 @@ def take_turns(device: torch.device, *calls: Callable[[], object]) -> list[float
                 torch.cuda.synchronize()
             own.append((time.perf_counter() - start) / CALLS * 1e3)
     return [median(own[1:]) for own in times]
+
+
+def report(job: rf.Job, case: str, theirs: float, ours: float) -> None:
+    if job.rank == 0:
+        times = {"pytorch_ms": round(theirs, 4), "rowferry_ms": round(ours, 4)}
+        print(json.dumps({"case": case, "device": job.device.type, **times}), flush=True)
 
 
 def trainer(job: rf.Job, rows: int, batch: int, is_ours: bool) -> Callable[[], None]:
@@ -69,8 +78,7 @@ def trainer(job: rf.Job, rows: int, batch: int, is_ours: bool) -> Callable[[], N
 
 def dlrm(job: rf.Job, rows: int, batch: int) -> None:
     steps = [trainer(job, rows // EXAMPLE["TABLES"], batch, is_ours) for is_ours in (False, True)]
-    plain, ours = take_turns(job.device, *steps)
-    print(f"on {job.device}: PyTorch {plain:.2f} ms, ours {ours:.2f} ms, {plain / ours:.2f}x")
+    report(job, "DLRM step", *take_turns(job.device, *steps))
 
 
 def allreduce(job: rf.Job) -> None:
@@ -80,8 +88,7 @@ def allreduce(job: rf.Job) -> None:
         theirs, ours = take_turns(
             job.device, partial(dist.all_reduce, data), partial(job.allreduce, data)
         )
-        if job.rank == 0:
-            print(f"{mib} MiB: torch {theirs:.3f} ms, ours {ours:.3f} ms, {theirs / ours:.2f}x")
+        report(job, f"allreduce of {mib} MiB", theirs, ours)
     dist.destroy_process_group()
 
 

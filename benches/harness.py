@@ -7,12 +7,13 @@ import os
 import platform
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import psutil
@@ -25,8 +26,13 @@ SCRATCH = ROOT / "target" / "bench"
 # processes takes time from them, so that is done at only some looks.
 POLL_SECONDS = 0.02
 POLLS_PER_SEARCH = 10
+DEADLINE_SECONDS = 900
 
 Command = Sequence[str | Path]
+
+
+class Failed(SystemExit):
+    """A benchmark cannot go on. Uncaught, it ends the program with its message."""
 
 
 @dataclass(frozen=True)
@@ -40,55 +46,71 @@ class Run:
 
 
 def build_rowferry() -> Path:
-    """Builds the release binary and returns its path."""
+    """Returns the binary that ROWFERRY_BINARY names, or else builds the release one."""
+    if named := os.getenv("ROWFERRY_BINARY"):
+        if not (ready := shutil.which(named)):
+            raise Failed(f"ROWFERRY_BINARY is {named}, which is no program; mend or unset it")
+        return Path(ready).absolute()
     build = ["cargo", "build", "--release", "--message-format", "json-render-diagnostics"]
     result = subprocess.run(build, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
     if result.returncode != 0:
-        sys.exit("the release build failed")
+        raise Failed("the release build failed")
     messages = map(json.loads, result.stdout.splitlines())
     return next(Path(message["executable"]) for message in messages if message.get("executable"))
+
+
+def build_package() -> None:
+    """Installs a release build of the Python package here, unless ROWFERRY_BINARY is set."""
+    if os.getenv("ROWFERRY_BINARY"):
+        progress("ROWFERRY_BINARY is set, so the Python package is timed as it is installed")
+        return
+    develop = [sys.executable, "-m", "maturin", "develop", "--release", "--quiet"]
+    environment = {**os.environ, "VIRTUAL_ENV": sys.prefix}
+    if subprocess.call(develop, cwd=ROOT, env=environment, stdout=sys.stderr) != 0:
+        raise Failed("the release build of the Python package failed")
 
 
 def run(
     command: Command, environment: Mapping[str, str] | None = None, *, watch_memory: bool = True
 ) -> Run:
-    """Runs a command that prints JSON lines. If it fails, exits with what it wrote to stderr."""
+    """Runs a command that prints JSON lines. If it fails, so does this, with its stderr."""
     peaks: dict[int, int] = {}
+    words, deadline = shlex.join(map(str, command)), time.monotonic() + DEADLINE_SECONDS
     with subprocess.Popen(
         command,
         env={**os.environ, **(environment or {})},
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
     ) as process:
-        root = psutil.Process(process.pid)
+        wait = POLL_SECONDS if watch_memory else DEADLINE_SECONDS
         for poll in itertools.count():
             try:
-                output, errors = process.communicate(timeout=POLL_SECONDS if watch_memory else None)
+                output, errors = process.communicate(timeout=wait)
                 break
             except subprocess.TimeoutExpired:
+                if time.monotonic() >= deadline:
+                    kill_tree(process.pid)
+                    raise Failed(f"{words} did not end in {DEADLINE_SECONDS} s") from None
                 if poll % POLLS_PER_SEARCH == 0:
-                    tree = [root, *root.children(recursive=True)]
+                    tree = process_tree(process.pid)
                 peaks |= peak_resident_bytes(tree)
     if process.returncode != 0:
-        sys.exit(f"{errors}\n{shlex.join(map(str, command))} exited with {process.returncode}")
+        raise Failed(f"{errors}\n{words} exited with {process.returncode}")
     records = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     return Run(records, sum(peaks.values()), max(peaks.values(), default=0))
 
 
-def take_turns(
-    setups: dict[str, Command], rounds: int, *, watch_memory: bool = True
-) -> dict[str, list[Run]]:
-    runs: dict[str, list[Run]] = {name: [] for name in setups}
-    for number in range(1, rounds + 1):
-        for name, command in setups.items():
-            runs[name].append(run(command, watch_memory=watch_memory))
-            progress(f"  round {number}: {name}: {runs[name][-1].records[-1]}")
-    return runs
+def process_tree(pid: int) -> list[psutil.Process]:
+    root = psutil.Process(pid)
+    return [root, *root.children(recursive=True)]
 
 
-def middle(runs: list[Run], field: str) -> float:
-    return median(float(run.records[-1][field]) for run in runs)
+def kill_tree(pid: int) -> None:
+    for process in process_tree(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def peak_resident_bytes(tree: Sequence[psutil.Process]) -> dict[int, int]:
@@ -106,7 +128,7 @@ def keep_to_cores(count: int) -> None:
     """Confines this process and all that it starts, so that no side gets more cores."""
     allowed = sorted(os.sched_getaffinity(0))
     if len(allowed) < count:
-        sys.exit(f"this benchmark needs {count} cores, and has {len(allowed)}")
+        raise Failed(f"this benchmark needs {count} cores, and has {len(allowed)}")
     os.sched_setaffinity(0, allowed[:count])
 
 

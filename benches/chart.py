@@ -1,0 +1,88 @@
+"""Draws the speed-ups as an SVG: a bar from 1× for each line, on a logarithmic axis."""
+
+import math
+from collections.abc import Sequence
+from html import escape
+
+from comparison import Headline
+
+WIDTH, AXIS_LEFT, AXIS_RIGHT, TOP, LINE = 900, 345, 715, 58, 34
+
+# The chart brings its own ground, so it stays readable where the page's theme is not the system's.
+STYLE = """
+svg { --ground: #fff; --ink: #1f2328; --faint: #59636e; --grid: #d8dee4; --win: #0969da; --loss: #bc4c00 }
+@media (prefers-color-scheme: dark) {
+  svg { --ground: #0d1117; --ink: #f0f6fc; --faint: #9198a1; --grid: #30363d; --win: #4493f8; --loss: #f0883e }
+}
+text { font: 13px system-ui, sans-serif; fill: var(--ink) }
+.ground { fill: var(--ground) } .faint { font-size: 11px; fill: var(--faint) }
+.grid { stroke: var(--grid) } .even { stroke: var(--ink); stroke-width: 1.5 }
+.win { fill: var(--win) } .loss { fill: var(--loss) } .bar { opacity: 0.3 }
+"""  # noqa: E501
+
+
+def in_words(speedups: Sequence[float]) -> str:
+    def times(speedup: float) -> str:
+        # Rounded down, so that a loss never reads as 1.00.
+        scale = 100 if speedup < 10 else 1
+        return f"{math.floor(speedup * scale + 1e-9) / scale:.{2 if speedup < 10 else 0}f}×"
+
+    low, high = min(speedups), max(speedups)
+    span = " to ".join(dict.fromkeys([times(low), times(high)]))
+    return span + (", slower" if high < 1 else ", slower in part" if low < 1 else "")
+
+
+def text(x: float, y: float, words: str, kind: str = "", anchor: str = "start") -> str:
+    return f'<text x="{x:.0f}" y="{y}" class="{kind}" text-anchor="{anchor}">{escape(words)}</text>'
+
+
+def draw(lines: Sequence[Headline]) -> str:
+    speedups = [speedup for line in lines for speedup in line.speedups]
+    low, high = min([0.5, *speedups]) / 1.15, max([2, *speedups]) * 1.15
+    bottom = TOP + LINE * len(lines)
+
+    def x(speedup: float) -> float:
+        share = math.log(speedup / low) / math.log(high / low)
+        return round(AXIS_LEFT + share * (AXIS_RIGHT - AXIS_LEFT), 1)
+
+    def side(speedup: float) -> str:
+        return "win" if speedup >= 1 else "loss"
+
+    title = "rowferry's speed over each peer's"
+    shapes = [
+        text(16, 24, title),
+        text(16, 40, "A dot is one measured case. The axis is logarithmic.", "faint"),
+        text(x(1) - 8, 24, "← slower", "loss", "end"),
+        text(x(1) + 8, 24, "faster →", "win"),
+    ]
+    for tick in (step * 10.0**power for power in range(-3, 4) for step in (1, 2, 5)):
+        if low <= tick <= high:
+            kind = "even" if tick == 1 else "grid"
+            shapes.append(f'<path d="M{x(tick)} {TOP - 4}V{bottom}" class="{kind}"/>')
+            for y in [TOP - 10, bottom + 14]:
+                shapes.append(text(x(tick), y, f"{tick:g}×", "faint", "middle"))
+    for index, line in enumerate(lines):
+        y = TOP + LINE * index + LINE // 2
+        shapes.append(text(16, y - 1, line.task))
+        if not line.speedups:
+            shapes.append(text(16, y + 12, line.remark, "faint"))
+            continue
+        shapes.append(text(16, y + 12, f"against {line.against}", "faint"))
+        worst, best = min(line.speedups), max(line.speedups)
+        for end in sorted({min(worst, 1), max(best, 1)} - {1}):
+            bar = f"M{x(1)} {y - 7}H{x(end)}v14H{x(1)}z"
+            shapes.append(f'<path d="{bar}" class="bar {side(end)}"/>')
+        shapes += (
+            f'<circle cx="{x(s)}" cy="{y}" r="3.5" class="{side(s)}"/>' for s in line.speedups
+        )
+        shapes.append(text(AXIS_RIGHT + 6, y + 4, in_words(line.speedups), side(worst)))
+    size = f'width="{WIDTH}" height="{bottom + 26}"'
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {WIDTH} {bottom + 26}">',
+            f"<title>{title}</title><style>{STYLE}</style>",
+            f'<rect {size} rx="6" class="ground"/>',
+            *shapes,
+            "</svg>\n",
+        ]
+    )

@@ -1,0 +1,1 @@
+"""One module for each comparison. Its `COMPARISON` has the shape that comparison.py defines."""
