@@ -8,17 +8,13 @@ from comparison import Headline
 
 WIDTH, AXIS_LEFT, AXIS_RIGHT, TOP, LINE = 900, 345, 715, 58, 34
 
-# The chart brings its own ground, so it stays readable where the page's theme is not the system's.
+# The chart brings its own ground, so it stays readable on a dark page.
 STYLE = """
-svg { --ground: #fff; --ink: #1f2328; --faint: #59636e; --grid: #d8dee4; --win: #0969da; --loss: #bc4c00 }
-@media (prefers-color-scheme: dark) {
-  svg { --ground: #0d1117; --ink: #f0f6fc; --faint: #9198a1; --grid: #30363d; --win: #4493f8; --loss: #f0883e }
-}
-text { font: 13px system-ui, sans-serif; fill: var(--ink) }
-.ground { fill: var(--ground) } .faint { font-size: 11px; fill: var(--faint) }
-.grid { stroke: var(--grid) } .even { stroke: var(--ink); stroke-width: 1.5 }
-.win { fill: var(--win) } .loss { fill: var(--loss) } .bar { opacity: 0.3 }
-"""  # noqa: E501
+text { font-family: system-ui, sans-serif; font-size: 13px; fill: #1f2328 }
+.ground { fill: #fff } .faint { font-size: 11px; fill: #59636e }
+.grid { stroke: #d8dee4 } .even { stroke: #1f2328; stroke-width: 1.5 }
+.win { fill: #0969da } .loss { fill: #bc4c00 } .bar { opacity: 0.3 }
+"""
 
 
 def in_words(speedups: Sequence[float]) -> str:

@@ -56,11 +56,9 @@ class Comparison:
     rounds: int
     measure: Callable[[Setting], Figures]
     tables: Callable[[Figures], list[Table]]
-    headlines: Callable[[Figures], list[Headline]] | None = None
+    headlines: Callable[[Figures], list[Headline]]
     peers: Callable[[], list[str]] = list
     """Names the peers with their versions, or raises `Missing`."""
-    faults: Callable[[Figures], list[str]] = lambda _: []
-    """What the figures show to be wrong. They are published all the same."""
     needs_package: bool = False
     cores: int | None = CORES
 

@@ -26,7 +26,7 @@ SCRATCH = ROOT / "target" / "bench"
 # processes takes time from them, so that is done at only some looks.
 POLL_SECONDS = 0.02
 POLLS_PER_SEARCH = 10
-DEADLINE_SECONDS = 900
+DEADLINE_SECONDS = 300
 
 Command = Sequence[str | Path]
 
@@ -60,14 +60,15 @@ def build_rowferry() -> Path:
 
 
 def build_package() -> None:
-    """Installs a release build of the Python package here, unless ROWFERRY_BINARY is set."""
-    if os.getenv("ROWFERRY_BINARY"):
-        progress("ROWFERRY_BINARY is set, so the Python package is timed as it is installed")
-        return
+    """Installs a release build of the Python package. The tests leave an unoptimized one."""
     develop = [sys.executable, "-m", "maturin", "develop", "--release", "--quiet"]
     environment = {**os.environ, "VIRTUAL_ENV": sys.prefix}
     if subprocess.call(develop, cwd=ROOT, env=environment, stdout=sys.stderr) != 0:
         raise Failed("the release build of the Python package failed")
+
+
+def version(rowferry: Path) -> str:
+    return subprocess.check_output([rowferry, "--version"], text=True, timeout=60).strip()
 
 
 def run(

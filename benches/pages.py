@@ -20,10 +20,10 @@ def publish(root: Path, comparisons: Sequence[Comparison], results: Mapping[str,
     lines: list[Headline] = []
     machines = defaultdict(list)
     for comparison, result in found:
-        if comparison.headlines and result.figures:
+        if result.figures:
             lines += comparison.headlines(result.figures)
             machines[result.hardware].append(f"`{comparison.name}`")
-        elif comparison.headlines:
+        else:
             lines.append(Headline(comparison.title, "", [], f"not run: {result.why_not}"))
 
     summary = harness.markdown_table([headline_row(line) for line in lines])
@@ -51,21 +51,20 @@ def section(comparison: Comparison, result: Result) -> str:
         return f"Not run: {result.why_not}."
     rounds = "1 round" if result.rounds == 1 else f"The median of {result.rounds} rounds"
     versions = ", ".join(result.versions)
-    return "\n\n".join(
-        [
-            *map(harness.markdown_table, comparison.tables(result.figures)),
-            *(f"**Failed:** {fault}." for fault in comparison.faults(result.figures)),
-            f"{rounds}, on {result.hardware}. {versions}; {result.date}.",
-        ]
-    )
+    tables = map(harness.markdown_table, comparison.tables(result.figures))
+    return "\n\n".join([*tables, f"{rounds}, on {result.hardware}. {versions}; {result.date}."])
 
 
-def rewrite(root: Path, page: Path, regions: Mapping[str, str]) -> None:
+def rewrite(
+    root: Path, page: Path, regions: Mapping[str, str], script: str = "benches/all.py"
+) -> None:
+    """Writes the page under `root`, with new text between the marks of each of the regions."""
     text = (harness.ROOT / page).read_text()
     for name, content in regions.items():
-        start, end = f"<!-- benches/all.py: {name} -->", "<!-- end -->"
+        start, end = f"<!-- {script}: {name} -->", "<!-- end -->"
         region = re.search(f"{re.escape(start)}((?:(?!<!--).)*){end}", text, re.DOTALL)
         if not region:
             raise harness.Failed(f"{page} needs the line {start}, and after it {end}")
         text = f"{text[: region.start(1)]}\n\n{content}\n\n{text[region.end(1) :]}"
+    (root / page).parent.mkdir(parents=True, exist_ok=True)
     (root / page).write_text(text)

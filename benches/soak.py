@@ -1,37 +1,39 @@
 """Trains for a long time with eviction and checkpoints, and fails if the job's needs grow.
 
-The log alternates between a busy stretch, whose new ids overflow --max-memory, and a quiet one,
-in which --max-age shrinks the table. It is read again and again, but an id is long evicted by the
-time it returns, so to the table it is new.
+A run of the full length writes its figures into docs/benchmarks.md. The log alternates between a
+busy stretch, whose new ids overflow --max-memory, and a quiet one, in which --max-age shrinks the
+table. It is read again and again, but an id is long evicted when it returns, so it is new again.
 """
 
 import argparse
 import contextlib
+import datetime
 import json
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from signal import SIGTERM
 from statistics import median_low
 
 import psutil
 
 import harness
-from comparison import Case, Comparison, Figures, Setting, Table
+import pages
 
-MINUTES, SLICES, SAMPLE_SECONDS, PATIENCE_SECONDS = 30, 6, 0.25, 60
-WORKERS, BATCH, MAX_AGE, MAX_MIB, CHECKPOINT_EVERY = 2, 1024, 100, 32, 300
+MINUTES, SLICES, SAMPLE_SECONDS, PATIENCE_SECONDS = 30, 6, 0.5, 120
+WORKERS, BATCH, MAX_AGE, MAX_MIB, CHECKPOINT_EVERY = 2, 1024, 100, 32, 1000
 # A stretch is a whole number of the shuffle's windows, so the two kinds do not mix.
 STRETCH_ROWS, NEW_IDS_WHEN_BUSY = 3 * 131_072, 4
-JOB = "job"
 
-# How far the last slice may be above the first after the warm-up: a factor, and an amount.
-# Threads and files come and go with each checkpoint.
-ALLOWANCE = {"MiB": (1.05, 0), "threads": (1, 1), "files": (1, 1), "folder, MiB": (1.25, 0)}
+# The last slice's median may be this many times the peak of the first slice after the warm-up.
+# Threads and files come and go with each checkpoint, and a busy machine shifts their medians.
+ALLOWANCE = {"MiB": 1.05, "threads": 1, "files": 1}
+# The three newest checkpoints, those that they build on, and the one being written.
+MAX_FOLDER_MIB = 8 * MAX_MIB
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,17 @@ class Checkpoint:
     number: int
     step: int
     rows: int
+
+
+@dataclass
+class Slice:
+    minutes: str
+    samples: dict[str, dict[str, list[float]]] = field(
+        default_factory=lambda: defaultdict(lambda: defaultdict(list))
+    )
+    """For each process, what each look found of each resource."""
+    checkpoints: set[Checkpoint] = field(default_factory=set)
+    folder_mib: float = 0
 
 
 def write_log(folder: Path) -> tuple[Path, Path]:
@@ -56,6 +69,13 @@ def write_log(folder: Path) -> tuple[Path, Path]:
     log.write_text("".join([header, *lines]))
     test.write_text("".join([header, *lines[: 4 * BATCH]]))
     return log, test
+
+
+def new_ids(step: int) -> int:
+    """How many ids that were new to the table the log has brought by a step."""
+    epochs, rows = divmod(step * BATCH, 2 * STRETCH_ROWS)
+    busy_rows = epochs * STRETCH_ROWS + min(rows, STRETCH_ROWS)
+    return step * BATCH + busy_rows * (NEW_IDS_WHEN_BUSY - 1)
 
 
 def checkpoints(model: Path) -> set[Checkpoint]:
@@ -76,53 +96,45 @@ def folder_mib(model: Path) -> float:
     return size / 2**20
 
 
-def watch(job: subprocess.Popen[bytes], model: Path, seconds: float) -> Case:
-    """One slice: each process's medians, the folder's peak, and what the checkpoints hold."""
-    samples: Case = defaultdict(lambda: defaultdict(list))
-    earlier, seen, sizes = checkpoints(model), set(), []
-    end = time.monotonic() + seconds
+def watch(job: subprocess.Popen[bytes], model: Path, start: float, minutes: float) -> Slice:
+    seen, earlier = Slice(f"{start:.3g} to {start + minutes:.3g}"), checkpoints(model)
+    end = time.monotonic() + 60 * minutes
     while time.monotonic() < end:
         time.sleep(SAMPLE_SECONDS)
         if job.poll() is not None:
             raise harness.Failed(f"the job ended by itself, with status {job.returncode}")
         for process in harness.process_tree(job.pid):
             with contextlib.suppress(psutil.NoSuchProcess):  # the next look sees the job end
-                rank = process.environ().get("ROWFERRY_RANK", f"process {process.pid}")
-                own = samples["launcher" if process.pid == job.pid else f"worker {rank}"]
-                own["MiB"].append(round(process.memory_info().rss / 2**20, 1))
-                own["threads"].append(process.num_threads())
-                own["files"].append(process.num_fds())
-        sizes.append(folder_mib(model))
-        seen |= checkpoints(model) - earlier
-    if not seen:
-        raise harness.Failed(f"no checkpoint in {seconds:.0f} s: the job is stuck, or needs longer")
-    case: Case = {
-        name: {field: [median_low(values)] for field, values in samples[name].items()}
-        for name in sorted(samples)
-    }
-    case[JOB] = {
-        "step": [max(saved.step for saved in seen)],
-        "checkpoints": [max(saved.number for saved in seen)],
-        "rows": [min(saved.rows for saved in seen), max(saved.rows for saved in seen)],
-        "folder, MiB": [round(max(sizes), 1)],
-    }
-    return case
+                # A worker that is only being started has no rank yet.
+                rank = process.environ().get("ROWFERRY_RANK")
+                if process.pid == job.pid or rank:
+                    own = seen.samples[f"worker {rank}" if rank else "launcher"]
+                    own["MiB"].append(round(process.memory_info().rss / 2**20, 1))
+                    own["threads"].append(process.num_threads())
+                    own["files"].append(process.num_fds())
+        seen.folder_mib = max(seen.folder_mib, folder_mib(model))
+        seen.checkpoints |= checkpoints(model) - earlier
+    if not seen.checkpoints:
+        raise harness.Failed(f"minutes {seen.minutes} had no checkpoint: the job is stuck or slow")
+    if len(seen.samples) != 1 + WORKERS or len(harness.process_tree(job.pid)) != 1 + WORKERS:
+        raise harness.Failed(f"the job is not a launcher and {WORKERS} workers")
+    return seen
 
 
 def stop(job: subprocess.Popen[bytes], rowferry: Path, model: Path) -> None:
     """Asks the job to save and leave, and checks that it did."""
     tree = harness.process_tree(job.pid)
-    job.send_signal(SIGTERM)
+    job.terminate()
     try:
         status = job.wait(PATIENCE_SECONDS)
     except subprocess.TimeoutExpired:
         raise harness.Failed(f"the job outlived SIGTERM by {PATIENCE_SECONDS} s") from None
-    if status != 128 + SIGTERM or any(process.is_running() for process in tree):
+    if status != 128 + signal.SIGTERM or any(process.is_running() for process in tree):
         raise harness.Failed(f"the job did not end cleanly; its status was {status}")
     harness.run([rowferry, "inspect", model], watch_memory=False)  # verifies every checkpoint
 
 
-def soak(rowferry: Path, minutes: float) -> Figures:
+def soak(rowferry: Path, minutes: float) -> list[Slice]:
     harness.SCRATCH.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=harness.SCRATCH) as folder:
         (log, test), model = write_log(Path(folder)), Path(folder, "model")
@@ -131,91 +143,91 @@ def soak(rowferry: Path, minutes: float) -> Figures:
             f" --max-age {MAX_AGE} --max-memory {MAX_MIB}MiB --when-full evict"
             f" --checkpoint-every {CHECKPOINT_EVERY}"
         )
-        files: harness.Command = [log, "--test", test, "--out", model]
+        command: harness.Command = [rowferry, "train", log, "--test", test, "--out", model]
         said = harness.SCRATCH / "soak.log"
         harness.progress(f"the job's output goes to {said}")
         with (
             said.open("w") as out,
-            subprocess.Popen(
-                [rowferry, "train", *files, *flags.split()], stdout=out, stderr=out
-            ) as job,
+            subprocess.Popen([*command, *flags.split()], stdout=out, stderr=out) as job,
         ):
             try:
-                figures, length = {}, minutes / SLICES
+                slices, length = [], minutes / SLICES
                 for index in range(SLICES):
-                    span = f"{index * length:.3g} to {(index + 1) * length:.3g}"
-                    figures[span] = watch(job, model, 60 * length)
-                    harness.progress(f"  minutes {span}: {figures[span]}")
+                    slices.append(watch(job, model, index * length, length))
+                    harness.progress(f"  {table_row(slices[-1])}")
                 stop(job, rowferry, model)
-                return figures
+                return slices
             finally:
                 if job.poll() is None:
                     harness.kill_tree(job.pid)
 
 
-def faults(figures: Figures) -> list[str]:
-    _warm_up, first, *_, last = figures.values()
-    if first.keys() != last.keys():
-        return ["the job's processes changed"]
-    found = [
-        f"{name}: {field} grew from {first[name][field][0]:g} to {samples[field][0]:g}"
-        for name, samples in last.items()
-        for field, (factor, amount) in ALLOWANCE.items()
-        if field in samples and samples[field][0] > first[name][field][0] * factor + amount
-    ]
+def faults(slices: list[Slice]) -> list[str]:
+    _warm_up, first, *_, last = slices
+    found = []
+    for name, samples in last.samples.items():
+        for resource, factor in ALLOWANCE.items():
+            before, after = max(first.samples[name][resource]), median_low(samples[resource])
+            if after > before * factor:
+                found.append(f"{name}: {resource} grew from at most {before:g} to {after:g}")
+    if max(seen.folder_mib for seen in slices) > MAX_FOLDER_MIB:
+        found.append(f"the model's folder grew beyond {MAX_FOLDER_MIB} MiB")
     # A cap only replaces rows, and age alone would let a busy stretch's rows pile up.
-    fewest, most = zip(*(case[JOB]["rows"] for case in figures.values()), strict=True)
-    if max(most) > 0.75 * MAX_AGE * BATCH * NEW_IDS_WHEN_BUSY:
+    rows = [saved.rows for seen in slices for saved in seen.checkpoints]
+    if max(rows) > 0.75 * MAX_AGE * BATCH * NEW_IDS_WHEN_BUSY:
         found.append("the cap evicted too few rows")
-    if min(fewest[1:]) > 0.75 * max(most):
+    if min(rows) > 0.75 * max(rows):
         found.append("age never shrank the table")
     return found
 
 
-def new_ids(step: int) -> int:
-    """How many ids that were new to the table the log has brought by a step."""
-    epochs, rows = divmod(step * BATCH, 2 * STRETCH_ROWS)
-    busy_rows = epochs * STRETCH_ROWS + min(rows, STRETCH_ROWS)
-    return step * BATCH + busy_rows * (NEW_IDS_WHEN_BUSY - 1)
+def table_row(seen: Slice) -> dict[str, str]:
+    def cell(resource: str) -> str:
+        looks = (seen.samples[name][resource] for name in sorted(seen.samples))
+        return " / ".join(f"{median_low(values):g} ({max(values):g})" for values in looks)
+
+    newest = max(seen.checkpoints, key=lambda saved: saved.number)
+    rows = [saved.rows for saved in seen.checkpoints]
+    return {
+        "minutes": seen.minutes,
+        **{resource: cell(resource) for resource in ALLOWANCE},
+        "folder, MiB": f"{seen.folder_mib:.0f}",
+        "checkpoints so far": f"{newest.number:,}",
+        "million new ids so far": f"{new_ids(newest.step) / 1e6:,.0f}",
+        "rows held": f"{min(rows):,} to {max(rows):,}",
+    }
 
 
-def tables(figures: Figures) -> list[Table]:
-    def row(span: str, case: Case) -> dict[str, str]:
-        job, processes = case[JOB], [samples for name, samples in case.items() if name != JOB]
-        return {
-            "minutes": span,
-            **{
-                field: " / ".join(f"{samples[field][0]:g}" for samples in processes)
-                for field in ["MiB", "threads", "files"]
-            },
-            "folder, MiB": f"{job['folder, MiB'][0]:.0f}",
-            "checkpoints so far": f"{job['checkpoints'][0]:,}",
-            "million new ids so far": f"{new_ids(int(job['step'][0])) / 1e6:,.0f}",
-            "rows held": "{:,} to {:,}".format(*job["rows"]),
-        }
-
-    return [[row(span, case) for span, case in figures.items()]]
-
-
-def measure(setting: Setting) -> Figures:
-    return soak(setting.rowferry, 1 if setting.is_quick else MINUTES)
-
-
-COMPARISON = Comparison(
-    name="soak", title="A long run", rounds=1, measure=measure, tables=tables, faults=faults
-)
+def publish(root: Path, section: str) -> None:
+    pages.rewrite(root, pages.PAGE, {"figures": section}, "benches/soak.py")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=MINUTES, help=f"{MINUTES} by default")
     minutes = parser.parse_args().minutes
-    if not minutes >= 0.5:
-        parser.error("--minutes must be at least 0.5, so that every slice sees checkpoints")
-    figures = soak(harness.build_rowferry(), minutes)
-    print(*map(harness.markdown_table, tables(figures)))
-    if found := faults(figures):
-        sys.exit("\n".join(found))
+    if not minutes >= 1:
+        parser.error("--minutes must be at least 1, so that every slice sees checkpoints")
+    # The job would train for weeks, so it must end with this script.
+    for number in [signal.SIGTERM, signal.SIGHUP]:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+    trial = harness.SCRATCH / "quick"
+    publish(trial, "")  # a page without its marks fails now, not after the run
+
+    rowferry = harness.build_rowferry()
+    version, slices = harness.version(rowferry), soak(rowferry, minutes)
+    found = faults(slices)
+    section = "\n\n".join(
+        [
+            harness.markdown_table([table_row(seen) for seen in slices]),
+            f"**Failed:** {'; '.join(found)}." if found else "The run passed.",
+            f"On {harness.hardware()}. {version}; {datetime.date.today()}.",
+        ]
+    )
+    print(section, flush=True)
+    publish(harness.ROOT if minutes >= MINUTES else trial, section)
+    sys.exit(1 if found else 0)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,6 @@ def gpus() -> list[str]:
 
 def peers() -> list[str]:
     torch = python_package("torch", "PyTorch")
-    python_package("rowferry", "rowferry's Python package")
     if not gpus():
         raise Missing("the machine has no GPU")
     return [f"{torch} on {len(gpus())} × {gpus()[0]}"]

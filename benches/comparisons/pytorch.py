@@ -81,11 +81,6 @@ def tables(figures: Figures) -> list[Table]:
     return [steps, allreduce.times_table(f"`{ALL_REDUCE}`, µs", figures[ALL_REDUCE])]
 
 
-def peers() -> list[str]:
-    python_package("rowferry", "rowferry's Python package")
-    return [python_package("torch", "PyTorch")]
-
-
 COMPARISON = Comparison(
     name="pytorch",
     title="DLRM in PyTorch",
@@ -93,6 +88,6 @@ COMPARISON = Comparison(
     measure=measure,
     tables=tables,
     headlines=headlines,
-    peers=peers,
+    peers=lambda: [python_package("torch", "PyTorch")],
     needs_package=True,
 )

@@ -67,12 +67,14 @@ def speedup(case: Case, ours: str) -> float:
 def headlines(figures: Figures) -> list[Headline]:
     lines = []
     for hidden, case in figures.items():
-        memory = medians(case, "peak_mib")
+        speeds, auc, memory = (medians(case, field) for field in [SPEED, "auc", "peak_mib"])
+        better = max(RIVALS[WORKERS], key=speeds.__getitem__)
         lines.append(
             Headline(
                 f"DeepFM with MLP {hidden}, 2 workers",
                 "PyTorch: the better of DDP and 2 threads",
                 [speedup(case, WORKERS)],
+                f"AUC {auc[WORKERS]:.4f} against {auc[better]:.4f}, "
                 f"in {memory[WORKERS] / memory[TORCH]:.2f} of one PyTorch process's memory",
             )
         )
