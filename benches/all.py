@@ -62,7 +62,7 @@ def run(name: str, rowferry: Path, root: Path, arguments: argparse.Namespace) ->
         return True
     except harness.Failed as failure:
         harness.progress(str(failure))
-    except Exception:  # one broken comparison must not cost the others their run
+    except Exception:  # noqa: BLE001 - a broken comparison must not cost the others their run
         traceback.print_exc()
     finally:
         harness.progress(f"== {name} took {time.monotonic() - start:.0f} s")

@@ -6,7 +6,7 @@ from html import escape
 
 from comparison import Headline
 
-WIDTH, AXIS_LEFT, AXIS_RIGHT, TOP, LINE = 900, 345, 715, 58, 34
+WIDTH, AXIS_LEFT, AXIS_RIGHT, TOP, LINE = 950, 345, 725, 58, 34
 
 # The chart brings its own ground, so it stays readable on a dark page.
 STYLE = """

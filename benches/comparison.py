@@ -1,7 +1,6 @@
 """The shape that every comparison has, and the pieces that they are made of."""
 
 import importlib.metadata
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -108,7 +107,3 @@ def torchrun(ranks: int, script: Path) -> list[str | Path]:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     on_loopback = ["env", "GLOO_SOCKET_IFNAME=lo", "NCCL_SOCKET_IFNAME=lo"]
     return [*on_loopback, *launcher, f"--nproc-per-node={ranks}", script]
-
-
-def on_one_core(command: harness.Command) -> harness.Command:
-    return ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *command]

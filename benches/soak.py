@@ -19,10 +19,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median_low
 
-import psutil
-
 import harness
 import pages
+import psutil
 
 MINUTES, SLICES, SAMPLE_SECONDS, PATIENCE_SECONDS = 30, 6, 0.5, 120
 WORKERS, BATCH, MAX_AGE, MAX_MIB, CHECKPOINT_EVERY = 2, 1024, 100, 32, 1000

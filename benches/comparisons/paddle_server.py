@@ -82,7 +82,7 @@ def tables(figures: Figures) -> list[Table]:
 COMPARISON = Comparison(
     name="paddle_server",
     title="Serving PaddlePaddle",
-    rounds=2,
+    rounds=1,
     measure=measure,
     tables=tables,
     headlines=headlines,

@@ -17,6 +17,7 @@ from comparison import (
     take_turns,
     torchrun,
 )
+
 from comparisons import allreduce
 
 ROWS, STEPS, BATCHES = 10_000_000, 40, ["4096", "1024"]

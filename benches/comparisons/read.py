@@ -1,5 +1,6 @@
 """Times reading a log in Criteo's layout on one core, and how training grows with the rows."""
 
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -13,11 +14,11 @@ from comparison import (
     Setting,
     Table,
     medians,
-    on_one_core,
     python_package,
     reading,
     take_turns,
 )
+
 from comparisons import train
 
 PEER = """
@@ -27,6 +28,10 @@ start = time.perf_counter()
 rows = len(read_log(sys.argv[1])[1])
 print(json.dumps({"rows_per_s": rows / (time.perf_counter() - start)}))
 """
+
+
+def on_one_core(command: harness.Command) -> harness.Command:
+    return ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *command]
 
 
 def readers(setting: Setting, log: Path) -> Case:
@@ -93,7 +98,7 @@ def peers() -> list[str]:
 COMPARISON = Comparison(
     name="read",
     title="Reading a log in Criteo's layout, on one core",
-    rounds=3,
+    rounds=2,
     measure=measure,
     tables=tables,
     headlines=headlines,

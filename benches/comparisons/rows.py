@@ -35,11 +35,9 @@ def ours(setting: Setting, rows: int, flags: str) -> harness.Command:
 def against_pytorch(setting: Setting, place: str, width: int) -> Case:
     mode, servers = ("rpc", 1) if place == SERVER else ("local", 0)
     peer = [*peer_script("rows_torch.py"), mode, f"--dim={width}", f"--rows={setting.size(ROWS)}"]
-    flags = f"--dim {width} --servers {servers}"
     commands: dict[str, harness.Command] = {
         **{name: [*peer, f"--threads={threads}"] for name, threads in TORCH.items()},
-        "rowferry": ours(setting, ROWS, flags),
-        "rowferry, with a height": ours(setting, ROWS, f"{flags} --bounded"),
+        "rowferry": ours(setting, ROWS, f"--dim {width} --servers {servers}"),
     }
     setups = {name: reading(command, "step_ms") for name, command in commands.items()}
     return take_turns(setups, setting.rounds)
@@ -49,9 +47,11 @@ def at_scale(setting: Setting) -> Case:
     commands = {
         "5 million rows": ours(setting, 5_000_000, ""),
         "50 million rows": ours(setting, 50_000_000, ""),
+        "10 million rows, with a height": ours(setting, ROWS, "--bounded"),
         "10 million rows, 8 workers": ours(setting, ROWS, "-n 8"),
     }
-    fields = "rows dim step_ms ids_per_s created_rows_per_s longest_creating_step_ms".split()
+    fields = ["rows", "dim", "step_ms", "ids_per_s", "created_rows_per_s"]
+    fields.append("longest_creating_step_ms")
     setups = {name: reading(command, *fields, memory=True) for name, command in commands.items()}
     return take_turns(setups, setting.rounds)
 

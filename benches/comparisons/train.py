@@ -12,7 +12,6 @@ from comparison import (
     Setups,
     Table,
     medians,
-    on_one_core,
     peer_script,
     python_package,
     reading,
@@ -21,13 +20,9 @@ from comparison import (
 )
 
 ROWS, BATCH, MLPS = 300_000, 4096, ["400,400", "64,32"]
-TORCH, TORCH_DDP, TORCH_ALONE = "PyTorch, 2 threads", "PyTorch, 2 DDP ranks", "PyTorch, one core"
-WORKERS, WORKER = "rowferry, 2 workers", "rowferry, 1 worker with 2 threads"
-WORKER_ALONE = "rowferry, one core"
+TORCH, TORCH_DDP = "PyTorch, 2 threads", "PyTorch, 2 DDP ranks"
+WORKERS, WORKER = "rowferry, 2 workers", "rowferry, 1 worker"
 SPEED = "examples_per_second"
-
-# Each set-up of ours, and the peers of which it must beat the better.
-RIVALS = {WORKERS: [TORCH, TORCH_DDP], WORKER: [TORCH], WORKER_ALONE: [TORCH_ALONE]}
 
 
 def synthetic_log(setting: Setting) -> Path:
@@ -49,8 +44,6 @@ def setups(setting: Setting, hidden: str) -> Setups:
         WORKERS: [*ours, "-n", "2"],
         TORCH: [*peer, "--threads", "2"],
         WORKER: [*ours, "-n", "1", "--threads", "2"],
-        TORCH_ALONE: on_one_core([*peer, "--threads", "1"]),
-        WORKER_ALONE: on_one_core([*ours, "-n", "1", "--threads", "1"]),
     }
     return {name: reading(command, SPEED, "auc", memory=True) for name, command in commands.items()}
 
@@ -59,31 +52,27 @@ def measure(setting: Setting) -> Figures:
     return {hidden: take_turns(setups(setting, hidden), setting.rounds) for hidden in MLPS}
 
 
-def speedup(case: Case, ours: str) -> float:
-    speeds = medians(case, SPEED)
-    return speeds[ours] / max(speeds[peer] for peer in RIVALS[ours])
+def headline(hidden: str, case: Case, ours: str, rivals: list[str], against: str) -> Headline:
+    speeds, auc, memory = (medians(case, field) for field in [SPEED, "auc", "peak_mib"])
+    better = max(rivals, key=speeds.__getitem__)
+    return Headline(
+        f"DeepFM with MLP {hidden}, {ours.removeprefix('rowferry, ')}",
+        against,
+        [speeds[ours] / speeds[better]],
+        f"AUC {auc[ours]:.4f} against {auc[better]:.4f}, "
+        f"in {memory[ours] / memory[TORCH]:.2f} of one PyTorch process's memory",
+    )
 
 
 def headlines(figures: Figures) -> list[Headline]:
-    lines = []
-    for hidden, case in figures.items():
-        speeds, auc, memory = (medians(case, field) for field in [SPEED, "auc", "peak_mib"])
-        better = max(RIVALS[WORKERS], key=speeds.__getitem__)
-        lines.append(
-            Headline(
-                f"DeepFM with MLP {hidden}, 2 workers",
-                "PyTorch: the better of DDP and 2 threads",
-                [speedup(case, WORKERS)],
-                f"AUC {auc[WORKERS]:.4f} against {auc[better]:.4f}, "
-                f"in {memory[WORKERS] / memory[TORCH]:.2f} of one PyTorch process's memory",
-            )
-        )
-    for ours, means in [(WORKER, "with 2 threads"), (WORKER_ALONE, "on one core")]:
-        speedups = [speedup(case, ours) for case in figures.values()]
-        lines.append(
-            Headline(f"Both DeepFMs, 1 worker {means}", f"one PyTorch process {means}", speedups)
-        )
-    return lines
+    return [
+        headline(hidden, case, ours, rivals, against)
+        for ours, rivals, against in [
+            (WORKERS, [TORCH, TORCH_DDP], "PyTorch: the better of DDP and 2 threads"),
+            (WORKER, [TORCH], "one PyTorch process; each has 2 threads"),
+        ]
+        for hidden, case in figures.items()
+    ]
 
 
 def tables(figures: Figures) -> list[Table]:
@@ -105,7 +94,7 @@ def tables(figures: Figures) -> list[Table]:
 COMPARISON = Comparison(
     name="train",
     title="Training DeepFM",
-    rounds=3,
+    rounds=2,
     measure=measure,
     tables=tables,
     headlines=headlines,
