@@ -26,6 +26,8 @@ assert (job.rank, job.size, job.local_rank) == (0, 1, 0)
 def snippets(page):
     text = (ROOT / page).read_text()
     found = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+    for diff in re.findall(r"^```diff\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        found += re.findall(r"^\+(.*\n)", diff, re.MULTILINE)
     assert found, f"{page} has no Python"
     return "".join(found)
 
