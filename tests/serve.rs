@@ -7,7 +7,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use rowferry::{ErrorKind, Initializer, Job, Optimizer, Reader, Result, Servers, Table};
-use rustix::process::{Signal, kill_process};
+use rustix::process::{Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::TempDir;
 
 use crate::support::{Running, command, rowferry, run, workspace};
@@ -293,6 +293,9 @@ fn a_killed_or_frozen_server_is_named_and_an_empty_replacement_is_refused() {
         let trained = table(&job, "w", 1).unwrap();
         (0..2).for_each(|_| increment(&job, &trained, &[1, 2, 3]).unwrap());
         kill_process(fleet.processes[1].pid(), signal).unwrap();
+        // A signal takes effect some time after it is sent, in which a step can still succeed.
+        let has_effect = WaitIdOptions::EXITED | WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(fleet.processes[1].pid()), has_effect).unwrap();
         let start = std::time::Instant::now();
         let error = increment(&job, &trained, &[1, 2, 3]).unwrap_err().to_string();
         assert!(start.elapsed() < Duration::from_secs(if signal == Signal::KILL { 2 } else { 15 }));
