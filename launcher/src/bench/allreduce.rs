@@ -8,10 +8,10 @@ use anyhow::{Result, ensure};
 use rowferry::{Job, ReduceOp};
 use serde::Serialize;
 
-use super::median;
+use super::{median, report};
+use crate::Invocation;
 use crate::arguments::BenchAllreduce;
 use crate::rank::on_every_rank;
-use crate::{Invocation, print};
 
 const MIB: usize = 1 << 20;
 const SIZES: [usize; 5] = [4 << 10, 64 << 10, MIB, 16 * MIB, 64 * MIB];
@@ -41,11 +41,7 @@ pub(crate) fn run(arguments: &BenchAllreduce, invocation: &Invocation) -> Result
             {
                 let found = measure(job, buffers, data)?;
                 if job.rank() == 0 {
-                    print(if arguments.json {
-                        serde_json::to_string(&found)?
-                    } else {
-                        in_words(&found)
-                    })?;
+                    report(&found, arguments.json, in_words)?;
                 }
                 ensure!(found.correct, "the sum of {bytes} bytes is wrong; please report this");
             }

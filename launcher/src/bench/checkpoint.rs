@@ -10,8 +10,8 @@ use rowferry::{Job, Optimizer, Table};
 use rustix::fs::{Advice, fadvise};
 use serde::Serialize;
 
+use super::report;
 use crate::arguments::BenchCheckpoint;
-use crate::print;
 
 const WIDTH: usize = 16;
 /// Weights and Adagrad's state.
@@ -41,8 +41,7 @@ pub(crate) fn run(arguments: &BenchCheckpoint) -> Result<u8> {
     ensure!(job.size() == 1, "this benchmark is one process; start it with no launcher");
     let found = measure(&job, folder.path(), arguments.size.as_u64().div_ceil(ROW_BYTES))?;
     job.finish()?;
-    print(if arguments.json { serde_json::to_string(&found)? } else { in_words(&found) })
-        .map(|()| 0)
+    report(&found, arguments.json, in_words).map(|()| 0)
 }
 
 fn update(job: &Job, table: &Table, ids: impl Iterator<Item = u64>) -> Result<()> {

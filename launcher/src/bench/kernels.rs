@@ -10,9 +10,8 @@ use rowferry::{DType, Pooling};
 use rowferry_kernels::cuda::{self, Allocation, Bagging, CudaError, Index, Stream, Sums};
 use serde::Serialize;
 
-use super::median;
+use super::{median, report};
 use crate::arguments::BenchKernels;
-use crate::print;
 
 const BAG: usize = 4;
 const CALLS: usize = 5;
@@ -66,12 +65,8 @@ pub(crate) fn run(arguments: &BenchKernels) -> Result<u8> {
         let mut seconds = (0..SAMPLES).map(sample).collect::<Result<Vec<_>, _>>()?;
         let gb_per_s = moved as f64 / median(&mut seconds) / 1e9;
         let share_of_copy = gb_per_s / *copy.get_or_insert(gb_per_s);
-        print(match arguments.json {
-            true => serde_json::to_string(&Measurement { kernel, gb_per_s, share_of_copy })?,
-            false => format!(
-                "{kernel:<15} {gb_per_s:>7.1} GB/s, {:>3.0}% of a copy",
-                100.0 * share_of_copy
-            ),
+        report(&Measurement { kernel, gb_per_s, share_of_copy }, arguments.json, |_| {
+            format!("{kernel:<15} {gb_per_s:>7.1} GB/s, {:>3.0}% of a copy", 100.0 * share_of_copy)
         })?;
     }
     Ok(0)

@@ -6,8 +6,8 @@ use anyhow::Result;
 use rowferry_ctr::data::{Dataset, Share};
 use serde_json::json;
 
+use super::report;
 use crate::arguments::BenchRead;
-use crate::print;
 
 const BATCH: usize = 4096;
 
@@ -21,11 +21,9 @@ pub(crate) fn run(arguments: &BenchRead) -> Result<u8> {
     }
     let seconds = start.elapsed().as_secs_f64();
     let speed = (rows as f64 / seconds).round();
-    print(match arguments.json {
-        true => json!({"rows": rows, "rows_per_s": speed, "counting_s": counting}).to_string(),
-        false => format!(
-            "{rows} rows at {speed} rows/s; of {seconds:.3} s, counting took {counting:.3} s"
-        ),
+    let found = json!({"rows": rows, "rows_per_s": speed, "counting_s": counting});
+    report(&found, arguments.json, |_| {
+        format!("{rows} rows at {speed} rows/s; of {seconds:.3} s, counting took {counting:.3} s")
     })
     .map(|()| 0)
 }

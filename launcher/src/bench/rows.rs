@@ -13,10 +13,10 @@ use rand_distr::{StandardNormal, Zipf};
 use rowferry::{Initializer, Job, Optimizer, ReduceOp, Table};
 use serde::Serialize;
 
-use super::median;
+use super::{median, report};
+use crate::Invocation;
 use crate::arguments::{BenchRows, JobFlags};
 use crate::rank::{is_launcher, on_every_rank};
-use crate::{Invocation, print};
 
 const IDS_PER_STEP: usize = 4096 * 26;
 const ZIPF_EXPONENT: f64 = 1.05;
@@ -52,7 +52,7 @@ pub(crate) fn run(arguments: &BenchRows, invocation: &Invocation) -> Result<u8> 
     on_every_rank(flags, 1, invocation, |job| {
         let found = measure(job, arguments)?;
         if job.rank() == 0 {
-            print(if arguments.json { serde_json::to_string(&found)? } else { in_words(&found) })?;
+            report(&found, arguments.json, in_words)?;
         }
         Ok(())
     })
