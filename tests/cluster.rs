@@ -61,6 +61,38 @@ fn ranks_started_by_hand_meet_at_a_rendezvous() {
     assert!(first.finish().succeeded().stdout.contains("2 = 3, and the rows add up to -2.0"));
 }
 
+/// A shell that runs the words after it with this `ulimit`.
+fn with_limit(limit: &str) -> [String; 4] {
+    ["sh", "-c", &format!("ulimit {limit}; exec \"$@\""), "sh"].map(str::to_owned)
+}
+
+fn limited(limit: &str, arguments: &str) -> Command {
+    let mut shell = command("env");
+    with_rowferry(shell.args(with_limit(limit)), arguments).env("ROWFERRY_TIMEOUT", "60");
+    shell
+}
+
+#[test]
+fn a_job_with_more_connections_than_the_soft_limit_of_open_files_runs() {
+    // The launcher needs 48 descriptors for these ranks, and each rank 30 for its peers.
+    let mut launcher = limited("-Sn 24", "run -n 16 --");
+    assert_example_runs(launcher.args(with_limit("-Sn 24")), 16, &["16 shards"]);
+
+    let address = free_address();
+    let server = Running::start(&mut limited("-Sn 20", &format!("serve --listen {address}")));
+    server.wait_for("listening on");
+    let mut launcher = rowferry(&format!("run -n 16 --timeout 60 --connect {address} --"));
+    assert_example_runs(&mut launcher, 16, &["1 running server"]);
+}
+
+#[test]
+fn a_job_too_large_for_the_hard_limit_of_open_files_says_so() {
+    let advice = ["open files in this process, which may have 36", "ulimit -Hn"];
+    run(&mut limited("-n 36", "run -n 4 -- true")).failed_with(&advice);
+    run(rowferry("run -n 4 --").args(with_limit("-n 36")).arg(example("mpirun")))
+        .failed_with(&advice);
+}
+
 #[test]
 fn two_hosts_with_two_ranks_each_train_like_one_host() {
     let Some(hosts) = Hosts::create() else { return };

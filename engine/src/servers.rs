@@ -69,10 +69,7 @@ impl Servers {
             std::fs::read(path).map_err(Error::cannot(format!("read {}", path.display())))
         };
         let authority = self.authority.as_ref().map(read).transpose()?;
-        let (caller, worker, workers) =
-            seat.map_or((None, 0, 0), |(caller, rank, size)| (Some(caller), rank, size));
-        let settings =
-            Settings { caller, worker, workers, token: self.token.clone(), authority, timeout };
+        let settings = Settings { authority, ..Settings::new(seat, &self.token, timeout) };
         let addresses = self.addresses.iter().cloned().map(Address::Remote).collect();
         Client::new(addresses, settings, pool.handle()).map_err(Error::from_client)
     }

@@ -20,7 +20,7 @@ use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, ServerTlsConfig};
 
 use crate::shard::{SERVICE, answer_body};
-use crate::{Shard, proto, unary};
+use crate::{Shard, limits, proto, unary};
 
 /// HTTP/2's default of 16 KiB frames doubles the cost of a big call.
 pub(crate) const FRAME_BYTES: u32 = 1 << 20;
@@ -108,6 +108,7 @@ impl Server {
 
 /// Must be called inside the runtime.
 pub(crate) fn incoming(listener: TcpListener) -> io::Result<TcpIncoming> {
+    limits::lengthen_backlog(&listener)?;
     listener.set_nonblocking(true)?;
     let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?);
     // Without nodelay, a small reply waits 40 ms for an acknowledgement.

@@ -5,6 +5,7 @@ use std::num::NonZero;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::Gpus;
 use crate::Collective;
@@ -28,7 +29,7 @@ pub(crate) struct Card {
     /// Why this process cannot use MPI, if it cannot.
     pub no_mpi: Option<String>,
     pub gpus: Gpus,
-    /// Random, or from the launcher. Rank 0's is the job's id.
+    /// The job's id, on rank 0 only: random, or from the launcher.
     pub run: u64,
     pub restarts: u64,
 }
@@ -41,19 +42,15 @@ impl Card {
         let namespace = |kind| fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default();
         let user = rustix::process::geteuid().as_raw();
         let mask = sched_getaffinity(None).unwrap_or_default();
+        let machine = format!("{host} {} {user} {:?}", boot.trim(), ["pid", "user"].map(namespace));
         Self {
-            machine: format!("{host} {} {user} {:?}", boot.trim(), ["pid", "user"].map(namespace)),
+            machine: format!("{:016x}", xxh3_64(machine.as_bytes())),
             host,
             is_pinned: is_pinned(),
-            no_shared_memory: None,
-            no_mpi: None,
-            gpus: Gpus::default(),
             cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect(),
             cores: std::thread::available_parallelism().map_or(1, NonZero::get),
             wanted,
-            servers: Vec::new(),
-            run: getrandom::u64().unwrap_or_default(),
-            restarts: 0,
+            ..Self::default()
         }
     }
 

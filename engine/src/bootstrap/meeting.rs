@@ -78,8 +78,10 @@ impl Meeting<'_> {
         (0..self.ticket.workers).filter(|&rank| self.cards[rank].machine == self.own().machine)
     }
 
-    fn caller(&self) -> Caller {
-        Caller { job: self.cards[0].run, incarnation: self.cards[0].restarts }
+    /// This worker, as the shards know it.
+    fn seat(&self) -> (Caller, usize, usize) {
+        let job = Caller { job: self.cards[0].run, incarnation: self.cards[0].restarts };
+        (job, self.ticket.member, self.ticket.workers)
     }
 
     fn listen(&self, shard: Arc<Shard>, pool: &Threads) -> Result<String> {
@@ -134,9 +136,7 @@ impl Meeting<'_> {
         };
         let doors = self.member.allgather(&doors)?;
         let client = match running {
-            Some(servers) => {
-                servers.client(Some((self.caller(), rank, size)), self.timeout, &pool)?
-            }
+            Some(servers) => servers.client(Some(self.seat()), self.timeout, &pool)?,
             None => self.connect(shard, &doors, &pool)?,
         };
 
@@ -183,21 +183,12 @@ impl Meeting<'_> {
     }
 
     fn connect(&self, own: Option<Arc<Shard>>, doors: &[Doors], pool: &Threads) -> Result<Client> {
-        let Ticket { member: worker, workers, ref token, .. } = *self.ticket;
         let address = |(member, doors): (usize, &Doors)| match &own {
-            Some(shard) if member == worker => Some(Address::Local(shard.clone())),
+            Some(shard) if member == self.ticket.member => Some(Address::Local(shard.clone())),
             _ => doors.shard.clone().map(Address::Remote),
         };
         let addresses = doors.iter().enumerate().filter_map(address).collect();
-        let caller = Some(self.caller());
-        let settings = Settings {
-            caller,
-            worker,
-            workers,
-            token: token.clone(),
-            authority: None,
-            timeout: self.timeout,
-        };
+        let settings = Settings::new(Some(self.seat()), &self.ticket.token, self.timeout);
         Client::new(addresses, settings, pool.handle()).map_err(Error::from_client)
     }
 }

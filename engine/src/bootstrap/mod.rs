@@ -59,7 +59,10 @@ pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Co
         servers: settings.servers.iter().flat_map(|servers| servers.addresses.clone()).collect(),
         ..Card::probe(settings.collective)
     };
-    if ticket.site == HubSite::Launcher {
+    if ticket.member == 0 {
+        card.run = getrandom::u64().unwrap_or_default();
+    }
+    if ticket.member == 0 && ticket.site == HubSite::Launcher {
         card.run = Environment::REAL.read(variables::RUN)?.unwrap_or(card.run);
         card.restarts = Environment::REAL.read(variables::RESTARTS)?.unwrap_or(0);
     }

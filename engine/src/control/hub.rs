@@ -1,11 +1,12 @@
 //! The thread that listens to all members and carries out the [`Roster`]'s decisions.
 
-use std::io;
+use std::io::{self, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use rowferry_pserver::limits::{lengthen_backlog, reserve_descriptors};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use subtle::ConstantTimeEq;
 
@@ -41,8 +42,10 @@ struct Connection {
 }
 
 impl Hub {
-    /// Listens on a loopback port, with a new random token.
+    /// The hub of a launcher. It listens on a loopback port, with a new random token.
     pub fn on_loopback(seating: Seating) -> Result<Self> {
+        // Besides its connection, a launcher holds two pipes for each member's output.
+        reserve_descriptors(3 * seating.members()).map_err(Error::cannot("start the job"))?;
         let listener =
             TcpListener::bind("127.0.0.1:0").map_err(Error::cannot("listen on loopback"))?;
         Self::start(listener, seating, Self::new_token()?)
@@ -61,6 +64,8 @@ impl Hub {
         let served = Arc::downgrade(&state);
         let start = || -> io::Result<SocketAddr> {
             let address = listener.local_addr()?;
+            reserve_descriptors(seating.members())?;
+            lengthen_backlog(&listener)?;
             listener.set_nonblocking(true)?;
             let thread = std::thread::Builder::new().name("rf-hub".to_owned());
             thread.spawn(move || serve(&listener, &served))?;
@@ -164,7 +169,11 @@ impl State {
                 (None, ToHub::Hello(hello)) => self.greet(at, hello),
                 (None, _) => None,
             };
-            self.announce(news);
+            if let Some(answer @ FromHub::Behind(_)) = &news {
+                let _ = message::write(&self.connections[at].stream, answer);
+            } else {
+                self.announce(news);
+            }
         }
     }
 
@@ -207,12 +216,78 @@ impl State {
 
     /// Rank 0 hears last: this thread may live in its process, which may then exit.
     fn announce(&self, news: Option<FromHub>) {
-        let Some(news) = news else { return };
+        let Some(line) = news.as_ref().map(message::line) else { return };
         let members = self.connections.iter().filter(|connection| connection.member.is_some());
         let (first_rank, others): (Vec<_>, Vec<_>) = members.partition(|c| c.member == Some(0));
         for connection in others.into_iter().chain(first_rank) {
             // A member that cannot be written to is found by its silence or its closed socket.
-            let _ = message::write(&connection.stream, &news);
+            let _ = (&*connection.stream).write_all(&line);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+
+    use serde_json::Value;
+
+    use super::*;
+    use crate::bootstrap::Card;
+
+    fn join(workers: usize) -> (Hub, Vec<BufReader<TcpStream>>) {
+        let hub = Hub::on_loopback(Seating { workers, servers: 0 }).unwrap();
+        let join = |member| {
+            let stream = TcpStream::connect(hub.address()).unwrap();
+            let (token, version) = (hub.token().into(), env!("CARGO_PKG_VERSION").into());
+            let hello = Hello { token, version, member, workers, host: String::new() };
+            message::write(&stream, &ToHub::Hello(hello)).unwrap();
+            BufReader::new(stream)
+        };
+        let members = (0..workers).map(join).collect();
+        (hub, members)
+    }
+
+    /// The next message that is no heartbeat, and its bytes. Silent members end the job at last.
+    fn hear(member: &mut BufReader<TcpStream>) -> (FromHub, usize) {
+        let lines = member.lines().map(Result::unwrap);
+        let mut heard = lines.map(|line| (serde_json::from_str(&line).unwrap(), line.len()));
+        heard.find(|(message, _)| *message != FromHub::Beat).unwrap()
+    }
+
+    #[test]
+    fn an_allgather_of_cards_brings_each_member_under_16_bytes_a_rank() {
+        let card = |rank: usize| {
+            let (host, machine) = (format!("node{}", rank / 8), format!("{:016x}", rank / 8));
+            let card = Card { host, machine, cpus: (0..128).collect(), ..Card::default() };
+            serde_json::to_value(card).unwrap()
+        };
+        let cards: Vec<Value> = (0..128).map(card).collect();
+        let (_hub, mut members) = join(cards.len());
+        for (member, card) in members.iter().zip(&cards) {
+            message::write(member.get_ref(), &ToHub::Share(card.clone())).unwrap();
+        }
+        for member in &mut members {
+            let (FromHub::Gathered(parts), bytes) = hear(member) else { panic!("no cards came") };
+            assert_eq!(message::restore(parts), cards);
+            assert!(bytes < 16 * cards.len(), "{bytes}");
+        }
+    }
+
+    #[test]
+    fn only_the_member_that_asks_is_told_who_is_behind() {
+        let (_hub, mut members) = join(3);
+        for (asker, behind) in [(0, vec![1, 2]), (1, vec![2]), (2, vec![])] {
+            message::write(members[asker].get_ref(), &ToHub::WhoIsBehind(1)).unwrap();
+            assert_eq!(hear(&mut members[asker]).0, FromHub::Behind(behind));
+        }
+    }
+
+    #[test]
+    fn a_busy_hub_has_room_for_256_callers() {
+        let hub = Hub::on_loopback(Seating { workers: 256, servers: 0 }).unwrap();
+        let _busy = hub.state.lock();
+        let call = |_| TcpStream::connect_timeout(&hub.address(), 5 * BEAT).ok();
+        assert_eq!((0..256).map_while(call).count(), 256);
     }
 }

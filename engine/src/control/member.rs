@@ -141,7 +141,8 @@ impl Member {
         let FromHub::Gathered(values) = self.answer(self.timeout)? else {
             return Err(Error::aborted("the job ended while this process was joining it"));
         };
-        serde_json::from_value(values.into()).map_err(Error::cannot("understand the other ranks"))
+        serde_json::from_value(message::restore(values).into())
+            .map_err(Error::cannot("understand the other ranks"))
     }
 
     /// The ranks that had not reached this collective at their last heartbeat.

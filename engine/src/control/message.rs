@@ -59,7 +59,9 @@ pub(super) enum ToHub {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum FromHub {
+    /// Every member's part, after [`condense`].
     Gathered(Vec<Value>),
+    /// Only for the member that asked.
     Behind(Vec<usize>),
     Beat,
     Failed(Cause),
@@ -74,10 +76,37 @@ pub(super) enum FromHub {
     Released,
 }
 
-pub(super) fn write(mut stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
-    let mut line = serde_json::to_vec(message)?;
+pub(super) fn line(message: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).expect("no message has a map with odd keys");
     line.push(b'\n');
-    stream.write_all(&line)
+    line
+}
+
+pub(super) fn write(mut stream: &TcpStream, message: &impl Serialize) -> io::Result<()> {
+    stream.write_all(&line(message))
+}
+
+/// Drops each field that is as in the part before; all parts have the same fields. Every member
+/// gets every part, and neighbours differ in little.
+pub(super) fn condense(mut parts: Vec<Value>) -> Vec<Value> {
+    for at in (1..parts.len()).rev() {
+        if let [Value::Object(before), Value::Object(part)] = &mut parts[at - 1..=at] {
+            part.retain(|name, value| before.get(name) != Some(value));
+        }
+    }
+    parts
+}
+
+/// Undoes [`condense`].
+pub(super) fn restore(mut parts: Vec<Value>) -> Vec<Value> {
+    for at in 1..parts.len() {
+        if let [Value::Object(before), Value::Object(part)] = &mut parts[at - 1..=at] {
+            for (name, value) in before {
+                part.entry(name).or_insert_with(|| value.clone());
+            }
+        }
+    }
+    parts
 }
 
 /// The bytes of a line that has not yet arrived in full.

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::MISSED_BEATS;
-use super::message::{Cause, FromHub, Hello, Progress, ToHub};
+use super::message::{Cause, FromHub, Hello, Progress, ToHub, condense};
 
 /// Who takes part in a job. Members are numbered workers first, then dedicated servers.
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +15,10 @@ pub struct Seating {
 }
 
 impl Seating {
+    pub(super) fn members(self) -> usize {
+        self.workers + self.servers
+    }
+
     /// Such as `rank 1` or `server 0`.
     pub fn name(self, member: usize) -> String {
         match member.checked_sub(self.workers) {
@@ -46,7 +50,7 @@ pub(super) struct Roster {
 
 impl Roster {
     pub(super) fn new(seating: Seating) -> Self {
-        let seats = (0..seating.workers + seating.servers).map(|_| Seat::default()).collect();
+        let seats = (0..seating.members()).map(|_| Seat::default()).collect();
         Self {
             seating,
             seats,
@@ -92,7 +96,7 @@ impl Roster {
         Ok(())
     }
 
-    /// Returns what to tell all members, if anything.
+    /// Returns what to tell the members, if anything.
     pub(super) fn hear(&mut self, member: usize, message: ToHub) -> Option<FromHub> {
         self.seats[member].missed_beats = 0;
         match message {
@@ -111,7 +115,8 @@ impl Roster {
             ToHub::Share(value) => {
                 self.seats[member].share = Some(value);
                 self.seats.iter().all(|seat| seat.share.is_some()).then(|| {
-                    FromHub::Gathered(self.seats.iter_mut().flat_map(|s| s.share.take()).collect())
+                    let parts = self.seats.iter_mut().flat_map(|seat| seat.share.take());
+                    FromHub::Gathered(condense(parts.collect()))
                 })
             }
             ToHub::Failed(why) => self.fail(None, format!("{}: {why}", self.describe(member))),

@@ -8,7 +8,7 @@ use tokio::runtime::Handle;
 
 use super::Session;
 use super::ticket::{Ticket, promise};
-use crate::proto::{Combine, ExchangeRequest, Seat};
+use crate::proto::{Combine, ExchangeReply, ExchangeRequest, Seat};
 
 /// A sequence of exchanges, one at a time. Lanes run beside each other and beside the rows.
 pub struct Lane {
@@ -39,8 +39,11 @@ impl Lane {
             let calls =
                 session.links.iter().zip(requests).map(|(link, request)| link.call(request));
             let replies = try_join_all(calls.collect::<Vec<_>>()).await;
-            promise
-                .keep(replies.map(|replies| replies.into_iter().map(|reply| reply.data).collect()));
+            let in_full = |reply: ExchangeReply| match (combine, &reply.data[..]) {
+                (Combine::Gather, [same]) => vec![same.clone(); session.settings.workers],
+                _ => reply.data,
+            };
+            promise.keep(replies.map(|replies| replies.into_iter().map(in_full).collect()));
         });
         ticket
     }

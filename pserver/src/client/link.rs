@@ -15,8 +15,9 @@ use crate::{Call, Shard, limits, unary};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A server that answers no ping during a call is frozen. The one retry then takes as long again.
-const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
+/// Over all shards. While one rank is late, every other has a call open on every shard.
+const PINGS_PER_SECOND: usize = 8;
 /// How long after a lost connection a call is still sent again.
 const RETRY_WINDOW: Duration = Duration::from_secs(1);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -49,14 +50,14 @@ impl Route {
 impl Link {
     /// Connects on first use. Must be called inside the runtime.
     pub(super) fn new(
-        shard: usize,
+        (shard, shards): (usize, usize),
         address: Address,
         settings: &Settings,
     ) -> Result<Self, ClientError> {
         let (name, route) = match address {
             Address::Local(local) => (format!("shard {shard}"), Route::Local(local)),
             Address::Remote(address) => {
-                (format!("shard {shard} at {address}"), remote(&address, settings)?)
+                (format!("shard {shard} at {address}"), remote(&address, shards, settings)?)
             }
         };
         Ok(Self { name, route, timeout: settings.timeout.saturating_add(GRACE) })
@@ -121,7 +122,7 @@ pub(crate) fn endpoint(scheme: &str, address: &str) -> Result<Endpoint, ClientEr
         .initial_connection_window_size(WINDOW_BYTES))
 }
 
-fn remote(address: &str, settings: &Settings) -> Result<Route, ClientError> {
+fn remote(address: &str, shards: usize, settings: &Settings) -> Result<Route, ClientError> {
     let invalid = |why: String| ClientError::new(Code::InvalidArgument, why);
     let scheme = if settings.authority.is_some() { "https" } else { "http" };
     let mut endpoint = endpoint(scheme, address)?;
@@ -134,7 +135,7 @@ fn remote(address: &str, settings: &Settings) -> Result<Route, ClientError> {
         })?;
     }
     let channel = endpoint
-        .http2_keep_alive_interval(PING_INTERVAL)
+        .http2_keep_alive_interval(Duration::from_secs(shards.div_ceil(PINGS_PER_SECOND) as u64))
         .keep_alive_timeout(PING_TIMEOUT)
         .connect_lazy();
     let mut authorization: HeaderValue = format!("Bearer {}", settings.token)

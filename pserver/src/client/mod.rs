@@ -33,9 +33,10 @@ pub use tables::{Cursor, Page, Summary};
 pub use ticket::{ClientError, Ticket};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
+use tonic::Code;
 
-use crate::Shard;
 use crate::proto::{Caller, JoinRequest, LeaveRequest, Position, PrefetchRequest, Seat, Version};
+use crate::{Call, Shard, limits};
 
 /// The parts of one operation that may be on their way to one shard.
 const CALLS_IN_FLIGHT: usize = 4;
@@ -63,6 +64,16 @@ pub struct Settings {
     pub authority: Option<Vec<u8>>,
     /// The longest wait for the other workers.
     pub timeout: Duration,
+}
+
+impl Settings {
+    /// Without TLS. `seat` is the job, this client's rank and the number of workers; a client that
+    /// only reads has none.
+    pub fn new(seat: Option<(Caller, usize, usize)>, token: &str, timeout: Duration) -> Self {
+        let (caller, worker, workers) =
+            seat.map_or((None, 0, 0), |(caller, rank, size)| (Some(caller), rank, size));
+        Self { caller, worker, workers, token: token.to_owned(), authority: None, timeout }
+    }
 }
 
 /// One worker's connection to all shards.
@@ -98,6 +109,12 @@ impl Session {
         try_join_all(calls).await
     }
 
+    /// Waits for all shards even if one fails, so that none is still at work afterwards.
+    async fn ask_all<C: Call>(&self, request: &C) -> Result<Vec<C::Reply>, ClientError> {
+        let calls: Vec<_> = self.links.iter().map(|link| link.call(request.clone())).collect();
+        join_all(calls).await.into_iter().collect()
+    }
+
     /// A prefetch of no rows yet, at the version after all rounds sent so far.
     fn latest_version(&self) -> PrefetchRequest {
         let version = |(name, &round): (&String, _)| Version { optimizer: name.clone(), round };
@@ -126,8 +143,13 @@ impl Client {
         runtime: &Handle,
     ) -> Result<Self, ClientError> {
         let _context = runtime.enter();
-        let links = addresses.into_iter().enumerate().map(|(n, at)| Link::new(n, at, &settings));
-        let links = links.collect::<Result<_, _>>()?;
+        let shards = addresses.len();
+        // A shard in this process is called by every worker.
+        let has_own = addresses.iter().any(|address| matches!(address, Address::Local(_)));
+        limits::reserve_descriptors(shards + if has_own { settings.workers } else { 0 })
+            .map_err(|error| ClientError::new(Code::FailedPrecondition, error.to_string()))?;
+        let link = |(shard, address)| Link::new((shard, shards), address, &settings);
+        let links = addresses.into_iter().enumerate().map(link).collect::<Result<_, _>>()?;
         let (queue, mut operations) = mpsc::unbounded_channel::<BoxFuture<'static, ()>>();
         runtime.spawn(async move {
             while let Some(operation) = operations.recv().await {
@@ -194,8 +216,7 @@ impl Client {
             (self.session.clone(), ticket::promise("the end of the job"));
         self.runtime.spawn(async move {
             let request = LeaveRequest { caller: session.settings.caller };
-            let calls: Vec<_> = session.links.iter().map(|link| link.call(request)).collect();
-            promise.keep(join_all(calls).await.into_iter().try_for_each(|reply| reply.map(drop)));
+            promise.keep(session.ask_all(&request).await.map(drop));
         });
         ticket
     }

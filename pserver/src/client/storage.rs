@@ -1,18 +1,7 @@
 //! Having all shards save or load their tables.
 
-use futures_util::future::join_all;
-
-use super::{Client, ClientError, Session, Ticket};
-use crate::Call;
+use super::{Client, Ticket};
 use crate::proto::{LoadRequest, RowFile, SaveRequest};
-
-impl Session {
-    /// Waits for all shards even if one fails, so that none is still at its files afterwards.
-    async fn ask_all<C: Call>(&self, request: &C) -> Result<Vec<C::Reply>, ClientError> {
-        let calls: Vec<_> = self.links.iter().map(|link| link.call(request.clone())).collect();
-        join_all(calls).await.into_iter().collect()
-    }
-}
 
 impl Client {
     /// The files that the shards wrote, or `None` if one cannot write only what changed since `base`.

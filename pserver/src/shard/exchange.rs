@@ -69,6 +69,11 @@ pub(super) fn combine(offers: Vec<Vec<Offer>>) -> Result<Combined, Status> {
     }
     let shares: Vec<f32> = offers.iter().map(|offer| offer.share).collect();
     let reduction = match combine {
+        // Every collective starts by gathering what each rank says about it. Unless their weights
+        // differ they all say the same, and the replies need not grow with the square of the ranks.
+        Combine::Gather if offers.iter().all(|other| *other.bytes == *first.bytes) => {
+            return Ok(offers.into_iter().take(1).collect());
+        }
         Combine::Gather | Combine::Scatter => return Ok(offers.into()),
         Combine::Sum => Reduction::Plain(ReduceOp::Sum),
         Combine::Mean => Reduction::Plain(ReduceOp::Mean),

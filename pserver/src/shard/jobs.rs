@@ -62,6 +62,8 @@ impl Jobs {
                 };
             }
         }
+        limits::reserve_descriptors(workers)
+            .map_err(|error| Status::failed_precondition(error.to_string()))?;
         jobs.retain(|_, job| job.last_heard.lock().elapsed() < FORGOTTEN_AFTER);
         if jobs.len() >= limits::JOBS {
             // Jobs that crash never leave. The one that has been silent for longest makes room.

@@ -3,6 +3,7 @@
 mod client;
 mod proxy;
 mod raw;
+mod scale;
 mod simulation;
 
 use std::net::TcpListener;
@@ -68,8 +69,8 @@ fn empty_shard() -> Arc<Shard> {
 }
 
 fn settings(worker: usize, workers: usize) -> Settings {
-    let (caller, timeout) = (Some(Caller { job: 1, incarnation: 0 }), Duration::from_secs(20));
-    Settings { caller, worker, workers, token: TOKEN.to_owned(), authority: None, timeout }
+    let job = Caller { job: 1, incarnation: 0 };
+    Settings::new(Some((job, worker, workers)), TOKEN, Duration::from_secs(20))
 }
 
 fn sgd_table(width: u32, start: f32) -> Arc<proto::Table> {

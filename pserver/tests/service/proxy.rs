@@ -1,13 +1,17 @@
-//! A TCP proxy that counts bytes, and can lose replies and connections.
+//! A TCP proxy that counts bytes and pings, and can lose replies and connections.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
+/// How an HTTP/2 PING frame starts, unless it answers one.
+const PING: [u8; 9] = [0, 0, 8, 6, 0, 0, 0, 0, 0];
+
 #[derive(Default)]
 struct State {
     bytes: AtomicUsize,
+    pings: AtomicUsize,
     swallows_replies: AtomicBool,
     clients: Mutex<Vec<TcpStream>>,
 }
@@ -40,6 +44,10 @@ impl Proxy {
         self.state.bytes.load(SeqCst)
     }
 
+    pub fn pings(&self) -> usize {
+        self.state.pings.load(SeqCst)
+    }
+
     pub fn swallow_replies(&self) {
         self.state.swallows_replies.store(true, SeqCst);
     }
@@ -56,6 +64,7 @@ fn forward(mut from: TcpStream, mut to: TcpStream, is_reply: bool, state: &State
     let mut buffer = [0; 1 << 16];
     while let Ok(read @ 1..) = from.read(&mut buffer) {
         state.bytes.fetch_add(read, SeqCst);
+        state.pings.fetch_add(buffer[..read].starts_with(&PING).into(), SeqCst);
         if !(is_reply && state.swallows_replies.load(SeqCst))
             && to.write_all(&buffer[..read]).is_err()
         {
