@@ -1,0 +1,88 @@
+"""Measures a step on 1 to 16 workers, fits the cost model, and writes both into docs/scaling.md.
+
+Every process has a network namespace of its own. This builds and uses the release profile, unless
+ROWFERRY_BINARY names a `rowferry` that has `examples/scale_rank` in its folder.
+"""
+
+import argparse
+import datetime
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import harness
+import pages
+from scaling import job, network, tables
+from scaling.model import IDS, Cost, Model, Setup, Shape
+
+PAGE = Path("docs/scaling.md")
+WORKERS = [1, 2, 4, 8, 16]
+ROWS, WHOLE_TABLE_ROWS = 10**9, 10**5
+# With so few ids, a call's time and bytes are nearly all overhead.
+FEW_IDS = 16 * 26
+# Bytes are steady at once; only the time of servers needs many steps.
+STEPS, STEPS_WITHOUT_SERVERS = 30, 3
+
+
+def build() -> Path:
+    rowferry, example = harness.build_rowferry(), "cargo build --release --example scale_rank"
+    if not os.getenv("ROWFERRY_BINARY") and subprocess.call(example.split(), cwd=harness.ROOT) != 0:
+        raise harness.Failed(f"{example} failed")
+    if not job.rank_program(rowferry).exists():
+        raise harness.Failed(f"{job.rank_program(rowferry)} is missing; build it with {example}")
+    return rowferry
+
+
+def measure(rowferry: Path) -> tuple[dict[Shape, Cost], dict[int, job.Upkeep]]:
+    costs, upkeep = {}, {}
+    for setup in Setup:
+        rows = WHOLE_TABLE_ROWS if setup is Setup.WHOLE_TABLE else ROWS
+        for workers in WORKERS:
+            shape = Shape(setup, workers, rows)
+            harness.progress(str(shape))
+            with job.running(shape, rowferry) as running:
+                steps = STEPS if shape.servers else STEPS_WITHOUT_SERVERS
+                for ids in [IDS, FEW_IDS] if setup is Setup.HYBRID else [IDS]:
+                    costs[Shape(setup, workers, rows, ids)] = running.measure_steps(steps, ids)
+                # Without MPI, whose own start would hide what rowferry's costs.
+                if setup is Setup.ALL_SERVER and workers >= 3:
+                    upkeep[workers] = running.measure_upkeep()
+    return costs, upkeep
+
+
+def provenance(rowferry: Path) -> str:
+    def version(program: str | Path) -> str:
+        return subprocess.check_output([program, "--version"], text=True, timeout=60).split("\n")[0]
+
+    profile, open_mpi = rowferry.parent.name, version(job.MPIRUN[0]).split()[-1]
+    return (
+        f"Measured on {harness.hardware()}.\n"
+        f"{version(rowferry)}, {profile} build; Open MPI {open_mpi}; {datetime.date.today()}."
+    )
+
+
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    if not shutil.which(job.MPIRUN[0]):
+        raise harness.Failed(f"{job.MPIRUN[0]} is not on the PATH; install Open MPI")
+    rowferry = build()
+    os.environ["ROWFERRY_BINARY"] = str(rowferry)
+    network.isolate()
+    network.create(job.host_names("worker", max(WORKERS)) + job.host_names("server", max(WORKERS)))
+
+    costs, upkeep = measure(rowferry)
+    # The largest jobs stay out of the fit, so that they can check it.
+    model = Model.fit({shape: costs[shape] for shape in costs if shape.workers < max(WORKERS)})
+    regions = {
+        "steps": f"{tables.measured(costs, model)}\n\n{provenance(rowferry)}",
+        "upkeep": tables.upkeep(upkeep),
+        "constants": tables.constants(costs, model),
+        "projection": tables.projected(model),
+    }
+    print(*regions.values(), sep="\n\n")
+    pages.rewrite(harness.ROOT, PAGE, regions, script="benches/scale.py")
+
+
+if __name__ == "__main__":
+    main()
