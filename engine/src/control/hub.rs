@@ -169,11 +169,7 @@ impl State {
                 (None, ToHub::Hello(hello)) => self.greet(at, hello),
                 (None, _) => None,
             };
-            if let Some(answer @ FromHub::Behind(_)) = &news {
-                let _ = message::write(&self.connections[at].stream, answer);
-            } else {
-                self.announce(news);
-            }
+            self.announce(news);
         }
     }
 
@@ -271,15 +267,6 @@ mod tests {
             let (FromHub::Gathered(parts), bytes) = hear(member) else { panic!("no cards came") };
             assert_eq!(message::restore(parts), cards);
             assert!(bytes < 16 * cards.len(), "{bytes}");
-        }
-    }
-
-    #[test]
-    fn only_the_member_that_asks_is_told_who_is_behind() {
-        let (_hub, mut members) = join(3);
-        for (asker, behind) in [(0, vec![1, 2]), (1, vec![2]), (2, vec![])] {
-            message::write(members[asker].get_ref(), &ToHub::WhoIsBehind(1)).unwrap();
-            assert_eq!(hear(&mut members[asker]).0, FromHub::Behind(behind));
         }
     }
 

@@ -61,7 +61,7 @@ pub(super) enum ToHub {
 pub(super) enum FromHub {
     /// Every member's part, after [`condense`].
     Gathered(Vec<Value>),
-    /// Only for the member that asked.
+    /// Sent to all and only once, since the first to ask then ends the job.
     Behind(Vec<usize>),
     Beat,
     Failed(Cause),

@@ -42,6 +42,7 @@ pub(super) struct Roster {
     seating: Seating,
     seats: Vec<Seat>,
     earliest_departure: Option<Progress>,
+    has_said_who_is_behind: bool,
     is_released: bool,
     cause: Option<Cause>,
     pub stops_on_signal: bool,
@@ -55,6 +56,7 @@ impl Roster {
             seating,
             seats,
             earliest_departure: None,
+            has_said_who_is_behind: false,
             is_released: false,
             cause: None,
             stops_on_signal: false,
@@ -96,7 +98,7 @@ impl Roster {
         Ok(())
     }
 
-    /// Returns what to tell the members, if anything.
+    /// Returns what to tell all members, if anything.
     pub(super) fn hear(&mut self, member: usize, message: ToHub) -> Option<FromHub> {
         self.seats[member].missed_beats = 0;
         match message {
@@ -105,7 +107,9 @@ impl Roster {
                 self.seats[member].reached = reached;
                 None
             }
+            ToHub::WhoIsBehind(_) if self.has_said_who_is_behind => None,
             ToHub::WhoIsBehind(sequence) => {
+                self.has_said_who_is_behind = true;
                 self.seats[member].reached = sequence;
                 let ranks = 0..self.seating.workers;
                 Some(FromHub::Behind(
@@ -202,6 +206,14 @@ mod tests {
         let mut roster = Roster::new(Seating { workers: 2, servers: 1 });
         (0..3).for_each(|member| roster.admit(hello(member, 2)).unwrap());
         roster
+    }
+
+    #[test]
+    fn one_answer_serves_all_who_wait_for_a_late_rank() {
+        let mut roster = Roster::new(Seating { workers: 256, servers: 0 });
+        (0..255).for_each(|rank| assert_eq!(roster.hear(rank, ToHub::Beat(1)), None));
+        let answers = (0..255).filter_map(|rank| roster.hear(rank, ToHub::WhoIsBehind(1)));
+        assert_eq!(answers.collect::<Vec<_>>(), [FromHub::Behind(vec![255])]);
     }
 
     #[test]
