@@ -45,7 +45,11 @@ fn assert_rank_1_is_named(signal: Signal, deadline: Duration, how: &str) {
                 // On the third route, rowferry's own mpirun races rank 0 in the same way.
                 let may_be_silent = signal == Signal::KILL && number == 2;
                 let words = if may_be_silent { "error: rank 1" } else { "rank 0 was in " };
-                job.finish().failed_with(&[words]);
+                // If rank 1 stops in the middle of an MPI transfer, rank 0 can only exit.
+                let stderr = job.finish().failed_with(&[]).stderr;
+                let was_stuck =
+                    stderr.contains("cannot be cancelled, so this process ends: rank 1");
+                assert!(was_stuck || stderr.contains(words), "{stderr}");
             });
         }
     });
