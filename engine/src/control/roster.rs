@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use super::MISSED_BEATS;
-use super::message::{Cause, FromHub, Hello, Progress, ToHub};
+use super::message::{Cause, FromHub, Hello, Progress, ToHub, condense};
 
 /// Who takes part in a job. Members are numbered workers first, then dedicated servers.
 #[derive(Clone, Copy, Debug)]
@@ -15,6 +15,10 @@ pub struct Seating {
 }
 
 impl Seating {
+    pub(super) fn members(self) -> usize {
+        self.workers + self.servers
+    }
+
     /// Such as `rank 1` or `server 0`.
     pub fn name(self, member: usize) -> String {
         match member.checked_sub(self.workers) {
@@ -38,6 +42,7 @@ pub(super) struct Roster {
     seating: Seating,
     seats: Vec<Seat>,
     earliest_departure: Option<Progress>,
+    has_said_who_is_behind: bool,
     is_released: bool,
     cause: Option<Cause>,
     pub stops_on_signal: bool,
@@ -46,11 +51,12 @@ pub(super) struct Roster {
 
 impl Roster {
     pub(super) fn new(seating: Seating) -> Self {
-        let seats = (0..seating.workers + seating.servers).map(|_| Seat::default()).collect();
+        let seats = (0..seating.members()).map(|_| Seat::default()).collect();
         Self {
             seating,
             seats,
             earliest_departure: None,
+            has_said_who_is_behind: false,
             is_released: false,
             cause: None,
             stops_on_signal: false,
@@ -101,7 +107,9 @@ impl Roster {
                 self.seats[member].reached = reached;
                 None
             }
+            ToHub::WhoIsBehind(_) if self.has_said_who_is_behind => None,
             ToHub::WhoIsBehind(sequence) => {
+                self.has_said_who_is_behind = true;
                 self.seats[member].reached = sequence;
                 let ranks = 0..self.seating.workers;
                 Some(FromHub::Behind(
@@ -111,7 +119,8 @@ impl Roster {
             ToHub::Share(value) => {
                 self.seats[member].share = Some(value);
                 self.seats.iter().all(|seat| seat.share.is_some()).then(|| {
-                    FromHub::Gathered(self.seats.iter_mut().flat_map(|s| s.share.take()).collect())
+                    let parts = self.seats.iter_mut().flat_map(|seat| seat.share.take());
+                    FromHub::Gathered(condense(parts.collect()))
                 })
             }
             ToHub::Failed(why) => self.fail(None, format!("{}: {why}", self.describe(member))),
@@ -197,6 +206,14 @@ mod tests {
         let mut roster = Roster::new(Seating { workers: 2, servers: 1 });
         (0..3).for_each(|member| roster.admit(hello(member, 2)).unwrap());
         roster
+    }
+
+    #[test]
+    fn one_answer_serves_all_who_wait_for_a_late_rank() {
+        let mut roster = Roster::new(Seating { workers: 256, servers: 0 });
+        (0..255).for_each(|rank| assert_eq!(roster.hear(rank, ToHub::Beat(1)), None));
+        let answers = (0..255).filter_map(|rank| roster.hear(rank, ToHub::WhoIsBehind(1)));
+        assert_eq!(answers.collect::<Vec<_>>(), [FromHub::Behind(vec![255])]);
     }
 
     #[test]
