@@ -69,7 +69,8 @@ def distinct_ids(shape: Shape) -> float:
 def dense_parts(shape: Shape) -> tuple[int, int]:
     """The chunks of an all-server job's dense gradient, and the servers that share each."""
     chunks = math.ceil(DENSE_BYTES / (LARGEST_SLICE * shape.servers))
-    return chunks, min(shape.servers, math.ceil(DENSE_BYTES / SMALLEST_SLICE))
+    smallest = min(SMALLEST_SLICE, max((1 << 20) // shape.workers, 4 << 10))
+    return chunks, min(shape.servers, math.ceil(DENSE_BYTES / smallest))
 
 
 def server_work(shape: Shape) -> tuple[float, float, float]:

@@ -19,6 +19,8 @@ use rowferry_tensor::{DType, ReduceOp};
 const LANES: usize = 2;
 /// What one shard gets of a chunk. Its copies then stay in the cache.
 const SLICE_BYTES: usize = 512 << 10;
+/// About what one shard gets from all ranks before another shard is called on.
+const SHARD_BYTES: usize = 1 << 20;
 /// The most that one message holds when it has a slice from or for every rank.
 const GATHERED_BYTES: usize = 4 << 20;
 
@@ -37,6 +39,12 @@ struct Method {
     dtype: DType,
     len: usize,
     slice_bytes: usize,
+}
+
+/// The smallest slice that is worth a call. A shard gets one from every rank, so with many ranks
+/// more shards must share the work.
+fn least_slice(slice_bytes: usize, ranks: usize) -> usize {
+    (slice_bytes / 8).min((SHARD_BYTES / ranks).max(4 << 10))
 }
 
 fn broken(why: impl ToString) -> CollectiveError {
@@ -95,7 +103,8 @@ impl Fallback {
         let mut in_flight = VecDeque::new();
         loop {
             for (number, chunk) in unsent.by_ref().take(LANES - in_flight.len()) {
-                let shards = self.shards.min(chunk.len().div_ceil(slice_bytes / 8));
+                let shards =
+                    self.shards.min(chunk.len().div_ceil(least_slice(slice_bytes, self.size)));
                 let slices = (0..shards).map(|shard| slice_of(chunk.len(), shard, shards));
                 let slices: Vec<_> =
                     slices.map(|s| chunk.start + s.start..chunk.start + s.end).collect();
@@ -198,5 +207,17 @@ impl Backend for Fallback {
             parts.try_for_each(|(rank, part)| unpack(reply, rank, &mut part[slice.clone()]))
         };
         self.exchange(call, self.moving(Combine::Scatter, part_len), output, offer, accept)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn up_to_256_ranks_no_shard_sums_more_than_a_mebibyte_while_others_idle() {
+        for ranks in 1..=256 {
+            assert!(ranks * least_slice(SLICE_BYTES, ranks) <= 1 << 20, "{ranks}");
+        }
     }
 }

@@ -25,7 +25,7 @@ struct Measurement {
     buffers: &'static str,
     median_us: f64,
     correct: bool,
-    ranks: usize,
+    workers: usize,
     collective: String,
 }
 
@@ -78,13 +78,20 @@ fn measure(job: &Job, buffers: &'static str, data: &mut [f32]) -> Result<Measure
     job.allreduce(&mut seconds, ReduceOp::Max)?;
     let median_us = (median(&mut seconds[WARM_UP..]) * 1e8).round() / 100.0;
     let collective = job.plan().collective().to_string();
-    Ok(Measurement { bytes, buffers, median_us, correct: correct == [1], ranks, collective })
+    Ok(Measurement {
+        bytes,
+        buffers,
+        median_us,
+        correct: correct == [1],
+        workers: ranks,
+        collective,
+    })
 }
 
 fn in_words(found: &Measurement) -> String {
-    let Measurement { bytes, buffers, median_us, ranks, collective, .. } = found;
+    let Measurement { bytes, buffers, median_us, workers, collective, .. } = found;
     let (kib, speed) = (bytes >> 10, *bytes as f64 / median_us / 1e3);
     format!(
-        "{ranks} ranks by {collective}, {buffers:<7} buffers, {kib:>5} KiB: {median_us:>9.2} µs, {speed:>5.2} GB/s"
+        "{workers} ranks by {collective}, {buffers:<7} buffers, {kib:>5} KiB: {median_us:>9.2} µs, {speed:>5.2} GB/s"
     )
 }
