@@ -119,3 +119,34 @@ fn a_file_that_is_no_timeline_is_refused_and_kept() {
     run(rowferry("serve --listen 127.0.0.1:0 --timeline").arg(log.path())).failed_with(&refusal);
     assert_eq!(std::fs::read(log.path()).unwrap(), before);
 }
+
+#[test]
+fn the_flag_beats_the_variable_and_only_training_replaces_the_file() {
+    let log = Log::new();
+    for workers in [1, 2] {
+        let folder = TempDir::new().unwrap();
+        let succeed = |arguments: &str, variable: &str| {
+            let mut command = rowferry(arguments);
+            command.env("ROWFERRY_TIMELINE", variable).current_dir(&folder);
+            run(&mut command).succeeded()
+        };
+        let flags = format!("-n {workers} --hidden 8 --out model --timeline model/trace.json");
+        succeed(&format!("{} {flags}", log.arguments()), "other.json");
+        assert!(!folder.path().join("other.json").exists());
+        succeed(&format!("predict model {}", log.path().display()), "model/trace.json");
+        succeed("doctor", "model/trace.json");
+        let trace = Trace::read(&folder.path().join("model/trace.json"));
+        assert_eq!(trace.spans("rank 0", "phases", "Forward").len(), STEPS);
+    }
+}
+
+#[test]
+fn a_relative_path_is_the_launchers() {
+    let folder = TempDir::new().unwrap();
+    std::fs::create_dir(folder.path().join("inner")).unwrap();
+    let mut job = rowferry("run -n 2 --timeline trace.json -- env --chdir inner");
+    run(job.arg(example("mpirun")).current_dir(&folder)).succeeded();
+    assert!(
+        !Trace::read(&folder.path().join("trace.json")).spans("rank 1", "waits", "").is_empty()
+    );
+}

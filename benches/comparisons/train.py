@@ -56,7 +56,7 @@ def headline(hidden: str, case: Case, ours: str, rivals: list[str], against: str
     speeds, auc, memory = (medians(case, field) for field in [SPEED, "auc", "peak_mib"])
     better = max(rivals, key=speeds.__getitem__)
     return Headline(
-        f"DeepFM with MLP {hidden}, {ours.removeprefix('rowferry, ')}",
+        f"DeepFM with MLP {hidden}, batch {BATCH}, {ours.removeprefix('rowferry, ')}",
         against,
         [speeds[ours] / speeds[better]],
         f"AUC {auc[ours]:.4f} against {auc[better]:.4f}, "
@@ -94,7 +94,7 @@ def tables(figures: Figures) -> list[Table]:
 COMPARISON = Comparison(
     name="train",
     title="Training DeepFM",
-    rounds=2,
+    rounds=3,
     measure=measure,
     tables=tables,
     headlines=headlines,

@@ -42,7 +42,24 @@ pub(crate) struct Settings {
 #[must_use]
 pub struct JobBuilder {
     settings: Settings,
+    flags: Flags,
     pub(crate) ticket: Option<Ticket>,
+}
+
+/// What one of rowferry's own commands has settled, whatever the environment says.
+#[derive(Clone, Default)]
+pub struct Flags {
+    /// In seconds.
+    pub timeout: Option<f64>,
+    /// `Some(None)` for a command that must leave a job's timeline alone.
+    pub timeline: Option<Option<PathBuf>>,
+}
+
+impl Flags {
+    /// A builder that obeys them.
+    pub fn builder(self) -> JobBuilder {
+        JobBuilder { flags: self, ..JobBuilder::default() }
+    }
 }
 
 impl Default for JobBuilder {
@@ -56,6 +73,7 @@ impl Default for JobBuilder {
                 servers: None,
                 timeline: None,
             },
+            flags: Flags::default(),
             ticket: None,
         }
     }
@@ -111,7 +129,7 @@ impl JobBuilder {
     pub(crate) fn settings(&self) -> Result<Settings> {
         let collective =
             Environment::REAL.read(variables::COLLECTIVE)?.unwrap_or(self.settings.collective);
-        let seconds = Environment::REAL.read(variables::TIMEOUT)?;
+        let seconds = self.flags.timeout.or(Environment::REAL.read(variables::TIMEOUT)?);
         let seconds: f64 = seconds.unwrap_or(self.settings.timeout.as_secs_f64());
         if seconds.is_nan() || seconds <= 0.0 {
             return Err(Error::invalid(format!(
@@ -119,14 +137,15 @@ impl JobBuilder {
             )));
         }
         let timeout = Duration::from_secs_f64(seconds.min(LONGEST_TIMEOUT.as_secs_f64()));
+        // A path need not be text.
+        let timeline = std::env::var_os(variables::TIMELINE).filter(|path| !path.is_empty());
+        let timeline = timeline.map(PathBuf::from).or(self.settings.timeline.clone());
         Ok(Settings {
             collective,
             timeout,
             is_cpu_only: self.settings.is_cpu_only && collective != Collective::Nccl,
             servers: Servers::from_environment_or(self.settings.servers.clone())?,
-            timeline: Environment::REAL
-                .read(variables::TIMELINE)?
-                .or(self.settings.timeline.clone()),
+            timeline: self.flags.timeline.clone().unwrap_or(timeline),
         })
     }
 }

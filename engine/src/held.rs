@@ -18,11 +18,11 @@ use crate::{Dense, Error, Job, Result};
 /// # let (step, loss) = (job.step(1.0)?, 0.0);
 /// let held = step.hold(loss)?;
 /// let scale = (5.0 / (held.norm() + 1e-6)).min(1.0); // clips the norm to 5
-/// held.commit(scale as f32)?;
+/// held.apply(scale as f32)?;
 /// # job.finish()?;
 /// # Ok::<(), rowferry::Error>(())
 /// ```
-#[must_use = "a step changes nothing until it is committed"]
+#[must_use = "a step changes nothing until it is applied"]
 pub struct HeldStep<'a> {
     pub(crate) job: &'a Job,
     pub(crate) dense: Vec<(&'a mut Dense, Reduced)>,
@@ -42,7 +42,7 @@ impl HeldStep<'_> {
     }
 
     /// Applies the gradient times `scale`.
-    pub fn commit(self, scale: f32) -> Result<()> {
+    pub fn apply(self, scale: f32) -> Result<()> {
         if !scale.is_finite() {
             return Err(self.job.core.fail(Error::non_finite("the scale", scale)));
         }
@@ -60,7 +60,7 @@ impl HeldStep<'_> {
             job.core.end_round(|client| client.commit(OPTIMIZER.to_owned(), scale, lookups))?;
         } else {
             // With no shard to compare the ranks' decisions, the name of a barrier does.
-            job.named(&scale.map_or("skip".to_owned(), |scale| format!("commit × {scale}")))
+            job.named(&scale.map_or("skip".to_owned(), |scale| format!("apply × {scale}")))
                 .barrier()?;
         }
         dense.into_iter().for_each(|(dense, reduced)| dense.update(reduced, scale));

@@ -74,6 +74,7 @@ pub use table::{Initializer, Page, Table, TableBuilder, TableSummary, WhenFull};
 #[doc(hidden)]
 pub mod internal {
     pub use crate::bootstrap::{Launcher, findings, rehearse, serve_shard, variables};
+    pub use crate::builder::Flags;
     pub use crate::checkpoint::SIGNAL_ECHO;
     pub use crate::checkpoint::inspect::{InspectedTable, Inspection, inspect};
     pub use crate::control::{Cause, Hub, Seating};

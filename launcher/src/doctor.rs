@@ -15,7 +15,8 @@ pub(crate) fn run(invocation: &Invocation) -> Result<u8> {
         found
             .push(("mpirun", Mpirun::find().map_or("none".to_owned(), |mpirun| mpirun.describe())));
     }
-    on_every_rank(JobFlags { seeks_gpus: true, ..JobFlags::default() }, 1, invocation, |job| {
+    let flags = JobFlags { seeks_gpus: true, has_no_timeline: true, ..JobFlags::default() };
+    on_every_rank(flags, 1, invocation, |job| {
         job.barrier()?;
         if job.rank() == 0 {
             for (topic, finding) in found {

@@ -1,11 +1,10 @@
 //! Runs one of rowferry's own commands on every rank of a job, starting the ranks if need be.
 
 use std::ffi::OsString;
-use std::time::Duration;
 
 use anyhow::{Result, bail};
-use rowferry::internal::{Launcher, variables};
-use rowferry::{Collective, ErrorKind, Job, JobBuilder, Servers};
+use rowferry::internal::{Flags, Launcher, variables};
+use rowferry::{Collective, ErrorKind, Job, Servers};
 
 use crate::arguments::JobFlags;
 use crate::supervisor::{self, Launch, Output};
@@ -82,12 +81,11 @@ pub(crate) fn is_launcher(flags: &JobFlags) -> Result<bool> {
 }
 
 fn join(flags: &JobFlags) -> Result<Job> {
-    let mut builder =
-        Job::builder().collective(flags.collective.unwrap_or_default()).cpu_only(!flags.seeks_gpus);
-    if let Some(seconds) = flags.timeout {
-        builder = builder.timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
-    }
-    builder = flags.timeline.iter().fold(builder, JobBuilder::timeline);
+    let timeline = flags.timeline.clone().map(Some).or(flags.has_no_timeline.then_some(None));
+    let mut builder = Flags { timeout: flags.timeout, timeline }
+        .builder()
+        .collective(flags.collective.unwrap_or_default())
+        .cpu_only(!flags.seeks_gpus);
     // A launcher has read the token already, and passed it on.
     if !flags.connect.is_empty() && std::env::var_os(variables::CONNECT).is_none() {
         let token = flags.token_file.as_deref().map(token::read).transpose()?;

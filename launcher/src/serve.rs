@@ -1,5 +1,6 @@
 //! `rowferry serve`.
 
+use std::hash::{BuildHasher, RandomState};
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
@@ -75,10 +76,10 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
 }
 
 fn start_timeline(file: &Path, address: SocketAddr) -> std::io::Result<()> {
-    /// A job numbers its processes from 1.
-    const ABOVE_ANY_JOB: u32 = 1 << 24;
-    let (number, name) = (ABOVE_ANY_JOB + std::process::id(), format!("server at {address}"));
-    rowferry_timeline::start(file, number.into(), rowferry_timeline::Process { number, name })
+    // A job numbers its processes from 1, and servers in containers share their process id.
+    let number = 1 << 30 | RandomState::new().hash_one(address) as u32 >> 2;
+    let process = rowferry_timeline::Process { number, name: format!("server at {address}") };
+    rowferry_timeline::start(file, None, process)
 }
 
 fn serve_paddle(arguments: &Serve, path: &Path) -> Result<u8> {

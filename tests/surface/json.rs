@@ -34,6 +34,7 @@ fn the_json_is_as_recorded() {
     let stored = |name| std::fs::read_to_string(folder.path().join("model").join(name)).unwrap();
     let texts = [
         ("train", printed("train log.csv --label click --hidden 4 --out model --json")),
+        ("train", printed("train --demo --model lr --batch 65536 --json")),
         ("eval", printed("eval model log.csv --json")),
         ("inspect DATA", printed("inspect log.csv --label click --json")),
         ("inspect MODEL_DIR", printed("inspect model --json")),

@@ -27,6 +27,7 @@ impl TraceFile {
             if path.exists() && !path.is_file() {
                 return Err(io::Error::other("it is no regular file"));
             }
+            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
             let mut options = File::options();
             let file = options.read(true).write(true).create(true).truncate(false).open(path)?;
             let mut start = Vec::new();
@@ -44,12 +45,14 @@ impl TraceFile {
         })
     }
 
-    /// Empties the file, unless another process of this `run` has done so.
-    pub(crate) fn begin(&self, run: u64) -> io::Result<()> {
-        let header = format!("{MAGIC}{VERSION},\"run\":\"{run:016x}\"}}}}\n");
+    /// Empties the file, unless another process of this `run` has done so. A process that is in no
+    /// run keeps whatever timeline it finds.
+    pub(crate) fn begin(&self, run: Option<u64>) -> io::Result<()> {
+        let header = format!("{MAGIC}{VERSION},\"run\":\"{:016x}\"}}}}\n", run.unwrap_or(0));
         self.locked(|file| {
             let mut found = vec![0; header.len()];
-            if file.read_exact_at(&mut found, 0).is_ok() && found == header.as_bytes() {
+            let has_header = file.read_exact_at(&mut found, 0).is_ok();
+            if has_header && (run.is_none() || found == header.as_bytes()) {
                 return Ok(());
             }
             file.set_len(0)?;
@@ -115,7 +118,7 @@ mod tests {
 
     fn add(path: &Path, run: u64, number: u64) {
         let file = TraceFile::open(path).unwrap();
-        file.begin(run).unwrap();
+        file.begin(Some(run)).unwrap();
         file.append(&[format!(r#"{{"n":{number}}}"#)]).unwrap();
     }
 
@@ -130,6 +133,7 @@ mod tests {
         found.sort_unstable();
         assert!(found.into_iter().eq(0..16));
         add(path, 8, 99);
+        TraceFile::open(path).unwrap().begin(None).unwrap();
         assert_eq!(numbers(path), [99]);
     }
 

@@ -19,6 +19,7 @@ static RECORDING: Mutex<Option<Recording>> = Mutex::new(None);
 
 struct Recording {
     path: PathBuf,
+    run: Option<u64>,
     file: TraceFile,
     encoder: Encoder,
 }
@@ -31,24 +32,29 @@ pub(crate) fn add(event: Event) {
     PENDING.lock().push(event);
 }
 
-/// Records this process to `path` from now until it exits. The first process of a `run` to do so
-/// empties the file. A process that records already goes on as it is.
-pub fn start(path: &Path, run: u64, process: Process) -> io::Result<()> {
+/// Records this process to `path`, until it exits or starts another recording. The first process of
+/// a `run` to do so empties the file; one that is in no run never does.
+pub fn start(path: &Path, run: Option<u64>, process: Process) -> io::Result<()> {
+    flush();
     let mut recording = RECORDING.lock();
-    if recording.is_some() {
+    // Ranks may be threads of one process.
+    if recording.as_ref().is_some_and(|known| (&*known.path, known.run) == (path, run)) {
         return Ok(());
     }
     let file = TraceFile::open(path)?;
     file.begin(run).map_err(|error| {
         io::Error::other(format!("cannot write a timeline to {}: {error}", path.display()))
     })?;
-    std::thread::Builder::new().name("rf-timeline".to_owned()).spawn(|| {
-        while RECORDING.lock().is_some() {
-            std::thread::sleep(FLUSH_EVERY);
-            flush();
-        }
-    })?;
-    *recording = Some(Recording { path: path.to_owned(), file, encoder: Encoder::new(process) });
+    if recording.is_none() {
+        std::thread::Builder::new().name("rf-timeline".to_owned()).spawn(|| {
+            while RECORDING.lock().is_some() {
+                std::thread::sleep(FLUSH_EVERY);
+                flush();
+            }
+        })?;
+    }
+    let (path, encoder) = (path.to_owned(), Encoder::new(process));
+    *recording = Some(Recording { path, run, file, encoder });
     IS_ON.store(true, Relaxed);
     Ok(())
 }
@@ -56,7 +62,7 @@ pub fn start(path: &Path, run: u64, process: Process) -> io::Result<()> {
 /// Writes the spans that have ended. A failure ends the recording with a warning, and spares the job.
 pub fn flush() {
     let mut recording = RECORDING.lock();
-    let Some(Recording { path, file, encoder }) = &mut *recording else { return };
+    let Some(Recording { path, file, encoder, .. }) = &mut *recording else { return };
     let events = std::mem::take(&mut *PENDING.lock());
     if events.is_empty() {
         return;
@@ -69,6 +75,27 @@ pub fn flush() {
         if !goes_on {
             IS_ON.store(false, Relaxed);
             *recording = None;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Track, span};
+
+    #[test]
+    fn a_second_job_of_a_process_gets_its_own_file() {
+        let folder = tempfile::tempdir().unwrap();
+        for (run, name) in (0..).zip(["one", "two"]) {
+            let process = Process { number: 1, name: String::new() };
+            start(&folder.path().join(name), Some(run), process).unwrap();
+            drop(span(Track::Calls, format_args!("job {name}")));
+        }
+        flush();
+        for (own, other) in [("one", "two"), ("two", "one")] {
+            let text = std::fs::read_to_string(folder.path().join(own)).unwrap();
+            assert!(text.contains(&format!("job {own}")) && !text.contains(other), "{text}");
         }
     }
 }

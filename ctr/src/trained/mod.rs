@@ -7,7 +7,8 @@ use std::io::Write;
 use std::path::Path;
 
 use predictions::Predictions;
-use rowferry::{DType, Job};
+use rowferry::DType;
+use rowferry::internal::Flags;
 
 use crate::card::Card;
 use crate::data::{Omissions, Scan};
@@ -29,7 +30,8 @@ impl Trained {
         work: impl FnOnce(&mut Trained) -> Result<T>,
     ) -> Result<T> {
         // A job of its own, also where a launcher has started this process.
-        let job = Job::builder().cpu_only(true).into_ranks(1)?.remove(0).init()?;
+        let builder = Flags { timeout: None, timeline: Some(None) }.builder();
+        let job = builder.cpu_only(true).into_ranks(1)?.remove(0).init()?;
         if job.plan().is_connected() {
             return Err(Error::Refused("loading the model would replace the rows of running servers; unset ROWFERRY_CONNECT".to_owned()));
         }

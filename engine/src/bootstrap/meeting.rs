@@ -106,7 +106,7 @@ impl Meeting<'_> {
         };
         // Viewers keep process 0 for the system.
         let process = rowferry_timeline::Process { number: member as u32 + 1, name };
-        rowferry_timeline::start(file, self.cards[0].run, process)
+        rowferry_timeline::start(file, Some(self.cards[0].run), process)
             .map_err(|error| Error::invalid(error.to_string()))
     }
 

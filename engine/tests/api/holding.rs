@@ -17,7 +17,7 @@ fn clipping_goes_by_the_norm_of_dense_and_row_gradients_merged() {
         let next = step.prefetch(&table, &[1, 2])?;
         let held = step.hold(0.0)?;
         assert_eq!((held.norm(), pull(&table, &[1])?), (13.0, vec![0.0; 2]));
-        held.commit(0.5)?;
+        held.apply(0.5)?;
         Ok([next.wait()?.expand(), dense.weights().to_vec()].concat())
     });
     assert_eq!(outcomes, [[-1.5, 0.0, 0.0, -2.0, -6.0]; 2]);
@@ -35,7 +35,7 @@ fn a_skipped_step_leaves_no_row_state_or_step_count_behind() {
             step.dense(&mut dense, |_, out| out[0] = gradient)?;
             step.rows(&rows, &[gradient])?;
             let held = step.hold(0.0)?;
-            if skips { held.skip()? } else { held.commit(1.0)? }
+            if skips { held.skip()? } else { held.apply(1.0)? }
         }
         Ok([pull(&table, &[1])?[0], dense.weights()[0]])
     }) {
@@ -66,7 +66,7 @@ fn the_norm_has_the_same_bits_at_any_shard_count() {
 #[test]
 fn ranks_that_end_a_step_differently_are_refused() {
     let decide = |job: &Job, held: HeldStep<'_>| -> Result<()> {
-        if job.rank() == 0 { held.skip() } else { held.commit(0.5) }
+        if job.rank() == 0 { held.skip() } else { held.apply(0.5) }
     };
     let with_table = run(2, |job| {
         table_of(job, 1, 1.0, Optimizer::sgd(1.0))?;
@@ -75,7 +75,7 @@ fn ranks_that_end_a_step_differently_are_refused() {
     assert_all_fail_with(with_table, &["Drop", "Commit(0.5)"]);
     assert_all_fail_with(
         run(2, |job| decide(job, job.step(1.0)?.hold(0.0)?)),
-        &["`skip`", "`commit × 0.5`"],
+        &["`skip`", "`apply × 0.5`"],
     );
     let one_holds = run(2, |job| {
         let table = table_of(job, 1, 1.0, Optimizer::sgd(1.0))?;

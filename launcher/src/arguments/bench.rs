@@ -53,6 +53,7 @@ pub(crate) struct BenchCheckpoint {
 }
 
 #[derive(Args)]
+#[command(mut_arg("workers", |flag| flag.help("Worker processes to start [default: 2]")))]
 pub(crate) struct BenchAllreduce {
     /// Print one JSON object for each measurement
     #[arg(long)]
@@ -62,6 +63,7 @@ pub(crate) struct BenchAllreduce {
 }
 
 #[derive(Args)]
+#[command(mut_arg("servers", |flag| flag.help("Parameter servers to start [default: 1]")))]
 pub(crate) struct BenchRows {
     /// The width of a row
     #[arg(long, default_value_t = 16, value_parser = within(1..=1024))]

@@ -125,6 +125,9 @@ pub(crate) struct JobFlags {
     /// Whether the command's plan is about GPUs too.
     #[arg(skip)]
     pub seeks_gpus: bool,
+    /// Whether the command has nothing to show in a timeline, and so must not replace one.
+    #[arg(skip)]
+    pub has_no_timeline: bool,
 }
 
 impl JobFlags {

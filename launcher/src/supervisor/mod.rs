@@ -169,6 +169,8 @@ struct Supervised<'a> {
 impl Supervised<'_> {
     fn start(&mut self, role: Role, words: &[OsString]) -> Result<()> {
         let (Launch { job, output, .. }, seating) = (self.launch, self.launch.seating());
+        // The program may change its folder before it joins.
+        let timeline = job.timeline.as_ref().map(std::path::absolute).transpose()?;
         let mut command = Command::new(&words[0]);
         command
             .args(&words[1..])
@@ -181,7 +183,7 @@ impl Supervised<'_> {
             .envs(self.server_token.as_ref().map(|token| (variables::SERVER_TOKEN, token)))
             .envs(job.tls_ca.as_ref().map(|path| (variables::TLS_CA, path)))
             .envs(job.timeout.map(|seconds| (variables::TIMEOUT, seconds.to_string())))
-            .envs(job.timeline.as_ref().map(|path| (variables::TIMELINE, path)))
+            .envs(timeline.map(|path| (variables::TIMELINE, path)))
             .envs((*output == Output::Prefixed).then_some((variables::SHOW_PLAN, "1")))
             .stdin(if self.roles.is_empty() { Stdio::inherit() } else { Stdio::null() });
         if role == Role::Mpirun && *output == Output::FirstRankDirect {
