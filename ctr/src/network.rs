@@ -13,6 +13,8 @@ pub(crate) struct Network {
     pub(crate) model: Model,
     pub(crate) table: Table,
     pub(crate) layers: Vec<Dense>,
+    /// The first layer's, which is computed together with that of the rows.
+    pub(crate) first_gradient: Vec<f32>,
 }
 
 pub(crate) fn input<'a>(batch: &'a Batch, rows: &'a Rows) -> Input<'a> {
@@ -53,7 +55,7 @@ impl Network {
             dense.set_wire(wire)?;
             layers.push(dense);
         }
-        Ok(Network { model, table, layers })
+        Ok(Network { model, table, layers, first_gradient: Vec::new() })
     }
 
     /// Takes the weights and optimizer state of the newest good checkpoint in a model's folder.

@@ -113,8 +113,7 @@ impl Fields {
         }
     }
 
-    /// The batch last pooled.
-    pub fn batch<'a>(&'a self, input: &Input<'a>) -> Batch<'a> {
+    fn batch<'a>(&'a self, input: &Input<'a>) -> Batch<'a> {
         Batch {
             examples: input.examples,
             fields: self.single + self.multi,

@@ -48,8 +48,9 @@ struct GroupedField {
 #[derive(Default)]
 struct DirectFields {
     fields: Vec<usize>,
-    /// For a few tiles of examples: the fields' vectors, or their gradients.
+    /// For a few tiles of examples: the fields' vectors, and their gradients.
     vectors: Matrix,
+    vector_gradients: Matrix,
     /// The fields' weights without gaps, and later their gradient.
     weights: Matrix,
     transposed_weights: Matrix,
@@ -95,76 +96,40 @@ impl FirstLayer {
         self.direct.vectors = scratch;
     }
 
-    /// Overwrites the gradient of the layer's variable. The rows' gradients are left for
-    /// [`Self::backward_rows`], so that they are computed while this one travels.
+    /// Overwrites the gradient of the layer's variable, and hands those of the vectors to `fm`,
+    /// which adds them to those of their rows.
     pub fn backward(
         &mut self,
-        batch: &Batch<'_>,
         deltas: ArrayView2<'_, f32>,
-        variable: &[f32],
+        (variable, gradient): (&[f32], &mut [f32]),
         sum: &mut GradientSum,
-        gradient: &mut [f32],
+        fm: &mut fm::Backward<'_, '_>,
     ) {
-        let FirstLayer { candidates, direct, .. } = self;
-        let (dim, width) = (batch.dim, deltas.ncols());
+        let FirstLayer { candidates, grouped, direct, .. } = self;
+        let (batch, width) = (fm.batch, deltas.ncols());
         let (weights, _) = dense::split(variable, width);
         let (weight_gradients, bias_gradient) = gradient.split_at_mut(weights.len());
+        let DirectFields { fields, vectors, vector_gradients, transposed_weights, .. } = direct;
+        transposed_weights.transpose_from(direct.weights.view());
 
-        let inputs = direct.fields.len() * dim;
-        sum.reset(inputs, width);
-        for examples in matrix::tiles(deltas.nrows()) {
-            let deltas = deltas.slice(s![examples.clone(), ..]);
-            rayon::join(
-                || {
-                    direct.vectors.reshape(examples.len(), inputs);
-                    gather_examples(
-                        batch,
-                        examples.clone(),
-                        &direct.fields,
-                        direct.vectors.values_mut(),
-                    );
-                    sum.add(direct.vectors.view(), deltas);
-                },
-                || {
-                    let grouped = candidates.par_iter_mut().filter(|field| field.in_use);
-                    grouped.for_each(|field| field.add_deltas(examples.clone(), deltas));
-                },
-            );
-        }
-        direct.transposed_weights.transpose_from(direct.weights.view());
+        // The two take about equally long and write nothing in common, which suits two cores better
+        // than sharing each tile does.
+        rayon::join(
+            || sum_over_examples(batch, deltas, (fields, vectors), sum, candidates),
+            || propagate(deltas, transposed_weights, (fields, vector_gradients), fm),
+        );
+
         sum.write(direct.weights.values_mut(), bias_gradient);
-
-        let size = dim * width;
-        for (field, computed) in direct.fields.iter().zip(direct.weights.values().chunks(size)) {
+        let size = batch.dim * width;
+        for (field, computed) in fields.iter().zip(direct.weights.values().chunks(size)) {
             weight_gradients[field * size..][..size].copy_from_slice(computed);
         }
         let fields = candidates.par_iter_mut().zip(weight_gradients.par_chunks_mut(size));
         fields.enumerate().filter(|(_, (field, _))| field.in_use).for_each(
             |(number, (field, gradient))| {
-                let target = matrix::view_mut(gradient, dim, width);
-                multiply(field.vectors.view().t(), field.outputs.view(), target, Mode::Overwrite);
-                field.transposed_weights.transpose_from(field_weights(weights, number, dim));
+                field.backward(field_weights(weights, number, batch.dim), gradient)
             },
         );
-    }
-
-    /// Hands the gradients of the vectors to `fm`, which adds them to those of their rows.
-    pub fn backward_rows(&mut self, deltas: ArrayView2<'_, f32>, fm: &mut fm::Backward<'_, '_>) {
-        let FirstLayer { candidates, grouped, direct, .. } = self;
-        for examples in waves(deltas.nrows()) {
-            let weights = direct.transposed_weights.view();
-            direct.vectors.reshape(examples.len(), weights.ncols());
-            direct.vectors.par_tiles_mut().for_each(|(rows, tile)| {
-                let deltas = deltas.slice(s![examples.clone(), ..]).slice_move(s![rows, ..]);
-                let target = matrix::view_mut(tile, deltas.nrows(), weights.ncols());
-                multiply_sparse(deltas, weights, target, Mode::Overwrite);
-            });
-            fm.by_example(examples, &direct.fields, direct.vectors.values());
-        }
-        candidates.par_iter_mut().filter(|field| field.in_use).for_each(|field| {
-            let (deltas, weights) = (field.outputs.view(), field.transposed_weights.view());
-            multiply(deltas, weights, field.vectors.view_mut(), Mode::Overwrite);
-        });
         for &number in &*grouped {
             let GroupedField { groups, vectors, .. } = &mut candidates[number];
             fm.by_group(groups, vectors.values_mut());
@@ -217,6 +182,15 @@ impl GroupedField {
         multiply(self.vectors.view(), weights, self.outputs.view_mut(), Mode::Overwrite);
     }
 
+    /// Overwrites the gradient of the field's weights, and replaces the vectors with theirs.
+    fn backward(&mut self, weights: ArrayView2<'_, f32>, gradient: &mut [f32]) {
+        let (deltas, target) =
+            (self.outputs.view(), matrix::view_mut(gradient, weights.nrows(), weights.ncols()));
+        multiply(self.vectors.view().t(), deltas, target, Mode::Overwrite);
+        self.transposed_weights.transpose_from(weights);
+        multiply(deltas, self.transposed_weights.view(), self.vectors.view_mut(), Mode::Overwrite);
+    }
+
     /// Adds a tile's deltas to the sums of their groups, which the first tile starts from zero.
     fn add_deltas(&mut self, examples: Range<usize>, deltas: ArrayView2<'_, f32>) {
         if examples.start == 0 {
@@ -242,6 +216,51 @@ impl DirectFields {
             matrix::view_mut(target, dim, weights.ncols())
                 .assign(&field_weights(weights, field, dim));
         }
+    }
+}
+
+/// Sums the gradient of the direct `fields`' weights, and the deltas of each group.
+fn sum_over_examples(
+    batch: &Batch<'_>,
+    deltas: ArrayView2<'_, f32>,
+    (fields, vectors): (&[usize], &mut Matrix),
+    sum: &mut GradientSum,
+    candidates: &mut [GroupedField],
+) {
+    let inputs = fields.len() * batch.dim;
+    sum.reset(inputs, deltas.ncols());
+    for examples in matrix::tiles(deltas.nrows()) {
+        let deltas = deltas.slice(s![examples.clone(), ..]);
+        rayon::join(
+            || {
+                vectors.reshape(examples.len(), inputs);
+                gather_examples(batch, examples.clone(), fields, vectors.values_mut());
+                sum.add(vectors.view(), deltas);
+            },
+            || {
+                let grouped = candidates.par_iter_mut().filter(|field| field.in_use);
+                grouped.for_each(|field| field.add_deltas(examples.clone(), deltas));
+            },
+        );
+    }
+}
+
+/// Takes the deltas back to the vectors of the direct `fields`, and hands the result to `fm`.
+fn propagate(
+    deltas: ArrayView2<'_, f32>,
+    transposed_weights: &Matrix,
+    (fields, gradients): (&[usize], &mut Matrix),
+    fm: &mut fm::Backward<'_, '_>,
+) {
+    let weights = transposed_weights.view();
+    for examples in waves(deltas.nrows()) {
+        gradients.reshape(examples.len(), weights.ncols());
+        gradients.par_tiles_mut().for_each(|(rows, tile)| {
+            let deltas = deltas.slice(s![examples.clone(), ..]).slice_move(s![rows, ..]);
+            let target = matrix::view_mut(tile, deltas.nrows(), weights.ncols());
+            multiply_sparse(deltas, weights, target, Mode::Overwrite);
+        });
+        fm.by_example(examples, fields, gradients.values());
     }
 }
 

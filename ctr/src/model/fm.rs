@@ -50,7 +50,7 @@ impl Fm {
 /// so that each row is visited once. Any two fields may share a row, so it runs on one thread.
 pub struct Backward<'a, 'b> {
     sums: &'a Matrix,
-    batch: &'a Batch<'a>,
+    pub batch: &'a Batch<'a>,
     logit_gradients: &'a [f32],
     gradients: &'a mut RowGradients<'b>,
 }

@@ -58,27 +58,35 @@ impl Mlp {
         self.outputs[last].values()
     }
 
+    /// For any layer but the first.
     pub fn backward_layer(
         &mut self,
         layer: usize,
-        batch: &Batch<'_>,
         logit_gradients: &[f32],
         variable: &[f32],
         gradient: &mut [f32],
     ) {
         let (earlier, later) = self.deltas.split_at_mut(layer);
-        let deltas = first_deltas(later, logit_gradients);
-        let Some(earlier_deltas) = earlier.last_mut() else {
-            return self.first.backward(batch, deltas, variable, &mut self.gradient, gradient);
-        };
+        let (deltas, earlier_deltas) =
+            (first_deltas(later, logit_gradients), &mut earlier[layer - 1]);
         let inputs = &self.outputs[layer - 1];
         dense::variable_gradient(inputs, deltas, &mut self.gradient, gradient);
         self.transposed_weights.transpose_from(dense::split(variable, deltas.ncols()).0);
         dense::propagate(deltas, &self.transposed_weights, inputs, earlier_deltas);
     }
 
-    pub fn backward_rows(&mut self, logit_gradients: &[f32], fm: &mut fm::Backward<'_, '_>) {
-        self.first.backward_rows(first_deltas(&self.deltas, logit_gradients), fm);
+    pub fn backward_first(
+        &mut self,
+        logit_gradients: &[f32],
+        layer: (&[f32], &mut [f32]),
+        fm: &mut fm::Backward<'_, '_>,
+    ) {
+        self.first.backward(
+            first_deltas(&self.deltas, logit_gradients),
+            layer,
+            &mut self.gradient,
+            fm,
+        );
     }
 }
 

@@ -95,8 +95,8 @@ pub struct Layer {
 /// An architecture and the buffers that its steps reuse. It holds no weights.
 ///
 /// A training step calls [`forward`](Self::forward), [`loss`](Self::loss),
-/// [`backward_layer`](Self::backward_layer) for each layer from last to first, and
-/// [`backward_rows`](Self::backward_rows), all with one input. They use the current rayon pool,
+/// [`backward_layer`](Self::backward_layer) for each layer from last to second, and
+/// [`backward_first`](Self::backward_first), all with one input. They use the current rayon pool,
 /// and panic if a slice does not fit the architecture.
 pub struct Model {
     fields: Fields,
@@ -141,11 +141,19 @@ impl Model {
     pub fn forward(&mut self, weights: &[&[f32]], input: &Input<'_>) -> &[f32] {
         let batch = self.fields.pool(input);
         self.logits.clear();
-        match &mut self.mlp {
-            Some(mlp) => self.logits.extend_from_slice(mlp.forward(weights, &batch)),
-            None => self.logits.resize(input.examples, weights[0][0]),
+        self.logits.resize(input.examples, 0.0);
+        let (fm, mlp, logits) = (&mut self.fm, &mut self.mlp, &mut self.logits);
+        // The perceptron starts with work for one thread.
+        let (outputs, ()) = rayon::join(
+            || mlp.as_mut().map(|mlp| mlp.forward(weights, &batch)),
+            || fm.forward(&batch, logits),
+        );
+        match outputs {
+            Some(outputs) => {
+                logits.iter_mut().zip(outputs).for_each(|(sum, output)| *sum += output)
+            }
+            None => logits.iter_mut().for_each(|sum| *sum += weights[0][0]),
         }
-        self.fm.forward(&batch, &mut self.logits);
         &self.logits
     }
 
@@ -156,33 +164,34 @@ impl Model {
         loss::cross_entropy(&self.logits, labels, weights, &mut self.logit_gradients)
     }
 
-    /// Overwrites `gradient` with the gradient of the layer whose values are `weights`.
-    pub fn backward_layer(
+    /// Overwrites `gradient` with that of a layer after the first, whose values are `weights`.
+    pub fn backward_layer(&mut self, layer: usize, weights: &[f32], gradient: &mut [f32]) {
+        assert_eq!(weights.len(), gradient.len(), "a gradient has the size of its layer");
+        let mlp = self.mlp.as_mut().expect("only a perceptron has a second layer");
+        mlp.backward_layer(layer, &self.logit_gradients, weights, gradient);
+    }
+
+    /// Does the same for the first layer, and adds to `row_gradients` the gradient of `input.rows`,
+    /// summed over all uses of a row.
+    pub fn backward_first(
         &mut self,
-        layer: usize,
         input: &Input<'_>,
         weights: &[f32],
         gradient: &mut [f32],
+        row_gradients: &mut [f32],
     ) {
         assert_eq!(input.examples, self.logit_gradients.len(), "the loss is of another batch");
         assert_eq!(weights.len(), gradient.len(), "a gradient has the size of its layer");
-        match &mut self.mlp {
-            Some(mlp) => {
-                let batch = self.fields.batch(input);
-                mlp.backward_layer(layer, &batch, &self.logit_gradients, weights, gradient)
-            }
-            None => gradient[0] = self.logit_gradients.iter().sum(),
-        }
-    }
-
-    /// Adds to `row_gradients` the gradient of `input.rows`, summed over all uses of a row.
-    pub fn backward_rows(&mut self, input: &Input<'_>, row_gradients: &mut [f32]) {
-        assert_eq!(input.examples, self.logit_gradients.len(), "the loss is of another batch");
         self.fields.backward(input, row_gradients, |batch, gradients| {
             let mut fm = self.fm.backward(batch, &self.logit_gradients, gradients);
             match &mut self.mlp {
-                Some(mlp) => mlp.backward_rows(&self.logit_gradients, &mut fm),
-                None => fm.by_example(0..batch.examples, &Vec::from_iter(0..batch.fields), &[]),
+                Some(mlp) => {
+                    mlp.backward_first(&self.logit_gradients, (weights, gradient), &mut fm)
+                }
+                None => {
+                    gradient[0] = self.logit_gradients.iter().sum();
+                    fm.by_example(0..batch.examples, &Vec::from_iter(0..batch.fields), &[]);
+                }
             }
         });
     }

@@ -51,16 +51,20 @@ fn step(
 ) -> Result<(Option<f32>, Prefetch)> {
     let (input, weight) = (input(batch, rows), batch.weights.iter().copied().map(f64::from).sum());
     network.forward(&input);
-    let Network { model, layers, .. } = network;
+    let Network { model, layers, first_gradient, .. } = network;
     let loss = model.loss(&batch.labels, &batch.weights);
     recorder.lap(Phase::Forward);
     let mut step = job.step(weight)?;
-    for (number, layer) in layers.iter_mut().enumerate().rev() {
-        step.dense(layer, |weights, gradient| {
-            model.backward_layer(number, &input, weights, gradient)
-        })?;
+    let (first, later) = layers.split_first_mut().expect("a model has a layer");
+    for (number, layer) in later.iter_mut().enumerate().rev() {
+        step.dense(layer, |weights, gradient| model.backward_layer(number + 1, weights, gradient))?;
     }
-    step.distinct_rows(rows, |gradient| model.backward_rows(&input, gradient))?;
+    // The first layer's allreduce runs while the shards update the rows.
+    first_gradient.resize(first.weights().len(), 0.0);
+    step.distinct_rows(rows, |gradients| {
+        model.backward_first(&input, first.weights(), first_gradient, gradients)
+    })?;
+    step.dense(first, |_, gradient| gradient.copy_from_slice(first_gradient))?;
     recorder.lap(Phase::Backward);
     let next = next.prefetch_after(&mut step);
     step.commit(loss)?;

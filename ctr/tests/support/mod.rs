@@ -109,10 +109,11 @@ impl Case {
             layer_gradients: layers.iter().map(|layer| vec![f32::NAN; layer.len()]).collect(),
             row_gradients: vec![0.0; rows.len()],
         };
-        for (layer, gradient) in outcome.layer_gradients.iter_mut().enumerate().rev() {
-            model.backward_layer(layer, &input, weights[layer], gradient);
+        let Outcome { layer_gradients, row_gradients, .. } = &mut outcome;
+        for (layer, gradient) in layer_gradients.iter_mut().enumerate().skip(1).rev() {
+            model.backward_layer(layer, weights[layer], gradient);
         }
-        model.backward_rows(&input, &mut outcome.row_gradients);
+        model.backward_first(&input, weights[0], &mut layer_gradients[0], row_gradients);
         outcome
     }
 }
