@@ -22,7 +22,7 @@ ROWS, WHOLE_TABLE_ROWS = 10**9, 10**5
 # With so few ids, a call's time and bytes are nearly all overhead.
 FEW_IDS = 16 * 26
 # Bytes are steady at once; only the time of servers needs many steps.
-STEPS, STEPS_WITHOUT_SERVERS = 30, 3
+STEPS_AND_RUNS, WITHOUT_SERVERS = (30, 9), (3, 1)
 
 
 def build() -> Path:
@@ -42,9 +42,11 @@ def measure(rowferry: Path) -> tuple[dict[Shape, Cost], dict[int, job.Upkeep]]:
             shape = Shape(setup, workers, rows)
             harness.progress(str(shape))
             with job.running(shape, rowferry) as running:
-                steps = STEPS if shape.servers else STEPS_WITHOUT_SERVERS
+                steps, runs = STEPS_AND_RUNS if shape.servers else WITHOUT_SERVERS
                 for ids in [IDS, FEW_IDS] if setup is Setup.HYBRID else [IDS]:
-                    costs[Shape(setup, workers, rows, ids)] = running.measure_steps(steps, ids)
+                    costs[Shape(setup, workers, rows, ids)] = running.measure_steps(
+                        steps, ids, runs
+                    )
                 # Without MPI, whose own start would hide what rowferry's costs.
                 if setup is Setup.ALL_SERVER and workers >= 3:
                     upkeep[workers] = running.measure_upkeep()
@@ -74,6 +76,11 @@ def main() -> None:
     costs, upkeep = measure(rowferry)
     # The largest jobs stay out of the fit, so that they can check it.
     model = Model.fit({shape: costs[shape] for shape in costs if shape.workers < max(WORKERS)})
+    if min(model.seconds) <= 0:
+        raise harness.Failed(
+            "the servers' times were too noisy: the fit gives some work no cost, so "
+            f"{PAGE} is left as it was; run again on an idle machine"
+        )
     regions = {
         "steps": f"{tables.measured(costs, model)}\n\n{provenance(rowferry)}",
         "upkeep": tables.upkeep(upkeep),

@@ -170,10 +170,14 @@ class Job:
             raise harness.Failed(f"{self.shape}: a rank ended early")
         return list(map(int, answers))
 
-    def measure_steps(self, steps: int, ids: int) -> Cost:
-        """The cost of a step that has been taken before, so that its rows exist."""
+    def measure_steps(self, steps: int, ids: int, runs: int) -> Cost:
+        """The cost of a step whose rows exist, in the run with the median server time."""
         self.order(steps, ids)
         self.await_steps()
+        costs = [self.repeat_steps(steps, ids) for _ in range(runs)]
+        return sorted(costs, key=lambda cost: cost.server_seconds)[runs // 2]
+
+    def repeat_steps(self, steps: int, ids: int) -> Cost:
         # Asking for the calls takes bytes and time, so it comes first and last.
         calls = list(map(calls_answered, self.servers))
         before = self.counters()
