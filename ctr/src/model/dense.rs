@@ -3,6 +3,7 @@
 use ndarray::{ArrayView2, s};
 use rayon::prelude::*;
 
+use super::TILE;
 use super::matrix::{self, Matrix};
 use super::product::{Mode, multiply_sparse};
 use super::simd::{self, vectorized};
@@ -88,38 +89,40 @@ impl GradientSum {
     }
 }
 
-/// Overwrites the gradient of a layer's variable, given the gradients of its sums.
-pub fn variable_gradient(
-    inputs: &Matrix,
-    deltas: ArrayView2<'_, f32>,
-    sum: &mut GradientSum,
-    gradient: &mut [f32],
+/// Given the gradients of a layer's sums, overwrites the gradient of its variable, and takes them
+/// back through its weights and the ReLU that made `inputs`.
+pub fn backward(
+    (inputs, deltas): (&Matrix, ArrayView2<'_, f32>),
+    transposed_weights: &Matrix,
+    (sum, gradient): (&mut GradientSum, &mut [f32]),
+    earlier_deltas: &mut Matrix,
 ) {
-    sum.reset(inputs.view().ncols(), deltas.ncols());
-    for examples in matrix::tiles(deltas.nrows()) {
+    let (examples, width) = inputs.view().dim();
+    sum.reset(width, deltas.ncols());
+    earlier_deltas.reshape(examples, width);
+    // Both products read the same tile, which is thus fetched into the cache once.
+    let targets = earlier_deltas.values_mut().chunks_mut(TILE * width);
+    for (examples, target) in matrix::tiles(examples).zip(targets) {
         let tile = s![examples, ..];
-        sum.add(inputs.view().slice(tile), deltas.slice(tile));
+        let (inputs, deltas) = (inputs.view().slice_move(tile), deltas.slice(tile));
+        rayon::join(
+            || propagate(deltas, transposed_weights, inputs, target),
+            || sum.add(inputs, deltas),
+        );
     }
     let (weights, bias) = gradient.split_at_mut(gradient.len() - deltas.ncols());
     sum.write(weights, bias);
 }
 
-/// Takes the gradients of a layer's sums back through its weights and the ReLU that made `inputs`.
-pub fn propagate(
+fn propagate(
     deltas: ArrayView2<'_, f32>,
     transposed_weights: &Matrix,
-    inputs: &Matrix,
-    earlier_deltas: &mut Matrix,
+    inputs: ArrayView2<'_, f32>,
+    earlier_deltas: &mut [f32],
 ) {
-    let (examples, width) = inputs.view().dim();
-    earlier_deltas.reshape(examples, width);
-    earlier_deltas.par_tiles_mut().for_each(|(examples, tile)| {
-        let inputs = &inputs.values()[examples.start * width..examples.end * width];
-        let target = matrix::view_mut(tile, examples.len(), width);
-        let deltas = deltas.slice(s![examples, ..]);
-        multiply_sparse(deltas, transposed_weights.view(), target, Mode::Overwrite);
-        vectorized!({
-            simd::update(tile, [inputs], |delta, [input]| if input <= 0.0 { 0.0 } else { delta })
-        });
-    });
+    let target = matrix::view_mut(earlier_deltas, inputs.nrows(), inputs.ncols());
+    multiply_sparse(deltas, transposed_weights.view(), target, Mode::Overwrite);
+    let inputs = inputs.to_slice().expect("the inputs are row-major");
+    let through_relu = |delta, [input]: [f32; 1]| if input <= 0.0 { 0.0 } else { delta };
+    vectorized!({ simd::update(earlier_deltas, [inputs], through_relu) });
 }

@@ -70,9 +70,9 @@ impl Mlp {
         let (deltas, earlier_deltas) =
             (first_deltas(later, logit_gradients), &mut earlier[layer - 1]);
         let inputs = &self.outputs[layer - 1];
-        dense::variable_gradient(inputs, deltas, &mut self.gradient, gradient);
         self.transposed_weights.transpose_from(dense::split(variable, deltas.ncols()).0);
-        dense::propagate(deltas, &self.transposed_weights, inputs, earlier_deltas);
+        let gradient = (&mut self.gradient, gradient);
+        dense::backward((inputs, deltas), &self.transposed_weights, gradient, earlier_deltas);
     }
 
     pub fn backward_first(

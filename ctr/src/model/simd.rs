@@ -52,9 +52,7 @@ pub fn dispatch<R>(body: impl FnOnce() -> R) -> R {
         }
         if has_fused_multiply_add() {
             // SAFETY: the features were just detected.
-            return unsafe {
-                if is_x86_feature_detected!("avx512f") { avx512(body) } else { avx2(body) }
-            };
+            return unsafe { if has_avx512() { avx512(body) } else { avx2(body) } };
         }
     }
     body()
@@ -70,6 +68,15 @@ pub fn has_fused_multiply_add() -> bool {
         && is_x86_feature_detected!("popcnt");
     #[cfg(not(target_arch = "x86_64"))]
     cfg!(target_arch = "aarch64")
+}
+
+/// Whether a block has 32 registers of 16 values.
+#[inline(always)]
+pub fn has_avx512() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 /// Hints that `values[start..][..len]` is needed soon. It may be out of bounds.

@@ -4,6 +4,8 @@
 //! each value that is not zero adds a row of a panel that lies in the L1 cache. That takes a load
 //! for every multiply-add, which CPUs can just sustain. The sums run in the dense kernel's order.
 
+use std::sync::LazyLock;
+
 use ndarray::{ArrayView2, ArrayViewMut2};
 use rayon::prelude::*;
 
@@ -15,7 +17,9 @@ const DEPTH: usize = u64::BITS as usize;
 /// Values in a cache line. Panels are whole lines across.
 const LINE: usize = 16;
 /// The sums of so many lines fit AVX2's registers, and their panel fits 32 KiB.
-const MOST_LINES: usize = 6;
+const NARROW_LINES: usize = 6;
+/// More sums at once keep two multiply-add units busy. They need AVX-512's registers and 48 KiB.
+const WIDE_LINES: usize = 9;
 /// With fewer columns, each multiply-add would wait for the one before.
 const LEAST_COLUMNS: usize = 4 * LINE;
 /// Above this share of values that are not zero, the dense kernel is faster.
@@ -23,9 +27,29 @@ const MOST_DENSITY: f32 = 0.68;
 /// Fewer rows than this do not repay a thread's own copy of the panels.
 const LEAST_ROWS_PER_THREAD: usize = 32;
 
+/// The most lines across a panel on this CPU. The choice changes no bit.
+static MOST_LINES: LazyLock<usize> = LazyLock::new(|| {
+    if simd::has_avx512() && l1_cache_kib() >= Some(48) { WIDE_LINES } else { NARROW_LINES }
+});
+
+fn l1_cache_kib() -> Option<u32> {
+    let size = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index0/size").ok()?;
+    size.trim_end().strip_suffix('K')?.parse().ok()
+}
+
 /// Writes or adds `left · right` to `target`. Does nothing and returns false if that would not pay,
 /// or unless `left` lies in one piece and the others do so row by row.
 pub fn try_multiply(
+    left: ArrayView2<'_, f32>,
+    right: ArrayView2<'_, f32>,
+    target: &mut ArrayViewMut2<'_, f32>,
+    mode: Mode,
+) -> bool {
+    try_with_panels(*MOST_LINES, left, right, target, mode)
+}
+
+fn try_with_panels(
+    most_lines: usize,
     left: ArrayView2<'_, f32>,
     right: ArrayView2<'_, f32>,
     target: &mut ArrayViewMut2<'_, f32>,
@@ -47,7 +71,8 @@ pub fn try_multiply(
     // Each result is one chain, so where the rows are cut changes no bit.
     let run = rows.div_ceil(rayon::current_num_threads()).max(LEAST_ROWS_PER_THREAD);
     target.par_chunks_mut(run * columns).enumerate().for_each(|(number, target)| {
-        Product { left, first_row: number * run, right, target, columns, mode }.by_panels()
+        Product { left, first_row: number * run, right, target, columns, mode }
+            .by_panels(most_lines)
     });
     true
 }
@@ -129,15 +154,18 @@ struct Panel<const WIDTH: usize>([[f32; WIDTH]; DEPTH]);
 
 impl Product<'_> {
     /// Cuts the columns into panels of about equal width.
-    fn by_panels(mut self) {
+    fn by_panels(mut self, most_lines: usize) {
         let lines = self.columns.div_ceil(LINE);
-        let panels = lines.div_ceil(MOST_LINES);
+        let panels = lines.div_ceil(most_lines);
         for panel in 0..panels {
             let (start, end) = (lines * panel / panels, lines * (panel + 1) / panels);
             match end - start {
                 ..=4 => self.fill::<{ 4 * LINE }>(start * LINE, end * LINE),
                 5 => self.fill::<{ 5 * LINE }>(start * LINE, end * LINE),
-                _ => self.fill::<{ MOST_LINES * LINE }>(start * LINE, end * LINE),
+                6 => self.fill::<{ 6 * LINE }>(start * LINE, end * LINE),
+                7 => self.fill::<{ 7 * LINE }>(start * LINE, end * LINE),
+                8 => self.fill::<{ 8 * LINE }>(start * LINE, end * LINE),
+                _ => self.fill::<{ WIDE_LINES * LINE }>(start * LINE, end * LINE),
             }
         }
     }
@@ -239,14 +267,16 @@ mod tests {
 
     fn check(left: ArrayView2<'_, f32>, columns: usize, mode: Mode) {
         let right = whole_numbers(left.ncols(), columns, 1);
-        let (mut actual, mut expected) =
-            (whole_numbers(left.nrows(), columns, 1), left.dot(&right));
-        match mode {
-            Mode::Overwrite => actual.fill(f32::NAN),
-            Mode::Add => expected += &actual,
+        for lines in [NARROW_LINES, WIDE_LINES] {
+            let (mut actual, mut expected) =
+                (whole_numbers(left.nrows(), columns, 1), left.dot(&right));
+            match mode {
+                Mode::Overwrite => actual.fill(f32::NAN),
+                Mode::Add => expected += &actual,
+            }
+            assert!(try_with_panels(lines, left, right.view(), &mut actual.view_mut(), mode));
+            assert_eq!(actual, expected, "{mode:?}, {:?} x {columns} by {lines}", left.dim());
         }
-        assert!(try_multiply(left, right.view(), &mut actual.view_mut(), mode));
-        assert_eq!(actual, expected, "{mode:?}, {:?} x {columns}", left.dim());
     }
 
     #[test]
@@ -256,7 +286,7 @@ mod tests {
         }
         let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
         for (rows, depth) in [(1, 9), (7, 1), (5, DEPTH), (33, DEPTH + 1), (101, 2 * DEPTH + 37)] {
-            for columns in [64, 65, 80, 96, 97, 113, 200] {
+            for columns in [64, 65, 80, 96, 97, 112, 113, 128, 143, 144, 145, 200] {
                 for mode in [Mode::Overwrite, Mode::Add] {
                     pool.install(|| check(whole_numbers(rows, depth, 3).view(), columns, mode));
                     pool.install(|| check(whole_numbers(depth, rows, 3).t(), columns, mode));
