@@ -30,12 +30,9 @@ impl TraceFile {
             path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
             let mut options = File::options();
             let file = options.read(true).write(true).create(true).truncate(false).open(path)?;
-            let mut start = Vec::new();
-            (&file).take(MAGIC.len() as u64).read_to_end(&mut start)?;
-            if !start.is_empty() && start != MAGIC.as_bytes() {
-                return Err(io::Error::other("it holds something else, which would be lost"));
-            }
-            Ok(Self(file))
+            let file = Self(file);
+            // Under the lock, since another process of the job may be replacing the header.
+            file.locked(check_is_timeline).map(|()| file)
         };
         open().map_err(|error| {
             let path = path.display();
@@ -90,6 +87,16 @@ impl TraceFile {
     }
 }
 
+/// An empty file counts as one.
+fn check_is_timeline(file: &File) -> io::Result<()> {
+    let mut start = Vec::new();
+    file.take(MAGIC.len() as u64).read_to_end(&mut start)?;
+    if !start.is_empty() && start != MAGIC.as_bytes() {
+        return Err(io::Error::other("it holds something else, which would be lost"));
+    }
+    Ok(())
+}
+
 /// Where the last whole record ends. A writer that was killed may have left half of one after it.
 fn end_of_records(file: &File) -> io::Result<u64> {
     let mut end = file.metadata()?.len();
@@ -135,6 +142,24 @@ mod tests {
         add(path, 8, 99);
         TraceFile::open(path).unwrap().begin(None).unwrap();
         assert_eq!(numbers(path), [99]);
+    }
+
+    #[test]
+    fn a_header_that_another_writer_is_replacing_is_waited_for() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = &folder.path().join("trace.json");
+        let writer = TraceFile::open(path).unwrap();
+        std::thread::scope(|scope| {
+            let rewrite = |file: &File| {
+                // What a read can see while the file is emptied.
+                file.write_all_at(&[0; MAGIC.len()], 0)?;
+                scope.spawn(|| add(path, 7, 1));
+                std::thread::sleep(Duration::from_millis(100));
+                file.write_all_at(MAGIC.as_bytes(), 0)
+            };
+            writer.locked(rewrite).unwrap();
+        });
+        assert_eq!(numbers(path), [1]);
     }
 
     #[test]
