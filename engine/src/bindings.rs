@@ -71,6 +71,12 @@ pub fn with_origin<'job>(mut table: TableBuilder<'job>, origin: &str) -> TableBu
     table
 }
 
+/// Overwrites the optimizer's state of some rows, in the order that checkpoints have it, and the
+/// table's step count. The weights stay. One rank calls it, between steps.
+pub fn set_optimizer_state(table: &Table, ids: &[u64], state: &[f32], steps: u64) -> Result<()> {
+    table.set_state(ids, state, steps)
+}
+
 /// Limits a folder's saves and loads to these tables, under these names.
 pub fn select_tables<'a>(
     checkpoints: &mut Checkpoints,

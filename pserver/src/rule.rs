@@ -2,7 +2,7 @@
 
 use rowferry_kernels::RowRule;
 
-use crate::proto::{Optimizer, Rule};
+use crate::proto::{Optimizer, Rule, Table};
 
 impl Rule {
     /// The name that messages use.
@@ -26,6 +26,13 @@ impl Rule {
     pub(crate) fn state_widths(self, width: usize) -> (usize, usize) {
         let rule = at_step(&Optimizer { rule: self.into(), ..Optimizer::default() }, 1);
         rule.map_or((0, 0), |rule| (rule.state_width(width), rule.accumulator_width(width)))
+    }
+}
+
+impl Table {
+    /// The values of optimizer state that each row has.
+    pub fn state_width(&self) -> usize {
+        self.rule().state_widths(self.width as usize).0
     }
 }
 

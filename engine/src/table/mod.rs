@@ -120,6 +120,25 @@ impl Table {
         self.core.wait(&self.core.client.set(self.spec.clone(), selection, distinct))
     }
 
+    /// Like [`set`](Self::set), for the optimizer's state and the table's step count.
+    pub(crate) fn set_state(&self, ids: &[u64], state: &[f32], steps: u64) -> Result<()> {
+        self.core.check_alive("a set of rows")?;
+        let (name, width, found) = (self.name(), self.spec.state_width(), state.len());
+        if found != ids.len() * width {
+            return Err(Error::invalid(format!(
+                "table {name:?}: the optimizer's state has {found} values, but {} rows need {width} each",
+                ids.len()
+            )));
+        }
+        if width == 0 {
+            return Ok(());
+        }
+        let selection = select(&self.spec, ids, self.core.client.shards())?;
+        let mut distinct = vec![0.0; selection.ids().len() * width];
+        scatter(state, width, selection.index(), width, &mut distinct);
+        self.core.wait(&self.core.client.set_state(self.spec.clone(), selection, distinct, steps))
+    }
+
     /// Removes rows, so that their ids start afresh. Like [`set`](Self::set), it acts at once.
     pub fn delete(&self, ids: &[u64]) -> Result<()> {
         self.core.check_alive("a delete of rows")?;

@@ -86,9 +86,34 @@ impl Client {
         selection: Selection,
         values: Vec<f32>,
     ) -> Ticket<()> {
-        let (values, width) = (Shared::from(values), table.width as usize);
+        let width = table.width as usize;
+        self.assign(table, selection, (values, width), SetRequest::default())
+    }
+
+    /// Overwrites the optimizer's state of a selection's distinct ids, and the table's step count.
+    pub fn set_state(
+        &self,
+        table: Arc<proto::Table>,
+        selection: Selection,
+        state: Vec<f32>,
+        steps: u64,
+    ) -> Ticket<()> {
+        let request = SetRequest { is_state: true, steps: Some(steps), ..SetRequest::default() };
+        let width = table.state_width();
+        self.assign(table, selection, (state, width), request)
+    }
+
+    /// Sends every shard `request` with its part of the values, also if that is none.
+    fn assign(
+        &self,
+        table: Arc<proto::Table>,
+        selection: Selection,
+        (values, width): (Vec<f32>, usize),
+        request: SetRequest,
+    ) -> Ticket<()> {
+        let values = Shared::from(values);
         self.enqueue("a set of rows", |session| async move {
-            let (table, selection, values) = (&table, &selection, &values);
+            let (table, selection, values, request) = (&table, &selection, &values, &request);
             let calls = session.on_all_shards(|shard, link| async move {
                 let rows = (selection.of_shard(shard), width * size_of::<f32>() + size_of::<u64>());
                 for piece in pack([rows].into_iter(), link.part_bytes()).concat() {
@@ -100,7 +125,8 @@ impl Client {
                         selection.id_bytes(&piece.rows),
                         values,
                     );
-                    link.call(SetRequest { rows: Some(rows.map_err(internal)?) }).await?;
+                    let rows = Some(rows.map_err(internal)?);
+                    link.call(SetRequest { rows, ..request.clone() }).await?;
                 }
                 Ok(())
             });

@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::catalog::{Catalog, Entry};
 use super::meeting::Payload;
-use crate::proto::{Lookup, Optimizer, Precision, Rule, SendRequest, Update};
+use crate::proto::{Lookup, Optimizer, Precision, Rule, SendRequest, SetRequest, Update};
 use crate::{check_optimizer, limits, precision};
 
 fn refuse(entry: &Entry, why: impl std::fmt::Display) -> Status {
@@ -112,18 +112,20 @@ impl RowGradients {
             return Err(refuse(&entry, format!("it is trained by {declared}, not by {sent}")));
         }
         check_optimizer(&optimizer).map_err(|why| refuse(&entry, why))?;
-        let (ids, values) = check_rows(&entry, &gradient, sent.largest_gradient())?;
+        let (ids, values) =
+            check_rows(&entry, &gradient, entry.spec.width, sent.largest_gradient())?;
         Ok(Self { entry, optimizer, ids, values, is_distinct: gradient.has_distinct_ids() })
     }
 }
 
-pub(super) fn check_rows(
+fn check_rows(
     entry: &Entry,
     rows: &Envelope,
+    width: usize,
     largest: f32,
 ) -> Result<(Shared<u64>, Shared<f32>), Status> {
     let malformed = |error: DecodeError| refuse(entry, error);
-    let (layout, width) = (rows.layout().map_err(malformed)?, entry.spec.width);
+    let layout = rows.layout().map_err(malformed)?;
     if !layout.is_rows() || layout.shape().get(1..) != Some(&[width]) {
         let shape = layout.shape();
         return Err(refuse(
@@ -141,6 +143,36 @@ pub(super) fn check_rows(
             Err(refuse(entry, format!("a value for id {} is {:?}", ids[at / width], values[at])))
         }
         None => Ok((ids, values)),
+    }
+}
+
+/// Finite weights or optimizer state, for ids that this shard owns.
+pub(super) struct Assignment {
+    pub entry: Arc<Entry>,
+    pub ids: Shared<u64>,
+    pub values: Shared<f32>,
+    pub width: usize,
+    pub is_state: bool,
+    pub steps: Option<u64>,
+}
+
+impl Assignment {
+    pub(super) fn check(catalog: &Catalog, request: SetRequest) -> Result<Self, Status> {
+        let (rows, is_state) = (request.rows.unwrap_or_default(), request.is_state);
+        let entry = catalog.find(rows.name())?;
+        let width = if is_state { entry.spec.stride - entry.spec.width } else { entry.spec.width };
+        if width == 0 {
+            return Err(refuse(&entry, "its optimizer keeps no state"));
+        }
+        if let Some(steps) = request.steps.filter(|&steps| steps > i64::MAX as u64) {
+            return Err(refuse(&entry, format!("it cannot have taken {steps} steps")));
+        }
+        let (ids, values) = check_rows(&entry, &rows, width, f32::MAX)?;
+        let mut squares = values.chunks(width).flat_map(|row| &row[..entry.spec.accumulators]);
+        if is_state && squares.any(|&sum| sum < 0.0) {
+            return Err(refuse(&entry, "a sum of squares in its optimizer's state is negative"));
+        }
+        Ok(Self { entry, ids, values, width, is_state, steps: request.steps })
     }
 }
 

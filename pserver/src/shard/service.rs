@@ -7,7 +7,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::exchange::{self, Offer};
-use super::requests::{self, Delivery, Read};
+use super::requests::{self, Assignment, Delivery, Read};
 use super::step::{self, Held};
 use super::{Shard, compute, storage, upkeep};
 use crate::proto::{self as rpc, Lookup, Seat};
@@ -158,11 +158,9 @@ impl Shard {
     }
 
     async fn on_set(&self, request: rpc::SetRequest) -> Result<rpc::SetReply> {
-        let rows = request.rows.unwrap_or_default();
-        let entry = self.catalog.find(rows.name())?;
-        let (ids, values) = requests::check_rows(&entry, &rows, f32::MAX)?;
-        compute(values.len(), move || upkeep::set(&entry, &ids, &values).map(|()| rpc::SetReply {}))
-            .await
+        let assignment = Assignment::check(&self.catalog, request)?;
+        compute(assignment.values.len(), move || upkeep::set(&assignment)).await?;
+        Ok(rpc::SetReply {})
     }
 
     async fn on_delete(&self, request: rpc::DeleteRequest) -> Result<rpc::DeleteReply> {

@@ -7,19 +7,26 @@ use tonic::Status;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::catalog::Entry;
+use super::requests::Assignment;
 use crate::proto::{ScanReply, SummarizeReply};
 
-pub(super) fn set(entry: &Entry, ids: &[u64], values: &[f32]) -> Result<(), Status> {
-    let ((ids, index), width) = (dedupe(ids), entry.spec.width);
-    let mut weights = vec![0.0; ids.len() * width];
-    scatter(values, width, &index, width, &mut weights);
+pub(super) fn set(assignment: &Assignment) -> Result<(), Status> {
+    let Assignment { entry, ids, values, width, is_state, steps } = assignment;
+    let (ids, index) = dedupe(ids);
+    let mut distinct = vec![0.0; ids.len() * width];
+    scatter(values, *width, &index, *width, &mut distinct);
     let mut table = entry.table.write();
     if entry.may_refuse
         && let Some(why) = table.refusal(table.growth([&ids[..]].into_iter(), false), 0)
     {
         return Err(Status::resource_exhausted(why));
     }
-    table.set(&ids, &weights).map_err(|error| entry.cannot_grow(error))
+    if let Some(steps) = *steps {
+        table.set_steps(steps).map_err(Status::invalid_argument)?;
+    }
+    let outcome =
+        if *is_state { table.set_state(&ids, &distinct) } else { table.set(&ids, &distinct) };
+    outcome.map_err(|error| entry.cannot_grow(error))
 }
 
 pub(super) fn delete(entry: &Entry, ids: &[u64]) {

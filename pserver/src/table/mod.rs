@@ -202,6 +202,32 @@ impl Table {
         Ok(())
     }
 
+    /// Gives the distinct `ids` this optimizer state. Their weights stay as they read now.
+    pub(crate) fn set_state(&mut self, ids: &[u64], state: &[f32]) -> io::Result<()> {
+        let Spec { width, stride, .. } = self.spec;
+        let rows = self.block_rows();
+        for (ids, state) in ids.chunks(rows).zip(state.chunks(rows * (stride - width))) {
+            self.set(ids, &self.read(ids))?;
+            for (slot, state) in self.rows.find(ids).into_iter().zip(state.chunks(stride - width)) {
+                self.rows.slab[slot as usize * stride..][width..stride].copy_from_slice(state);
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets the step count that the optimizer's rule sees. Ages keep their own count, which a
+    /// checkpoint does not store apart, so the two may differ only where ages do not matter.
+    pub(crate) fn set_steps(&mut self, steps: u64) -> Result<(), String> {
+        if self.rows.minds_age() && steps != self.steps {
+            let name = self.spec.name();
+            return Err(format!(
+                "table {name:?} expires or evicts rows by its step count, so only a checkpoint can set that"
+            ));
+        }
+        self.steps = steps;
+        Ok(())
+    }
+
     /// Forgets the rows and counts of the distinct `ids`.
     pub(crate) fn delete(&mut self, ids: &[u64]) {
         self.rows.forget(ids, &self.crew);
