@@ -10,14 +10,14 @@ use rowferry::{ErrorKind, Initializer, Job, Optimizer, Reader, Result, Servers, 
 use rustix::process::{Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::TempDir;
 
-use crate::support::{Running, command, rowferry, run, workspace};
+use crate::support::{Finished, Running, command, rowferry, run, with_rowferry, workspace};
 use crate::train::{Log, auc};
 
 const SOON: Duration = Duration::from_secs(10);
 
 pub struct Fleet {
     folder: TempDir,
-    processes: Vec<Running>,
+    pub processes: Vec<Running>,
     pub addresses: Vec<String>,
 }
 
@@ -39,7 +39,7 @@ impl Fleet {
         fleet
     }
 
-    fn token_file(&self) -> PathBuf {
+    pub fn token_file(&self) -> PathBuf {
         self.folder.path().join("token")
     }
 
@@ -51,12 +51,23 @@ impl Fleet {
         )
     }
 
-    fn servers(&self) -> Servers {
+    pub fn servers(&self) -> Servers {
         Servers::at(&self.addresses).token("sesame")
     }
 
     pub fn job(&self) -> Job {
         Job::builder().connect(self.servers()).init().unwrap()
+    }
+
+    /// Runs `rowferry tables`.
+    pub fn tables(&self, words: &str) -> Finished {
+        run(&mut rowferry(&format!("tables {words} {}", self.flags())))
+    }
+
+    /// Ends all the servers, and returns how each did.
+    pub fn stop(self, signal: Signal) -> Vec<Finished> {
+        self.processes.iter().for_each(|server| kill_process(server.pid(), signal).unwrap());
+        self.processes.into_iter().map(Running::finish).collect()
     }
 
     pub fn metrics(&self, server: usize) -> String {
@@ -69,7 +80,7 @@ impl Fleet {
     }
 }
 
-fn table(job: &Job, name: &str, width: usize) -> Result<Table> {
+pub fn table(job: &Job, name: &str, width: usize) -> Result<Table> {
     job.table(name, width)
         .initializer(Initializer::constant(0.0))
         .optimizer(Optimizer::sgd(1.0))
@@ -77,7 +88,7 @@ fn table(job: &Job, name: &str, width: usize) -> Result<Table> {
 }
 
 /// Adds 1 to every value of these rows.
-fn increment(job: &Job, table: &Table, ids: &[u64]) -> Result<()> {
+pub fn increment(job: &Job, table: &Table, ids: &[u64]) -> Result<()> {
     let rows = table.prefetch(ids)?.wait()?;
     let mut step = job.step(1.0)?;
     step.distinct_rows(&rows, |gradient| gradient.fill(-1.0))?;
@@ -92,7 +103,7 @@ pub fn python(script: &str) -> Command {
 }
 
 #[test]
-fn training_on_running_servers_gives_the_same_digest_and_a_second_job_carries_on() {
+fn training_on_running_servers_gives_the_same_digest() {
     let (fleet, log) = (Fleet::start(&["", "", ""]), Log::new());
     let flags = "-n 2 --model fm --min-count 2 --max-age 6";
     let (inside, first) = (log.train(flags), log.train(&format!("{flags} {}", fleet.flags())));
@@ -101,9 +112,6 @@ fn training_on_running_servers_gives_the_same_digest_and_a_second_job_carries_on
         first["rows"].as_u64() < log.train("--model fm")["rows"].as_u64() && auc(&first) > 0.7,
         "{first}"
     );
-
-    let second = log.train(&format!("{flags} {}", fleet.flags()));
-    assert!(second["logloss"].as_f64() < first["logloss"].as_f64(), "{first} {second}");
     assert!(fleet.metrics(0).contains("\nrowferry_jobs 0\n"));
 
     let refused = |flags: String| run(&mut rowferry(&format!("{} {flags}", log.arguments())));
@@ -111,6 +119,17 @@ fn training_on_running_servers_gives_the_same_digest_and_a_second_job_carries_on
     refused(format!("--connect {}", fleet.addresses.join(","))).failed_with(&["token is wrong"]);
     let fewer = fleet.flags().replace(&format!("{},", fleet.addresses[0]), "");
     refused(fewer).failed_with(&["of 3, not shard", "same order"]);
+}
+
+#[test]
+fn a_later_job_carries_on_with_the_rows() {
+    let fleet = Fleet::start(&["", ""]);
+    for _ in 0..2 {
+        let job = fleet.job();
+        increment(&job, &table(&job, "w", 1).unwrap(), &[1, 2]).unwrap();
+        job.finish().unwrap();
+    }
+    assert_eq!(Reader::connect(&fleet.servers()).unwrap().lookup("w", &[1, 2]).unwrap(), [2.0; 2]);
 }
 
 #[test]
@@ -261,6 +280,17 @@ fn tls_works_only_with_the_right_authority() {
     let swapped =
         format!("serve --listen 127.0.0.1:0 --tls-cert {path}/key.pem --tls-key {path}/cert.pem");
     run(&mut rowferry(&swapped)).failed_with(&["--tls-cert"]);
+
+    // Each message about a certificate that signs itself leads to the next, and the last works.
+    let list = |extensions: &str| {
+        openssl(&format!("-subj /CN=server -keyout own.key -out own.pem {extensions}"));
+        let fleet = Fleet::start(&[&format!("--tls-cert {path}/own.pem --tls-key {path}/own.key")]);
+        fleet.tables(&format!("list --tls-ca {path}/own.pem"))
+    };
+    let leaf = "-addext basicConstraints=CA:FALSE";
+    list("").failed_with(&[leaf, "subjectAltName"]);
+    list(leaf).failed_with(&["must name this host", "subjectAltName"]);
+    list(&format!("{leaf} -addext subjectAltName=IP:127.0.0.1")).succeeded();
 }
 
 #[test]
@@ -322,4 +352,70 @@ fn a_mistyped_list_of_servers_or_a_tight_cap_can_be_put_right() {
     train(twice).failed_with(&["same order"]);
     train(format!("--max-memory 20kB {}", fleet.flags())).failed_with(&["raise the cap"]);
     train(format!("--max-memory 20MB {}", fleet.flags())).succeeded();
+}
+
+#[test]
+fn a_read_only_token_reads_rows_and_changes_nothing() {
+    let folder = TempDir::new().unwrap();
+    let (root, file) = (folder.path().display(), folder.path().join("read"));
+    std::fs::write(&file, "peek").unwrap();
+    let flags = format!("--read-token-file {} --checkpoint-root {root}", file.display());
+    let fleet = Fleet::start(&[&flags]);
+    let job = fleet.job();
+    increment(&job, &table(&job, "w", 1).unwrap(), &[7]).and_then(|()| job.finish()).unwrap();
+
+    let with_it = |words: &str| {
+        let flags = format!("--connect {} --token-file {}", fleet.addresses[0], file.display());
+        run(&mut rowferry(&format!("{words} {flags}")))
+    };
+    for words in ["tables drop w", &format!("tables save {root}/copy"), "train --demo"] {
+        with_it(words).failed_with(&["read-only"]);
+    }
+    run(python("tests/operate.py").args([&fleet.addresses[0], "peek"])).failed_with(&["read-only"]);
+    assert_eq!(with_it("tables list --json").json()[0]["rows"], 1);
+    let reader = Reader::connect(&Servers::at(&fleet.addresses).token("peek")).unwrap();
+    assert_eq!(reader.lookup("w", &[7]).unwrap(), [1.0]);
+
+    let same = format!("serve --listen 127.0.0.1:0 {flags} --token-file {}", file.display());
+    run(&mut rowferry(&same)).failed_with(&["the same token"]);
+}
+
+fn serve_with_few_files(files: usize) -> (Running, String) {
+    let mut shell = command("sh -c");
+    shell.arg(format!("ulimit -n {files}; exec \"$0\" \"$@\""));
+    let server = Running::start(with_rowferry(&mut shell, "serve --listen 127.0.0.1:0"));
+    let address = server.wait_for("listening on").rsplit(' ').next().unwrap().to_owned();
+    (server, address)
+}
+
+fn connect_silently(address: &str, count: usize) -> Vec<TcpStream> {
+    (0..count).map(|_| TcpStream::connect(address).unwrap()).collect()
+}
+
+/// In hundredths of a second.
+fn cpu_time(process: &Running) -> u64 {
+    let stat =
+        std::fs::read_to_string(format!("/proc/{}/stat", process.pid().as_raw_pid())).unwrap();
+    let fields = stat.rsplit_once(") ").unwrap().1.split(' ');
+    fields.skip(11).take(2).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
+}
+
+#[test]
+fn silent_connections_make_room_and_are_dropped_and_a_server_out_of_files_does_not_spin() {
+    // This one has so few files that even the silent connections that it allows use them up.
+    let (starved, address) = serve_with_few_files(14);
+    let _queued = connect_silently(&address, 14);
+    starved.wait_for("cannot accept connections");
+
+    let (server, address) = serve_with_few_files(128);
+    let job = Job::builder().connect(Servers::at([&address])).init().unwrap();
+    let (table, mut silent) = (table(&job, "w", 1).unwrap(), connect_silently(&address, 200));
+    run(&mut rowferry(&format!("tables list --connect {address}"))).succeeded();
+    server.wait_for("do not authenticate");
+    let mut newest = silent.pop().unwrap();
+    newest.set_read_timeout(Some(3 * SOON)).unwrap();
+    newest.read_to_end(&mut Vec::new()).unwrap();
+    increment(&job, &table, &[1]).unwrap();
+    // Spinning through those ten seconds would have taken most of a core.
+    assert!(cpu_time(&starved) < 100, "{}", cpu_time(&starved));
 }

@@ -22,6 +22,7 @@
 //! # Ok::<(), rowferry::Error>(())
 //! ```
 
+mod administration;
 mod bags;
 mod bindings;
 mod bootstrap;
@@ -73,6 +74,7 @@ pub use table::{Initializer, Page, Table, TableBuilder, TableSummary, WhenFull};
 /// What the `rowferry` command and the Python package need from this crate. No compatibility promise.
 #[doc(hidden)]
 pub mod internal {
+    pub use crate::administration::{Administrator, state_when_declared};
     pub use crate::bootstrap::{Launcher, findings, rehearse, serve_shard, variables};
     pub use crate::builder::Flags;
     pub use crate::checkpoint::SIGNAL_ECHO;

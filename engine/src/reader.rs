@@ -44,7 +44,7 @@ impl Reader {
     fn refresh(&self) -> Result<()> {
         let tables = self.client.describe().wait().map_err(Error::from_client)?;
         *self.tables.lock() =
-            tables.into_iter().map(|table| (table.name.clone(), Arc::new(table))).collect();
+            tables.into_iter().map(|(table, _)| (table.name.clone(), Arc::new(table))).collect();
         Ok(())
     }
 
@@ -70,7 +70,11 @@ impl Reader {
         let selection = Arc::new(select(&table, ids, self.client.shards())?);
         let (lookup, ticket) = Lookup::new(table.clone(), selection.clone(), Precision::F32);
         self.client.prefetch(vec![lookup]);
-        let distinct = ticket.wait().and_then(Fetched::into_values).map_err(Error::from_client)?;
+        let distinct = ticket.wait().and_then(Fetched::into_values).map_err(|error| {
+            // The table may have been dropped, and declared again with another width.
+            self.tables.lock().remove(&table.name);
+            Error::from_client(error)
+        })?;
         Ok(self.pool.crew().expand(&distinct, table.width as usize, selection.index()))
     }
 }

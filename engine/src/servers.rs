@@ -10,6 +10,9 @@ use rowferry_pserver::{Address, Client, Settings, Threads};
 use crate::bootstrap::variables::{CONNECT, Environment, SERVER_TOKEN, TLS_CA};
 use crate::{Error, Result};
 
+/// How long a job may be silent before its tables are free. The hub gives up on a rank as soon.
+const LEASE: Duration = Duration::from_secs(10);
+
 /// Where running servers are, and how to get in.
 #[derive(Clone)]
 #[must_use]
@@ -59,6 +62,16 @@ impl Servers {
         Ok(Some(servers))
     }
 
+    /// These servers, with the environment's token and authority where they have none.
+    pub(crate) fn over_environment(mut self) -> Result<Self> {
+        let environment = Environment::REAL;
+        if self.token.is_empty() {
+            self = self.token(&environment.read::<String>(SERVER_TOKEN)?.unwrap_or_default());
+        }
+        self.authority = self.authority.or(environment.read(TLS_CA)?);
+        Ok(self)
+    }
+
     /// A client for one of a job's workers, or one that only reads.
     pub(crate) fn client(
         &self,
@@ -73,10 +86,20 @@ impl Servers {
             std::fs::read(path).map_err(Error::cannot(format!("read {}", path.display())))
         };
         let authority = self.authority.as_ref().map(read).transpose()?;
-        let settings = Settings { authority, ..Settings::new(seat, &self.token, timeout) };
+        let (name, lease) = (name_of_process(), Some(LEASE));
+        let settings =
+            Settings { authority, name, lease, ..Settings::new(seat, &self.token, timeout) };
         let addresses = self.addresses.iter().cloned().map(Address::Remote).collect();
         Client::new(addresses, settings, pool.handle()).map_err(Error::from_client)
     }
+}
+
+/// Enough for another user to find this job. Arguments are left out, since they may be secret.
+fn name_of_process() -> String {
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let (program, system) = (program.file_name().unwrap_or_default(), rustix::system::uname());
+    let (process, host) = (std::process::id(), system.nodename().to_string_lossy());
+    format!("the job of process {process} ({}) on {host}", program.display())
 }
 
 /// Leaves the token out.

@@ -13,6 +13,7 @@ mod run;
 mod scoring;
 mod serve;
 mod supervisor;
+mod tables;
 mod token;
 mod train;
 mod tuning;
@@ -87,6 +88,7 @@ fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
         }
         Command::Run(arguments) => run::run(arguments, invocation),
         Command::Serve(arguments) => serve::run(&arguments),
+        Command::Tables(arguments) => tables::run(&arguments).map(|()| 0),
         Command::Bench(Bench::Rows(arguments)) => bench::rows::run(&arguments, invocation),
         Command::Bench(Bench::Checkpoint(arguments)) => bench::checkpoint::run(&arguments),
         Command::Bench(Bench::Read(arguments)) => bench::read::run(&arguments),

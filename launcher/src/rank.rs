@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 use rowferry::internal::{Flags, Launcher, variables};
-use rowferry::{Collective, ErrorKind, Job, Servers};
+use rowferry::{Collective, ErrorKind, Job};
 
 use crate::arguments::JobFlags;
 use crate::supervisor::{self, Launch, Output};
@@ -87,11 +87,11 @@ fn join(flags: &JobFlags) -> Result<Job> {
         .collective(flags.collective.unwrap_or_default())
         .cpu_only(!flags.seeks_gpus);
     // A launcher has read the token already, and passed it on.
-    if !flags.connect.is_empty() && std::env::var_os(variables::CONNECT).is_none() {
-        let token = flags.token_file.as_deref().map(token::read).transpose()?;
-        let servers = Servers::at(flags.connect.iter().map(|address| address.trim()))
-            .token(&token.unwrap_or_default());
-        builder = builder.connect(flags.tls_ca.iter().fold(servers, Servers::tls_ca));
+    if std::env::var_os(variables::CONNECT).is_none()
+        && let Some(servers) =
+            token::servers(&flags.connect, flags.token_file.as_deref(), flags.tls_ca.as_deref())?
+    {
+        builder = builder.connect(servers);
     }
     Ok(builder.init()?)
 }

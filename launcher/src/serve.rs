@@ -1,5 +1,6 @@
 //! `rowferry serve`.
 
+use std::fs::DirEntry;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::num::NonZero;
@@ -7,12 +8,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rowferry_pserver::proto::WhenFull;
-use rowferry_pserver::{Access, MemoryCap, Server, Shard, Storage, Threads, paddle, serve_metrics};
+use rowferry_pserver::{
+    Access, MemoryCap, Server, Shard, Snapshots, Storage, Threads, paddle, serve_metrics,
+};
 use signal_hook::iterator::Signals;
 
 use crate::arguments::{Serve, WhenFullName};
 use crate::supervisor::ending_signals;
 use crate::token;
+
+/// With a server's name, its own folder in its `--checkpoint-root`.
+const SERVER_FOLDER: &str = "server-";
 
 pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     let _ = tracing_subscriber::fmt()
@@ -31,8 +37,13 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
         Some((certificate, key)) => Some((read(certificate)?, read(key)?)),
         None => None,
     };
-    let access =
-        Access { token: arguments.token_file.as_deref().map(token::read).transpose()?, tls };
+    let token = arguments.token_file.as_deref().map(token::read).transpose()?;
+    let read_token = arguments.read_token_file.as_deref().map(token::read).transpose()?;
+    ensure!(
+        token.is_none() || token != read_token,
+        "--read-token-file has the same token as --token-file, so its holders could change rows; make another"
+    );
+    let access = Access { token, read_token, tls };
     let listener = bind(&arguments.listen)?;
     ensure!(
         access.token.is_some()
@@ -49,10 +60,8 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     let evicts = arguments.memory.when_full == WhenFullName::Evict;
     let when_full = if evicts { WhenFull::Evict } else { WhenFull::Refuse };
     let cap = arguments.memory.max_memory.map(|size| MemoryCap { bytes: size.as_u64(), when_full });
-    let storage = match &arguments.checkpoint_root {
-        Some(root) => Storage::Under(checkpoint_root(root)?),
-        None => Storage::None,
-    };
+    let root = arguments.checkpoint_root.as_deref().map(checkpoint_root).transpose()?;
+    let storage = root.clone().map_or(Storage::None, Storage::Under);
     let threads = Threads::start(std::thread::available_parallelism().map_or(1, NonZero::get))?;
     let (shard, runtime) = (Shard::new(cap, storage, threads.crew().clone()), threads.handle());
     if let Some(address) = &arguments.metrics {
@@ -62,17 +71,54 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     }
     let signalled = shard.clone();
     on_ending_signal(move || signalled.close())?;
-    let server = Server::start(shard.clone(), listener, access, runtime);
-    let server = server.context("cannot serve; check --tls-cert and --tls-key if they are set")?;
-    tracing::info!("listening on {}", server.address());
-
-    runtime.block_on(async {
-        shard.closed().await;
-        server.stop().await
-    })?;
+    let name = arguments.name.clone().unwrap_or(default_name(listener.local_addr()?));
+    let snapshots = root.map(|root| restore(&root, &name, &shard)).transpose()?;
+    let served = Server::start(shard.clone(), listener, access, runtime)
+        .context("cannot serve; check --tls-cert and --tls-key if they are set")
+        .and_then(|server| {
+            tracing::info!("listening on {}", server.address());
+            runtime.block_on(shard.closed());
+            Ok(runtime.block_on(server.stop())?)
+        });
+    match snapshots {
+        Some(snapshots) => {
+            let saved = snapshots.save(&shard).inspect_err(|_| shard.log_lost_rows());
+            saved.context("cannot save the tables")?;
+        }
+        None => shard.log_lost_rows(),
+    }
     rowferry_timeline::flush();
+    served?;
     tracing::info!("stopped");
     Ok(0)
+}
+
+fn default_name(address: SocketAddr) -> String {
+    let system = rustix::system::uname();
+    format!("{}-{}", system.nodename().to_string_lossy().replace('/', "_"), address.port())
+}
+
+/// Gives `shard` the rows that the server of this name had when it stopped.
+fn restore(root: &Path, name: &str, shard: &Shard) -> Result<Snapshots> {
+    let folder = root.join(format!("{SERVER_FOLDER}{name}"));
+    if !folder.exists() {
+        let entries = root.read_dir().into_iter().flatten().flatten();
+        let name_of = |entry: DirEntry| {
+            Some(entry.file_name().to_str()?.strip_prefix(SERVER_FOLDER)?.to_owned())
+        };
+        let others: Vec<String> = entries.filter_map(name_of).take(8).collect();
+        if !others.is_empty() {
+            tracing::info!(
+                "starting empty as {name:?}; to take the place of one of {others:?}, pass its --name"
+            );
+        }
+    }
+    Snapshots::restore(folder.clone(), shard).with_context(|| {
+        format!(
+            "cannot keep this server's rows in {}, where another --name would start empty",
+            folder.display()
+        )
+    })
 }
 
 fn start_timeline(file: &Path, address: SocketAddr) -> std::io::Result<()> {

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rowferry::Servers;
 use rowferry::internal::trim_token;
 
 const LONGEST: usize = 1024;
@@ -20,4 +21,22 @@ pub(crate) fn read(path: &Path) -> Result<String> {
         path.display()
     );
     Ok(token.to_owned())
+}
+
+/// The servers that `--connect`, `--token-file` and `--tls-ca` describe, if there are any.
+pub(crate) fn servers(
+    addresses: &[String],
+    token_file: Option<&Path>,
+    tls_ca: Option<&Path>,
+) -> Result<Option<Servers>> {
+    if addresses.is_empty() {
+        ensure!(token_file.or(tls_ca).is_none(), "--token-file and --tls-ca need --connect");
+        return Ok(None);
+    }
+    let token = token_file.map(read).transpose()?.unwrap_or_default();
+    let servers = Servers::at(addresses.iter().map(|address| address.trim())).token(&token);
+    Ok(Some(match tls_ca {
+        Some(path) => servers.tls_ca(path),
+        None => servers,
+    }))
 }

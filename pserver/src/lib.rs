@@ -19,14 +19,16 @@ mod threads;
 mod unary;
 
 pub use client::{
-    Address, Client, ClientError, Contribution, Cursor, Fetched, Gradient, Lane, Lookup, Page,
-    Selection, Settings, Summary, Ticket,
+    Address, Client, ClientError, Contribution, Cursor, Declared, Fetched, Gradient, Lane, Lookup,
+    Page, Selection, Settings, Summary, Ticket,
 };
 pub use metrics::serve_metrics;
 pub use placement::{PARTITIONS, shard_of};
 pub use rule::check_optimizer;
 pub use server::{Access, Server};
-pub use shard::{Call, Shard, Storage, is_damage, out_of_range, verify_files};
+pub use shard::{
+    Call, Shard, Snapshots, Storage, is_damage, out_of_range, sync_folder, verify_files,
+};
 pub use table::MemoryCap;
 pub use threads::Threads;
 

@@ -10,6 +10,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 pub const MESSAGE_BYTES: usize = 64 << 20;
 /// The variables and other fields of one message.
 pub const FIELDS: usize = 1 << 17;
+/// The calls that one connection may have open. Further ones wait on the client's side.
+pub const OPEN_CALLS: u32 = 1 << 10;
 /// The jobs that a server knows at one time.
 pub const JOBS: usize = 1 << 10;
 /// The values in one row.

@@ -16,6 +16,7 @@ use tokio::runtime::Handle;
 use tonic::Status;
 
 use crate::Shard;
+use crate::server::Acceptor;
 
 /// A shard's state at one moment.
 pub(crate) struct Census {
@@ -97,14 +98,15 @@ fn render(shard: &Shard) -> prometheus::Result<String> {
 /// Serves `GET /metrics` on `listener` for as long as `runtime` lives.
 pub fn serve_metrics(shard: Arc<Shard>, listener: TcpListener, runtime: &Handle) -> io::Result<()> {
     let _context = runtime.enter();
-    listener.set_nonblocking(true)?;
-    let listener = tokio::net::TcpListener::from_std(listener)?;
+    let listener = Acceptor::new(listener)?;
     // The census waits for table locks, so it stays off the I/O threads.
     let page = move || async move {
         let text =
             tokio::task::spawn_blocking(move || render(&shard)).await.ok().and_then(Result::ok);
-        text.map(|text| ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
-            .ok_or(StatusCode::INTERNAL_SERVER_ERROR)
+        // Nobody authenticates here, so a connection that was kept would be cut in some later scrape.
+        let headers =
+            [(header::CONTENT_TYPE, prometheus::TEXT_FORMAT), (header::CONNECTION, "close")];
+        text.map(|text| (headers, text)).ok_or(StatusCode::INTERNAL_SERVER_ERROR)
     };
     runtime.spawn(
         axum::serve(listener, axum::Router::new().route("/metrics", get(page))).into_future(),

@@ -92,6 +92,18 @@ impl<P> Rounds<P> {
         self.awaited = self.parts.len();
     }
 
+    /// Drops the open round's parts, and says whether it had any. A round that is closing stays.
+    pub(crate) fn abandon(&mut self) -> Option<bool> {
+        if self.awaited == 0 {
+            return None;
+        }
+        let had_parts = self.parts.iter().any(|parts| !parts.is_empty());
+        self.parts.iter_mut().for_each(BTreeMap::clear);
+        self.has_reported.fill(false);
+        self.awaited = self.parts.len();
+        Some(had_parts)
+    }
+
     /// The workers that the open round still needs.
     pub(crate) fn missing(&self) -> Vec<usize> {
         (0..self.parts.len()).filter(|&worker| !self.has_reported[worker]).collect()

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::{Buf, BufMut, Bytes};
-use http::{HeaderMap, HeaderValue, Request, Response, Version, header};
+use http::{HeaderMap, HeaderValue, Request, Response, StatusCode, Version, header};
 use http_body::Frame;
 use http_body_util::BodyExt;
 use prost::Message;
@@ -23,6 +23,8 @@ use crate::limits;
 const CONTENT_TYPE: &str = "application/grpc";
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;
+/// A message leaves in pieces of at most this, so that a slow reader can be told from none.
+const PIECE_BYTES: usize = 5 << 20;
 
 struct Outgoing {
     message: Rope,
@@ -37,7 +39,8 @@ impl http_body::Body for Outgoing {
         mut self: Pin<&mut Self>,
         _: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
-        let data = self.message.pop().map(Frame::data);
+        let length = self.message.chunk().len().min(PIECE_BYTES);
+        let data = (length > 0).then(|| Frame::data(self.message.copy_to_bytes(length)));
         Poll::Ready(data.or_else(|| self.trailers.take().map(Frame::trailers)).map(Ok))
     }
 
@@ -72,11 +75,15 @@ pub(crate) async fn call(
         request.body(body(message, None)).map_err(|error| Status::internal(error.to_string()))?;
     let reply = channel.oneshot(request).await.map_err(|error| Status::from_error(error.into()))?;
     check_status(reply.headers())?;
-    if !reply.status().is_success() {
-        let why = format!("it answers {}, so it is no rowferry server", reply.status());
-        return Err(Status::unavailable(why));
+    match reply.status() {
+        status if status.is_success() => Ok(reply.into_body()),
+        status @ (StatusCode::BAD_GATEWAY
+        | StatusCode::SERVICE_UNAVAILABLE
+        | StatusCode::GATEWAY_TIMEOUT) => Err(Status::unavailable(format!(
+            "a proxy answers {status}; check that it reaches the server"
+        ))),
+        status => Err(Status::unknown(format!("it answers {status}, so it is no rowferry server"))),
     }
-    Ok(reply.into_body())
 }
 
 pub(crate) fn respond(answer: Result<Body, Status>) -> Response<Body> {
@@ -108,29 +115,59 @@ pub(crate) async fn receive_up_to<M: Message + Default>(
     mut body: Body,
     most: usize,
 ) -> Result<Option<M>, Status> {
-    let (mut wire, mut prefix) = (RopeWriter::default(), Vec::with_capacity(PREFIX_BYTES));
-    let mut announced = None;
+    let mut message = Incoming::new(most);
     while let Some(frame) = body.frame().await {
-        let mut data = match frame?.into_data() {
-            Ok(data) => data,
-            Err(frame) => {
-                frame.trailers_ref().map_or(Ok(()), check_status).map(|()| Bytes::new())?
-            }
-        };
-        if announced.is_none() {
-            prefix.put((&mut data).take(PREFIX_BYTES - prefix.len()));
-            announced =
-                prefix.first_chunk().map(|prefix| check_prefix(prefix, most)).transpose()?;
-        }
-        wire.put(data);
-        if wire.written() > announced.unwrap_or(0) {
-            return Err(Status::invalid_argument("a call has one message, but more came"));
+        message.push(frame?)?;
+    }
+    message.finish()
+}
+
+/// A message that arrives frame by frame.
+pub(crate) struct Incoming {
+    most: usize,
+    prefix: Vec<u8>,
+    length: Option<usize>,
+    wire: RopeWriter,
+}
+
+impl Incoming {
+    pub(crate) fn new(most: usize) -> Self {
+        Self {
+            most,
+            prefix: Vec::with_capacity(PREFIX_BYTES),
+            length: None,
+            wire: RopeWriter::default(),
         }
     }
-    match announced {
-        None if prefix.is_empty() => Ok(None),
-        Some(length) if length == wire.written() => decode(wire.finish()).map(Some),
-        _ => Err(ends_early()),
+
+    /// The bytes that it will have, once that is known.
+    pub(crate) fn length(&self) -> Option<usize> {
+        self.length
+    }
+
+    pub(crate) fn push(&mut self, frame: Frame<Bytes>) -> Result<(), Status> {
+        let mut data = match frame.into_data() {
+            Ok(data) => data,
+            Err(frame) => return frame.trailers_ref().map_or(Ok(()), check_status),
+        };
+        if self.length.is_none() {
+            self.prefix.put((&mut data).take(PREFIX_BYTES - self.prefix.len()));
+            self.length =
+                self.prefix.first_chunk().map(|it| check_prefix(it, self.most)).transpose()?;
+        }
+        self.wire.put(data);
+        if self.wire.written() > self.length.unwrap_or(0) {
+            return Err(Status::invalid_argument("a call has one message, but more came"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn finish<M: Message + Default>(self) -> Result<Option<M>, Status> {
+        match self.length {
+            None if self.prefix.is_empty() => Ok(None),
+            Some(length) if length == self.wire.written() => decode(self.wire.finish()).map(Some),
+            _ => Err(ends_early()),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Running the command, and test code as the ranks of a job.
 
+mod file_system;
 mod gpus;
 mod hosts;
 mod process;
@@ -7,6 +8,7 @@ mod process;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+pub use file_system::{OBJECT_STORE, Quirk, with_quirks};
 pub use gpus::{StandIn, is_simulated, python_environment, rowferry_on_gpus, run_on_nccl};
 pub use hosts::Hosts;
 pub use process::{Finished, Running, assert_all_end};

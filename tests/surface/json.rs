@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::{Deserializer, Value};
 
 use super::assert_is_as_recorded;
+use crate::serve::{Fleet, table};
 use crate::support::{rowferry, run, workspace};
 
 fn keys(path: &str, value: &Value) -> BTreeSet<String> {
@@ -32,7 +33,11 @@ fn the_json_is_as_recorded() {
     std::fs::copy(log, folder.path().join("log.csv")).unwrap();
     let printed = |arguments| run(rowferry(arguments).current_dir(&folder)).succeeded().stdout;
     let stored = |name| std::fs::read_to_string(folder.path().join("model").join(name)).unwrap();
+    let fleet = Fleet::start(&[""]);
+    let job = fleet.job();
+    table(&job, "items", 1).unwrap();
     let texts = [
+        ("tables list", fleet.tables("list --json").succeeded().stdout),
         ("train", printed("train log.csv --label click --hidden 4 --out model --json")),
         ("train", printed("train --demo --model lr --batch 65536 --json")),
         ("eval", printed("eval model log.csv --json")),

@@ -91,7 +91,7 @@ impl Meeting<'_> {
                 true => Ipv4Addr::LOCALHOST.into(),
                 false => network::shard_address(self.member.own_address()?)?,
             };
-        let access = Access { token: Some(self.ticket.token.clone()), tls: None };
+        let access = Access { token: Some(self.ticket.token.clone()), ..Access::default() };
         let server = TcpListener::bind((interface, 0))
             .and_then(|listener| Server::start(shard, listener, access, pool.handle()));
         Ok(server.map_err(Error::cannot(format!("listen on {interface}")))?.address().to_string())
@@ -202,7 +202,9 @@ impl Meeting<'_> {
             _ => doors.shard.clone().map(Address::Remote),
         };
         let addresses = doors.iter().enumerate().filter_map(address).collect();
-        let settings = Settings::new(Some(self.seat()), &self.ticket.token, self.timeout);
+        let mut settings = Settings::new(Some(self.seat()), &self.ticket.token, self.timeout);
+        // These shards end with the job, so it cannot vanish from them.
+        settings.lease = Some(Duration::MAX);
         Client::new(addresses, settings, pool.handle()).map_err(Error::from_client)
     }
 }

@@ -73,6 +73,10 @@ pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Co
     let (member, equipment) = Meeting::hold(&ticket, &card, timeout, equip)?;
     let core = Arc::new(Core::new(member, equipment, ticket.hub));
     core.wait_or_fail(&core.client.join())?;
+    if core.identity.rank == 0 {
+        let alarm = core.member.alarm().clone();
+        core.client.keep_alive(move || alarm.cause().is_none());
+    }
     Ok(core)
 }
 

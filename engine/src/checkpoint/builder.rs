@@ -1,11 +1,11 @@
 //! The options with which a folder of checkpoints is opened.
 
-use std::collections::HashSet;
 use std::path::PathBuf;
 
-use super::Checkpoints;
 use super::folder::Folder;
+use super::retention::Retention;
 use super::signals::Watch;
+use super::{Checkpoints, save};
 use crate::{Error, Job, Result};
 
 /// The options of a folder of checkpoints, from [`Job::checkpoints`].
@@ -54,24 +54,31 @@ impl<'job> CheckpointsBuilder<'job> {
         Self { max_increments, ..self }
     }
 
-    /// Creates the folder if need be, and takes it for this job. This is a collective call. Every
-    /// process with a shard must see the folder at rank 0's path.
+    /// Creates the folder if need be, takes it for this job, and rehearses a save. This is a
+    /// collective call. Every process with a shard must see the folder at rank 0's path.
     pub fn open(self) -> Result<Checkpoints> {
         let Self { job, path, resumes, is_read_only, keep, max_increments, .. } = self;
         if keep == 0 {
             return Err(Error::invalid("`keep` is 0, which would remove each checkpoint at once"));
         }
-        let (group, mut lock) = (job.named("checkpoints"), None);
-        let (path, has_checkpoints) = group.by_first_rank(|| {
+        let (group, mut lock, mut numbers) = (job.named("checkpoints"), None, Vec::new());
+        let own_run = job.core.identity.run;
+        let (path, has_checkpoints, run) = group.by_first_rank(|| {
             let folder = Folder::at(&path)?;
+            let check_run = || if resumes { Ok(()) } else { folder.check_is_of_run(own_run) };
             if !is_read_only {
                 lock = Some(folder.take()?);
-                if !resumes {
-                    folder.check_is_of_run(job.core.identity.run)?;
-                }
+                // Another run's folder is left as it is, and what is recovered may be another run's.
+                check_run().and_then(|()| folder.recover()).and_then(|()| check_run())?;
+                save::rehearse(&job.core, &folder)?;
             }
-            Ok((folder.path().to_owned(), !folder.numbers()?.is_empty()))
+            numbers = folder.numbers()?;
+            let run = if resumes { folder.run()?.unwrap_or(own_run) } else { own_run };
+            Ok((folder.path().to_owned(), !numbers.is_empty(), run))
         })?;
+        let (next_number, mut retention) =
+            (numbers.first().map_or(1, |it| it + 1), Retention::default());
+        retention.add(numbers);
         if has_checkpoints {
             job.core.expects_load.store(true, std::sync::atomic::Ordering::Relaxed);
         }
@@ -91,7 +98,10 @@ impl<'job> CheckpointsBuilder<'job> {
             watch,
             _lock: lock,
             chain: Vec::new(),
-            damaged: HashSet::new(),
+            retention,
+            next_number,
+            unpublished: Vec::new(),
+            run,
         })
     }
 }

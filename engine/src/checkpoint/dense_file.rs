@@ -9,7 +9,7 @@ use super::files::{damaged, read_file, write_file};
 use super::manifest::{Manifest, SavedDense};
 use crate::{Dense, Error, Result};
 
-const NAME: &str = "dense.safetensors";
+pub(super) const NAME: &str = "dense.safetensors";
 const EXTRA: &str = "extra";
 
 fn key(dense: &Dense, array: &str) -> String {

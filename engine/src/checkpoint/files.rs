@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::Path;
 
-use rowferry_pserver::is_damage;
+use rowferry_pserver::{is_damage, sync_folder};
 
 use crate::{Error, Result};
 
@@ -22,9 +22,12 @@ pub(super) fn read_file(path: &Path) -> Result<Vec<u8>> {
             Err(io::Error::new(io::ErrorKind::InvalidData, "it is no file"))
         }
     };
-    read().map_err(|why| {
-        if is_damage(&why) { damaged(path, why) } else { Error::on_disk("read", path)(why) }
-    })
+    read().map_err(unreadable(path))
+}
+
+/// For `map_err`.
+pub(super) fn unreadable(path: &Path) -> impl FnOnce(io::Error) -> Error {
+    move |why| if is_damage(&why) { damaged(path, why) } else { Error::on_disk("read", path)(why) }
 }
 
 pub(super) fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
@@ -34,5 +37,10 @@ pub(super) fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
 }
 
 pub(super) fn sync(folder: &Path) -> Result<()> {
-    File::open(folder).and_then(|folder| folder.sync_all()).map_err(Error::on_disk("sync", folder))
+    sync_folder(folder).map_err(Error::on_disk("sync", folder))
+}
+
+/// Says so on stderr, where a closed pipe is no reason to fail.
+pub(super) fn warn(warning: impl Display) {
+    let _ = io::stderr().write_all(format!("warning: {warning}\n").as_bytes());
 }

@@ -1,16 +1,15 @@
-//! The folder of a job's checkpoints: who owns it, what it holds, and what stays.
+//! The folder of a job's checkpoints: who owns it, and what it holds.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use super::files::{damaged, sync};
+use super::files::{damaged, unreadable};
 use super::manifest::Manifest;
+use super::place::{INCOMPLETE, PARTIAL, Place};
 use crate::{Error, Result};
 
 const PREFIX: &str = "checkpoint-";
-/// Marks a checkpoint that is being written or removed.
-const PARTIAL: &str = "partial";
 
 /// A job's hold on a folder. It ends with the process, however that ends.
 pub(super) struct Lock {
@@ -54,7 +53,11 @@ impl Folder {
         self.0.join(name_of(number))
     }
 
-    /// Creates and locks the folder, and clears what a crash left half done.
+    pub(super) fn place_of(&self, number: u64) -> Place {
+        Place(self.path_of(number))
+    }
+
+    /// Creates and locks the folder.
     pub(super) fn take(&self) -> Result<Lock> {
         fs::create_dir_all(&self.0).map_err(Error::on_disk("create", &self.0))?;
         let path = self.0.join("lock");
@@ -70,7 +73,6 @@ impl Folder {
                 self.0.display()
             )));
         }
-        self.clear_partial();
         Ok(Lock { file, process: std::process::id() })
     }
 
@@ -83,29 +85,36 @@ impl Folder {
         entries.map_err(Error::on_disk("list", &self.0))
     }
 
-    /// What cannot be removed now is tried again after the next save.
-    pub(super) fn clear_partial(&self) {
-        for path in self.entries().unwrap_or_default() {
-            if path.extension() == Some(PARTIAL.as_ref())
-                && number_of(&path.with_extension("")).is_some()
-            {
-                let _ = fs::remove_dir_all(path);
+    /// Publishes a save that had written everything when it failed or was killed, and clears all
+    /// else that was left half done.
+    pub(super) fn recover(&self) -> Result<()> {
+        let (entries, newest) = (self.entries()?, self.numbers()?.first().copied());
+        for number in &marked(&entries, PARTIAL) | &marked(&entries, INCOMPLETE) {
+            let place = self.place_of(number);
+            if Some(number) > newest && place.is_written()? {
+                place.publish()?;
+            } else {
+                place.discard()?;
             }
         }
+        Ok(())
     }
 
     /// The checkpoints, newest first.
     pub(super) fn numbers(&self) -> Result<Vec<u64>> {
-        let mut numbers: Vec<u64> =
-            self.entries()?.iter().filter_map(|path| number_of(path)).collect();
-        numbers.sort_unstable_by(|a, b| b.cmp(a));
-        Ok(numbers)
+        let entries = self.entries()?;
+        let all: BTreeSet<u64> = entries.iter().filter_map(|path| number_of(path)).collect();
+        Ok((&all - &marked(&entries, INCOMPLETE)).into_iter().rev().collect())
+    }
+
+    /// The run of the newest checkpoint whose manifest can be read.
+    pub(super) fn run(&self) -> Result<Option<u64>> {
+        let read = |number| Manifest::read(&self.path_of(number)).ok();
+        Ok(self.numbers()?.into_iter().find_map(read).map(|manifest| manifest.run))
     }
 
     pub(super) fn check_is_of_run(&self, run: u64) -> Result<()> {
-        let numbers = self.numbers()?;
-        let newest = numbers.iter().find_map(|&number| Manifest::read(&self.path_of(number)).ok());
-        if numbers.is_empty() || newest.is_some_and(|manifest| manifest.run == run) {
+        if self.numbers()?.is_empty() || self.run()? == Some(run) {
             return Ok(());
         }
         Err(Error::invalid(format!(
@@ -132,53 +141,24 @@ impl Folder {
         Ok(chain)
     }
 
-    /// Whether all of a checkpoint's files of rows are there, each with its length.
-    pub(super) fn seems_whole(&self, manifest: &Manifest) -> bool {
-        let folder = self.path_of(manifest.number);
-        let mut files = manifest.tables.iter().flat_map(|table| &table.files);
-        files.all(|file| {
-            folder.join(&file.name).metadata().is_ok_and(|found| found.len() == file.bytes)
-        })
-    }
-
-    /// Creates the folder in which the next checkpoint is written.
-    pub(super) fn begin(&self) -> Result<(u64, PathBuf)> {
-        let number = self.numbers()?.first().map_or(1, |newest| newest + 1);
-        let path = self.path_of(number).with_extension(PARTIAL);
-        fs::create_dir(&path).map_err(Error::on_disk("create", &path)).map(|()| (number, path))
-    }
-
-    /// Shows a checkpoint whose files are all synced.
-    pub(super) fn publish(&self, number: u64, partial: &Path) -> Result<()> {
-        sync(partial)?;
-        fs::rename(partial, self.path_of(number)).map_err(Error::on_disk("rename", partial))?;
-        sync(&self.0)
-    }
-
-    /// Removes all but the newest `keep` checkpoints and those that they build on. Unless `keep` is
-    /// 1, two full ones stay, so that no single file is needed by all.
-    pub(super) fn prune(&self, keep: usize, damaged: &HashSet<u64>) -> Result<()> {
-        let (numbers, mut needed) = (self.numbers()?, HashSet::new());
-        let (mut kept, mut roots) = (0, HashSet::new());
-        for chain in numbers.iter().filter_map(|&number| self.chain(number).ok()) {
-            let is_spare_root = chain.len() == 1 && roots.len() < keep.min(2);
-            if chain.iter().all(|link| !damaged.contains(&link.number) && self.seems_whole(link))
-                && (kept < keep || is_spare_root)
-            {
-                roots.insert(chain[0].number);
-                needed.extend(chain.iter().map(|link| link.number));
-                kept += 1;
+    /// Checks that a checkpoint has its manifest and all its files, each with its length.
+    pub(super) fn check_lengths(&self, number: u64) -> Result<()> {
+        let folder = self.path_of(number);
+        for (name, due) in Manifest::read(&folder)?.files() {
+            let path = folder.join(name);
+            let found = path.metadata().map_err(unreadable(&path))?.len();
+            if found != due {
+                return Err(damaged(&path, format_args!("it has {found} bytes, but had {due}")));
             }
         }
-        for number in numbers.into_iter().filter(|number| kept >= keep && !needed.contains(number))
-        {
-            let path = self.path_of(number);
-            fs::rename(&path, path.with_extension(PARTIAL))
-                .map_err(Error::on_disk("remove", &path))?;
-        }
-        self.clear_partial();
         Ok(())
     }
+}
+
+/// The numbers of those `entries` that are a checkpoint's name with this extension.
+fn marked(entries: &[PathBuf], extension: &str) -> BTreeSet<u64> {
+    let marked = entries.iter().filter(|path| path.extension() == Some(extension.as_ref()));
+    marked.filter_map(|path| number_of(&path.with_extension(""))).collect()
 }
 
 pub(super) fn name_of(number: u64) -> String {

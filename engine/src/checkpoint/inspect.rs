@@ -1,6 +1,6 @@
 //! What a folder's checkpoints hold, and whether they are whole, found without a job.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::num::NonZero;
 use std::path::Path;
 
@@ -70,10 +70,10 @@ pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
         let found = Manifest::read(&folder.path_of(number)).map(describe).unwrap_or_default();
         Inspection { name: name_of(number), verified: problem.is_none(), problem, ..found }
     };
-    // A job that is running may have removed one meanwhile.
-    let is_there = |found: &Inspection| folder.path().join(&found.name).exists();
     let mut found: Vec<Inspection> = numbers.into_iter().map(inspect).collect();
-    found.retain(|found| found.verified || is_there(found));
+    // A job that is running may have removed one meanwhile.
+    let still_there: HashSet<String> = folder.numbers()?.into_iter().map(name_of).collect();
+    found.retain(|found| found.verified || still_there.contains(&found.name));
     found.reverse();
     Ok(found)
 }

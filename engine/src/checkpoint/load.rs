@@ -1,12 +1,11 @@
 //! Rank 0's part of a load. Nothing changes until a checkpoint has been found whole.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 
 use rowferry_pserver::proto::{self, Layer, LoadRequest};
 
 use super::dense_file::{self, DenseFile};
-use super::files::damaged;
+use super::files::{damaged, warn};
 use super::manifest::{Manifest, SavedDense};
 use super::{Checkpoints, Saved};
 use crate::{Dense, Error, Result};
@@ -35,7 +34,7 @@ impl Checkpoints {
                     return Ok(Some((Saved { path, step, extra, skipped }, chain, file)));
                 }
                 Err(error) if error.is_damage => {
-                    self.damaged.insert(number);
+                    self.retention.note_damage(number);
                     skipped.push(error.to_string());
                     // Increments on one damaged base all fail alike.
                     skipped.dedup();
@@ -61,8 +60,7 @@ impl Checkpoints {
         let Some((saved, chain, file)) = found? else { return Ok(None) };
         for why in &saved.skipped {
             let (path, step) = (saved.path.display(), saved.step);
-            let line = format!("warning: {why}; loading the earlier {path}, of step {step}\n");
-            let _ = std::io::stderr().write_all(line.as_bytes());
+            warn(format_args!("{why}; loading the earlier {path}, of step {step}"));
         }
         self.chain.clear();
         // From here on a failure leaves the tables incomplete.
@@ -106,7 +104,13 @@ impl Checkpoints {
     fn load_tables(&self, chain: &[Manifest], only_verify: bool) -> Result<()> {
         for (name, own) in &self.tables() {
             let saved = chain[chain.len() - 1].table(name).map(|saved| saved.declared.clone());
-            let table = saved.map(|saved| proto::Table { name: own.name.clone(), ..saved });
+            // Under another name, it still has the initial values of the one that it was saved with.
+            let origin = |saved: &proto::Table| saved.origin().to_owned();
+            let table = saved.map(|saved| proto::Table {
+                name: own.name.clone(),
+                origin: origin(&saved),
+                ..saved
+            });
             let layer = |manifest: &Manifest| {
                 let folder = self.folder.path_of(manifest.number);
                 let saved = manifest
@@ -115,7 +119,8 @@ impl Checkpoints {
                 Ok(Layer { folder: folder.display().to_string(), files: saved.files.clone() })
             };
             let layers = chain.iter().map(layer).collect::<Result<_>>()?;
-            let request = LoadRequest { caller: None, table, layers, only_verify };
+            let request =
+                LoadRequest { caller: None, table, layers, only_verify, run: Some(self.run) };
             self.core.wait(&self.core.client.load(request))?;
         }
         Ok(())

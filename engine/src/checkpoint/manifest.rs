@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::dense_file;
 use super::files::{damaged, read_file, write_file};
 use crate::optimizer::Kind;
 use crate::{Error, Result};
@@ -19,7 +20,7 @@ pub(super) struct Manifest {
     /// Random, so that an increment cannot be paired with another base of the same number.
     pub id: u64,
     pub number: u64,
-    /// The same in all restarts of a job.
+    /// The same in all restarts of a job, and in the jobs that resume it.
     pub run: u64,
     pub step: u64,
     /// The checkpoint since which this one holds the changes to rows. A full one has none.
@@ -96,6 +97,12 @@ impl Manifest {
             return Err(damaged(&path, "it does not list one file for each shard"));
         }
         Ok(manifest)
+    }
+
+    /// The name and length of each file beside the manifest.
+    pub(super) fn files(&self) -> impl Iterator<Item = (&str, u64)> {
+        let rows = self.tables.iter().flat_map(|table| &table.files);
+        rows.map(|file| (&*file.name, file.bytes)).chain([(dense_file::NAME, self.dense_bytes)])
     }
 
     pub(super) fn row_bytes(&self) -> u64 {

@@ -10,6 +10,8 @@ mod folder;
 pub mod inspect;
 mod load;
 mod manifest;
+mod place;
+mod retention;
 mod save;
 mod signals;
 
@@ -21,6 +23,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use builder::CheckpointsBuilder;
 use folder::{Folder, Lock};
+use retention::Retention;
 use rowferry_pserver::proto;
 pub use signals::SIGNAL_ECHO;
 use signals::Watch;
@@ -63,7 +66,12 @@ pub struct Checkpoints {
     _lock: Option<Lock>,
     /// The last checkpoint saved here, after those that it builds on.
     chain: Vec<manifest::Manifest>,
-    damaged: HashSet<u64>,
+    retention: Retention,
+    next_number: u64,
+    /// The saves that failed and kept their files, until a later one succeeds.
+    unpublished: Vec<u64>,
+    /// That of the folder's checkpoints if the job goes on with them, and otherwise the job's own.
+    run: u64,
 }
 
 /// What the caller gave to a checkpoint, from [`Checkpoints::load`] or [`Checkpoints::peek`].
@@ -89,12 +97,22 @@ impl Checkpoints {
     /// Saves the job's state as a new checkpoint, and removes old ones. `dense` must be all of the
     /// job's dense variables. `step` and rank 0's `extra` come back from `load`.
     pub fn save(&mut self, step: u64, dense: &[&Dense], extra: &[u8]) -> Result<()> {
+        self.save_as(step, dense, extra, false)
+    }
+
+    /// Like [`save`](Self::save), for a run's last checkpoint. If it fails, the files that it has
+    /// written stay, and the error says where.
+    pub fn save_last(&mut self, step: u64, dense: &[&Dense], extra: &[u8]) -> Result<()> {
+        self.save_as(step, dense, extra, true)
+    }
+
+    fn save_as(&mut self, step: u64, dense: &[&Dense], extra: &[u8], is_last: bool) -> Result<()> {
         if self.is_read_only {
             return Err(Error::invalid(format!("{} was opened read-only", self.path().display())));
         }
         self.meet(&format!("save of step {step}"), dense.iter().copied())?;
         self.core.check_no_rows_are_lost()?;
-        self.group.clone().by_first_rank(|| self.write(step, dense, extra))
+        self.group.clone().by_first_rank(|| self.write(step, dense, extra, is_last))
     }
 
     /// The newest checkpoint whose own files can be read, if the folder has any. Nothing is loaded,
@@ -105,7 +123,8 @@ impl Checkpoints {
 
     /// Replaces all rows, dense weights and optimizer state with those of the newest checkpoint
     /// that is whole. It returns `None` if the folder has no checkpoint, and fails if it has only
-    /// damaged ones. The job must have declared just the variables that were saved.
+    /// damaged ones. The job must have declared just the variables that were saved. Running servers
+    /// refuse to replace rows that are another run's and in no checkpoint.
     pub fn load(&mut self, dense: &mut [&mut Dense]) -> Result<Option<Saved>> {
         self.meet("load", dense.iter().map(|dense| &**dense))?;
         let saved = self.announce(|this| this.read(dense))?;

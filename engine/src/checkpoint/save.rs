@@ -4,25 +4,79 @@ use std::path::Path;
 
 use rowferry_pserver::proto::{self, SaveRequest};
 
+use super::files::{warn, write_file};
+use super::folder::Folder;
 use super::manifest::{Base, Manifest, SavedTable};
+use super::place::Place;
 use super::{Checkpoints, dense_file};
+use crate::core::Core;
 use crate::{Dense, Error, Result};
 
+/// Does all that a save does, on rank 0 and on every shard, but with no rows. So a folder that will
+/// not do is refused before the training, and not after it.
+pub(super) fn rehearse(core: &Core, folder: &Folder) -> Result<()> {
+    let place = Place(folder.path().join(".rehearsal"));
+    place.remove()?;
+    let rehearse = || {
+        let partial = place.begin()?;
+        write_file(&partial.join(dense_file::NAME), b"rehearsal")?;
+        let request =
+            SaveRequest { folder: partial.display().to_string(), ..SaveRequest::default() };
+        core.wait(&core.client.save(request))?;
+        place.publish()
+    };
+    rehearse().and(place.remove())
+}
+
 impl Checkpoints {
-    pub(super) fn write(&mut self, step: u64, dense: &[&Dense], extra: &[u8]) -> Result<()> {
-        let (number, partial) = self.folder.begin()?;
-        let written = self.write_files(number, &partial, step, dense, extra);
-        match written.and_then(|manifest| self.folder.publish(number, &partial).map(|()| manifest))
-        {
-            Ok(manifest) => {
-                self.chain.retain(|_| manifest.base.is_some());
-                self.chain.push(manifest);
-                self.folder.prune(self.keep, &self.damaged)
+    pub(super) fn write(
+        &mut self,
+        step: u64,
+        dense: &[&Dense],
+        extra: &[u8],
+        is_last: bool,
+    ) -> Result<()> {
+        let (number, place) = (self.next_number, self.folder.place_of(self.next_number));
+        let partial = place.begin()?;
+        self.next_number += 1;
+        self.unpublished.push(number);
+        let kept = |error: Error, advice: &str| {
+            let message =
+                format!("{error}; what was written stays in {}{advice}", partial.display());
+            Error::new(error.kind(), message)
+        };
+        let manifest = match self.write_files(number, &partial, step, dense, extra) {
+            Ok(manifest) => manifest,
+            Err(error) if is_last => {
+                return Err(kept(error, " until a job opens the folder again"));
             }
             Err(error) => {
-                self.folder.clear_partial();
-                Err(error)
+                self.discard_unpublished(number);
+                return Err(error);
             }
+        };
+        place
+            .publish()
+            .map_err(|error| kept(error, ", and is whole: a job that resumes takes it up"))?;
+        self.discard_unpublished(0);
+        self.retention.add([number]);
+        let is_connected = self.core.plan.lock().is_connected();
+        if is_connected {
+            let path = self.folder.path_of(number).display().to_string();
+            self.core.wait(&self.core.client.publish(manifest.id, path))?;
+        }
+        self.chain.retain(|_| manifest.base.is_some());
+        self.chain.push(manifest);
+        if let Err(error) = self.retention.prune(&self.folder, self.keep) {
+            warn(format_args!("{error}; old checkpoints stay until the next save"));
+        }
+        Ok(())
+    }
+
+    /// Frees the room of the failed saves from `first` on. What stays goes when the folder is next opened.
+    fn discard_unpublished(&mut self, first: u64) {
+        for number in self.unpublished.extract_if(.., |number| *number >= first) {
+            let _ = self.folder.place_of(number).discard();
         }
     }
 
@@ -32,11 +86,8 @@ impl Checkpoints {
         let ((full, increments), last) = (self.chain.split_first()?, self.chain.last()?);
         let bytes: u64 = increments.iter().map(Manifest::row_bytes).sum();
         let is_due = increments.len() >= self.max_increments || 2 * bytes >= full.row_bytes();
-        let is_there = || {
-            self.folder
-                .chain(last.number)
-                .is_ok_and(|chain| chain.iter().all(|link| self.folder.seems_whole(link)))
-        };
+        let is_there =
+            || self.chain.iter().all(|link| self.folder.check_lengths(link.number).is_ok());
         (!is_due && last.table_names() == tables && is_there())
             .then_some(Base { id: last.id, number: last.number })
     }
@@ -62,6 +113,7 @@ impl Checkpoints {
                 tables: tables.clone(),
                 checkpoint: id,
                 base: base.map(|base| base.id),
+                run: Some(self.run),
             };
             match self.core.wait(&self.core.client.save(request))? {
                 Some(files) => break files,
@@ -77,7 +129,7 @@ impl Checkpoints {
         let manifest = Manifest {
             id,
             number,
-            run: self.core.identity.run,
+            run: self.run,
             step,
             base,
             tables: saved.collect(),

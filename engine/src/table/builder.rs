@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use rowferry_pserver::proto;
 use rowferry_pserver::proto::initializer::{Distribution, Normal, Uniform};
+use rowferry_pserver::{Declared, proto};
 
 use crate::core::Core;
 use crate::{DType, Error, Optimizer, Result, Table, wire};
@@ -133,13 +133,15 @@ impl<'job> TableBuilder<'job> {
         self
     }
 
-    /// Creates the table on the servers, or checks that the one there is the same.
+    /// Creates the table on the servers, or checks that the one there is the same. Running servers
+    /// refuse a table with an optimizer while another job holds it.
     pub fn build(self) -> Result<Table> {
         let Self { core, spec, optimizer, wire } = self;
         core.check_alive("a table's declaration")?;
         optimizer.map_or(Ok(()), |optimizer| optimizer.check(&spec.name))?;
         let wire = wire::precision(wire, &spec.name)?;
-        if let Some(lost) = core.wait(&core.client.declare(spec.clone()))? {
+        let Declared { state, loss } = core.wait(&core.client.declare(spec.clone()))?;
+        if let Some(lost) = loss {
             *core.lost_rows.lock() = Some(Error::from_client(lost));
             if !core.expects_load.load(Relaxed) {
                 core.check_no_rows_are_lost()?;
@@ -148,7 +150,7 @@ impl<'job> TableBuilder<'job> {
         core.plan.lock().add_table(&spec.name, spec.width as usize, spec.height)?;
         let (spec, optimizer) = (Arc::new(spec), Arc::new(Mutex::new(optimizer)));
         core.tables.lock().push(spec.clone());
-        Ok(Table { core: core.clone(), spec, optimizer, wire })
+        Ok(Table { core: core.clone(), spec, optimizer, wire, when_declared: Arc::new(state) })
     }
 }
 

@@ -34,6 +34,7 @@ pub struct Table {
     pub(crate) spec: Arc<proto::Table>,
     pub(crate) optimizer: Arc<Mutex<Option<Optimizer>>>,
     pub(crate) wire: proto::Precision,
+    pub(crate) when_declared: Arc<proto::TableState>,
 }
 
 /// A table's size and hash, from [`Table::summary`].

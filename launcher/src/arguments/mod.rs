@@ -3,6 +3,7 @@
 mod bench;
 mod data;
 mod serve;
+mod tables;
 mod train;
 
 use std::ffi::OsString;
@@ -18,6 +19,7 @@ use clap::{Args, Parser, Subcommand};
 pub(crate) use data::{DataFlags, Eval, Export, Inspect, Predict};
 use rowferry::Collective;
 pub(crate) use serve::{MemoryFlags, Serve, WhenFullName};
+pub(crate) use tables::{Tables, TablesAction};
 pub(crate) use train::{Train, Wire};
 
 /// Distributed training of models with huge embedding tables.
@@ -59,6 +61,11 @@ pub(crate) enum Command {
         after_help = "Example:\n  rowferry serve --listen 0.0.0.0:7164 --token-file token --max-memory 64GiB --when-full evict"
     )]
     Serve(Serve),
+    /// List, save or drop the tables of running servers
+    #[command(
+        after_help = "Examples:\n  rowferry tables list --connect 127.0.0.1:7164\n  rowferry tables save backups/monday --connect 127.0.0.1:7164\n  rowferry tables drop embeddings --connect 127.0.0.1:7164"
+    )]
+    Tables(Tables),
     /// Show how data would be read and the memory to train on it; or show and verify checkpoints
     #[command(
         after_help = "Examples:\n  rowferry inspect clicks.csv --label click\n  rowferry inspect model"

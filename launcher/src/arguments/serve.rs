@@ -32,6 +32,9 @@ pub(crate) struct Serve {
     /// A file with the token that clients must show
     #[arg(long, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
+    /// A file with a second token, which lets clients read rows and change nothing
+    #[arg(long, value_name = "FILE", requires = "token_file")]
+    pub read_token_file: Option<PathBuf>,
     /// Listen beyond loopback with no token, so that anyone there can read and change the rows
     #[arg(long, conflicts_with = "token_file")]
     pub allow_unauthenticated: bool,
@@ -41,11 +44,14 @@ pub(crate) struct Serve {
     /// The certificate's PEM private key
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
-    /// Let jobs save and load checkpoints in this folder and below it
+    /// Keep the rows here while the server is stopped, and let jobs save and load checkpoints below it
     #[arg(long, value_name = "DIR")]
     pub checkpoint_root: Option<PathBuf>,
+    /// What the server finds its rows by when it starts again [default: HOST-PORT]
+    #[arg(long, requires = "checkpoint_root", value_parser = plain_name)]
+    pub name: Option<String>,
     /// Stand in for a PaddlePaddle Fluid server, with the job that this JSON file describes
-    #[arg(long, value_name = "CONFIG", conflicts_with_all = ["token_file", "tls_cert", "metrics", "max_memory", "timeline"])]
+    #[arg(long, value_name = "CONFIG", conflicts_with_all = ["token_file", "tls_cert", "metrics", "max_memory", "timeline", "name"])]
     pub paddle: Option<PathBuf>,
     /// Serve Prometheus metrics at http://ADDR/metrics
     #[arg(long, value_name = "ADDR")]
@@ -58,4 +64,13 @@ pub(crate) struct Serve {
     pub log: tracing::Level,
     #[command(flatten)]
     pub memory: MemoryFlags,
+}
+
+/// It becomes part of a path.
+fn plain_name(text: &str) -> Result<String, &'static str> {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    if (1..=128).contains(&text.len()) && text.chars().all(is_plain) {
+        return Ok(text.to_owned());
+    }
+    Err("expected up to 128 letters, digits, dots, hyphens and underscores")
 }

@@ -21,6 +21,8 @@ const PING_TIMEOUT: Duration = Duration::from_secs(5);
 const PINGS_PER_SECOND: usize = 8;
 /// How long after a lost connection a call is still sent again.
 const RETRY_WINDOW: Duration = Duration::from_secs(1);
+/// The same after a proxy or a server has said that it is unavailable just now.
+const UNAVAILABLE_WINDOW: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The server's own deadline names the missing ranks, so it gets to expire first.
 const GRACE: Duration = Duration::from_secs(2);
@@ -76,34 +78,61 @@ impl Link {
         ClientError::new(code, format!("{}: {why}", self.name))
     }
 
-    /// Every call of the protocol may be repeated, so one that lost its connection is.
+    /// Makes a call once, and leaves no trace in the timeline. Returns the status of a refusal.
+    pub(super) async fn call_once<C: Call>(&self, message: &C, patience: Duration) -> Option<Code> {
+        let refusal =
+            tokio::time::timeout(patience, self.route.attempt(message)).await.ok()?.err()?;
+        refusal.source().is_none().then(|| refusal.code())
+    }
+
+    /// Every call of the protocol may be repeated, so one that did not get through is.
     pub(super) async fn call<C: Call>(&self, message: C) -> Result<C::Reply, ClientError> {
         let _span = span(Track::Calls, format_args!("{} to {}", C::METHOD, self.name));
-        let mut first_loss: Option<Instant> = None;
+        tokio::time::timeout(self.timeout, self.persist(&message)).await.unwrap_or_else(|_| {
+            let why = format!("no answer in {:.0?}; it may be frozen", self.timeout);
+            Err(self.error(Code::DeadlineExceeded, why))
+        })
+    }
+
+    async fn persist<C: Call>(&self, message: &C) -> Result<C::Reply, ClientError> {
+        let (mut first_loss, mut unavailable_for) = (None, Duration::ZERO);
         loop {
-            let status =
-                match tokio::time::timeout(self.timeout, self.route.attempt(&message)).await {
-                    Ok(Ok(reply)) => return Ok(reply),
-                    Ok(Err(status)) => status,
-                    Err(_) => {
-                        let why = format!("no answer in {:.0?}; it may be frozen", self.timeout);
-                        return Err(self.error(Code::DeadlineExceeded, why));
-                    }
-                };
-            // Only a status made on this side, from a broken connection, has a source.
-            let Some(source) = status.source() else {
-                return Err(self.error(status.code(), status.message()));
+            let start = Instant::now();
+            let status = match self.route.attempt(message).await {
+                Ok(reply) => return Ok(reply),
+                Err(status) => status,
             };
-            if first_loss.get_or_insert_with(Instant::now).elapsed() >= RETRY_WINDOW {
-                let why = format!(
-                    "cannot be reached ({}); check that it runs, and that both sides use TLS or neither does",
-                    root_cause(source)
-                );
-                return Err(self.error(Code::Unavailable, why));
+            // Only a status made on this side, from a broken connection, has a source.
+            if let Some(source) = status.source() {
+                if first_loss.get_or_insert_with(Instant::now).elapsed() >= RETRY_WINDOW {
+                    return Err(self.error(Code::Unavailable, unreachable(&root_cause(source))));
+                }
+            } else if status.code() != Code::Unavailable || unavailable_for >= UNAVAILABLE_WINDOW {
+                return Err(self.error(status.code(), status.message()));
+            } else if start.elapsed() < RETRY_WINDOW {
+                // A proxy also gives up on calls that wait for a slow rank. Those do not count.
+                unavailable_for += start.elapsed() + RETRY_PAUSE;
             }
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }
+}
+
+/// rustls reaches this code only as the text of an I/O error.
+fn unreachable(cause: &str) -> String {
+    let advice = if cause.contains("CaUsedAsEndEntity") {
+        "the server's certificate is that of an authority, as `openssl req -x509` makes by default; \
+         make it again with `-addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:HOST` \
+         (or `IP:ADDRESS`)"
+    } else if cause.contains("not valid for name") || cause.contains("NotValidForName") {
+        "the server's certificate must name this host; make it with `-addext \
+         subjectAltName=DNS:HOST` (or `IP:ADDRESS`), or connect by a name that it has"
+    } else if cause.contains("invalid peer certificate") {
+        "check the dates of the server's certificate, and that --tls-ca is the authority that signed it"
+    } else {
+        "check that it runs, and that both sides use TLS or neither does"
+    };
+    format!("cannot be reached ({cause}); {advice}")
 }
 
 pub(crate) fn endpoint(scheme: &str, address: &str) -> Result<Endpoint, ClientError> {

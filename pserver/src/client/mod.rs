@@ -29,17 +29,20 @@ pub use lookup::{Fetched, Lookup};
 use parking_lot::Mutex;
 pub use selection::Selection;
 pub use send::{Contribution, Gradient};
-pub use tables::{Cursor, Page, Summary};
+pub use tables::{Cursor, Declared, Page, Summary};
 pub use ticket::{ClientError, Ticket};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tonic::Code;
 
-use crate::proto::{Caller, JoinRequest, LeaveRequest, Position, PrefetchRequest, Seat, Version};
+use crate::proto::{
+    Caller, HeartbeatRequest, JoinRequest, LeaveRequest, Position, PrefetchRequest, Seat, Version,
+};
 use crate::{Call, Shard, limits};
 
 /// The parts of one operation that may be on their way to one shard.
 const CALLS_IN_FLIGHT: usize = 4;
+const HEARTBEATS_PER_LEASE: u32 = 10;
 
 /// Where a shard is.
 pub enum Address {
@@ -64,6 +67,10 @@ pub struct Settings {
     pub authority: Option<Vec<u8>>,
     /// The longest wait for the other workers.
     pub timeout: Duration,
+    /// What the servers' messages call the job.
+    pub name: String,
+    /// How long the job may be silent before it loses its tables. If not set, its timeout.
+    pub lease: Option<Duration>,
 }
 
 impl Settings {
@@ -72,7 +79,8 @@ impl Settings {
     pub fn new(seat: Option<(Caller, usize, usize)>, token: &str, timeout: Duration) -> Self {
         let (caller, worker, workers) =
             seat.map_or((None, 0, 0), |(caller, rank, size)| (Some(caller), rank, size));
-        Self { caller, worker, workers, token: token.to_owned(), authority: None, timeout }
+        let (authority, name, lease) = Default::default();
+        Self { caller, worker, workers, token: token.to_owned(), authority, timeout, name, lease }
     }
 }
 
@@ -196,7 +204,8 @@ impl Client {
     /// Introduces the job to every shard. This comes before everything else.
     pub fn join(&self) -> Ticket<()> {
         self.enqueue("the start of the job", |session| async move {
-            let Settings { caller, workers, timeout, .. } = session.settings;
+            let Settings { caller, workers, timeout, lease, .. } = session.settings;
+            let milliseconds = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
             let request = |shard: usize| JoinRequest {
                 caller,
                 workers: workers as u32,
@@ -204,10 +213,33 @@ impl Client {
                     shard: shard as u32,
                     shards: session.links.len() as u32,
                 }),
-                timeout_ms: timeout.as_millis().try_into().unwrap_or(u64::MAX),
+                timeout_ms: milliseconds(timeout),
+                lease_ms: lease.map_or(0, milliseconds),
+                name: session.settings.name.clone(),
             };
             session.on_all_shards(|shard, link| link.call(request(shard))).await.map(drop)
         })
+    }
+
+    /// Keeps the lease, if the settings have one, while `is_running` says so and this client lives.
+    /// One worker does this for its job, once it has joined.
+    pub fn keep_alive(&self, is_running: impl Fn() -> bool + Clone + Send + 'static) {
+        let Settings { caller, lease: Some(lease), .. } = self.session.settings else { return };
+        for shard in 0..self.shards() {
+            let (session, is_running) = (Arc::downgrade(&self.session), is_running.clone());
+            self.runtime.spawn(async move {
+                loop {
+                    tokio::time::sleep(lease / HEARTBEATS_PER_LEASE).await;
+                    let Some(session) = session.upgrade().filter(|_| is_running()) else { return };
+                    let beat =
+                        session.links[shard].call_once(&HeartbeatRequest { caller }, lease).await;
+                    // The job's next call learns why.
+                    if beat == Some(Code::FailedPrecondition) {
+                        return;
+                    }
+                }
+            });
+        }
     }
 
     /// Tells every shard that the job has ended. It does not wait for earlier operations.

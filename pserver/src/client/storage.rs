@@ -1,7 +1,7 @@
 //! Having all shards save or load their tables.
 
 use super::{Client, Ticket};
-use crate::proto::{LoadRequest, RowFile, SaveRequest};
+use crate::proto::{LoadRequest, PublishRequest, RowFile, SaveRequest};
 
 impl Client {
     /// The files that the shards wrote, or `None` if one cannot write only what changed since `base`.
@@ -12,6 +12,14 @@ impl Client {
                 .await?;
             let is_done = replies.iter().all(|reply| !reply.needs_full);
             Ok(is_done.then(|| replies.into_iter().flat_map(|reply| reply.files).collect()))
+        })
+    }
+
+    /// Tells every shard that the files saved for `checkpoint` are now part of a whole one in `folder`.
+    pub fn publish(&self, checkpoint: u64, folder: String) -> Ticket<()> {
+        self.enqueue("a save", |session| async move {
+            let request = PublishRequest { caller: session.settings.caller, checkpoint, folder };
+            session.ask_all(&request).await.map(drop)
         })
     }
 

@@ -1,8 +1,10 @@
 //! Calls about whole tables, and those that change rows outside any round.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use futures_util::future::try_join_all;
 use rowferry_serialization::{DecodeError, Envelope, Shared};
 use rowferry_tensor::DType;
 use tonic::Code;
@@ -10,8 +12,8 @@ use tonic::Code;
 use super::parts::pack;
 use super::{Client, ClientError, Selection, Ticket};
 use crate::proto::{
-    self, DeclareRequest, DeleteRequest, DescribeRequest, Position, ScanRequest, SetRequest,
-    SummarizeRequest,
+    self, DeclareRequest, DeleteRequest, DescribeRequest, DropTableRequest, Position, ScanRequest,
+    SetRequest, SummarizeRequest, TableState,
 };
 
 /// A table's size and hash over all shards.
@@ -43,39 +45,88 @@ fn internal(error: DecodeError) -> ClientError {
     ClientError::new(Code::Internal, error.to_string())
 }
 
+/// What a declaration found.
+#[derive(Debug)]
+pub struct Declared {
+    /// Of all shards together.
+    pub state: TableState,
+    /// An error that only loading a checkpoint can mend, if a shard has lost rows.
+    pub loss: Option<ClientError>,
+}
+
+/// A table's state on all shards together. It is in a checkpoint only if all of it is in the same.
+fn combined(shards: &[TableState]) -> TableState {
+    let mut folders = shards.iter().filter(|it| !it.is_empty).map(|it| it.saved_in.clone());
+    let first = folders.next().flatten();
+    TableState {
+        rows: shards.iter().map(|it| it.rows).sum(),
+        bytes: shards.iter().map(|it| it.bytes).sum(),
+        steps: shards.iter().map(|it| it.steps).max().unwrap_or(0),
+        is_empty: shards.iter().all(|it| it.is_empty),
+        holder: shards.iter().find_map(|it| it.holder.clone()),
+        saved_in: folders.all(|folder| folder == first).then_some(first).flatten(),
+        is_stale: shards.iter().any(|it| it.is_stale),
+    }
+}
+
 impl Client {
-    /// Creates a table on every shard, or checks the one that is there. The ticket has an error
-    /// that only loading a checkpoint can mend, if a shard has lost its rows.
-    pub fn declare(&self, table: proto::Table) -> Ticket<Option<ClientError>> {
-        let request = DeclareRequest { table: Some(table) };
+    /// Creates a table on every shard, or checks the one that is there. Unless it is frozen, the
+    /// job takes hold of it.
+    pub fn declare(&self, table: proto::Table) -> Ticket<Declared> {
         self.enqueue("a table's declaration", |session| async move {
-            let replies = session.on_all_shards(|_, link| link.call(request.clone())).await?;
+            let name = table.name.clone();
+            let request = DeclareRequest { table: Some(table), caller: session.settings.caller };
+            // The first shard decides between jobs that start together.
+            let mut replies = vec![session.links[0].call(request.clone()).await?];
+            let others: Vec<_> = session.links[1..].iter().map(|it| it.call(request.clone())).collect();
+            replies.extend(try_join_all(others).await?);
             session.may_refuse.fetch_or(replies.iter().any(|reply| reply.may_refuse), Relaxed);
-            // Another job may be one step ahead on some shards just now.
-            let most = replies.iter().map(|reply| reply.steps).max().unwrap_or(0);
-            Ok(replies.iter().position(|reply| reply.steps == 0 && most > 1).map(|blank| {
-                let name = request.table.unwrap_or_default().name;
-                let why = format!("table {name:?} has taken {most} steps on other shards but none here, so this server was restarted and lost its rows; resume from a checkpoint, or restart them all");
-                session.links[blank].error(Code::FailedPrecondition, why)
-            }))
+            let shards: Vec<_> = replies.into_iter().map(|it| it.state.unwrap_or_default()).collect();
+            let state = combined(&shards);
+            // A job that was killed may have left its last step on some shards only.
+            let has_lost = |it: &TableState| (it.steps == 0 || it.is_stale) && it.steps + 1 < state.steps;
+            let loss = shards.iter().position(has_lost).map(|shard| {
+                let (most, own) = (state.steps, shards[shard].steps);
+                let why = format!("table {name:?} has taken {most} steps on other shards but {own} here, so this server was restarted and lost its rows; resume from a checkpoint, or remove the table with `rowferry tables drop`");
+                session.links[shard].error(Code::FailedPrecondition, why)
+            });
+            Ok(Declared { state, loss })
         })
     }
 
-    /// The tables that the shards hold, once it is clear that they were listed in their order.
-    pub fn describe(&self) -> Ticket<Vec<proto::Table>> {
+    /// The tables that any shard holds, by name, once it is clear that the shards were listed in
+    /// their order.
+    pub fn describe(&self) -> Ticket<Vec<(proto::Table, TableState)>> {
         self.enqueue("a listing of tables", |session| async move {
             let shards = session.links.len() as u32;
             let described = session.on_all_shards(|shard, link| async move {
                 let reply = link.call(DescribeRequest {}).await?;
-                match reply.position {
+                match reply.position.filter(|_| !reply.tables.is_empty()) {
                     Some(held) if held != (Position { shard: shard as u32, shards }) => {
                         let why = format!("it holds shard {} of {}; list the same servers in the same order as the job did", held.shard, held.shards);
                         Err(link.error(Code::InvalidArgument, why))
                     }
-                    _ => Ok(reply.tables),
+                    _ => Ok(reply),
                 }
             });
-            Ok(described.await?.into_iter().next().unwrap_or_default())
+            let mut tables = BTreeMap::new();
+            for reply in described.await? {
+                let mut states = reply.states.into_iter();
+                for table in reply.tables {
+                    let (_, shards) = tables.entry(table.name.clone()).or_insert((table, Vec::new()));
+                    shards.extend(states.next());
+                }
+            }
+            Ok(tables.into_values().map(|(table, shards)| (table, combined(&shards))).collect())
+        })
+    }
+
+    /// Removes a table from all shards, or only checks that it could. The ticket has its state.
+    pub fn drop_table(&self, table: &str, only_check: bool) -> Ticket<TableState> {
+        let request = DropTableRequest { table: table.to_owned(), only_check };
+        self.enqueue("a drop of a table", |session| async move {
+            let replies = session.ask_all(&request).await?;
+            Ok(combined(&replies.into_iter().filter_map(|reply| reply.state).collect::<Vec<_>>()))
         })
     }
 
@@ -112,6 +163,7 @@ impl Client {
         request: SetRequest,
     ) -> Ticket<()> {
         let values = Shared::from(values);
+        let request = SetRequest { caller: self.session.settings.caller, ..request };
         self.enqueue("a set of rows", |session| async move {
             let (table, selection, values, request) = (&table, &selection, &values, &request);
             let calls = session.on_all_shards(|shard, link| async move {
@@ -137,7 +189,7 @@ impl Client {
     /// Removes the rows of a selection's ids.
     pub fn delete(&self, table: Arc<proto::Table>, selection: Selection) -> Ticket<()> {
         self.enqueue("a delete of rows", |session| async move {
-            let (table, selection) = (&table, &selection);
+            let (table, selection, caller) = (&table, &selection, session.settings.caller);
             let calls = session.on_all_shards(|shard, link| async move {
                 for piece in pack(
                     [(selection.of_shard(shard), size_of::<u64>())].into_iter(),
@@ -151,7 +203,7 @@ impl Client {
                         &[piece.rows.len()],
                         selection.id_bytes(&piece.rows),
                     );
-                    link.call(DeleteRequest { ids: Some(ids.map_err(internal)?) }).await?;
+                    link.call(DeleteRequest { ids: Some(ids.map_err(internal)?), caller }).await?;
                 }
                 Ok(())
             });

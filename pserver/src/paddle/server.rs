@@ -10,12 +10,11 @@ use http::Request;
 use rowferry_serialization::sendrecv::VariableMessage;
 use tonic::Status;
 use tonic::body::Body;
-use tonic::transport::server::TcpConnectInfo;
 
 use super::message::ForPaddle;
 use super::service::Service;
 use super::{Config, MESSAGE_BYTES, SERVICE};
-use crate::server::{DRAIN, http2_server, incoming};
+use crate::server::{Acceptor, Connection, DRAIN, http2_server};
 use crate::unary;
 
 /// Stands in for one of Paddle's parameter servers.
@@ -49,7 +48,7 @@ impl Server {
         });
         runtime.block_on(async {
             tokio::select! {
-                served = http2_server().serve_with_incoming_shutdown(door, incoming(listener)?, self.0.closed()) => {
+                served = http2_server().serve_with_incoming_shutdown(door, Acceptor::new(listener)?.into_stream(), self.0.closed()) => {
                     served.map_err(io::Error::other)
                 }
                 // Paddle's client keeps an idle connection open for ever.
@@ -61,7 +60,10 @@ impl Server {
 
 async fn answer(service: Arc<Service>, call: Request<Body>) -> Result<Body, Status> {
     let (head, body) = call.into_parts();
-    let peer = head.extensions.get().and_then(TcpConnectInfo::remote_addr);
+    let connection: Arc<Connection> = head.extensions.get().cloned().unwrap_or_default();
+    // The protocol has no token, so any call shows that a trainer is there.
+    connection.trust();
+    let peer = connection.peer;
     let path = head.uri.path();
     let Some((SERVICE, method)) = path.trim_start_matches('/').split_once('/') else {
         return Err(Status::unimplemented(format!(

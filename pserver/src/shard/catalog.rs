@@ -8,55 +8,17 @@ use parking_lot::{Mutex, RwLock};
 use rowferry_kernels::Crew;
 use tonic::Status;
 
+use super::entry::{Entry, share_of_cap};
 use crate::limits;
-use crate::placement::{PARTITIONS, partitions_of, shard_of};
-use crate::proto::{self, Position, WhenFull};
+use crate::placement::{PARTITIONS, partitions_of};
+use crate::proto::{self, Position, TableState, WhenFull};
 use crate::table::{Budget, MemoryCap, Pool, Spec, Table};
-
-/// A table, with its declaration outside the lock so that requests can be checked without it.
-pub(super) struct Entry {
-    pub spec: Spec,
-    pub table: RwLock<Table>,
-    /// Held while a checkpoint replaces the rows.
-    pub loading: Mutex<()>,
-    /// Whether a memory cap may refuse a round.
-    pub may_refuse: bool,
-    pub position: Position,
-}
-
-impl Entry {
-    pub(super) fn cannot_grow(&self, why: std::io::Error) -> Status {
-        Status::resource_exhausted(format!("table {:?} cannot grow: {why}", self.spec.name()))
-    }
-
-    /// Refuses ids that this shard cannot hold.
-    pub(super) fn check_ids(&self, ids: &[u64]) -> Result<(), Status> {
-        if let Some(height) = self.spec.declared.height
-            && let Some(&id) = ids.iter().find(|&&id| id >= height)
-        {
-            return Err(Status::out_of_range(out_of_range(self.spec.name(), id, height)));
-        }
-        let (shard, shards) = (self.position.shard as usize, self.position.shards as usize);
-        if shards > 1
-            && let Some(&id) = ids.iter().find(|&&id| shard_of(id, shards) != shard)
-        {
-            let owner = shard_of(id, shards);
-            return Err(Status::invalid_argument(format!(
-                "id {id} belongs to shard {owner} of {shards}, but was sent to shard {shard}"
-            )));
-        }
-        Ok(())
-    }
-}
-
-/// The message for an id past a table's height. A negative i64 is shown as such.
-pub fn out_of_range(table: &str, id: u64, height: u64) -> String {
-    format!("table {table:?} has ids 0 to {}, and no id {}", height - 1, id as i64)
-}
 
 pub(super) struct Catalog {
     pool: Arc<Pool>,
     pub crew: Arc<Crew>,
+    /// Shared by rounds as they update their tables, so that a snapshot has each whole or not at all.
+    pub applying: RwLock<()>,
     /// With the job that gave it.
     position: Mutex<Option<(Position, u64)>>,
     entries: RwLock<BTreeMap<String, Arc<Entry>>>,
@@ -65,7 +27,8 @@ pub(super) struct Catalog {
 impl Catalog {
     pub(super) fn new(cap: Option<MemoryCap>, crew: Arc<Crew>) -> Self {
         let pool = Arc::new(Pool { cap, ..Pool::default() });
-        Self { pool, crew, position: Mutex::default(), entries: RwLock::default() }
+        let (applying, position, entries) = Default::default();
+        Self { pool, crew, applying, position, entries }
     }
 
     pub(super) fn position(&self) -> Option<Position> {
@@ -109,34 +72,46 @@ impl Catalog {
         })?;
         let mut entries = self.entries.write();
         let partitions = partitions_of(position.shard as usize, position.shards as usize);
-        let own = spec.declared.max_bytes.map(|bytes| MemoryCap {
-            bytes: (u128::from(bytes) * partitions.len() as u128 / PARTITIONS as u128) as u64,
-            when_full: spec.declared.when_full(),
-        });
         if let Some(entry) = entries.get(spec.name()).cloned() {
-            drop(entries);
             if let Some((old, new)) = entry.spec.difference(&spec) {
                 return Err(Status::already_exists(format!(
                     "table {:?} exists with {old}, but was declared again with {new}; declare it \
-                     alike everywhere, or give the new table another name",
+                     alike everywhere, give the new table another name, or remove the old one with \
+                     `rowferry tables drop`",
                     spec.name()
                 )));
             }
-            own.into_iter().for_each(|cap| entry.table.write().move_cap(cap.bytes));
             return Ok(entry);
         }
         if entries.len() >= limits::TABLES {
             let most = limits::TABLES;
             return Err(Status::resource_exhausted(format!("a shard holds at most {most} tables")));
         }
+        let own = spec.declared.max_bytes.map(|bytes| MemoryCap {
+            bytes: share_of_cap(bytes, position),
+            when_full: spec.declared.when_full(),
+        });
         let budget = Budget { own, pool: self.pool.clone() };
         let may_refuse = budget.has(WhenFull::Refuse);
         let table = RwLock::new(Table::new(spec.clone(), partitions, budget, self.crew.clone()));
         tracing::info!(table = ?spec.name(), width = spec.width, "created a table");
+        let (loading, ownership, is_stale) = Default::default();
+        let max_bytes = Mutex::new(spec.declared.max_bytes);
         let entry =
-            Arc::new(Entry { spec, table, loading: Mutex::default(), may_refuse, position });
-        entries.insert(entry.spec.name().to_owned(), entry.clone());
-        Ok(entry)
+            Entry { spec, table, loading, ownership, max_bytes, is_stale, may_refuse, position };
+        Ok(entries.entry(entry.name().to_owned()).or_insert(Arc::new(entry)).clone())
+    }
+
+    /// Removes a table that no live job holds, and says what it was.
+    pub(super) fn remove(&self, entry: &Entry) -> Result<TableState, Status> {
+        let _no_load = entry.loading.lock();
+        let state = entry.state();
+        entry.begin_change(None)?;
+        self.entries.write().retain(|_, listed| !std::ptr::eq(&**listed, entry));
+        entry.table.write().empty();
+        let saved_in = state.saved_in.as_deref().unwrap_or("no checkpoint");
+        tracing::warn!(table = ?entry.name(), rows = state.rows, ?saved_in, "dropped a table");
+        Ok(state)
     }
 
     pub(super) fn find(&self, name: &str) -> Result<Arc<Entry>, Status> {

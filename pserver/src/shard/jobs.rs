@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tonic::Status;
 
 use super::exchange::{Combined, Offer};
+use super::lease::Lease;
 use super::meeting::Meetings;
 use super::requests::Delivery;
 use super::step::Held;
@@ -17,21 +18,46 @@ use crate::proto::{Caller, JoinRequest};
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub(super) struct Job {
-    incarnation: u64,
+    pub lease: Arc<Lease>,
     workers: usize,
-    last_heard: Mutex<Instant>,
+    timeout: Duration,
     pub optimizers: Meetings<Delivery, Held>,
     pub lanes: Meetings<Offer, Combined>,
 }
 
 impl Job {
+    fn new(request: &JoinRequest) -> Self {
+        let (caller, workers) = (request.caller.unwrap_or_default(), request.workers as usize);
+        let timeout = Duration::from_millis(request.timeout_ms);
+        let term =
+            if request.lease_ms == 0 { timeout } else { Duration::from_millis(request.lease_ms) };
+        // The name goes into logs and other users' terminals.
+        let mut name: String =
+            request.name.chars().filter(|c| !c.is_control()).take(limits::NAME_BYTES).collect();
+        if name.is_empty() {
+            name = format!("job {:016x}", caller.job);
+        }
+        Self {
+            lease: Arc::new(Lease::new(caller, name, term, Instant::now())),
+            workers,
+            timeout,
+            optimizers: Meetings::new(workers, timeout),
+            lanes: Meetings::new(workers, timeout),
+        }
+    }
+
+    fn incarnation(&self) -> u64 {
+        self.lease.caller.incarnation
+    }
+
     fn check_incarnation(&self, caller: Caller) -> Result<(), Status> {
-        if caller.incarnation >= self.incarnation {
+        if caller.incarnation >= self.incarnation() {
             return Ok(());
         }
         Err(Status::failed_precondition(format!(
             "this call is from incarnation {} of the job, which has since restarted as {}",
-            caller.incarnation, self.incarnation
+            caller.incarnation,
+            self.incarnation()
         )))
     }
 }
@@ -51,7 +77,7 @@ impl Jobs {
         let mut jobs = self.0.lock();
         if let Some(job) = jobs.get(&caller.job) {
             job.check_incarnation(caller)?;
-            if job.incarnation == caller.incarnation {
+            if job.incarnation() == caller.incarnation {
                 return if job.workers == workers {
                     Ok(())
                 } else {
@@ -64,42 +90,59 @@ impl Jobs {
         }
         limits::reserve_descriptors(workers)
             .map_err(|error| Status::failed_precondition(error.to_string()))?;
-        jobs.retain(|_, job| job.last_heard.lock().elapsed() < FORGOTTEN_AFTER);
         if jobs.len() >= limits::JOBS {
             // Jobs that crash never leave. The one that has been silent for longest makes room.
             let stalest =
-                jobs.iter().min_by_key(|(_, job)| *job.last_heard.lock()).map(|(&id, _)| id);
-            stalest.and_then(|id| jobs.remove(&id));
+                jobs.values().map(|job| &job.lease).min_by_key(|lease| lease.last_heard());
+            if let Some(lease) = stalest.cloned() {
+                lease.end("the server had too many jobs");
+                jobs.remove(&lease.caller.job);
+            }
         }
-        tracing::info!(job = format_args!("{:016x}", caller.job), workers, "a job joined");
-        let timeout = Duration::from_millis(request.timeout_ms);
-        let incarnation = caller.incarnation;
-        let (optimizers, lanes) =
-            (Meetings::new(workers, timeout), Meetings::new(workers, timeout));
-        let job =
-            Job { incarnation, workers, last_heard: Mutex::new(Instant::now()), optimizers, lanes };
-        jobs.insert(caller.job, Arc::new(job));
+        let job = Job::new(request);
+        tracing::info!(job = job.lease.name, workers, "a job joined");
+        if let Some(earlier) = jobs.insert(caller.job, Arc::new(job)) {
+            earlier.lease.end("it has restarted");
+        }
         Ok(())
     }
 
     pub(super) fn find(&self, caller: Caller) -> Result<Arc<Job>, Status> {
         let job = self.0.lock().get(&caller.job).cloned();
-        let job = job.filter(|job| caller.incarnation <= job.incarnation).ok_or_else(|| {
+        let job = job.filter(|job| caller.incarnation <= job.incarnation()).ok_or_else(|| {
             Status::failed_precondition(
-                "this server does not know the job. If the server was restarted, its rows are gone",
+                "this server does not know the job, so it may have been restarted; start the job again",
             )
         })?;
         job.check_incarnation(caller)?;
-        *job.last_heard.lock() = Instant::now();
+        if let Some(why) = job.lease.ending() {
+            return Err(Status::failed_precondition(why));
+        }
+        job.lease.renew(Instant::now());
         Ok(job)
     }
 
     pub(super) fn leave(&self, caller: Caller) {
         let mut jobs = self.0.lock();
-        if jobs.get(&caller.job).is_some_and(|job| job.incarnation == caller.incarnation) {
+        if let Some(job) = jobs.get(&caller.job).filter(|job| job.lease.caller == caller) {
+            job.lease.end("it has left");
+            tracing::info!(job = job.lease.name, "a job left");
             jobs.remove(&caller.job);
-            tracing::info!(job = format_args!("{:016x}", caller.job), "a job left");
         }
+    }
+
+    /// Frees the rounds of jobs that have lapsed, and been silent for longer than they wait themselves.
+    pub(super) fn sweep(&self, now: Instant) {
+        self.0.lock().retain(|_, job| {
+            let (silence, is_live) = (job.lease.silence(now), job.lease.is_live(now));
+            if !is_live
+                && silence > job.timeout
+                && job.optimizers.abandon() + job.lanes.abandon() > 0
+            {
+                tracing::warn!(job = job.lease.name, "dropped the half-sent round of a silent job");
+            }
+            is_live || silence < FORGOTTEN_AFTER
+        });
     }
 
     /// The number of jobs, and of their ranks that wait for others in a round.

@@ -40,6 +40,11 @@ impl<P, R> Meetings<P, R> {
         self.by_name.lock().values().map(|meeting| meeting.parked.load(Relaxed)).sum()
     }
 
+    /// Frees what the rounds hold, and returns how many were half sent. Their numbers go on.
+    pub(super) fn abandon(&self) -> usize {
+        self.by_name.lock().values().filter(|meeting| meeting.abandon()).count()
+    }
+
     pub(super) fn get(&self, name: &str) -> Result<Arc<Meeting<P, R>>, Status> {
         let mut by_name = self.by_name.lock();
         if let Some(meeting) = by_name.get(name) {
@@ -56,6 +61,7 @@ impl<P, R> Meetings<P, R> {
         let meeting = Arc::new(Meeting {
             rounds,
             outcome,
+            attending: AtomicUsize::new(0),
             parked: AtomicUsize::new(0),
             timeout: self.timeout,
         });
@@ -67,8 +73,28 @@ impl<P, R> Meetings<P, R> {
 pub(super) struct Meeting<P, R> {
     rounds: Mutex<Rounds<P>>,
     outcome: watch::Sender<Outcome<R>>,
+    /// The calls that are under way, and those of them that wait for other workers.
+    attending: AtomicUsize,
     parked: AtomicUsize,
     timeout: Duration,
+}
+
+impl<P, R> Meeting<P, R> {
+    fn abandon(&self) -> bool {
+        // A call that is under way has a deadline of its own, and an outcome to collect.
+        if self.attending.load(Relaxed) > 0 {
+            return false;
+        }
+        let Some(was_half_sent) = self.rounds.lock().abandon() else { return false };
+        self.outcome.send_if_modified(|outcome| {
+            if let Some((round, result @ Ok(_))) = outcome {
+                let why = format!("round {round} ended longer ago than the job's timeout");
+                *result = Err(Status::deadline_exceeded(why));
+            }
+            false
+        });
+        was_half_sent
+    }
 }
 
 impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
@@ -80,6 +106,7 @@ impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
         payload: P,
         close: impl FnOnce(Option<R>, Vec<Vec<P>>) -> Result<R, Status> + Send + 'static,
     ) -> Result<Option<R>, Status> {
+        let _attending = Counted::new(&self.attending);
         let Seat { round, part, is_last, .. } = *seat;
         let arrival = Arrival { round, worker: seat.worker as usize, part, is_last };
         let verdict = self.rounds.lock().arrive(arrival, payload);
@@ -109,7 +136,7 @@ impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
 
     /// The outcome of `round`, or of a later one.
     async fn outcome_from(&self, round: u64) -> Result<Result<R, Status>, Status> {
-        let _parked = Parked::new(&self.parked);
+        let _parked = Counted::new(&self.parked);
         let mut outcomes = self.outcome.subscribe();
         let reached = outcomes.wait_for(|last| last.as_ref().is_some_and(|last| last.0 >= round));
         let outcome = tokio::time::timeout(self.timeout, reached).await;
@@ -125,17 +152,17 @@ impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
     }
 }
 
-/// Counts a call for as long as it waits, also if it is cancelled.
-struct Parked<'a>(&'a AtomicUsize);
+/// Counts a call for as long as this lives, also if it is cancelled.
+struct Counted<'a>(&'a AtomicUsize);
 
-impl<'a> Parked<'a> {
+impl<'a> Counted<'a> {
     fn new(count: &'a AtomicUsize) -> Self {
         count.fetch_add(1, Relaxed);
         Self(count)
     }
 }
 
-impl Drop for Parked<'_> {
+impl Drop for Counted<'_> {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }

@@ -8,7 +8,7 @@ use rowferry_serialization::Shared;
 use rowferry_timeline::{Track, span};
 use tonic::Status;
 
-use super::catalog::Entry;
+use super::entry::Entry;
 use super::requests::{Delivery, RowGradients};
 use crate::proto::Optimizer;
 

@@ -4,25 +4,31 @@
 //! methods as gRPC does.
 
 mod catalog;
+mod entry;
 mod exchange;
 mod jobs;
+mod lease;
 mod meeting;
 mod merge;
+mod ownership;
 mod requests;
 mod service;
+mod snapshot;
 mod step;
 mod storage;
 mod upkeep;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use catalog::Catalog;
-pub use catalog::out_of_range;
+pub use entry::out_of_range;
 use jobs::Jobs;
 use rowferry_kernels::Crew;
 pub use service::Call;
 pub(crate) use service::{SERVICE, answer_body};
-pub use storage::{Storage, is_damage, verify_files};
+pub use snapshot::Snapshots;
+pub use storage::{Storage, is_damage, sync_folder, verify_files};
 use tokio::sync::watch;
 use tonic::Status;
 
@@ -34,7 +40,7 @@ const INLINE_VALUES: usize = 1 << 15;
 
 /// One shard of every table.
 pub struct Shard {
-    catalog: Catalog,
+    catalog: Arc<Catalog>,
     jobs: Jobs,
     storage: Storage,
     pub(crate) calls: Calls,
@@ -45,7 +51,13 @@ impl Shard {
     /// An empty shard. It learns its position from the first job that joins.
     pub fn new(cap: Option<MemoryCap>, storage: Storage, crew: Arc<Crew>) -> Arc<Self> {
         let (jobs, calls, is_closed) = Default::default();
-        Arc::new(Self { catalog: Catalog::new(cap, crew), jobs, storage, calls, is_closed })
+        Arc::new(Self {
+            catalog: Arc::new(Catalog::new(cap, crew)),
+            jobs,
+            storage,
+            calls,
+            is_closed,
+        })
     }
 
     pub(crate) fn census(&self) -> Census {
@@ -55,6 +67,21 @@ impl Shard {
             (entry.spec.name().to_owned(), table.stored_rows() as u64, table.bytes())
         });
         Census { jobs, waiting_ranks, tables: tables.collect() }
+    }
+
+    /// Frees what jobs that have vanished by `now` left behind.
+    pub fn sweep(&self, now: Instant) {
+        self.jobs.sweep(now);
+    }
+
+    /// Logs the rows that are in no checkpoint, for a server that ends without saving them.
+    pub fn log_lost_rows(&self) {
+        for entry in self.catalog.entries() {
+            let state = entry.state();
+            if !state.is_empty && state.saved_in.is_none() {
+                tracing::error!(table = ?entry.name(), rows = state.rows, "lost rows that are in no checkpoint");
+            }
+        }
     }
 
     /// Ends every parked call with an error, now and from here on.

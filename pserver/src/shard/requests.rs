@@ -7,7 +7,8 @@ use rowferry_serialization::{DecodeError, Envelope, Shared};
 use rowferry_timeline::{Track, span};
 use tonic::Status;
 
-use super::catalog::{Catalog, Entry};
+use super::catalog::Catalog;
+use super::entry::Entry;
 use super::meeting::Payload;
 use crate::proto::{Lookup, Optimizer, Precision, Rule, SendRequest, SetRequest, Update};
 use crate::{check_optimizer, limits, precision};
@@ -62,14 +63,7 @@ impl Read {
     pub(super) fn answer(&self) -> Result<Envelope, Status> {
         let spec = &self.entry.spec;
         let _span = span(Track::Shard, format_args!("read {}", spec.name()));
-        let table = self.entry.table.read();
-        if self.entry.loading.is_locked() {
-            let why =
-                format!("table {:?} is being loaded from a checkpoint; try again", spec.name());
-            return Err(Status::unavailable(why));
-        }
-        let values = table.read(bytemuck::cast_slice(&self.ids));
-        drop(table);
+        let values = self.entry.read()?.read(bytemuck::cast_slice(&self.ids));
         if self.precision == Precision::F16
             && let Some(at) = first_beyond(&values, rowferry_tensor::f16::MAX.to_f32())
         {

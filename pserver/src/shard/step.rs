@@ -7,6 +7,7 @@ use rowferry_kernels::Crew;
 use rowferry_timeline::{Track, span};
 use tonic::Status;
 
+use super::lease::Lease;
 use super::merge::{Merged, merge_all};
 use super::requests::{Delivery, Intent};
 use crate::placement::partition_of;
@@ -21,8 +22,9 @@ pub(super) struct Staged {
 /// What a round leaves behind.
 pub(super) type Held = Option<Arc<Staged>>;
 
-/// Closes one round on a shard that owns `partitions`. `sends` is each worker's parts.
+/// Closes one round of `job` on a shard that owns `partitions`. `sends` is each worker's parts.
 pub(super) fn close(
+    job: &Arc<Lease>,
     partitions: Range<usize>,
     crew: &Crew,
     held: Held,
@@ -40,7 +42,7 @@ pub(super) fn close(
         (Intent::Apply, None) => {
             let tables = merge_all(sends, crew)?;
             refusal(&tables)
-                .map_or_else(|| apply(&tables), |why| Err(Status::resource_exhausted(why)))
+                .map_or_else(|| apply(job, &tables), |why| Err(Status::resource_exhausted(why)))
         }
         (Intent::Hold, None) => {
             let tables = merge_all(sends, crew)?;
@@ -49,8 +51,9 @@ pub(super) fn close(
         }
         (Intent::Commit(scale), Some(staged)) => match &staged.refusal {
             Some(why) => Err(Status::resource_exhausted(why)),
-            None if scale == 1.0 => apply(&staged.tables),
+            None if scale == 1.0 => apply(job, &staged.tables),
             None => apply(
+                job,
                 &staged
                     .tables
                     .iter()
@@ -68,7 +71,8 @@ pub(super) fn close(
     }
 }
 
-fn apply(tables: &[Merged]) -> Result<Held, Status> {
+fn apply(job: &Arc<Lease>, tables: &[Merged]) -> Result<Held, Status> {
+    tables.iter().try_for_each(|merged| merged.entry.begin_step(job))?;
     for merged in tables {
         let _span = span(Track::Shard, format_args!("update {}", merged.entry.spec.name()));
         let updated = merged.entry.table.write().update(&merged.optimizer, merged.pieces());

@@ -1,19 +1,24 @@
 //! Saving a shard's tables to files, and loading them back.
 
-use std::fs::File;
-use std::io;
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::RwLockUpgradableReadGuard;
 use rowferry_kernels::Crew;
 use tonic::{Code, Status};
 
-use super::catalog::Entry;
-use crate::placement::PARTITIONS;
-use crate::proto::{self, Layer, LoadRequest, Position, RowFile, Rule, SaveReply, SaveRequest};
-use crate::table::{Source, Spec};
+use super::entry::Entry;
+use super::lease::Lease;
+use super::ownership::Owner;
+use crate::placement::{PARTITIONS, partitions_of};
+use crate::proto::{
+    self, Layer, LoadRequest, Position, PublishRequest, RowFile, Rule, SaveReply, SaveRequest,
+};
+use crate::table::{Source, Spec, Table, Written};
 
 /// Where callers may have a shard write and read checkpoints.
 #[derive(Clone, Debug)]
@@ -30,6 +35,25 @@ pub enum Storage {
 pub fn is_damage(error: &io::Error) -> bool {
     use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
     matches!(error.kind(), InvalidData | NotFound | UnexpectedEof)
+}
+
+/// Makes a folder's entries last. File systems that cannot sync a folder do that by themselves.
+pub fn sync_folder(folder: &Path) -> io::Result<()> {
+    use io::ErrorKind::{InvalidInput, Unsupported};
+    match File::open(folder)?.sync_all() {
+        Err(why) if matches!(why.kind(), InvalidInput | Unsupported) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+fn cannot_write(path: &Path, why: io::Error) -> Status {
+    let path = path.display();
+    match why.kind() {
+        io::ErrorKind::AlreadyExists => Status::already_exists(format!(
+            "{path} exists, and a save never overwrites a file; save to another folder"
+        )),
+        _ => Status::permission_denied(format!("cannot write {path}: {why}")),
+    }
 }
 
 fn lost(error: io::Error) -> Status {
@@ -80,6 +104,28 @@ pub(super) async fn apart<T: Send + 'static>(
     receiver.await.map_err(|error| Status::internal(error.to_string()))?
 }
 
+/// Writes a shard's `number`-th table to a new file in `folder`.
+pub(super) fn write_table(
+    (entry, table): (&Entry, &Table),
+    (folder, number): (&Path, usize),
+    only_changed: bool,
+    crew: &Crew,
+) -> Result<RowFile, Status> {
+    let name = file_name(number, entry.position);
+    let path = folder.join(&name);
+    let file = File::create_new(&path).map_err(|why| cannot_write(&path, why))?;
+    let saved = table.save(&file, only_changed, crew).map_err(|why| {
+        // Half a file is of no use, and would be in the way of a repeat.
+        let _ = fs::remove_file(&path);
+        cannot_write(&path, why)
+    })?;
+    Ok(RowFile { table: entry.name().to_owned(), name, position: Some(entry.position), ..saved })
+}
+
+fn file_name(number: usize, Position { shard, shards }: Position) -> String {
+    format!("table-{number}.shard-{shard}-of-{shards}.safetensors")
+}
+
 pub(super) fn save(
     storage: &Storage,
     entries: &[Arc<Entry>],
@@ -87,30 +133,74 @@ pub(super) fn save(
     crew: &Crew,
 ) -> Result<SaveReply, Status> {
     let (folder, mut files) = (storage.admit(&request.folder)?, Vec::new());
+    if entries.is_empty() {
+        let rehearse = || {
+            let mut file = tempfile::NamedTempFile::new_in(&folder)?;
+            file.write_all(b"rehearsal").and_then(|()| file.as_file().sync_all())
+        };
+        rehearse().map_err(|why| cannot_write(&folder, why))?;
+    }
     for (number, entry) in entries.iter().enumerate() {
-        let table = entry.table.upgradable_read();
-        if request.base.is_some_and(|base| !table.knows_changes_since(base)) {
-            return Ok(SaveReply { files: Vec::new(), needs_full: true });
+        match save_table(entry, (&folder, number), request, crew)? {
+            Some(file) => files.push(file),
+            None => return Ok(SaveReply { files: Vec::new(), needs_full: true }),
         }
-        let position @ Position { shard, shards } = entry.position;
-        let name = format!("table-{number}.shard-{shard}-of-{shards}.safetensors");
-        let path = folder.join(&name);
-        // What a repeated call finds there is replaced, and never written through.
-        let _ = std::fs::remove_file(&path);
-        let saved = File::create_new(&path)
-            .and_then(|file| table.save(&file, request.base.is_some(), crew));
-        let saved = saved.map_err(|why| {
-            Status::permission_denied(format!("cannot write {}: {why}", path.display()))
-        })?;
-        RwLockUpgradableReadGuard::upgrade(table).note_saved(request.checkpoint);
-        files.push(RowFile {
-            table: entry.spec.name().to_owned(),
-            name,
-            position: Some(position),
-            ..saved
-        });
     }
     Ok(SaveReply { files, needs_full: false })
+}
+
+/// `None` if the table does not know what has changed since the request's base.
+fn save_table(
+    entry: &Entry,
+    (folder, number): (&Path, usize),
+    &SaveRequest { caller, checkpoint, base, run, .. }: &SaveRequest,
+    crew: &Crew,
+) -> Result<Option<RowFile>, Status> {
+    let path = folder.join(file_name(number, entry.position));
+    // A repeat waits here for the call that it repeats.
+    let table = entry.table.upgradable_read();
+    entry.check_is_not_loading()?;
+    let earlier = table.copies.written.as_ref();
+    match earlier.filter(|it| it.checkpoint == checkpoint && it.path == path && path.exists()) {
+        Some(earlier) if earlier.base == base => return Ok(Some(earlier.file.clone())),
+        // Another shard could write no increment, so this one's is taken back.
+        Some(_) if base.is_none() => {
+            fs::remove_file(&path).map_err(|why| cannot_write(&path, why))?
+        }
+        _ => {}
+    }
+    if base.is_some_and(|base| !table.knows_changes_since(base)) {
+        return Ok(None);
+    }
+    let file = write_table((entry, &table), (folder, number), base.is_some(), crew)?;
+    tracing::info!(table = ?entry.name(), rows = file.rows, to = ?path, "saved a table");
+    let written = Written { checkpoint, base, path, file: file.clone() };
+    RwLockUpgradableReadGuard::upgrade(table).note_saved(written);
+    let job = caller.unwrap_or_default().job;
+    if let Some(owner) = entry.ownership.lock().owner.as_mut().filter(|owner| owner.job == job) {
+        owner.run = run.unwrap_or(job);
+    }
+    Ok(Some(file))
+}
+
+/// Notes which tables a whole checkpoint now has as they are.
+pub(super) fn publish(
+    storage: &Storage,
+    entries: &[Arc<Entry>],
+    request: &PublishRequest,
+) -> Result<(), Status> {
+    let folder = storage.admit(&request.folder)?.display().to_string();
+    let is_in_it = |table: &Table| {
+        table.copies.written.as_ref().is_some_and(|it| it.checkpoint == request.checkpoint)
+    };
+    // Other jobs' tables may be in a long save, which a writer would wait for.
+    for entry in entries.iter().filter(|entry| is_in_it(&entry.table.read())) {
+        let mut table = entry.table.write();
+        if is_in_it(&table) {
+            table.copies.checkpoint = Some(folder.clone());
+        }
+    }
+    Ok(())
 }
 
 fn open(
@@ -128,41 +218,89 @@ fn open(
     files.iter().map(open).filter_map(Result::transpose).collect()
 }
 
+/// The files of a saved table that fit a table of this shard. Only their heads have been read.
+pub(super) struct Saved {
+    layers: Vec<Vec<Source>>,
+    steps: u64,
+    /// The folder of the last layer.
+    folder: Option<String>,
+}
+
+impl Saved {
+    pub(super) fn open(
+        storage: &Storage,
+        entry: &Entry,
+        declared: proto::Table,
+        layers: &[Layer],
+    ) -> Result<Self, Status> {
+        let saved = Spec::new(declared).map_err(Status::invalid_argument)?;
+        // A frozen table takes the weights, and leaves the optimizer's state.
+        let is_frozen = entry.spec.declared.rule() == Rule::None;
+        let needed = if is_frozen { saved.frozen() } else { saved.clone() };
+        if let Some((then, now)) = needed.difference(&entry.spec) {
+            return Err(Status::invalid_argument(format!(
+                "table {:?} was saved with {then}, but now has {now}; declare it as it was",
+                entry.name()
+            )));
+        }
+        let own = partitions_of(entry.position.shard as usize, entry.position.shards as usize);
+        let (mut sources, mut folder) = (Vec::new(), None);
+        for layer in layers {
+            let path = folder.insert(storage.admit(&layer.folder)?);
+            sources.push(open(path, &layer.files, &saved, &own).map_err(lost)?);
+        }
+        let newest = layers.last().map_or(&[][..], |layer| &layer.files);
+        let (mut rows, mut partitions) = (0u64, 0);
+        for file in newest {
+            let at = file.position.unwrap_or_default();
+            rows = rows.saturating_add(file.rows);
+            partitions += partitions_of(at.shard as usize, at.shards as usize).len() as u64;
+        }
+        let rows = rows.saturating_mul(own.len() as u64) / partitions.max(1);
+        entry.table.read().check_room_for(rows).map_err(Status::invalid_argument)?;
+        let steps = newest.first().map_or(0, |file| file.steps);
+        Ok(Self { layers: sources, steps, folder: folder.map(|path| path.display().to_string()) })
+    }
+
+    fn verify(&self, crew: &Crew) -> Result<(), Status> {
+        self.layers.iter().flatten().try_for_each(|source| source.verify(crew)).map_err(lost)
+    }
+
+    /// Replaces the table's rows. If that fails, it is left with none rather than some.
+    pub(super) fn replace(&self, entry: &Entry, crew: &Crew) -> Result<(), Status> {
+        // The old rows go first, to make room. Reads are refused, and not held up, until the new are in.
+        let _loading = entry.loading.lock();
+        let (name, replaced_rows) = (entry.name(), entry.table.read().stored_rows());
+        let mut table = entry.table.write().empty();
+        if let Err(error) = table.load(&self.layers, self.steps, crew) {
+            table.empty();
+            tracing::error!(table = ?name, rows = replaced_rows, %error, "lost rows in a failed load");
+            return Err(Status::internal(format!("table {name:?} is now empty: {error}")));
+        }
+        let (rows, from) = (table.stored_rows(), self.folder.as_deref().unwrap_or_default());
+        tracing::info!(table = ?name, rows, ?from, replaced_rows, "loaded a table");
+        table.copies.checkpoint.clone_from(&self.folder);
+        std::mem::replace(&mut *entry.table.write(), table).empty();
+        entry.is_stale.store(false, Relaxed);
+        Ok(())
+    }
+}
+
 pub(super) fn load(
     storage: &Storage,
-    entry: &Entry,
-    partitions: Range<usize>,
+    (entry, job): (&Entry, &Arc<Lease>),
     request: LoadRequest,
     crew: &Crew,
 ) -> Result<(), Status> {
-    let name = entry.spec.name();
-    let saved = Spec::new(request.table.unwrap_or_default()).map_err(Status::invalid_argument)?;
-    // A frozen table takes the weights, and leaves the optimizer's state.
-    let needed =
-        if entry.spec.declared.rule() == Rule::None { saved.frozen() } else { saved.clone() };
-    if let Some((then, now)) = needed.difference(&entry.spec) {
-        return Err(Status::invalid_argument(format!(
-            "table {name:?} was saved with {then}, but now has {now}; declare it as it was"
-        )));
-    }
-    let open = |Layer { folder, files }: &Layer| {
-        open(&storage.admit(folder)?, files, &saved, &partitions).map_err(lost)
-    };
-    let layers: Vec<Vec<Source>> = request.layers.iter().map(open).collect::<Result<_, _>>()?;
-    let newest = request.layers.last().map_or(&[][..], |layer| &layer.files);
-    let rows = newest.iter().fold(0u64, |rows, file| rows.saturating_add(file.rows));
-    let rows = rows.saturating_mul(partitions.len() as u64) / PARTITIONS as u64;
-    entry.table.read().check_room_for(rows).map_err(Status::invalid_argument)?;
+    let owner = Owner { job: job.caller.job, run: request.run.unwrap_or(job.caller.job) };
+    entry.check_may_replace(&entry.table.read(), owner)?;
+    let saved = Saved::open(storage, entry, request.table.unwrap_or_default(), &request.layers)?;
     if request.only_verify {
-        return layers.iter().flatten().try_for_each(|source| source.verify(crew)).map_err(lost);
+        return saved.verify(crew);
     }
-    let steps = newest.first().map_or(0, |file| file.steps);
-    // The old rows go first, to make room. Reads are refused, and not held up, until the new are in.
-    let _loading = entry.loading.lock();
-    let mut table = entry.table.write().empty();
-    let loaded = table.load(&layers, steps, crew);
-    std::mem::replace(&mut *entry.table.write(), table).empty();
-    loaded.map_err(|error| Status::internal(format!("table {name:?} is incomplete: {error}")))
+    entry.begin_change(Some(job))?;
+    entry.ownership.lock().owner = Some(owner);
+    saved.replace(entry, crew)
 }
 
 /// Checks all of one table's `files` in `folder`, with no shard.

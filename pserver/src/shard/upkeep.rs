@@ -1,16 +1,19 @@
 //! Calls that work on a table outside any round.
 
+use std::sync::Arc;
+
 use rowferry_kernels::{dedupe, scatter};
 use rowferry_serialization::{Envelope, bytes_of};
 use rowferry_tensor::DType;
 use tonic::Status;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use super::catalog::Entry;
+use super::entry::Entry;
+use super::lease::Lease;
 use super::requests::Assignment;
 use crate::proto::{ScanReply, SummarizeReply};
 
-pub(super) fn set(assignment: &Assignment) -> Result<(), Status> {
+pub(super) fn set(assignment: &Assignment, job: Option<&Arc<Lease>>) -> Result<(), Status> {
     let Assignment { entry, ids, values, width, is_state, steps } = assignment;
     let (ids, index) = dedupe(ids);
     let mut distinct = vec![0.0; ids.len() * width];
@@ -21,6 +24,7 @@ pub(super) fn set(assignment: &Assignment) -> Result<(), Status> {
     {
         return Err(Status::resource_exhausted(why));
     }
+    entry.begin_edit(&table, job)?;
     if let Some(steps) = *steps {
         table.set_steps(steps).map_err(Status::invalid_argument)?;
     }
@@ -29,12 +33,17 @@ pub(super) fn set(assignment: &Assignment) -> Result<(), Status> {
     outcome.map_err(|error| entry.cannot_grow(error))
 }
 
-pub(super) fn delete(entry: &Entry, ids: &[u64]) {
-    entry.table.write().delete(&dedupe(ids).0);
+pub(super) fn delete(entry: &Entry, ids: &[u64], job: Option<&Arc<Lease>>) -> Result<(), Status> {
+    let mut table = entry.table.write();
+    entry.begin_edit(&table, job)?;
+    let before = table.stored_rows();
+    table.delete(&dedupe(ids).0);
+    tracing::info!(table = ?entry.name(), rows = before - table.stored_rows(), "deleted rows");
+    Ok(())
 }
 
 pub(super) fn scan(entry: &Entry, cursor: u64) -> Result<ScanReply, Status> {
-    let (ids, weights, cursor) = entry.table.read().scan(cursor);
+    let (ids, weights, cursor) = entry.read()?.scan(cursor);
     let rows = Envelope::rows(
         entry.spec.name(),
         DType::F32,
@@ -46,21 +55,21 @@ pub(super) fn scan(entry: &Entry, cursor: u64) -> Result<ScanReply, Status> {
 }
 
 /// The lock is taken for a page at a time, so that steps and readers are not held up.
-pub(super) fn summarize(entry: &Entry) -> SummarizeReply {
-    let name = xxh3_64(entry.spec.name().as_bytes());
+pub(super) fn summarize(entry: &Entry) -> Result<SummarizeReply, Status> {
+    let name = xxh3_64(entry.spec.declared.origin().as_bytes());
     let (mut rows, mut digest, mut cursor) = (0, 0u128, 0);
     loop {
-        let (ids, weights, next) = entry.table.read().scan(cursor);
+        let (ids, weights, next) = entry.read()?.scan(cursor);
         rows += ids.len() as u64;
         for (id, row) in ids.into_iter().zip(weights.chunks(entry.spec.width)) {
             digest = digest.wrapping_add(xxh3_128_with_seed(bytemuck::cast_slice(row), name ^ id));
         }
         if next == 0 {
-            return SummarizeReply {
+            return Ok(SummarizeReply {
                 rows,
                 digest_low: digest as u64,
                 digest_high: (digest >> 64) as u64,
-            };
+            });
         }
         cursor = next;
     }

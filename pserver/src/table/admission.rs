@@ -122,10 +122,22 @@ impl Table {
     pub(super) fn create_rows(&mut self, ids: &[u64], weights: &[f32]) -> io::Result<Vec<u32>> {
         let (before, evicts) = (self.bytes(), self.budget.has(WhenFull::Evict));
         let room = self.budget.room(WhenFull::Evict, before, 0);
+        let removals = self.rows.removals;
         let slots = create_within(&mut self.rows, ids, room, evicts)?;
+        self.note_evicted(self.rows.removals - removals);
         self.budget.charge(self.bytes() - before);
         self.reset(&slots, &weights[..slots.len() * self.spec.width]);
         Ok(slots)
+    }
+
+    /// A full table evicts in every step, so only the first loss and each doubling are logged.
+    fn note_evicted(&mut self, rows: u64) {
+        let before = self.evicted;
+        self.evicted += rows;
+        if self.evicted.checked_ilog2() > before.checked_ilog2() {
+            let (table, rows_so_far) = (self.spec.name(), self.evicted);
+            tracing::warn!(?table, rows_so_far, "evicted rows at the memory cap");
+        }
     }
 
     /// Gives rows these weights and fresh optimizer state.

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use admission::absent_ids;
 pub use budget::MemoryCap;
 pub(crate) use budget::{Budget, Pool};
-pub(crate) use file::Source;
+pub(crate) use file::{Copies, Source, Written};
 use index::{HASHES, Index};
 pub(crate) use pages::Pages;
 use parking_lot::Mutex;
@@ -32,6 +32,8 @@ use crate::rule;
 const BLOCKS_PER_THREAD: usize = 32;
 /// About the values on one page of a scan.
 const PAGE_VALUES: usize = 1 << 18;
+/// The most that a page takes.
+pub(crate) const PAGE_BYTES: usize = 4 * PAGE_VALUES * size_of::<f32>();
 
 pub(crate) struct Table {
     spec: Spec,
@@ -42,6 +44,10 @@ pub(crate) struct Table {
     partitions: Range<usize>,
     /// The last checkpoint, since which the stores have noted their changes.
     saved_as: Option<u64>,
+    /// Forgotten at every change.
+    pub copies: Copies,
+    /// The rows that a cap has evicted.
+    evicted: u64,
     budget: Budget,
     crew: Arc<Crew>,
     recall: Mutex<Recall>,
@@ -69,6 +75,8 @@ impl Table {
             counts,
             partitions,
             saved_as: None,
+            copies: Copies::default(),
+            evicted: 0,
             budget,
             crew,
             recall: Mutex::default(),
@@ -102,6 +110,11 @@ impl Table {
 
     pub(crate) fn steps(&self) -> u64 {
         self.steps
+    }
+
+    /// Whether nothing has happened to it that a load could lose.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.steps == 0 && self.rows.len() + self.counts.len() == 0
     }
 
     /// The rows in memory, with those that have expired but are not yet reclaimed.
@@ -154,6 +167,7 @@ impl Table {
         pieces: impl Iterator<Item = (&'a [u64], &'a [f32])> + Clone,
     ) -> io::Result<()> {
         let Some(rule) = rule::at_step(optimizer, self.steps + 1) else { return Ok(()) };
+        self.copies = Copies::default();
         let (width, stride, rows) = (self.spec.width, self.spec.stride, self.block_rows());
         if self.budget.has(WhenFull::Evict) {
             // Otherwise an early block could evict a row that a later one updates.
@@ -224,12 +238,13 @@ impl Table {
                 "table {name:?} expires or evicts rows by its step count, so only a checkpoint can set that"
             ));
         }
-        self.steps = steps;
+        (self.steps, self.copies) = (steps, Copies::default());
         Ok(())
     }
 
     /// Forgets the rows and counts of the distinct `ids`.
     pub(crate) fn delete(&mut self, ids: &[u64]) {
+        self.copies = Copies::default();
         self.rows.forget(ids, &self.crew);
         self.counts.forget(ids, &self.crew);
     }

@@ -47,7 +47,7 @@ impl Spec {
             stride: width + state,
             accumulators,
             distribution: distribution(&declared).map_err(refuse)?,
-            key: xxh3_64_with_seed(origin(&declared).as_bytes(), declared.seed),
+            key: xxh3_64_with_seed(declared.origin().as_bytes(), declared.seed),
             declared,
         })
     }
@@ -76,7 +76,7 @@ impl Spec {
             [
                 format!("width {}", spec.width),
                 spec.declared.rule().label().to_owned(),
-                format!("the initial values of {:?}", origin(&spec.declared)),
+                format!("the initial values of {:?}", spec.declared.origin()),
                 format!("seed {}", spec.declared.seed),
                 format!("initializer {:?}", spec.distribution),
                 format!("initial accumulator {}", spec.declared.initial_accumulator),
@@ -91,8 +91,11 @@ impl Spec {
     }
 }
 
-fn origin(table: &proto::Table) -> &str {
-    if table.origin.is_empty() { &table.name } else { &table.origin }
+impl proto::Table {
+    /// The name that initial values and the digest go by.
+    pub fn origin(&self) -> &str {
+        if self.origin.is_empty() { &self.name } else { &self.origin }
+    }
 }
 
 fn check_bounds(table: &proto::Table) -> Result<(), String> {

@@ -1,5 +1,11 @@
 //! What the client gets from real servers.
 
+use parking_lot::Mutex;
+use tonic::body::Body;
+use tonic::transport::Endpoint;
+use tonic::transport::server::TcpIncoming;
+use tower::ServiceExt;
+
 use super::proxy::Proxy;
 use super::*;
 
@@ -119,12 +125,7 @@ fn traffic_follows_the_distinct_ids_and_not_the_size_of_the_table() {
         let (cluster, table) = (Cluster::start(1), sgd_table(16, 0.0));
         let proxy = Proxy::start(cluster.servers[0].address());
         let client = behind(&proxy, &cluster, &table);
-        let filler = cluster.client_with(Settings {
-            caller: Some(Caller { job: 2, incarnation: 0 }),
-            ..settings(0, 1)
-        });
-        filler.join().wait().unwrap();
-        push(&filler, &table, 1.0, &(0..rows).collect::<Vec<_>>(), |_| 1.0).wait().unwrap();
+        push(&client, &table, 1.0, &(0..rows).collect::<Vec<_>>(), |_| 1.0).wait().unwrap();
         let (ids, before) = ((0..256).collect::<Vec<u64>>().repeat(repeats), proxy.bytes());
         pull(&client, &table, &ids).unwrap();
         push(&client, &table, 1.0, &ids, |_| 1.0).wait().unwrap();
@@ -148,4 +149,36 @@ fn a_restarted_server_is_an_error_and_not_fresh_rows() {
     let (listener, runtime) = (TcpListener::bind(address).unwrap(), cluster.runtime.handle());
     let _empty = Server::start(empty_shard(), listener, Access::default(), runtime).unwrap();
     assert!(pull(&client, &table, &[5]).unwrap_err().to_string().contains("restarted"));
+}
+
+/// An HTTP/2 proxy that gives each of these answers once, and then passes calls on.
+fn gateway(cluster: &Cluster, answers: &'static [u16]) -> Client {
+    let _context = cluster.runtime.enter();
+    let server = Endpoint::from_shared(format!("http://{}", cluster.servers[0].address()));
+    let (server, answers) = (server.unwrap().connect_lazy(), Arc::new(Mutex::new(answers.iter())));
+    let pass_on = tower::service_fn(move |call: http::Request<Body>| {
+        let (server, answer) = (server.clone(), answers.lock().next());
+        async move {
+            match answer {
+                Some(&status) => {
+                    Ok(http::Response::builder().status(status).body(Body::empty()).unwrap())
+                }
+                None => server.oneshot(call).await,
+            }
+        }
+    });
+    let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let addresses = vec![Address::Remote(incoming.local_addr().unwrap().to_string())];
+    cluster
+        .runtime
+        .spawn(tonic::transport::Server::builder().serve_with_incoming(pass_on, incoming));
+    Client::new(addresses, settings(0, 1), cluster.runtime.handle()).unwrap()
+}
+
+#[test]
+fn a_gateways_errors_are_retried_and_other_answers_are_not() {
+    let cluster = Cluster::start(1);
+    gateway(&cluster, &[502, 503, 504]).join().wait().unwrap();
+    let error = gateway(&cluster, &[404]).join().wait().unwrap_err().to_string();
+    assert!(error.contains("404") && error.contains("no rowferry server"), "{error}");
 }

@@ -1,8 +1,11 @@
 //! The service and its client, over real gRPC on loopback.
 
 mod client;
+mod holds;
+mod in_flight;
 mod proxy;
 mod raw;
+mod saving;
 mod scale;
 mod simulation;
 
@@ -33,7 +36,7 @@ impl Cluster {
             Server::start(
                 empty_shard(),
                 listener,
-                Access { token: Some(TOKEN.to_owned()), tls: None },
+                Access { token: Some(TOKEN.to_owned()), ..Access::default() },
                 runtime.handle(),
             )
             .unwrap()

@@ -93,7 +93,7 @@ pub fn send(worker: u32, round: u64, ids: &[u64], values: &[f32]) -> SendRequest
     }
 }
 
-fn lookup(table: &str, ids: usize) -> proto::Lookup {
+pub fn lookup(table: &str, ids: usize) -> proto::Lookup {
     let ids = Envelope::dense(table, DType::I64, &[ids], bytes_of(vec![0i64; ids])).unwrap();
     proto::Lookup { ids: Some(ids), precision: 0 }
 }

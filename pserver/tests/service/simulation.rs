@@ -35,9 +35,13 @@ async fn simulate(seed: u64) -> Vec<f32> {
         workers: WORKERS,
         position,
         timeout_ms: 60_000,
+        ..JoinRequest::default()
     };
     join.answer(&shard).await.unwrap();
-    DeclareRequest { table: Some((*sgd_table(1, 0.0)).clone()) }.answer(&shard).await.unwrap();
+    DeclareRequest { table: Some((*sgd_table(1, 0.0)).clone()), caller: None }
+        .answer(&shard)
+        .await
+        .unwrap();
 
     let mut draws = 0;
     let mut below = |bound: usize| {

@@ -7,13 +7,33 @@ mod layout;
 mod read;
 mod write;
 
+use std::path::PathBuf;
+
 pub(crate) use read::Source;
 
 use super::Table;
 use super::store::Store;
+use crate::proto::RowFile;
 
 /// Values move between a file and a table about this many at a time.
 const CHUNK_VALUES: usize = 1 << 16;
+
+/// Where a table is on disk, just as it is in memory.
+#[derive(Default)]
+pub(crate) struct Copies {
+    /// The last file written, which may never become part of a checkpoint.
+    pub written: Option<Written>,
+    /// The folder of a whole checkpoint.
+    pub checkpoint: Option<String>,
+}
+
+/// What a save wrote, for a repeat of its call.
+pub(crate) struct Written {
+    pub checkpoint: u64,
+    pub base: Option<u64>,
+    pub path: PathBuf,
+    pub file: RowFile,
+}
 
 impl Table {
     /// In the order of [`layout::STORES`].
@@ -26,9 +46,10 @@ impl Table {
         self.saved_as == Some(checkpoint) && self.stores().iter().all(|store| store.knows_changes())
     }
 
-    /// Notes that the table is now just what this checkpoint holds.
-    pub(crate) fn note_saved(&mut self, checkpoint: u64) {
-        self.saved_as = Some(checkpoint);
+    /// Notes that the table is now just what this file, with its base, holds.
+    pub(crate) fn note_saved(&mut self, written: Written) {
+        self.saved_as = Some(written.checkpoint);
+        self.copies.written = Some(written);
         self.rows.forget_changes();
         self.counts.forget_changes();
     }

@@ -1,22 +1,27 @@
 //! A shard on a socket.
 
+mod connections;
+mod in_flight;
+
 use std::convert::Infallible;
 use std::error::Error;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+pub(crate) use connections::{Acceptor, Connection};
 use futures_util::future::BoxFuture;
 use http::{HeaderValue, Request, Response, header};
+pub(crate) use in_flight::Allowance;
+use in_flight::InFlight;
 use subtle::ConstantTimeEq;
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tonic::Status;
 use tonic::body::Body;
 use tonic::server::NamedService;
-use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, ServerTlsConfig};
 
 use crate::shard::{SERVICE, answer_body};
@@ -28,14 +33,17 @@ pub(crate) const WINDOW_BYTES: u32 = 16 << 20;
 /// How long calls in flight may take to end once the server is told to stop.
 pub(crate) const DRAIN: Duration = Duration::from_secs(5);
 
-/// Connections of clients that vanished are closed some minutes after this much silence.
-const KEEPALIVE: Duration = Duration::from_secs(60);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// What the read-only token may call.
+const READS: [&str; 4] = ["Describe", "Prefetch", "Scan", "Summarize"];
 
 /// Who may call a server, and how.
 #[derive(Default)]
 pub struct Access {
     /// What callers must show. Without it, anyone who can connect may call.
     pub token: Option<String>,
+    /// What callers may show instead, to read rows and change nothing.
+    pub read_token: Option<String>,
     /// A certificate chain and its private key, both in PEM.
     pub tls: Option<(Vec<u8>, Vec<u8>)>,
 }
@@ -57,15 +65,16 @@ impl Server {
     ) -> io::Result<Self> {
         let _context = runtime.enter();
         let address = listener.local_addr()?;
-        let incoming = incoming(listener)?;
-        let authorization = access.token.map(|token| format!("Bearer {token}").into());
-        let service = Door { shard: shard.clone(), authorization };
+        let incoming = Acceptor::new(listener)?.into_stream();
+        let [writers, readers] =
+            [access.token, access.read_token].map(|it| it.map(|it| format!("Bearer {it}").into()));
+        let service = Door { shard: shard.clone(), writers, readers, in_flight: Arc::default() };
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
                 .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
         };
-        let mut builder = http2_server();
+        let mut builder = http2_server().max_concurrent_streams(limits::OPEN_CALLS);
         if let Some((certificate, key)) = access.tls {
             let tls = ServerTlsConfig::new()
                 .identity(Identity::from_pem(certificate, key))
@@ -82,7 +91,7 @@ impl Server {
         let closing = shard.clone();
         let serving = runtime.spawn(async move {
             health.set_serving::<Door>().await;
-            router.serve_with_incoming_shutdown(incoming, closing.closed()).await
+            router.serve_with_incoming_shutdown(incoming, sweep_until_closed(&closing)).await
         });
         Ok(Self { address, shard, serving })
     }
@@ -106,13 +115,10 @@ impl Server {
     }
 }
 
-/// Must be called inside the runtime.
-pub(crate) fn incoming(listener: TcpListener) -> io::Result<TcpIncoming> {
-    limits::lengthen_backlog(&listener)?;
-    listener.set_nonblocking(true)?;
-    let incoming = TcpIncoming::from(tokio::net::TcpListener::from_std(listener)?);
-    // Without nodelay, a small reply waits 40 ms for an acknowledgement.
-    Ok(incoming.with_nodelay(Some(true)).with_keepalive(Some(KEEPALIVE)))
+async fn sweep_until_closed(shard: &Shard) {
+    while tokio::time::timeout(SWEEP_INTERVAL, shard.closed()).await.is_err() {
+        shard.sweep(Instant::now());
+    }
 }
 
 pub(crate) fn http2_server() -> tonic::transport::Server {
@@ -122,25 +128,46 @@ pub(crate) fn http2_server() -> tonic::transport::Server {
         .initial_connection_window_size(WINDOW_BYTES)
 }
 
-/// Lets in the calls that show the token.
+/// Lets in the calls that show a token.
 #[derive(Clone)]
 struct Door {
     shard: Arc<Shard>,
-    authorization: Option<Arc<str>>,
+    /// What the header `authorization` must be.
+    writers: Option<Arc<str>>,
+    readers: Option<Arc<str>>,
+    in_flight: Arc<InFlight>,
 }
 
 impl Door {
     async fn answer(&self, call: Request<Body>) -> Result<Body, Status> {
         let (head, body) = call.into_parts();
+        let method = head.uri.path().rsplit('/').next().unwrap_or_default();
         let shown = head.headers.get(header::AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes);
-        if self.authorization.as_ref().is_some_and(|due| !bool::from(shown.ct_eq(due.as_bytes()))) {
-            let refusal = Status::unauthenticated(
-                "the token is wrong or missing; give the client the server's token",
-            );
+        if let Err(refusal) = self.authorize(method, shown) {
             self.shard.calls.record("any", Duration::ZERO, Some(&refusal));
             return Err(refusal);
         }
-        answer_body(&self.shard, head.uri.path().rsplit('/').next().unwrap_or_default(), body).await
+        let connection: Arc<Connection> = head.extensions.get().cloned().unwrap_or_default();
+        connection.trust();
+        answer_body(&self.shard, method, body, &Allowance::new(self.in_flight.clone(), connection))
+            .await
+    }
+
+    fn authorize(&self, method: &str, shown: &[u8]) -> Result<(), Status> {
+        let is_shown = |due: &Arc<str>| bool::from(shown.ct_eq(due.as_bytes()));
+        if self.writers.as_ref().is_none_or(is_shown) {
+            Ok(())
+        } else if !self.readers.as_ref().is_some_and(is_shown) {
+            Err(Status::unauthenticated(
+                "the token is wrong or missing; give the client the server's token",
+            ))
+        } else if READS.contains(&method) {
+            Ok(())
+        } else {
+            Err(Status::permission_denied(
+                "the token is read-only; to change anything, use that of the server's --token-file",
+            ))
+        }
     }
 }
 

@@ -1,0 +1,178 @@
+//! One table of a shard: its declaration, its rows, and who may change them.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
+use tonic::Status;
+
+use super::lease::Lease;
+use super::ownership::{Owner, Ownership, Refusal};
+use crate::placement::{PARTITIONS, partitions_of, shard_of};
+use crate::proto::{self, Position, TableState};
+use crate::table::{Spec, Table};
+
+/// The longest wait for a silent holder to call again, or to lapse.
+const LONGEST_DOUBT: Duration = Duration::from_secs(15);
+const DOUBT_POLL: Duration = Duration::from_millis(20);
+
+/// The declaration is outside the table's lock, so that requests can be checked without it.
+pub(super) struct Entry {
+    pub spec: Spec,
+    pub table: RwLock<Table>,
+    /// Held while a checkpoint replaces the rows.
+    pub loading: Mutex<()>,
+    /// Never held while waiting for `table`.
+    pub ownership: Mutex<Ownership>,
+    /// The table's own cap, which a later declaration may move.
+    pub max_bytes: Mutex<Option<u64>>,
+    /// Whether the rows are older than those that the server had when it crashed.
+    pub is_stale: AtomicBool,
+    /// Whether a memory cap may refuse a round.
+    pub may_refuse: bool,
+    pub position: Position,
+}
+
+/// The part of a table's cap that falls to the shard at `position`.
+pub(super) fn share_of_cap(bytes: u64, position: Position) -> u64 {
+    let partitions = partitions_of(position.shard as usize, position.shards as usize);
+    (u128::from(bytes) * partitions.len() as u128 / PARTITIONS as u128) as u64
+}
+
+/// The message for an id past a table's height. A negative i64 is shown as such.
+pub fn out_of_range(table: &str, id: u64, height: u64) -> String {
+    format!("table {table:?} has ids 0 to {}, and no id {}", height - 1, id as i64)
+}
+
+/// The checkpoint that has the table as it is, unless someone has removed that since.
+fn saved_in(table: &Table) -> Option<String> {
+    table.copies.checkpoint.clone().filter(|folder| Path::new(folder).is_dir())
+}
+
+impl Entry {
+    pub(super) fn name(&self) -> &str {
+        self.spec.name()
+    }
+
+    pub(super) fn declared(&self) -> proto::Table {
+        proto::Table { max_bytes: *self.max_bytes.lock(), ..self.spec.declared.clone() }
+    }
+
+    pub(super) fn move_cap(&self, bytes: u64) {
+        self.table.write().move_cap(share_of_cap(bytes, self.position));
+        *self.max_bytes.lock() = Some(bytes);
+    }
+
+    pub(super) fn cannot_grow(&self, why: std::io::Error) -> Status {
+        Status::resource_exhausted(format!("table {:?} cannot grow: {why}", self.name()))
+    }
+
+    /// The rows, unless a load has left them incomplete just now.
+    pub(super) fn read(&self) -> Result<RwLockReadGuard<'_, Table>, Status> {
+        let table = self.table.read();
+        self.check_is_not_loading().map(|()| table)
+    }
+
+    pub(super) fn check_is_not_loading(&self) -> Result<(), Status> {
+        if self.loading.is_locked() {
+            let why = format!("table {:?} is being loaded from a checkpoint", self.name());
+            return Err(Status::unavailable(why));
+        }
+        Ok(())
+    }
+
+    /// Refuses ids that this shard cannot hold.
+    pub(super) fn check_ids(&self, ids: &[u64]) -> Result<(), Status> {
+        if let Some(height) = self.spec.declared.height
+            && let Some(&id) = ids.iter().find(|&&id| id >= height)
+        {
+            return Err(Status::out_of_range(out_of_range(self.name(), id, height)));
+        }
+        let (shard, shards) = (self.position.shard as usize, self.position.shards as usize);
+        if shards > 1
+            && let Some(&id) = ids.iter().find(|&&id| shard_of(id, shards) != shard)
+        {
+            let owner = shard_of(id, shards);
+            return Err(Status::invalid_argument(format!(
+                "id {id} belongs to shard {owner} of {shards}, but was sent to shard {shard}"
+            )));
+        }
+        Ok(())
+    }
+
+    pub(super) fn state(&self) -> TableState {
+        let table = self.table.read();
+        let holder = self.ownership.lock().rival(None, Instant::now());
+        TableState {
+            rows: table.stored_rows() as u64,
+            bytes: table.bytes(),
+            steps: table.steps(),
+            is_empty: table.is_empty(),
+            holder: holder.map(|holder| holder.name.clone()),
+            saved_in: saved_in(&table),
+            is_stale: self.is_stale.load(Relaxed),
+        }
+    }
+
+    fn refused(&self, refusal: Refusal) -> Status {
+        let why = format!("table {:?} {refusal}", self.name());
+        match refusal {
+            Refusal::Held(_) => Status::already_exists(why),
+            Refusal::Ended(_) => Status::failed_precondition(why),
+        }
+    }
+
+    /// Gives the table to `job`, or with none, makes sure that no live job has it. A holder that was
+    /// killed a moment ago still looks live, so this waits until it calls again or lapses.
+    pub(super) async fn take(&self, job: Option<&Arc<Lease>>) -> Result<(), Status> {
+        let start = Instant::now();
+        let is_in_doubt = || {
+            let rival = self.ownership.lock().rival(job, Instant::now());
+            rival.is_some_and(|rival| rival.last_heard() < start)
+        };
+        while is_in_doubt() && start.elapsed() < LONGEST_DOUBT {
+            tokio::time::sleep(DOUBT_POLL).await;
+        }
+        self.ownership.lock().take(job, Instant::now()).map_err(|refusal| self.refused(refusal))
+    }
+
+    pub(super) fn begin_change(&self, job: Option<&Arc<Lease>>) -> Result<(), Status> {
+        let outcome = self.ownership.lock().change(self.name(), job, Instant::now());
+        outcome.map_err(|refusal| self.refused(refusal))
+    }
+
+    /// Comes before a step, after which the rows are `job`'s.
+    pub(super) fn begin_step(&self, job: &Arc<Lease>) -> Result<(), Status> {
+        self.begin_change(Some(job))?;
+        self.ownership.lock().adopt(job.caller.job);
+        self.is_stale.store(false, Relaxed);
+        Ok(())
+    }
+
+    /// Comes before a change of some rows, which does not make another run's unsaved rows `job`'s.
+    pub(super) fn begin_edit(&self, table: &Table, job: Option<&Arc<Lease>>) -> Result<(), Status> {
+        self.check_is_not_loading()?;
+        self.begin_change(job)?;
+        if let Some(job) = job.filter(|_| table.is_empty() || saved_in(table).is_some()) {
+            self.ownership.lock().adopt(job.caller.job);
+        }
+        Ok(())
+    }
+
+    /// Refuses to lose rows that are another run's and in no checkpoint.
+    pub(super) fn check_may_replace(&self, table: &Table, by: Owner) -> Result<(), Status> {
+        let is_own = self.ownership.lock().is_own(by);
+        if is_own || table.is_empty() || saved_in(table).is_some() {
+            return Ok(());
+        }
+        Err(Status::already_exists(format!(
+            "table {:?} has {} rows of another run that are in no checkpoint, and a load would \
+             replace them; use another table, keep them with `rowferry tables save`, or remove \
+             them with `rowferry tables drop`",
+            self.name(),
+            table.stored_rows()
+        )))
+    }
+}

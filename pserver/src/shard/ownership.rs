@@ -1,0 +1,158 @@
+//! Which job may change a table, and whose its rows are. No I/O, and time is an argument.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+
+use super::lease::Lease;
+
+/// The job that made a table's rows what they are, and the run of checkpoints that it is part of.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Owner {
+    pub job: u64,
+    pub run: u64,
+}
+
+/// Why a job may not have a table.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(super) enum Refusal {
+    #[error("is in use by {0}; wait for that job to end, or use another table")]
+    Held(String),
+    #[error("is no longer this job's: {0}")]
+    Ended(String),
+}
+
+#[derive(Default)]
+pub(super) struct Ownership {
+    holder: Option<Arc<Lease>>,
+    /// Earlier holders that went silent. Each may go on for as long as the rows are as it left them.
+    lapsed: Vec<Arc<Lease>>,
+    pub owner: Option<Owner>,
+}
+
+impl Ownership {
+    /// The live job that holds the table, unless that is `job`.
+    pub(super) fn rival(&self, job: Option<&Arc<Lease>>, now: Instant) -> Option<Arc<Lease>> {
+        let is_other = |holder: &Arc<Lease>| job.is_none_or(|job| !Arc::ptr_eq(holder, job));
+        self.holder.clone().filter(|holder| is_other(holder) && holder.is_live(now))
+    }
+
+    /// Gives the table to `job`, or with none, makes sure that no live job has it.
+    pub(super) fn take(&mut self, job: Option<&Arc<Lease>>, now: Instant) -> Result<(), Refusal> {
+        if let Some(why) = job.and_then(|job| job.ending()) {
+            return Err(Refusal::Ended(why.to_owned()));
+        }
+        if let Some(rival) = self.rival(job, now) {
+            return Err(Refusal::Held(rival.name.clone()));
+        }
+        self.lapsed.extend(std::mem::replace(&mut self.holder, job.cloned()));
+        let is_other = |earlier: &Arc<Lease>| job.is_none_or(|job| !Arc::ptr_eq(earlier, job));
+        self.lapsed.retain(|earlier| is_other(earlier) && earlier.ending().is_none());
+        Ok(())
+    }
+
+    /// Like `take`, for a change of rows. That ends the jobs that held the table before.
+    pub(super) fn change(
+        &mut self,
+        table: &str,
+        job: Option<&Arc<Lease>>,
+        now: Instant,
+    ) -> Result<(), Refusal> {
+        self.take(job, now)?;
+        for earlier in self.lapsed.drain(..) {
+            let successor = job.map_or("another client", |job| &job.name);
+            earlier.end(format!(
+                "this job was silent for {:.0?}, and {successor} has changed table {table:?} \
+                 meanwhile; resume from a checkpoint, with another table",
+                earlier.silence(now)
+            ));
+        }
+        Ok(())
+    }
+
+    /// Makes the rows `job`'s. Unless they were already, they begin a run of its own.
+    pub(super) fn adopt(&mut self, job: u64) {
+        if self.owner.is_none_or(|owner| owner.job != job) {
+            self.owner = Some(Owner { job, run: job });
+        }
+    }
+
+    /// Whether the rows are those of that job, or of that run.
+    pub(super) fn is_own(&self, Owner { job, run }: Owner) -> bool {
+        self.owner.is_some_and(|owner| owner.job == job || owner.run == run)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use rowferry_kernels::mix64;
+
+    use super::*;
+    use crate::proto::Caller;
+
+    const TERM: Duration = Duration::from_secs(10);
+
+    fn lease(job: u64, now: Instant) -> Arc<Lease> {
+        Arc::new(Lease::new(Caller { job, incarnation: 0 }, format!("job {job}"), TERM, now))
+    }
+
+    #[test]
+    fn a_hold_lasts_while_its_job_calls_and_ends_with_the_job() {
+        let (start, mut table) = (Instant::now(), Ownership::default());
+        let (first, second) = (lease(1, start), lease(2, start));
+        table.take(Some(&first), start).unwrap();
+        first.renew(start + TERM / 2);
+        for rival in [Some(&second), None] {
+            assert_eq!(table.take(rival, start + TERM), Err(Refusal::Held("job 1".to_owned())));
+        }
+        first.end("it left");
+        table.take(Some(&second), start + TERM).unwrap();
+    }
+
+    #[test]
+    fn a_silent_job_goes_on_only_if_its_rows_are_untouched() {
+        for is_touched in [false, true] {
+            let (start, mut table) = (Instant::now(), Ownership::default());
+            let (silent, other, later) = (lease(1, start), lease(2, start + TERM), start + TERM);
+            table.change("w", Some(&silent), start).unwrap();
+            table.take(Some(&other), later).unwrap();
+            if is_touched {
+                table.change("w", Some(&other), later).unwrap();
+            }
+            other.end("it left");
+            silent.renew(later);
+            let outcome = table.change("w", Some(&silent), later).map_err(|why| why.to_string());
+            assert_eq!(outcome.is_err_and(|why| why.contains("job 2 has changed")), is_touched);
+        }
+    }
+
+    #[test]
+    fn no_job_ever_changes_rows_that_another_changed_since_it_took_them() {
+        let mut handovers = 0;
+        for seed in 0..200 {
+            let (mut now, mut table) = (Instant::now(), Ownership::default());
+            let jobs = [0, 1, 2, 3].map(|job| lease(job, now));
+            // The number of changes that each job knows of, once it has had the table.
+            let (mut changes, mut known) = (0, [None; 4]);
+            for bits in (0..60).map(|draw| mix64(seed << 8 | draw)) {
+                let job = bits as usize % jobs.len();
+                now += TERM / 4 * (bits >> 8 & 3) as u32;
+                jobs[job].renew(now);
+                if bits >> 16 & 1 == 0 {
+                    if table.take(Some(&jobs[job]), now).is_ok() {
+                        known[job].get_or_insert(changes);
+                    }
+                } else if table.change("w", Some(&jobs[job]), now).is_ok() {
+                    assert!(known[job].is_none_or(|known| known == changes), "seed {seed}");
+                    changes += 1;
+                    known[job] = Some(changes);
+                }
+            }
+            handovers += jobs.iter().filter(|job| job.ending().is_some()).count();
+        }
+        assert!(handovers > 200, "{handovers}");
+    }
+}

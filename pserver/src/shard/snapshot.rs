@@ -1,0 +1,177 @@
+//! What a server writes when it stops, and reads when it starts again. `docs/servers.md` has the format.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tonic::Status;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Shard;
+use super::ownership::Owner;
+use super::storage::{Saved, Storage, sync_folder, write_table};
+use crate::proto::{self, Layer, RowFile};
+
+const VERSION: u64 = 1;
+const PREFIX: &str = "snapshot-";
+/// Written last.
+const INDEX: &str = "tables.json";
+/// There from a server's start until it has saved.
+const RUNNING: &str = "running";
+
+#[derive(Serialize, Deserialize)]
+struct Index {
+    rowferry_snapshot: u64,
+    #[serde(default)]
+    checksum: u64,
+    tables: Option<Box<RawValue>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedTable {
+    declared: proto::Table,
+    file: RowFile,
+    owner: Option<Owner>,
+    saved_in: Option<String>,
+    is_stale: bool,
+}
+
+/// The folder in which one server keeps its rows while it is stopped.
+pub struct Snapshots {
+    folder: PathBuf,
+    /// Locked, where the file system has locks.
+    _running: File,
+}
+
+fn refused(status: Status) -> io::Error {
+    io::Error::other(status.message().to_owned())
+}
+
+fn path_of(folder: &Path, number: u64) -> PathBuf {
+    folder.join(format!("{PREFIX}{number:06}"))
+}
+
+/// The snapshots in `folder`, whole or not, oldest first.
+fn numbers(folder: &Path) -> io::Result<Vec<u64>> {
+    let mut numbers = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let name = entry?.file_name();
+        numbers.extend(name.to_str().and_then(|it| it.strip_prefix(PREFIX)?.parse::<u32>().ok()));
+    }
+    numbers.sort_unstable();
+    Ok(numbers.into_iter().map(u64::from).collect())
+}
+
+impl Snapshots {
+    /// Takes `folder` for this server, and fills the empty `shard` with what it holds.
+    pub fn restore(folder: PathBuf, shard: &Shard) -> io::Result<Self> {
+        fs::create_dir_all(&folder)?;
+        let marker = folder.join(RUNNING);
+        let has_crashed = marker.try_exists()?;
+        let running = File::options().create(true).append(true).open(&marker)?;
+        if let Err(TryLockError::WouldBlock) = running.try_lock() {
+            return Err(io::Error::other("another server is using it"));
+        }
+        if has_crashed {
+            tracing::error!(
+                "lost rows: this server last ended without saving, so what jobs changed since its \
+                 stop before that is gone, unless a checkpoint has it"
+            );
+        }
+        let restore = || {
+            for number in numbers(&folder)?.into_iter().rev() {
+                let path = path_of(&folder, number);
+                // Only a crash leaves a snapshot without its index.
+                if !has_crashed || path.join(INDEX).try_exists()? {
+                    return read(&path, shard, has_crashed);
+                }
+            }
+            sync_folder(&folder)
+        };
+        if let Err(error) = restore() {
+            // No row has changed, so the next start must not take this for a crash.
+            if !has_crashed {
+                let _ = fs::remove_file(&marker);
+            }
+            return Err(error);
+        }
+        Ok(Self { folder, _running: running })
+    }
+
+    /// Writes all tables of a `shard` that has been closed, and then removes the earlier snapshots.
+    pub fn save(self, shard: &Shard) -> io::Result<()> {
+        let earlier = numbers(&self.folder)?;
+        let has_tables = !shard.catalog.entries().is_empty();
+        if has_tables {
+            let path = path_of(&self.folder, earlier.last().map_or(1, |newest| newest + 1));
+            fs::create_dir(&path)?;
+            write(&path, shard).and_then(|()| sync_folder(&self.folder))?;
+        }
+        for number in earlier {
+            fs::remove_dir_all(path_of(&self.folder, number))?;
+        }
+        fs::remove_file(self.folder.join(RUNNING)).and_then(|()| sync_folder(&self.folder))?;
+        if !has_tables {
+            // It stays if someone else has put a file there.
+            let _ = fs::remove_dir(&self.folder);
+        }
+        Ok(())
+    }
+}
+
+fn write(folder: &Path, shard: &Shard) -> io::Result<()> {
+    let (_between_rounds, mut tables) = (shard.catalog.applying.write(), Vec::new());
+    for (number, entry) in shard.catalog.entries().iter().enumerate() {
+        let (_loaded, table) = (entry.loading.lock(), entry.table.read());
+        let file = write_table((entry, &table), (folder, number), false, &shard.catalog.crew);
+        let file = file.map_err(refused)?;
+        tracing::info!(table = ?entry.name(), rows = file.rows, to = ?folder, "saved a table");
+        tables.push(SavedTable {
+            declared: entry.declared(),
+            file,
+            owner: entry.ownership.lock().owner,
+            saved_in: table.copies.checkpoint.clone(),
+            is_stale: entry.is_stale.load(Relaxed),
+        });
+    }
+    let tables = RawValue::from_string(serde_json::to_string_pretty(&tables)?)?;
+    let checksum = xxh3_64(tables.get().as_bytes());
+    let index = Index { rowferry_snapshot: VERSION, checksum, tables: Some(tables) };
+    let partial = folder.join(INDEX).with_extension("partial");
+    let mut file = File::create_new(&partial)?;
+    file.write_all(&serde_json::to_vec(&index)?).and_then(|()| file.sync_all())?;
+    fs::rename(partial, folder.join(INDEX)).and_then(|()| sync_folder(folder))
+}
+
+fn read_index(path: &Path) -> io::Result<Vec<SavedTable>> {
+    let Index { rowferry_snapshot: version, checksum, tables } =
+        serde_json::from_slice(&fs::read(path)?)?;
+    if version > VERSION {
+        return Err(io::Error::other(format!(
+            "it has format version {version}, and this rowferry reads up to {VERSION}; upgrade rowferry"
+        )));
+    }
+    let tables = tables.filter(|tables| xxh3_64(tables.get().as_bytes()) == checksum);
+    Ok(serde_json::from_str(tables.ok_or_else(|| io::Error::other("it was altered"))?.get())?)
+}
+
+fn read(folder: &Path, shard: &Shard, has_crashed: bool) -> io::Result<()> {
+    let path = folder.join(INDEX);
+    let tables = read_index(&path)
+        .map_err(|why| io::Error::new(why.kind(), format!("{}: {why}", path.display())))?;
+    for SavedTable { declared, file, owner, saved_in, is_stale } in tables {
+        shard.catalog.take_position(file.position.unwrap_or_default(), 0).map_err(refused)?;
+        let entry = shard.catalog.declare(declared.clone()).map_err(refused)?;
+        let layer = Layer { folder: folder.display().to_string(), files: vec![file] };
+        let saved = Saved::open(&Storage::Anywhere, &entry, declared, &[layer]);
+        saved.and_then(|saved| saved.replace(&entry, &shard.catalog.crew)).map_err(refused)?;
+        // A snapshot is no checkpoint: the next stop replaces it.
+        entry.table.write().copies.checkpoint = saved_in;
+        entry.ownership.lock().owner = owner;
+        entry.is_stale.store(is_stale || has_crashed, Relaxed);
+    }
+    Ok(())
+}
