@@ -6,6 +6,7 @@
 pub mod card;
 pub mod data;
 mod error;
+mod finished;
 pub mod memory;
 pub mod metrics;
 pub mod model;
@@ -15,3 +16,4 @@ pub mod train;
 pub mod trained;
 
 pub use error::Error;
+pub use network::{ModelFolder, TABLE};

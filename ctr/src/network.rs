@@ -1,13 +1,28 @@
 //! A model together with its weights, as variables of a job.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use rowferry::{DType, Dense, Job, Optimizer, Rows, Table, WhenFull};
+use rowferry::internal::{bindings, state_when_declared};
+use rowferry::{Checkpoints, DType, Dense, Job, Optimizer, Rows, Table, WhenFull};
 
 use crate::card::Card;
 use crate::data::Batch;
 use crate::error::{Error, Result};
+use crate::finished;
 use crate::model::{Input, Model};
+
+/// The table's name in checkpoints. Initial values and the digest go by it too, whatever the table
+/// is called on the servers.
+pub const TABLE: &str = "embeddings";
+
+/// The folder of a trained model.
+#[derive(Clone, Debug)]
+pub struct ModelFolder {
+    /// What `--out` was.
+    pub path: PathBuf,
+    /// Whether a run that did not finish will do.
+    pub may_be_unfinished: bool,
+}
 
 pub(crate) struct Network {
     pub(crate) model: Model,
@@ -28,7 +43,13 @@ pub(crate) fn input<'a>(batch: &'a Batch, rows: &'a Rows) -> Input<'a> {
 
 impl Network {
     /// Declares the variables, for batches of up to so many `examples` on this rank.
-    pub(crate) fn new(job: &Job, card: &Card, wire: DType, examples: u64) -> Result<Network> {
+    pub(crate) fn new(
+        job: &Job,
+        card: &Card,
+        table: &str,
+        wire: DType,
+        examples: u64,
+    ) -> Result<Network> {
         let (architecture, settings) = (card.architecture(), &card.settings);
         let (needed, host) = (architecture.training_bytes(examples), rustix::system::sysinfo());
         let installed = host.totalram as f64 * f64::from(host.mem_unit);
@@ -36,8 +57,8 @@ impl Network {
             return Err(Error::TooLarge { needed, installed });
         }
         let model = Model::new(architecture);
-        let table = job.table("embeddings", model.row_width()).seed(settings.seed);
-        let mut table = table.wire(wire).min_count(settings.min_count);
+        let table = bindings::with_origin(job.table(table, model.row_width()), TABLE);
+        let mut table = table.seed(settings.seed).wire(wire).min_count(settings.min_count);
         if let Some(steps) = settings.max_age {
             table = table.max_age(steps);
         }
@@ -58,12 +79,43 @@ impl Network {
         Ok(Network { model, table, layers, first_gradient: Vec::new() })
     }
 
+    /// Has `checkpoints` save and load the table under the name that all models give it.
+    pub(crate) fn attach(&self, checkpoints: &mut Checkpoints) {
+        bindings::select_tables(checkpoints, [(TABLE, &self.table)].into_iter());
+    }
+
+    /// Refuses to begin a run on rows that servers have kept, unless they are just those of `init`.
+    pub(crate) fn check_table_is_free(&self, init: Option<&ModelFolder>) -> Result<()> {
+        let found = state_when_declared(&self.table);
+        let model = found.saved_in.as_ref().and_then(|checkpoint| Path::new(checkpoint).parent());
+        let init = init.and_then(|init| init.path.canonicalize().ok());
+        if found.is_empty || model.is_some_and(|model| Some(model) == init.as_deref()) {
+            return Ok(());
+        }
+        Err(Error::Refused(format!(
+            "table {:?} already has {} rows of another run; give this one a table of its own with \
+             --table NAME, go on with that run with --out and --resume, or remove the rows with \
+             `rowferry tables drop`",
+            self.table.name(),
+            found.rows
+        )))
+    }
+
     /// Takes the weights and optimizer state of the newest good checkpoint in a model's folder.
-    pub(crate) fn load(&mut self, job: &Job, folder: &Path) -> Result<()> {
-        let mut checkpoints = job.checkpoints(folder).read_only(true).open()?;
-        let saved = checkpoints.load(&mut self.layers.iter_mut().collect::<Vec<_>>())?;
-        let why = "its training ended before the first checkpoint".to_owned();
-        saved.map(drop).ok_or(Error::NoModel { folder: folder.to_owned(), why })
+    pub(crate) fn load(&mut self, job: &Job, folder: &ModelFolder) -> Result<()> {
+        let mut checkpoints = job.checkpoints(&folder.path).read_only(true).open()?;
+        self.attach(&mut checkpoints);
+        let accept = |saved: Option<_>| match saved {
+            Some(_) if folder.may_be_unfinished => Ok(()),
+            Some(saved) => finished::check(&folder.path, &saved),
+            None => {
+                let why = "its training ended before the first checkpoint".to_owned();
+                Err(Error::NoModel { folder: folder.path.clone(), why })
+            }
+        };
+        accept(checkpoints.peek()?)?;
+        // If the newest has damaged rows, an earlier one loads.
+        accept(checkpoints.load(&mut self.layers.iter_mut().collect::<Vec<_>>())?)
     }
 
     pub(crate) fn forward(&mut self, input: &Input<'_>) -> &[f32] {

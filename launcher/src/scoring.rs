@@ -17,14 +17,14 @@ pub(crate) fn warn(warning: impl std::fmt::Display) {
 }
 
 pub(crate) fn predict(arguments: &Predict) -> Result<u8> {
-    let card = Card::read(&arguments.model_dir)?;
+    let card = Card::read(&arguments.model.model_dir)?;
     let columns =
         Columns { keep: arguments.keep.clone(), ..arguments.files.over(card.columns.clone()) };
     let scan = Scan::open(&arguments.data, &columns, Purpose::Predict)?;
     scan.warnings().for_each(warn);
     let write =
         |model: &mut Trained| model.predict(&scan, &arguments.keep, &mut std::io::stdout().lock());
-    let omissions = match Trained::with(&arguments.model_dir, &card, write) {
+    let omissions = match Trained::with(&arguments.model.folder(), &card, write) {
         // As after `| head`.
         Err(Error::Output(why)) if why.kind() == ErrorKind::BrokenPipe => return Ok(0),
         outcome => outcome?,
@@ -40,13 +40,13 @@ pub(crate) fn predict(arguments: &Predict) -> Result<u8> {
 }
 
 pub(crate) fn evaluate(arguments: &Eval) -> Result<u8> {
-    let card = Card::read(&arguments.model_dir)?;
+    let card = Card::read(&arguments.model.model_dir)?;
     let mut columns = arguments.outcome.over(arguments.files.over(card.columns.clone()));
     columns.needs_weight = arguments.outcome.weight.is_some();
     let scan = Scan::open(&arguments.data, &columns, Purpose::Evaluate)?;
     scan.warnings().for_each(warn);
     let (scores, omissions) =
-        Trained::with(&arguments.model_dir, &card, |model| model.evaluate(&scan))?;
+        Trained::with(&arguments.model.folder(), &card, |model| model.evaluate(&scan))?;
     omissions.skipped.report().into_iter().for_each(warn);
     let mut json = serde_json::to_value(&scores)?;
     json["skipped_rows"] = omissions.skipped.rows.into();
@@ -54,9 +54,9 @@ pub(crate) fn evaluate(arguments: &Eval) -> Result<u8> {
 }
 
 pub(crate) fn export(arguments: &Export) -> Result<u8> {
-    let card = Card::read(&arguments.model_dir)?;
+    let card = Card::read(&arguments.model.model_dir)?;
     let rows =
-        Trained::with(&arguments.model_dir, &card, |model| model.export(&arguments.out_dir))?;
+        Trained::with(&arguments.model.folder(), &card, |model| model.export(&arguments.out_dir))?;
     print(format_args!(
         "wrote the dense weights and {rows} rows to {}",
         arguments.out_dir.display()

@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use rowferry::internal::variables;
 use rowferry::{Collective, DType};
-use rowferry_ctr::Error;
 use rowferry_ctr::card::{Card, Settings};
 use rowferry_ctr::data::{self, Columns, Source};
 use rowferry_ctr::train::{Options, Report, Saving, train};
+use rowferry_ctr::{Error, ModelFolder};
 
 use crate::arguments::{JobFlags, Train, Wire};
 use crate::progress::Progress;
@@ -71,7 +71,11 @@ fn options(arguments: &Train) -> Result<Options> {
         settings,
         epochs: arguments.epochs,
         threads: arguments.threads,
-        init: arguments.init.clone(),
+        table: arguments.table.clone(),
+        init: arguments
+            .init
+            .clone()
+            .map(|path| ModelFolder { path, may_be_unfinished: arguments.unfinished }),
         saving: arguments.out.clone().map(|out| Saving {
             out,
             every: arguments.checkpoint_every,

@@ -1,5 +1,5 @@
 //! What users may rely on is as `snapshots/` says. `scripts/accept-surface` records a deliberate
-//! change, and `docs/compatibility.md` says what is covered.
+//! change, and `docs/compatibility.md` says what is promised.
 
 mod flags;
 mod json;

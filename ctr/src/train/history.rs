@@ -113,6 +113,13 @@ impl Recorder {
     }
 }
 
+/// The step of the last epoch in a model's metrics, or 0. `None` if the folder has no metrics.
+pub(crate) fn last_evaluated_step(folder: &Path) -> Option<u64> {
+    let text = fs::read_to_string(folder.join(FILE)).ok()?;
+    let epochs = text.lines().filter_map(|line| serde_json::from_str::<Epoch>(line).ok());
+    Some(epochs.map(|epoch| epoch.step).max().unwrap_or(0))
+}
+
 /// The epochs so far, on the rank that writes the file.
 #[derive(Default)]
 pub(super) struct History {

@@ -8,11 +8,12 @@ mod report;
 mod saving;
 mod steps;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 pub(crate) use feed::batches_ahead;
 pub use history::Epoch;
+pub(crate) use history::last_evaluated_step;
 use history::{History, Recorder};
 pub use report::Report;
 use rowferry::{DType, Job, Plan};
@@ -23,7 +24,7 @@ use crate::card::{self, Card, Settings};
 use crate::data::{Dataset, Share, Source};
 use crate::error::{Error, Result};
 use crate::metrics::{Ranking, Tally};
-use crate::network::Network;
+use crate::network::{ModelFolder, Network};
 use crate::replace::replace;
 
 /// The examples that one rank scores at a time.
@@ -40,8 +41,10 @@ pub struct Options {
     pub threads: Option<usize>,
     /// The type that gradients and rows travel as.
     pub wire: DType,
-    /// The folder of a model to start from.
-    pub init: Option<PathBuf>,
+    /// The table's name on the servers.
+    pub table: String,
+    /// A model to start from.
+    pub init: Option<ModelFolder>,
     pub saving: Option<Saving>,
 }
 
@@ -89,16 +92,16 @@ impl<'a> Run<'a> {
         saver.iter_mut().try_for_each(|saver| saver.check(options, &data))?;
         let card = Card::new(&options.settings, data.columns());
         let examples = batch.min(data.train_rows()).div_ceil(job.size() as u64);
-        let mut network = Network::new(job, &card, options.wire, examples)?;
+        let mut network = Network::new(job, &card, &options.table, options.wire, examples)?;
         let per_epoch = data.train_rows().div_ceil(batch).max(1);
         let steps = per_epoch.saturating_mul(options.epochs);
-        let resumed = saver
-            .as_mut()
-            .map(|saver| saver.resume(&mut network.layers, steps))
-            .transpose()?
-            .flatten();
-        if let (None, Some(folder)) = (&resumed, &options.init) {
-            network.load(job, folder)?;
+        let resumed =
+            saver.as_mut().map(|saver| saver.resume(&mut network, steps)).transpose()?.flatten();
+        if resumed.is_none() {
+            network.check_table_is_free(options.init.as_ref())?;
+            if let Some(folder) = &options.init {
+                network.load(job, folder)?;
+            }
         }
         observer.started(
             &job.plan(),

@@ -1,6 +1,6 @@
 //! A model in formats that other tools read. docs/models.md describes the files.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,6 +18,8 @@ use crate::model::Kind;
 const DENSE: &str = "dense.safetensors";
 const ROWS: &str = "rows.parquet";
 const CONFIG: &str = "config.json";
+/// Where the files are written. While it is there, the export has not ended.
+const PARTIAL: &str = "export.partial";
 const ROWS_SCHEMA: &str = "message rows {
     required int64 id (INTEGER(64, false));
     required group weights (LIST) { repeated group list { required float element; } }
@@ -26,28 +28,43 @@ const VALUES_PER_ROW_GROUP: usize = 1 << 22;
 
 impl Trained {
     /// Writes the three files, which appear only once all are whole. Returns the number of rows.
+    /// What an export that was cut short has left is replaced.
     pub fn export(&self, folder: &Path) -> Result<u64> {
-        if let Some(name) =
-            [DENSE, ROWS, CONFIG].into_iter().find(|name| folder.join(name).exists())
-        {
-            return Err(Error::Refused(format!(
-                "{} has a {name} already; export to another folder",
-                folder.display()
-            )));
+        let (partial, names) = (folder.join(PARTIAL), [DENSE, ROWS, CONFIG]);
+        let existing = || names.into_iter().find(|name| folder.join(name).exists());
+        let refuse = |why: String| {
+            Err(Error::Refused(format!("{} {why}; export to another folder", folder.display())))
+        };
+        if let Some(name) = existing().filter(|_| !partial.exists()) {
+            return refuse(format!("has a {name} already"));
         }
-        let partial = fs::create_dir_all(folder)
-            .and_then(|()| tempfile::tempdir_in(folder))
-            .map_err(Error::writing(folder))?;
-        let path_of = |name| partial.path().join(name);
-        let dense = self.dense_file().map_err(Error::writing(&folder.join(DENSE)))?;
-        fs::write(path_of(DENSE), dense).map_err(Error::writing(&folder.join(DENSE)))?;
-        let rows = self.write_rows(&path_of(ROWS)).map_err(Error::writing(&folder.join(ROWS)))?;
-        self.card.write(&path_of(CONFIG))?;
-        for name in [DENSE, ROWS, CONFIG] {
-            fs::rename(path_of(name), folder.join(name))
-                .map_err(Error::writing(&folder.join(name)))?;
+        let lock = fs::create_dir_all(&partial).and_then(|()| File::create(partial.join("lock")));
+        let lock = lock.map_err(Error::writing(folder))?;
+        // Some network file systems have no locks.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            return refuse("is being written by another export".to_owned());
         }
-        Ok(rows)
+        let outcome = self.write_files(&partial).and_then(|rows| {
+            let show = |name| fs::rename(partial.join(name), folder.join(name));
+            names.into_iter().try_for_each(show).map_err(Error::writing(folder)).map(|()| rows)
+        });
+        if outcome.is_ok() || existing().is_none() {
+            // NFS cannot remove a folder with an open file.
+            drop(lock);
+            fs::remove_dir_all(&partial).map_err(Error::writing(&partial))?;
+        }
+        outcome
+    }
+
+    fn write_files(&self, folder: &Path) -> Result<u64> {
+        let [dense, rows] = [DENSE, ROWS].map(|name| folder.join(name));
+        let bytes = self.dense_file().map_err(Error::writing(&dense))?;
+        fs::write(&dense, bytes).map_err(Error::writing(&dense))?;
+        let count = self.write_rows(&rows).map_err(Error::writing(&rows))?;
+        for path in [dense, rows] {
+            File::open(&path).and_then(|file| file.sync_all()).map_err(Error::writing(&path))?;
+        }
+        self.card.write(&folder.join(CONFIG)).map(|()| count)
     }
 
     /// Each layer as `torch.nn.Linear` has it: weights as `[outputs, inputs]`, and a bias.

@@ -4,7 +4,6 @@ mod export;
 mod predictions;
 
 use std::io::Write;
-use std::path::Path;
 
 use predictions::Predictions;
 use rowferry::DType;
@@ -14,7 +13,7 @@ use crate::card::Card;
 use crate::data::{Omissions, Scan};
 use crate::error::{Error, Result};
 use crate::metrics::{Ranking, Scores, Tally};
-use crate::network::Network;
+use crate::network::{ModelFolder, Network, TABLE};
 
 /// The weights of a model's newest good checkpoint.
 pub struct Trained {
@@ -25,7 +24,7 @@ pub struct Trained {
 impl Trained {
     /// Loads the model in `folder`, whose card this is, and has `work` use it.
     pub fn with<T>(
-        folder: &Path,
+        folder: &ModelFolder,
         card: &Card,
         work: impl FnOnce(&mut Trained) -> Result<T>,
     ) -> Result<T> {
@@ -38,7 +37,7 @@ impl Trained {
         // One shard holds all rows here, and none may be evicted to fit them.
         let mut unbounded = card.clone();
         unbounded.settings.max_memory = card.settings.max_memory.map(|_| 1 << 60);
-        let mut network = Network::new(&job, &unbounded, DType::F32, 0)?;
+        let mut network = Network::new(&job, &unbounded, TABLE, DType::F32, 0)?;
         network.load(&job, folder)?;
         let outcome = work(&mut Trained { card: card.clone(), network })?;
         Ok(job.finish().map(|()| outcome)?)

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use rowferry_ctr::ModelFolder;
 use rowferry_ctr::data::{Columns, Source};
 
 use super::train::ShapeFlags;
@@ -113,9 +114,24 @@ impl DataFlags {
 }
 
 #[derive(Args)]
-pub(crate) struct Predict {
+pub(crate) struct ModelFlags {
     /// The folder that `rowferry train --out` has written
     pub model_dir: PathBuf,
+    /// Use the newest good checkpoint even if the run did not finish
+    #[arg(long)]
+    pub unfinished: bool,
+}
+
+impl ModelFlags {
+    pub(crate) fn folder(&self) -> ModelFolder {
+        ModelFolder { path: self.model_dir.clone(), may_be_unfinished: self.unfinished }
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Predict {
+    #[command(flatten)]
+    pub model: ModelFlags,
     /// Files or folders with the columns that the model reads; no label is needed
     #[arg(required = true)]
     pub data: Vec<PathBuf>,
@@ -128,8 +144,8 @@ pub(crate) struct Predict {
 
 #[derive(Args)]
 pub(crate) struct Eval {
-    /// The folder that `rowferry train --out` has written
-    pub model_dir: PathBuf,
+    #[command(flatten)]
+    pub model: ModelFlags,
     /// Files or folders with the columns that the model reads, and the label
     #[arg(required = true)]
     pub data: Vec<PathBuf>,
@@ -144,8 +160,8 @@ pub(crate) struct Eval {
 
 #[derive(Args)]
 pub(crate) struct Export {
-    /// The folder that `rowferry train --out` has written
-    pub model_dir: PathBuf,
+    #[command(flatten)]
+    pub model: ModelFlags,
     /// Where to write dense.safetensors, rows.parquet and config.json
     pub out_dir: PathBuf,
 }

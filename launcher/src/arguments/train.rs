@@ -87,6 +87,9 @@ pub(crate) struct Train {
     /// Go on training this model, whose columns and settings become the defaults
     #[arg(long, value_name = "MODEL_DIR", help_heading = "Model")]
     pub init: Option<PathBuf>,
+    /// Let --init take the newest good checkpoint of a run that did not finish
+    #[arg(long, requires = "init", help_heading = "Model")]
+    pub unfinished: bool,
 
     /// The folder for the model, its metrics and its report; it is also saved after Ctrl-C or SIGTERM
     #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
@@ -121,6 +124,9 @@ pub(crate) struct Train {
 
     #[command(flatten)]
     pub job: JobFlags,
+    /// The table's name on running servers; each run needs its own
+    #[arg(long, value_name = "NAME", default_value = rowferry_ctr::TABLE)]
+    pub table: String,
     /// Compute threads for each worker [default: its share of the cores]
     #[arg(long, value_name = "PER_WORKER", value_parser = within(1..=1024))]
     pub threads: Option<usize>,
