@@ -21,6 +21,8 @@ use tower::ServiceExt;
 use crate::limits;
 
 const CONTENT_TYPE: &str = "application/grpc";
+/// gRPC's header for a server that is only busy, in milliseconds.
+pub(crate) const RETRY_AFTER: &str = "grpc-retry-pushback-ms";
 /// A flag for compression, and the length.
 const PREFIX_BYTES: usize = 5;
 /// A message leaves in pieces of at most this, so that a slow reader can be told from none.

@@ -109,8 +109,10 @@ impl Link {
                 }
             } else if status.code() != Code::Unavailable || unavailable_for >= UNAVAILABLE_WINDOW {
                 return Err(self.error(status.code(), status.message()));
-            } else if start.elapsed() < RETRY_WINDOW {
-                // A proxy also gives up on calls that wait for a slow rank. Those do not count.
+            } else if start.elapsed() < RETRY_WINDOW
+                && !status.metadata().contains_key(unary::RETRY_AFTER)
+            {
+                // Neither a busy server counts, nor a proxy that tires of waiting for a slow rank.
                 unavailable_for += start.elapsed() + RETRY_PAUSE;
             }
             tokio::time::sleep(RETRY_PAUSE).await;

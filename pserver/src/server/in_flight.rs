@@ -14,7 +14,7 @@ use tonic::body::Body;
 
 use super::connections::Connection;
 use crate::limits;
-use crate::unary::{self, Incoming};
+use crate::unary::{self, Incoming, RETRY_AFTER};
 
 /// Messages up to this size are bounded only by the calls that a connection may have open.
 const FREE_BYTES: usize = 64 << 10;
@@ -74,9 +74,11 @@ impl Drop for Piece {
 }
 
 fn busy() -> Status {
-    Status::unavailable(
-        "the server has too much data in flight; read the replies of earlier calls, and try again",
-    )
+    let why =
+        "the server has too much data in flight; read the replies of earlier calls, and try again";
+    let mut status = Status::unavailable(why);
+    status.metadata_mut().insert(RETRY_AFTER, 100.into());
+    status
 }
 
 /// One call's share of the room.

@@ -77,6 +77,7 @@ fn large_requests_that_are_half_sent_leave_no_room_for_more_of_them() {
         let refusal = cluster.runtime.block_on(calls.next()).unwrap();
         let status = Status::from_header_map(refusal.headers()).unwrap();
         assert!(status.code() == Code::Unavailable && status.message().contains("in flight"));
+        assert!(status.metadata().contains_key("grpc-retry-pushback-ms"));
     }
     assert_eq!(pull(&job, &table, &Vec::from_iter(0..100_000)).unwrap().len(), 100_000);
 }
