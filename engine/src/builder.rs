@@ -8,6 +8,8 @@ use crate::bootstrap::variables::{self, Environment};
 use crate::bootstrap::{self, Ticket};
 use crate::{Collective, Error, Job, Result, Servers};
 
+/// The longest wait for a peer that is alive, unless another is set.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// Longer than any job, and short enough for every clock's arithmetic.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
 
@@ -64,11 +66,10 @@ impl Flags {
 
 impl Default for JobBuilder {
     fn default() -> Self {
-        let timeout = Duration::from_secs(30 * 60);
         Self {
             settings: Settings {
                 collective: Collective::Auto,
-                timeout,
+                timeout: DEFAULT_TIMEOUT,
                 is_cpu_only: false,
                 servers: None,
                 timeline: None,

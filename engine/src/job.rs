@@ -6,10 +6,12 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Once};
 
+use parking_lot::Mutex;
 use rowferry_pserver::Lookup;
 
 use crate::bootstrap::variables;
 use crate::core::Core;
+use crate::stop::Watch;
 use crate::{
     CheckpointsBuilder, Dense, Error, Group, JobBuilder, Optimizer, Place, Plan, Prefetch, Result,
     Step, Table, TableBuilder,
@@ -23,6 +25,8 @@ pub struct Job {
     group: Group,
     pub(crate) core: Arc<Core>,
     plan_shown: Once,
+    /// From the first `should_stop` to the end of the job.
+    watch: Mutex<Option<Arc<Watch>>>,
 }
 
 impl Job {
@@ -38,7 +42,7 @@ impl Job {
 
     pub(crate) fn new(core: Arc<Core>) -> Self {
         let group = Group::new(core.clone());
-        Self { group, core, plan_shown: Once::new() }
+        Self { group, core, plan_shown: Once::new(), watch: Mutex::default() }
     }
 
     /// This rank's number among the ranks on its host, from 0.
@@ -119,6 +123,36 @@ impl Job {
         self.core.settle()
     }
 
+    /// Whether SIGINT or SIGTERM has reached the launcher or any rank. This is a collective call,
+    /// so all ranks get the same answer. Ask after each step; then save, and finish the job.
+    ///
+    /// From the first call until the job ends, this process's first signal no longer ends it, but
+    /// a second one does. A handler that the program sets, before or later, still runs. So an
+    /// interpreter must first drop a handler that raises, as Python's for SIGINT does.
+    ///
+    /// ```
+    /// # let job = rowferry::Job::init()?;
+    /// for _ in 0..100 {
+    ///     // One step of training.
+    ///     if job.should_stop()? {
+    ///         break;
+    ///     }
+    /// }
+    /// // Save.
+    /// job.finish()?;
+    /// # Ok::<(), rowferry::Error>(())
+    /// ```
+    pub fn should_stop(&self) -> Result<bool> {
+        self.core.check_alive("`should_stop`")?;
+        let start = || {
+            let watch = Arc::new(Watch::start());
+            self.core.member.say_stops_on_signal();
+            watch
+        };
+        let watch = self.watch.lock().get_or_insert_with(start).clone();
+        Ok(watch.agree(&self.named("should_stop"))?.is_some())
+    }
+
     /// Ends this rank's part. Returns once all ranks have finished; until then, it still serves
     /// its shard of the tables.
     pub fn finish(self) -> Result<()> {
@@ -127,7 +161,9 @@ impl Job {
 
     pub(crate) fn leave(&self) -> Result<()> {
         self.show_plan_once();
-        self.core.leave()
+        let left = self.core.leave();
+        self.watch.lock().take();
+        left
     }
 
     /// Ends the whole job at once. Every rank's calls then fail with `cause`.

@@ -45,6 +45,7 @@ mod rows;
 mod selected;
 mod servers;
 mod step;
+mod stop;
 mod table;
 mod wire;
 
@@ -76,12 +77,12 @@ pub use table::{Initializer, Page, Table, TableBuilder, TableSummary, WhenFull};
 pub mod internal {
     pub use crate::administration::{Administrator, state_when_declared};
     pub use crate::bootstrap::{Launcher, findings, rehearse, serve_shard, variables};
-    pub use crate::builder::Flags;
-    pub use crate::checkpoint::SIGNAL_ECHO;
+    pub use crate::builder::{DEFAULT_TIMEOUT, Flags};
     pub use crate::checkpoint::inspect::{InspectedTable, Inspection, inspect};
     pub use crate::control::{Cause, Hub, Seating};
     pub use crate::selected::Selected;
     pub use crate::servers::trim_token;
+    pub use crate::stop::SIGNAL_ECHO;
     /// For bindings to other languages.
     pub mod bindings {
         pub use crate::bindings::*;

@@ -15,6 +15,7 @@ mod serve;
 mod supervisor;
 mod tables;
 mod token;
+mod torch_variables;
 mod train;
 mod tuning;
 
@@ -98,6 +99,7 @@ fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
         Command::Bench(Bench::Allreduce(arguments)) => {
             bench::allreduce::run(&arguments, invocation)
         }
+        Command::Rank { program } => torch_variables::exec_as_rank(&program),
         // The launcher reports why a job failed.
         Command::Shard => Ok(rowferry::internal::serve_shard().is_err().into()),
     }

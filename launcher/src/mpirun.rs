@@ -6,6 +6,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use rowferry::internal::{Family, variables};
 
+use crate::Invocation;
 use crate::supervisor::{Launch, Output};
 
 pub(crate) struct Mpirun {
@@ -39,7 +40,7 @@ impl Mpirun {
     }
 
     /// Starts the ranks on this host, unbound, whatever allocation or host file is in force.
-    pub(crate) fn command_line(&self, launch: &Launch) -> Vec<OsString> {
+    pub(crate) fn command_line(&self, launch: &Launch, invocation: &Invocation) -> Vec<OsString> {
         let workers = launch.seating().workers;
         let (flags, prefix_flag) = match self.family() {
             Some(Family::OpenMpi) => (
@@ -61,6 +62,10 @@ impl Mpirun {
         flags.extend(prefix_flag.split_whitespace().filter(|_| launch.output == Output::Prefixed));
         let own =
             flags.into_iter().chain(["-n"]).map(OsString::from).chain([workers.to_string().into()]);
-        [self.program.clone()].into_iter().chain(own).chain(launch.program.clone()).collect()
+        let wrapper = match launch.output {
+            Output::Prefixed => invocation.with(["rank", "--"]),
+            Output::FirstRankDirect => Vec::new(),
+        };
+        [vec![self.program.clone()], own.collect(), wrapper, launch.program.clone()].concat()
     }
 }

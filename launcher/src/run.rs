@@ -34,7 +34,7 @@ pub(crate) fn run(arguments: Run, invocation: &Invocation) -> Result<u8> {
     )?)?;
     if !launch.program.is_empty() {
         print(match mpirun {
-            Some(mpirun) => format!("would start {:?}", mpirun.command_line(&launch)),
+            Some(mpirun) => format!("would start {:?}", mpirun.command_line(&launch, invocation)),
             None => format!("would start {} × {:?}", seating.workers, launch.program),
         })?;
     }

@@ -106,6 +106,11 @@ impl Launcher {
         Ok(Placement::read(Environment::REAL)?
             .map(|placement| (placement.launcher, placement.size)))
     }
+
+    /// The rank that a launcher has made of this process.
+    pub fn rank() -> Result<Option<usize>> {
+        Ok(Placement::read(Environment::REAL)?.map(|placement| placement.rank))
+    }
 }
 
 impl Placement {
@@ -115,9 +120,11 @@ impl Placement {
 
     pub(super) fn read(environment: Environment<'_>) -> Result<Option<Self>> {
         let sign = |row: &Convention| row.signs.iter().find(|name| environment.has(name));
-        // Container platforms set these for every process, which must not split an MPI job up.
-        let is_ambient = environment.0("WORLD_SIZE").as_deref() == Some("1")
-            && !environment.has("TORCHELASTIC_RUN_ID");
+        // Container platforms set torchrun's variables for every process, and `rowferry run` sets
+        // them for torch's sake. Neither must hide an `mpirun`.
+        let is_ambient = environment.has(variables::LAUNCHER)
+            || (environment.0("WORLD_SIZE").as_deref() == Some("1")
+                && !environment.has("TORCHELASTIC_RUN_ID"));
         let mut rows =
             CONVENTIONS.iter().filter(|row| !(row.launcher == Launcher::Torchrun && is_ambient));
         let Some((row, &sign)) = rows.find_map(|row| Some((row, sign(row)?))) else {
@@ -194,7 +201,11 @@ mod tests {
 
     #[test]
     fn the_innermost_launcher_decides() {
-        let cases: [(&[&str], _); 7] = [
+        let cases: [(&[&str], _); 8] = [
+            (
+                &[TORCHRUN, HYDRA, "ROWFERRY_LAUNCHER=here"],
+                (Launcher::Mpi(Family::Mpich), 1, 3, true),
+            ),
             (&[OPEN_MPI, "RANK=0 WORLD_SIZE=1"], (Launcher::Mpi(Family::OpenMpi), 2, 4, false)),
             (&["PMI_RANK=1 PMI_SIZE=2"], (Launcher::Mpi(Family::Mpich), 1, 2, false)),
             (&[SRUN], (Launcher::Srun, 5, 7, false)),

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use super::folder::Folder;
 use super::retention::Retention;
-use super::signals::Watch;
 use super::{Checkpoints, save};
+use crate::stop::Watch;
 use crate::{Error, Job, Result};
 
 /// The options of a folder of checkpoints, from [`Job::checkpoints`].
@@ -82,7 +82,7 @@ impl<'job> CheckpointsBuilder<'job> {
         if has_checkpoints {
             job.core.expects_load.store(true, std::sync::atomic::Ordering::Relaxed);
         }
-        let watch = self.stops_on_signal.then(Watch::start).transpose()?;
+        let watch = self.stops_on_signal.then(Watch::start);
         if watch.is_some() {
             job.core.member.say_stops_on_signal();
             group.barrier()?;

@@ -13,7 +13,6 @@ mod manifest;
 mod place;
 mod retention;
 mod save;
-mod signals;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -25,11 +24,10 @@ pub use builder::CheckpointsBuilder;
 use folder::{Folder, Lock};
 use retention::Retention;
 use rowferry_pserver::proto;
-pub use signals::SIGNAL_ECHO;
-use signals::Watch;
 
 use crate::core::Core;
-use crate::{Dense, Error, Group, ReduceOp, Result};
+use crate::stop::Watch;
+use crate::{Dense, Error, Group, Result};
 
 /// A job's folder of checkpoints, from [`Job::checkpoints`](crate::Job::checkpoints).
 ///
@@ -138,11 +136,7 @@ impl Checkpoints {
     /// The number of a signal that has asked the job to stop, if one has. All ranks get the same
     /// answer. Ask after each step; then save, and finish the job.
     pub fn stop_signal(&self) -> Result<Option<i32>> {
-        let Some(watch) = &self.watch else { return Ok(None) };
-        let mut signal = [watch.signal().max(self.core.member.alarm().stop_signal())];
-        self.group.allreduce(&mut signal, ReduceOp::Max)?;
-        let signal = Some(signal[0]).filter(|&signal| signal > 0);
-        Ok(signal.inspect(|&signal| self.core.member.say_stopping(signal)))
+        self.watch.as_ref().map_or(Ok(None), |watch| watch.agree(&self.group))
     }
 
     /// The tables to save or load, each with its name in the files.

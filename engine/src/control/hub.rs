@@ -94,11 +94,22 @@ impl Hub {
         self.state.lock().roster.has_joined(member)
     }
 
-    /// Asks the ranks to save and stop, and says whether they will.
-    pub fn request_stop(&self, signal: i32) -> bool {
+    /// Passes a signal on, which the process group `reached` has had already. Says for each rank
+    /// whether it was there to be told.
+    pub fn request_stop(&self, signal: i32, reached: Option<i32>) -> Vec<bool> {
         let state = self.state.lock();
-        state.announce(state.roster.stops_on_signal.then_some(FromHub::Stop(signal)));
-        state.roster.stops_on_signal
+        state.announce(Some(FromHub::Stop { signal, reached }));
+        state.roster.listening_ranks()
+    }
+
+    /// Whether the ranks ask after their steps whether to stop.
+    pub fn stops_on_signal(&self) -> bool {
+        self.state.lock().roster.stops_on_signal
+    }
+
+    /// Whether all ranks have finished.
+    pub fn is_released(&self) -> bool {
+        self.state.lock().roster.is_released
     }
 
     /// The signal because of which the ranks stopped early, if they did.

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use super::message::{self, FromHub, Hello, Inbox, ToHub};
 use super::{Alarm, BEAT, MISSED_BEATS, Progress};
 use crate::bootstrap::{HubSite, Ticket};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, stop};
 
 const LONGEST_LINE: usize = 1 << 28;
 const REDIAL: Duration = Duration::from_millis(50);
@@ -64,7 +64,10 @@ impl Line {
                 missed_beats = 0;
                 match message {
                     FromHub::Beat => {}
-                    FromHub::Stop(signal) => self.alarm.stop_signal.store(signal, Relaxed),
+                    FromHub::Stop { signal, reached } => {
+                        stop::pass_to_self(signal, reached);
+                        self.alarm.stop_signal.store(signal, Relaxed);
+                    }
                     FromHub::Departed { rank, progress } => {
                         self.alarm.note_departure(rank, progress)
                     }

@@ -50,7 +50,7 @@ pub(super) enum ToHub {
     Failed(String),
     /// Where this member was when the job ended under it.
     Interrupted(String),
-    /// The ranks will heed `FromHub::Stop`.
+    /// The ranks ask after their steps whether to stop.
     StopsOnSignal,
     /// The ranks have agreed to stop early, because of this signal.
     Stopping(i32),
@@ -70,8 +70,11 @@ pub(super) enum FromHub {
         rank: usize,
         progress: Progress,
     },
-    /// The launcher got this signal.
-    Stop(i32),
+    /// The launcher got this signal, and so did the process group `reached`.
+    Stop {
+        signal: i32,
+        reached: Option<i32>,
+    },
     /// All ranks are done.
     Released,
 }

@@ -43,7 +43,7 @@ pub(super) struct Roster {
     seats: Vec<Seat>,
     earliest_departure: Option<Progress>,
     has_said_who_is_behind: bool,
-    is_released: bool,
+    pub is_released: bool,
     cause: Option<Cause>,
     pub stops_on_signal: bool,
     pub stopped_by: Option<i32>,
@@ -70,6 +70,12 @@ impl Roster {
 
     pub(super) fn has_joined(&self, member: usize) -> bool {
         self.seats.get(member).is_some_and(|seat| seat.host.is_some())
+    }
+
+    /// Whether each rank hears what the hub says.
+    pub(super) fn listening_ranks(&self) -> Vec<bool> {
+        let is_running = self.cause.is_none() && !self.is_released;
+        (0..self.seating.workers).map(|rank| is_running && self.has_joined(rank)).collect()
     }
 
     fn describe(&self, member: usize) -> String {

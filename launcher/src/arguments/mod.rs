@@ -86,6 +86,12 @@ pub(crate) enum Command {
     /// Be one of the servers that `--servers` starts.
     #[command(hide = true)]
     Shard,
+    /// Become a program, as one of the ranks that `run` starts through `mpirun`.
+    #[command(hide = true)]
+    Rank {
+        #[arg(required = true, last = true)]
+        program: Vec<OsString>,
+    },
 }
 
 fn within(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {

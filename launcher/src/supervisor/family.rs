@@ -1,6 +1,6 @@
 //! The processes that a launcher has started, and all that they start in turn.
 //!
-//! They stay in the launcher's process group, so that the terminal treats them as one program.
+//! But for `mpirun`, they stay in the launcher's process group, so that the terminal treats them as one program.
 //! The launcher adopts their orphans, which is how it finds and ends those too.
 
 #![allow(unsafe_code)]
@@ -12,7 +12,7 @@ use std::{fs, io};
 
 use rustix::process::{
     Pid, Signal, WaitOptions, getpid, getppid, kill_process, set_child_subreaper,
-    set_parent_process_death_signal, wait,
+    set_parent_process_death_signal, setsid, wait,
 };
 
 pub(super) const TICK: Duration = Duration::from_millis(5);
@@ -22,6 +22,8 @@ const GRACE: Duration = Duration::from_secs(2);
 pub(super) struct Family {
     /// The processes started here, in order, and how each has ended.
     members: Vec<(Pid, Option<ExitStatus>)>,
+    /// Their numbers, in the order in which they ended.
+    ended: Vec<usize>,
     /// Children that this process had before, as after a shell's `exec`. They are left alone.
     strangers: Vec<Pid>,
 }
@@ -29,7 +31,7 @@ pub(super) struct Family {
 impl Family {
     pub(super) fn new() -> io::Result<Self> {
         set_child_subreaper(Some(getpid()))?;
-        Ok(Self { members: Vec::new(), strangers: children() })
+        Ok(Self { members: Vec::new(), ended: Vec::new(), strangers: children() })
     }
 
     /// Starts a process that dies with this one, even if this one is killed.
@@ -45,16 +47,19 @@ impl Family {
         Ok(child)
     }
 
-    /// Notes the members that have ended since the last call, and returns their numbers.
-    pub(super) fn reap(&mut self) -> Vec<usize> {
-        let mut ended = Vec::new();
+    /// Notes the members that have ended since the last call.
+    pub(super) fn reap(&mut self) {
         while let Ok(Some((pid, status))) = wait(WaitOptions::NOHANG) {
             if let Some(member) = self.members.iter().position(|member| *member == (pid, None)) {
                 self.members[member].1 = Some(ExitStatus::from_raw(status.as_raw()));
-                ended.push(member);
+                self.ended.push(member);
             }
         }
-        ended
+    }
+
+    /// The members that have ended and how, the first first.
+    pub(super) fn ended(&self) -> impl Iterator<Item = (usize, ExitStatus)> {
+        self.ended.iter().filter_map(|&member| Some((member, self.status(member)?)))
     }
 
     pub(super) fn status(&self, member: usize) -> Option<ExitStatus> {
@@ -73,6 +78,20 @@ impl Family {
         while !self.have_ended(usize::MAX) && start.elapsed() < patience {
             std::thread::sleep(TICK);
             self.reap();
+        }
+    }
+
+    /// Whether a process lives on whose parent has ended.
+    pub(super) fn has_orphans(&self) -> bool {
+        let is_member = |child: &Pid| self.members.contains(&(*child, None));
+        children().iter().any(|child| !is_member(child) && !self.strangers.contains(child))
+    }
+
+    /// Signals a member that still runs, and all that it has started.
+    pub(super) fn signal_with_descendants(&self, member: usize, signal: i32) {
+        if let ((pid, None), Some(signal)) = (self.members[member], Signal::from_named_raw(signal))
+        {
+            send(&[vec![pid], descendants(pid)].concat(), signal);
         }
     }
 
@@ -95,6 +114,28 @@ impl Drop for Family {
     }
 }
 
+/// Stops all processes below this one for as long as `wait` runs.
+pub(super) fn suspend_while(wait: impl FnOnce()) {
+    let all = descendants(getpid());
+    send(&all, Signal::STOP);
+    wait();
+    send(&all, Signal::CONT);
+}
+
+fn send(processes: &[Pid], signal: Signal) {
+    for &process in processes {
+        // It may have ended meanwhile.
+        let _ = kill_process(process, signal);
+    }
+}
+
+/// Takes the program out of the launcher's process group. In a mere group of its own, it could not
+/// read from the terminal.
+pub(super) fn start_in_own_session(command: &mut Command) {
+    // SAFETY: the closure makes one system call.
+    unsafe { command.pre_exec(|| Ok(setsid().map(drop)?)) };
+}
+
 /// Has the program start with SIGINT and SIGTERM blocked, whatever handlers it sets.
 pub(super) fn shield_from_stop_signals(command: &mut Command) {
     // SAFETY: the closure makes only calls that are safe after a fork, on a set of its own.
@@ -112,14 +153,29 @@ pub(super) fn shield_from_stop_signals(command: &mut Command) {
 
 /// This process's children, adopted ones included.
 fn children() -> Vec<Pid> {
-    let own = std::process::id().to_string();
-    let child = |entry: fs::DirEntry| {
+    let own = getpid();
+    processes().into_iter().filter(|&(_, parent)| parent == own).map(|(pid, _)| pid).collect()
+}
+
+fn descendants(ancestor: Pid) -> Vec<Pid> {
+    let (all, mut found) = (processes(), vec![ancestor]);
+    let mut visited = 0;
+    while let Some(&next) = found.get(visited) {
+        found.extend(all.iter().filter(|&&(_, parent)| parent == next).map(|&(pid, _)| pid));
+        visited += 1;
+    }
+    found.split_off(1)
+}
+
+/// Every process that has a parent, with that parent.
+fn processes() -> Vec<(Pid, Pid)> {
+    let read = |entry: fs::DirEntry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         let stat = fs::read(entry.path().join("stat")).ok()?;
         // The line is `pid (name) state parent …`, and the name may hold anything.
         let parent =
-            String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?.to_owned();
-        (parent == own).then_some(pid)
+            String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()?;
+        Some((pid, Pid::from_raw(parent)?))
     };
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(read).collect()
 }

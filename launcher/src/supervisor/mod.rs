@@ -3,6 +3,8 @@
 mod family;
 mod relay;
 mod restart;
+mod signals;
+mod stop;
 
 use std::ffi::OsString;
 use std::io;
@@ -16,20 +18,23 @@ use relay::Relays;
 use restart::Start;
 pub(crate) use restart::{HOPELESS, run};
 use rowferry::Collective;
-use rowferry::internal::{Cause, Hub, SIGNAL_ECHO, Seating, variables};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
+use rowferry::internal::{Cause, DEFAULT_TIMEOUT, Hub, Seating, variables};
+use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::low_level::signal_name;
+use signals::Signals;
+pub(crate) use signals::ending_signals;
 
 use crate::arguments::JobFlags;
 use crate::mpirun::Mpirun;
-use crate::{Invocation, say, token};
+use crate::{Invocation, say, token, torch_variables};
 
 /// How long processes get to end by themselves, and to print why, once the job is over.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// If they take longer than this, the cause is said at once.
 const FIRST_WORDS: Duration = Duration::from_millis(500);
+
+const MPIRUN_FAILED: &str = "mpirun failed";
 
 /// Where the ranks' output goes.
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +55,13 @@ pub(crate) struct Launch {
 impl Launch {
     pub(crate) fn seating(&self) -> Seating {
         Seating { workers: self.job.workers.unwrap_or(1), servers: self.job.servers.unwrap_or(0) }
+    }
+
+    /// The job's timeout, as far as the launcher can know it.
+    fn timeout(&self) -> Duration {
+        let inherited = || std::env::var(variables::TIMEOUT).ok()?.trim().parse().ok();
+        let seconds = self.job.timeout.or_else(inherited);
+        seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).unwrap_or(DEFAULT_TIMEOUT)
     }
 
     /// The `mpirun` that starts the ranks, if this job needs one.
@@ -85,18 +97,22 @@ fn attempt(
     let server_token = launch.job.token_file.as_deref().map(token::read).transpose()?;
     let hub = Hub::on_loopback(seating)?;
     let family = Family::new().context("cannot supervise processes")?;
+    let is_program = launch.output == Output::Prefixed;
     let mut job = Supervised {
         launch,
         hub: &hub,
         start,
-        stopping_since: None,
+        torch_port: is_program
+            .then(|| torch_variables::free_port(start.run, start.restarts))
+            .transpose()?,
+        stopped_by: None,
         server_token,
         family,
         roles: Vec::new(),
         relays: Relays::default(),
     };
     match mpirun {
-        Some(mpirun) => job.start(Role::Mpirun, &mpirun.command_line(launch))?,
+        Some(mpirun) => job.start(Role::Mpirun, &mpirun.command_line(launch, invocation))?,
         None => (0..seating.workers)
             .try_for_each(|rank| job.start(Role::Member(rank), &launch.program))?,
     }
@@ -104,7 +120,7 @@ fn attempt(
         job.start(Role::Member(member), &invocation.with(["shard"]))?;
     }
     let mut failure = job.watch(signals);
-    let Supervised { family, relays, .. } = job;
+    let Supervised { family, relays, stopped_by, .. } = job;
     drop(family);
 
     // All output comes before the last words. Only a job that succeeded waits for a slow reader.
@@ -114,25 +130,15 @@ fn attempt(
         std::thread::sleep(TICK);
     }
     let failure = failure.or_else(|| interference(signals, &relays));
-    let stopped = hub.stopped_by().map(|signal| Ending::Stopped { signal });
+    let stopped = hub.stopped_by().or(stopped_by).map(|signal| Ending::Stopped { signal });
     // Once the ranks have saved and left, it no longer matters how the processes end.
-    let failure = failure.filter(|_| stopped.is_none() || hub.cause().is_some());
+    let failure = failure.filter(|_| hub.stopped_by().is_none() || !hub.is_released());
     Ok(failure.map(Ending::Failed).or(stopped).unwrap_or(Ending::Finished))
-}
-
-/// Under `nohup`, SIGHUP stays ignored, here and in the processes started.
-pub(crate) fn ending_signals() -> Vec<i32> {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-    let hang_up = (ignored.unwrap_or(0) >> (SIGHUP - 1) & 1 == 0).then_some(SIGHUP);
-    [SIGINT, SIGTERM].into_iter().chain(hang_up).collect()
 }
 
 /// A reason to end the job that comes from outside it.
 fn interference(signals: &mut Signals, relays: &Relays) -> Option<Failure> {
-    signals.pending().next().map(interrupted).or_else(|| lost_output(relays))
+    signals.take().map(|signal| interrupted(signal.number)).or_else(|| lost_output(relays))
 }
 
 fn interrupted(signal: i32) -> Failure {
@@ -157,8 +163,10 @@ struct Supervised<'a> {
     launch: &'a Launch,
     hub: &'a Hub,
     start: Start,
-    /// When a signal was passed on to the ranks.
-    stopping_since: Option<Instant>,
+    /// `MASTER_PORT`, if the ranks run a program of the user's.
+    torch_port: Option<u16>,
+    /// The signal that was left to the program's own handlers.
+    stopped_by: Option<i32>,
     server_token: Option<String>,
     family: Family,
     /// For each process of the family. Servers come last.
@@ -186,8 +194,15 @@ impl Supervised<'_> {
             .envs(timeline.map(|path| (variables::TIMELINE, path)))
             .envs((*output == Output::Prefixed).then_some((variables::SHOW_PLAN, "1")))
             .stdin(if self.roles.is_empty() { Stdio::inherit() } else { Stdio::null() });
+        if let Some(port) = self.torch_port {
+            command.envs(torch_variables::of_job(seating.workers, port));
+        }
+        if role == Role::Mpirun {
+            // A signal to the launcher's group would make mpirun end the ranks before they can save.
+            family::start_in_own_session(&mut command);
+        }
         if role == Role::Mpirun && *output == Output::FirstRankDirect {
-            // These would make mpirun end the ranks before they can save.
+            // So would one to every process of the job, as from a scheduler.
             family::shield_from_stop_signals(&mut command);
         }
         let mut label = String::new();
@@ -195,6 +210,9 @@ impl Supervised<'_> {
             command
                 .env(variables::RANK, member.to_string())
                 .env(variables::SIZE, seating.workers.to_string());
+            if self.torch_port.is_some() && member < seating.workers {
+                command.envs(torch_variables::of_rank(member));
+            }
             label =
                 if member < seating.workers { member.to_string() } else { seating.name(member) };
             if member > 0 || *output == Output::Prefixed {
@@ -214,71 +232,80 @@ impl Supervised<'_> {
         Ok(())
     }
 
+    /// The number in the family of a process that was started.
+    fn process_of(&self, role: Role) -> Option<usize> {
+        self.roles.iter().position(|&known| known == role)
+    }
+
     fn status(&self, role: Role) -> Option<ExitStatus> {
-        self.family.status(self.roles.iter().position(|&known| known == role)?)
+        self.family.status(self.process_of(role)?)
+    }
+
+    fn have_ranks_ended(&self) -> bool {
+        self.family.have_ended(self.roles.len() - self.launch.seating().servers)
     }
 
     /// Returns once the ranks have ended, or the job has failed.
     fn watch(&mut self, signals: &mut Signals) -> Option<Failure> {
         loop {
-            let failed = self.first_to_fail();
-            let signal = signals.pending().next();
-            let is_passed_on = signal.is_some_and(|signal| self.pass_on(signal));
-            let interruption = signal.filter(|_| !is_passed_on).map(interrupted);
-            if let Some(failure) = interruption.or_else(|| lost_output(&self.relays)) {
-                self.hub.fail(failure.message.clone());
-                return Some(failure);
+            // A signal to the whole group arrives here before any process has died of it.
+            self.family.reap();
+            if let Some(signal) = signals.take() {
+                return self.stop(signal, signals);
             }
+            if let Some(failure) = lost_output(&self.relays) {
+                return Some(self.give_up(failure));
+            }
+            let failed = self.failed().next();
             if failed.is_some() || self.hub.cause().is_some() {
                 return Some(self.explain(failed));
             }
-            if self.family.have_ended(self.roles.len() - self.launch.seating().servers) {
+            if self.have_ranks_ended() {
                 return None;
             }
             std::thread::sleep(TICK);
         }
     }
 
-    /// Whether the ranks will save and stop for this signal. They get one chance.
-    fn pass_on(&mut self, signal: i32) -> bool {
-        if let Some(since) = self.stopping_since {
-            return since.elapsed() < SIGNAL_ECHO;
-        }
-        let is_passed_on = signal != SIGHUP && self.hub.request_stop(signal);
-        if is_passed_on {
-            self.stopping_since = Some(Instant::now());
-            say("stopping at the next step; a second signal ends the job at once");
-        }
-        is_passed_on
+    fn give_up(&self, failure: Failure) -> Failure {
+        self.hub.fail(failure.message.clone());
+        failure
     }
 
-    /// A process that has just ended badly, or a rank that ended without joining those that wait.
-    fn first_to_fail(&mut self) -> Option<Role> {
-        let mut ended = self.family.reap().into_iter();
-        let crashed =
-            ended.find(|&process| self.family.status(process).is_some_and(|s| !s.success()));
-        crashed.map(|process| self.roles[process]).or_else(|| {
-            let ranks = || 0..self.launch.seating().workers;
-            let is_gone =
-                |rank| self.roles[0] != Role::Mpirun && self.family.status(rank).is_some();
-            let absent = ranks().find(|&rank| is_gone(rank) && !self.hub.has_joined(rank))?;
-            ranks().any(|rank| self.hub.has_joined(rank)).then_some(Role::Member(absent))
-        })
+    /// The processes that have ended badly, and ranks that ended without joining those that wait.
+    fn failed(&self) -> impl Iterator<Item = Role> {
+        let has_failed = |role: Role, status: ExitStatus| match role {
+            _ if !status.success() => true,
+            Role::Member(rank) => !self.hub.has_joined(rank) && self.has_any_rank_joined(),
+            Role::Mpirun => false,
+        };
+        let ended = self.family.ended().map(|(process, status)| (self.roles[process], status));
+        ended.filter(move |&(role, status)| has_failed(role, status)).map(|(role, _)| role)
+    }
+
+    fn has_any_rank_joined(&self) -> bool {
+        (0..self.launch.seating().workers).any(|rank| self.hub.has_joined(rank))
+    }
+
+    /// Ends the job because of this process, unless it has ended already.
+    fn report(&self, failed: Role) {
+        match failed {
+            Role::Member(member) => self.hub.lose(member),
+            Role::Mpirun => self.hub.fail(MPIRUN_FAILED.to_owned()),
+        }
     }
 
     fn explain(&mut self, failed: Option<Role>) -> Failure {
-        let mut fallback = "mpirun failed".to_owned();
-        match failed {
-            Some(Role::Member(member)) => {
-                self.hub.lose(member);
-                fallback = format!(
-                    "{} failed after the job had finished",
-                    self.launch.seating().name(member)
-                );
-            }
-            Some(Role::Mpirun) => self.hub.fail(fallback.clone()),
-            None => {}
+        if let Some(role) = failed {
+            self.report(role);
         }
+        let fallback = match failed {
+            Some(Role::Member(member)) => {
+                format!("{} failed after the job had finished", self.launch.seating().name(member))
+            }
+            Some(Role::Mpirun) => MPIRUN_FAILED.to_owned(),
+            None => "the ranks ended before the job did".to_owned(),
+        };
         self.family.linger(FIRST_WORDS);
         if let Some(cause) = self.hub.cause().filter(|_| !self.family.have_ended(usize::MAX)) {
             say(format_args!("ending the job: {}", cause.message));
@@ -297,8 +324,7 @@ impl Supervised<'_> {
             status.code() == Some(HOPELESS.into())
                 || matches!(status.signal(), Some(SIGINT | SIGTERM))
         };
-        let may_restart = self.stopping_since.is_none()
-            && self.hub.stopped_by().is_none()
+        let may_restart = self.hub.stopped_by().is_none()
             && !self.roles.iter().filter_map(|&role| self.status(role)).any(is_final);
         let code =
             status.or(failed.and_then(|role| self.status(role))).and_then(|status| status.code());

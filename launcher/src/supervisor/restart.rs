@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use signal_hook::iterator::Signals;
+use rowferry::Collective;
 
 use super::family::TICK;
-use super::{Ending, Launch, Output, attempt, ending_signals};
+use super::signals::Signals;
+use super::{Ending, Launch, Output, attempt};
 use crate::{Invocation, say};
 
 /// The exit status by which a rank says that starting it again would not help.
@@ -21,7 +22,8 @@ pub(super) struct Start {
 
 /// Returns the launcher's exit status.
 pub(crate) fn run(launch: &Launch, invocation: &Invocation) -> Result<u8> {
-    let mut signals = Signals::new(ending_signals()).context("cannot watch for signals")?;
+    let has_mpirun = launch.job.collective == Some(Collective::Mpi);
+    let mut signals = Signals::watch(has_mpirun).context("cannot watch for signals")?;
     let mut start = Start { run: getrandom::u64().map_err(anyhow::Error::msg)?, restarts: 0 };
     loop {
         match attempt(launch, invocation, start, &mut signals)? {
@@ -60,7 +62,7 @@ pub(crate) fn run(launch: &Launch, invocation: &Invocation) -> Result<u8> {
 fn pause(restarts: u32, signals: &mut Signals) -> Option<i32> {
     let (start, pause) = (Instant::now(), Duration::from_secs((1 << restarts.min(7)) / 4));
     loop {
-        let signal = signals.pending().next();
+        let signal = signals.take().map(|signal| signal.number);
         if signal.is_some() || start.elapsed() >= pause {
             return signal;
         }
