@@ -18,11 +18,11 @@ pub enum Error {
     #[error("training diverged: the model's scores are not finite; lower --row-lr or --dense-lr")]
     Diverged,
     #[error(
-        "each worker would need about {:.1} GB for the model and its batch, and this host has {:.1} GB; \
+        "each worker would need about {:.1} GB for the model and its batch, and it may use {:.1} GB here; \
          lower --hidden, --dim or --batch",
-        .needed / 1e9, .installed / 1e9
+        .needed / 1e9, .usable / 1e9
     )]
-    TooLarge { needed: f64, installed: f64 },
+    TooLarge { needed: f64, usable: f64 },
     #[error("cannot resume {}: {why}; go back to that, or start afresh with another --out", .checkpoint.display())]
     CannotResume { checkpoint: PathBuf, why: String },
     #[error("{} holds no model: {why}; give the folder that `rowferry train --out` has written", .folder.display())]

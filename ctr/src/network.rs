@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rowferry::internal::{bindings, state_when_declared};
+use rowferry::internal::{bindings, state_when_declared, usable_memory};
 use rowferry::{Checkpoints, DType, Dense, Job, Optimizer, Rows, Table, WhenFull};
 
 use crate::card::Card;
@@ -51,10 +51,9 @@ impl Network {
         examples: u64,
     ) -> Result<Network> {
         let (architecture, settings) = (card.architecture(), &card.settings);
-        let (needed, host) = (architecture.training_bytes(examples), rustix::system::sysinfo());
-        let installed = host.totalram as f64 * f64::from(host.mem_unit);
-        if needed > installed {
-            return Err(Error::TooLarge { needed, installed });
+        let (needed, usable) = (architecture.training_bytes(examples), usable_memory() as f64);
+        if needed > usable {
+            return Err(Error::TooLarge { needed, usable });
         }
         let model = Model::new(architecture);
         let table = bindings::with_origin(job.table(table, model.row_width()), TABLE);

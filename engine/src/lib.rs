@@ -88,6 +88,7 @@ pub mod internal {
         pub use crate::bindings::*;
     }
     pub use rowferry_collective::{Family, with_pulse};
+    pub use rowferry_pserver::usable_memory;
 }
 
 /// The manual's Rust is tested with this crate's own examples.

@@ -5,6 +5,7 @@
 //! a shard on a socket. A worker's [`Client`] splits its work over all shards, in the background.
 
 mod client;
+mod host_memory;
 pub mod limits;
 mod metrics;
 pub mod paddle;
@@ -22,6 +23,7 @@ pub use client::{
     Address, Client, ClientError, Contribution, Cursor, Declared, Fetched, Gradient, Lane, Lookup,
     Page, Selection, Settings, Summary, Ticket,
 };
+pub use host_memory::usable_memory;
 pub use metrics::serve_metrics;
 pub use placement::{PARTITIONS, shard_of};
 pub use rule::check_optimizer;

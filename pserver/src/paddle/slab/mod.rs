@@ -40,9 +40,7 @@ impl Slab {
         folder: Option<&Path>,
     ) -> Result<Self, String> {
         let (height, width) = (declared.height(), declared.width());
-        let (len, memory) =
-            (height * width * (1 + optimizer.states().len()), rustix::system::sysinfo());
-        let room = memory.totalram * u64::from(memory.mem_unit);
+        let (len, room) = (height * width * (1 + optimizer.states().len()), crate::usable_memory());
         if height >= u32::MAX as usize || 4 * len as u64 > room {
             return Err(format!(
                 "it takes {} bytes in {height} rows, and the most is {room} bytes or 2^32 - 2 rows; use more servers",
