@@ -41,7 +41,9 @@ fn train_until(job: Job, saving: Duration, is_asked: impl Fn(&Job) -> bool) {
     while !is_asked(&job) {
         steps += 1;
         if steps == 2 {
-            eprintln!("rank {} trains as process {}", job.rank(), std::process::id());
+            // In one piece, or MPICH puts the rank's prefix in between.
+            let line = format!("rank {} trains as process {}\n", job.rank(), std::process::id());
+            eprint!("{line}");
         }
         std::thread::sleep(STEP);
     }
