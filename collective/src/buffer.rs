@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use rowferry_tensor::Number;
@@ -21,6 +21,31 @@ pub struct Region {
 impl Region {
     pub(crate) fn own(&self) -> &Segment {
         &self.segments[self.rank]
+    }
+
+    /// Comes before the peers are told that they may use `range` of this rank's buffer.
+    pub(crate) fn lend(&self, range: Range<usize>) -> Loan<'_> {
+        Loan { segment: self.own(), range }
+    }
+}
+
+/// Memory that peers may write to. If the call fails, a late or frozen peer may do so at any later
+/// time, so dropping the loan leaves them the shared pages, and gives the buffer a private copy.
+pub(crate) struct Loan<'a> {
+    segment: &'a Segment,
+    range: Range<usize>,
+}
+
+impl Loan<'_> {
+    /// All peers are known to be done with the memory.
+    pub(crate) fn end(self) {
+        std::mem::forget(self);
+    }
+}
+
+impl Drop for Loan<'_> {
+    fn drop(&mut self) {
+        self.segment.unshare(self.range.clone());
     }
 }
 
@@ -49,7 +74,7 @@ impl<T: Number> Deref for Buffer<T> {
             Storage::Private(values) => values,
             Storage::Shared { region, bytes } => {
                 // SAFETY: peers touch this memory only during an allreduce, which borrows it
-                // mutably.
+                // mutably, and whose `Loan` shuts them out if it fails.
                 bytemuck::cast_slice(unsafe { region.own().bytes(0..*bytes) })
             }
         }

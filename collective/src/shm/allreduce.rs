@@ -60,6 +60,7 @@ pub(super) fn in_place(
     for (rank, offset) in offsets.enumerate() {
         parts.push(Part::Update(own.take_if(|_| rank == board.rank).unwrap_or_else(|| {
             // SAFETY: each rank lends its buffer until the barrier below, and slices are disjoint.
+            // A rank that gives up before then stops using these pages.
             unsafe { region.segments[rank].bytes_mut(offset + slice.start..offset + slice.end) }
         })));
     }

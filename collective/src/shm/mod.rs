@@ -56,6 +56,8 @@ impl SharedMemory {
         decide: impl FnOnce(&[Signature]) -> Result<Fold>,
     ) -> Result<Fold> {
         let shared = self.region_of(data);
+        let loan =
+            shared.as_ref().map(|(region, offset)| region.lend(*offset..offset + data.len()));
         let board = &mut self.board;
         match &shared {
             Some((region, offset)) => {
@@ -66,16 +68,21 @@ impl SharedMemory {
         let ranks = board.signatures();
         let fold = decide(&ranks)?;
         let regions = || ranks.iter().map(|rank| rank.note[0]);
-        if let Some((region, _)) = shared.filter(|(own, _)| regions().all(|id| id == own.id)) {
+        if let Some((region, _)) =
+            shared.as_ref().filter(|(own, _)| regions().all(|id| id == own.id))
+        {
             let offsets = ranks.iter().map(|rank| rank.note[1] as usize);
-            allreduce::in_place(board, call, &fold, &region, offsets, data)?;
-            return Ok(fold);
+            allreduce::in_place(board, call, &fold, region, offsets, data)?;
+        } else {
+            if regions().any(|id| id != 0) {
+                // Some ranks hoped to reduce in place and posted no data.
+                allreduce::post_first(board, call, data)?;
+            }
+            allreduce::through_trays(board, call, &fold, data)?;
         }
-        if regions().any(|id| id != 0) {
-            // Some ranks hoped to reduce in place and posted no data.
-            allreduce::post_first(board, call, data)?;
+        if let Some(loan) = loan {
+            loan.end();
         }
-        allreduce::through_trays(board, call, &fold, data)?;
         Ok(fold)
     }
 

@@ -6,13 +6,14 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicU32;
 
-use memmap2::{MmapOptions, MmapRaw};
+use libc::{MAP_FAILED, MREMAP_FIXED, MREMAP_MAYMOVE};
+use memmap2::{MmapMut, MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 use crate::{CollectiveError, Result};
@@ -73,6 +74,42 @@ impl Segment {
     pub(crate) fn addresses(&self) -> Range<usize> {
         let start = self.0.as_ptr().addr();
         start..start + self.0.len()
+    }
+
+    /// Gives the pages of `range` to this process alone, at the same address and with the values
+    /// that they hold. What peers write to the segment from now on does not show here.
+    pub(crate) fn unshare(&self, range: Range<usize>) {
+        if range.is_empty() {
+            return;
+        }
+        // SAFETY: this only reads a setting.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let start = range.start / page * page;
+        let len = range.end.next_multiple_of(page) - start;
+        let shared = self.pointer(&(start..range.end)).cast::<u64>();
+        let replace = || -> io::Result<()> {
+            let mut private = MmapMut::map_anon(len)?;
+            for (at, word) in
+                bytemuck::cast_slice_mut::<u8, u64>(&mut private).iter_mut().enumerate()
+            {
+                // SAFETY: a mapping covers whole pages. A peer may be writing, but any bits will do.
+                *word = unsafe { shared.add(at).read_volatile() };
+            }
+            let (from, flags) = (private.as_mut_ptr().cast(), MREMAP_MAYMOVE | MREMAP_FIXED);
+            // SAFETY: the pages are replaced in one step, so references to them stay valid.
+            if unsafe { libc::mremap(from, len, len, flags, shared) } == MAP_FAILED {
+                return Err(io::Error::last_os_error());
+            }
+            // Its pages are now a part of this mapping.
+            std::mem::forget(private);
+            Ok(())
+        };
+        if let Err(error) = replace() {
+            // To return would hand out memory that a peer may still write to.
+            let why = format!("cannot take {len} bytes back from a failed allreduce: {error}");
+            let _ = writeln!(io::stderr(), "error: {why}");
+            std::process::abort();
+        }
     }
 
     /// The address of the first byte of `range`, which must lie inside the segment.
