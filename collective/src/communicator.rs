@@ -1,5 +1,6 @@
 //! One order for all of a rank's collectives, whether they block or run in the background.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread;
@@ -53,28 +54,36 @@ impl Line {
         }
     }
 
-    fn run<T>(&self, ticket: u64, call: impl FnOnce(Turn<'_>) -> Result<T>) -> Result<T> {
+    /// A panic in `call` fails all later calls, and is then returned as the outer error.
+    fn run<T>(
+        &self,
+        ticket: u64,
+        call: impl FnOnce(Turn<'_>) -> Result<T>,
+    ) -> thread::Result<Result<T>> {
         let mut state = self.once(|finished| finished + 1 == ticket);
         self.vigil.note_reached(ticket);
-        let result = match state.failure.clone() {
+        // The backend is not used again after a panic.
+        let outcome = catch_unwind(AssertUnwindSafe(|| match state.failure.clone() {
             Some(failure) => Err(failure),
             None => call(Turn::new(state.backend.as_mut(), self.rank, self.size, ticket)),
-        };
-        if let Err(failure) = &result {
-            state.failure = Some(failure.clone());
+        }));
+        match &outcome {
+            Ok(Ok(_)) => {}
+            Ok(Err(failure)) => state.failure = Some(failure.clone()),
+            Err(panic) => state.failure = Some(CollectiveError::panicked(&**panic)),
         }
         state.finished = ticket;
         self.advanced.notify_all();
-        result
+        outcome
     }
 }
 
 fn start_background() -> Result<mpsc::Sender<Task>> {
     let (background, tasks) = mpsc::channel::<Task>();
     let thread = thread::Builder::new().name("rf-collective".to_owned());
-    thread
-        .spawn(move || tasks.into_iter().for_each(|task| task()))
-        .map_err(CollectiveError::no_thread)?;
+    // A result that nobody waits for is dropped here, and even that may panic.
+    let run = |task: Task| drop(catch_unwind(AssertUnwindSafe(task)));
+    thread.spawn(move || tasks.into_iter().for_each(run)).map_err(CollectiveError::no_thread)?;
     Ok(background)
 }
 
@@ -102,6 +111,7 @@ impl Communicator {
     /// Makes one collective call on this thread, after all that were started before it.
     pub fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> Result<T>) -> Result<T> {
         timeline::wait("a collective", || self.line.run(self.ticket(), call))
+            .unwrap_or_else(|panic| resume_unwind(panic))
     }
 
     /// Starts one collective call in the background. It runs even if the handle is dropped.
@@ -113,7 +123,12 @@ impl Communicator {
         // Held while the ticket is drawn, so that the queue is in ticket order.
         let background = self.background.lock();
         let (line, ticket) = (self.line.clone(), self.ticket());
-        let task = move || drop(done.send(line.run(ticket, call)));
+        let task = move || {
+            let outcome = line.run(ticket, call);
+            drop(
+                done.send(outcome.unwrap_or_else(|panic| Err(CollectiveError::panicked(&*panic)))),
+            );
+        };
         match &*background {
             // A failed send shows as a closed channel in `wait`.
             Some(background) => drop(background.send(Box::new(task))),

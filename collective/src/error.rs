@@ -1,5 +1,6 @@
 //! Why a collective failed.
 
+use std::any::Any;
 use std::time::Duration;
 
 use rowferry_kernels::cuda::CudaError;
@@ -45,6 +46,12 @@ impl From<CudaError> for CollectiveError {
 }
 
 impl CollectiveError {
+    pub(crate) fn panicked(panic: &(dyn Any + Send)) -> Self {
+        let formatted = panic.downcast_ref::<String>().map(String::as_str);
+        let why = formatted.or(panic.downcast_ref::<&str>().copied()).unwrap_or("see its output");
+        Self::Transport(format!("a collective panicked: {why}"))
+    }
+
     pub(crate) fn no_thread(why: impl std::fmt::Display) -> Self {
         Self::Transport(format!("cannot start a thread: {why}"))
     }
