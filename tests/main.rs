@@ -20,3 +20,4 @@ mod timeline;
 mod torch_variables;
 mod train;
 mod unfinished;
+mod waiting;

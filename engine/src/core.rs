@@ -1,7 +1,7 @@
 //! What a job's handles share, and how a failure in any of them ends the job.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -43,7 +43,6 @@ pub(crate) struct Core {
     pub lost_rows: Mutex<Option<Error>>,
     idle_mpi: Mutex<Option<Mpi>>,
     process: u32,
-    rounds: AtomicU64,
     last_send: Mutex<Option<Ticket<()>>>,
     pub pool: Threads,
     _hub: Option<Arc<Hub>>,
@@ -68,7 +67,6 @@ impl Core {
             lost_rows: Mutex::default(),
             idle_mpi: Mutex::new(idle_mpi),
             process: std::process::id(),
-            rounds: AtomicU64::new(0),
             last_send: Mutex::new(None),
             pool,
             _hub: hub,
@@ -113,7 +111,7 @@ impl Core {
     fn interrupted(&self, cause: &str, call: &str) -> Error {
         let witness = format!("rank {} was in {call}", self.identity.rank);
         self.member.say_interrupted(&witness);
-        Error::aborted(format!("{cause}; {witness}"))
+        Error::new(self.member.alarm().kind(), format!("{cause}; {witness}"))
     }
 
     /// Ends the job because of `error`, and returns what the caller should see.
@@ -146,8 +144,19 @@ impl Core {
 
     /// Waits for the parameter servers. A refused request leaves the job running.
     pub(crate) fn wait<T>(&self, ticket: &Ticket<T>) -> Result<T> {
+        self.wait_behind(u64::MAX, ticket)
+    }
+
+    /// Like `wait`, for a call that was made when this rank had started at most so many `rounds`.
+    pub(crate) fn wait_behind<T>(&self, rounds: u64, ticket: &Ticket<T>) -> Result<T> {
         self.check_is_not_forked()?;
-        timeline::wait(ticket.call(), || self.watch(ticket))
+        let need = Progress { collectives: 0, rounds: rounds.min(self.rounds()) };
+        timeline::wait(ticket.call(), || self.member.waits().during(need, || self.watch(ticket)))
+    }
+
+    /// How many rounds this rank has started.
+    pub(crate) fn rounds(&self) -> u64 {
+        self.member.waits().started().rounds
     }
 
     fn watch<T>(&self, ticket: &Ticket<T>) -> Result<T> {
@@ -162,7 +171,7 @@ impl Core {
                 });
             }
             rowferry_collective::pulse();
-            let needed = Progress { collectives: 0, rounds: self.rounds.load(Relaxed) };
+            let needed = Progress { collectives: 0, rounds: self.rounds() };
             if let Some(obstacle) = self.member.alarm().obstacle(needed) {
                 return Err(self.fail_in(ticket.call(), Error::aborted(obstacle)));
             }
@@ -189,7 +198,7 @@ impl Core {
 
     fn begin_round(&self) -> Result<()> {
         self.settle()?;
-        self.rounds.fetch_add(1, Relaxed);
+        self.member.waits().start_round();
         Ok(())
     }
 
@@ -210,9 +219,11 @@ impl Core {
     pub(crate) fn leave(&self) -> Result<()> {
         self.check_alive("the end of the job")?;
         self.settle()?;
-        let collectives = self.communicator.drain().map_err(|error| self.fail_collective(error))?;
+        let all = Progress { rounds: 0, ..self.member.waits().started() };
+        let drained = self.member.waits().during(all, || self.communicator.drain());
+        let collectives = drained.map_err(|error| self.fail_collective(error))?;
         timeline::flush();
-        self.member.leave(Progress { collectives, rounds: self.rounds.load(Relaxed) })?;
+        self.member.leave(Progress { collectives, rounds: self.rounds() })?;
         let idle_mpi = self.idle_mpi.lock().take();
         let left = self.communicator.leave().and(idle_mpi.map_or(Ok(()), |mut mpi| mpi.leave()));
         self.member.close();

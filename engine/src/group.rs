@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rowferry_collective::{self as collective, Turn};
 
+use crate::control::Progress;
 use crate::core::Core;
 use crate::{Buffer, Number, ReduceOp, Result, Variable};
 
@@ -39,13 +40,15 @@ pub struct Group {
 pub struct Pending<T> {
     core: Arc<Core>,
     call: collective::Pending<T>,
+    need: Progress,
 }
 
 impl<T> Pending<T> {
     /// Waits for the result.
     pub fn wait(self) -> Result<T> {
         self.core.check_is_not_forked()?;
-        self.call.wait().map_err(|error| self.core.fail_collective(error))
+        let result = self.core.member.waits().during(self.need, || self.call.wait());
+        result.map_err(|error| self.core.fail_collective(error))
     }
 }
 
@@ -72,7 +75,9 @@ impl Group {
 
     pub(crate) fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> collective::Result<T>) -> Result<T> {
         self.core.check_alive("a collective")?;
-        let result = self.core.communicator.run(|turn| call(turn.named(&self.name)));
+        let Core { member, communicator, .. } = &*self.core;
+        let run = || communicator.run(|turn| call(turn.named(&self.name)));
+        let result = member.waits().during(member.waits().start_collective(), run);
         result.map_err(|error| self.core.fail_collective(error))
     }
 
@@ -81,8 +86,10 @@ impl Group {
         call: impl FnOnce(Turn<'_>) -> collective::Result<T> + Send + 'static,
     ) -> Pending<T> {
         let name = self.name.clone();
+        // A fork may have inherited the lock while it was held. It fails in `wait`.
+        let need = (!self.core.is_forked()).then(|| self.core.member.waits().start_collective());
         let call = self.core.communicator.start(move |turn| call(turn.named(&name)));
-        Pending { core: self.core.clone(), call }
+        Pending { core: self.core.clone(), call, need: need.unwrap_or_default() }
     }
 
     /// Allocates `len` zeros that allreduce can work on without copying. A collective call.

@@ -83,16 +83,23 @@ impl Job {
     /// Starts to fetch rows of several tables, in one call to each shard.
     pub fn prefetch(&self, lookups: &[(&Table, &[u64])]) -> Result<Vec<Prefetch>> {
         self.core.check_alive("a prefetch")?;
-        let (lookups, prefetches) = self.prepare(lookups)?;
+        let prepared = lookups.iter().map(|(table, ids)| table.prepare(&self.core, ids));
+        let (lookups, prefetches) = prepared.collect::<Result<_>>()?;
         self.core.client.prefetch(lookups);
         Ok(prefetches)
     }
 
+    /// Look-ups for the next round to carry.
     pub(crate) fn prepare(
         &self,
         lookups: &[(&Table, &[u64])],
     ) -> Result<(Vec<Lookup>, Vec<Prefetch>)> {
-        lookups.iter().map(|(table, ids)| table.prepare(&self.core, ids)).collect()
+        let prepare = |(table, ids): &(&Table, &[u64])| {
+            let (lookup, mut prefetch) = table.prepare(&self.core, ids)?;
+            prefetch.ride();
+            Ok((lookup, prefetch))
+        };
+        lookups.iter().map(prepare).collect()
     }
 
     /// Begins a step, in which this rank's gradients count with `weight`.

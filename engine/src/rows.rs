@@ -17,22 +17,31 @@ pub struct Prefetch {
     ticket: Ticket<Fetched>,
     /// Alive while the step that will carry this look-up is uncommitted.
     pub(crate) open_step: Weak<()>,
+    /// The most rounds that come before this look-up.
+    rounds: u64,
 }
 
 impl Prefetch {
     pub(crate) fn new(table: Table, selection: Arc<Selection>, ticket: Ticket<Fetched>) -> Self {
-        Self { table, selection, ticket, open_step: Weak::new() }
+        let rounds = if table.core.is_forked() { 0 } else { table.core.rounds() };
+        Self { table, selection, ticket, open_step: Weak::new(), rounds }
+    }
+
+    /// Says that the look-up goes with a round that has yet to start.
+    pub(crate) fn ride(&mut self) {
+        self.rounds = u64::MAX;
     }
 
     /// Waits for the rows.
     pub fn wait(self) -> Result<Rows> {
-        let Self { table, selection, ticket, open_step } = self;
+        let Self { table, selection, ticket, open_step, rounds } = self;
         if open_step.strong_count() > 0 {
             return Err(Error::invalid(
                 "rows from `Step::prefetch` exist only after that step's `commit`",
             ));
         }
-        let values = table.core.wait(&ticket)?.into_values().map_err(Error::from_client)?;
+        let values =
+            table.core.wait_behind(rounds, &ticket)?.into_values().map_err(Error::from_client)?;
         Ok(Rows { table, selection, values })
     }
 }

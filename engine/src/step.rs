@@ -101,6 +101,7 @@ impl<'a> Step<'a> {
 
     pub(crate) fn carry(&mut self, lookup: Lookup, mut prefetch: Prefetch) -> Prefetch {
         prefetch.open_step = Arc::downgrade(&self.is_open);
+        prefetch.ride();
         self.lookups.push(lookup);
         prefetch
     }

@@ -7,10 +7,12 @@ use parking_lot::Mutex;
 use rowferry_collective::Vigil;
 
 use super::Progress;
+use crate::ErrorKind;
 
 #[derive(Default)]
 pub(crate) struct Alarm {
-    cause: OnceLock<String>,
+    /// With the kind of error that a call gets for it.
+    cause: OnceLock<(String, ErrorKind)>,
     departure: Mutex<Option<(usize, Progress)>>,
     /// The last collective that this rank has reached. Heartbeats tell the hub.
     reached: AtomicU64,
@@ -21,7 +23,16 @@ pub(crate) struct Alarm {
 impl Alarm {
     /// Ends every wait, now and later. The first cause stands.
     pub(super) fn ring(&self, cause: String) {
-        self.cause.get_or_init(|| cause);
+        self.ring_as(ErrorKind::Aborted, cause);
+    }
+
+    pub(super) fn ring_as(&self, kind: ErrorKind, cause: String) {
+        self.cause.get_or_init(|| (cause, kind));
+    }
+
+    /// The kind of error for a call that the end of the job cuts short.
+    pub(crate) fn kind(&self) -> ErrorKind {
+        self.cause.get().map_or(ErrorKind::Aborted, |&(_, kind)| kind)
     }
 
     pub(super) fn note_departure(&self, rank: usize, progress: Progress) {
@@ -38,7 +49,7 @@ impl Alarm {
 
     /// Why the job has ended, if it has.
     pub(crate) fn cause(&self) -> Option<&str> {
-        self.cause.get().map(String::as_str)
+        self.cause.get().map(|(cause, _)| cause.as_str())
     }
 
     /// Why the job can never get as far as `needed`, if it cannot.
@@ -67,7 +78,7 @@ impl Vigil for Alarm {
     }
 
     fn failure(&self) -> Option<String> {
-        self.cause.get().cloned()
+        self.cause().map(str::to_owned)
     }
 
     fn note_reached(&self, sequence: u64) {

@@ -10,8 +10,9 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::deadlock::Reporter;
 use super::message::{self, FromHub, Hello, Inbox, ToHub};
-use super::{Alarm, BEAT, MISSED_BEATS, Progress};
+use super::{Alarm, BEAT, MISSED_BEATS, Progress, Waits};
 use crate::bootstrap::{HubSite, Ticket};
 use crate::{Error, ErrorKind, Result, stop};
 
@@ -31,6 +32,7 @@ struct Line {
     stream: TcpStream,
     writing: Mutex<()>,
     alarm: Arc<Alarm>,
+    waits: Waits,
 }
 
 impl Line {
@@ -59,6 +61,7 @@ impl Line {
     /// Listens and beats until the job ends. An error means that the hub was lost.
     fn listen(&self, answers: &mpsc::Sender<FromHub>) -> io::Result<()> {
         let (mut inbox, mut last_beat, mut missed_beats) = (Inbox::default(), Instant::now(), 0);
+        let mut reporter = Reporter::default();
         loop {
             for message in inbox.read(&self.stream, LONGEST_LINE)? {
                 missed_beats = 0;
@@ -76,6 +79,10 @@ impl Line {
                         let _ = answers.send(message);
                         return Ok(());
                     }
+                    FromHub::Deadlocked(why) => {
+                        self.alarm.ring_as(ErrorKind::Mismatch, why);
+                        return Ok(());
+                    }
                     FromHub::Failed(cause) => {
                         self.alarm.ring(cause.message);
                         return Ok(());
@@ -85,6 +92,9 @@ impl Line {
             if last_beat.elapsed() >= BEAT {
                 (last_beat, missed_beats) = (Instant::now(), missed_beats + 1);
                 self.say(&ToHub::Beat(self.alarm.reached()));
+                if let Some(news) = reporter.beat(self.waits.standstill()) {
+                    self.say(&ToHub::Standstill(news));
+                }
             }
             if missed_beats > MISSED_BEATS {
                 return Err(io::ErrorKind::TimedOut.into());
@@ -100,7 +110,12 @@ impl Member {
         let patience = if site == HubSite::Launcher { Duration::ZERO } else { timeout };
         let stream = dial(&ticket.address, patience)
             .map_err(Error::cannot(format!("reach {site} at {}", ticket.address)))?;
-        let line = Arc::new(Line { stream, writing: Mutex::new(()), alarm: Arc::default() });
+        let line = Arc::new(Line {
+            stream,
+            writing: Mutex::new(()),
+            alarm: Arc::default(),
+            waits: Waits::default(),
+        });
         let (token, host) = (ticket.token.clone(), host.to_owned());
         let version = env!("CARGO_PKG_VERSION").to_owned();
         line.say(&ToHub::Hello(Hello { token, version, member, workers, host }));
@@ -128,6 +143,10 @@ impl Member {
 
     pub(crate) fn alarm(&self) -> &Arc<Alarm> {
         &self.line.alarm
+    }
+
+    pub(crate) fn waits(&self) -> &Waits {
+        &self.line.waits
     }
 
     /// The address of the interface by which this host reaches the hub.

@@ -7,6 +7,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::deadlock::Standstill;
+
 /// Why a job ended early.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cause {
@@ -41,6 +43,8 @@ pub(super) enum ToHub {
     Share(Value),
     /// With the last collective that this member has reached.
     Beat(u64),
+    /// This rank has stood still for a while, or no longer does.
+    Standstill(Option<Standstill>),
     /// Asks which ranks have not reached this collective.
     WhoIsBehind(u64),
     /// This member has waited for the others for the whole timeout.
@@ -65,6 +69,8 @@ pub(super) enum FromHub {
     Behind(Vec<usize>),
     Beat,
     Failed(Cause),
+    /// The job has failed because its ranks wait for each other.
+    Deadlocked(String),
     /// A rank is done, and will take part in nothing past this point.
     Departed {
         rank: usize,

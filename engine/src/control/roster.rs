@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::MISSED_BEATS;
+use super::deadlock::{self, Standstill};
 use super::message::{Cause, FromHub, Hello, Progress, ToHub, condense};
 
 /// Who takes part in a job. Members are numbered workers first, then dedicated servers.
@@ -36,6 +37,7 @@ struct Seat {
     has_left: bool,
     missed_beats: u32,
     reached: u64,
+    standstill: Option<Standstill>,
 }
 
 pub(super) struct Roster {
@@ -112,6 +114,11 @@ impl Roster {
             ToHub::Beat(reached) => {
                 self.seats[member].reached = reached;
                 None
+            }
+            ToHub::Standstill(standstill) => {
+                self.seats[member].standstill = standstill;
+                let why = deadlock::find(self.seats.iter().map(|seat| seat.standstill.as_ref()))?;
+                self.fail(None, why.clone()).and(Some(FromHub::Deadlocked(why)))
             }
             ToHub::WhoIsBehind(_) if self.has_said_who_is_behind => None,
             ToHub::WhoIsBehind(sequence) => {

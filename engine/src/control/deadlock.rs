@@ -1,0 +1,128 @@
+//! Finds ranks that wait for each other, some for rows and some in a collective. There is no I/O
+//! and no clock.
+//!
+//! Collectives compare their signatures, but a round on the shards is none of them. A rank that
+//! stands still starts nothing, so ranks that each need what another has not started stay that way
+//! however old their reports are.
+
+use serde::{Deserialize, Serialize};
+
+use super::Progress;
+
+/// A rank whose threads that start collectives and rounds are all waiting.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Standstill {
+    pub started: Progress,
+    /// For each thread, what all ranks must start before it can go on.
+    pub needs: Vec<Progress>,
+}
+
+/// A sentence about two ranks that wait for each other, if any do.
+pub(super) fn find<'a>(ranks: impl Iterator<Item = Option<&'a Standstill>>) -> Option<String> {
+    let waiting = ranks.enumerate().filter_map(|(rank, standstill)| Some((rank, standstill?)));
+    let mut stuck: Vec<_> = waiting.collect();
+    loop {
+        let &(on_rows, first) = stuck.iter().min_by_key(|(_, it)| it.started.collectives)?;
+        let &(on_collective, second) = stuck.iter().min_by_key(|(_, it)| it.started.rounds)?;
+        let (collectives, rounds) = (first.started.collectives, second.started.rounds);
+        let is_unmet = |need: &Progress| need.collectives > collectives || need.rounds > rounds;
+        // Whoever can go on may yet start what the others need.
+        let before = stuck.len();
+        stuck.retain(|(_, standstill)| standstill.needs.iter().all(is_unmet));
+        if stuck.len() == before {
+            return Some(format!(
+                "ranks disagree: rank {on_rows} waits for row update {}, which rank \
+                 {on_collective} has not sent, while rank {on_collective} waits for collective {}, \
+                 which rank {on_rows} has not called; every rank must take the same steps and make \
+                 the same collective calls, in the same order",
+                rounds + 1,
+                collectives + 1
+            ));
+        }
+    }
+}
+
+/// Decides at each heartbeat what a rank tells the hub. Short waits are no news.
+#[derive(Default)]
+pub(super) struct Reporter {
+    seen: Option<Standstill>,
+    beats_unchanged: u32,
+    is_told: bool,
+}
+
+impl Reporter {
+    const STEADY_BEATS: u32 = 2;
+
+    /// The rank's new state, if the hub should hear of it.
+    pub(super) fn beat(&mut self, now: Option<Standstill>) -> Option<Option<Standstill>> {
+        if now != self.seen {
+            let was_told = self.is_told;
+            *self = Self { seen: now, ..Self::default() };
+            return was_told.then_some(None);
+        }
+        self.beats_unchanged = self.beats_unchanged.saturating_add(1);
+        if now.is_none() || self.is_told || self.beats_unchanged < Self::STEADY_BEATS {
+            return None;
+        }
+        self.is_told = true;
+        Some(now)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn collective(number: u64) -> Progress {
+        Progress { collectives: number, rounds: 0 }
+    }
+
+    fn round(number: u64) -> Progress {
+        Progress { collectives: 0, rounds: number }
+    }
+
+    fn waits(collectives: u64, rounds: u64, needs: &[Progress]) -> Option<Standstill> {
+        Some(Standstill { started: Progress { collectives, rounds }, needs: needs.to_vec() })
+    }
+
+    fn verdict(ranks: &[Option<Standstill>]) -> Option<String> {
+        find(ranks.iter().map(Option::as_ref))
+    }
+
+    #[test]
+    fn two_ranks_that_wait_for_each_other_are_named_whatever_the_others_do() {
+        let (on_rows, on_collective) = (waits(4, 2, &[round(2)]), waits(6, 1, &[collective(5)]));
+        for other in [None, on_rows.clone(), waits(1, 0, &[collective(1)])] {
+            let why = verdict(&[on_collective.clone(), on_rows.clone(), other]).unwrap();
+            assert!(why.contains("rank 1 waits for row update 2, which rank 0 has not"), "{why}");
+            assert!(why.contains("rank 0 waits for collective 5, which rank 1 has not"), "{why}");
+        }
+    }
+
+    #[test]
+    fn waits_that_can_still_end_are_no_deadlock() {
+        let on_rows = waits(4, 2, &[round(2)]);
+        let others = [
+            ("is slow", None),
+            ("waits for a slow shard too", on_rows.clone()),
+            ("waits for a slow transfer, with more started", waits(6, 1, &[collective(4)])),
+            ("has sent the round", waits(5, 2, &[collective(5)])),
+            ("has a thread that can go on", waits(5, 1, &[collective(5), round(1)])),
+        ];
+        for (case, other) in others {
+            assert_eq!(verdict(&[on_rows.clone(), other]), None, "the other rank {case}");
+        }
+        assert_eq!(verdict(&[waits(4, 2, &[round(1)]), waits(5, 1, &[collective(5)])]), None);
+    }
+
+    #[test]
+    fn only_a_long_wait_is_reported_and_then_taken_back() {
+        let (mut reporter, long) = (Reporter::default(), waits(9, 0, &[collective(9)]));
+        for number in 1..9 {
+            assert_eq!(reporter.beat(waits(number, 0, &[collective(number)])), None);
+        }
+        let told = [(); 5].map(|()| reporter.beat(long.clone()));
+        assert_eq!(told, [None, None, Some(long), None, None]);
+        assert_eq!([(); 4].map(|()| reporter.beat(None)), [Some(None), None, None, None]);
+    }
+}
