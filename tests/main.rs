@@ -3,6 +3,7 @@
 mod checkpoints;
 mod cluster;
 mod conformance;
+mod containers;
 mod examples;
 mod file_systems;
 mod gpu;

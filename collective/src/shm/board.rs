@@ -30,6 +30,11 @@ impl Mailbox {
         Segment::open(file.address()).map(|_| Self(file))
     }
 
+    /// Checks that this process may map another's mailbox.
+    pub fn try_to_open(address: SegmentAddress) -> Result<()> {
+        Segment::open(address).map(drop)
+    }
+
     /// What the other ranks need to map it.
     pub fn address(&self) -> SegmentAddress {
         self.0.address()

@@ -64,8 +64,7 @@ impl Segment {
         file.and_then(|file| MmapOptions::new().populate().map_raw(&file)).map(Self).map_err(
             |error| {
                 CollectiveError::Transport(format!(
-                    "cannot map the shared memory of process {process} at {path}: {error}; run \
-                     all ranks as one user, or use `--collective pserver`"
+                    "cannot map the shared memory of process {process} at {path}: {error}"
                 ))
             },
         )

@@ -2,7 +2,9 @@
 
 use std::fs;
 use std::num::NonZero;
+use std::os::unix::fs::MetadataExt;
 
+use rowferry_collective::SegmentAddress;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -13,8 +15,13 @@ use crate::Collective;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Card {
     pub host: String,
-    /// Equal for processes that can map each other's memory.
+    /// Equal for processes on one host, which share its cores and GPUs.
     pub machine: String,
+    /// The user and the namespaces. On a machine, only processes alike in this map each other's memory.
+    pub container: String,
+    /// The network namespace. On a machine, only processes alike in this share a loopback.
+    pub network: u64,
+    pub mailbox: Option<SegmentAddress>,
     /// The affinity mask.
     pub cpus: Vec<usize>,
     /// How many of them the cgroup lets this process use at once.
@@ -37,14 +44,18 @@ pub(crate) struct Card {
 impl Card {
     pub(crate) fn probe(wanted: Collective) -> Self {
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-        // Host names repeat across containers and clones; a boot and its namespaces do not.
+        // Host names repeat across clones. On one boot, containers with names of their own are
+        // hosts of their own, as Kubernetes' pods are.
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let namespace = |kind| fs::read_link(format!("/proc/self/ns/{kind}")).unwrap_or_default();
+        let namespace =
+            |kind| fs::metadata(format!("/proc/self/ns/{kind}")).map_or(0, |it| it.ino());
         let user = rustix::process::geteuid().as_raw();
         let mask = sched_getaffinity(None).unwrap_or_default();
-        let machine = format!("{host} {} {user} {:?}", boot.trim(), ["pid", "user"].map(namespace));
+        let machine = format!("{host} {}", boot.trim());
         Self {
             machine: format!("{:016x}", xxh3_64(machine.as_bytes())),
+            container: format!("{user} {} {}", namespace("pid"), namespace("user")),
+            network: namespace("net"),
             host,
             is_pinned: is_pinned(),
             cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| mask.is_set(cpu)).collect(),
@@ -52,6 +63,11 @@ impl Card {
             wanted,
             ..Self::default()
         }
+    }
+
+    /// Equal for processes that may be able to map each other's memory.
+    pub(crate) fn memory_domain(&self) -> (&str, &str) {
+        (&self.machine, &self.container)
     }
 
     /// How many of `cards`, this one included, compete for this process's cores.

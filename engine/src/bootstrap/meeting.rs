@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rowferry_collective::{
-    Backend, Communicator, Mailbox, Mpi, MpiBackend, NcclLibrary, NcclSeat, Patience,
-    SegmentAddress, SharedMemory, WithNccl,
+    Backend, Communicator, Mailbox, Mpi, MpiBackend, NcclLibrary, NcclSeat, Patience, SharedMemory,
+    WithNccl,
 };
 use rowferry_pserver::proto::Caller;
 use rowferry_pserver::{Access, Address, Client, Server, Settings, Shard, Storage, Threads};
@@ -26,7 +26,6 @@ use crate::{Collective, Error, Plan, Result, Servers};
 #[derive(Serialize, Deserialize)]
 struct Doors {
     shard: Option<String>,
-    mailbox: Option<SegmentAddress>,
     /// From rank 0, if the plan has NCCL.
     nccl: Option<Vec<u8>>,
 }
@@ -61,9 +60,24 @@ impl Meeting<'_> {
         let member = Member::join(ticket, &card.host, timeout)?;
         let outcome = member
             .allgather(card)
-            .and_then(|cards| then(Meeting { ticket, member: &member, timeout, cards }))
+            .and_then(|cards| Meeting { ticket, member: &member, timeout, cards }.try_mailboxes())
+            .and_then(then)
             .inspect_err(|error| member.fail(&error.to_string()))?;
         Ok((member, outcome))
+    }
+
+    /// Adds to the cards who cannot open a neighbour's mailbox. The system may forbid that even
+    /// where a process can open its own.
+    fn try_mailboxes(mut self) -> Result<Self> {
+        let refusal = self.own().mailbox.and_then(|_| {
+            let mut mailboxes = self.neighbours().filter_map(|rank| self.cards[rank].mailbox);
+            mailboxes.find_map(|address| Mailbox::try_to_open(address).err())
+        });
+        let refusals = self.member.allgather(&refusal.map(|why| why.to_string()))?;
+        for (card, refusal) in self.cards.iter_mut().zip(refusals) {
+            card.no_shared_memory = card.no_shared_memory.take().or(refusal);
+        }
+        Ok(self)
     }
 
     fn own(&self) -> &Card {
@@ -76,7 +90,8 @@ impl Meeting<'_> {
 
     /// The ranks that can share memory with this one, itself included.
     fn neighbours(&self) -> impl Iterator<Item = usize> {
-        (0..self.ticket.workers).filter(|&rank| self.cards[rank].machine == self.own().machine)
+        (0..self.ticket.workers)
+            .filter(|&rank| self.cards[rank].memory_domain() == self.own().memory_domain())
     }
 
     /// This worker, as the shards know it.
@@ -86,11 +101,13 @@ impl Meeting<'_> {
     }
 
     fn listen(&self, shard: Arc<Shard>, pool: &Threads) -> Result<String> {
-        let interface: IpAddr =
-            match self.cards.iter().all(|card| card.machine == self.own().machine) {
-                true => Ipv4Addr::LOCALHOST.into(),
-                false => network::shard_address(self.member.own_address()?)?,
-            };
+        let own = self.own();
+        let shares_loopback =
+            |card: &Card| card.machine == own.machine && card.network == own.network;
+        let interface: IpAddr = match self.cards.iter().all(shares_loopback) {
+            true => Ipv4Addr::LOCALHOST.into(),
+            false => network::shard_address(self.member.own_address()?)?,
+        };
         let access = Access { token: Some(self.ticket.token.clone()), ..Access::default() };
         let server = TcpListener::bind((interface, 0))
             .and_then(|listener| Server::start(shard, listener, access, pool.handle()));
@@ -116,7 +133,7 @@ impl Meeting<'_> {
         let pool = start_threads(self.own().thread_budget(&self.cards[self.ticket.workers..]))?;
         let shard =
             Some(self.listen(Shard::new(None, Storage::Anywhere, pool.crew().clone()), &pool)?);
-        self.member.allgather(&Doors { shard, mailbox: None, nccl: None })?;
+        self.member.allgather(&Doors { shard, nccl: None })?;
         self.member.outlast_ranks()
     }
 
@@ -130,7 +147,8 @@ impl Meeting<'_> {
         let Ticket { member: rank, workers: size, .. } = *self.ticket;
         let plan = Plan::decide(self.workers(), self.cards.len() - size)?;
         let threads = self.own().thread_budget(self.workers());
-        let local_rank = self.neighbours().filter(|&neighbour| neighbour < rank).count();
+        let local_rank =
+            self.cards[..rank].iter().filter(|card| card.machine == self.own().machine).count();
         let is_needed = matches!(plan.route(), Route::Mpi | Route::TwoLevel)
             || matches!(mpi, MpiState::Running(..));
         let mpi =
@@ -143,11 +161,7 @@ impl Meeting<'_> {
         let served = shard.clone().filter(|_| size > 1).map(|shard| self.listen(shard, &pool));
         let nccl = (rank == 0 && plan.uses_nccl()).then(|| NcclLibrary::get()?.unique_id());
         let nccl = nccl.transpose().map_err(Error::from_cuda)?.map(Vec::from);
-        let doors = Doors {
-            nccl,
-            shard: served.transpose()?,
-            mailbox: mailbox.as_ref().map(Mailbox::address),
-        };
+        let doors = Doors { nccl, shard: served.transpose()? };
         let doors = self.member.allgather(&doors)?;
         let client = match running {
             Some(servers) => servers.client(Some(self.seat()), self.timeout, &pool)?,
@@ -157,11 +171,12 @@ impl Meeting<'_> {
         let vigil = self.member.alarm().clone();
         let may_spin = self.own().sharers(self.workers()) <= self.own().cores;
         let patience = Patience { timeout: self.timeout, may_spin, vigil: vigil.clone() };
-        let mailboxes: Vec<_> = self.neighbours().filter_map(|rank| doors[rank].mailbox).collect();
+        let mailboxes: Vec<_> =
+            self.neighbours().filter_map(|rank| self.cards[rank].mailbox).collect();
+        let place = self.neighbours().filter(|&neighbour| neighbour < rank).count();
         let host =
             mailbox.filter(|_| matches!(plan.route(), Route::SharedMemory | Route::TwoLevel));
-        let host =
-            host.map(|own| SharedMemory::open(own, local_rank, &mailboxes, patience.clone()));
+        let host = host.map(|own| SharedMemory::open(own, place, &mailboxes, patience.clone()));
         let host = host.transpose().map_err(Error::from_collective)?;
         let carrier = mpi.take_if(|_| matches!(plan.route(), Route::Mpi | Route::TwoLevel));
         let id = doors[0].nccl.as_deref().and_then(|id| id.try_into().ok());

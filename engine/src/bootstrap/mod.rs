@@ -1,8 +1,8 @@
 //! From separate processes to one job.
 //!
-//! Each process joins the hub and takes part in two allgathers. The first shares what every
-//! process found, from which all derive the same plan. The second shares the addresses of what the
-//! plan made them set up.
+//! Each process joins the hub and takes part in three allgathers. The first shares what every
+//! process found, and the second whether it can open its neighbours' memory. From these, all derive
+//! the same plan. The third shares the addresses of what the plan made them set up.
 
 mod card;
 mod gpus;
@@ -54,6 +54,7 @@ pub(crate) fn join(ticket: Option<Ticket>, settings: &Settings) -> Result<Arc<Co
     let mailbox = Mailbox::create();
     let mut card = Card {
         no_shared_memory: mailbox.as_ref().err().map(ToString::to_string),
+        mailbox: mailbox.as_ref().ok().map(Mailbox::address),
         no_mpi: mpi.describe().err(),
         gpus: Gpus::probe(settings.is_cpu_only),
         servers: settings.servers.iter().flat_map(|servers| servers.addresses.clone()).collect(),

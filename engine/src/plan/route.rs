@@ -83,10 +83,16 @@ pub(super) fn choose(cards: &[Card]) -> Result<(Route, String)> {
     let no_mpi = lacking("MPI", |card| card.no_mpi.as_ref());
     let no_mailbox = lacking("shared memory", |card| card.no_shared_memory.as_ref());
     let hosts = count_hosts(cards);
-    let has_levels = 1 < hosts && hosts < cards.len() && no_mailbox.is_none();
+    let domains = cards.iter().map(Card::memory_domain).collect::<HashSet<_>>().len();
+    let has_levels = 1 < domains && domains < cards.len() && no_mailbox.is_none();
     let mpi_route = if has_levels { Route::TwoLevel } else { Route::Mpi };
-    let no_shm =
-        if hosts > 1 { Some(format!("the ranks are on {hosts} hosts")) } else { no_mailbox };
+    let no_shm = if hosts > 1 {
+        Some(format!("the ranks are on {hosts} hosts"))
+    } else if domains > 1 {
+        Some("the ranks are of different users, or in different namespaces".to_owned())
+    } else {
+        no_mailbox
+    };
 
     let asked = format!("`{wanted}` was asked for");
     match (wanted, no_shm, no_mpi) {
@@ -139,6 +145,10 @@ mod tests {
         }
         let (_, why) = choose(&cards("AABb", Collective::Auto)).unwrap();
         assert_eq!(why, "the ranks are on 2 hosts, and rank 3 on b has no MPI: not installed");
+
+        let mut walled = cards("AA", Collective::Auto);
+        walled[1].container = "another".to_owned();
+        assert_eq!((choose(&walled).unwrap().0, count_hosts(&walled)), (Route::Mpi, 1));
 
         let mut cramped = cards("aa", Collective::Auto);
         cramped[1].no_shared_memory = Some("forbidden".to_owned());
