@@ -8,6 +8,7 @@ mod examples;
 mod file_systems;
 mod gpu;
 mod heartbeats;
+mod other_mpis;
 mod paddle;
 mod restarts;
 mod serve;

@@ -86,12 +86,17 @@ fn ranks_that_are_threads_give_the_right_values() {
     });
 }
 
+/// What each rank does. It prints the plan, so that the test can check the route.
+pub fn check_values() {
+    let job = Job::init().unwrap();
+    values::check_all(&job);
+    eprintln!("{}", job.plan());
+    job.finish().unwrap();
+}
+
 fn right_values(route: impl FnOnce() -> Option<Route>) {
     if is_rank() {
-        let job = Job::init().unwrap();
-        values::check_all(&job);
-        eprintln!("{}", job.plan());
-        return job.finish().unwrap();
+        return check_values();
     }
     let Some(route) = route() else { return };
     for ranks in 1..=route.most_ranks {

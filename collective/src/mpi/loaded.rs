@@ -1,7 +1,7 @@
 //! The site's `libmpi`, loaded at run time, so that rowferry builds with no MPI at all.
 //!
-//! The two families differ only in their handles: addresses of exported objects in Open MPI, and
-//! fixed integers in MPICH.
+//! Libraries differ only in their handles and a few constants. Handles are addresses of exported
+//! objects in Open MPI, fixed integers in MPICH, and fixed addresses in MPI 5's standard ABI.
 
 #![allow(unsafe_code)]
 
@@ -14,10 +14,8 @@ use rowferry_tensor::DType;
 use super::binding::{Among, Binding, Stage};
 use crate::{CollectiveError, Result};
 
-const THREAD_FUNNELED: c_int = 1;
-const THREAD_MULTIPLE: c_int = 3;
 const UNDEFINED: c_int = -32766;
-/// The longest text that either family writes.
+/// The longest text that any library writes.
 const TEXT_BYTES: usize = 8192;
 
 type In = *const c_void;
@@ -68,6 +66,8 @@ struct Constants<H> {
     /// f32, f64, i32 and i64.
     numbers: [H; 4],
     in_place: usize,
+    thread_funneled: c_int,
+    thread_multiple: c_int,
 }
 
 const MPICH: Constants<c_int> = Constants {
@@ -77,6 +77,19 @@ const MPICH: Constants<c_int> = Constants {
     byte: 0x4c00_010d,
     numbers: [0x4c00_040a, 0x4c00_080b, 0x4c00_0439, 0x4c00_083a],
     in_place: usize::MAX,
+    thread_funneled: 1,
+    thread_multiple: 3,
+};
+
+const STANDARD_ABI: Constants<usize> = Constants {
+    world: 0x101,
+    errors_return: 0x143,
+    sum: 0x21,
+    byte: 0x247,
+    numbers: [0x210, 0x214, 0x250, 0x258],
+    in_place: 1,
+    thread_funneled: 1024,
+    thread_multiple: 4096,
 };
 
 fn open_mpi(library: &Library) -> Result<Constants<usize>, libloading::Error> {
@@ -92,7 +105,41 @@ fn open_mpi(library: &Library) -> Result<Constants<usize>, libloading::Error> {
         byte: handle("byte")?,
         numbers: [handle("float")?, handle("double")?, handle("int32_t")?, handle("int64_t")?],
         in_place: 1,
+        thread_funneled: 1,
+        thread_multiple: 3,
     })
+}
+
+/// The major version of the standard ABI, if the library follows it.
+fn abi_version(library: &Library) -> Option<c_int> {
+    type GetVersion = unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int;
+    let mut major = -1;
+    // SAFETY: this is the standard's signature, and the call is allowed before MPI has started.
+    unsafe { library.get::<GetVersion>(b"MPI_Abi_get_version").ok()?(&mut major, &mut 0) };
+    (major >= 0).then_some(major)
+}
+
+/// Before MPI 5, a `libmpi_abi` had the handles of a draft, and only its name tells.
+fn is_named_abi(path: &OsStr) -> bool {
+    let path = std::fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libmpi_abi"))
+}
+
+fn bind(library: &Library, path: &OsStr) -> Result<Box<dyn Binding>, String> {
+    let bound = match abi_version(library) {
+        Some(1) => Loaded::boxed(library, STANDARD_ABI),
+        None if !is_named_abi(path) => match open_mpi(library) {
+            Ok(constants) => Loaded::boxed(library, constants),
+            Err(_) => Loaded::boxed(library, MPICH),
+        },
+        _ => {
+            return Err(format!(
+                "{} does not have version 1 of MPI's standard ABI; use that MPI's own libmpi",
+                path.display()
+            ));
+        }
+    };
+    bound.map_err(|error| error.to_string())
 }
 
 /// Opens a library, which then stays loaded for good: MPI leaves exit handlers behind.
@@ -101,12 +148,9 @@ pub(super) fn open(path: &OsStr, flags: i32) -> Result<Box<dyn Binding>, String>
     // need its symbols to be global.
     let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL | flags) };
     let library = library.map_err(|error| error.to_string())?;
-    let bound = match open_mpi(&library) {
-        Ok(constants) => Loaded::boxed(&library, constants),
-        Err(_) => Loaded::boxed(&library, MPICH),
-    };
+    let bound = bind(&library, path);
     std::mem::forget(library);
-    bound.map_err(|error| error.to_string())
+    bound
 }
 
 struct Loaded<H> {
@@ -180,7 +224,8 @@ impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
             Stage::Finalized
         } else if self.flag(self.functions.initialized) != 0 {
             Stage::Running {
-                allows_any_thread: self.flag(self.functions.query_thread) == THREAD_MULTIPLE,
+                allows_any_thread: self.flag(self.functions.query_thread)
+                    == self.constants.thread_multiple,
             }
         } else {
             Stage::NotStarted
@@ -189,7 +234,7 @@ impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
 
     fn initialize(&mut self) -> Result<()> {
         self.is_started_here = true;
-        call!(self.init_thread(null_mut(), null_mut(), THREAD_FUNNELED, &mut 0))
+        call!(self.init_thread(null_mut(), null_mut(), self.constants.thread_funneled, &mut 0))
     }
 
     fn join(&mut self) -> Result<(usize, usize)> {

@@ -5,10 +5,17 @@ use std::path::{Path, PathBuf};
 use super::binding::{Binding, Family};
 use super::loaded::open;
 
-fn names(family: Family) -> [&'static str; 2] {
+/// Either family may have this, beside its own library.
+const STANDARD_ABI: &str = "libmpi_abi.so.1";
+/// Where Cray's programming environment links its default libraries.
+const CRAY_DEFAULTS: &str = "/opt/cray/pe/lib64";
+
+fn names(family: Family) -> &'static [&'static str] {
     match family {
-        Family::OpenMpi => ["libmpi.so.40", "libmpi.so"],
-        Family::Mpich => ["libmpi.so.12", "libmpich.so.12"],
+        Family::OpenMpi => &["libmpi.so.40", "libmpi.so"],
+        Family::Mpich => {
+            &["libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12", "libmpi_gnu.so.12"]
+        }
     }
 }
 
@@ -18,26 +25,63 @@ pub(super) fn find(path: Option<&Path>, families: &[Family]) -> Result<Box<dyn B
     if let Some(path) = path {
         return open(path.as_os_str(), 0);
     }
-    let mut known = [Family::OpenMpi, Family::Mpich].into_iter().flat_map(names);
+    // A program that uses the standard ABI has loaded both libraries, if one is built on the other.
+    let known = [&[STANDARD_ABI], names(Family::OpenMpi), names(Family::Mpich)].concat();
+    let mut known = known.into_iter().map(PathBuf::from).chain(numbered_cray_libraries_in_use());
     if let Some(binding) = known.find_map(|name| open(name.as_ref(), libc::RTLD_NOLOAD).ok()) {
         return Ok(binding);
     }
-    // An MPI from conda or a tarball keeps its library beside its `bin`, unknown to the loader.
-    let search_path = std::env::var_os("PATH").unwrap_or_default();
-    let beside_launcher = std::env::split_paths(&search_path)
-        .find(|folder| folder.is_absolute() && folder.join("mpiexec").exists())
-        .map(|folder| folder.join("../lib"));
-    let folders: Vec<PathBuf> = beside_launcher.into_iter().chain([PathBuf::new()]).collect();
     for &family in families {
-        for path in folders.iter().flat_map(|folder| names(family).map(|name| folder.join(name))) {
-            let binding = open(path.as_os_str(), 0).ok();
-            if let Some(binding) =
-                binding.filter(|b| Family::named_in(&b.version()) == Some(family))
-            {
+        let is_of_family = |found: &dyn Binding| Family::named_in(&found.version()) == Some(family);
+        for path in candidates(family) {
+            if let Some(binding) = open(path.as_os_str(), 0).ok().filter(|b| is_of_family(&**b)) {
                 return Ok(binding);
             }
         }
     }
-    let tried: Vec<&str> = families.iter().copied().flat_map(names).collect();
+    let mut tried: Vec<&str> = families.iter().copied().flat_map(names).copied().collect();
+    tried.push(STANDARD_ABI);
     Err(format!("none of {} could be loaded", tried.join(", ")))
+}
+
+/// What the user has put on a path comes before the system's.
+fn candidates(family: Family) -> Vec<PathBuf> {
+    let within = |folder: &Path| -> Vec<PathBuf> {
+        let fixed = names(family).iter().map(|name| folder.join(name));
+        let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        let mut numbered: Vec<PathBuf> = files.map(|file| file.path()).collect();
+        numbered.retain(|path| family == Family::Mpich && is_numbered_cray_library(path));
+        numbered.sort();
+        fixed.chain(numbered).collect()
+    };
+    // An MPI from conda or a tarball keeps its library beside its `bin`, unknown to the loader.
+    let beside_launcher = folders_in("PATH").into_iter().find(|bin| bin.join("mpiexec").exists());
+    let beside_launcher = beside_launcher.map(|folder| folder.join("../lib"));
+    let mut folders: Vec<PathBuf> = beside_launcher.iter().cloned().collect();
+    if family == Family::Mpich {
+        folders.extend(folders_in("LD_LIBRARY_PATH"));
+        folders.extend(folders_in("CRAY_LD_LIBRARY_PATH"));
+    }
+    // With an empty folder, the loader searches.
+    folders.extend([PathBuf::new(), CRAY_DEFAULTS.into()]);
+    let standard = beside_launcher.map(|folder| folder.join(STANDARD_ABI));
+    let own = folders.iter().flat_map(|folder| within(folder));
+    own.chain(standard).chain([STANDARD_ABI.into()]).collect()
+}
+
+fn folders_in(variable: &str) -> Vec<PathBuf> {
+    let list = std::env::var_os(variable).unwrap_or_default();
+    std::env::split_paths(&list).filter(|folder| folder.is_absolute()).collect()
+}
+
+/// Cray puts the compiler's version into the name, as in `libmpi_gnu_123.so.12`.
+fn is_numbered_cray_library(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with("libmpi_gnu_") && name.contains(".so.12")
+}
+
+fn numbered_cray_libraries_in_use() -> Vec<PathBuf> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let files = maps.lines().filter_map(|line| Some(PathBuf::from(&line[line.find('/')?..])));
+    files.filter(|path| is_numbered_cray_library(path)).collect()
 }

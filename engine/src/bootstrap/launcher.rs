@@ -34,7 +34,7 @@ struct Convention {
 }
 
 /// Launchers nest, and an inner one inherits the outer one's variables. So, innermost first.
-const CONVENTIONS: [Convention; 6] = [
+const CONVENTIONS: [Convention; 7] = [
     Convention {
         launcher: Launcher::Rowferry,
         signs: &[variables::RANK, variables::SIZE],
@@ -67,6 +67,15 @@ const CONVENTIONS: [Convention; 6] = [
         size: "PMI_SIZE",
         local_size: Some("MPI_LOCALNRANKS"),
         job: &[],
+    },
+    // MVAPICH's `mpirun_rsh`.
+    Convention {
+        launcher: Launcher::Mpi(Family::Mpich),
+        signs: &["MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"],
+        rank: "MV2_COMM_WORLD_RANK",
+        size: "MV2_COMM_WORLD_SIZE",
+        local_size: Some("MV2_COMM_WORLD_LOCAL_SIZE"),
+        job: &["MPIRUN_ID"],
     },
     // A batch script has SLURM_PROCID too, but is not a job step.
     Convention {
@@ -189,6 +198,7 @@ mod tests {
     const OPEN_MPI: &str =
         "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2";
     const HYDRA: &str = "MPI_LOCALRANKID=1 MPI_LOCALNRANKS=3 PMI_RANK=1 PMI_SIZE=3";
+    const MVAPICH: &str = "MV2_COMM_WORLD_RANK=3 MV2_COMM_WORLD_SIZE=4 MV2_COMM_WORLD_LOCAL_SIZE=2";
     const TORCHRUN: &str = "RANK=6 WORLD_SIZE=8 LOCAL_WORLD_SIZE=8";
 
     fn read(variables: &[&str]) -> Result<Option<Placement>> {
@@ -201,7 +211,8 @@ mod tests {
 
     #[test]
     fn the_innermost_launcher_decides() {
-        let cases: [(&[&str], _); 8] = [
+        let cases: [(&[&str], _); 9] = [
+            (&[SRUN, MVAPICH], (Launcher::Mpi(Family::Mpich), 3, 4, false)),
             (
                 &[TORCHRUN, HYDRA, "ROWFERRY_LAUNCHER=here"],
                 (Launcher::Mpi(Family::Mpich), 1, 3, true),
