@@ -3,23 +3,27 @@
 //! A writer locks it, replaces the closing bracket with its records, and closes the array again. So
 //! the file can be opened at any time, and outlives any process.
 
-use std::fs::{File, TryLockError};
-use std::io::{self, ErrorKind, Read};
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::path::{Path, PathBuf};
+
+use crate::lock;
 
 /// How every timeline starts, whatever its version.
 const MAGIC: &str = r#"[{"ph":"M","name":"rowferry_timeline","pid":0,"args":{"version":"#;
 const VERSION: u32 = 1;
 /// Browsers cannot open much more.
 const MOST_BYTES: u64 = 512 << 20;
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 /// How much is read at a time in search of the last whole record.
 const TAIL_BYTES: u64 = 4096;
 
 #[derive(Debug)]
-pub(crate) struct TraceFile(File);
+pub(crate) struct TraceFile {
+    file: File,
+    /// The same in every process, whichever folder it is in and whichever link it was given.
+    path: PathBuf,
+}
 
 impl TraceFile {
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
@@ -30,7 +34,7 @@ impl TraceFile {
             path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
             let mut options = File::options();
             let file = options.read(true).write(true).create(true).truncate(false).open(path)?;
-            let file = Self(file);
+            let file = Self { file, path: path.canonicalize()? };
             // Under the lock, since another process of the job may be replacing the header.
             file.locked(check_is_timeline).map(|()| file)
         };
@@ -73,17 +77,7 @@ impl TraceFile {
     }
 
     fn locked(&self, work: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
-        let start = Instant::now();
-        while let Err(error) = self.0.try_lock() {
-            match error {
-                TryLockError::Error(error) => return Err(error),
-                _ if start.elapsed() > LOCK_PATIENCE => {
-                    return Err(io::Error::new(ErrorKind::TimedOut, "another process holds it"));
-                }
-                _ => std::thread::sleep(Duration::from_millis(2)),
-            }
-        }
-        work(&self.0).and(self.0.unlock())
+        lock::exclusively(&self.file, &self.path, || work(&self.file))
     }
 }
 
@@ -114,6 +108,8 @@ fn end_of_records(file: &File) -> io::Result<u64> {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use serde_json::Value;
 
     use super::*;
@@ -199,8 +195,8 @@ mod tests {
     fn a_full_file_stays_whole() {
         let folder = tempfile::tempdir().unwrap();
         let file = TraceFile::open(&folder.path().join("trace.json")).unwrap();
-        file.0.write_all_at(b"}\n]\n", MOST_BYTES - 8).unwrap();
+        file.file.write_all_at(b"}\n]\n", MOST_BYTES - 8).unwrap();
         assert!(file.append(&["{\"n\":1}".to_owned()]).unwrap_err().to_string().contains("full"));
-        assert_eq!(file.0.metadata().unwrap().len(), MOST_BYTES - 4);
+        assert_eq!(file.file.metadata().unwrap().len(), MOST_BYTES - 4);
     }
 }

@@ -4,6 +4,7 @@
 
 mod events;
 mod file;
+mod lock;
 mod recorder;
 
 use std::cell::Cell;
