@@ -47,7 +47,10 @@ impl Mpirun {
                 format!("--host localhost:{workers} --oversubscribe --bind-to none"),
                 "--tag-output",
             ),
-            Some(Family::Mpich) => ("-launcher fork -hosts localhost".to_owned(), "-prepend-rank"),
+            // Of this family, only Intel's binds ranks unasked.
+            Some(Family::Mpich) => {
+                ("-launcher fork -hosts localhost -genv I_MPI_PIN 0".to_owned(), "-prepend-rank")
+            }
             None => (String::new(), ""),
         };
         let mut flags: Vec<&str> = flags.split_whitespace().collect();
