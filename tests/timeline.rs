@@ -7,7 +7,9 @@ use rustix::process::{Signal, kill_process};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::{Running, command, example, free_address, rowferry, run, workspace};
+use crate::support::{
+    OBJECT_STORE, Running, example, free_address, rowferry, run, with_quirks, workspace,
+};
 use crate::train::Log;
 
 /// 1,793 rows make 8 batches of 256, in each of 3 epochs.
@@ -141,16 +143,11 @@ fn the_flag_beats_the_variable_and_only_training_replaces_the_file() {
 }
 
 #[test]
-fn all_processes_share_the_file_where_there_are_no_locks() {
-    let (log, folder, scratch) = (Log::new(), TempDir::new().unwrap(), TempDir::new().unwrap());
-    // As Lustre answers when it is mounted with `noflock`.
-    let source = "#include <errno.h>\nint flock(int file, int how) { errno = ENOSYS; return -1; }";
-    std::fs::write(scratch.path().join("mock.c"), source).unwrap();
-    run(command("cc -shared -fPIC -o mock.so mock.c").current_dir(&scratch)).succeeded();
-
+fn all_processes_share_the_file_with_no_locks_and_no_renames_or_syncs_of_folders() {
+    let (log, folder) = (Log::new(), TempDir::new().unwrap());
     let path = folder.path().join("trace.json");
     let mut train = rowferry(&format!("{} -n 3 --servers 1 --hidden 8", log.arguments()));
-    train.arg("--timeline").arg(&path).env("LD_PRELOAD", scratch.path().join("mock.so"));
+    with_quirks(&mut train, &OBJECT_STORE).arg("--timeline").arg(&path);
     let said = run(&mut train).succeeded().stderr;
     assert!(!said.contains("warning: the timeline"), "{said}");
     let trace = Trace::read(&path);
