@@ -1,5 +1,9 @@
 //! Memory for dense gradients, which is summed in place in the background.
 
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rowferry::{Buffer, Group, Number, Pending, ReduceOp, Result};
 
@@ -10,18 +14,51 @@ trait Summing: Send {
     fn wait(&mut self) -> Result<()>;
 }
 
+type Home<T> = Arc<Mutex<Option<Buffer<T>>>>;
+
+/// A buffer that a sum has borrowed. A sum that fails drops its data, but tensors still point into
+/// the buffer, so it goes home.
+struct Loan<T> {
+    buffer: Option<Buffer<T>>,
+    home: Home<T>,
+}
+
+impl<T: Number> Deref for Loan<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.buffer.as_deref().unwrap_or_default()
+    }
+}
+
+impl<T: Number> DerefMut for Loan<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        self.buffer.as_deref_mut().unwrap_or_default()
+    }
+}
+
+impl<T> Drop for Loan<T> {
+    fn drop(&mut self) {
+        *self.home.lock() = self.buffer.take();
+    }
+}
+
 struct Typed<T> {
-    idle: Option<Buffer<T>>,
-    running: Option<Pending<Buffer<T>>>,
+    home: Home<T>,
+    running: Option<Pending<Loan<T>>>,
 }
 
 impl<T: Number> Summing for Typed<T> {
     fn start(&mut self, group: &Group) {
-        self.running = self.idle.take().map(|buffer| group.start_allreduce(buffer, ReduceOp::Sum));
+        let buffer = self.home.lock().take();
+        if buffer.is_some() {
+            let loan = Loan { buffer, home: self.home.clone() };
+            self.running = Some(group.start_allreduce(loan, ReduceOp::Sum));
+        }
     }
 
     fn wait(&mut self) -> Result<()> {
-        self.running.take().map_or(Ok(()), |sum| sum.wait().map(|buffer| self.idle = Some(buffer)))
+        self.running.take().map_or(Ok(()), |sum| sum.wait().map(drop))
     }
 }
 
@@ -29,10 +66,10 @@ impl<T: Number> Summing for Typed<T> {
 pub(crate) struct Bucket {
     rank: Rank,
     group: Group,
-    /// Python may use the memory between a `wait` that succeeded and the next `start_sum`.
+    /// Valid while the bucket lives. Python leaves the memory alone from `start_sum` to `wait`.
     #[pyo3(get)]
     address: usize,
-    summing: parking_lot::Mutex<Box<dyn Summing>>,
+    summing: Mutex<Box<dyn Summing>>,
 }
 
 impl Bucket {
@@ -40,7 +77,8 @@ impl Bucket {
         let group = rank.job().named(name);
         let mut buffer = group.buffer::<T>(length)?;
         let address = buffer.as_mut_ptr() as usize;
-        let summing: Box<dyn Summing> = Box::new(Typed { idle: Some(buffer), running: None });
+        let home = Arc::new(Mutex::new(Some(buffer)));
+        let summing: Box<dyn Summing> = Box::new(Typed { home, running: None });
         Ok(Self { rank: rank.clone(), group, address, summing: summing.into() })
     }
 }
@@ -51,7 +89,7 @@ impl Bucket {
         py.detach(|| self.summing.lock().start(&self.group));
     }
 
-    /// A sum that fails takes the memory with it, so every later wait fails too.
+    /// A sum that fails ends the job, so every later wait fails too.
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
         self.rank.call(py, |job| {
             self.summing.lock().wait()?;

@@ -48,6 +48,8 @@ class Bucket:
         dtype, length = self._dtype(), max(sum(sizes), 1)
         native = job.bucket(self._name, length, dtype == torch.float64)
         memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(native.address)
+        # Each tensor holds on to `memory`, and so to the mapping.
+        memory.owner = native  # type: ignore[attr-defined]
         # A tensor that was made in inference mode could not be written outside it.
         with torch.inference_mode(False):
             parts = torch.frombuffer(memory, dtype=dtype)[: sum(sizes)].split(sizes)
