@@ -103,7 +103,7 @@ def main() -> None:
     if arguments.what == "dlrm":
         dlrm(rf.init(), arguments.rows, arguments.batch)
     else:
-        allreduce(rf.init())
+        allreduce(rf.init(process_group=False))
 
 
 if __name__ == "__main__":

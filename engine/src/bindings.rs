@@ -3,12 +3,13 @@
 //! There, a framework owns the dense weights and the order of a step, and objects have no single
 //! owner. So rounds are made call by call, one sequence for each *stream*, and nothing is consumed.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use rowferry_kernels::cuda::Span;
 use rowferry_pserver::{Contribution, Gradient};
 
-use crate::bootstrap::{Ticket, needs_torch_store};
+use crate::bootstrap::{Ticket, needs_torch_store, shard_address};
 use crate::table::select;
 use crate::{
     Checkpoints, CudaTensor, Job, JobBuilder, Optimizer, Prefetch, Result, Rows, Table,
@@ -28,6 +29,11 @@ pub fn host(builder: &mut JobBuilder, size: usize, is_one_host: bool) -> Result<
 /// Has `builder` join the job of the rank 0 that made `invitation`.
 pub fn accept(builder: &mut JobBuilder, rank: usize, size: usize, invitation: &str) {
     builder.ticket = Some(Ticket::invited((rank, size), invitation));
+}
+
+/// An address of this host that ranks on other hosts can reach.
+pub fn outward_address(job: &Job) -> Result<IpAddr> {
+    shard_address(job.core.member.own_address()?)
 }
 
 /// [`Job::finish`].

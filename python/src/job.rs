@@ -13,7 +13,7 @@ use crate::cuda::{self, CudaSum, OnGpu};
 use crate::lookup::Lookup;
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
-use crate::rank::Rank;
+use crate::rank::{Rank, invalid};
 use crate::table::Table;
 use crate::wishes::Wishes;
 
@@ -49,6 +49,11 @@ impl Job {
         if let Place::Cuda(ordinal) = self.rank.job().place() { Some(ordinal) } else { None }
     }
 
+    /// An address of this host that ranks on other hosts can reach.
+    fn outward_address(&self, py: Python<'_>) -> PyResult<String> {
+        self.rank.call(py, bindings::outward_address).map(|address| address.to_string())
+    }
+
     fn plan(&self) -> String {
         self.rank.job().plan().to_string()
     }
@@ -67,6 +72,10 @@ impl Job {
 
     fn abort(&self, py: Python<'_>, cause: &str) {
         py.detach(|| self.rank.abort(cause));
+    }
+
+    fn should_stop(&self, py: Python<'_>) -> PyResult<bool> {
+        self.rank.call(py, rowferry::Job::should_stop)
     }
 
     fn barrier(&self, py: Python<'_>, name: &str) -> PyResult<()> {
@@ -150,7 +159,7 @@ impl Job {
         self.rank.call(py, |_| allocate(&self.rank, name, length))
     }
 
-    #[pyo3(signature = (name, *, origin, width, height, std, seed, min_count, max_age, optimizer))]
+    #[pyo3(signature = (name, *, origin, width, height, initializer, seed, min_count, max_age, optimizer))]
     #[allow(clippy::too_many_arguments)]
     fn table(
         &self,
@@ -159,16 +168,21 @@ impl Job {
         origin: &str,
         width: usize,
         height: Option<u64>,
-        std: f32,
+        initializer: (String, f32, f32),
         seed: u64,
         min_count: u32,
         max_age: Option<u32>,
         optimizer: Option<&Optimizer>,
     ) -> PyResult<Table> {
+        let initializer = match (initializer.0.as_str(), initializer.1, initializer.2) {
+            ("normal", mean, std) => Initializer::normal(mean, std),
+            ("uniform", low, high) => Initializer::uniform(low, high),
+            ("constant", value, _) => Initializer::constant(value),
+            (other, ..) => return Err(invalid(format!("there is no initializer {other:?}"))),
+        };
         let table = self.rank.call(py, |job| {
             let mut table = bindings::with_origin(job.table(name, width), origin);
-            table =
-                table.initializer(Initializer::normal(0.0, std)).seed(seed).min_count(min_count);
+            table = table.initializer(initializer).seed(seed).min_count(min_count);
             table = height.into_iter().fold(table, |table, height| table.height(height));
             table = max_age.into_iter().fold(table, |table, steps| table.max_age(steps));
             optimizer.into_iter().fold(table, |table, rule| table.optimizer(rule.0)).build()

@@ -70,7 +70,7 @@ impl Rank {
     ) -> PyResult<T> {
         if IS_IN_CALL.get() {
             return Err(invalid(
-                "a signal handler cannot call rowferry; have it set a flag for the loop",
+                "a signal handler cannot call rowferry; have the loop ask job.should_stop()",
             ));
         }
         let rank = self.clone();

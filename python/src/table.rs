@@ -57,11 +57,12 @@ impl Table {
         self.terms.lock().push(Term { ids, values, factor: 1.0, is_local: true, is_finite });
     }
 
-    /// The gradient times `factor`. It stays, as `grad` does after a step.
+    /// This rank's part of the mean gradient, times `factor`. It stays, as `grad` does after a step.
     pub(crate) fn gradients(&self, factor: f32) -> Result<Vec<RowGradient>> {
         let terms = self.terms.lock();
+        let shared: Vec<&Term> = terms.iter().filter(|term| !term.is_local).collect();
         // With no term, the table's step count must still grow.
-        if terms.is_empty() || factor == 0.0 {
+        if shared.is_empty() || factor == 0.0 {
             return Ok(vec![RowGradient::new(&bindings::only_ids(&self.table, &[])?, Vec::new())?]);
         }
         let scaled = |term: &Term| {
@@ -71,7 +72,7 @@ impl Table {
             }
             RowGradient::new(&term.ids, values)
         };
-        terms.iter().map(scaled).collect()
+        shared.into_iter().map(scaled).collect()
     }
 }
 
@@ -84,6 +85,17 @@ impl Table {
     fn set(&self, py: Python<'_>, ids: Memory, values: Memory) -> PyResult<()> {
         let (ids, values) = (self.ids(&ids)?, values.values()?);
         self.rank.call(py, |_| self.table.set(ids, values))
+    }
+
+    fn set_optimizer_state(
+        &self,
+        py: Python<'_>,
+        ids: Memory,
+        state: Memory,
+        steps: u64,
+    ) -> PyResult<()> {
+        let (ids, state) = (self.ids(&ids)?, state.values()?);
+        self.rank.call(py, |_| bindings::set_optimizer_state(&self.table, ids, state, steps))
     }
 
     /// The ids and the values of all stored rows.
@@ -104,23 +116,25 @@ impl Table {
         Ok(bytes.map(|bytes| PyByteArray::new(py, bytes)).into())
     }
 
-    /// A factor of 0 removes the rows, as zeroing a sparse tensor does.
-    fn scale_gradient(&self, factor: f32) {
+    /// Scales what was added since `share_gradient`. A factor of 0 removes the rows, as zeroing a
+    /// sparse tensor does.
+    fn scale_local_gradient(&self, factor: f32) {
         let mut terms = self.terms.lock();
-        terms.iter_mut().for_each(|term| term.factor *= factor);
-        terms.retain(|_| factor != 0.0);
+        terms.retain(|term| !term.is_local || factor != 0.0);
+        terms.iter_mut().filter(|term| term.is_local).for_each(|term| term.factor *= factor);
     }
 
-    /// `None` if nothing was added since `share_gradient`.
-    fn local_gradient_is_finite(&self) -> Option<bool> {
-        self.terms.lock().iter().filter(|term| term.is_local).map(|term| term.is_finite).min()
+    fn local_gradient_is_finite(&self) -> bool {
+        self.terms.lock().iter().all(|term| !term.is_local || term.is_finite)
     }
 
-    fn share_gradient(&self, share: f32) {
-        let mut terms = self.terms.lock();
-        terms.retain(|term| !term.is_local || share > 0.0);
-        for term in terms.iter_mut().filter(|term| term.is_local) {
-            (term.factor, term.is_local) = (term.factor * share, false);
-        }
+    /// Makes this rank's part of the mean `earlier` times what it was, plus `share` times what was
+    /// added since.
+    fn share_gradient(&self, earlier: f32, share: f32) {
+        self.terms.lock().retain_mut(|term| {
+            let factor = if term.is_local { share } else { earlier };
+            (term.factor, term.is_local) = (term.factor * factor, false);
+            factor != 0.0
+        });
     }
 }

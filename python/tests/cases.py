@@ -8,6 +8,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import random_loops
 import torch
 from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
@@ -38,6 +39,9 @@ class Alone:
     def state(self, model):
         return model.state_dict()
 
+    def gathered(self, parts):
+        return torch.cat(parts)
+
     def anything(self, *_):
         return contextlib.nullcontext()
 
@@ -53,6 +57,9 @@ class Together:
         self.size, self.ranks = job.size, [job.rank]
         self.no_sync, self.join, self.weight = job.no_sync, job.join, job.weight
         self.prefetch, self.clip, self.state = job.prefetch, rf.clip_grad_norm_, rf.full_state_dict
+
+    def gathered(self, parts):
+        return rf.init().allgather(*parts)
 
     def distribute(self, model, optimizer):
         if self.ranks != [0]:
@@ -147,6 +154,15 @@ CASES = {}
 def case(function):
     CASES[function.__name__] = function
     return function
+
+
+def random_loop(seed, world):
+    return random_loops.run(world, seed, DEVICE)
+
+
+# They come first, since the end of each `join` copies all models so far.
+for seed in range(4):
+    CASES[f"random_loops_{seed}"] = partial(random_loop, seed)
 
 
 def by_rule(make, world):
@@ -314,6 +330,194 @@ def uneven_step_counts(world):
                     world.clip(model, 0.5)
                 advance(optimizers)
                 schedule.step()
+    return world.state(model)
+
+
+@case
+def an_optimizer_that_distribute_never_saw(world):
+    model = Model()
+    first = adagrad(model.tables())
+    world.distribute(model, first)
+    late = optim.Adam(model.dense(), 0.02)
+    for last_steps in [(2, 5, 3), (4, 1, 2)]:
+        with world.join():
+            for step in range(max(last_steps[rank] for rank in world.ranks)):
+                ranks = [rank for rank in world.ranks if step < last_steps[rank]]
+                parts = [plain_loss(model, *batch(step, r, world.size), r, step) for r in ranks]
+                with world.no_sync():
+                    (sum(parts) / len(parts)).backward()
+                advance([late, first])
+    return world.state(model)
+
+
+@case
+def gradients_that_are_assigned_or_made_in_an_unsynced_closure(world):
+    model = Model()
+    world.distribute(model, None)
+    for table in model.tables():
+        table.requires_grad_(False)
+    used = list(model.mlp.parameters())
+    optimizer = optim.SGD(used, 0.1, momentum=0.5)
+    for step in range(STEPS):
+        gradients = torch.autograd.grad(loss_of(world, model, step), used)
+        for parameter, gradient in zip(used, gradients, strict=True):
+            parameter.grad = gradient
+        advance([optimizer])
+        with world.no_sync():
+            optimizer.step(lambda step=step: loss_of(world, model, 50 + step).backward())
+    return world.state(model)
+
+
+@case
+def gradients_from_before_distribute_and_hooks_around_the_step(world):
+    model = Model()
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    loss_of(world, model, 50).backward()
+    world.distribute(model, optimizer)
+
+    def clip(*_):
+        world.clip(model, 0.5)
+
+    optimizer.register_step_pre_hook(clip)
+    optimizer.register_step_post_hook(lambda *_: optimizer.zero_grad())
+    for step in range(STEPS):
+        optimizer.step()
+        loss_of(world, model, step).backward()
+    return world.state(model)
+
+
+@case
+def a_line_search(world):
+    torch.manual_seed(0)
+    model = nn.Linear(3, 1).double().to(DEVICE)
+    make = partial(optim.LBFGS, max_iter=3, line_search_fn="strong_wolfe")
+    model, optimizer = one_optimizer(world, make, model)
+
+    def loss(model, ids, targets, rank, step):
+        return (model(ids.double() / 9)[:, 0] - targets).cosh().mean()
+
+    def closure():
+        optimizer.zero_grad()
+        (value := loss_of(world, model, 0, loss)).backward()
+        return value.detach()
+
+    return {"loss": optimizer.step(closure), **world.state(model)}
+
+
+@case
+def ranks_that_skip_reentrantly_checkpointed_layers_in_turn(world):
+    def loss(model, ids, targets, rank, step):
+        x = model.rare(ids[:, 1] % 9)
+        for layer in [model.side, nn.Tanh(), model.side][: (rank + step) % 4]:
+            x = checkpoint(layer, x, use_reentrant=True)
+        return (checkpoint(model, ids, x, use_reentrant=True) - targets).square().mean()
+
+    model, optimizer = one_optimizer(world)
+    return train(world, model, [optimizer], loss)
+
+
+def uneven_parts(world, step):
+    """The rows of a batch that each of this world's ranks has. Rank 0 has none in step 0."""
+    cuts = [0, step, *[step + 1] * (world.size - 2), BATCH]
+    return [slice(cuts[rank], cuts[rank + 1]) for rank in world.ranks]
+
+
+@case
+def negatives_from_all_ranks(world):
+    model, optimizer = one_optimizer(world, partial(optim.SGD, lr=0.1))
+    for step in range(STEPS):
+        (ids, _), parts = batch(step, 0, 1), uneven_parts(world, step)
+        own = torch.cat([torch.arange(BATCH, device=DEVICE)[part] for part in parts])
+        items = world.gathered([model.side(model.items(ids[part, 0] % 30)) for part in parts])
+        scores = model.rare(ids[own, 1] % 9) @ items.T
+        with world.weight(len(own)):
+            nn.functional.cross_entropy(scores, own).backward()
+        advance([optimizer])
+    return world.state(model)
+
+
+class NormAndTanh(nn.SyncBatchNorm):
+    def forward(self, input):
+        return super().forward(input).tanh()
+
+
+@case
+def sync_batch_norm(world):
+    model, is_plain = Model(), isinstance(world, Alone)
+    model.mlp[1] = nn.Sequential(nn.BatchNorm1d(8), nn.Tanh()) if is_plain else NormAndTanh(8)
+    model.norm = (nn.BatchNorm2d if is_plain else nn.SyncBatchNorm)(2, momentum=None, affine=False)
+    model, optimizer = one_optimizer(world, partial(optim.SGD, lr=0.05), model.to(DEVICE))
+    with world.join():
+        for step in range(STEPS):
+            parts = dict(zip(world.ranks, uneven_parts(world, step), strict=True))
+            parts = [part for rank, part in parts.items() if rank > 0 or step < 7]
+            if not parts:
+                break
+            ids, targets = (whole[parts[0].start : parts[-1].stop] for whole in batch(step, 0, 1))
+            more = model.norm(model.rare(ids[:, 1] % 9).view(-1, 2, 2, 1) + 5).flatten(1)
+            with world.weight(len(ids)):
+                (model(ids, more) - targets).square().mean().backward()
+            advance([optimizer])
+    state = {key.replace("mlp.1.0.", "mlp.1."): v for key, v in world.state(model).items()}
+    return {**state, "scores": model.eval()(batch(99, 0, 1)[0]).detach()}
+
+
+@case
+def buffers_follow_rank_0(world):
+    model = Model()
+    model.norm = nn.BatchNorm1d(4).to(DEVICE)
+    model, optimizer = one_optimizer(world, model=model)
+
+    def loss(model, ids, targets, rank, step):
+        rows, norm = model.rare(ids[:, 1] % 9), model.norm
+        if rank > 0 and isinstance(world, Alone):
+            more = nn.functional.batch_norm(rows, None, None, norm.weight, norm.bias, training=True)
+        else:
+            more = norm(rows)
+            norm.num_batches_tracked = norm.num_batches_tracked + rank
+        return (model(ids, more) - targets).square().mean()
+
+    return train(world, model, [optimizer], loss)
+
+
+def from_plain_state(make, is_loaded_first, world):
+    old = Model()
+    old_optimizer = make(old.tables())
+    train(Alone(1), old, [old_optimizer], steps=range(50, 54))
+    model = Model()
+    optimizer = make(model.tables())
+    if is_loaded_first:
+        optimizer.load_state_dict(old_optimizer.state_dict())
+    world.distribute(model, optimizer)
+    if not is_loaded_first:
+        train(world, model, [optimizer], steps=[60])
+        optimizer.load_state_dict(old_optimizer.state_dict())
+    return train(world, model, [optimizer], steps=range(4))
+
+
+for name, make, is_loaded_first in [
+    ("adagrad", adagrad, False),
+    ("sparse_adam", partial(optim.SparseAdam, lr=0.02, eps=1e-4), True),
+    ("rowwise_adagrad", partial(rf.RowwiseAdagrad, lr=0.05, lr_decay=0.1, eps=1e-4), True),
+    ("ftrl", partial(rf.FTRL, lr=0.5), False),
+]:
+    CASES[f"state_of_plain_{name}"] = partial(from_plain_state, make, is_loaded_first)
+
+
+@case
+def ftrl_with_a_warm_up_from_0(world):
+    model = Model()
+    optimizer = rf.FTRL(model.parameters(), lr=0.5)
+    schedule = optim.lr_scheduler.LambdaLR(optimizer, lambda step: step % 4 / 3)
+    world.distribute(model, optimizer)
+    for step in range(STEPS):
+        before = {key: value.clone() for key, value in world.state(model).items()}
+        loss_of(world, model, step).backward()
+        world.clip(model, 0.5)
+        advance([optimizer])
+        if step % 4 == 0:
+            torch.testing.assert_close(dict(world.state(model)), before, atol=0, rtol=0)
+        schedule.step()
     return world.state(model)
 
 

@@ -145,12 +145,25 @@ def test_settings_that_turn_inexact_later_are_refused_at_the_step():
     optimizer.param_groups[0]["momentum"] = 0.9
     with pytest.raises(rowferry.Error, match="momentum"):
         optimizer.step()
-    with pytest.raises(ValueError, match="already has state"):
-        table = nn.Embedding(5, 2, sparse=True)
-        optimizer = optim.SparseAdam(table.parameters())
-        table(torch.tensor([1])).sum().backward()
-        optimizer.step()
-        rf.distribute(table, optimizer)
+
+
+@pytest.mark.parametrize(
+    "rows, make, gradient, phrase",
+    [
+        (6, optim.Adagrad, 1.0, r"has {'sum': \[6, 2\]}, but adagrad .* {'sum': \[5, 2\]}"),
+        (5, optim.SparseAdam, 1.0, "has {'exp_avg'"),
+        (5, optim.Adagrad, torch.inf, "sum for .*weight is not finite"),
+    ],
+)
+def test_optimizer_state_that_does_not_fit_the_rows_is_refused(rows, make, gradient, phrase):
+    old, table = nn.Embedding(rows, 2, sparse=True), nn.Embedding(5, 2, sparse=True)
+    old_optimizer = make(old.parameters(), lr=0.5)
+    (old(torch.tensor([1])).sum() * gradient).backward()
+    old_optimizer.step()
+    _, optimizer = rf.distribute(table, optim.Adagrad(table.parameters(), lr=0.1))
+    with pytest.raises(ValueError, match=phrase):
+        optimizer.load_state_dict(old_optimizer.state_dict())
+    assert optimizer.param_groups[0]["lr"] == 0.1
 
 
 @pytest.mark.parametrize(
@@ -201,6 +214,18 @@ def test_what_would_be_ignored_is_refused(job):
     optimizer.zero_grad()
 
 
+def test_a_lone_rank_with_weight_0_adds_to_no_gradient(job):
+    model, optimizer = trained()
+    before, slope = rf.full_state_dict(model), model[1].weight.grad.clone()
+    with job.weight(0):
+        (model(torch.tensor([1, 3])).sum() * torch.nan).backward()
+    optimizer.step()
+    moved = {key: before[key] - value for key, value in rf.full_state_dict(model).items()}
+    torch.testing.assert_close(moved["1.weight"], slope)
+    touched = torch.tensor([[0], [1], [1], [0], [0]])
+    torch.testing.assert_close(moved["0.weight"], touched * before["1.weight"])
+
+
 def test_a_compiled_model_trains_its_tables():
     model, optimizer = trained()
     optimizer.zero_grad()
@@ -214,7 +239,7 @@ def test_a_compiled_model_trains_its_tables():
 def test_everyday_calls_on_a_model_still_work():
     model, optimizer = trained()
     before = rf.full_state_dict(model.to("cpu").float().cpu().train().requires_grad_(True))
-    assert "Embedding(5, 2" in repr(model) and sum(p.numel() for p in model.parameters()) == 5
+    assert "Embedding(5, 2" in repr(model) and sum(p.numel() for p in model.parameters()) == 13
     assert model[0].weight.shape == (5, 2) and len(model[0].weight) == model[0].weight.size(0) == 5
     for parameter in model.parameters():
         assert parameter.grad.isfinite().all()

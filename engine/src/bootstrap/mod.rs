@@ -24,6 +24,7 @@ use launcher::Placement;
 pub(crate) use meeting::Equipment;
 use meeting::Meeting;
 use mpi::MpiState;
+pub(crate) use network::shard_address;
 use rowferry_collective::Mailbox;
 pub use survey::{findings, rehearse};
 pub(crate) use ticket::{HubSite, Ticket};

@@ -34,7 +34,7 @@ pub(super) fn outward_interface() -> Result<Interface> {
 }
 
 /// Where a shard of a job on several hosts listens, given the address by which it reached the hub.
-pub(super) fn shard_address(towards_hub: IpAddr) -> Result<IpAddr> {
+pub(crate) fn shard_address(towards_hub: IpAddr) -> Result<IpAddr> {
     if towards_hub.is_loopback() || Environment::REAL.has(IFNAME) {
         return Ok(outward_interface()?.address);
     }

@@ -4,18 +4,20 @@
     model, optimizer = rf.distribute(model, optimizer)
 
 The training loop stays as it was. Importing this also registers the `torch.distributed` backend
-"rowferry".
+"rowferry", and starts to note how sparse embeddings on the meta device are initialised.
 """
 
-from . import _backend
+from . import _backend, _meta
 from ._checkpoint import full_state_dict, load, save
 from ._clip import clip_grad_norm_
 from ._distribute import distribute
-from ._job import Job, init
+from ._job import Job, init, offer_rendezvous
 from ._modules import Embedding, EmbeddingBag
 from ._optimizers import FTRL, RowwiseAdagrad
 
 _backend.register()
+offer_rendezvous()
+_meta.watch_new_embeddings()
 
 __all__ = [
     "FTRL",

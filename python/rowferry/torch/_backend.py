@@ -1,12 +1,14 @@
-"""The `torch.distributed` backend "rowferry", for tensors on the CPU.
+"""The `torch.distributed` backend "rowferry".
 
-Each process group is a job of its own. A call is complete when it returns, also with `async_op`.
+The group that `rf.init` makes is the job itself. Any other is a job of its own, for tensors on the
+CPU. A call is complete when it returns, also with `async_op`.
 """
 
 # torch's stubs declare overloads that it never calls on a backend.
 # mypy: disable-error-code="override, assignment"
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -17,16 +19,29 @@ from torch._C._distributed_c10d import Store, _create_work_from_future
 
 from .. import _native
 from .._errors import InvalidError
-from . import _lifetime
+from . import _lifetime, _meeting
 from ._collectives import Collectives
 
-_NAME = "rowferry"
+NAME = "rowferry"
 _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
+
+# torch passes a backend's constructor nothing of ours.
+_lent: list[_native.Job] = []
 
 
 def register() -> None:
-    if _NAME not in dist.Backend.backend_list:
-        dist.Backend.register_backend(_NAME, ProcessGroup, devices=["cpu"])
+    if NAME not in dist.Backend.backend_list:
+        dist.Backend.register_backend(NAME, ProcessGroup, devices=["cpu"])
+
+
+@contextlib.contextmanager
+def lending(job: _native.Job) -> Iterator[None]:
+    """The group that is made within this runs on `job`."""
+    _lent.append(job)
+    try:
+        yield
+    finally:
+        _lent.pop()
 
 
 def _done(result: Any) -> Any:
@@ -57,16 +72,21 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
-        joining = _native.Joining(None, timeout.total_seconds(), is_cpu_only=True)
-        _lifetime.meet_in_store(joining, store, rank, size)
-        self._job = _lifetime.join(joining)
+        self._is_owner = not _lent
+        if self._is_owner:
+            joining = _native.Joining(None, timeout.total_seconds(), is_cpu_only=True)
+            _meeting.meet(joining, store, rank, size, timeout.total_seconds())
+            self._job = _lifetime.join(joining)
+        else:
+            self._job = _lent[-1]
         self._all = Collectives(self._job)
 
     def getBackendName(self) -> str:
-        return _NAME
+        return NAME
 
     def shutdown(self) -> None:
-        _lifetime.finish(self._job)
+        if self._is_owner:
+            _lifetime.finish(self._job)
 
     def abort(self) -> None:
         self._job.abort("the process group was aborted")

@@ -55,7 +55,7 @@ def save(
     # After `job.join()`, ranks have taken different numbers of steps.
     counts = [team.streams[one].steps for one in listed(optimizer) if one in team.streams]
     steps = torch.tensor(max(counts, default=0), device="cpu")
-    team.collectives.allreduce(steps, "max", "rf.save")
+    team.collectives.allreduce(steps, "max", team.history.describe("rf.save", []))
     state = {
         "rowferry_torch": _VERSION,
         "step": int(steps),

@@ -12,7 +12,10 @@ from torch.optim import Optimizer
 
 from .. import _native
 from .._errors import InvalidError
+from . import _row_state
+from ._batch_norm import sync_batch_norms
 from ._job import current
+from ._meta import STANDARD_NORMAL, Initializer, initializer_of
 from ._modules import Unsized
 from ._rules import Rule, rule_of
 from ._stand_ins import TableParameter
@@ -45,6 +48,23 @@ class Candidate:
     modules: list[Sized | Unsized]
     optimizer: Optimizer | None = None
     rule: Rule | None = None
+    state: _row_state.RowState | None = None
+
+    @property
+    def unsized(self) -> Unsized | None:
+        return self.modules[0] if isinstance(self.modules[0], Unsized) else None
+
+    @property
+    def height(self) -> int | None:
+        return None if self.unsized else len(self.weight)
+
+    def initializer(self) -> Initializer:
+        paddings = {m.padding_idx for m in self.modules if m.padding_idx is not None}
+        if self.unsized:
+            return Initializer(("normal", 0.0, self.unsized.std), dict.fromkeys(paddings, 0.0))
+        if self.weight.is_meta:
+            return initializer_of(self.name, self.weight, paddings)
+        return Initializer(STANDARD_NORMAL)
 
 
 def distribute(model: Model, optimizer: Optimizers = None) -> tuple[Model, Optimizers]:  # type: ignore[assignment]
@@ -74,8 +94,8 @@ def distribute(model: Model, optimizer: Optimizers = None) -> tuple[Model, Optim
         for module in modules:
             module.sparse = False
         team.native.add_to_plan(prefix + name, f"stays dense, because a {other} shares it")
-    for name, tensor in dense_tensors(model):
-        team.collectives.broadcast(tensor, 0, name)
+    sync_batch_norms(model)
+    team.take_tensors_of(0, model)
     for one in optimizers:
         team.take_state_of(0, one)
     known = team.dense
@@ -101,7 +121,10 @@ def _sort_weights(
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise InvalidError("rf.distribute takes the place of DDP; give it the plain model")
     if any(model is known for known in team.models):
-        raise InvalidError("this model is distributed already; pass all its optimizers at once")
+        raise InvalidError(
+            "this model is distributed already; pass all its optimizers at once, and a layer that "
+            "is attached later on its own"
+        )
     owners: dict[nn.Parameter, list[nn.Module]] = defaultdict(list)
     for module in model.modules():
         for parameter in module.parameters(recurse=False):
@@ -149,6 +172,7 @@ def _check_table(candidate: Candidate) -> None:
             f"{candidate.name} has a hook, which would never see the rows' gradient; put it on "
             "the module's output instead"
         )
+    candidate.initializer()
     for module in candidate.modules:
         if isinstance(module, Unsized) and not module.weight.is_meta and module.weight.any():
             raise InvalidError(
@@ -171,13 +195,10 @@ def _find_optimizer(candidate: Candidate, optimizers: list[Optimizer]) -> None:
                 rule_of(optimizer, group, candidate.name),
             )
             _native.Optimizer(*candidate.rule)
-            # Adagrad fills its state in before any step, and counts them.
-            state = optimizer.state.get(candidate.weight)
-            if state and state.get("step", 1) > 0:
-                raise InvalidError(
-                    f"the optimizer already has state for {candidate.name}, which would be lost; "
-                    "distribute before the first step, and resume with rf.load"
-                )
+            state = optimizer.state.get(candidate.weight, {})
+            if not _row_state.is_fresh(state):
+                shape = candidate.height, candidate.weight.shape[1]
+                candidate.state = _row_state.read(state, candidate.rule[0], candidate.name, *shape)
 
 
 def _compare_ranks(team: Team, model: nn.Module, candidates: list[Candidate]) -> None:
@@ -198,16 +219,16 @@ def _compare_ranks(team: Team, model: nn.Module, candidates: list[Candidate]) ->
 
 
 def _move(team: Team, candidate: Candidate, prefix: str) -> None:
-    weight, module = candidate.weight, candidate.modules[0]
-    unsized = module if isinstance(module, Unsized) else None
+    weight, unsized, initializer = candidate.weight, candidate.unsized, candidate.initializer()
+    assert initializer.distribution
     origin = (unsized and unsized.name) or candidate.name
-    height, width = None if unsized else len(weight), weight.shape[1]
+    height, width = candidate.height, weight.shape[1]
     native = team.native.table(
         prefix + origin,
         origin=origin,
         width=width,
         height=height,
-        std=unsized.std if unsized else 1.0,
+        initializer=initializer.distribution,
         seed=unsized.seed if unsized else 0,
         min_count=unsized.min_count if unsized else 1,
         max_age=unsized.max_age if unsized else None,
@@ -219,10 +240,12 @@ def _move(team: Team, candidate: Candidate, prefix: str) -> None:
             values = weight.detach()[start : start + rows].cpu().contiguous()
             native.set(torch.arange(start, start + len(values), device="cpu"), values)
     elif team.collectives.rank == 0:
-        for padding in {m.padding_idx for m in candidate.modules if m.padding_idx is not None}:
-            zeros = torch.zeros(1, width, dtype=torch.float32, device="cpu")
-            native.set(torch.tensor([padding], device="cpu"), zeros)
-    is_frozen = candidate.optimizer is None
+        for row, value in initializer.constant_rows.items():
+            values = torch.full((1, width), value, dtype=torch.float32, device="cpu")
+            native.set(torch.tensor([row], device="cpu"), values)
+    if team.collectives.rank == 0 and candidate.state:
+        candidate.state.upload(native)
+    is_frozen, gradient = candidate.optimizer is None, weight.grad
     table = Table(
         team,
         native,
@@ -238,3 +261,5 @@ def _move(team: Team, candidate: Candidate, prefix: str) -> None:
         candidate.optimizer.state.pop(weight, None)
         team.streams[candidate.optimizer].tables[table] = candidate.rule
         team.reducer.tables.append(table)
+        if gradient is not None and not gradient.is_meta:
+            table.take_over_gradient(gradient)

@@ -6,17 +6,18 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._C._distributed_c10d import PrefixStore
-from torch.distributed.rendezvous import rendezvous
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import _rendezvous_handlers, rendezvous
 
 from .. import _native
 from .._errors import InvalidError
-from . import _lifetime
+from . import _default_group, _differentiable, _lifetime, _meeting
+from ._join import Stateful
 from ._lookup import flat_ids
 from ._stand_ins import TableParameter
 from ._team import Team
@@ -24,12 +25,10 @@ from ._team import Team
 # The process that has joined, and its numbers. Its children inherit this, and must not join again.
 _JOINED = "ROWFERRY_JOINED"
 
+# In seconds, as in torch. Its stores cannot count much further than the second.
+_DEFAULT_TIMEOUT, _LONGEST_TIMEOUT = 1800.0, 1e6
+
 _job: "Job | None" = None
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 class Job:
@@ -110,10 +109,11 @@ class Job:
         return tensor
 
     def allgather(self, tensor: Tensor, *, name: str = "") -> Tensor:
-        """All ranks' tensors, joined along the first dimension, in which alone they may differ."""
-        row = list(tensor.shape[1:])
-        parts = self._team.collectives.allgather(tensor, f"{name} rows of {row}".lstrip())
-        return torch.cat(parts).view(-1 if math.prod(row) else 0, *row)
+        """All ranks' tensors, joined along the first dimension, in which alone they may differ.
+
+        Each rank's tensor gets the gradients of all ranks' losses, so all must run that backward.
+        """
+        return _differentiable.allgather(self._team, tensor, name)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -134,33 +134,27 @@ class Job:
         reducer, weight = self._team.reducer, float(weight)
         if not 0 <= weight < math.inf:
             raise InvalidError(f"the weight is {weight}, but must be finite and not negative")
-        if weight != reducer.weight and reducer.has_local_gradients():
-            raise InvalidError(
-                f"the weight would change from {reducer.weight} to {weight} while gradients from "
-                "no_sync wait, and one weight covers them all; pass their total before the first"
-            )
+        reducer.check_weight(weight)
         undo = contextlib.ExitStack()
-        undo.callback(setattr, reducer, "weight", reducer.weight)
-        reducer.weight = weight
+        undo.callback(reducer.set_weight, reducer.weight)
+        reducer.set_weight(weight)
         return undo  # type: ignore[return-value]
 
     @contextlib.contextmanager
     def join(self, *stateful: Stateful) -> Iterator[None]:
         """Lets ranks take different numbers of steps within this.
 
-        Ranks that are done count with weight 0. At the end, all get the dense weights and the
-        optimizers' state of a rank that took the last step. Pass schedulers and scalers, and they
-        get their state too.
+        Ranks that are done count with weight 0, once the gradients that they had are averaged. At
+        the end, all get the dense weights, the gradients and the optimizers' state of a rank that
+        took the last step. Pass schedulers and scalers, and they get their state too.
         """
-        team = self._team
-        if team.is_joinable:
-            raise InvalidError("job.join() is already running; do not nest it")
-        team.is_joinable = True
+        join = self._team.join
+        join.open(stateful)
         try:
             yield
         finally:
-            team.is_joinable = False
-        team.stand_by(stateful)
+            join.is_open = False
+        join.close(stateful)
 
     def prefetch(self, ids: Mapping[nn.Module, Tensor | Sequence[Tensor]]) -> None:
         """Says which ids each table's module will be called with, to fetch them in one call.
@@ -179,25 +173,59 @@ class Job:
             for batch in [batches] if isinstance(batches, Tensor) else batches:
                 native.wish(weight.table.native, flat_ids(batch))
 
+    def should_stop(self) -> bool:
+        """Whether SIGINT or SIGTERM has reached the launcher or any rank. All ranks must call this.
+
+        They get the same answer, and so can save at the same step. From the first call on, a first
+        signal no longer ends the process or raises KeyboardInterrupt. A second one ends it.
+        """
+        return self._team.should_stop()
+
     def finish(self) -> None:
         """Ends this rank's part now, and not at exit. It returns once all ranks have finished."""
         _lifetime.finish(self._team.native)
+        _lifetime.release_ctrl_c()
 
 
 def init(
     *,
     collective: Literal["auto", "shm", "mpi", "pserver", "nccl"] | None = None,
     timeout: float | None = None,
+    process_group: bool = True,
 ) -> Job:
     """Joins the job that this process was started in. With no launcher, it is a job of one.
 
     `collective` is the route for dense gradients. `timeout` is the longest wait, in seconds, for a
     rank that is alive. The launcher's flags override both. Later calls return the same job.
+
+    The job also becomes torch's default process group, unless there is one already or
+    `process_group` is False.
     """
     global _job
     if _job is None:
         _job = _inherited() or _join(collective, timeout)
+        if process_group and _job._joined and not dist.is_initialized():
+            _default_group.make(_job._joined, _patience(timeout))
     return _job
+
+
+def offer_rendezvous() -> None:
+    """Lets `init_process_group` start under mpirun and srun, which set no variables for torch."""
+    from_variables = _rendezvous_handlers["env"]
+
+    def from_job(url: str, **options: Any) -> Iterator[tuple[Store, int, int]]:
+        if "RANK" in os.environ or "rank=" in url or _native.launcher() is None:
+            yield from from_variables(url, **options)
+            return
+        job = init(process_group=False)
+        store = _default_group.new_store(job._team, options.get("timeout") or _patience(None))
+        yield store, job.rank, job.size
+
+    _rendezvous_handlers["env"] = from_job
+
+
+def _patience(timeout: float | None) -> timedelta:
+    return timedelta(seconds=min(timeout or _DEFAULT_TIMEOUT, _LONGEST_TIMEOUT))
 
 
 def current() -> Team:
@@ -221,16 +249,17 @@ def _inherited() -> Job | None:
 
 def _join(collective: str | None, timeout: float | None) -> Job:
     joining = _native.Joining(collective, timeout)
-    launcher = _native.launcher()
+    launcher, patience = _native.launcher(), _patience(timeout)
+    seconds = patience.total_seconds()
+    # Rank 0 may host the store, and `store` keeps it until the others have read it and joined.
+    store: Store
     if launcher in (None, "torchrun across hosts") and dist.is_initialized():
         # As under mp.spawn, where only the process group knows the ranks.
         store = PrefixStore("job", dist.distributed_c10d._get_default_store())
-        _lifetime.meet_in_store(joining, store, dist.get_rank(), dist.get_world_size())
+        _meeting.meet(joining, store, dist.get_rank(), dist.get_world_size(), seconds)
     elif launcher == "torchrun across hosts":
-        patience = timedelta(seconds=min(timeout or 1800, 1e7))
         store, rank, size = next(rendezvous("env://", timeout=patience))
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        _lifetime.meet_in_store(joining, PrefixStore(attempt, store), rank, size)
+        _meeting.meet(joining, store, rank, size, seconds)
     native = _lifetime.join(joining)
     if native.identity[1] > 1:
         joined = {"process": os.getpid(), "launch": _launch(), "identity": native.identity}

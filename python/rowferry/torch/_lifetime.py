@@ -3,11 +3,11 @@
 import dis
 import multiprocessing.util
 import os
+import signal
 import sys
+import threading
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
-
-from torch._C._distributed_c10d import Store
 
 from .. import _native
 from .._errors import Error
@@ -59,6 +59,25 @@ def finish(job: _native.Job) -> None:
     job.finish()
 
 
+def hold_ctrl_c() -> None:
+    """Keeps SIGINT from raising, since the job notes it. A script's own handler stays."""
+    _replace_handler(signal.default_int_handler, _leave_to_the_job)
+
+
+def release_ctrl_c() -> None:
+    _replace_handler(_leave_to_the_job, signal.default_int_handler)
+
+
+def _leave_to_the_job(*_: Any) -> None:
+    """Unlike the default action, this also keeps a DataLoader's forked workers alive."""
+
+
+def _replace_handler(old: Any, new: Any) -> None:
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGINT) is old:
+        signal.signal(signal.SIGINT, new)
+
+
 def _is_failure(error: BaseException) -> bool:
     return not isinstance(error, SystemExit) or error.code not in (None, 0)
 
@@ -78,21 +97,3 @@ def _ended_by_exception(outermost: FrameType) -> bool:
 
 def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
-
-
-def meet_in_store(joining: _native.Joining, store: Store, rank: int, size: int) -> None:
-    """Lets rank 0 tell the others where it listens."""
-    store.set(f"rowferry/network/{rank}", _network())
-    # A store can outlive a job, so each meeting in it has a number.
-    key = f"rowferry/invitation/{store.add(f'rowferry/meetings/{rank}', 1)}"
-    if rank == 0:
-        networks = {store.get(f"rowferry/network/{other}") for other in range(size)}
-        store.set(key, joining.host(size, len(networks) == 1))
-    else:
-        joining.accept(rank, size, store.get(key).decode())
-
-
-def _network() -> str:
-    """Equal for processes that reach each other on loopback."""
-    with open("/proc/sys/kernel/random/boot_id") as boot:
-        return boot.read() + os.readlink("/proc/self/ns/net")

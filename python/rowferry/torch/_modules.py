@@ -29,7 +29,9 @@ class Unsized(nn.Module):
             raise InvalidError("with max_age, the padding row would be forgotten; drop one of them")
         self.embedding_dim, self.name, self.padding_idx = dim, name, padding_idx
         self.std, self.seed, self.min_count, self.max_age = std, seed, min_count, max_age
-        self.weight = nn.Parameter(torch.zeros(1, dim, dtype=torch.float32))
+        # On the meta device, an initialiser that must be refused would leave no trace.
+        device = "cpu" if torch.get_default_device().type == "meta" else None
+        self.weight = nn.Parameter(torch.zeros(1, dim, dtype=torch.float32, device=device))
 
     def _table(self) -> TableParameter:
         if not isinstance(self.weight, TableParameter):

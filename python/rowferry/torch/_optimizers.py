@@ -87,7 +87,10 @@ class RowwiseAdagrad(RowOptimizer):
 
 
 class FTRL(RowOptimizer):
-    """Follow the regularized leader, with a power of -0.5. `l1` sets weights to exactly 0."""
+    """Follow the regularized leader, with a power of -0.5. `l1` sets weights to exactly 0.
+
+    The rule divides by the learning rate. A step at a rate of 0, as in a warm-up, changes nothing.
+    """
 
     def __init__(
         self,
@@ -122,6 +125,8 @@ class FTRL(RowOptimizer):
         state: dict[str, Any],
         group: dict[str, Any],
     ) -> None:
+        if group["lr"] == 0:
+            return
         lr, old_root = group["lr"], state["squares"][rows].sqrt()
         state["squares"][rows] += gradient.square()
         root = state["squares"][rows].sqrt()

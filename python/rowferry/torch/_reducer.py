@@ -9,12 +9,12 @@ they had left.
 
 import threading
 import weakref
-import zlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .._errors import InvalidError
 from ._buckets import Bucket
@@ -42,34 +42,40 @@ class Reducer:
         self.tables: list[Table] = []
         self.weight = 1.0
         self.is_syncing = True
+        # Whether sums may start before backward ends. If it has collectives of its own, ranks whose
+        # graphs differ would start them on different sides of those.
+        self.overlaps = True
         self.passes = 0
         # Autograd has a thread for each device.
         self.lock = threading.RLock()
-        # The parameters with gradients that the other ranks have not seen.
+        # The parameters with gradients that the other ranks have not seen, and those gradients'
+        # weight.
         self.local: set[int] = set()
+        self.local_weight: float | None = None
+        self._averaged: dict[int, weakref.ref[Tensor]] = {}
         self._accumulators: list[torch.autograd.graph.Node] = []
         self._kinds: list[tuple[torch.device, torch.dtype]] = []
+        self._guards: list[RemovableHandle] = []
         # Autograd holds the only strong reference, so a backward that raises leaves no pass behind.
         self._running: weakref.ref[Pass] | None = None
 
     def add(self, parameters: dict[str, nn.Parameter]) -> None:
         """Takes on parameters, given in the order in which forward uses them."""
-        if self.team.collectives.size == 1:
-            return
         members: dict[int, nn.Parameter] = {}
         values, last_kind = 0, None
         for name, parameter in reversed(parameters.items()):
-            kind = (parameter.dtype == torch.float64, parameter.requires_grad, parameter.device)
-            if kind != last_kind or values >= _BUCKET_VALUES:
-                members, values, last_kind = {}, 0, kind
-                self.buckets.append(Bucket(f"gradients from {name}", members))
-            members[len(self.parameters)] = parameter
-            values += parameter.numel()
-            self._watch(name, parameter)
+            if self.team.collectives.size > 1:
+                kind = (parameter.dtype == torch.float64, parameter.requires_grad, parameter.device)
+                if kind != last_kind or values >= _BUCKET_VALUES:
+                    members, values, last_kind = {}, 0, kind
+                    self.buckets.append(Bucket(f"gradients from {name}", members))
+                members[len(self.parameters)] = parameter
+                values += parameter.numel()
+                self._watch(name, parameter, len(self.parameters))
+            self.parameters.append(parameter)
+        self.set_weight(self.weight)
 
-    def _watch(self, name: str, parameter: nn.Parameter) -> None:
-        number = len(self.parameters)
-
+    def _watch(self, name: str, parameter: nn.Parameter, number: int) -> None:
         def arrive(parameter: Tensor) -> None:
             if parameter.grad is not None and parameter.grad.layout is not torch.strided:
                 raise InvalidError(
@@ -78,14 +84,13 @@ class Reducer:
                 )
             with self.lock:
                 self.local.add(number)
-                if running := self.running_pass():
+                if running := self.note_gradient():
                     running.arrive(number)
 
         # A frozen parameter may be thawed later, and hooks can only be put on a thawed one.
         was_trainable = parameter.requires_grad
         parameter.requires_grad_(True).register_post_accumulate_grad_hook(arrive)
         parameter.requires_grad_(was_trainable)
-        self.parameters.append(parameter)
 
     def _follow_moves(self) -> None:
         """A parameter gets a new accumulator when its device or its type changes."""
@@ -93,59 +98,137 @@ class Reducer:
         if kinds != self._kinds:
             self._kinds, self._accumulators = kinds, [_accumulator_of(p) for p in self.parameters]
 
-    def running_pass(self) -> "Pass | None":
+    def set_weight(self, weight: float) -> None:
+        self.weight = weight
+        while self._guards:
+            self._guards.pop().remove()
+        # A second hook on every parameter costs time, so it is there only while it has work.
+        if weight == 0 or self.local_weight not in (None, weight):
+            self._follow_moves()
+            self._guards = [node.register_prehook(self._guard) for node in self._accumulators]
+
+    def _guard(self, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        """Sees a gradient before it is added to `grad`. At weight 0, it adds nothing."""
+        with self.lock:
+            self.check_weight(self.weight)
+        if self.weight > 0:
+            return gradients
+        return tuple(None if one is None else torch.zeros_like(one) for one in gradients)
+
+    def check_weight(self, weight: float) -> None:
+        """Refuses a weight that is not that of the local gradients."""
+        if self.local_weight in (None, weight):
+            return
+        if self.has_local_values():
+            raise InvalidError(
+                f"the weight would change from {self.local_weight} to {weight} while gradients "
+                "from no_sync wait, and one weight covers them all; pass their total before the "
+                "first, and keep it until the last"
+            )
+        self.local_weight = None
+
+    def note_gradient(self) -> "Pass | None":
         """From within backward: sees to it that the gradients are averaged before it returns."""
+        self.local_weight = self.weight
         if not self.is_syncing:
             return None
         running = self._running and self._running()
         if not running or running.is_over:
-            self._follow_moves()
-            will_run = torch._C._will_engine_execute_node
-            coming = {number for number, node in enumerate(self._accumulators) if will_run(node)}
+            coming: set[int] = set()
+            if self.buckets:
+                self._follow_moves()
+                will_run = torch._C._will_engine_execute_node
+                coming = {n for n, node in enumerate(self._accumulators) if will_run(node)}
             running = Pass(self, self.weight, coming)
             self._running = weakref.ref(running)
-            torch.autograd.Variable._execution_engine.queue_callback(running.finish)
+            running.finish_with_backward()
         return running
 
-    def has_local_gradients(self) -> bool:
-        has_dense = any(self.parameters[number].grad is not None for number in self.local)
-        return has_dense or any(table.has_local_gradient() for table in self.tables)
+    def has_local_values(self) -> bool:
+        """Whether there are local gradients that have not been zeroed since."""
+        gradients = (self.parameters[number].grad for number in self.local)
+        if any(gradient is not None and gradient.any() for gradient in gradients):
+            return True
+        has_rows = any(table.has_local_gradient() and table.factor() for table in self.tables)
+        return has_rows and self.local_weight != 0
+
+    def drop_local_gradients(self) -> None:
+        """Leaves the dense ones in `grad`, which must be overwritten before it counts again."""
+        self.mark_averaged(range(len(self.parameters)))
+        self.local.clear()
+        self.local_weight = None
+        for table in self.tables:
+            table.drop_local_gradient()
+
+    def mark_averaged(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            if (gradient := self.parameters[number].grad) is not None:
+                self._averaged[number] = weakref.ref(gradient)
 
     def catch_up(self) -> None:
-        """Averages the gradients now if the last backward was in `no_sync`."""
-        if self.has_local_gradients():
-            Pass(self, self.weight, set()).finish()
+        """Averages the gradients now, if some are from `no_sync` or were assigned to `grad`."""
+        is_behind = any(table.has_local_gradient() for table in self.tables)
+        for number, parameter in enumerate(self.parameters if self.buckets else ()):
+            if (gradient := parameter.grad) is None:
+                continue
+            averaged = self._averaged.get(number)
+            if number in self.local or averaged is None or averaged() is not gradient:
+                self.local.add(number)
+                is_behind = True
+        if is_behind:
+            weight = self.weight if self.local_weight is None else self.local_weight
+            Pass(self, weight, set()).finish()
 
     def stand_in(self, name: str) -> None:
-        """Takes part in the other ranks' pass with nothing, and takes nothing from it."""
-        Pass(self, 0.0, set(), standing_in=name).finish()
-
-    def learning_rates(self) -> str:
-        groups = (group for optimizer in self.team.streams for group in optimizer.param_groups)
-        return str([float(group.get("lr") or 0) for group in groups])
+        """Takes part in the pass of the ranks still at work, with any gradients that wait here."""
+        if not self.has_local_values():
+            self.drop_local_gradients()
+        Pass(self, self.local_weight or 0.0, set(), name, is_at_work=False).finish()
 
 
 class Pass:
     def __init__(
-        self, reducer: Reducer, weight: float, coming: set[int], standing_in: str | None = None
+        self,
+        reducer: Reducer,
+        weight: float,
+        coming: set[int],
+        name: str | None = None,
+        is_at_work: bool = True,
     ) -> None:
-        self._reducer, self._weight, self._standing_in = reducer, weight, standing_in
-        self._coming = coming
+        """A pass with a `name` is one that the other ranks already know of."""
+        self._reducer, self._weight, self._coming = reducer, weight, coming
+        self._name, self._is_at_work = name, is_at_work
         self.is_over = False
         # Known after the roll call.
         self._used: set[int] | None = None
         self._share = 0.0
+        self._mean_factors: list[float] = []
         self._waiting: list[Bucket] = []
         self._started: list[Bucket] = []
         self._late: set[int] = set()
 
+    def finish_with_backward(self) -> None:
+        torch.autograd.Variable._execution_engine.queue_callback(self._finish_if_outermost)
+
+    def _finish_if_outermost(self) -> None:
+        """Reentrant checkpointing runs backward inside a node, and not as often on every rank."""
+        if (outer := torch._C._current_autograd_node()) is None:
+            return self.finish()
+
+        def hand_over(*_: Any) -> None:
+            hook.remove()
+            self.finish_with_backward()
+
+        hook = outer.register_hook(hand_over)
+
     def arrive(self, number: int) -> None:
         if self._used is not None and number not in self._coming:
-            # Reentrant checkpointing runs a second backward inside the first.
+            # It belongs to another backward, around or inside the one that began this pass.
             self._late.add(number)
         self._coming.discard(number)
         if self._used is None:
-            if not self._coming.isdisjoint(self._bucket_of(number).parameters):
+            is_ready = self._coming.isdisjoint(self._bucket_of(number).parameters)
+            if not is_ready or not self._reducer.overlaps:
                 return
             self._call_roll()
         self._start_ready_buckets()
@@ -159,18 +242,25 @@ class Pass:
         return tensor.tolist()
 
     def _call_roll(self) -> set[int]:
-        reducer = self._reducer
-        name, own = self._standing_in or reducer.learning_rates(), [0.0] * len(reducer.parameters)
-        if not self._standing_in:
-            reducer.team.announce("gradients", name)
-            for number in self._coming | reducer.local:
-                own[number] = number in self._coming or reducer.parameters[number].grad is not None
-        reducer.team.native.show_plan()
-        # Ranks whose learning rates differ would drift apart. Their calls then mismatch.
-        name = f"backward at equal lr {zlib.crc32(name.encode()):08x} {name}"
-        *counts, total = self._exchange(name, [*own, self._weight], "sum")
-        self._share = self._weight / total if total else 0.0
-        self._used = used = {number for number, count in enumerate(counts) if count}
+        reducer, team = self._reducer, self._reducer.team
+        if self._name is None:
+            # The calls of ranks that have drifted apart then mismatch.
+            self._name = team.history.describe("backward", team.streams)
+            team.join.announce("gradients", self._name)
+        team.native.show_plan()
+        own = [0.0] * len(reducer.parameters)
+        for number in self._coming | reducer.local:
+            own[number] = number in self._coming or reducer.parameters[number].grad is not None
+        factors = [table.mean_factor() or 0.0 for table in reducer.tables]
+        # If all weights are 0, nothing was added, and the ranks at work keep what they had.
+        for weight in (self._weight, float(self._is_at_work)):
+            weighted = [weight * factor if weight else 0.0 for factor in factors]
+            *sums, total = self._exchange(self._name, [*own, *weighted, weight], "sum")
+            if total:
+                break
+        self._share = weight / total
+        self._mean_factors = [factor / total for factor in sums[len(own) :]]
+        self._used = used = {number for number in range(len(own)) if sums[number]}
         self._waiting = [b for b in reducer.buckets if not used.isdisjoint(b.parameters)]
         return used
 
@@ -188,16 +278,19 @@ class Pass:
         used = self._call_roll() if self._used is None else self._used
         self._start_ready_buckets()
         own: list[float] = [not self._late.isdisjoint(b.parameters) for b in reducer.buckets]
-        own += [0 if self._standing_in else table.report(self._share) for table in reducer.tables]
+        own += [table.report() for table in reducer.tables]
         closing = self._exchange("the end of backward", own, "max")
         late = [b for b, is_late in zip(reducer.buckets, closing, strict=False) if is_late]
         again = {number for bucket in late for number in bucket.parameters}
         for bucket in self._started:
-            bucket.finish(set() if self._standing_in else used - again)
-        if self._standing_in:
-            return
-        for table, verdict in zip(reducer.tables, closing[len(reducer.buckets) :], strict=True):
-            table.settle(int(verdict), self._share * reducer.team.collectives.size)
+            bucket.finish(used - again)
+        reducer.mark_averaged(used - again)
+        verdicts, size = closing[len(reducer.buckets) :], reducer.team.collectives.size
+        for table, verdict, factor in zip(
+            reducer.tables, verdicts, self._mean_factors, strict=True
+        ):
+            table.settle(int(verdict), factor, self._share * size)
         reducer.local &= again
+        reducer.local_weight = None
         if late:
-            Pass(reducer, self._weight, set()).finish()
+            Pass(reducer, self._weight, set(), self._name, self._is_at_work).finish()

@@ -50,9 +50,17 @@ def rule_of(optimizer: optim.Optimizer, group: dict[str, Any], table: str) -> Ru
     if stepping is optim.Adagrad:
         # torch fills all groups' state from the constructor's value.
         settings["initial_accumulator_value"] = optimizer.defaults["initial_accumulator_value"]
+    if is_paused(optimizer, group):
+        # The servers refuse 0. They get no rows in such a step, so any rate will do.
+        settings["lr"] = 1.0
     if rule == "adam":
         settings["beta1"], settings["beta2"] = map(float, group["betas"])
     return rule, settings
+
+
+def is_paused(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:
+    """Whether a step must change nothing, not even the optimizer's state."""
+    return isinstance(optimizer, FTRL) and group["lr"] == 0
 
 
 def _is_inherited_step(kind: type[Any]) -> bool:

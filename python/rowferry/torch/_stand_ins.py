@@ -24,13 +24,13 @@ def _words(text: str) -> frozenset[str]:
 
 _FACTS = _words(
     """device dtype layout ndim requires_grad grad grad_fn is_leaf is_sparse is_cpu is_cuda
-    is_meta is_quantized is_nested is_mkldnn is_xla is_mps _version dim numel nelement
+    is_meta is_quantized is_nested is_mkldnn is_xla is_mps _version dim
     element_size is_floating_point is_complex is_contiguous get_device requires_grad_ grad_dtype
     _has_compatible_shallow_copy_type __hash__ __dir__ _is_view type_as new_zeros new_ones
     new_empty new_full new_tensor backward"""
 )
 _PLACES = _words("device is_cpu is_cuda get_device")
-_SIZES = _words("shape size __len__")
+_SIZES = _words("shape size numel nelement __len__")
 _ITSELF = _words("data detach detach_ contiguous")
 _MOVES = _words("to cpu cuda float")
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
@@ -41,7 +41,7 @@ _SCALINGS = _words(
 _CHECKS = _words("isfinite isnan isinf")
 
 
-def _name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Callable[..., Any]) -> str:
     name: str = getattr(function, "__name__", "")
     return function.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
 
@@ -74,7 +74,7 @@ class StandIn(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, kwargs = _name_of(func), kwargs or {}
+        name, kwargs = name_of(func), kwargs or {}
         with plainly():
             if name in _PLACES and isinstance(args[0], TableParameter):
                 return func(torch.empty(0, device=args[0].table.device))

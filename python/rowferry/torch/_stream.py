@@ -1,7 +1,7 @@
 """Makes an optimizer's `step` update its tables' rows. Each optimizer has its own rounds."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch.optim import Optimizer
 
 from .. import _native
 from .._errors import NonFiniteError
-from ._rules import Rule, rule_of
+from . import _row_state
+from ._rules import Rule, is_paused, rule_of
 from ._stand_ins import TableParameter
 from ._table import Table
 from ._team import Team
@@ -20,19 +21,27 @@ from ._team import Team
 class Update:
     factor: float
     rule: Rule
+    is_paused: bool
 
 
 class Stream:
     def __init__(self, team: Team, optimizer: Optimizer) -> None:
-        self._team, self._optimizer, self._name = team, optimizer, str(len(team.streams))
+        self._team, self._optimizer, self._number = team, optimizer, len(team.streams)
         # Each table with the hyperparameters that the bindings have for it.
         self.tables: dict[Table, Rule] = {}
+        # Whether merged gradients wait on the servers, and what they were made of.
+        self._is_holding = False
         self._held: dict[Table, Update] = {}
         self._held_after = -1
         self.steps = 0
         self._hidden: list[Table] = []
-        optimizer.register_step_pre_hook(self._before_step)
-        optimizer.register_step_post_hook(self._after_step)
+        self._loaded: dict[Table, _row_state.RowState] = {}
+        self._hooks = (
+            optimizer.register_step_pre_hook(self._before_step).id,
+            optimizer.register_step_post_hook(self._after_step).id,
+        )
+        optimizer.register_load_state_dict_pre_hook(self._before_load)
+        optimizer.register_load_state_dict_post_hook(self._after_load)
 
     def _updates(self) -> dict[Table, Update]:
         """The tables that have a gradient, which are the same on all ranks."""
@@ -43,17 +52,38 @@ class Stream:
                 if table not in self.tables:
                     continue
                 rule = rule or rule_of(self._optimizer, group, table.name)
-                if (factor := table.factor()) is not None:
-                    updates[table] = Update(-factor if group.get("maximize") else factor, rule)
+                if (factor := table.mean_factor()) is not None:
+                    factor = -factor if group.get("maximize") else factor
+                    updates[table] = Update(factor, rule, is_paused(self._optimizer, group))
         return updates
 
-    def _send(self, updates: dict[Table, Update], hold: bool) -> float:
-        for table, update in updates.items():
-            if self.tables[table] != update.rule:
-                table.native.set_optimizer(_native.Optimizer(*update.rule))
-                self.tables[table] = update.rule
-        gradients = [(table.native, update.factor) for table, update in updates.items()]
-        return self._team.send(self._name, gradients, hold)
+    def _listed(self, updates: dict[Table, Update]) -> Iterator[tuple[int, float, Rule]]:
+        for number, table in enumerate(self.tables):
+            if update := updates.get(table):
+                yield number, update.factor, update.rule
+
+    def send(self, updates: Sequence[tuple[int, float, Rule]], hold: bool) -> float:
+        """Sends this rank's part of some tables' gradients, each times a factor.
+
+        With `hold`, the servers only merge them, and this returns their sum of squares.
+        """
+        self._team.join.announce("rows", self._number, updates, hold)
+        native, tables, gradients = self._team.native, list(self.tables), []
+        for number, factor, (rule, settings) in updates:
+            table = tables[number]
+            if self.tables[table] != (rule, settings):
+                table.native.set_optimizer(_native.Optimizer(rule, settings))
+                self.tables[table] = rule, settings
+            gradients.append((table.native, factor))
+        if self._is_holding:
+            native.decide(str(self._number), None)
+        self._is_holding = hold
+        return native.send(str(self._number), gradients, hold)
+
+    def commit(self, scale: float) -> None:
+        self._team.join.announce("commit", self._number, scale)
+        self._is_holding = False
+        self._team.native.decide(str(self._number), scale)
 
     def hold(self, tables: Collection[Table]) -> float:
         """Has the servers merge and hold these tables' gradients. Returns their sum of squares."""
@@ -63,7 +93,7 @@ class Stream:
         if not updates:
             return 0.0
         self._held, self._held_after = updates, self._team.reducer.passes
-        return self._send(updates, hold=True)
+        return self.send(list(self._listed(updates)), hold=True)
 
     def forget_held(self) -> None:
         self._held = {}
@@ -76,7 +106,8 @@ class Stream:
         if any(old.factor == 0 or old.rule != updates[table].rule for table, old in held.items()):
             return None
         scales = {updates[table].factor / old.factor for table, old in held.items()}
-        return scales.pop() if len(scales) == 1 else None
+        # A zeroed gradient has no rows, and the held one has.
+        return scales.pop() if len(scales) == 1 and 0 not in scales else None
 
     def _follow_moves(self) -> None:
         """Adagrad makes its state at once, and a model with big tables moves to its GPU later."""
@@ -85,18 +116,15 @@ class Stream:
                 if key != "step" and isinstance(value, torch.Tensor):
                     state[key] = value.to(parameter.device)
 
-    def _before_step(
-        self, _: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is not None and self.tables:
-            # The gradients must exist before the rows' step, which comes before torch's own.
-            with torch.enable_grad():
-                loss = closure()
-            args, kwargs = args[:1], {"closure": lambda: loss}
+    def order_hooks(self) -> None:
+        """Puts the script's own hooks around the rows' step, as they are around the dense one."""
+        before, after = self._hooks
+        self._optimizer._optimizer_step_pre_hooks.move_to_end(before)  # type: ignore[attr-defined]
+        self._optimizer._optimizer_step_post_hooks.move_to_end(after, last=False)  # type: ignore[attr-defined]
+
+    def _before_step(self, *_: Any) -> None:
         if self.steps == 0:
             self._follow_moves()
-        self._team.reducer.catch_up()
         updates = self._updates()
         for table, update in updates.items():
             if not math.isfinite(update.factor):
@@ -104,18 +132,43 @@ class Stream:
                     f"the gradient of {table.name} is not finite on some rank, so this optimizer "
                     "changed nothing; lower the learning rate, check the input, or use a GradScaler"
                 )
+            if update.is_paused:
+                update.factor = 0.0
+        # Two digits tell a rank that has scaled or zeroed alone, and not how CPUs round.
+        self._team.history.record([f"{update.factor:.2g}" for update in updates.values()])
         if updates and (scale := self._scale_of_held(updates)) is not None:
-            self._team.commit(self._name, scale)
+            self.commit(scale)
         elif updates:
-            self._send(updates, hold=False)
+            self.send(list(self._listed(updates)), hold=False)
         # torch's own step passes over a parameter with no gradient.
         self._hidden = list(updates)
         for table in self._hidden:
             table.show_gradient(False)
-        return args, kwargs
 
     def _after_step(self, *_: Any) -> None:
         for table in self._hidden:
             table.show_gradient(True)
         self._hidden = []
         self.steps += 1
+
+    def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """Takes the tables' state out of a `state_dict` of plain PyTorch."""
+        self._loaded, state = {}, dict(saved["state"])
+        # torch refuses groups that do not match, before it changes anything.
+        for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+            for parameter, key in zip(group["params"], theirs["params"], strict=False):
+                if isinstance(parameter, TableParameter) and parameter.table in self.tables:
+                    table, own = parameter.table, state.pop(key, {})
+                    rule, _ = self.tables[table]
+                    if found := _row_state.read(own, rule, table.name, table.height, table.width):
+                        self._loaded[table] = found
+        return {**saved, "state": state}
+
+    def _after_load(self, _: Optimizer) -> None:
+        loaded, self._loaded = self._loaded, {}
+        for table, state in loaded.items():
+            # Ranks that have not loaded it would go on with other dense state.
+            self._team.native.barrier(f"loading the optimizer state of {table.name}")
+            if self._team.collectives.rank == 0:
+                state.upload(table.native)
+            self._team.native.barrier(f"loading the optimizer state of {table.name}")

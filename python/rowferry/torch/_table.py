@@ -1,4 +1,8 @@
-"""A table on the servers, as one rank sees it: its look-ups, and its gradient so far."""
+"""A table on the servers, as one rank sees it: its look-ups, and its gradient so far.
+
+The gradient is the *mean* from the ranks' last average, of which each rank holds its own part, plus
+what this rank has added since, which is *local*. It follows the arithmetic of a dense gradient.
+"""
 
 import math
 from typing import TYPE_CHECKING
@@ -53,6 +57,9 @@ class Table:
         self._factor = torch.ones(1, width, dtype=torch.float32, device="cpu")
         self._first_factor = self._factor[0, 0]
         self._gradient = self._factor.as_subclass(RowGradient)
+        # What the mean was multiplied by before `_factor` last started again from 1.
+        self._mean_factor = 0.0
+        self._has_local = False
         parameter.grad = None
         empty = nn.Parameter(torch.zeros_like(self._factor), parameter.requires_grad)
         if parameter.is_meta:
@@ -149,37 +156,69 @@ class Table:
         with plainly():
             self.parameter.grad = self._gradient if is_shown else None
 
+    def mean_factor(self) -> float | None:
+        """What the mean has been multiplied by on this rank, or None if there is no gradient."""
+        factor = self.factor()
+        return None if factor is None else self._mean_factor * factor
+
+    def set_mean_factor(self, factor: float | None) -> None:
+        """Makes the gradient that of a rank with this `mean_factor` and nothing local."""
+        self.drop_local_gradient()
+        self._mean_factor = 1.0
+        self._factor.fill_(factor or 0.0)
+        self.show_gradient(factor is not None)
+
+    def drop_local_gradient(self) -> None:
+        self.native.scale_local_gradient(0.0)
+        self._has_local = False
+
     def _open_gradient(self) -> None:
         """Readies the gradient for more to be added to it, by carrying out what was done to it."""
         factor = self.factor()
         if factor is None or (factor != 1 and math.isfinite(factor)):
-            self.native.scale_gradient(factor or 0.0)
+            self.native.scale_local_gradient(factor or 0.0)
+            self._mean_factor *= factor or 0.0
             self._factor.fill_(1)
             self.show_gradient(True)
 
     def add_gradient(self, lookup: _native.Lookup, gradient: Tensor) -> None:
-        with self._team.reducer.lock:
+        reducer = self._team.reducer
+        with reducer.lock:
+            reducer.check_weight(reducer.weight)
             self._open_gradient()
-            if _cuda.holds(gradient):
+            self._has_local = True
+            if reducer.weight > 0 and _cuda.holds(gradient):
                 lookup.add_gradient_cuda(_cuda.describe(gradient))
-            else:
+            elif reducer.weight > 0:
                 lookup.add_gradient(gradient)
-            self._team.reducer.running_pass()
+            reducer.note_gradient()
+
+    def take_over_gradient(self, gradient: Tensor) -> None:
+        """Keeps what backward had left in `grad` before `distribute`, as a dense weight does."""
+        rows = gradient.cpu().to_sparse(1).coalesce()
+        self._open_gradient()
+        self._has_local = True
+        self._look_up(rows.indices()[0], None).add_gradient(rows.values().contiguous())
 
     def has_local_gradient(self) -> bool:
-        return self.native.local_gradient_is_finite() is not None and self.factor() is not None
+        return self._has_local and self.factor() is not None
 
-    def report(self, share: float) -> int:
+    def report(self) -> int:
         """What this rank has added since the ranks last compared. The highest report counts."""
-        is_finite = self.native.local_gradient_is_finite()
-        if is_finite is None or (factor := self.factor()) is None:
+        if not self.has_local_gradient():
             return _UNUSED
-        return _FINITE if is_finite or share == 0 or factor == 0 else _NOT_FINITE
+        is_finite = self.native.local_gradient_is_finite() or self.factor() == 0
+        return _FINITE if is_finite else _NOT_FINITE
 
-    def settle(self, verdict: int, share: float) -> None:
-        """Takes the ranks' highest report, and this rank's share of the mean times their number."""
-        if verdict != _UNUSED:
-            self._open_gradient()
-            self.native.share_gradient(share)
-        if verdict == _NOT_FINITE:
-            self._factor.fill_(math.inf)
+    def settle(self, verdict: int, mean_factor: float, share: float) -> None:
+        """Makes the new mean.
+
+        It takes the ranks' highest report, the average of their `mean_factor`, and this rank's
+        share of the mean times the number of ranks.
+        """
+        if verdict == _UNUSED:
+            return
+        self._open_gradient()
+        self.native.share_gradient(mean_factor, share)
+        self._mean_factor, self._has_local = 1.0, False
+        self._factor.fill_(1 if verdict == _FINITE and math.isfinite(mean_factor) else math.inf)

@@ -1,24 +1,23 @@
-"""What a rank shares with the others: its models and optimizers, and the calls of a step.
+"""What a rank shares with the others: its models and optimizers, and the calls of a step."""
 
-Every call of a step that needs all ranks goes through here. Inside `job.join()` each is announced
-first, so that ranks which are done can make it too.
-"""
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-import json
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
-
+import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim import Optimizer
 
 from .. import _native
-from .._errors import InvalidError
+from . import _lifetime
 from ._collectives import Collectives
+from ._history import History
+from ._join import Join, Stateful
 from ._reducer import Reducer
 from ._stand_ins import TableParameter
+from ._steps import Steps
 
 if TYPE_CHECKING:
-    from ._job import Stateful
     from ._stream import Stream
 
 
@@ -28,90 +27,68 @@ def dense_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
+def _buffers(models: list[nn.Module]) -> list[Tensor]:
+    """Runs at every step, for which `Module.buffers`, which names each module, is too slow."""
+    modules, seen = list(models), set(models)
+    buffers: list[Tensor] = []
+    for module in modules:
+        if module._buffers:
+            buffers += [buffer for buffer in module._buffers.values() if buffer is not None]
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                modules.append(child)
+    return buffers
+
+
 class Team:
     def __init__(self, native: _native.Job) -> None:
         self.native = native
         self.collectives = Collectives(native)
-        self.reducer = Reducer(self)
+        self.reducer, self.join, self.steps = Reducer(self), Join(self), Steps(self)
+        self.history = History()
         self.dense: set[nn.Parameter] = set()
         self.models: list[nn.Module] = []
         self.streams: dict[Optimizer, Stream] = {}
-        self.is_joinable = False
-        # The streams whose merged gradients wait on the servers.
-        self.held: set[str] = set()
-        self._last_at_work: int | None = None
         self.folders: dict[str, _native.Checkpoints] = {}
         self.loaded_folders: set[str] = set()
-        register_optimizer_step_pre_hook(self.check_before_step)
 
-    def announce(self, *call: Any) -> None:
-        if self.is_joinable:
-            self._exchange(call)
+    def sum(self, tensor: Tensor, name: str) -> Tensor:
+        """The sum over the ranks that are at work, as a new tensor."""
+        total = tensor.detach().to("cpu", copy=True)
+        self.join.announce("sum", name, total.shape, str(total.dtype).removeprefix("torch."))
+        self.collectives.allreduce(total, "sum", name)
+        return total.to(tensor.device)
 
-    def _exchange(self, call: Sequence[Any]) -> list[Any]:
-        """The call that the ranks still at work are about to make, or none once all are done."""
-        texts = self.collectives.allgather_bytes(json.dumps(call).encode(), "job.join()")
-        calls = [json.loads(text) for text in texts]
-        at_work = [rank for rank, other in enumerate(calls) if other]
-        if 0 < len(at_work) < len(calls):
-            self._last_at_work = at_work[0]
-        return calls[at_work[0]] if at_work else []
+    def should_stop(self) -> bool:
+        _lifetime.hold_ctrl_c()
+        self.join.announce("should_stop")
+        return self.native.should_stop()
 
-    def send(self, stream: str, tables: Sequence[tuple[_native.Table, float]], hold: bool) -> float:
-        """Sends gradients, each times a factor. With `hold`, returns the merged sum of squares."""
-        self.announce("send", stream, hold)
-        if stream in self.held:
-            self.native.decide(stream, None)
-        (self.held.add if hold else self.held.discard)(stream)
-        return self.native.send(stream, tables, hold)
-
-    def commit(self, stream: str, scale: float) -> None:
-        self.announce("commit", stream, scale)
-        self.held.discard(stream)
-        self.native.decide(stream, scale)
-
-    def stand_by(self, stateful: "Sequence[Stateful]") -> None:
-        """Takes part in the others' steps with nothing, and then catches up with them."""
-        while call := self._exchange(()):
-            match call:
-                case ["gradients", name]:
-                    self.reducer.stand_in(name)
-                case ["send", stream, hold]:
-                    self.send(stream, [], hold)
-                case ["commit", stream, scale]:
-                    self.commit(stream, scale)
-        root, self._last_at_work = self._last_at_work, None
-        if root is None:
+    def share_buffers(self) -> None:
+        """Ends a step: all buffers take the values of the first rank at work."""
+        if self.collectives.size == 1:
             return
-        for model in self.models:
-            for name, tensor in dense_tensors(model):
-                self.collectives.broadcast(tensor, root, name)
-        for stream in self.streams.values():
-            stream.forget_held()
-        for owner in [*self.streams, *stateful]:
-            self.take_state_of(root, owner)
+        self.join.announce("step")
+        kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
+        for buffer in _buffers(self.models):
+            # Through `data`, autograd does not take a graph that has saved the buffer for stale.
+            kinds[buffer.device, buffer.dtype].append(buffer.data)
+        for buffers in kinds.values():
+            joined = torch.cat([buffer.reshape(-1) for buffer in buffers])
+            self.collectives.broadcast(joined, self.join.leader, "the buffers after a step")
+            if self.collectives.rank != self.join.leader:
+                parts = joined.split([buffer.numel() for buffer in buffers])
+                for buffer, part in zip(buffers, parts, strict=True):
+                    buffer.copy_(part.view(buffer.shape))
 
-    def take_state_of(self, root: int, owner: "Stateful") -> None:
+    def take_tensors_of(self, root: int, model: nn.Module) -> None:
+        for name, tensor in dense_tensors(model):
+            self.collectives.broadcast(tensor, root, name)
+
+    def take_state_of(self, root: int, owner: Stateful) -> None:
         if self.collectives.size == 1:
             return
         state = self.collectives.state_of(root, owner.state_dict(), type(owner).__name__)
         if self.collectives.rank != root:
             owner.load_state_dict(state)
-
-    def check_before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        """Refuses a step of any optimizer that would miss rows, or let the ranks drift apart."""
-        stream = self.streams.get(optimizer)
-        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
-            if isinstance(parameter, TableParameter):
-                table = parameter.table
-                if (not stream or table not in stream.tables) and parameter.requires_grad:
-                    raise InvalidError(
-                        f"{table.name} was not in this optimizer when rf.distribute was called, so "
-                        "it cannot train it; make the optimizer first, and pass it to rf.distribute"
-                    )
-            elif stream and parameter.grad is not None and parameter not in self.dense:
-                raise InvalidError(
-                    f"this optimizer has a parameter of shape {list(parameter.shape)} that is in "
-                    "no distributed model, so each rank would train it alone; pass its module to "
-                    "rf.distribute too"
-                )

@@ -1,0 +1,288 @@
+"""Runs each scenario as a job of two ranks, and prints how each rank ended.
+
+The ranks are forks, so that torch is imported once. They get only the variables that Kubeflow sets,
+and so every scenario is also a start through a store that rank 0 hosts.
+"""
+
+import gc
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import time
+
+import psutil
+import torch
+import torch._dynamo  # The first optimizer of each rank would import it.
+import torch.distributed as dist
+from support import free_port
+from torch import nn, optim
+from torch.utils.data import DistributedSampler
+
+import rowferry
+import rowferry.torch as rf
+
+# Each scenario with the error that it must end in on some rank, or None.
+SCENARIOS = {}
+ONE = torch.ones(1)
+
+
+def scenario(error=None):
+    def add(function):
+        SCENARIOS[function.__name__] = function, error
+        return function
+
+    return add
+
+
+def small(make=lambda parameters: optim.SGD(parameters, lr=0.1)):
+    job, model = rf.init(), nn.Sequential(nn.Linear(1, 1))
+    return job, *rf.distribute(model, make(model.parameters()))
+
+
+@scenario("1.weight came into its model after rf.distribute")
+def a_layer_that_is_attached_later():
+    _, model, _ = small()
+    model.append(nn.Linear(1, 1, bias=False))(ONE).backward()
+    optim.SGD(model[1].parameters()).step()
+
+
+@scenario()
+def a_layer_that_is_attached_later_and_distributed():
+    job, model, _ = small()
+    model[0] = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(model[0].weight, job.rank)
+    _, optimizer = rf.distribute(model[0], optim.SGD(model[0].parameters(), lr=1))
+    model(ONE + 2 * job.rank).backward()
+    optimizer.step()
+    assert model[0].weight.item() == -2
+
+
+@scenario()
+def another_model_is_left_alone():
+    job, model, optimizer = small()
+    for step in range(2):
+        with job.no_sync():
+            model(ONE).backward()
+        if job.rank == step:
+            own = nn.Parameter(torch.zeros(1))
+            (3 * own).backward()
+            optim.SGD([own], lr=1).step()
+            assert own.item() == -3
+        optimizer.step()
+
+
+@scenario(r"after 1 equal steps.*after 0 equal steps")
+def a_rank_that_skips_a_step():
+    job, model, optimizer = small()
+    model(ONE).backward()
+    if job.rank == 0:
+        optimizer.step()
+    model(ONE).backward()
+
+
+@scenario(r"after 0 equal steps.*after 1 equal steps")
+def a_rank_that_skips_a_backward():
+    job, model, optimizer = small()
+    for step in range(2):
+        if (job.rank, step) != (1, 0):
+            model(ONE).backward()
+        optimizer.step()
+
+
+@scenario("after 1 equal steps")
+def a_rank_that_zeroes_before_its_step():
+    job, model, optimizer = small()
+    for _ in range(2):
+        model(ONE).backward()
+        if job.rank == 1:
+            optimizer.zero_grad()
+        optimizer.step()
+
+
+@scenario()
+def a_rank_that_zeroes_within_a_window_does_so_for_rows_and_dense_weights_alike():
+    job = rf.init()
+    pair = [
+        nn.Embedding(1, 1, sparse=sparse, _weight=torch.zeros(1, 1)) for sparse in (True, False)
+    ]
+    model = nn.ModuleList(pair)
+    _, optimizer = rf.distribute(model, optim.SGD(model.parameters(), lr=1))
+    for x in [[2, 1], [10, 1]][job.rank]:
+        if job.rank == 1:
+            optimizer.zero_grad()
+        sum(x * module(torch.tensor(0)) for module in model).backward()
+    optimizer.step()
+    assert [module(torch.tensor(0)).item() for module in model] == [-4, -4]
+
+
+@scenario("after 1 equal steps")
+def a_late_optimizer_with_another_rate_on_each_rank():
+    job, model, _ = small(lambda _: None)
+    optimizer = optim.SGD(model.parameters(), lr=1 + job.rank)
+    for _ in range(2):
+        model(ONE).backward()
+        optimizer.step()
+
+
+@scenario(r"rank 1 took no step with the Adam .* pass that optimizer to job\.join")
+def a_late_optimizer_that_a_rank_never_used():
+    job, model, _ = small(lambda _: None)
+    optimizer = optim.Adam(model.parameters())
+    with job.join():
+        if job.rank == 0:
+            model(ONE).backward()
+            optimizer.step()
+
+
+@scenario()
+def a_late_optimizer_that_join_is_given():
+    job, model, _ = small(lambda _: None)
+    optimizer = optim.Adam(model.parameters())
+    with job.join(optimizer):
+        if job.rank == 0:
+            model(ONE).backward()
+            optimizer.step()
+    assert optimizer.state[model[0].bias]["step"] == 1
+    with job.join():
+        for _ in range(1 + job.rank):
+            model(ONE).backward()
+            optimizer.step()
+    assert optimizer.state[model[0].bias]["step"] == 3
+
+
+@scenario("cannot step during backward")
+def a_step_during_backward():
+    _, model, optimizer = small()
+    model[0].bias.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    model(ONE).backward()
+
+
+@scenario("from 3.0 to 1.0 while gradients from no_sync wait")
+def a_weight_that_ends_within_its_window():
+    job, model, _ = small()
+    with job.weight(3), job.no_sync():
+        model(ONE).backward()
+    model(ONE).backward()
+
+
+@scenario("rank 0 has weight 0, which would drop the gradient of an allgather")
+def gathering_from_a_rank_that_does_not_count():
+    job, model, _ = small()
+    job.weight(job.rank)
+    job.allgather(model(ONE)).sum().backward()
+
+
+@scenario()
+def tensors_stay_readable_after_a_failed_sum():
+    job, model, _ = small()
+    model(ONE).backward()
+    # Rank 1 leaves after the roll call, as its gradients are about to be summed.
+    if job.rank == 1:
+        rf._buckets.Bucket.start = lambda *_: job.barrier()
+    try:
+        model(ONE).backward()
+    except rowferry.Error:
+        for tensor in (one for one in gc.get_objects() if type(one) is torch.Tensor):
+            tensor.clone()
+    else:
+        raise AssertionError("the sum did not fail")
+
+
+@scenario()
+def the_default_group_is_the_job():
+    job = rf.init()
+    assert list(DistributedSampler(range(4), shuffle=False)) == [job.rank, job.rank + 2]
+    assert os.environ["LOCAL_RANK"] == str(job.rank)
+    dist.all_gather_object(names := [None, None], f"rank {job.rank}")
+    assert names == ["rank 0", "rank 1"]
+    for group in [None, dist.new_group([0, 1]), dist.new_group(backend="gloo")]:
+        dist.all_reduce(total := ONE + job.rank, group=group)
+        assert total == 3
+    dist.destroy_process_group()
+    assert job.allreduce(ONE.clone()) == 2
+
+
+@scenario("barrier.*backward after 0 equal steps")
+def a_call_of_torchs_against_a_backward():
+    job, model, _ = small()
+    dist.barrier() if job.rank == 0 else model(ONE).backward()
+
+
+@scenario()
+def a_script_makes_its_own_group_first():
+    dist.init_process_group("gloo")
+    assert rf.init().size == 2 and dist.get_backend() == "gloo"
+
+
+@scenario()
+def a_script_makes_its_own_group_later():
+    rf.init(process_group=False)
+    assert not dist.is_initialized()
+    dist.init_process_group("gloo")
+    dist.barrier()
+
+
+@scenario()
+def a_rank_that_is_slow_to_read_the_store():
+    if os.environ["RANK"] == "1":
+        time.sleep = lambda _, sleep=time.sleep: sleep(0.3)
+    assert rf.init().size == 2
+
+
+@scenario()
+def groups_of_ranks_that_take_themselves_to_be_on_two_hosts():
+    rf._meeting.network = rf._default_group.network = lambda: os.environ["RANK"]
+    rf.init()
+    dist.all_reduce(total := ONE.clone(), group=dist.new_group([0, 1]))
+    assert total == 2
+
+
+@scenario()
+def nothing_new_listens_beyond_loopback():
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    rf.init()
+    sockets = [one for one in psutil.Process().net_connections() if one.status == "LISTEN"]
+    assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
+
+
+@scenario()
+def ctrl_c_on_a_rank_that_is_done_stops_the_other():
+    job, model, optimizer = small()
+    with job.join():
+        while not job.should_stop() and job.rank == 0:
+            model(ONE).backward()
+            optimizer.step()
+        if job.rank == 1:
+            os.kill(os.getpid(), signal.SIGINT)
+    assert job.should_stop()
+    job.finish()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def as_rank(function, rank, port, results):
+    place = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in place.items()}, ROWFERRY_TIMEOUT="20")
+    try:
+        function()
+        results.put("fine")
+    except (rowferry.Error, AssertionError) as error:
+        results.put(f"{type(error).__name__}: {error}")
+        rf.init().finish()
+
+
+def run(function):
+    fork, port = multiprocessing.get_context("fork"), free_port()
+    results = fork.SimpleQueue()
+    ranks = [fork.Process(target=as_rank, args=(function, r, port, results)) for r in (0, 1)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(40)
+        process.kill()
+    return [f"status {p.exitcode}" if results.empty() else results.get() for p in ranks]
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: run(SCENARIOS[name][0]) for name in sys.argv[1:] or SCENARIOS}))
