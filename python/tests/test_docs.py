@@ -15,6 +15,7 @@ GIVEN = """
 model = torch.nn.Sequential(torch.nn.Embedding(4, 2, sparse=True), torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 scheduler, step = torch.optim.lr_scheduler.StepLR(optimizer, 1), 0
+loader, train_on = [torch.tensor([1])], model
 """
 THEN = """
 model(torch.tensor([1, 2])).sum().backward()
@@ -34,6 +35,9 @@ def snippets(page):
 
 def test_the_pytorch_snippets_run_in_their_order(tmp_path):
     pages = "".join(GIVEN + snippets(page) + THEN for page in ["README.md", "docs/pytorch.md"])
+    # That line is for a script with no `rf.init()`, which has made a group here.
+    own_group = "torch.distributed.init_process_group"
+    pages = pages.replace(own_group, f"torch.distributed.destroy_process_group()\n{own_group}")
     path = script(tmp_path, PLACE.format(port=free_port()) + pages + "print(job.plan)")
     assert run(PYTHON, path).stdout.count("2 values a row, for ids below 4") == 2
 
