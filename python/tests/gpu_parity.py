@@ -20,6 +20,8 @@ if __name__ == "__main__":
         assert cases.DEVICE.type == "cuda", "this rank has no GPU"
         # Everything must be ordered against a stream that is not the default one too.
         torch.cuda.set_stream(torch.cuda.Stream())
+    torch.distributed.all_reduce(ranks := torch.ones(1, device=cases.DEVICE))
+    assert ranks == job.size
     world = cases.Together(Path(sys.argv[1]))
     names = [name for name in cases.CASES if "data_loader" not in name]
     results = [cases.CASES[name](world) for name in names]
