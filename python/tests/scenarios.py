@@ -281,7 +281,8 @@ def run(function):
     for process in ranks:
         process.join(40)
         process.kill()
-    return [f"status {p.exitcode}" if results.empty() else results.get() for p in ranks]
+    silence = f"no word; the statuses are {[process.exitcode for process in ranks]}"
+    return [silence if results.empty() else results.get() for _ in ranks]
 
 
 if __name__ == "__main__":
