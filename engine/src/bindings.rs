@@ -135,7 +135,7 @@ pub fn send_rows(
 ) -> Result<Vec<Prefetch>> {
     let (contribution, (lookups, prefetches)) =
         (contribution(job, stream, gradients)?, job.prepare(lookups)?);
-    job.core.end_round(|client| client.send(contribution, lookups)).map(|()| prefetches)
+    job.core.end_round(stream, |client| client.send(contribution, lookups)).map(|()| prefetches)
 }
 
 /// Has the shards hold the mean gradient for [`decide_rows`], and returns its sum of squares.
@@ -153,6 +153,6 @@ pub fn decide_rows(
     job.core.check_alive("a step")?;
     let (lookups, prefetches) = job.prepare(lookups)?;
     job.core
-        .end_round(|client| client.commit(stream.to_owned(), scale, lookups))
+        .end_round(stream, |client| client.commit(stream.to_owned(), scale, lookups))
         .map(|()| prefetches)
 }

@@ -184,21 +184,25 @@ impl Core {
     }
 
     /// Starts this rank's part of a round that changes rows. At most one is ever in flight.
-    pub(crate) fn end_round(&self, start: impl FnOnce(&Client) -> Ticket<()>) -> Result<()> {
-        self.begin_round()?;
+    pub(crate) fn end_round(
+        &self,
+        optimizer: &str,
+        start: impl FnOnce(&Client) -> Ticket<()>,
+    ) -> Result<()> {
+        self.begin_round(optimizer)?;
         *self.last_send.lock() = Some(start(&self.client));
         Ok(())
     }
 
     /// Has the shards merge and hold the gradients, and returns their sum of squares.
     pub(crate) fn hold(&self, contribution: Contribution) -> Result<f64> {
-        self.begin_round()?;
+        self.begin_round(&contribution.optimizer)?;
         self.wait_or_fail(&self.client.stage(contribution))
     }
 
-    fn begin_round(&self) -> Result<()> {
+    fn begin_round(&self, optimizer: &str) -> Result<()> {
         self.settle()?;
-        self.member.waits().start_round();
+        self.member.waits().start_round(optimizer);
         Ok(())
     }
 

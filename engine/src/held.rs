@@ -57,7 +57,9 @@ impl HeldStep<'_> {
     fn end(self, scale: Option<f32>) -> Result<()> {
         let Self { job, dense, row_squares, lookups, .. } = self;
         if row_squares.is_some() {
-            job.core.end_round(|client| client.commit(OPTIMIZER.to_owned(), scale, lookups))?;
+            job.core.end_round(OPTIMIZER, |client| {
+                client.commit(OPTIMIZER.to_owned(), scale, lookups)
+            })?;
         } else {
             // With no shard to compare the ranks' decisions, the name of a barrier does.
             job.named(&scale.map_or("skip".to_owned(), |scale| format!("apply × {scale}")))

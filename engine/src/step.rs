@@ -115,7 +115,7 @@ impl<'a> Step<'a> {
         let Self { job, weight, dense, gradients, lookups, .. } = self;
         if job.core.plan.lock().has_tables() {
             let contribution = Contribution { optimizer: OPTIMIZER.to_owned(), weight, gradients };
-            job.core.end_round(|client| client.send(contribution, lookups))?;
+            job.core.end_round(OPTIMIZER, |client| client.send(contribution, lookups))?;
         }
         for (dense, reducing) in dense {
             dense.update(reducing.wait()?, Some(1.0));

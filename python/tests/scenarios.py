@@ -59,6 +59,16 @@ def a_layer_that_is_attached_later_and_distributed():
     assert model[0].weight.item() == -2
 
 
+@scenario("every rank must step the same optimizers, in the same order")
+def the_optimizers_of_two_tables_in_another_order():
+    job, ids = rf.init(), torch.tensor([0])
+    model = nn.ModuleList(nn.Embedding(1, 1, sparse=True) for _ in range(2))
+    _, optimizers = rf.distribute(model, [optim.SGD(table.parameters()) for table in model])
+    (model[0](ids) + model[1](ids)).sum().backward()
+    optimizers[job.rank].step()
+    optimizers[1 - job.rank].step()
+
+
 @scenario()
 def another_model_is_left_alone():
     job, model, optimizer = small()

@@ -5,6 +5,8 @@
 //! stands still starts nothing, so ranks that each need what another has not started stay that way
 //! however old their reports are.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::Progress;
@@ -13,6 +15,8 @@ use super::Progress;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Standstill {
     pub started: Progress,
+    /// Whose the last round was.
+    pub optimizer: String,
     /// For each thread, what all ranks must start before it can go on.
     pub needs: Vec<Progress>,
 }
@@ -21,6 +25,9 @@ pub(super) struct Standstill {
 pub(super) fn find<'a>(ranks: impl Iterator<Item = Option<&'a Standstill>>) -> Option<String> {
     let waiting = ranks.enumerate().filter_map(|(rank, standstill)| Some((rank, standstill?)));
     let mut stuck: Vec<_> = waiting.collect();
+    if let Some(why) = in_different_rounds(&stuck) {
+        return Some(why);
+    }
     loop {
         let &(on_rows, first) = stuck.iter().min_by_key(|(_, it)| it.started.collectives)?;
         let &(on_collective, second) = stuck.iter().min_by_key(|(_, it)| it.started.rounds)?;
@@ -40,6 +47,21 @@ pub(super) fn find<'a>(ranks: impl Iterator<Item = Option<&'a Standstill>>) -> O
             ));
         }
     }
+}
+
+/// A rank starts a round only once its last has ended, so two that differ in one can end neither.
+fn in_different_rounds(stuck: &[(usize, &Standstill)]) -> Option<String> {
+    let mut firsts = HashMap::new();
+    stuck.iter().find_map(|&(rank, own)| {
+        let (other, theirs) = *firsts.entry(own.started.rounds).or_insert((rank, &own.optimizer));
+        (*theirs != own.optimizer).then(|| {
+            format!(
+                "ranks disagree: row update {} is that of optimizer {theirs:?} on rank {other}, but \
+                 of {:?} on rank {rank}; every rank must step the same optimizers, in the same order",
+                own.started.rounds, own.optimizer
+            )
+        })
+    })
 }
 
 /// Decides at each heartbeat what a rank tells the hub. Short waits are no news.
@@ -82,7 +104,8 @@ mod tests {
     }
 
     fn waits(collectives: u64, rounds: u64, needs: &[Progress]) -> Option<Standstill> {
-        Some(Standstill { started: Progress { collectives, rounds }, needs: needs.to_vec() })
+        let started = Progress { collectives, rounds };
+        Some(Standstill { started, optimizer: "a".to_owned(), needs: needs.to_vec() })
     }
 
     fn verdict(ranks: &[Option<Standstill>]) -> Option<String> {
@@ -113,6 +136,16 @@ mod tests {
             assert_eq!(verdict(&[on_rows.clone(), other]), None, "the other rank {case}");
         }
         assert_eq!(verdict(&[waits(4, 2, &[round(1)]), waits(5, 1, &[collective(5)])]), None);
+    }
+
+    #[test]
+    fn ranks_in_rounds_of_different_optimizers_are_named_unless_one_is_ahead() {
+        let of_b = |rounds| {
+            Some(Standstill { optimizer: "b".to_owned(), ..waits(4, rounds, &[round(2)])? })
+        };
+        let why = verdict(&[waits(4, 2, &[round(2)]), None, of_b(2)]).unwrap();
+        assert!(why.contains("optimizer \"a\" on rank 0, but of \"b\" on rank 2"), "{why}");
+        assert_eq!(verdict(&[waits(4, 2, &[round(2)]), of_b(3)]), None);
     }
 
     #[test]

@@ -16,6 +16,8 @@ pub(crate) struct Waits(Mutex<State>);
 #[derive(Default)]
 struct State {
     started: Progress,
+    /// Whose the last round was.
+    optimizer: String,
     /// The threads that have started a collective or a round, and so may start the next.
     callers: Vec<Caller>,
 }
@@ -49,10 +51,11 @@ impl Waits {
         Progress { rounds: 0, ..state.started }
     }
 
-    pub(crate) fn start_round(&self) {
+    pub(crate) fn start_round(&self, optimizer: &str) {
         let mut state = self.0.lock();
         state.note_caller();
         state.started.rounds += 1;
+        optimizer.clone_into(&mut state.optimizer);
     }
 
     pub(crate) fn started(&self) -> Progress {
@@ -77,6 +80,7 @@ impl Waits {
         let state = self.0.lock();
         let alive = state.callers.iter().filter(|caller| caller.thread.strong_count() > 0);
         let needs: Vec<Progress> = alive.map(|caller| caller.need).collect::<Option<_>>()?;
-        (!needs.is_empty()).then_some(Standstill { started: state.started, needs })
+        let (started, optimizer) = (state.started, state.optimizer.clone());
+        (!needs.is_empty()).then_some(Standstill { started, optimizer, needs })
     }
 }
