@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
 use rowferry::internal::bindings::{self, RowGradient};
+use rowferry::internal::state_when_declared;
 use rowferry::{Result, Rows};
 use rowferry_kernels::{first_non_finite, scale};
 
@@ -78,6 +79,13 @@ impl Table {
 
 #[pymethods]
 impl Table {
+    /// The rows that the servers had when this rank declared it, and the steps that it had taken.
+    #[getter]
+    fn when_declared(&self) -> (u64, u64) {
+        let state = state_when_declared(&self.table);
+        (state.rows, state.steps)
+    }
+
     fn set_optimizer(&self, optimizer: &Optimizer) -> PyResult<()> {
         self.table.set_optimizer(optimizer.0).map_err(raised)
     }

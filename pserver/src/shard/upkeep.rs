@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::entry::Entry;
 use super::lease::Lease;
+use super::ownership::Owner;
 use super::requests::Assignment;
 use crate::proto::{ScanReply, SummarizeReply};
 
@@ -23,6 +24,10 @@ pub(super) fn set(assignment: &Assignment, job: Option<&Arc<Lease>>) -> Result<(
         && let Some(why) = table.refusal(table.growth([&ids[..]].into_iter(), false), 0)
     {
         return Err(Status::resource_exhausted(why));
+    }
+    if *is_state && table.steps() > 0 {
+        let job = job.map_or(0, |job| job.caller.job);
+        entry.check_may_replace(&table, Owner { job, run: job })?;
     }
     entry.begin_edit(&table, job)?;
     if let Some(steps) = *steps {

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from .. import _native
 from .._errors import InvalidError
 from . import _row_state
 from ._batch_norm import sync_batch_norms
+from ._collectives import from_bytes
 from ._job import current
 from ._meta import STANDARD_NORMAL, Initializer, initializer_of
 from ._modules import Unsized
@@ -72,7 +73,8 @@ def distribute(model: Model, optimizer: Optimizers = None) -> tuple[Model, Optim
 
     Each `nn.Embedding` and `nn.EmbeddingBag` with `sparse=True`, and each of rowferry's own, moves
     to the servers. All other gradients are averaged during backward. Everything starts from rank
-    0's values. It changes its arguments in place, and returns them.
+    0's values, except for rows that running servers have already. It changes its arguments in
+    place, and returns them.
     """
     team, optimizers = current(), listed(optimizer)
     candidates, tied = _sort_weights(team, model)
@@ -218,6 +220,36 @@ def _compare_ranks(team: Team, model: nn.Module, candidates: list[Candidate]) ->
                 )
 
 
+def _upload(native: _native.Table, candidate: Candidate, stored: int) -> None:
+    """Fills a table that has taken no step. Rows that are `stored` already stay, and the others
+    are still sent, since an earlier job may have ended in the middle of this."""
+    kept = None
+    for ids, values in _first_rows(candidate) if stored != candidate.height else []:
+        if stored:
+            kept = from_bytes(native.scan()[0], torch.int64).sort().values if kept is None else kept
+            is_new = kept[torch.searchsorted(kept, ids).clamp(max=len(kept) - 1)] != ids
+            ids, values = ids[is_new], values[is_new]
+        if len(ids):
+            native.set(ids, values)
+    if candidate.state:
+        candidate.state.upload(native)
+
+
+def _first_rows(candidate: Candidate) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The ids and values of the rows that the table's initialiser would not give, in parts."""
+    weight = candidate.weight.detach()
+    width = weight.shape[1]
+    if candidate.height is None or weight.is_meta:
+        for row, value in candidate.initializer().constant_rows.items():
+            values = torch.full((1, width), value, dtype=torch.float32, device="cpu")
+            yield torch.tensor([row], device="cpu"), values
+        return
+    count = max(_UPLOAD_VALUES // width, 1)
+    for start in range(0, candidate.height, count):
+        values = weight[start : start + count].cpu().contiguous()
+        yield torch.arange(start, start + len(values), device="cpu"), values
+
+
 def _move(team: Team, candidate: Candidate, prefix: str) -> None:
     weight, unsized, initializer = candidate.weight, candidate.unsized, candidate.initializer()
     assert initializer.distribution
@@ -234,17 +266,14 @@ def _move(team: Team, candidate: Candidate, prefix: str) -> None:
         max_age=unsized.max_age if unsized else None,
         optimizer=_native.Optimizer(*candidate.rule) if candidate.rule else None,
     )
-    if team.collectives.rank == 0 and height is not None and not weight.is_meta:
-        rows = max(_UPLOAD_VALUES // width, 1)
-        for start in range(0, height, rows):
-            values = weight.detach()[start : start + rows].cpu().contiguous()
-            native.set(torch.arange(start, start + len(values), device="cpu"), values)
-    elif team.collectives.rank == 0:
-        for row, value in initializer.constant_rows.items():
-            values = torch.full((1, width), value, dtype=torch.float32, device="cpu")
-            native.set(torch.tensor([row], device="cpu"), values)
-    if team.collectives.rank == 0 and candidate.state:
-        candidate.state.upload(native)
+    if team.collectives.rank == 0:
+        rows, steps = native.when_declared
+        if rows or steps:
+            team.native.add_to_plan(
+                prefix + candidate.name, f"carries on with the servers' {rows} rows, after {steps} steps"
+            )
+        if not steps:
+            _upload(native, candidate, rows)
     is_frozen, gradient = candidate.optimizer is None, weight.grad
     table = Table(
         team,

@@ -32,7 +32,9 @@ class RowState:
             parts = [tensor.detach()[start : start + count] for tensor in self.tensors]
             values = torch.cat(parts, 1).to("cpu", torch.float32).contiguous()
             ids = torch.arange(start, start + len(values), device="cpu")
-            table.set_optimizer_state(ids, values, self.steps)
+            # A later job carries on with a table that has taken steps, so they come last.
+            is_last = start + count >= height
+            table.set_optimizer_state(ids, values, self.steps if is_last else 0)
 
 
 def is_fresh(state: dict[str, Any]) -> bool:

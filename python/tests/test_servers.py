@@ -1,0 +1,64 @@
+"""Jobs that come after one another on a running server."""
+
+import json
+
+import pytest
+from support import PYTHON, finish, rowferry_run, run, script, start
+
+
+@pytest.fixture
+def server():
+    process = start(PYTHON, "-m", "rowferry", "serve", "--listen", "127.0.0.1:0")
+    try:
+        yield next(line for line in process.stderr if "listening on" in line).split()[-1]
+    finally:
+        process.terminate()
+        finish(process)
+
+
+def test_a_later_job_carries_on_and_no_upload_or_load_replaces_its_rows(tmp_path, server):
+    source = script(
+        tmp_path,
+        """
+        import json, sys
+        import rowferry
+        from torch import nn, optim
+
+        job, start, ids = rf.init(), float(sys.argv[1]), torch.arange(3)
+
+        def sized():
+            return nn.Embedding.from_pretrained(torch.full((3, 1), start), False, sparse=True)
+
+        # The first job leaves the last table as an upload that was cut short would.
+        cut = sized() if start > 1 else nn.Embedding(3, 1, 1, sparse=True, device="meta")
+        model = nn.ModuleList([sized(), rf.Embedding(1, std=0.0), cut])
+        optimizer = optim.Adagrad(model[:2].parameters(), lr=1)
+        rf.distribute(model, optimizer)
+        if start > 1:
+            plain = nn.Embedding(3, 1, sparse=True)
+            old = optim.Adagrad([plain.weight, nn.Parameter(torch.zeros(1))], lr=1)
+            plain(ids).sum().backward()
+            old.step()
+            state = old.state_dict()
+            del state["state"][1]
+            try:
+                optimizer.load_state_dict(state)
+            except rowferry.Error as error:
+                print(json.dumps(str(error)))
+        (model[0](ids[:1]) + model[1](ids[:1])).sum().mul(4 if start > 1 else 3).backward()
+        optimizer.step()
+        print(json.dumps([module(ids).flatten().tolist() for module in model]))
+        print(json.dumps(job.plan))
+        """,
+    )
+
+    def job(value):
+        out = run(*rowferry_run(1, "--connect", server), source, value).stdout
+        return [json.loads(line.removeprefix("[0] ")) for line in out.splitlines()]
+
+    assert "carries on" not in job(1)[-1]
+    refusal, rows, plan = job(50)
+    assert "another run" in refusal and "carries on with the servers' 3 rows, after 1 steps" in plan
+    # Adagrad moves by 3 / 3, and then by 4 / 5.
+    expected = [[-0.8, 1, 1], [-1.8, 0, 0], [50, 0, 50]]
+    assert rows == [pytest.approx(table) for table in expected]
