@@ -269,9 +269,8 @@ def _move(team: Team, candidate: Candidate, prefix: str) -> None:
     if team.collectives.rank == 0:
         rows, steps = native.when_declared
         if rows or steps:
-            team.native.add_to_plan(
-                prefix + candidate.name, f"carries on with the servers' {rows} rows, after {steps} steps"
-            )
+            found = f"carries on with the servers' {rows} rows, after {steps} steps"
+            team.native.add_to_plan(prefix + candidate.name, found)
         if not steps:
             _upload(native, candidate, rows)
     is_frozen, gradient = candidate.optimizer is None, weight.grad
