@@ -17,8 +17,12 @@ from . import _backend
 from ._meeting import network
 from ._team import Team
 
-# Other ranks may still need a store that this one hosts after torch has let go of it.
 _stores: list[Store] = []
+
+
+def keep(store: Store) -> None:
+    """Other ranks may still read a store that this one hosts, or reach it again for a new group."""
+    _stores.append(store)
 
 
 def make(team: Team, timeout: timedelta) -> None:
@@ -60,5 +64,5 @@ def new_store(team: Team, timeout: timedelta) -> Store:
     else:
         host, port = json.loads(collectives.allgather_bytes(b"", "rf.init")[0])
         store = TCPStore(host, port, timeout=timeout)
-    _stores.append(store)
+    keep(store)
     return store

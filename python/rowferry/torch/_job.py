@@ -251,7 +251,6 @@ def _join(collective: str | None, timeout: float | None) -> Job:
     joining = _native.Joining(collective, timeout)
     launcher, patience = _native.launcher(), _patience(timeout)
     seconds = patience.total_seconds()
-    # Rank 0 may host the store, and `store` keeps it until the others have read it and joined.
     store: Store
     if launcher in (None, "torchrun across hosts") and dist.is_initialized():
         # As under mp.spawn, where only the process group knows the ranks.
@@ -259,6 +258,7 @@ def _join(collective: str | None, timeout: float | None) -> Job:
         _meeting.meet(joining, store, dist.get_rank(), dist.get_world_size(), seconds)
     elif launcher == "torchrun across hosts":
         store, rank, size = next(rendezvous("env://", timeout=patience))
+        _default_group.keep(store)
         _meeting.meet(joining, store, rank, size, seconds)
     native = _lifetime.join(joining)
     if native.identity[1] > 1:
