@@ -11,7 +11,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(for_reflection, descriptors.encode_to_vec())?;
     let mut config = prost_build::Config::new();
     // A checkpoint's manifest holds these as JSON.
-    for message in ["Table", "Initializer", "Position", "RowFile"] {
+    for message in ["Table", "Initializer", "Position", "RowFile", "Layer"] {
         let derive = "#[derive(serde::Serialize, serde::Deserialize)]";
         config.type_attribute(format!(".rowferry.v1.{message}"), derive);
         config.message_attribute(format!(".rowferry.v1.{message}"), "#[serde(default)]");

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tempfile::TempDir;
 
-use crate::support::{Finished, OBJECT_STORE, Quirk, rowferry, run, with_quirks};
+use crate::support::{Finished, OBJECT_STORE, Quirk, Running, rowferry, run, with_quirks};
 use crate::train::Log;
 
 fn train(log: &Log, out: &TempDir, flags: &str, quirks: &[Quirk]) -> Finished {
@@ -36,6 +36,22 @@ fn an_object_store_ends_up_with_the_same_files_as_a_local_disk() {
         (names_in(&local), saved_steps(&local))
     );
     assert!(!names_in(&local).contains(&"checkpoint-000001".to_owned()));
+}
+
+#[test]
+fn without_locks_a_second_job_is_refused_on_this_host_and_noticed_from_another() {
+    let out = TempDir::new().unwrap();
+    let endless = "train --demo --model lr --epochs 100000 --checkpoint-every 50 --resume --out";
+    let start = || Running::start(with_quirks(rowferry(endless).arg(out.path()), &OBJECT_STORE));
+    let first = start();
+    first.wait_for("plan for");
+    start().finish().failed_with(&["another job is using"]);
+    drop(first);
+
+    let after_a_kill = start();
+    after_a_kill.wait_for("plan for");
+    fs::write(out.path().join("lock"), "1 1 the boot id of another host").unwrap();
+    after_a_kill.finish().failed_with(&["another job has taken"]);
 }
 
 #[test]

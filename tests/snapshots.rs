@@ -66,7 +66,9 @@ fn servers_that_share_a_root_each_come_back_with_their_rows_and_state() {
     let listed = fleet.tables("list --json").json();
     let twin =
         format!("serve --listen 127.0.0.1:0 --name a --checkpoint-root {}", root.path().display());
-    run(&mut rowferry(&twin)).failed_with(&["another server is using it"]);
+    for quirks in [&[][..], &OBJECT_STORE] {
+        run(with_quirks(&mut rowferry(&twin), quirks)).failed_with(&["another server is using it"]);
+    }
     stop(fleet);
 
     stop(start(&root, &["a", "b"]));
@@ -102,7 +104,47 @@ fn a_server_finds_its_rows_by_its_port_also_on_an_object_store_and_after_a_faile
     fleet.stop(Signal::TERM).remove(0).failed_with(&["cannot save", "lost rows"]);
     let fleet = serve(&address, &[]);
     fleet.processes[0].wait_for("last ended without saving");
-    assert_eq!(rows(&fleet), [2.0; 3]);
+    assert!(train(&fleet, 1).unwrap_err().to_string().contains("is back at step 2"));
+    fleet.tables("accept w").succeeded();
+    train(&fleet, 5).unwrap();
+    assert_eq!(rows(&fleet), [7.0; 3]);
+}
+
+#[test]
+fn a_crash_loses_nothing_of_an_idle_table_and_brings_no_dropped_one_back() {
+    let root = TempDir::new().unwrap();
+    let fleet = start(&root, &["a"]);
+    train(&fleet, 2).unwrap();
+    adam(&fleet.job(), 1000);
+    stop(fleet);
+    start(&root, &["a"]).tables("drop adam").succeeded();
+    let fleet = start(&root, &["a"]);
+    assert_eq!(fleet.tables("list --json").json().len(), 1);
+    train(&fleet, 1).unwrap();
+    assert_eq!(rows(&fleet), [3.0; 3]);
+}
+
+#[test]
+fn shards_of_different_runs_are_refused_until_they_are_accepted() {
+    let root = TempDir::new().unwrap();
+    for names in [["a", "b"], ["c", "d"]] {
+        let fleet = start(&root, &names);
+        train(&fleet, 3).unwrap();
+        stop(fleet);
+    }
+    for names in [["a", "d"], ["c", "new"]] {
+        let fleet = start(&root, &names);
+        let phrase = "does not have the same steps";
+        assert!(train(&fleet, 1).unwrap_err().to_string().contains(phrase));
+        assert!(
+            fleet.tables("list --json").json()[0]["problem"].as_str().unwrap().contains(phrase)
+        );
+        fleet
+            .tables(&format!("save {}", root.path().join("copy").display()))
+            .failed_with(&[phrase]);
+        fleet.tables("accept w").succeeded();
+        train(&fleet, 1).unwrap();
+    }
 }
 
 #[test]
@@ -119,7 +161,7 @@ fn the_old_rows_of_a_server_that_crashed_are_not_mixed_with_the_new_of_another()
     // A clean stop does not make them any newer.
     stop(start(&root, &["b"]));
     let error = train(&start(&root, &["a", "b"]), 1).unwrap_err().to_string();
-    assert!(error.contains("4 steps on other shards but 2 here"), "{error}");
+    assert!(error.contains("is back at step 2"), "{error}");
 }
 
 #[test]

@@ -83,18 +83,40 @@ fn a_live_job_keeps_its_table_and_the_run_of_a_killed_one_takes_it_back() {
 }
 
 #[test]
-fn jobs_share_a_frozen_table_until_one_changes_it() {
-    let fleet = Fleet::start(&["", ""]);
+fn jobs_share_a_frozen_table_and_nobody_changes_it_under_another() {
+    let (fleet, root) = rooted();
     let (first, second) = (fleet.job(), fleet.job());
-    let [one, other] = [&first, &second].map(|job| job.table("w", 1).build().unwrap());
+    let one = first.table("w", 1).build().unwrap();
     one.set(&[7], &[3.0]).unwrap();
-    for refused in [other.set(&[7], &[4.0]), other.delete(&[7])] {
+    first.checkpoints(root.path().join("out")).open().unwrap().save(0, &[], b"").unwrap();
+    let other = second.table("w", 1).build().unwrap();
+    let mut saved = first.checkpoints(root.path().join("out")).read_only(true).open().unwrap();
+    for refused in [other.set(&[7], &[4.0]), other.delete(&[7]), saved.load(&mut []).map(drop)] {
         assert!(refused.unwrap_err().to_string().contains("in use by"));
     }
     assert_eq!(other.prefetch(&[7]).unwrap().wait().unwrap().expand(), [3.0]);
     first.finish().unwrap();
+    fleet.tables("drop w").failed_with(&["in use by"]);
     other.set(&[7], &[4.0]).unwrap();
     assert_eq!(row_7(&fleet), 4.0);
+}
+
+#[test]
+fn a_job_that_finishes_without_saving_keeps_what_it_made_of_a_shared_model() {
+    let (fleet, root) = rooted();
+    let base = root.path().join("base");
+    resume(Job::init().unwrap(), &base, 5).unwrap();
+    let tune = |has_finished: bool| -> Result<()> {
+        let job = fleet.job();
+        let table = table(&job, "w", 1)?;
+        job.checkpoints(&base).resume(true).read_only(true).open()?.load(&mut [])?;
+        increment(&job, &table, &[7])?;
+        if has_finished { job.finish() } else { Ok(()) }
+    };
+    // The second is a restart of the first.
+    tune(false).and_then(|()| tune(true)).unwrap();
+    assert!(tune(true).unwrap_err().to_string().contains("in no checkpoint"));
+    assert_eq!(row_7(&fleet), 6.0);
 }
 
 /// One job, which loads `folder` if it can, saves there after `saved` steps, and takes one more.
@@ -129,9 +151,12 @@ fn a_load_replaces_only_rows_of_its_own_run_or_rows_that_a_checkpoint_has() {
     assert_refused(&own, 8.0);
     let save = || fleet.tables(&format!("save {}", copy.display()));
     save().succeeded();
-    save().failed_with(&["earlier run"]);
+    save().failed_with(&["save to a new folder"]);
+    // Another run's checkpoint at the same path does not have the rows.
     std::fs::remove_dir_all(&copy).unwrap();
+    resume(Job::init().unwrap(), &copy, 1).unwrap();
     assert_refused(&other, 8.0);
+    std::fs::remove_dir_all(&copy).unwrap();
 
     save().succeeded();
     resume(fleet.job(), &other, 0).unwrap();

@@ -1,32 +1,25 @@
 //! Writes a file so that the old one stays until the new one is whole.
 
-use std::fs::Permissions;
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::error::{Error, Result};
 
-/// As for `File::create`, before the umask. A temporary file would be for its owner alone.
-const MODE: u32 = 0o666;
-
+/// The caller must hold the folder. What a killed process leaves goes with the next write.
 pub(crate) fn replace(path: &Path, text: &str) -> Result<()> {
+    let partial = path.with_added_extension("partial");
     let write = || -> io::Result<()> {
-        let mut file = tempfile::Builder::new()
-            .suffix(".partial")
-            .permissions(Permissions::from_mode(MODE))
-            .tempfile_in(path.with_file_name("."))?;
+        let mut file = File::create(&partial)?;
         file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(path).map(drop).map_err(|failure| failure.error)
+        file.sync_all()?;
+        fs::rename(&partial, path)
     };
-    write().map_err(Error::writing(path))
+    write().inspect_err(|_| drop(fs::remove_file(&partial))).map_err(Error::writing(path))
 }
 
 #[cfg(test)]
 mod tests {
-    use std::fs;
-
     use super::*;
 
     #[test]

@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use rowferry_pserver::proto::{self, TableState};
-use rowferry_pserver::{Client, Threads, Ticket as Call};
+use rowferry_pserver::proto::TableState;
+use rowferry_pserver::{Client, Listed, Threads, Ticket as Call};
 
 use crate::bootstrap::{self, Ticket};
 use crate::builder::{Flags, Settings};
@@ -18,7 +18,7 @@ pub fn state_when_declared(table: &Table) -> &TableState {
     &table.when_declared
 }
 
-/// Lists, saves and drops tables.
+/// Lists, saves, accepts and drops tables.
 pub struct Administrator {
     servers: Servers,
     client: Client,
@@ -42,33 +42,52 @@ impl Administrator {
     }
 
     /// The tables with these names, or with none, all of them. They come in the order of their names.
-    pub fn list(&self, names: &[String]) -> Result<Vec<(proto::Table, TableState)>> {
+    pub fn list(&self, names: &[String]) -> Result<Vec<Listed>> {
         let mut tables = wait(self.client.describe())?;
-        let known: Vec<&String> = tables.iter().map(|(table, _)| &table.name).collect();
+        let known: Vec<&String> = tables.iter().map(|it| &it.table.name).collect();
         if let Some(name) = names.iter().find(|name| !known.contains(name)) {
             let some = &known[..known.len().min(8)];
             return Err(Error::invalid(format!(
                 "the servers have no table {name:?}; they have {some:?}"
             )));
         }
-        tables.retain(|(table, _)| names.is_empty() || names.contains(&table.name));
+        tables.retain(|it| names.is_empty() || names.contains(&it.table.name));
         Ok(tables)
     }
 
-    /// Writes the tables as one checkpoint in a new `folder`. No job can train them meanwhile.
-    pub fn save(&self, tables: &[(proto::Table, TableState)], folder: &Path) -> Result<()> {
-        // A job of its own, also where a launcher has started this process.
+    /// A job of one, also where a launcher has started this process.
+    fn job(&self) -> Result<Job> {
         let defaults = Flags { timeout: None, timeline: Some(None) }.builder().settings()?;
         let (servers, collective) = (Some(self.servers.clone()), Collective::Auto);
         let settings = Settings { servers, collective, is_cpu_only: true, ..defaults };
-        let job = Job::new(bootstrap::join(Ticket::for_threads(1)?.pop(), &settings)?);
-        for (declared, _) in tables {
-            let mut builder = job.table(&declared.name, declared.width as usize);
-            builder.spec = declared.clone();
+        bootstrap::join(Ticket::for_threads(1)?.pop(), &settings).map(Job::new)
+    }
+
+    /// Writes the tables as one checkpoint in a new `folder`. No job can train them meanwhile.
+    pub fn save(&self, tables: &[Listed], folder: &Path) -> Result<()> {
+        let job = self.job()?;
+        if job.checkpoints(folder).read_only(true).open()?.peek()?.is_some() {
+            let folder = folder.display();
+            return Err(Error::invalid(format!(
+                "{folder} holds checkpoints already; save to a new folder"
+            )));
+        }
+        for Listed { table, .. } in tables {
+            let mut builder = job.table(&table.name, table.width as usize);
+            builder.spec = table.clone();
             builder.build()?;
         }
-        let step = tables.iter().map(|(_, state)| state.steps).max().unwrap_or(0);
+        let step = tables.iter().map(|it| it.state.steps).max().unwrap_or(0);
         job.checkpoints(folder).open()?.save_last(step, &[], b"")?;
+        job.finish()
+    }
+
+    /// Lets jobs go on with a table of which a server has lost rows.
+    pub fn accept(&self, table: &Listed) -> Result<()> {
+        // Joining tells a server that has come back empty which shard it is.
+        let job = self.job()?;
+        let version = getrandom::u64().map_err(Error::cannot("name the table's version"))?;
+        wait(self.client.accept(table.table.clone(), version))?;
         job.finish()
     }
 

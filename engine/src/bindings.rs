@@ -77,6 +77,17 @@ pub fn with_origin<'job>(mut table: TableBuilder<'job>, origin: &str) -> TableBu
     table
 }
 
+/// [`Table::set`], for the rows that a model starts from.
+pub fn set_initial(table: &Table, ids: &[u64], values: &[f32]) -> Result<()> {
+    table.set_as(ids, values, true)
+}
+
+/// Has a table whose servers have lost rows fail at its first use, and not when it is declared, so
+/// that a load can mend it in between.
+pub fn expect_load(job: &Job) {
+    job.core.expects_load.store(true, std::sync::atomic::Ordering::Relaxed);
+}
+
 /// Overwrites the optimizer's state of some rows, in the order that checkpoints have it, and the
 /// table's step count. The weights stay. One rank calls it, between steps.
 pub fn set_optimizer_state(table: &Table, ids: &[u64], state: &[f32], steps: u64) -> Result<()> {

@@ -1,7 +1,8 @@
 //! What a job's handles share, and how a failure in any of them ends the job.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -37,10 +38,11 @@ pub(crate) struct Core {
     pub tables: Mutex<Vec<Arc<proto::Table>>>,
     /// Set from the start of a step until it is committed.
     pub is_in_step: AtomicBool,
-    /// Set once a folder with checkpoints is open, since a load may then mend `lost_rows`.
+    /// Set if a load may come and mend `lost_rows`, as when a folder with checkpoints is open.
     pub expects_load: AtomicBool,
-    /// Says which server was found to have lost its rows.
-    pub lost_rows: Mutex<Option<Error>>,
+    /// By table, which server was found to have lost rows.
+    pub lost_rows: Mutex<BTreeMap<String, Error>>,
+    has_finished: AtomicBool,
     idle_mpi: Mutex<Option<Mpi>>,
     process: u32,
     last_send: Mutex<Option<Ticket<()>>>,
@@ -65,6 +67,7 @@ impl Core {
             is_in_step: AtomicBool::new(false),
             expects_load: AtomicBool::new(false),
             lost_rows: Mutex::default(),
+            has_finished: AtomicBool::new(false),
             idle_mpi: Mutex::new(idle_mpi),
             process: std::process::id(),
             last_send: Mutex::new(None),
@@ -103,7 +106,7 @@ impl Core {
     }
 
     pub(crate) fn check_no_rows_are_lost(&self) -> Result<()> {
-        let lost = self.lost_rows.lock().clone();
+        let lost = self.lost_rows.lock().values().next().cloned();
         lost.map_or(Ok(()), |error| Err(self.fail(error)))
     }
 
@@ -209,7 +212,7 @@ impl Core {
     /// Lets servers that outlive the job forget it. If they miss this, they do so by themselves.
     pub(crate) fn release_servers(&self) {
         if self.identity.rank == 0 && self.plan.lock().is_connected() {
-            self.client.leave().wait_for(VERDICT_PATIENCE);
+            self.client.leave(self.has_finished.load(Relaxed)).wait_for(VERDICT_PATIENCE);
         }
     }
 
@@ -228,6 +231,7 @@ impl Core {
         let collectives = drained.map_err(|error| self.fail_collective(error))?;
         timeline::flush();
         self.member.leave(Progress { collectives, rounds: self.rounds() })?;
+        self.has_finished.store(true, Relaxed);
         let idle_mpi = self.idle_mpi.lock().take();
         let left = self.communicator.leave().and(idle_mpi.map_or(Ok(()), |mut mpi| mpi.leave()));
         self.member.close();

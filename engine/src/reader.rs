@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rowferry_pserver::proto::{self, Precision};
-use rowferry_pserver::{Client, Fetched, Lookup, Threads};
+use rowferry_pserver::{Client, Fetched, Listed, Lookup, Threads};
 
 use crate::core::start_threads;
 use crate::table::select;
@@ -43,8 +43,10 @@ impl Reader {
 
     fn refresh(&self) -> Result<()> {
         let tables = self.client.describe().wait().map_err(Error::from_client)?;
-        *self.tables.lock() =
-            tables.into_iter().map(|(table, _)| (table.name.clone(), Arc::new(table))).collect();
+        *self.tables.lock() = tables
+            .into_iter()
+            .map(|Listed { table, .. }| (table.name.clone(), Arc::new(table)))
+            .collect();
         Ok(())
     }
 

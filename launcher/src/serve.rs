@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::num::NonZero;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rowferry_pserver::proto::WhenFull;
@@ -15,10 +16,11 @@ use signal_hook::iterator::Signals;
 
 use crate::arguments::{Serve, WhenFullName};
 use crate::supervisor::ending_signals;
-use crate::token;
+use crate::{token, tuning};
 
 /// With a server's name, its own folder in its `--checkpoint-root`.
 const SERVER_FOLDER: &str = "server-";
+const CLOSE_POLL: Duration = Duration::from_millis(50);
 
 pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     let _ = tracing_subscriber::fmt()
@@ -77,7 +79,7 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
         .context("cannot serve; check --tls-cert and --tls-key if they are set")
         .and_then(|server| {
             tracing::info!("listening on {}", server.address());
-            runtime.block_on(shard.closed());
+            trim_until_closed(&shard);
             Ok(runtime.block_on(server.stop())?)
         });
     match snapshots {
@@ -91,6 +93,15 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     served?;
     tracing::info!("stopped");
     Ok(0)
+}
+
+fn trim_until_closed(shard: &Shard) {
+    while !shard.is_closed() {
+        std::thread::sleep(CLOSE_POLL);
+        if shard.has_freed_memory() {
+            tuning::return_freed_memory();
+        }
+    }
 }
 
 fn default_name(address: SocketAddr) -> String {

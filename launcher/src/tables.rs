@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use rowferry::internal::Administrator;
+use rowferry_pserver::Listed;
 use rowferry_pserver::proto::{Table, TableState};
 use serde_json::json;
 
@@ -20,13 +21,13 @@ pub(crate) fn run(arguments: &Tables) -> Result<()> {
                 say("the servers have no tables");
             }
             let show = if *json { as_json } else { in_words };
-            tables.iter().try_for_each(|(table, state)| print(show(table, state)))
+            tables.iter().try_for_each(|table| print(show(table)))
         }
         TablesAction::Save { dir, tables } => {
             let tables = administrator.list(tables)?;
             ensure!(!tables.is_empty(), "the servers have no tables to save");
             administrator.save(&tables, dir)?;
-            tables.iter().try_for_each(|(table, state)| {
+            tables.iter().try_for_each(|Listed { table, state, .. }| {
                 print(format_args!(
                     "saved table {:?} with {} rows in {}",
                     table.name,
@@ -35,10 +36,16 @@ pub(crate) fn run(arguments: &Tables) -> Result<()> {
                 ))
             })
         }
+        TablesAction::Accept { tables } => administrator.list(tables)?.iter().try_for_each(|it| {
+            administrator.accept(it)?;
+            print(format_args!("accepted table {:?} with {} rows", it.table.name, it.state.rows))
+        }),
         TablesAction::Drop { tables } => {
             let tables = administrator.list(tables)?;
-            tables.iter().try_for_each(|(table, _)| administrator.check_may_drop(&table.name))?;
-            tables.iter().try_for_each(|(table, _)| {
+            tables
+                .iter()
+                .try_for_each(|Listed { table, .. }| administrator.check_may_drop(&table.name))?;
+            tables.iter().try_for_each(|Listed { table, .. }| {
                 let rows = administrator.drop_table(&table.name)?.rows;
                 print(format_args!("dropped table {:?} with {rows} rows", table.name))
             })
@@ -46,17 +53,18 @@ pub(crate) fn run(arguments: &Tables) -> Result<()> {
     }
 }
 
-fn as_json(table: &Table, state: &TableState) -> String {
+fn as_json(Listed { table, state, loss }: &Listed) -> String {
     let (Table { name, width, .. }, TableState { rows, bytes, steps, holder, saved_in, .. }) =
         (table, state);
     json!({
         "name": name, "width": width, "optimizer": table.rule().label(), "rows": rows,
         "bytes": bytes, "steps": steps, "holder": holder, "saved_in": saved_in,
+        "problem": loss.as_ref().map(ToString::to_string),
     })
     .to_string()
 }
 
-fn in_words(table: &Table, state: &TableState) -> String {
+fn in_words(Listed { table, state, loss }: &Listed) -> String {
     let (Table { name, width, .. }, TableState { rows, steps, .. }) = (table, state);
     let (optimizer, bytes) = (table.rule().label(), ByteSize(state.bytes));
     let mut lines = vec![format!(
@@ -68,8 +76,6 @@ fn in_words(table: &Table, state: &TableState) -> String {
         None if state.is_empty => {}
         None => lines.push("has changes that are in no checkpoint".to_owned()),
     }
-    if state.is_stale {
-        lines.push("a server crashed, and came back with the rows of its stop before".to_owned());
-    }
+    lines.extend(loss.as_ref().map(ToString::to_string));
     lines.join("\n  ")
 }

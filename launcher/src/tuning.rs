@@ -13,6 +13,15 @@ pub(crate) fn keep_freed_memory() {
     }
 }
 
+/// Hands back what was freed in the middle of the heap, which glibc never does by itself.
+pub(crate) fn return_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches only free memory, under the allocator's own locks.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Keeps a thread that wakes from interrupting another of this process, whose cache it would spoil.
 /// It holds for this thread and those that it starts, unless the user has chosen a policy.
 pub(crate) fn schedule_for_throughput() {

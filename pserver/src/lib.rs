@@ -5,6 +5,8 @@
 //! a shard on a socket. A worker's [`Client`] splits its work over all shards, in the background.
 
 mod client;
+mod folder_lock;
+mod history;
 mod host_memory;
 pub mod limits;
 mod metrics;
@@ -20,9 +22,10 @@ mod threads;
 mod unary;
 
 pub use client::{
-    Address, Client, ClientError, Contribution, Cursor, Declared, Fetched, Gradient, Lane, Lookup,
+    Address, Client, ClientError, Contribution, Cursor, Fetched, Gradient, Lane, Listed, Lookup,
     Page, Selection, Settings, Summary, Ticket,
 };
+pub use folder_lock::FolderLock;
 pub use host_memory::usable_memory;
 pub use metrics::serve_metrics;
 pub use placement::{PARTITIONS, shard_of};

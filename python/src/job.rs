@@ -181,6 +181,8 @@ impl Job {
             (other, ..) => return Err(invalid(format!("there is no initializer {other:?}"))),
         };
         let table = self.rank.call(py, |job| {
+            // `rf.load` comes after `rf.distribute`.
+            bindings::expect_load(job);
             let mut table = bindings::with_origin(job.table(name, width), origin);
             table = table.initializer(initializer).seed(seed).min_count(min_count);
             table = height.into_iter().fold(table, |table, height| table.height(height));

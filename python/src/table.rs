@@ -90,9 +90,9 @@ impl Table {
         self.table.set_optimizer(optimizer.0).map_err(raised)
     }
 
-    fn set(&self, py: Python<'_>, ids: Memory, values: Memory) -> PyResult<()> {
+    fn set_initial(&self, py: Python<'_>, ids: Memory, values: Memory) -> PyResult<()> {
         let (ids, values) = (self.ids(&ids)?, values.values()?);
-        self.rank.call(py, |_| self.table.set(ids, values))
+        self.rank.call(py, |_| bindings::set_initial(&self.table, ids, values))
     }
 
     fn set_optimizer_state(

@@ -1,19 +1,53 @@
 """Jobs that come after one another on a running server."""
 
+import contextlib
 import json
 
 import pytest
 from support import PYTHON, finish, rowferry_run, run, script, start
 
 
-@pytest.fixture
-def server():
-    process = start(PYTHON, "-m", "rowferry", "serve", "--listen", "127.0.0.1:0")
+@contextlib.contextmanager
+def serving(*flags):
+    process = start(PYTHON, "-m", "rowferry", "serve", "--listen", "127.0.0.1:0", *flags)
     try:
         yield next(line for line in process.stderr if "listening on" in line).split()[-1]
     finally:
         process.terminate()
         finish(process)
+
+
+@pytest.fixture
+def server(tmp_path):
+    with serving("--checkpoint-root", tmp_path) as address:
+        yield address
+
+
+def test_a_load_mends_a_lost_shard_and_replaces_the_upload_of_a_start_that_failed(tmp_path, server):
+    source = script(
+        tmp_path,
+        """
+        import sys
+
+        job, folder = rf.init(), sys.argv[1]
+        model = torch.nn.Embedding.from_pretrained(torch.zeros(4, 1), False, sparse=True)
+        _, optimizer = rf.distribute(model, torch.optim.SGD(model.parameters(), lr=1))
+        rf.load(folder, model, optimizer, missing_ok="typo" not in folder)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(torch.arange(4)).sum().backward()
+            optimizer.step()
+        rf.save(folder, model, optimizer)
+        print(model(torch.arange(4)).sum().item())
+        """,
+    )
+    run(PYTHON, source, tmp_path / "model")
+    for folders, total in [(["typo", "model"], -16), (["model"], -24)]:
+        with serving("--checkpoint-root", tmp_path) as empty:
+            launcher = rowferry_run(1, "--connect", f"{server},{empty}")
+            for folder in folders:
+                out = run(*launcher, source, tmp_path / folder, fails=folder == "typo").stdout
+            assert float(out.split()[-1]) == total
 
 
 def test_a_later_job_carries_on_and_no_upload_or_load_replaces_its_rows(tmp_path, server):

@@ -16,6 +16,7 @@ pub use history::Epoch;
 pub(crate) use history::last_evaluated_step;
 use history::{History, Recorder};
 pub use report::Report;
+use rowferry::internal::bindings;
 use rowferry::{DType, Job, Plan};
 use saving::Saver;
 pub use saving::Saving;
@@ -92,6 +93,9 @@ impl<'a> Run<'a> {
         saver.iter_mut().try_for_each(|saver| saver.check(options, &data))?;
         let card = Card::new(&options.settings, data.columns());
         let examples = batch.min(data.train_rows()).div_ceil(job.size() as u64);
+        if options.init.is_some() {
+            bindings::expect_load(job);
+        }
         let mut network = Network::new(job, &card, &options.table, options.wire, examples)?;
         let per_epoch = data.train_rows().div_ceil(batch).max(1);
         let steps = per_epoch.saturating_mul(options.epochs);

@@ -96,7 +96,7 @@ impl<'job> CheckpointsBuilder<'job> {
             max_increments,
             is_read_only,
             watch,
-            _lock: lock,
+            lock,
             chain: Vec::new(),
             retention,
             next_number,

@@ -1,8 +1,10 @@
 //! The folder of a job's checkpoints: who owns it, and what it holds.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File, TryLockError};
+use std::fs;
 use std::path::{Path, PathBuf};
+
+use rowferry_pserver::FolderLock;
 
 use super::files::{damaged, unreadable};
 use super::manifest::Manifest;
@@ -10,21 +12,6 @@ use super::place::{INCOMPLETE, PARTIAL, Place};
 use crate::{Error, Result};
 
 const PREFIX: &str = "checkpoint-";
-
-/// A job's hold on a folder. It ends with the process, however that ends.
-pub(super) struct Lock {
-    file: File,
-    process: u32,
-}
-
-impl Drop for Lock {
-    fn drop(&mut self) {
-        // A forked child shares the lock, so closing the file would not be enough.
-        if std::process::id() == self.process {
-            let _ = self.file.unlock();
-        }
-    }
-}
 
 pub(super) struct Folder(PathBuf);
 
@@ -58,22 +45,15 @@ impl Folder {
     }
 
     /// Creates and locks the folder.
-    pub(super) fn take(&self) -> Result<Lock> {
+    pub(super) fn take(&self) -> Result<FolderLock> {
         fs::create_dir_all(&self.0).map_err(Error::on_disk("create", &self.0))?;
         let path = self.0.join("lock");
-        let file = File::options()
-            .create(true)
-            .append(true)
-            .open(&path)
-            .map_err(Error::on_disk("write", &path))?;
-        // Some network file systems have no locks. A job there goes on without one.
-        if let Err(TryLockError::WouldBlock) = file.try_lock() {
-            return Err(Error::invalid(format!(
+        FolderLock::take(&path).map_err(Error::on_disk("write", &path))?.ok_or_else(|| {
+            Error::invalid(format!(
                 "another job is using {}; wait for it to end, or give this one a folder of its own",
                 self.0.display()
-            )));
-        }
-        Ok(Lock { file, process: std::process::id() })
+            ))
+        })
     }
 
     fn entries(&self) -> Result<Vec<PathBuf>> {

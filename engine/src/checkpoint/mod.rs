@@ -21,9 +21,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use builder::CheckpointsBuilder;
-use folder::{Folder, Lock};
+use folder::Folder;
 use retention::Retention;
-use rowferry_pserver::proto;
+use rowferry_pserver::{FolderLock, proto};
 
 use crate::core::Core;
 use crate::stop::Watch;
@@ -61,7 +61,7 @@ pub struct Checkpoints {
     is_read_only: bool,
     watch: Option<Watch>,
     /// Held by rank 0, which alone knows what follows.
-    _lock: Option<Lock>,
+    lock: Option<FolderLock>,
     /// The last checkpoint saved here, after those that it builds on.
     chain: Vec<manifest::Manifest>,
     retention: Retention,
@@ -128,7 +128,9 @@ impl Checkpoints {
         let saved = self.announce(|this| this.read(dense))?;
         if saved.is_some() {
             dense.iter_mut().try_for_each(|dense| dense.copy_first_rank())?;
-            self.core.lost_rows.lock().take();
+            for (_, table) in self.tables() {
+                self.core.lost_rows.lock().remove(&table.name);
+            }
         }
         Ok(saved)
     }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use rowferry_pserver::FolderLock;
 use rowferry_pserver::proto::{self, SaveRequest};
 
 use super::files::{warn, write_file};
@@ -36,6 +37,12 @@ impl Checkpoints {
         extra: &[u8],
         is_last: bool,
     ) -> Result<()> {
+        if self.lock.as_ref().is_some_and(FolderLock::is_lost) {
+            return Err(Error::invalid(format!(
+                "another job has taken {} meanwhile; give each job a folder of its own",
+                self.path().display()
+            )));
+        }
         let (number, place) = (self.next_number, self.folder.place_of(self.next_number));
         let partial = place.begin()?;
         self.next_number += 1;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use rowferry_pserver::proto::initializer::{Distribution, Normal, Uniform};
-use rowferry_pserver::{Declared, proto};
+use rowferry_pserver::{Listed, proto};
 
 use crate::core::Core;
 use crate::{DType, Error, Optimizer, Result, Table, wire};
@@ -134,15 +134,15 @@ impl<'job> TableBuilder<'job> {
     }
 
     /// Creates the table on the servers, or checks that the one there is the same. Running servers
-    /// refuse a table with an optimizer while another job holds it.
+    /// refuse a table with an optimizer while another job has it.
     pub fn build(self) -> Result<Table> {
         let Self { core, spec, optimizer, wire } = self;
         core.check_alive("a table's declaration")?;
         optimizer.map_or(Ok(()), |optimizer| optimizer.check(&spec.name))?;
         let wire = wire::precision(wire, &spec.name)?;
-        let Declared { state, loss } = core.wait(&core.client.declare(spec.clone()))?;
+        let Listed { state, loss, .. } = core.wait(&core.client.declare(spec.clone()))?;
         if let Some(lost) = loss {
-            *core.lost_rows.lock() = Some(Error::from_client(lost));
+            core.lost_rows.lock().insert(spec.name.clone(), Error::from_client(lost));
             if !core.expects_load.load(Relaxed) {
                 core.check_no_rows_are_lost()?;
             }

@@ -109,6 +109,11 @@ impl Table {
     /// It takes effect at once and is no collective call, so put a barrier between it and the
     /// other ranks' reads.
     pub fn set(&self, ids: &[u64], values: &[f32]) -> Result<()> {
+        self.set_as(ids, values, false)
+    }
+
+    /// Initial rows are nobody's work, so any job may load over them.
+    pub(crate) fn set_as(&self, ids: &[u64], values: &[f32], is_initial: bool) -> Result<()> {
         self.core.check_alive("a set of rows")?;
         self.check_length("values", values, ids.len())?;
         if let Some(at) = first_non_finite(values) {
@@ -118,7 +123,7 @@ impl Table {
         let selection = select(&self.spec, ids, self.core.client.shards())?;
         let mut distinct = vec![0.0; selection.ids().len() * self.width()];
         scatter(values, self.width(), selection.index(), self.width(), &mut distinct);
-        self.core.wait(&self.core.client.set(self.spec.clone(), selection, distinct))
+        self.core.wait(&self.core.client.set(self.spec.clone(), selection, distinct, is_initial))
     }
 
     /// Like [`set`](Self::set), for the optimizer's state and the table's step count.
@@ -152,7 +157,9 @@ impl Table {
     pub fn scan(&self) -> impl Iterator<Item = Result<Page>> {
         let mut cursor = Some(Cursor::default());
         std::iter::from_fn(move || {
-            let page = self.core.wait(&self.core.client.scan(self.name(), cursor.take()?));
+            let at = cursor.take()?;
+            let fetch = |()| self.core.wait(&self.core.client.scan(self.name(), at));
+            let page = self.core.check_no_rows_are_lost().and_then(fetch);
             Some(page.map(|page| {
                 cursor = page.next;
                 Page { ids: page.ids.to_vec(), values: page.values.to_vec() }

@@ -35,6 +35,12 @@ pub(crate) enum TablesAction {
         #[arg(value_name = "TABLE")]
         tables: Vec<String>,
     },
+    /// Let jobs go on with tables as they are, although a server has lost some of their steps
+    Accept {
+        /// The tables to go on with
+        #[arg(value_name = "TABLE", required = true)]
+        tables: Vec<String>,
+    },
     /// Remove tables that no job holds, with all their rows
     Drop {
         /// The tables to remove

@@ -29,7 +29,7 @@ pub use lookup::{Fetched, Lookup};
 use parking_lot::Mutex;
 pub use selection::Selection;
 pub use send::{Contribution, Gradient};
-pub use tables::{Cursor, Declared, Page, Summary};
+pub use tables::{Cursor, Listed, Page, Summary};
 pub use ticket::{ClientError, Ticket};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -243,11 +243,11 @@ impl Client {
     }
 
     /// Tells every shard that the job has ended. It does not wait for earlier operations.
-    pub fn leave(&self) -> Ticket<()> {
+    pub fn leave(&self, has_finished: bool) -> Ticket<()> {
         let (session, (promise, ticket)) =
             (self.session.clone(), ticket::promise("the end of the job"));
         self.runtime.spawn(async move {
-            let request = LeaveRequest { caller: session.settings.caller };
+            let request = LeaveRequest { caller: session.settings.caller, has_finished };
             promise.keep(session.ask_all(&request).await.map(drop));
         });
         ticket

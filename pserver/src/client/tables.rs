@@ -10,10 +10,11 @@ use rowferry_tensor::DType;
 use tonic::Code;
 
 use super::parts::pack;
-use super::{Client, ClientError, Selection, Ticket};
+use super::{Client, ClientError, Selection, Session, Ticket};
+use crate::history::find_loss;
 use crate::proto::{
-    self, DeclareRequest, DeleteRequest, DescribeRequest, DropTableRequest, Position, ScanRequest,
-    SetRequest, SummarizeRequest, TableState,
+    self, AcceptRequest, DeclareRequest, DeleteRequest, DescribeRequest, DropTableRequest,
+    Position, ScanRequest, SetRequest, SummarizeRequest, TableState,
 };
 
 /// A table's size and hash over all shards.
@@ -45,13 +46,34 @@ fn internal(error: DecodeError) -> ClientError {
     ClientError::new(Code::Internal, error.to_string())
 }
 
-/// What a declaration found.
+/// A table as all shards together have it.
 #[derive(Debug)]
-pub struct Declared {
-    /// Of all shards together.
+#[allow(missing_docs)]
+pub struct Listed {
+    pub table: proto::Table,
     pub state: TableState,
-    /// An error that only loading a checkpoint can mend, if a shard has lost rows.
+    /// If a shard has lost rows, the error for a job that would go on with the rest.
     pub loss: Option<ClientError>,
+}
+
+impl Session {
+    fn listed(&self, table: proto::Table, shards: &[TableState]) -> Listed {
+        let state = combined(shards);
+        let loss = find_loss(shards).map(|shard| {
+            let (name, own, most) = (&table.name, shards[shard].steps, state.steps);
+            let what = match shards[shard].is_stale {
+                true => format!("is back at step {own}"),
+                false => format!("does not have the same steps as on other shards: {own} here, and up to {most} there"),
+            };
+            let why = format!(
+                "this server was restarted and lost its rows, so table {name:?} {what}; resume from \
+                 a checkpoint, go on without them after `rowferry tables accept`, or remove the \
+                 table with `rowferry tables drop`"
+            );
+            self.links[shard].error(Code::FailedPrecondition, why)
+        });
+        Listed { table, state, loss }
+    }
 }
 
 /// A table's state on all shards together. It is in a checkpoint only if all of it is in the same.
@@ -65,38 +87,32 @@ fn combined(shards: &[TableState]) -> TableState {
         is_empty: shards.iter().all(|it| it.is_empty),
         holder: shards.iter().find_map(|it| it.holder.clone()),
         saved_in: folders.all(|folder| folder == first).then_some(first).flatten(),
-        is_stale: shards.iter().any(|it| it.is_stale),
+        ..TableState::default()
     }
 }
 
 impl Client {
-    /// Creates a table on every shard, or checks the one that is there. Unless it is frozen, the
-    /// job takes hold of it.
-    pub fn declare(&self, table: proto::Table) -> Ticket<Declared> {
+    /// Creates a table on every shard, or checks the one that is there. The job takes
+    /// hold of it, or shares it if it is frozen.
+    pub fn declare(&self, table: proto::Table) -> Ticket<Listed> {
         self.enqueue("a table's declaration", |session| async move {
-            let name = table.name.clone();
-            let request = DeclareRequest { table: Some(table), caller: session.settings.caller };
+            let request =
+                DeclareRequest { table: Some(table.clone()), caller: session.settings.caller };
             // The first shard decides between jobs that start together.
             let mut replies = vec![session.links[0].call(request.clone()).await?];
-            let others: Vec<_> = session.links[1..].iter().map(|it| it.call(request.clone())).collect();
+            let others: Vec<_> =
+                session.links[1..].iter().map(|it| it.call(request.clone())).collect();
             replies.extend(try_join_all(others).await?);
             session.may_refuse.fetch_or(replies.iter().any(|reply| reply.may_refuse), Relaxed);
-            let shards: Vec<_> = replies.into_iter().map(|it| it.state.unwrap_or_default()).collect();
-            let state = combined(&shards);
-            // A job that was killed may have left its last step on some shards only.
-            let has_lost = |it: &TableState| (it.steps == 0 || it.is_stale) && it.steps + 1 < state.steps;
-            let loss = shards.iter().position(has_lost).map(|shard| {
-                let (most, own) = (state.steps, shards[shard].steps);
-                let why = format!("table {name:?} has taken {most} steps on other shards but {own} here, so this server was restarted and lost its rows; resume from a checkpoint, or remove the table with `rowferry tables drop`");
-                session.links[shard].error(Code::FailedPrecondition, why)
-            });
-            Ok(Declared { state, loss })
+            let shards: Vec<_> =
+                replies.into_iter().map(|it| it.state.unwrap_or_default()).collect();
+            Ok(session.listed(table, &shards))
         })
     }
 
     /// The tables that any shard holds, by name, once it is clear that the shards were listed in
     /// their order.
-    pub fn describe(&self) -> Ticket<Vec<(proto::Table, TableState)>> {
+    pub fn describe(&self) -> Ticket<Vec<Listed>> {
         self.enqueue("a listing of tables", |session| async move {
             let shards = session.links.len() as u32;
             let described = session.on_all_shards(|shard, link| async move {
@@ -110,14 +126,29 @@ impl Client {
                 }
             });
             let mut tables = BTreeMap::new();
-            for reply in described.await? {
-                let mut states = reply.states.into_iter();
-                for table in reply.tables {
-                    let (_, shards) = tables.entry(table.name.clone()).or_insert((table, Vec::new()));
-                    shards.extend(states.next());
+            for (shard, reply) in described.await?.into_iter().enumerate() {
+                for (table, state) in reply.tables.into_iter().zip(reply.states) {
+                    let empty = vec![TableState { is_empty: true, ..TableState::default() }; shards as usize];
+                    tables.entry(table.name.clone()).or_insert((table, empty)).1[shard] = state;
                 }
             }
-            Ok(tables.into_values().map(|(table, shards)| (table, combined(&shards))).collect())
+            let list = |(table, shards): (_, Vec<_>)| {
+                let mut listed = session.listed(table, &shards);
+                // The shards of a table that is being trained have answered at different steps.
+                listed.loss.take_if(|_| listed.state.holder.is_some());
+                listed
+            };
+            Ok(tables.into_values().map(list).collect())
+        })
+    }
+
+    /// Has all shards take a table's rows to belong together, under this new `version`.
+    pub fn accept(&self, table: proto::Table, version: u64) -> Ticket<()> {
+        let request = AcceptRequest { table: table.name.clone(), version };
+        self.enqueue("an acceptance of rows", |session| async move {
+            // A server that has come back empty lacks the table.
+            session.ask_all(&DeclareRequest { table: Some(table), caller: None }).await?;
+            session.ask_all(&request).await.map(drop)
         })
     }
 
@@ -136,9 +167,15 @@ impl Client {
         table: Arc<proto::Table>,
         selection: Selection,
         values: Vec<f32>,
+        is_initial: bool,
     ) -> Ticket<()> {
         let width = table.width as usize;
-        self.assign(table, selection, (values, width), SetRequest::default())
+        self.assign(
+            table,
+            selection,
+            (values, width),
+            SetRequest { is_initial, ..SetRequest::default() },
+        )
     }
 
     /// Overwrites the optimizer's state of a selection's distinct ids, and the table's step count.

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::task::AtomicWaker;
 use futures_util::{Stream, StreamExt, stream};
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -33,6 +34,8 @@ const KEEPALIVE: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub(crate) struct Connection {
     pub peer: Option<SocketAddr>,
+    /// When one of its calls last looked for replies that others leave unread.
+    pub(super) last_look_for_room: Mutex<Option<Instant>>,
     is_trusted: AtomicBool,
     is_closed: AtomicBool,
     waker: AtomicWaker,

@@ -16,8 +16,8 @@ use super::connections::Connection;
 use crate::limits;
 use crate::unary::{self, Incoming, RETRY_AFTER};
 
-/// Messages up to this size are bounded only by the calls that a connection may have open.
-const FREE_BYTES: usize = 64 << 10;
+/// A message of this size costs less than the call that it is part of.
+const FREE_BYTES: usize = 1 << 10;
 /// rowferry's own client stays below this. Larger messages have a pool of their own, so that they
 /// never hold up its steps.
 const USUAL_BYTES: usize = 8 << 20;
@@ -137,7 +137,11 @@ impl Allowance {
         let reservation =
             Arc::new(Reservation { permit, connection, last_moved: Mutex::new(None) });
         let mut unread = self.server.unread.lock();
-        unread.retain(|earlier| earlier.strong_count() > 0);
+        if unread.len() == unread.capacity() {
+            unread.retain(|earlier| earlier.strong_count() > 0);
+            let alive = unread.len();
+            unread.reserve(alive);
+        }
         unread.push(Arc::downgrade(&reservation));
         *self.reply.lock() = Some(reservation);
         Ok(())
@@ -145,6 +149,12 @@ impl Allowance {
 
     /// A client that is slow to read may hold up its own calls, but not those of others.
     fn close_stalled(&self, pool: &Arc<Semaphore>) {
+        // A thousand calls of one connection may be waiting, and one look does for them all.
+        let mut last_look = self.connection.last_look_for_room.lock();
+        if last_look.is_some_and(|at| at.elapsed() < STALL_POLL) {
+            return;
+        }
+        *last_look = Some(Instant::now());
         for reply in self.server.unread.lock().iter().filter_map(Weak::upgrade) {
             let has_stalled = reply.last_moved.lock().is_some_and(|at| at.elapsed() > STALL);
             if has_stalled

@@ -95,10 +95,19 @@ impl Catalog {
         let may_refuse = budget.has(WhenFull::Refuse);
         let table = RwLock::new(Table::new(spec.clone(), partitions, budget, self.crew.clone()));
         tracing::info!(table = ?spec.name(), width = spec.width, "created a table");
-        let (loading, ownership, is_stale) = Default::default();
+        let (loading, ownership, history, restored) = Default::default();
         let max_bytes = Mutex::new(spec.declared.max_bytes);
-        let entry =
-            Entry { spec, table, loading, ownership, max_bytes, is_stale, may_refuse, position };
+        let entry = Entry {
+            spec,
+            table,
+            loading,
+            ownership,
+            max_bytes,
+            history,
+            restored,
+            may_refuse,
+            position,
+        };
         Ok(entries.entry(entry.name().to_owned()).or_insert(Arc::new(entry)).clone())
     }
 
@@ -107,6 +116,9 @@ impl Catalog {
         let _no_load = entry.loading.lock();
         let state = entry.state();
         entry.begin_change(None)?;
+        if let Some(restored) = &*entry.restored.lock() {
+            restored.note_drop()?;
+        }
         self.entries.write().retain(|_, listed| !std::ptr::eq(&**listed, entry));
         entry.table.write().empty();
         let saved_in = state.saved_in.as_deref().unwrap_or("no checkpoint");

@@ -1,8 +1,6 @@
 //! One table of a shard: its declaration, its rows, and who may change them.
 
-use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -10,9 +8,11 @@ use tonic::Status;
 
 use super::lease::Lease;
 use super::ownership::{Owner, Ownership, Refusal};
+use super::snapshot::Restored;
+use crate::history::History;
 use crate::placement::{PARTITIONS, partitions_of, shard_of};
 use crate::proto::{self, Position, TableState};
-use crate::table::{Spec, Table};
+use crate::table::{Spec, Table, is_in_place};
 
 /// The longest wait for a silent holder to call again, or to lapse.
 const LONGEST_DOUBT: Duration = Duration::from_secs(15);
@@ -28,8 +28,9 @@ pub(super) struct Entry {
     pub ownership: Mutex<Ownership>,
     /// The table's own cap, which a later declaration may move.
     pub max_bytes: Mutex<Option<u64>>,
-    /// Whether the rows are older than those that the server had when it crashed.
-    pub is_stale: AtomicBool,
+    pub history: Mutex<History>,
+    /// Its file in the snapshot that the server started from, if it has one.
+    pub restored: Mutex<Option<Restored>>,
     /// Whether a memory cap may refuse a round.
     pub may_refuse: bool,
     pub position: Position,
@@ -46,9 +47,10 @@ pub fn out_of_range(table: &str, id: u64, height: u64) -> String {
     format!("table {table:?} has ids 0 to {}, and no id {}", height - 1, id as i64)
 }
 
-/// The checkpoint that has the table as it is, unless someone has removed that since.
+/// The checkpoint that has the table as it is, unless someone has removed or replaced that since.
 fn saved_in(table: &Table) -> Option<String> {
-    table.copies.checkpoint.clone().filter(|folder| Path::new(folder).is_dir())
+    let layers = &table.copies.checkpoint;
+    layers.last().filter(|_| layers.iter().all(is_in_place)).map(|last| last.folder.clone())
 }
 
 impl Entry {
@@ -105,6 +107,7 @@ impl Entry {
     pub(super) fn state(&self) -> TableState {
         let table = self.table.read();
         let holder = self.ownership.lock().rival(None, Instant::now());
+        let History { version, previous_version, is_stale, .. } = *self.history.lock();
         TableState {
             rows: table.stored_rows() as u64,
             bytes: table.bytes(),
@@ -112,7 +115,9 @@ impl Entry {
             is_empty: table.is_empty(),
             holder: holder.map(|holder| holder.name.clone()),
             saved_in: saved_in(&table),
-            is_stale: self.is_stale.load(Relaxed),
+            is_stale,
+            version,
+            previous_version,
         }
     }
 
@@ -140,30 +145,41 @@ impl Entry {
 
     pub(super) fn begin_change(&self, job: Option<&Arc<Lease>>) -> Result<(), Status> {
         let outcome = self.ownership.lock().change(self.name(), job, Instant::now());
-        outcome.map_err(|refusal| self.refused(refusal))
+        outcome.map_err(|refusal| self.refused(refusal))?;
+        self.restored.lock().as_mut().map_or(Ok(()), Restored::note_change)
     }
 
     /// Comes before a step, after which the rows are `job`'s.
     pub(super) fn begin_step(&self, job: &Arc<Lease>) -> Result<(), Status> {
         self.begin_change(Some(job))?;
-        self.ownership.lock().adopt(job.caller.job);
-        self.is_stale.store(false, Relaxed);
+        self.ownership.lock().adopt(job.caller.job).is_initial = false;
+        self.history.lock().step(job.caller);
         Ok(())
     }
 
     /// Comes before a change of some rows, which does not make another run's unsaved rows `job`'s.
-    pub(super) fn begin_edit(&self, table: &Table, job: Option<&Arc<Lease>>) -> Result<(), Status> {
+    pub(super) fn begin_edit(
+        &self,
+        table: &Table,
+        job: Option<&Arc<Lease>>,
+        is_initial: bool,
+    ) -> Result<(), Status> {
         self.check_is_not_loading()?;
         self.begin_change(job)?;
-        if let Some(job) = job.filter(|_| table.is_empty() || saved_in(table).is_some()) {
-            self.ownership.lock().adopt(job.caller.job);
+        let is_free = table.is_empty() || saved_in(table).is_some();
+        let mut ownership = self.ownership.lock();
+        if let Some(job) = job.filter(|_| is_free) {
+            ownership.adopt(job.caller.job).is_initial = table.is_empty();
+        }
+        if let Some(owner) = &mut ownership.owner {
+            owner.is_initial &= is_initial;
         }
         Ok(())
     }
 
     /// Refuses to lose rows that are another run's and in no checkpoint.
     pub(super) fn check_may_replace(&self, table: &Table, by: Owner) -> Result<(), Status> {
-        let is_own = self.ownership.lock().is_own(by);
+        let is_own = self.ownership.lock().may_replace(by);
         if is_own || table.is_empty() || saved_in(table).is_some() {
             return Ok(());
         }

@@ -132,7 +132,9 @@ impl Jobs {
     }
 
     /// Frees the rounds of jobs that have lapsed, and been silent for longer than they wait themselves.
-    pub(super) fn sweep(&self, now: Instant) {
+    /// Returns whether any was half sent.
+    pub(super) fn sweep(&self, now: Instant) -> bool {
+        let mut has_dropped = false;
         self.0.lock().retain(|_, job| {
             let (silence, is_live) = (job.lease.silence(now), job.lease.is_live(now));
             if !is_live
@@ -140,9 +142,11 @@ impl Jobs {
                 && job.optimizers.abandon() + job.lanes.abandon() > 0
             {
                 tracing::warn!(job = job.lease.name, "dropped the half-sent round of a silent job");
+                has_dropped = true;
             }
             is_live || silence < FORGOTTEN_AFTER
         });
+        has_dropped
     }
 
     /// The number of jobs, and of their ranks that wait for others in a round.

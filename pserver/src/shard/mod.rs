@@ -19,6 +19,7 @@ mod storage;
 mod upkeep;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use catalog::Catalog;
@@ -45,18 +46,20 @@ pub struct Shard {
     storage: Storage,
     pub(crate) calls: Calls,
     is_closed: watch::Sender<bool>,
+    has_freed_memory: AtomicBool,
 }
 
 impl Shard {
     /// An empty shard. It learns its position from the first job that joins.
     pub fn new(cap: Option<MemoryCap>, storage: Storage, crew: Arc<Crew>) -> Arc<Self> {
-        let (jobs, calls, is_closed) = Default::default();
+        let (jobs, calls, is_closed, has_freed_memory) = Default::default();
         Arc::new(Self {
             catalog: Arc::new(Catalog::new(cap, crew)),
             jobs,
             storage,
             calls,
             is_closed,
+            has_freed_memory,
         })
     }
 
@@ -71,7 +74,12 @@ impl Shard {
 
     /// Frees what jobs that have vanished by `now` left behind.
     pub fn sweep(&self, now: Instant) {
-        self.jobs.sweep(now);
+        self.has_freed_memory.fetch_or(self.jobs.sweep(now), Relaxed);
+    }
+
+    /// Whether a round was abandoned or a table dropped since the last time that this was asked.
+    pub fn has_freed_memory(&self) -> bool {
+        self.has_freed_memory.swap(false, Relaxed)
     }
 
     /// Logs the rows that are in no checkpoint, for a server that ends without saving them.
@@ -87,6 +95,11 @@ impl Shard {
     /// Ends every parked call with an error, now and from here on.
     pub fn close(&self) {
         self.is_closed.send_replace(true);
+    }
+
+    /// Whether it has been closed.
+    pub fn is_closed(&self) -> bool {
+        *self.is_closed.borrow()
     }
 
     /// Returns once the shard has been closed, by [`Self::close`] or by a call to terminate.

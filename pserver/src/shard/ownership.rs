@@ -8,10 +8,22 @@ use serde::{Deserialize, Serialize};
 use super::lease::Lease;
 
 /// The job that made a table's rows what they are, and the run of checkpoints that it is part of.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub(super) struct Owner {
     pub job: u64,
     pub run: u64,
+    /// The job has loaded a checkpoint of that run, and saved none. It may be a restart of the run,
+    /// or may only begin from its model.
+    pub is_borrowed: bool,
+    /// The rows are only those that a model starts from.
+    pub is_initial: bool,
+}
+
+impl Owner {
+    pub(super) fn new(job: u64, run: u64) -> Self {
+        Self { job, run, ..Self::default() }
+    }
 }
 
 /// Why a job may not have a table.
@@ -26,16 +38,28 @@ pub(super) enum Refusal {
 #[derive(Default)]
 pub(super) struct Ownership {
     holder: Option<Arc<Lease>>,
+    /// The jobs that read a frozen table, and count on its rows to stay.
+    readers: Vec<Arc<Lease>>,
     /// Earlier holders that went silent. Each may go on for as long as the rows are as it left them.
     lapsed: Vec<Arc<Lease>>,
     pub owner: Option<Owner>,
 }
 
+fn is_same(user: &Arc<Lease>, job: Option<&Arc<Lease>>) -> bool {
+    job.is_some_and(|job| Arc::ptr_eq(user, job))
+}
+
 impl Ownership {
-    /// The live job that holds the table, unless that is `job`.
+    /// A live job other than `job` that holds or reads the table.
     pub(super) fn rival(&self, job: Option<&Arc<Lease>>, now: Instant) -> Option<Arc<Lease>> {
-        let is_other = |holder: &Arc<Lease>| job.is_none_or(|job| !Arc::ptr_eq(holder, job));
-        self.holder.clone().filter(|holder| is_other(holder) && holder.is_live(now))
+        let mut users = self.holder.iter().chain(&self.readers);
+        users.find(|user| !is_same(user, job) && user.is_live(now)).cloned()
+    }
+
+    /// Any number of jobs may read a frozen table, which nobody can change while another does.
+    pub(super) fn share(&mut self, job: &Arc<Lease>) {
+        self.readers.retain(|reader| !Arc::ptr_eq(reader, job) && reader.ending().is_none());
+        self.readers.push(job.clone());
     }
 
     /// Gives the table to `job`, or with none, makes sure that no live job has it.
@@ -47,8 +71,7 @@ impl Ownership {
             return Err(Refusal::Held(rival.name.clone()));
         }
         self.lapsed.extend(std::mem::replace(&mut self.holder, job.cloned()));
-        let is_other = |earlier: &Arc<Lease>| job.is_none_or(|job| !Arc::ptr_eq(earlier, job));
-        self.lapsed.retain(|earlier| is_other(earlier) && earlier.ending().is_none());
+        self.lapsed.retain(|earlier| !is_same(earlier, job) && earlier.ending().is_none());
         Ok(())
     }
 
@@ -60,6 +83,7 @@ impl Ownership {
         now: Instant,
     ) -> Result<(), Refusal> {
         self.take(job, now)?;
+        self.lapsed.extend(self.readers.extract_if(.., |reader| !is_same(reader, job)));
         for earlier in self.lapsed.drain(..) {
             let successor = job.map_or("another client", |job| &job.name);
             earlier.end(format!(
@@ -72,15 +96,21 @@ impl Ownership {
     }
 
     /// Makes the rows `job`'s. Unless they were already, they begin a run of its own.
-    pub(super) fn adopt(&mut self, job: u64) {
-        if self.owner.is_none_or(|owner| owner.job != job) {
-            self.owner = Some(Owner { job, run: job });
+    pub(super) fn adopt(&mut self, job: u64) -> &mut Owner {
+        self.owner.take_if(|owner| owner.job != job);
+        self.owner.get_or_insert(Owner::new(job, job))
+    }
+
+    /// A job that finishes without having saved to the run that it loaded was no restart of it.
+    pub(super) fn note_finished(&mut self, job: u64) {
+        if self.owner.is_some_and(|owner| owner.job == job && owner.is_borrowed) {
+            self.owner = Some(Owner::new(job, job));
         }
     }
 
-    /// Whether the rows are those of that job, or of that run.
-    pub(super) fn is_own(&self, Owner { job, run }: Owner) -> bool {
-        self.owner.is_some_and(|owner| owner.job == job || owner.run == run)
+    /// Whether that job, as a part of that run, loses nobody's work if it replaces the rows.
+    pub(super) fn may_replace(&self, Owner { job, run, .. }: Owner) -> bool {
+        self.owner.is_some_and(|owner| owner.job == job || owner.run == run || owner.is_initial)
     }
 }
 

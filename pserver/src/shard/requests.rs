@@ -147,6 +147,7 @@ pub(super) struct Assignment {
     pub values: Shared<f32>,
     pub width: usize,
     pub is_state: bool,
+    pub is_initial: bool,
     pub steps: Option<u64>,
 }
 
@@ -166,7 +167,15 @@ impl Assignment {
         if is_state && squares.any(|&sum| sum < 0.0) {
             return Err(refuse(&entry, "a sum of squares in its optimizer's state is negative"));
         }
-        Ok(Self { entry, ids, values, width, is_state, steps: request.steps })
+        Ok(Self {
+            entry,
+            ids,
+            values,
+            width,
+            is_state,
+            is_initial: request.is_initial,
+            steps: request.steps,
+        })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The answer to each call of the protocol.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use prost::Message;
 use rowferry_serialization::Envelope;
@@ -88,6 +89,7 @@ methods! {
     Describe(DescribeRequest) -> DescribeReply = shard.on_describe(request);
     Declare(DeclareRequest) -> DeclareReply = shard.on_declare(request);
     DropTable(DropTableRequest) -> DropTableReply = shard.on_drop_table(request);
+    Accept(AcceptRequest) -> AcceptReply = shard.on_accept(request);
     Prefetch(PrefetchRequest) -> PrefetchReply = shard.on_prefetch(request, allowance);
     Send(SendRequest) -> SendReply = shard.on_send(request, allowance);
     Commit(CommitRequest) -> CommitReply = shard.on_commit(request, allowance);
@@ -125,7 +127,13 @@ impl Shard {
     }
 
     async fn on_leave(&self, request: rpc::LeaveRequest) -> Result<rpc::LeaveReply> {
-        self.jobs.leave(request.caller.unwrap_or_default());
+        let caller = request.caller.unwrap_or_default();
+        if request.has_finished && self.jobs.find(caller).is_ok() {
+            for entry in self.catalog.entries() {
+                entry.ownership.lock().note_finished(caller.job);
+            }
+        }
+        self.jobs.leave(caller);
         Ok(rpc::LeaveReply {})
     }
 
@@ -153,6 +161,9 @@ impl Shard {
         if job.is_some() && table.rule() != Rule::None || new_cap.is_some() {
             self.unless_closed(entry.take(job.as_ref())).await?;
         }
+        if let Some(job) = job.filter(|_| table.rule() == Rule::None) {
+            entry.ownership.lock().share(&job);
+        }
         let declare = move || {
             if let Some(bytes) = new_cap {
                 entry.move_cap(bytes);
@@ -171,7 +182,17 @@ impl Shard {
         let catalog = self.catalog.clone();
         let remove =
             move || if request.only_check { Ok(entry.state()) } else { catalog.remove(&entry) };
-        Ok(rpc::DropTableReply { state: Some(compute(usize::MAX, remove).await?) })
+        let state = compute(usize::MAX, remove).await?;
+        self.has_freed_memory.store(true, Relaxed);
+        Ok(rpc::DropTableReply { state: Some(state) })
+    }
+
+    async fn on_accept(&self, request: rpc::AcceptRequest) -> Result<rpc::AcceptReply> {
+        let entry = self.catalog.find(&request.table)?;
+        self.unless_closed(entry.take(None)).await?;
+        entry.history.lock().restart(request.version);
+        tracing::warn!(table = ?entry.name(), "a client accepted the rows as they are");
+        Ok(rpc::AcceptReply {})
     }
 
     async fn on_prefetch(

@@ -1,9 +1,8 @@
 //! What a server writes when it stops, and reads when it starts again. `docs/servers.md` has the format.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -13,6 +12,8 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::Shard;
 use super::ownership::Owner;
 use super::storage::{Saved, Storage, sync_folder, write_table};
+use crate::FolderLock;
+use crate::history::History;
 use crate::proto::{self, Layer, RowFile};
 
 const VERSION: u64 = 1;
@@ -21,6 +22,9 @@ const PREFIX: &str = "snapshot-";
 const INDEX: &str = "tables.json";
 /// There from a server's start until it has saved.
 const RUNNING: &str = "running";
+/// The extensions of empty files beside a table's, which say what has become of it since.
+const CHANGED: &str = "changed";
+const DROPPED: &str = "dropped";
 
 #[derive(Serialize, Deserialize)]
 struct Index {
@@ -35,15 +39,47 @@ struct SavedTable {
     declared: proto::Table,
     file: RowFile,
     owner: Option<Owner>,
-    saved_in: Option<String>,
-    is_stale: bool,
+    saved_in: Vec<Layer>,
+    history: History,
 }
 
 /// The folder in which one server keeps its rows while it is stopped.
 pub struct Snapshots {
     folder: PathBuf,
-    /// Locked, where the file system has locks.
-    _running: File,
+    /// The snapshots that were there at the start. Any other is not this server's to remove.
+    earlier: Vec<u64>,
+    running: FolderLock,
+}
+
+/// A table's file in the snapshot that the server started from, which it would again after a crash.
+pub(super) struct Restored {
+    file: PathBuf,
+    is_changed: bool,
+}
+
+impl Restored {
+    pub(super) fn note_change(&mut self) -> Result<(), Status> {
+        if !self.is_changed {
+            self.mark(CHANGED)?;
+            self.is_changed = true;
+        }
+        Ok(())
+    }
+
+    pub(super) fn note_drop(&self) -> Result<(), Status> {
+        self.mark(DROPPED)
+    }
+
+    fn mark(&self, extension: &str) -> Result<(), Status> {
+        let path = self.file.with_extension(extension);
+        match File::create(&path).and_then(|_| sync_folder(&path.with_file_name("."))) {
+            // If someone has removed the snapshot, there is nothing to come back.
+            Err(why) if why.kind() != io::ErrorKind::NotFound => {
+                Err(Status::permission_denied(format!("cannot write {}: {why}", path.display())))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 fn refused(status: Status) -> io::Error {
@@ -71,10 +107,9 @@ impl Snapshots {
         fs::create_dir_all(&folder)?;
         let marker = folder.join(RUNNING);
         let has_crashed = marker.try_exists()?;
-        let running = File::options().create(true).append(true).open(&marker)?;
-        if let Err(TryLockError::WouldBlock) = running.try_lock() {
-            return Err(io::Error::other("another server is using it"));
-        }
+        let running = FolderLock::take(&marker)?;
+        let running = running.ok_or_else(|| io::Error::other("another server is using it"))?;
+        let earlier = numbers(&folder)?;
         if has_crashed {
             tracing::error!(
                 "lost rows: this server last ended without saving, so what jobs changed since its \
@@ -82,11 +117,11 @@ impl Snapshots {
             );
         }
         let restore = || {
-            for number in numbers(&folder)?.into_iter().rev() {
+            for &number in earlier.iter().rev() {
                 let path = path_of(&folder, number);
                 // Only a crash leaves a snapshot without its index.
                 if !has_crashed || path.join(INDEX).try_exists()? {
-                    return read(&path, shard, has_crashed);
+                    return read(&path, shard);
                 }
             }
             sync_folder(&folder)
@@ -98,20 +133,30 @@ impl Snapshots {
             }
             return Err(error);
         }
-        Ok(Self { folder, _running: running })
+        Ok(Self { folder, earlier, running })
     }
 
     /// Writes all tables of a `shard` that has been closed, and then removes the earlier snapshots.
     pub fn save(self, shard: &Shard) -> io::Result<()> {
-        let earlier = numbers(&self.folder)?;
         let has_tables = !shard.catalog.entries().is_empty();
         if has_tables {
-            let path = path_of(&self.folder, earlier.last().map_or(1, |newest| newest + 1));
+            let path =
+                path_of(&self.folder, numbers(&self.folder)?.last().map_or(1, |newest| newest + 1));
             fs::create_dir(&path)?;
             write(&path, shard).and_then(|()| sync_folder(&self.folder))?;
         }
-        for number in earlier {
-            fs::remove_dir_all(path_of(&self.folder, number))?;
+        if self.running.is_lost() {
+            return Err(io::Error::other(format!(
+                "another server has taken {} meanwhile, so its snapshots are of both; give each \
+                 server a --name of its own",
+                self.folder.display()
+            )));
+        }
+        for &number in &self.earlier {
+            let path = path_of(&self.folder, number);
+            if path.try_exists()? {
+                fs::remove_dir_all(path)?;
+            }
         }
         fs::remove_file(self.folder.join(RUNNING)).and_then(|()| sync_folder(&self.folder))?;
         if !has_tables {
@@ -134,7 +179,7 @@ fn write(folder: &Path, shard: &Shard) -> io::Result<()> {
             file,
             owner: entry.ownership.lock().owner,
             saved_in: table.copies.checkpoint.clone(),
-            is_stale: entry.is_stale.load(Relaxed),
+            history: *entry.history.lock(),
         });
     }
     let tables = RawValue::from_string(serde_json::to_string_pretty(&tables)?)?;
@@ -158,11 +203,16 @@ fn read_index(path: &Path) -> io::Result<Vec<SavedTable>> {
     Ok(serde_json::from_str(tables.ok_or_else(|| io::Error::other("it was altered"))?.get())?)
 }
 
-fn read(folder: &Path, shard: &Shard, has_crashed: bool) -> io::Result<()> {
+fn read(folder: &Path, shard: &Shard) -> io::Result<()> {
     let path = folder.join(INDEX);
     let tables = read_index(&path)
         .map_err(|why| io::Error::new(why.kind(), format!("{}: {why}", path.display())))?;
-    for SavedTable { declared, file, owner, saved_in, is_stale } in tables {
+    for SavedTable { declared, file, owner, saved_in, mut history } in tables {
+        let path = folder.join(&file.name);
+        if path.with_extension(DROPPED).try_exists()? {
+            continue;
+        }
+        let is_changed = path.with_extension(CHANGED).try_exists()?;
         shard.catalog.take_position(file.position.unwrap_or_default(), 0).map_err(refused)?;
         let entry = shard.catalog.declare(declared.clone()).map_err(refused)?;
         let layer = Layer { folder: folder.display().to_string(), files: vec![file] };
@@ -171,7 +221,12 @@ fn read(folder: &Path, shard: &Shard, has_crashed: bool) -> io::Result<()> {
         // A snapshot is no checkpoint: the next stop replaces it.
         entry.table.write().copies.checkpoint = saved_in;
         entry.ownership.lock().owner = owner;
-        entry.is_stale.store(is_stale || has_crashed, Relaxed);
+        if is_changed {
+            tracing::error!(table = ?entry.name(), "lost the changes to rows since this snapshot");
+            history.is_stale = true;
+        }
+        *entry.history.lock() = history;
+        *entry.restored.lock() = Some(Restored { file: path, is_changed });
     }
     Ok(())
 }

@@ -5,11 +5,11 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::RwLockUpgradableReadGuard;
 use rowferry_kernels::Crew;
 use tonic::{Code, Status};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::entry::Entry;
 use super::lease::Lease;
@@ -178,7 +178,7 @@ fn save_table(
     RwLockUpgradableReadGuard::upgrade(table).note_saved(written);
     let job = caller.unwrap_or_default().job;
     if let Some(owner) = entry.ownership.lock().owner.as_mut().filter(|owner| owner.job == job) {
-        owner.run = run.unwrap_or(job);
+        (owner.run, owner.is_borrowed) = (run.unwrap_or(job), false);
     }
     Ok(Some(file))
 }
@@ -190,15 +190,9 @@ pub(super) fn publish(
     request: &PublishRequest,
 ) -> Result<(), Status> {
     let folder = storage.admit(&request.folder)?.display().to_string();
-    let is_in_it = |table: &Table| {
-        table.copies.written.as_ref().is_some_and(|it| it.checkpoint == request.checkpoint)
-    };
     // Other jobs' tables may be in a long save, which a writer would wait for.
-    for entry in entries.iter().filter(|entry| is_in_it(&entry.table.read())) {
-        let mut table = entry.table.write();
-        if is_in_it(&table) {
-            table.copies.checkpoint = Some(folder.clone());
-        }
+    for entry in entries.iter().filter(|it| it.table.read().is_written_for(request.checkpoint)) {
+        entry.table.write().note_published(request.checkpoint, &folder);
     }
     Ok(())
 }
@@ -222,8 +216,8 @@ fn open(
 pub(super) struct Saved {
     layers: Vec<Vec<Source>>,
     steps: u64,
-    /// The folder of the last layer.
-    folder: Option<String>,
+    /// The files that have this shard's rows.
+    own: Vec<Layer>,
 }
 
 impl Saved {
@@ -244,10 +238,13 @@ impl Saved {
             )));
         }
         let own = partitions_of(entry.position.shard as usize, entry.position.shards as usize);
-        let (mut sources, mut folder) = (Vec::new(), None);
-        for layer in layers {
-            let path = folder.insert(storage.admit(&layer.folder)?);
-            sources.push(open(path, &layer.files, &saved, &own).map_err(lost)?);
+        let (mut sources, mut own_layers) = (Vec::new(), Vec::new());
+        for Layer { folder, files } in layers {
+            let folder = storage.admit(folder)?;
+            let opened = open(&folder, files, &saved, &own).map_err(lost)?;
+            let files = opened.iter().map(|source| source.entry.clone()).collect();
+            own_layers.push(Layer { folder: folder.display().to_string(), files });
+            sources.push(opened);
         }
         let newest = layers.last().map_or(&[][..], |layer| &layer.files);
         let (mut rows, mut partitions) = (0u64, 0);
@@ -259,7 +256,7 @@ impl Saved {
         let rows = rows.saturating_mul(own.len() as u64) / partitions.max(1);
         entry.table.read().check_room_for(rows).map_err(Status::invalid_argument)?;
         let steps = newest.first().map_or(0, |file| file.steps);
-        Ok(Self { layers: sources, steps, folder: folder.map(|path| path.display().to_string()) })
+        Ok(Self { layers: sources, steps, own: own_layers })
     }
 
     fn verify(&self, crew: &Crew) -> Result<(), Status> {
@@ -277,11 +274,10 @@ impl Saved {
             tracing::error!(table = ?name, rows = replaced_rows, %error, "lost rows in a failed load");
             return Err(Status::internal(format!("table {name:?} is now empty: {error}")));
         }
-        let (rows, from) = (table.stored_rows(), self.folder.as_deref().unwrap_or_default());
+        let (rows, from) = (table.stored_rows(), self.own.last().map_or("", |layer| &layer.folder));
         tracing::info!(table = ?name, rows, ?from, replaced_rows, "loaded a table");
-        table.copies.checkpoint.clone_from(&self.folder);
+        table.copies.checkpoint.clone_from(&self.own);
         std::mem::replace(&mut *entry.table.write(), table).empty();
-        entry.is_stale.store(false, Relaxed);
         Ok(())
     }
 }
@@ -292,15 +288,21 @@ pub(super) fn load(
     request: LoadRequest,
     crew: &Crew,
 ) -> Result<(), Status> {
-    let owner = Owner { job: job.caller.job, run: request.run.unwrap_or(job.caller.job) };
+    let owner = Owner::new(job.caller.job, request.run.unwrap_or(job.caller.job));
     entry.check_may_replace(&entry.table.read(), owner)?;
     let saved = Saved::open(storage, entry, request.table.unwrap_or_default(), &request.layers)?;
     if request.only_verify {
         return saved.verify(crew);
     }
     entry.begin_change(Some(job))?;
-    entry.ownership.lock().owner = Some(owner);
-    saved.replace(entry, crew)
+    entry.ownership.lock().owner = Some(Owner { is_borrowed: true, ..owner });
+    entry.history.lock().restart(0);
+    saved.replace(entry, crew)?;
+    // Each shard's file of the last layer is listed to all, so all come to the same version.
+    let files = request.layers.last().into_iter().flat_map(|layer| &layer.files);
+    let checksums: Vec<u64> = files.map(|file| file.head_checksum).collect();
+    entry.history.lock().restart(xxh3_64(bytemuck::cast_slice(&checksums)));
+    Ok(())
 }
 
 /// Checks all of one table's `files` in `folder`, with no shard.

@@ -15,7 +15,7 @@ use super::requests::Assignment;
 use crate::proto::{ScanReply, SummarizeReply};
 
 pub(super) fn set(assignment: &Assignment, job: Option<&Arc<Lease>>) -> Result<(), Status> {
-    let Assignment { entry, ids, values, width, is_state, steps } = assignment;
+    let Assignment { entry, ids, values, width, is_state, is_initial, steps } = assignment;
     let (ids, index) = dedupe(ids);
     let mut distinct = vec![0.0; ids.len() * width];
     scatter(values, *width, &index, *width, &mut distinct);
@@ -27,9 +27,9 @@ pub(super) fn set(assignment: &Assignment, job: Option<&Arc<Lease>>) -> Result<(
     }
     if *is_state && table.steps() > 0 {
         let job = job.map_or(0, |job| job.caller.job);
-        entry.check_may_replace(&table, Owner { job, run: job })?;
+        entry.check_may_replace(&table, Owner::new(job, job))?;
     }
-    entry.begin_edit(&table, job)?;
+    entry.begin_edit(&table, job, *is_initial)?;
     if let Some(steps) = *steps {
         table.set_steps(steps).map_err(Status::invalid_argument)?;
     }
@@ -40,7 +40,7 @@ pub(super) fn set(assignment: &Assignment, job: Option<&Arc<Lease>>) -> Result<(
 
 pub(super) fn delete(entry: &Entry, ids: &[u64], job: Option<&Arc<Lease>>) -> Result<(), Status> {
     let mut table = entry.table.write();
-    entry.begin_edit(&table, job)?;
+    entry.begin_edit(&table, job, false)?;
     let before = table.stored_rows();
     table.delete(&dedupe(ids).0);
     tracing::info!(table = ?entry.name(), rows = before - table.stored_rows(), "deleted rows");

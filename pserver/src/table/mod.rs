@@ -16,7 +16,7 @@ use std::sync::Arc;
 use admission::absent_ids;
 pub use budget::MemoryCap;
 pub(crate) use budget::{Budget, Pool};
-pub(crate) use file::{Copies, Source, Written};
+pub(crate) use file::{Copies, Source, Written, is_in_place};
 use index::{HASHES, Index};
 pub(crate) use pages::Pages;
 use parking_lot::Mutex;
@@ -44,6 +44,8 @@ pub(crate) struct Table {
     partitions: Range<usize>,
     /// The last checkpoint, since which the stores have noted their changes.
     saved_as: Option<u64>,
+    /// The last checkpoint that was published, with this shard's files in it and in its bases.
+    published: Option<(u64, Vec<proto::Layer>)>,
     /// Forgotten at every change.
     pub copies: Copies,
     /// The rows that a cap has evicted.
@@ -75,6 +77,7 @@ impl Table {
             counts,
             partitions,
             saved_as: None,
+            published: None,
             copies: Copies::default(),
             evicted: 0,
             budget,

@@ -30,7 +30,7 @@ fn heartbeats_keep_a_table_for_an_idle_job_and_a_silent_one_is_fenced_off() {
     // A heartbeat may be on its way.
     declare(&second, &table).or_else(|_| declare(&second, &table)).unwrap();
     push(&second, &table, 0.5, &[5], |_| 1.0).wait().unwrap();
-    second.leave().wait().unwrap();
+    second.leave(true).wait().unwrap();
     let error = push(&first, &table, 0.5, &[5], |_| 1.0).wait().unwrap_err().to_string();
     assert!(error.contains("job 2 has changed table \"w\""), "{error}");
     assert_eq!(pull(&job(&cluster, 3, 0, lease), &table, &[5]).unwrap(), [[0.5]]);

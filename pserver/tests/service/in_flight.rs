@@ -67,6 +67,27 @@ fn rows_are_read_only_as_replies_are_and_a_client_that_reads_none_gives_way() {
 }
 
 #[test]
+fn many_small_replies_are_bounded_too() {
+    let (cluster, table) = (Cluster::start(1), sgd_table(1 << 14, 1.0));
+    let _job = cluster.worker(0, 1, &table);
+    let request =
+        PrefetchRequest { lookups: vec![lookup("w", 1)], ..Default::default() }.encode_to_vec();
+    cluster.runtime.block_on(async {
+        let mut calls = FuturesUnordered::new();
+        for _ in 0..4 {
+            let channel = connect(&cluster).await;
+            calls.extend((0..1000).map(|_| begin(channel.clone(), request.len(), &request)));
+        }
+        let mut unread = Vec::new();
+        while let Ok(Some(reply)) = timeout(Duration::from_secs(1), calls.next()).await {
+            unread.push(reply);
+        }
+        // 128 MiB is 2,048 of these, and each connection's flow control lets 5 MiB leave the server.
+        assert!((1..2048 + 4 * 81).contains(&unread.len()), "{}", unread.len());
+    });
+}
+
+#[test]
 fn large_requests_that_are_half_sent_leave_no_room_for_more_of_them() {
     let (cluster, table) = (Cluster::start(1), sgd_table(1, 1.0));
     let job = cluster.worker(0, 1, &table);

@@ -230,7 +230,7 @@ def _upload(native: _native.Table, candidate: Candidate, stored: int) -> None:
             is_new = kept[torch.searchsorted(kept, ids).clamp(max=len(kept) - 1)] != ids
             ids, values = ids[is_new], values[is_new]
         if len(ids):
-            native.set(ids, values)
+            native.set_initial(ids, values)
     if candidate.state:
         candidate.state.upload(native)
 

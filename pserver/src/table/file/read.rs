@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
@@ -14,7 +14,7 @@ use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 use super::CHUNK_VALUES;
 use super::layout::{Group, Head, Offsets, invalid};
 use crate::placement::{PARTITIONS, partition_of, partitions_of};
-use crate::proto::RowFile;
+use crate::proto::{Layer, RowFile};
 use crate::table::{Spec, Table};
 
 /// Far above the head of a file with all groups.
@@ -23,6 +23,7 @@ const LONGEST_HEAD: u32 = 1 << 20;
 /// The part of a file that a shard needs. Its head has been checked.
 pub(crate) struct Source {
     path: PathBuf,
+    pub entry: RowFile,
     head: Head,
     /// The groups in the partitions wanted.
     groups: Vec<(Group, Offsets)>,
@@ -36,8 +37,30 @@ fn read<T: Pod>(file: &File, at: u64, count: u64) -> io::Result<Vec<T>> {
     file.read_exact_at(bytemuck::cast_slice_mut(&mut values), at).map(|()| values)
 }
 
-fn named(path: &std::path::Path) -> impl Fn(io::Error) -> io::Error {
+fn named(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
+/// The head of a file, if that and its length are as `entry` says. It has the rest's checksums.
+fn read_head(path: &Path, entry: &RowFile) -> io::Result<Vec<u8>> {
+    // Opening a pipe could block for ever, and a pipe has no length.
+    let found = path.metadata()?.len();
+    if found != entry.bytes || found == 0 {
+        return Err(invalid(format!("it has {found} bytes, but had {}", entry.bytes)));
+    }
+    let bytes = read(&File::open(path)?, 0, entry.head_bytes.min(LONGEST_HEAD).into())?;
+    if xxh3_64(&bytes) != entry.head_checksum {
+        return Err(invalid("its header was altered"));
+    }
+    Ok(bytes)
+}
+
+/// Whether the layer's folder still has those very files.
+pub(crate) fn is_in_place(layer: &Layer) -> bool {
+    layer
+        .files
+        .iter()
+        .all(|file| read_head(&Path::new(&layer.folder).join(&file.name), file).is_ok())
 }
 
 impl Source {
@@ -48,7 +71,7 @@ impl Source {
         spec: &Spec,
         wanted: &Range<usize>,
     ) -> io::Result<Option<Self>> {
-        let read_head = || {
+        let decode = || {
             let at = entry
                 .position
                 .filter(|at| at.shard < at.shards && at.shards as usize <= PARTITIONS);
@@ -57,23 +80,16 @@ impl Source {
             if held.end <= wanted.start || wanted.end <= held.start {
                 return Ok(None);
             }
-            // Opening a pipe could block for ever, and a pipe has no length.
-            let found = path.metadata()?.len();
-            if found != entry.bytes || found == 0 {
-                return Err(invalid(format!("it has {found} bytes, but had {}", entry.bytes)));
-            }
-            let bytes = read(&File::open(&path)?, 0, entry.head_bytes.min(LONGEST_HEAD).into())?;
-            if xxh3_64(&bytes) != entry.head_checksum {
-                return Err(invalid("its header was altered"));
-            }
-            Ok(Some((Head::decode(&bytes, found, &held, [spec.stride, 1])?, held == *wanted)))
+            let bytes = read_head(&path, entry)?;
+            Ok(Some((Head::decode(&bytes, entry.bytes, &held, [spec.stride, 1])?, held == *wanted)))
         };
-        let Some((head, is_own)) = read_head().map_err(named(&path))? else { return Ok(None) };
+        let Some((head, is_own)) = decode().map_err(named(&path))? else { return Ok(None) };
         let groups = head.groups.iter().copied().zip(head.offsets(entry.head_bytes as usize).0);
         let groups = groups.filter(|(group, _)| wanted.contains(&(group.partition as usize)));
         Ok(Some(Self {
             groups: groups.collect(),
             path,
+            entry: entry.clone(),
             head,
             is_own,
             height: spec.declared.height,
