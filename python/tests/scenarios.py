@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -18,7 +19,7 @@ import torch._dynamo  # The first optimizer of each rank would import it.
 import torch.distributed as dist
 from support import free_port
 from torch import nn, optim
-from torch.utils.data import DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 import rowferry
 import rowferry.torch as rf
@@ -67,6 +68,99 @@ def the_optimizers_of_two_tables_in_another_order():
     (model[0](ids) + model[1](ids)).sum().backward()
     optimizers[job.rank].step()
     optimizers[1 - job.rank].step()
+
+
+@scenario("1.weight came into its model after rf.distribute")
+def a_model_that_is_wrapped_with_a_new_head():
+    _, model, _ = small()
+    whole = nn.Sequential(model, nn.Linear(1, 1, bias=False))
+    whole(ONE).backward()
+    optim.SGD(whole[1].parameters()).step()
+
+
+@scenario("0.bias differs between the ranks after step 32")
+def a_rank_that_writes_to_its_weights():
+    job, model, optimizer = small()
+    for step in range(32):
+        model(ONE).backward()
+        if (step, job.rank) == (20, 1):
+            model[0].bias.data += 0.1
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@scenario("weight has max_norm")
+def a_dense_embedding_that_renormalises_its_rows():
+    rf.init()
+    rf.distribute(nn.Embedding(2, 1, max_norm=1.0))
+
+
+@scenario()
+def an_optimizer_whose_state_is_sharded():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    job, model = rf.init(), nn.Linear(1, 1)
+    rf.distribute(model.apply(lambda module: [nn.init.zeros_(p) for p in module.parameters()]))
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), optim.SGD, lr=1)
+    for _ in range(2):
+        optimizer.zero_grad()
+        model(ONE + 2 * job.rank).backward()
+        optimizer.step()
+    assert (model.weight.item(), model.bias.item()) == (-4, -2)
+
+
+@scenario("this state has nothing for the rows of weight")
+def an_earlier_state_of_a_tables_optimizer():
+    rf.init()
+    table = nn.Embedding(1, 1, sparse=True)
+    _, optimizer = rf.distribute(table, optim.SparseAdam(table.parameters()))
+    earlier = optimizer.state_dict()
+    table(torch.tensor(0)).backward()
+    optimizer.step()
+    try:
+        optimizer.load_state_dict(optimizer.state_dict())
+    except rowferry.Error as error:
+        raise AssertionError("its present state was refused") from error
+    optimizer.load_state_dict(earlier)
+
+
+@scenario()
+def a_large_buffer_is_sent_only_when_it_has_changed():
+    job, model, optimizer = small()
+    model.register_buffer("features", torch.full([1 << 19], float(job.rank)))
+    collectives, sent = job._team.collectives, []
+    broadcast = collectives.broadcast
+    collectives.broadcast = lambda *arguments: (sent.append(step), broadcast(*arguments))
+    for step in range(5):
+        if (step, job.rank) == (2, 1):
+            model.features[12345] = 7
+        if (step, job.rank) == (3, 1):
+            model.features.data += 1
+        model(ONE).backward()
+        optimizer.step()
+        assert not model.features.any()
+    assert sent == [0, 2, 3]
+
+
+@scenario()
+def a_finished_job_leaves_no_default_group():
+    rf.init().finish()
+    assert not dist.is_initialized()
+
+
+@scenario()
+def a_signal_to_a_loaders_worker_does_not_end_it():
+    job = rf.init()
+    loader = DataLoader(range(20), num_workers=1, collate_fn=lambda _: os.getpid())
+    for worker in (batches := iter(loader)):
+        # A process other than its rank sends these.
+        subprocess.run(["sh", "-c", f"kill -TERM {worker}; kill -INT {worker}"], check=False)
+    assert batches._num_yielded == 20
+    worker = next(batches := iter(loader))
+    os.kill(worker, signal.SIGTERM)
+    batches._workers[0].join(10)
+    assert batches._workers[0].exitcode == 0
+    job.barrier()
 
 
 @scenario()

@@ -93,7 +93,7 @@ def load(
     state = _check(path, saved, model, optimizers)
     model.load_state_dict(state["model"], strict=False)
     for one, (_, own) in zip(optimizers, state["optimizers"], strict=False):
-        one.load_state_dict(own)
+        team.load_dense_state(one, own)
     for one, stream in team.streams.items():
         stream.forget_held()
         stream.steps = state["step"] if one in optimizers else stream.steps

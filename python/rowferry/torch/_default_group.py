@@ -18,6 +18,7 @@ from ._meeting import network
 from ._team import Team
 
 _stores: list[Store] = []
+_made: list[dist.ProcessGroup | None] = []
 
 
 def keep(store: Store) -> None:
@@ -32,11 +33,18 @@ def make(team: Team, timeout: timedelta) -> None:
         dist.init_process_group(
             _backend.NAME, store=store, rank=rank, world_size=size, timeout=timeout
         )
+    _made.append(dist.group.WORLD)
     # torch's hook holds the traceback back until ours has ended the job, and this process with it.
     sys.excepthook = hook
     if size > 1:
         # Accelerate picks its GPU by this, and mpirun and srun do not set it.
         os.environ.setdefault("LOCAL_RANK", str(local_rank))
+
+
+def destroy() -> None:
+    """Once the job has finished, libraries must take this process to be alone."""
+    if _made and _made.pop() is dist.group.WORLD:
+        dist.destroy_process_group()
 
 
 def new_store(team: Team, timeout: timedelta) -> Store:

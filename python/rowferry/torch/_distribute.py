@@ -147,6 +147,9 @@ def _sort_weights(
         if sparse:
             tied[name] = [m for m in sparse if isinstance(m, Sized)], (others or ["model"])[0]
         _check_dense(name, weight)
+        for module in own if team.collectives.size > 1 and weight.requires_grad else ():
+            if isinstance(module, Sized):
+                check_options(name, module.max_norm, module.scale_grad_by_freq)
     for name, buffer in model.named_buffers():
         _check_dense(name, buffer)
     return candidates, tied

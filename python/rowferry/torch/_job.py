@@ -16,7 +16,7 @@ from torch.distributed.rendezvous import _rendezvous_handlers, rendezvous
 
 from .. import _native
 from .._errors import InvalidError
-from . import _default_group, _differentiable, _lifetime, _meeting
+from . import _default_group, _differentiable, _lifetime, _loader_workers, _meeting
 from ._join import Stateful
 from ._lookup import flat_ids
 from ._stand_ins import TableParameter
@@ -184,6 +184,7 @@ class Job:
     def finish(self) -> None:
         """Ends this rank's part now, and not at exit. It returns once all ranks have finished."""
         _lifetime.finish(self._team.native)
+        _default_group.destroy()
         _lifetime.release_ctrl_c()
 
 
@@ -204,6 +205,7 @@ def init(
     global _job
     if _job is None:
         _job = _inherited() or _join(collective, timeout)
+        _loader_workers.shield()
         if process_group and _job._joined and not dist.is_initialized():
             _default_group.make(_job._joined, _patience(timeout))
     return _job

@@ -5,6 +5,7 @@ can make it too.
 """
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any, Protocol
@@ -84,8 +85,9 @@ class Join:
             match call:
                 case ["gradients", name]:
                     team.reducer.stand_in(name)
-                case ["sum", name, shape, dtype]:
-                    team.sum(torch.zeros(shape, dtype=getattr(torch, dtype), device="cpu"), name)
+                case ["sum" | "max" as op, name, shape, dtype]:
+                    nothing = torch.zeros(shape, dtype=getattr(torch, dtype), device="cpu")
+                    team.reduce(nothing if op == "sum" else nothing - math.inf, op, name)
                 case ["rows", stream, updates, hold]:
                     list(team.streams.values())[stream].send(updates, hold)
                 case ["commit", stream, scale]:
@@ -95,7 +97,7 @@ class Join:
                 case ["step"]:
                     # The others had nothing local, so they have thrown these batches away.
                     team.reducer.drop_local_gradients()
-                    team.share_buffers()
+                    team.buffers.share()
 
     def _take_everything_of(self, root: int, stateful: Sequence[Stateful]) -> None:
         team = self._team

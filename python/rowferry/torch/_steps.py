@@ -3,12 +3,15 @@
 The optimizers of other models are left alone.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, optim
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -16,12 +19,26 @@ from torch.optim.optimizer import (
 )
 
 from .._errors import InvalidError
+from . import _drift
 from ._stand_ins import TableParameter
 
 if TYPE_CHECKING:
     from ._team import Team
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+# torch runs the hooks and the step of every optimizer from this function.
+_STEP = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def _is_inner_step() -> bool:
+    """Within another's step, as in ZeroRedundancyOptimizer, each rank may have its own part."""
+    frame: FrameType | None = sys._getframe()
+    steps = 0
+    while frame is not None:
+        steps += frame.f_code is _STEP
+        frame = frame.f_back
+    return steps > 1
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -52,6 +69,7 @@ class Steps:
         if state := _describe_state(optimizer):
             team.history.record(state)
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_step(
         self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Arguments:
@@ -77,10 +95,12 @@ class Steps:
             stream.order_hooks()
         return args, kwargs
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._is_ours(optimizer):
+        if self._is_ours(optimizer) and not _is_inner_step():
             self._team.history.steps += 1
-            self._team.share_buffers()
+            self._team.buffers.share()
+            _drift.check_now_and_then(self._team)
 
     def _settling(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         def settled() -> Any:
@@ -107,7 +127,7 @@ class Steps:
                 "averaged; step after backward has returned"
             )
         team.reducer.catch_up()
-        if team.collectives.size > 1:
+        if team.collectives.size > 1 and not _is_inner_step():
             dense = (p for p in _parameters(optimizer) if not isinstance(p, TableParameter))
             rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
             team.history.record(rates, bytes(p.grad is None for p in dense))
@@ -127,7 +147,8 @@ class Steps:
             elif parameter not in team.dense and (parameter.grad is not None or has_closure):
                 strays.add(parameter)
         if strays and team.collectives.size > 1:
-            for name, parameter in (pair for m in team.models for pair in m.named_parameters()):
+            models = [*team.models, *filter(_has_no_ddp, team.wrappers)]
+            for name, parameter in (pair for m in models for pair in m.named_parameters()):
                 if parameter in strays and parameter.requires_grad:
                     raise InvalidError(
                         f"{name} came into its model after rf.distribute, so each rank would train "
@@ -139,6 +160,10 @@ class Steps:
                 f"this optimizer has a parameter of shape {min(shapes)} that is in no distributed "
                 "model, so each rank would train it alone; pass its module to rf.distribute too"
             )
+
+
+def _has_no_ddp(model: torch.nn.Module) -> bool:
+    return not any(isinstance(module, DistributedDataParallel) for module in model.modules())
 
 
 def _returning(loss: Any) -> Callable[[], Any]:

@@ -9,12 +9,15 @@ import torch
 from torch.optim import Optimizer
 
 from .. import _native
-from .._errors import NonFiniteError
+from .._errors import InvalidError, NonFiniteError
 from . import _row_state
 from ._rules import Rule, is_paused, rule_of
 from ._stand_ins import TableParameter
 from ._table import Table
 from ._team import Team
+
+# The key, in a `state_dict`, of the step whose state the rows had when it was made.
+_ROWS_AT = "rowferry_rows_at_step"
 
 
 @dataclass
@@ -34,12 +37,14 @@ class Stream:
         self._held: dict[Table, Update] = {}
         self._held_after = -1
         self.steps = 0
+        self._trained: set[Table] = set()
         self._hidden: list[Table] = []
         self._loaded: dict[Table, _row_state.RowState] = {}
         self._hooks = (
             optimizer.register_step_pre_hook(self._before_step).id,
             optimizer.register_step_post_hook(self._after_step).id,
         )
+        optimizer.register_state_dict_post_hook(lambda _, state: self.with_own_rows(state))
         optimizer.register_load_state_dict_pre_hook(self._before_load)
         optimizer.register_load_state_dict_post_hook(self._after_load)
 
@@ -142,6 +147,7 @@ class Stream:
             self.send(list(self._listed(updates)), hold=False)
         # torch's own step passes over a parameter with no gradient.
         self._hidden = list(updates)
+        self._trained.update(updates)
         for table in self._hidden:
             table.show_gradient(False)
 
@@ -151,9 +157,14 @@ class Stream:
         self._hidden = []
         self.steps += 1
 
+    def with_own_rows(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Marks a `state_dict` as one that goes with the state that the rows have now."""
+        return {**state, _ROWS_AT: self.steps} if self.tables else state
+
     def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """Takes the tables' state out of a `state_dict` of plain PyTorch."""
         self._loaded, state = {}, dict(saved["state"])
+        is_of_other_rows = saved.get(_ROWS_AT) != self.steps
         # torch refuses groups that do not match, before it changes anything.
         for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False):
             for parameter, key in zip(group["params"], theirs["params"], strict=False):
@@ -162,6 +173,11 @@ class Stream:
                     rule, _ = self.tables[table]
                     if found := _row_state.read(own, rule, table.name, table.height, table.width):
                         self._loaded[table] = found
+                    elif is_of_other_rows and rule != "sgd" and table in self._trained:
+                        raise InvalidError(
+                            f"this state has nothing for the rows of {table.name}, which would "
+                            "keep that of the steps so far; go back with rf.save and rf.load"
+                        )
         return {**saved, "state": state}
 
     def _after_load(self, _: Optimizer) -> None:

@@ -31,7 +31,7 @@ def check_options(name: str, max_norm: float | None, scale_grad_by_freq: bool) -
         if is_set:
             raise InvalidError(
                 f"{name} has {option}, which cannot be exact on rows that ranks share; drop it, or "
-                "set sparse=False to keep this embedding dense"
+                "with one rank, set sparse=False to keep this embedding dense"
             )
 
 

@@ -1,15 +1,16 @@
 """What a rank shares with the others: its models and optimizers, and the calls of a step."""
 
-from collections import defaultdict
+import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim import Optimizer
 
 from .. import _native
 from . import _lifetime
+from ._buffers import Buffers
 from ._collectives import Collectives
 from ._history import History
 from ._join import Join, Stateful
@@ -27,60 +28,39 @@ def dense_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name, tensor
 
 
-def _buffers(models: list[nn.Module]) -> list[Tensor]:
-    """Runs at every step, for which `Module.buffers`, which names each module, is too slow."""
-    modules, seen = list(models), set(models)
-    buffers: list[Tensor] = []
-    for module in modules:
-        if module._buffers:
-            buffers += [buffer for buffer in module._buffers.values() if buffer is not None]
-        for child in module._modules.values():
-            if child is not None and child not in seen:
-                seen.add(child)
-                modules.append(child)
-    return buffers
-
-
 class Team:
     def __init__(self, native: _native.Job) -> None:
         self.native = native
         self.collectives = Collectives(native)
         self.reducer, self.join, self.steps = Reducer(self), Join(self), Steps(self)
-        self.history = History()
+        self.history, self.buffers = History(), Buffers(self)
         self.dense: set[nn.Parameter] = set()
         self.models: list[nn.Module] = []
         self.streams: dict[Optimizer, Stream] = {}
         self.folders: dict[str, _native.Checkpoints] = {}
         self.loaded_folders: set[str] = set()
+        # The modules that a distributed model was put into later.
+        self.wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        register_module_module_registration_hook(self._note_wrapper)
+
+    def _note_wrapper(self, parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        if any(child is known for known in (*self.models, *self.wrappers)):
+            self.wrappers.add(parent)
 
     def sum(self, tensor: Tensor, name: str) -> Tensor:
-        """The sum over the ranks that are at work, as a new tensor."""
+        return self.reduce(tensor, "sum", name)
+
+    def reduce(self, tensor: Tensor, op: str, name: str) -> Tensor:
+        """The sum or the maximum over the ranks that are at work, as a new tensor."""
         total = tensor.detach().to("cpu", copy=True)
-        self.join.announce("sum", name, total.shape, str(total.dtype).removeprefix("torch."))
-        self.collectives.allreduce(total, "sum", name)
+        self.join.announce(op, name, total.shape, str(total.dtype).removeprefix("torch."))
+        self.collectives.allreduce(total, op, name)
         return total.to(tensor.device)
 
     def should_stop(self) -> bool:
         _lifetime.hold_ctrl_c()
         self.join.announce("should_stop")
         return self.native.should_stop()
-
-    def share_buffers(self) -> None:
-        """Ends a step: all buffers take the values of the first rank at work."""
-        if self.collectives.size == 1:
-            return
-        self.join.announce("step")
-        kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
-        for buffer in _buffers(self.models):
-            # Through `data`, autograd does not take a graph that has saved the buffer for stale.
-            kinds[buffer.device, buffer.dtype].append(buffer.data)
-        for buffers in kinds.values():
-            joined = torch.cat([buffer.reshape(-1) for buffer in buffers])
-            self.collectives.broadcast(joined, self.join.leader, "the buffers after a step")
-            if self.collectives.rank != self.join.leader:
-                parts = joined.split([buffer.numel() for buffer in buffers])
-                for buffer, part in zip(buffers, parts, strict=True):
-                    buffer.copy_(part.view(buffer.shape))
 
     def take_tensors_of(self, root: int, model: nn.Module) -> None:
         for name, tensor in dense_tensors(model):
@@ -91,4 +71,10 @@ class Team:
             return
         state = self.collectives.state_of(root, owner.state_dict(), type(owner).__name__)
         if self.collectives.rank != root:
-            owner.load_state_dict(state)
+            self.load_dense_state(owner, state)
+
+    def load_dense_state(self, owner: Stateful, state: Any) -> None:
+        """For an optimizer, the state of its tables must be right already."""
+        if isinstance(owner, Optimizer) and owner in self.streams:
+            state = self.streams[owner].with_own_rows(state)
+        owner.load_state_dict(state)
