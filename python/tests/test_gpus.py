@@ -6,9 +6,11 @@ cases on real GPUs.
 
 import re
 
+import pytest
 from support import HERE, PYTHON, ROOT, rowferry_run, run
 
 
+@pytest.mark.slow
 def test_simulated_gpus_match_one_process(tmp_path):
     library = run(ROOT / "tests/support/stand_in.sh").stdout.strip()
     simulated = [f"ROWFERRY_{name}_LIBRARY={library}" for name in ["CUDA", "NCCL"]]

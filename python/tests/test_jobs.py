@@ -141,6 +141,7 @@ def test_a_rank_that_ends_early_is_named(tmp_path):
     assert "rank 1 finished after" in run(*rowferry_run(2), path, fails=True).stderr
 
 
+@pytest.mark.slow
 def test_the_dlrm_example_learns_alike_on_one_rank_and_on_two():
     example = ROOT / "examples/dlrm/dlrm.py"
     outputs = [run(PYTHON, example).stdout, run(*rowferry_run(2), example).stdout]
@@ -148,6 +149,7 @@ def test_the_dlrm_example_learns_alike_on_one_rank_and_on_two():
     assert together == pytest.approx(alone, abs=0.02) and alone[-1] < 0.5
 
 
+@pytest.mark.slow
 def test_the_two_tower_example_resumes_on_fewer_ranks(tmp_path):
     example = [ROOT / "examples/two_tower/two_tower.py", "--out", tmp_path]
     run(*rowferry_run(2), *example, "--steps", "100")

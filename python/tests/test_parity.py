@@ -42,6 +42,7 @@ def test_ranks_match_one_process(jobs, name, size):
 
 
 @pytest.mark.parametrize("launcher", ["python", "mpirun over MPI", "torchrun on two nodes"])
+@pytest.mark.slow
 def test_under_other_launchers(launcher, tmp_path, folder, jobs):
     shutil.copytree(folder / "saved", tmp_path / "saved")
     size = 1 if launcher == "python" else 2

@@ -23,6 +23,7 @@ def server(tmp_path):
         yield address
 
 
+@pytest.mark.slow
 def test_a_load_mends_a_lost_shard_and_replaces_the_upload_of_a_start_that_failed(tmp_path, server):
     source = script(
         tmp_path,
