@@ -19,11 +19,11 @@ use crate::train::Log;
 const SOON: Duration = Duration::from_secs(10);
 
 /// Waits until a save has begun, and says whether one did.
-fn catch_a_save(out: &Path, patience: Duration) -> bool {
+fn catch_a_save(out: &Path, timeout: Duration) -> bool {
     let start = Instant::now();
     let is_writing = |entry: std::fs::DirEntry| entry.path().extension().is_some();
     while !std::fs::read_dir(out).into_iter().flatten().flatten().any(is_writing) {
-        if start.elapsed() > patience {
+        if start.elapsed() > timeout {
             return false;
         }
         std::thread::sleep(Duration::from_micros(100));

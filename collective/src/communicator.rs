@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rowferry_timeline as timeline;
 
-use crate::{Backend, CollectiveError, Patience, Result, Turn, Vigil};
+use crate::{Backend, Cancellation, CollectiveError, Result, Turn, WaitPolicy};
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -18,14 +18,14 @@ type Task = Box<dyn FnOnce() + Send>;
 /// Waits here need no deadline of their own: they wait for earlier calls, which all have one.
 pub struct Communicator {
     line: Arc<Line>,
-    tickets: AtomicU64,
+    started: AtomicU64,
     background: Mutex<Option<mpsc::Sender<Task>>>,
 }
 
 struct Line {
     rank: usize,
     size: usize,
-    vigil: Arc<dyn Vigil>,
+    cancellation: Arc<dyn Cancellation>,
     state: Mutex<State>,
     advanced: Condvar,
 }
@@ -40,39 +40,39 @@ impl Line {
     /// The state, once the number of finished calls `is_enough`.
     fn once(&self, is_enough: impl Fn(u64) -> bool) -> MutexGuard<'_, State> {
         loop {
-            if let Some(mut state) = self.state.try_lock_for(Patience::POLL) {
+            if let Some(mut state) = self.state.try_lock_for(WaitPolicy::POLL) {
                 self.advanced.wait_while_for(
                     &mut state,
                     |state| !is_enough(state.finished),
-                    Patience::POLL,
+                    WaitPolicy::POLL,
                 );
                 if is_enough(state.finished) {
                     return state;
                 }
             }
-            crate::pulse();
+            crate::check_signals();
         }
     }
 
     /// A panic in `call` fails all later calls, and is then returned as the outer error.
     fn run<T>(
         &self,
-        ticket: u64,
+        sequence: u64,
         call: impl FnOnce(Turn<'_>) -> Result<T>,
     ) -> thread::Result<Result<T>> {
-        let mut state = self.once(|finished| finished + 1 == ticket);
-        self.vigil.note_reached(ticket);
+        let mut state = self.once(|finished| finished + 1 == sequence);
+        self.cancellation.note_reached(sequence);
         // The backend is not used again after a panic.
         let outcome = catch_unwind(AssertUnwindSafe(|| match state.failure.clone() {
             Some(failure) => Err(failure),
-            None => call(Turn::new(state.backend.as_mut(), self.rank, self.size, ticket)),
+            None => call(Turn::new(state.backend.as_mut(), self.rank, self.size, sequence)),
         }));
         match &outcome {
             Ok(Ok(_)) => {}
             Ok(Err(failure)) => state.failure = Some(failure.clone()),
             Err(panic) => state.failure = Some(CollectiveError::panicked(&**panic)),
         }
-        state.finished = ticket;
+        state.finished = sequence;
         self.advanced.notify_all();
         outcome
     }
@@ -93,24 +93,24 @@ impl Communicator {
         backend: Box<dyn Backend>,
         rank: usize,
         size: usize,
-        vigil: Arc<dyn Vigil>,
+        cancellation: Arc<dyn Cancellation>,
     ) -> Result<Self> {
         let background = backend.runs_on_any_thread().then(start_background).transpose()?;
         let state = Mutex::new(State { backend, finished: 0, failure: None });
         Ok(Self {
-            line: Arc::new(Line { rank, size, vigil, state, advanced: Condvar::new() }),
-            tickets: AtomicU64::new(0),
+            line: Arc::new(Line { rank, size, cancellation, state, advanced: Condvar::new() }),
+            started: AtomicU64::new(0),
             background: Mutex::new(background),
         })
     }
 
-    fn ticket(&self) -> u64 {
-        self.tickets.fetch_add(1, Ordering::Relaxed) + 1
+    fn next_sequence(&self) -> u64 {
+        self.started.fetch_add(1, Ordering::Relaxed) + 1
     }
 
     /// Makes one collective call on this thread, after all that were started before it.
     pub fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> Result<T>) -> Result<T> {
-        timeline::wait("a collective", || self.line.run(self.ticket(), call))
+        timeline::wait("a collective", || self.line.run(self.next_sequence(), call))
             .unwrap_or_else(|panic| resume_unwind(panic))
     }
 
@@ -120,11 +120,11 @@ impl Communicator {
         call: impl FnOnce(Turn<'_>) -> Result<T> + Send + 'static,
     ) -> Pending<T> {
         let (done, result) = mpsc::sync_channel(1);
-        // Held while the ticket is drawn, so that the queue is in ticket order.
+        // Held while the sequence number is taken, so that the queue is in that order.
         let background = self.background.lock();
-        let (line, ticket) = (self.line.clone(), self.ticket());
+        let (line, sequence) = (self.line.clone(), self.next_sequence());
         let task = move || {
-            let outcome = line.run(ticket, call);
+            let outcome = line.run(sequence, call);
             drop(
                 done.send(outcome.unwrap_or_else(|panic| Err(CollectiveError::panicked(&*panic)))),
             );
@@ -139,7 +139,7 @@ impl Communicator {
 
     /// Waits for every call started so far, and returns how many there were.
     pub fn drain(&self) -> Result<u64> {
-        let started = self.tickets.load(Ordering::Relaxed);
+        let started = self.started.load(Ordering::Relaxed);
         let mut state = self.line.once(|finished| finished >= started);
         state.failure.clone().map_or_else(|| state.backend.drain().map(|()| started), Err)
     }

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use rowferry_pserver::proto::TableState;
-use rowferry_pserver::{Client, Listed, Threads, Ticket as Call};
+use rowferry_pserver::{Client, Listed, PendingCall, Threads};
 
 use crate::bootstrap::{self, Ticket};
 use crate::builder::{Flags, Settings};
@@ -25,7 +25,7 @@ pub struct Administrator {
     _pool: Threads,
 }
 
-fn wait<T>(call: Call<T>) -> Result<T> {
+fn wait<T>(call: PendingCall<T>) -> Result<T> {
     call.wait().map_err(Error::from_client)
 }
 

@@ -1,5 +1,7 @@
 //! Lists of ids whose rows are pooled into one.
 
+use rowferry_kernels::Bagging;
+
 use crate::{Error, LoDTensor, Pooling, Result};
 
 /// Bags of ids, as `torch.nn.EmbeddingBag` takes them.
@@ -61,6 +63,10 @@ impl<'a> Bags<'a> {
     /// The ids of all bags, one bag after another.
     pub fn ids(&self) -> &'a [u64] {
         self.ids
+    }
+
+    pub(crate) fn bagging(&self) -> Bagging<'a> {
+        Bagging { offsets: self.offsets, weights: self.weights, pooling: self.pooling }
     }
 
     pub(crate) fn count(&self) -> usize {

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rowferry_collective::{CollectiveError, Communicator, Mpi, Patience};
-use rowferry_pserver::{Client, Contribution, Threads, Ticket, proto};
+use rowferry_collective::{CollectiveError, Communicator, Mpi, WaitPolicy};
+use rowferry_pserver::{Client, Contribution, PendingCall, Threads, proto};
 use rowferry_timeline as timeline;
 
 use crate::bootstrap::Equipment;
@@ -15,7 +15,7 @@ use crate::control::{Hub, Member, Progress};
 use crate::{Error, ErrorKind, Plan, Result};
 
 /// A broken link is usually a symptom. This is how long the hub gets to name the cause.
-const VERDICT_PATIENCE: Duration = Duration::from_millis(500);
+const VERDICT_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Identity {
@@ -45,7 +45,7 @@ pub(crate) struct Core {
     has_finished: AtomicBool,
     idle_mpi: Mutex<Option<Mpi>>,
     process: u32,
-    last_send: Mutex<Option<Ticket<()>>>,
+    last_send: Mutex<Option<PendingCall<()>>>,
     pub pool: Threads,
     _hub: Option<Arc<Hub>>,
 }
@@ -126,7 +126,7 @@ impl Core {
     /// Like `fail`, for a wait whose error may only follow from the job's end.
     fn fail_in(&self, call: &str, error: Error) -> Error {
         let verdict = match error.kind() {
-            ErrorKind::System => self.member.await_verdict(VERDICT_PATIENCE),
+            ErrorKind::System => self.member.await_verdict(VERDICT_TIMEOUT),
             ErrorKind::Aborted => self.member.alarm().cause(),
             _ => None,
         };
@@ -146,15 +146,15 @@ impl Core {
     }
 
     /// Waits for the parameter servers. A refused request leaves the job running.
-    pub(crate) fn wait<T>(&self, ticket: &Ticket<T>) -> Result<T> {
-        self.wait_behind(u64::MAX, ticket)
+    pub(crate) fn wait<T>(&self, pending: &PendingCall<T>) -> Result<T> {
+        self.wait_behind(u64::MAX, pending)
     }
 
     /// Like `wait`, for a call that was made when this rank had started at most so many `rounds`.
-    pub(crate) fn wait_behind<T>(&self, rounds: u64, ticket: &Ticket<T>) -> Result<T> {
+    pub(crate) fn wait_behind<T>(&self, rounds: u64, pending: &PendingCall<T>) -> Result<T> {
         self.check_is_not_forked()?;
         let need = Progress { collectives: 0, rounds: rounds.min(self.rounds()) };
-        timeline::wait(ticket.call(), || self.member.waits().during(need, || self.watch(ticket)))
+        timeline::wait(pending.call(), || self.member.waits().during(need, || self.watch(pending)))
     }
 
     /// How many rounds this rank has started.
@@ -162,35 +162,35 @@ impl Core {
         self.member.waits().started().rounds
     }
 
-    fn watch<T>(&self, ticket: &Ticket<T>) -> Result<T> {
+    fn watch<T>(&self, pending: &PendingCall<T>) -> Result<T> {
         loop {
-            if let Some(result) = ticket.wait_for(Patience::POLL) {
+            if let Some(result) = pending.wait_for(WaitPolicy::POLL) {
                 return result.map_err(Error::from_client).map_err(|error| match error.kind() {
                     kind if kind.spares_the_job() => error,
                     kind => self.fail_in(
-                        ticket.call(),
-                        Error::new(kind, format!("in {}, {error}", ticket.call())),
+                        pending.call(),
+                        Error::new(kind, format!("in {}, {error}", pending.call())),
                     ),
                 });
             }
-            rowferry_collective::pulse();
+            rowferry_collective::check_signals();
             let needed = Progress { collectives: 0, rounds: self.rounds() };
             if let Some(obstacle) = self.member.alarm().obstacle(needed) {
-                return Err(self.fail_in(ticket.call(), Error::aborted(obstacle)));
+                return Err(self.fail_in(pending.call(), Error::aborted(obstacle)));
             }
         }
     }
 
     /// Waits for something that the job cannot go on without.
-    pub(crate) fn wait_or_fail<T>(&self, ticket: &Ticket<T>) -> Result<T> {
-        self.wait(ticket).map_err(|error| self.fail(error))
+    pub(crate) fn wait_or_fail<T>(&self, pending: &PendingCall<T>) -> Result<T> {
+        self.wait(pending).map_err(|error| self.fail(error))
     }
 
     /// Starts this rank's part of a round that changes rows. At most one is ever in flight.
     pub(crate) fn end_round(
         &self,
         optimizer: &str,
-        start: impl FnOnce(&Client) -> Ticket<()>,
+        start: impl FnOnce(&Client) -> PendingCall<()>,
     ) -> Result<()> {
         self.begin_round(optimizer)?;
         *self.last_send.lock() = Some(start(&self.client));
@@ -212,14 +212,14 @@ impl Core {
     /// Lets servers that outlive the job forget it. If they miss this, they do so by themselves.
     pub(crate) fn release_servers(&self) {
         if self.identity.rank == 0 && self.plan.lock().is_connected() {
-            self.client.leave(self.has_finished.load(Relaxed)).wait_for(VERDICT_PATIENCE);
+            self.client.leave(self.has_finished.load(Relaxed)).wait_for(VERDICT_TIMEOUT);
         }
     }
 
     /// Waits until the last round that this rank sent has been applied.
     pub(crate) fn settle(&self) -> Result<()> {
         let last_send = self.last_send.lock().take();
-        last_send.map_or(Ok(()), |ticket| self.wait_or_fail(&ticket))
+        last_send.map_or(Ok(()), |pending| self.wait_or_fail(&pending))
     }
 
     /// Completes what is in flight, then serves this rank's shard until all ranks are done.

@@ -171,12 +171,13 @@ impl Dense {
         self.steps += 1;
         let Optimizer { kind, lr, eps, lr_decay, betas, .. } = self.optimizer;
         let (weights, eps) = (&mut self.weights[..], eps as f32);
+        let executor = self.core.pool.executor();
         match kind {
             Kind::RowwiseAdagrad | Kind::Ftrl => unreachable!("`new` refuses optimizers for rows"),
-            Kind::Sgd => kernels::sgd(weights, gradient, lr as f32),
+            Kind::Sgd => kernels::sgd(executor, weights, gradient, lr as f32),
             Kind::Adagrad => {
                 let lr = lr / (1.0 + (self.steps - 1) as f64 * lr_decay);
-                kernels::adagrad(weights, &mut self.squares, gradient, lr as f32, eps);
+                kernels::adagrad(executor, weights, &mut self.squares, gradient, lr as f32, eps);
             }
             Kind::Adam => {
                 let rule = kernels::Adam {
@@ -186,6 +187,7 @@ impl Dense {
                     eps,
                 };
                 kernels::adam(
+                    executor,
                     rule,
                     self.steps,
                     weights,

@@ -8,15 +8,15 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use rowferry_collective::{
-    Backend, CollectiveError, Fold, Patience, Result, Signature, chunks, clip, slice_of,
+    Backend, CollectiveError, Fold, Result, Signature, WaitPolicy, chunks, clip, slice_of,
 };
 use rowferry_pserver::proto::Combine;
-use rowferry_pserver::{Client, Lane, Ticket};
+use rowferry_pserver::{Client, ExchangeChannel, PendingCall};
 use rowferry_serialization::Envelope;
 use rowferry_tensor::{DType, ReduceOp};
 
 /// Chunks in flight, so that the network and the CPUs work at the same time.
-const LANES: usize = 2;
+const CHANNELS: usize = 2;
 /// What one shard gets of a chunk. Its copies then stay in the cache.
 const SLICE_BYTES: usize = 512 << 10;
 /// About what one shard gets from all ranks before another shard is called on.
@@ -25,11 +25,11 @@ const SHARD_BYTES: usize = 1 << 20;
 const GATHERED_BYTES: usize = 4 << 20;
 
 pub(crate) struct Fallback {
-    lanes: Vec<Lane>,
+    channels: Vec<ExchangeChannel>,
     rank: usize,
     size: usize,
     shards: usize,
-    patience: Patience,
+    wait_policy: WaitPolicy,
 }
 
 /// How to exchange `len` bytes of something.
@@ -65,15 +65,16 @@ fn pack(dtype: DType, bytes: Bytes) -> Result<Envelope> {
 }
 
 impl Fallback {
-    pub(crate) fn new(client: &Client, rank: usize, size: usize, patience: Patience) -> Self {
-        let lanes = (0..LANES).map(|lane| client.lane(lane.to_string())).collect();
-        Self { lanes, rank, size, shards: client.shards(), patience }
+    pub(crate) fn new(client: &Client, rank: usize, size: usize, wait_policy: WaitPolicy) -> Self {
+        let channels =
+            (0..CHANNELS).map(|channel| client.exchange_channel(channel.to_string())).collect();
+        Self { channels, rank, size, shards: client.shards(), wait_policy }
     }
 
-    fn wait<T>(&self, call: &Signature, ticket: &Ticket<T>) -> Result<T> {
-        let deadline = self.patience.deadline(call);
+    fn wait<T>(&self, call: &Signature, pending: &PendingCall<T>) -> Result<T> {
+        let deadline = self.wait_policy.deadline(call);
         loop {
-            match ticket.wait_for(Patience::POLL) {
+            match pending.wait_for(WaitPolicy::POLL) {
                 Some(Ok(replies)) => return Ok(replies),
                 Some(Err(error)) if error.is_timeout() => return Err(deadline.expired(Vec::new())),
                 Some(Err(error)) => return Err(broken(format!("{call}: {error}"))),
@@ -102,7 +103,7 @@ impl Fallback {
         let mut unsent = chunks(len, slice_bytes * self.shards).enumerate();
         let mut in_flight = VecDeque::new();
         loop {
-            for (number, chunk) in unsent.by_ref().take(LANES - in_flight.len()) {
+            for (number, chunk) in unsent.by_ref().take(CHANNELS - in_flight.len()) {
                 let shards =
                     self.shards.min(chunk.len().div_ceil(least_slice(slice_bytes, self.size)));
                 let slices = (0..shards).map(|shard| slice_of(chunk.len(), shard, shards));
@@ -113,11 +114,11 @@ impl Fallback {
                 let offers = offers.collect::<Result<_>>()?;
                 in_flight.push_back((
                     slices,
-                    self.lanes[number % LANES].exchange(combine, share, offers),
+                    self.channels[number % CHANNELS].exchange(combine, share, offers),
                 ));
             }
-            let Some((slices, ticket)) = in_flight.pop_front() else { return Ok(()) };
-            for (slice, reply) in slices.into_iter().zip(self.wait(call, &ticket)?) {
+            let Some((slices, pending)) = in_flight.pop_front() else { return Ok(()) };
+            for (slice, reply) in slices.into_iter().zip(self.wait(call, &pending)?) {
                 accept(data, slice, &reply)?;
             }
         }
@@ -134,8 +135,8 @@ fn words(data: &[u8], range: &Range<usize>) -> Vec<u8> {
 impl Backend for Fallback {
     fn agree(&mut self, call: &Signature) -> Result<Vec<Signature>> {
         let own = pack(DType::I64, Bytes::copy_from_slice(bytemuck::bytes_of(call)))?;
-        let ticket = self.lanes[0].exchange(Combine::Gather, 0.0, vec![own]);
-        let reply = self.wait(call, &ticket)?.concat();
+        let pending = self.channels[0].exchange(Combine::Gather, 0.0, vec![own]);
+        let reply = self.wait(call, &pending)?.concat();
         let mut ranks = vec![*call; self.size];
         for (rank, signature) in ranks.iter_mut().enumerate() {
             unpack(&reply, rank, bytemuck::bytes_of_mut(signature))?;

@@ -87,7 +87,7 @@ pub mod internal {
     pub mod bindings {
         pub use crate::bindings::*;
     }
-    pub use rowferry_collective::{Family, with_pulse};
+    pub use rowferry_collective::{MpiFamily, with_signal_check};
     pub use rowferry_pserver::usable_memory;
 }
 

@@ -70,14 +70,14 @@ impl Reader {
     pub fn lookup(&self, table: &str, ids: &[u64]) -> Result<Vec<f32>> {
         let table = self.table(table)?;
         let selection = Arc::new(select(&table, ids, self.client.shards())?);
-        let (lookup, ticket) = Lookup::new(table.clone(), selection.clone(), Precision::F32);
+        let (lookup, pending) = Lookup::new(table.clone(), selection.clone(), Precision::F32);
         self.client.prefetch(vec![lookup]);
-        let distinct = ticket.wait().and_then(Fetched::into_values).map_err(|error| {
+        let distinct = pending.wait().and_then(Fetched::into_values).map_err(|error| {
             // The table may have been dropped, and declared again with another width.
             self.tables.lock().remove(&table.name);
             Error::from_client(error)
         })?;
-        Ok(self.pool.crew().expand(&distinct, table.width as usize, selection.index()))
+        Ok(self.pool.executor().expand(&distinct, table.width as usize, selection.index()))
     }
 }
 

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use rowferry_kernels::{first_beyond, pool};
-use rowferry_pserver::{Fetched, Gradient, Selection, Ticket};
+use rowferry_kernels::first_beyond;
+use rowferry_pserver::{Fetched, Gradient, PendingCall, Selection};
 use rowferry_serialization::Shared;
 
 use crate::{Bags, Error, Result, Table, wire};
@@ -14,7 +14,7 @@ use crate::{Bags, Error, Result, Table, wire};
 pub struct Prefetch {
     table: Table,
     selection: Arc<Selection>,
-    ticket: Ticket<Fetched>,
+    pending: PendingCall<Fetched>,
     /// Alive while the step that will carry this look-up is uncommitted.
     pub(crate) open_step: Weak<()>,
     /// The most rounds that come before this look-up.
@@ -22,9 +22,13 @@ pub struct Prefetch {
 }
 
 impl Prefetch {
-    pub(crate) fn new(table: Table, selection: Arc<Selection>, ticket: Ticket<Fetched>) -> Self {
+    pub(crate) fn new(
+        table: Table,
+        selection: Arc<Selection>,
+        pending: PendingCall<Fetched>,
+    ) -> Self {
         let rounds = if table.core.is_forked() { 0 } else { table.core.rounds() };
-        Self { table, selection, ticket, open_step: Weak::new(), rounds }
+        Self { table, selection, pending, open_step: Weak::new(), rounds }
     }
 
     /// Says that the look-up goes with a round that has yet to start.
@@ -34,14 +38,14 @@ impl Prefetch {
 
     /// Waits for the rows.
     pub fn wait(self) -> Result<Rows> {
-        let Self { table, selection, ticket, open_step, rounds } = self;
+        let Self { table, selection, pending, open_step, rounds } = self;
         if open_step.strong_count() > 0 {
             return Err(Error::invalid(
                 "rows from `Step::prefetch` exist only after that step's `commit`",
             ));
         }
         let values =
-            table.core.wait_behind(rounds, &ticket)?.into_values().map_err(Error::from_client)?;
+            table.core.wait_behind(rounds, &pending)?.into_values().map_err(Error::from_client)?;
         Ok(Rows { table, selection, values })
     }
 }
@@ -85,7 +89,7 @@ impl Rows {
 
     /// The row of each id asked for, in order, as one array.
     pub fn expand(&self) -> Vec<f32> {
-        self.table.core.pool.crew().expand(&self.values, self.table.width(), self.index())
+        self.table.core.pool.executor().expand(&self.values, self.table.width(), self.index())
     }
 
     /// One row for each bag, whose ids these rows were fetched for. An empty bag gives zeros.
@@ -93,15 +97,8 @@ impl Rows {
         self.check_are_for(bags)?;
         let width = self.table.width();
         let mut pooled = vec![0.0; bags.count() * width];
-        pool(
-            &self.values,
-            width,
-            self.index(),
-            bags.offsets,
-            bags.weights,
-            bags.pooling,
-            &mut pooled,
-        );
+        let executor = self.table.core.pool.executor();
+        executor.pool(&self.values, width, self.index(), bags.bagging(), &mut pooled);
         Ok(pooled)
     }
 

@@ -52,11 +52,14 @@ impl<'a> Step<'a> {
     /// Adds one gradient row for each id that `rows` was fetched for. Repeated ids add up.
     pub fn rows(&mut self, rows: &Rows, gradient: &[f32]) -> Result<()> {
         rows.table.check_length("gradient", gradient, rows.len())?;
-        let (crew, width) = (rows.table.core.pool.crew(), rows.table.width());
+        let (executor, width) = (rows.table.core.pool.executor(), rows.table.width());
         self.distinct_rows(rows, |merged| {
-            crew.by_target((gradient, width), rows.index(), (merged, width), |rows, index, sums| {
-                scatter_add(rows, width, index, 1.0, sums)
-            })
+            executor.by_target(
+                (gradient, width),
+                rows.index(),
+                (merged, width),
+                |rows, index, sums| scatter_add(rows, width, index, 1.0, sums),
+            )
         })
     }
 
@@ -64,17 +67,8 @@ impl<'a> Step<'a> {
     pub fn pooled_rows(&mut self, rows: &Rows, bags: &Bags<'_>, gradient: &[f32]) -> Result<()> {
         rows.check_are_for(bags)?;
         rows.table.check_length("gradient", gradient, bags.count())?;
-        let Bags { offsets, weights, pooling, .. } = *bags;
         self.distinct_rows(rows, |merged| {
-            pool_backward(
-                gradient,
-                rows.table.width(),
-                rows.index(),
-                offsets,
-                weights,
-                pooling,
-                merged,
-            )
+            pool_backward(gradient, rows.table.width(), rows.index(), bags.bagging(), merged)
         })
     }
 
@@ -84,7 +78,8 @@ impl<'a> Step<'a> {
         let table = &rows.table;
         table.check_owner(&self.job.core)?;
         table.optimizer_for_step()?;
-        let mut gradient = table.core.pool.crew().zeros(rows.distinct_ids().len(), table.width());
+        let mut gradient =
+            table.core.pool.executor().zeros(rows.distinct_ids().len(), table.width());
         backward(&mut gradient);
         if self.weight > 0.0 {
             self.gradients.push(rows.gradient(gradient)?);

@@ -33,7 +33,6 @@
 use crate::lanes::{dispatch_rows, map, update};
 use crate::mix64;
 use crate::simd::dispatch;
-use crate::threads::for_row_runs;
 
 /// A minimax fit of `log2(1 + f) / f`, constant term first.
 const LOG2: [f32; 5] = [1.4419652, -0.70965916, 0.41758358, -0.19625364, 0.046378154];
@@ -113,32 +112,33 @@ fn draw(
     ids: &[u64],
     width: usize,
     out: &mut [f32],
-    shape: impl Fn([u32; LANES]) -> [f32; LANES] + Copy + Sync,
+    shape: impl Fn([u32; LANES]) -> [f32; LANES] + Copy,
 ) {
     let steps: Vec<u32> =
         (0..width).map(|column| (column as u32).wrapping_mul(0x9E37_79B9)).collect();
-    for_row_runs(out, width, |first, out| {
-        for (out, ids) in out.chunks_mut(BLOCK_ROWS * width).zip(ids[first..].chunks(BLOCK_ROWS)) {
-            random_bits(table_key, ids, &steps, bytemuck::cast_slice_mut(out));
-            dispatch(
-                #[inline(always)]
-                move |_| {
-                    for values in out.chunks_mut(LANES) {
-                        let mut padded = [0.0; LANES];
-                        let short = values.len() < LANES;
-                        if short {
-                            padded[..values.len()].copy_from_slice(values);
-                        }
-                        let whole = values.first_chunk_mut().unwrap_or(&mut padded);
-                        *whole = shape(map(*whole, f32::to_bits));
-                        if short {
-                            values.copy_from_slice(&padded[..values.len()]);
-                        }
+    if out.is_empty() {
+        return;
+    }
+    for (out, ids) in out.chunks_mut(BLOCK_ROWS * width).zip(ids.chunks(BLOCK_ROWS)) {
+        random_bits(table_key, ids, &steps, bytemuck::cast_slice_mut(out));
+        dispatch(
+            #[inline(always)]
+            move |_| {
+                for values in out.chunks_mut(LANES) {
+                    let mut padded = [0.0; LANES];
+                    let short = values.len() < LANES;
+                    if short {
+                        padded[..values.len()].copy_from_slice(values);
                     }
-                },
-            );
-        }
-    });
+                    let whole = values.first_chunk_mut().unwrap_or(&mut padded);
+                    *whole = shape(map(*whole, f32::to_bits));
+                    if short {
+                        values.copy_from_slice(&padded[..values.len()]);
+                    }
+                }
+            },
+        );
+    }
 }
 
 /// Fills at most `BLOCK_ROWS` rows. `steps` has what each column adds to its row's key.

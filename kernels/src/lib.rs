@@ -13,10 +13,10 @@
 
 mod convert;
 mod copy;
-mod crew;
 #[allow(unsafe_code)]
 pub mod cuda;
 mod dedupe;
+mod executor;
 mod hash;
 mod initial;
 mod lanes;
@@ -28,16 +28,15 @@ mod rows;
 mod shares;
 #[allow(unsafe_code)]
 mod simd;
-mod threads;
 
 pub use convert::{first_beyond, first_non_finite, narrow, scale, widen};
 pub use copy::copy;
-pub use crew::{Crew, block_rows};
 pub use dedupe::{Deduper, dedupe};
+pub use executor::{Executor, block_rows};
 pub use hash::mix64;
 pub use initial::{Distribution, initial_rows};
 pub use optimizers::{Adam, adagrad, adam, sgd};
-pub use pool::{Pooling, pool, pool_backward};
+pub use pool::{Bagging, Pooling, pool_backward};
 pub use reduce::{Part, Reduction, reduce};
 pub use row_rules::{RowRule, update_rows};
 pub use rows::{ABSENT, gather, scatter, scatter_add};

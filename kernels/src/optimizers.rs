@@ -1,17 +1,24 @@
 //! Update rules, for dense weights. The formulas are `torch.optim`'s.
 
+use crate::executor::{Executor, block_rows};
 use crate::lanes::update;
 use crate::simd::dispatch;
-use crate::threads::rows_per_task;
 
 /// One step of SGD on dense weights.
-pub fn sgd(weights: &mut [f32], gradient: &[f32], lr: f32) {
-    update_dense([weights], gradient, sgd_rule(lr));
+pub fn sgd(executor: &Executor, weights: &mut [f32], gradient: &[f32], lr: f32) {
+    update_dense(executor, [weights], gradient, sgd_rule(lr));
 }
 
 /// One step of Adagrad on dense weights.
-pub fn adagrad(weights: &mut [f32], sums: &mut [f32], gradient: &[f32], lr: f32, eps: f32) {
-    update_dense([weights, sums], gradient, adagrad_rule(lr, eps));
+pub fn adagrad(
+    executor: &Executor,
+    weights: &mut [f32],
+    sums: &mut [f32],
+    gradient: &[f32],
+    lr: f32,
+    eps: f32,
+) {
+    update_dense(executor, [weights, sums], gradient, adagrad_rule(lr, eps));
 }
 
 /// The hyperparameters of [`adam`].
@@ -33,6 +40,7 @@ pub struct Adam {
 /// stick there, slowing every later step many times over. So a first moment under 2^-100 and a
 /// subnormal second moment become 0. This is arithmetic, not a CPU mode, so it is the same anywhere.
 pub fn adam(
+    executor: &Executor,
     rule: Adam,
     step: u64,
     weights: &mut [f32],
@@ -48,6 +56,7 @@ pub fn adam(
     let step_size = (f64::from(lr) / (1.0 - power(beta1.into(), step))) as f32;
     let correction = (1.0 / (1.0 - power(beta2.into(), step)).sqrt()) as f32;
     update_dense(
+        executor,
         [weights, first_moment, second_moment],
         gradient,
         #[inline(always)]
@@ -85,6 +94,7 @@ pub(crate) fn power(base: f64, exponent: u64) -> f64 {
 }
 
 fn update_dense<const TARGETS: usize>(
+    executor: &Executor,
     targets: [&mut [f32]; TARGETS],
     gradient: &[f32],
     rule: impl Fn([f32; TARGETS], f32) -> [f32; TARGETS] + Copy + Send + Sync,
@@ -93,18 +103,15 @@ fn update_dense<const TARGETS: usize>(
         targets.iter().all(|target| target.len() == gradient.len()),
         "weights and state must be as long as the gradient",
     );
-    let run = move |targets: [&mut [f32]; TARGETS], gradient: &[f32]| {
+    let block = block_rows(1);
+    let mut blocks = targets.map(|target| target.chunks_mut(block));
+    let tasks = gradient.chunks(block).map(|gradient| {
+        (blocks.each_mut().map(|blocks| blocks.next().expect("lengths are equal")), gradient)
+    });
+    executor.for_each(gradient.len(), tasks, |(targets, gradient)| {
         dispatch(
             #[inline(always)]
             move |_| update(targets, gradient, rule),
         );
-    };
-    let Some(len) = rows_per_task(gradient.len(), 1) else { return run(targets, gradient) };
-    rayon::in_place_scope(|scope| {
-        let mut runs = targets.map(|target| target.chunks_mut(len));
-        for gradient in gradient.chunks(len) {
-            let targets = runs.each_mut().map(|runs| runs.next().expect("lengths are equal"));
-            scope.spawn(move |_| run(targets, gradient));
-        }
     });
 }

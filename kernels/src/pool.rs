@@ -5,7 +5,6 @@
 
 use crate::lanes::{add_scaled, dispatch_rows};
 use crate::rows::prefetch_ahead;
-use crate::threads::for_row_runs;
 
 /// How a bag's rows become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,53 +16,78 @@ pub enum Pooling {
     Mean,
 }
 
-/// Writes one pooled row for each bag to `out`. An empty bag gives zeros.
-pub fn pool(
+/// How the entries of an index form bags.
+#[derive(Clone, Copy, Debug)]
+pub struct Bagging<'a> {
+    /// One more than there are bags, from 0 to the number of entries.
+    pub offsets: &'a [usize],
+    /// One for each entry.
+    pub weights: Option<&'a [f32]>,
+    /// How a bag's rows become one.
+    pub pooling: Pooling,
+}
+
+impl Bagging<'_> {
+    pub(crate) fn count(&self, index: &[u32]) -> usize {
+        let offsets = self.offsets;
+        assert!(
+            offsets.first() == Some(&0)
+                && offsets.last() == Some(&index.len())
+                && offsets.is_sorted(),
+            "`offsets` must rise from 0 to the {} entries of `index`",
+            index.len(),
+        );
+        let is_weighted_alike = self.weights.is_none_or(|weights| weights.len() == index.len());
+        assert!(is_weighted_alike, "each entry needs a weight");
+        offsets.len() - 1
+    }
+}
+
+/// Fills `out` with the pooled rows of the bags from `first` on.
+pub(crate) fn pool_from(
+    first: usize,
     rows: &[f32],
     width: usize,
     index: &[u32],
-    offsets: &[usize],
-    weights: Option<&[f32]>,
-    pooling: Pooling,
+    Bagging { offsets, weights, pooling }: Bagging<'_>,
     out: &mut [f32],
 ) {
-    assert_eq!(out.len(), bag_count(index, offsets, weights) * width, "`out` needs a row per bag");
-    for_row_runs(out, width, |first, out| {
-        dispatch_rows(
-            width,
-            #[inline(always)]
-            move |width| {
-                for (out, bag) in out.chunks_exact_mut(width).zip(offsets[first..].windows(2)) {
-                    out.fill(0.0);
-                    for at in bag[0]..bag[1] {
-                        prefetch_ahead(rows, width, width, index, at);
-                        let weight = weights.map_or(1.0, |weights| weights[at]);
-                        add_scaled(out, &rows[index[at] as usize * width..][..width], weight);
-                    }
-                    let count = bag[1] - bag[0];
-                    if pooling == Pooling::Mean && count > 1 {
-                        for sum in out {
-                            *sum /= count as f32;
-                        }
+    dispatch_rows(
+        width,
+        #[inline(always)]
+        move |width| {
+            for (out, bag) in out.chunks_exact_mut(width).zip(offsets[first..].windows(2)) {
+                out.fill(0.0);
+                for at in bag[0]..bag[1] {
+                    prefetch_ahead(rows, width, width, index, at);
+                    let weight = weights.map_or(1.0, |weights| weights[at]);
+                    add_scaled(out, &rows[index[at] as usize * width..][..width], weight);
+                }
+                let count = bag[1] - bag[0];
+                if pooling == Pooling::Mean && count > 1 {
+                    for sum in out {
+                        *sum /= count as f32;
                     }
                 }
-            },
-        );
-    });
+            }
+        },
+    );
 }
 
-/// Adds the gradient of [`pool`] with respect to its rows to `row_gradients`, in order of entry.
+/// Adds the gradient of the pooling with respect to its rows to `row_gradients`, in order of entry.
 pub fn pool_backward(
     bag_gradients: &[f32],
     width: usize,
     index: &[u32],
-    offsets: &[usize],
-    weights: Option<&[f32]>,
-    pooling: Pooling,
+    bags: Bagging<'_>,
     row_gradients: &mut [f32],
 ) {
-    let bags = bag_count(index, offsets, weights);
-    assert_eq!(bag_gradients.len(), bags * width, "`bag_gradients` needs a row per bag");
+    assert_eq!(
+        bag_gradients.len(),
+        bags.count(index) * width,
+        "`bag_gradients` needs a row per bag"
+    );
+    let Bagging { offsets, weights, pooling } = bags;
     if bag_gradients.is_empty() {
         return;
     }
@@ -85,17 +109,4 @@ pub fn pool_backward(
             }
         },
     );
-}
-
-fn bag_count(index: &[u32], offsets: &[usize], weights: Option<&[f32]>) -> usize {
-    assert!(
-        offsets.first() == Some(&0) && offsets.last() == Some(&index.len()) && offsets.is_sorted(),
-        "`offsets` must rise from 0 to the {} entries of `index`",
-        index.len(),
-    );
-    assert!(
-        weights.is_none_or(|weights| weights.len() == index.len()),
-        "each entry needs a weight"
-    );
-    offsets.len() - 1
 }

@@ -2,7 +2,6 @@
 
 use crate::lanes::{add_scaled, dispatch_rows, update};
 use crate::simd::prefetch_span;
-use crate::threads::for_row_runs;
 
 /// In place of a row number: there is no such row, so leave this entry out.
 pub const ABSENT: u32 = u32::MAX;
@@ -14,27 +13,27 @@ const PREFETCH_AHEAD: usize = 28;
 /// `out` as it is.
 pub fn gather(source: &[f32], stride: usize, width: usize, index: &[u32], out: &mut [f32]) {
     assert_eq!(out.len(), index.len() * width, "`out` needs one row for each index");
-    for_row_runs(out, width, |first, out| {
-        let index = &index[first..][..out.len() / width];
-        dispatch_rows(
-            width,
-            #[inline(always)]
-            move |width| {
-                for (at, (out, &row)) in out.chunks_exact_mut(width).zip(index).enumerate() {
-                    prefetch_ahead(source, stride, width, index, at);
-                    if row != ABSENT {
-                        let row = &source[row as usize * stride..][..width];
-                        update(
-                            [out],
-                            row,
-                            #[inline(always)]
-                            |_, value| [value],
-                        );
-                    }
+    if out.is_empty() {
+        return;
+    }
+    dispatch_rows(
+        width,
+        #[inline(always)]
+        move |width| {
+            for (at, (out, &row)) in out.chunks_exact_mut(width).zip(index).enumerate() {
+                prefetch_ahead(source, stride, width, index, at);
+                if row != ABSENT {
+                    let row = &source[row as usize * stride..][..width];
+                    update(
+                        [out],
+                        row,
+                        #[inline(always)]
+                        |_, value| [value],
+                    );
                 }
-            },
-        );
-    });
+            }
+        },
+    );
 }
 
 /// Copies row `i` of `values` to `out[index[i] * stride..][..width]`.

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
-use rowferry::internal::{Family, variables};
+use rowferry::internal::{MpiFamily, variables};
 
 use crate::Invocation;
 use crate::supervisor::{Launch, Output};
@@ -28,8 +28,8 @@ impl Mpirun {
         Ok(Self { program, version: String::from_utf8_lossy(&answer.stdout).into_owned() })
     }
 
-    pub(crate) fn family(&self) -> Option<Family> {
-        Family::named_in(&self.version)
+    pub(crate) fn family(&self) -> Option<MpiFamily> {
+        MpiFamily::named_in(&self.version)
     }
 
     /// Such as `mpirun (Open MPI)`.
@@ -43,18 +43,18 @@ impl Mpirun {
     pub(crate) fn command_line(&self, launch: &Launch, invocation: &Invocation) -> Vec<OsString> {
         let workers = launch.seating().workers;
         let (flags, prefix_flag) = match self.family() {
-            Some(Family::OpenMpi) => (
+            Some(MpiFamily::OpenMpi) => (
                 format!("--host localhost:{workers} --oversubscribe --bind-to none"),
                 "--tag-output",
             ),
             // Of this family, only Intel's binds ranks unasked.
-            Some(Family::Mpich) => {
+            Some(MpiFamily::Mpich) => {
                 ("-launcher fork -hosts localhost -genv I_MPI_PIN 0".to_owned(), "-prepend-rank")
             }
             None => (String::new(), ""),
         };
         let mut flags: Vec<&str> = flags.split_whitespace().collect();
-        if self.family() == Some(Family::OpenMpi) {
+        if self.family() == Some(MpiFamily::OpenMpi) {
             if std::thread::available_parallelism().is_ok_and(|cores| workers > cores.get()) {
                 flags.extend(["--mca", "mpi_yield_when_idle", "1"]);
             }

@@ -65,7 +65,7 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     let root = arguments.checkpoint_root.as_deref().map(checkpoint_root).transpose()?;
     let storage = root.clone().map_or(Storage::None, Storage::Under);
     let threads = Threads::start(std::thread::available_parallelism().map_or(1, NonZero::get))?;
-    let (shard, runtime) = (Shard::new(cap, storage, threads.crew().clone()), threads.handle());
+    let (shard, runtime) = (Shard::new(cap, storage, threads.executor().clone()), threads.handle());
     if let Some(address) = &arguments.metrics {
         let listener = bind(address)?;
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);

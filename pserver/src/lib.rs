@@ -22,8 +22,8 @@ mod threads;
 mod unary;
 
 pub use client::{
-    Address, Client, ClientError, Contribution, Cursor, Fetched, Gradient, Lane, Listed, Lookup,
-    Page, Selection, Settings, Summary, Ticket,
+    Address, Client, ClientError, Contribution, Cursor, ExchangeChannel, Fetched, Gradient, Listed,
+    Lookup, Page, PendingCall, Selection, Settings, Summary,
 };
 pub use folder_lock::FolderLock;
 pub use host_memory::usable_memory;

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use rowferry_kernels::Crew;
+use rowferry_kernels::Executor;
 use tokio::runtime::{Builder, Handle, Runtime};
 
 /// One I/O thread keeps this many compute threads busy.
@@ -13,7 +13,7 @@ const THREADS_PER_IO_THREAD: usize = 4;
 pub struct Threads {
     runtime: Option<Runtime>,
     handle: Handle,
-    crew: Arc<Crew>,
+    executor: Arc<Executor>,
 }
 
 impl Threads {
@@ -21,12 +21,13 @@ impl Threads {
     pub fn start(budget: usize) -> io::Result<Self> {
         let runtime = Builder::new_multi_thread()
             .worker_threads(budget.div_ceil(THREADS_PER_IO_THREAD))
-            .max_blocking_threads(budget)
-            .thread_name("rf-rows")
+            // Only names of hosts and the metrics page are looked up there.
+            .max_blocking_threads(1)
+            .thread_name("rf-io")
             .enable_all()
             .build()?;
-        let (handle, crew) = (runtime.handle().clone(), Arc::new(Crew::new(budget)?));
-        Ok(Self { handle, runtime: Some(runtime), crew })
+        let (handle, executor) = (runtime.handle().clone(), Arc::new(Executor::new(budget)?));
+        Ok(Self { handle, runtime: Some(runtime), executor })
     }
 
     /// Where calls run.
@@ -35,8 +36,8 @@ impl Threads {
     }
 
     /// Who shares a pass over many rows.
-    pub fn crew(&self) -> &Arc<Crew> {
-        &self.crew
+    pub fn executor(&self) -> &Arc<Executor> {
+        &self.executor
     }
 }
 

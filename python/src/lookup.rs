@@ -5,8 +5,9 @@ use std::sync::Arc;
 use pyo3::prelude::*;
 use rowferry::internal::bindings;
 use rowferry::{Pooling, Rows};
-use rowferry_kernels::cuda::{Allocation, Bagging, Index, Pinned, Span, Sums};
-use rowferry_kernels::{gather, pool, pool_backward, scatter_add};
+use rowferry_kernels::Bagging;
+use rowferry_kernels::cuda::{Allocation, Index, Pinned, Span, Sums};
+use rowferry_kernels::{Executor, gather, pool_backward, scatter_add};
 
 use crate::cuda::OnGpu;
 use crate::memory::Memory;
@@ -118,8 +119,8 @@ impl Lookup {
         py.detach(|| match &self.form {
             Form::Each => gather(distinct, width, width, index, out),
             Form::Distinct => out.copy_from_slice(distinct),
-            Form::Bags { offsets, weights, pooling } => {
-                pool(distinct, width, index, offsets, weights.as_deref(), *pooling, out)
+            Form::Bags { .. } => {
+                Executor::serial().pool(distinct, width, index, self.bagging().unwrap(), out)
             }
         });
         Ok(())
@@ -133,15 +134,9 @@ impl Lookup {
             match &self.form {
                 Form::Each => scatter_add(gradient, width, index, 1.0, &mut merged),
                 Form::Distinct => merged.copy_from_slice(gradient),
-                Form::Bags { offsets, weights, pooling } => pool_backward(
-                    gradient,
-                    width,
-                    index,
-                    offsets,
-                    weights.as_deref(),
-                    *pooling,
-                    &mut merged,
-                ),
+                Form::Bags { .. } => {
+                    pool_backward(gradient, width, index, self.bagging().unwrap(), &mut merged)
+                }
             }
             self.keep(merged)
         })

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rowferry::ErrorKind;
-use rowferry::internal::{bindings, with_pulse};
+use rowferry::internal::{bindings, with_signal_check};
 
 thread_local!(static IS_IN_CALL: Cell<bool> = const { Cell::new(false) });
 
@@ -74,7 +74,8 @@ impl Rank {
             ));
         }
         let rank = self.clone();
-        let outcome = py.detach(|| with_pulse(move || rank.heed_signals(), || call(self.job())));
+        let outcome =
+            py.detach(|| with_signal_check(move || rank.heed_signals(), || call(self.job())));
         let interruption = self.0.interruption.lock().take();
         if outcome.is_err() && bindings::has_ended(self.job()) {
             self.0.is_over.store(true, Relaxed);

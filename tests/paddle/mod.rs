@@ -18,7 +18,7 @@ use tempfile::TempDir;
 
 use crate::support::{Running, rowferry, workspace};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn golden(name: &str) -> PathBuf {
     workspace().join("tests/golden/paddle").join(name)
@@ -71,13 +71,13 @@ impl Server {
     }
 
     fn client(&self, trainer: u32) -> Client {
-        Client::builder([&self.address]).trainer(trainer).timeout(PATIENCE).connect().unwrap()
+        Client::builder([&self.address]).trainer(trainer).timeout(TIMEOUT).connect().unwrap()
     }
 
     fn raw(&self) -> Raw {
         let threads = Threads::start(1).unwrap();
         Raw(
-            threads.handle().block_on(Connection::open(&self.address, 0, PATIENCE)).unwrap(),
+            threads.handle().block_on(Connection::open(&self.address, 0, TIMEOUT)).unwrap(),
             threads,
         )
     }

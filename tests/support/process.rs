@@ -9,11 +9,11 @@ use tempfile::TempDir;
 
 const DEADLINE: Duration = Duration::from_secs(240);
 
-fn poll_until<T>(patience: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
+fn poll_until<T>(timeout: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
         let found = probe();
-        if found.is_some() || start.elapsed() > patience {
+        if found.is_some() || start.elapsed() > timeout {
             return found;
         }
         std::thread::sleep(Duration::from_millis(10));
@@ -85,10 +85,10 @@ impl Running {
         self.finish_within(DEADLINE)
     }
 
-    pub fn finish_within(mut self, patience: Duration) -> Finished {
-        let status = poll_until(patience, || self.child.try_wait().unwrap());
+    pub fn finish_within(mut self, timeout: Duration) -> Finished {
+        let status = poll_until(timeout, || self.child.try_wait().unwrap());
         let status = status
-            .unwrap_or_else(|| panic!("still running after {patience:?}:\n{}", self.log("err")));
+            .unwrap_or_else(|| panic!("still running after {timeout:?}:\n{}", self.log("err")));
         Finished { code: status.code(), stdout: self.log("out"), stderr: self.log("err") }
     }
 }
@@ -140,8 +140,8 @@ fn is_alive(&pid: &Pid) -> bool {
 }
 
 #[track_caller]
-pub fn assert_all_end(processes: &[Pid], patience: Duration) {
-    let ended = poll_until(patience, || (!processes.iter().any(is_alive)).then_some(()));
+pub fn assert_all_end(processes: &[Pid], timeout: Duration) {
+    let ended = poll_until(timeout, || (!processes.iter().any(is_alive)).then_some(()));
     assert!(
         ended.is_some(),
         "alive: {:?}",

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 /// Far longer than any write takes.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSE: Duration = Duration::from_millis(2);
 
 /// Runs `work` while no other process does so for `file`, which is at `path`.
@@ -21,7 +21,7 @@ pub(crate) fn exclusively(
         match file.try_lock() {
             Ok(()) => return work().and(file.unlock()),
             Err(TryLockError::Error(_)) => return with_lock_file(path, work),
-            Err(TryLockError::WouldBlock) if start.elapsed() > PATIENCE => return Err(held()),
+            Err(TryLockError::WouldBlock) if start.elapsed() > TIMEOUT => return Err(held()),
             Err(TryLockError::WouldBlock) => std::thread::sleep(PAUSE),
         }
     }
@@ -45,11 +45,11 @@ fn with_lock_file(path: &Path, work: impl FnOnce() -> io::Result<()>) -> io::Res
         let found = identity(&lock);
         if found != holder {
             (holder, held_since) = (found, Instant::now());
-        } else if holder.is_some() && held_since.elapsed() > PATIENCE {
+        } else if holder.is_some() && held_since.elapsed() > TIMEOUT {
             // Another process that waits may have been quicker.
             let _ = fs::remove_file(&lock);
         }
-        if start.elapsed() > 3 * PATIENCE {
+        if start.elapsed() > 3 * TIMEOUT {
             return Err(held());
         }
         std::thread::sleep(PAUSE);

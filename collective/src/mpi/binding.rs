@@ -8,14 +8,14 @@ use crate::Result;
 
 /// MPIs that share a binary interface and a kind of launcher.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Family {
+pub enum MpiFamily {
     /// Open MPI.
     OpenMpi,
     /// MPICH, and those built on it: Intel MPI, MVAPICH, Cray MPICH.
     Mpich,
 }
 
-impl Family {
+impl MpiFamily {
     /// The family that a library's or a launcher's version text names, if any.
     pub fn named_in(version: &str) -> Option<Self> {
         let names = |names: &[&str]| names.iter().any(|name| version.contains(name));
@@ -26,7 +26,7 @@ impl Family {
     }
 }
 
-impl fmt::Display for Family {
+impl fmt::Display for MpiFamily {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::OpenMpi { "Open MPI" } else { "MPICH" })
     }

@@ -12,14 +12,14 @@ mod watchdog;
 use std::sync::Arc;
 
 use binding::Among;
-pub use binding::Family;
+pub use binding::MpiFamily;
 use bytemuck::cast_slice_mut;
 use rowferry_kernels::scale;
 use rowferry_tensor::{DType, ReduceOp};
 pub use session::{Mpi, MpiLibrary};
 
 use crate::buffer::Region;
-use crate::{Backend, CollectiveError, Fold, Patience, Result, SharedMemory, Signature};
+use crate::{Backend, CollectiveError, Fold, Result, SharedMemory, Signature, WaitPolicy};
 
 const TRANSFER: &str = "an MPI transfer";
 
@@ -28,17 +28,17 @@ const TRANSFER: &str = "an MPI transfer";
 pub struct MpiBackend {
     mpi: Mpi,
     host: Option<SharedMemory>,
-    patience: Patience,
+    wait_policy: WaitPolicy,
 }
 
 impl MpiBackend {
     /// `host` joins the ranks of this host. Either all ranks pass one, or none does.
-    pub fn new(mut mpi: Mpi, host: Option<SharedMemory>, patience: Patience) -> Result<Self> {
-        mpi.watchdog.listen_to(patience.vigil.clone());
+    pub fn new(mut mpi: Mpi, host: Option<SharedMemory>, wait_policy: WaitPolicy) -> Result<Self> {
+        mpi.watchdog.listen_to(wait_policy.cancellation.clone());
         if let Some(is_leader) = host.as_ref().map(|host| host.rank() == 0) {
             mpi.guarded("grouping the ranks by host", |binding| binding.elect_leaders(is_leader))?;
         }
-        Ok(Self { mpi, host, patience })
+        Ok(Self { mpi, host, wait_policy })
     }
 
     fn sum(&mut self, call: &Signature, data: &mut [u8]) -> Result<()> {
@@ -82,7 +82,7 @@ fn divide(dtype: DType, data: &mut [u8], ranks: usize) {
 impl Backend for MpiBackend {
     fn agree(&mut self, call: &Signature) -> Result<Vec<Signature>> {
         self.mpi.check_thread()?;
-        self.mpi.run(|binding| transfer::agree(binding, &self.patience, call))
+        self.mpi.run(|binding| transfer::agree(binding, &self.wait_policy, call))
     }
 
     fn reduce(&mut self, call: &Signature, fold: &Fold, data: &mut [u8]) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::binding::{Binding, Family};
+use super::binding::{Binding, MpiFamily};
 use super::loaded::open;
 
 /// Either family may have this, beside its own library.
@@ -10,10 +10,10 @@ const STANDARD_ABI: &str = "libmpi_abi.so.1";
 /// Where Cray's programming environment links its default libraries.
 const CRAY_DEFAULTS: &str = "/opt/cray/pe/lib64";
 
-fn names(family: Family) -> &'static [&'static str] {
+fn names(family: MpiFamily) -> &'static [&'static str] {
     match family {
-        Family::OpenMpi => &["libmpi.so.40", "libmpi.so"],
-        Family::Mpich => {
+        MpiFamily::OpenMpi => &["libmpi.so.40", "libmpi.so"],
+        MpiFamily::Mpich => {
             &["libmpi.so.12", "libmpich.so.12", "libmpi_cray.so.12", "libmpi_gnu.so.12"]
         }
     }
@@ -21,18 +21,22 @@ fn names(family: Family) -> &'static [&'static str] {
 
 /// The library at `path` if one is given. Else the one that the program has loaded, or else the
 /// first of `families` that is installed.
-pub(super) fn find(path: Option<&Path>, families: &[Family]) -> Result<Box<dyn Binding>, String> {
+pub(super) fn find(
+    path: Option<&Path>,
+    families: &[MpiFamily],
+) -> Result<Box<dyn Binding>, String> {
     if let Some(path) = path {
         return open(path.as_os_str(), 0);
     }
     // A program that uses the standard ABI has loaded both libraries, if one is built on the other.
-    let known = [&[STANDARD_ABI], names(Family::OpenMpi), names(Family::Mpich)].concat();
+    let known = [&[STANDARD_ABI], names(MpiFamily::OpenMpi), names(MpiFamily::Mpich)].concat();
     let mut known = known.into_iter().map(PathBuf::from).chain(numbered_cray_libraries_in_use());
     if let Some(binding) = known.find_map(|name| open(name.as_ref(), libc::RTLD_NOLOAD).ok()) {
         return Ok(binding);
     }
     for &family in families {
-        let is_of_family = |found: &dyn Binding| Family::named_in(&found.version()) == Some(family);
+        let is_of_family =
+            |found: &dyn Binding| MpiFamily::named_in(&found.version()) == Some(family);
         for path in candidates(family) {
             if let Some(binding) = open(path.as_os_str(), 0).ok().filter(|b| is_of_family(&**b)) {
                 return Ok(binding);
@@ -45,12 +49,12 @@ pub(super) fn find(path: Option<&Path>, families: &[Family]) -> Result<Box<dyn B
 }
 
 /// What the user has put on a path comes before the system's.
-fn candidates(family: Family) -> Vec<PathBuf> {
+fn candidates(family: MpiFamily) -> Vec<PathBuf> {
     let within = |folder: &Path| -> Vec<PathBuf> {
         let fixed = names(family).iter().map(|name| folder.join(name));
         let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
         let mut numbered: Vec<PathBuf> = files.map(|file| file.path()).collect();
-        numbered.retain(|path| family == Family::Mpich && is_numbered_cray_library(path));
+        numbered.retain(|path| family == MpiFamily::Mpich && is_numbered_cray_library(path));
         numbered.sort();
         fixed.chain(numbered).collect()
     };
@@ -58,7 +62,7 @@ fn candidates(family: Family) -> Vec<PathBuf> {
     let beside_launcher = folders_in("PATH").into_iter().find(|bin| bin.join("mpiexec").exists());
     let beside_launcher = beside_launcher.map(|folder| folder.join("../lib"));
     let mut folders: Vec<PathBuf> = beside_launcher.iter().cloned().collect();
-    if family == Family::Mpich {
+    if family == MpiFamily::Mpich {
         folders.extend(folders_in("LD_LIBRARY_PATH"));
         folders.extend(folders_in("CRAY_LD_LIBRARY_PATH"));
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::binding::{Binding, Family, Stage};
+use super::binding::{Binding, MpiFamily, Stage};
 use super::watchdog::Watchdog;
 use crate::{CollectiveError, Result};
 
@@ -19,7 +19,7 @@ pub struct MpiLibrary {
 impl MpiLibrary {
     /// The library at `path`; else the one that is loaded already; else the first of `families`
     /// that is installed. A build with the `mpi` feature always has its own.
-    pub fn find(path: Option<&Path>, families: &[Family]) -> Result<Self, String> {
+    pub fn find(path: Option<&Path>, families: &[MpiFamily]) -> Result<Self, String> {
         #[cfg(feature = "mpi")]
         if path.is_none() {
             return Ok(Self { binding: Box::new(super::linked::Linked::default()) });
@@ -42,8 +42,8 @@ impl MpiLibrary {
     }
 
     /// Its family, if it is one of the two.
-    pub fn family(&self) -> Option<Family> {
-        Family::named_in(&self.binding.version())
+    pub fn family(&self) -> Option<MpiFamily> {
+        MpiFamily::named_in(&self.binding.version())
     }
 
     /// Starts MPI, or joins it if the program has. Every rank must call this.

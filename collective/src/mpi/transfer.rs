@@ -8,9 +8,9 @@ use rowferry_kernels::{Part, reduce};
 use rowferry_tensor::DType;
 
 use super::binding::{Among, Binding};
-use crate::patience::Posture;
 use crate::schedule::clip;
-use crate::{Fold, Patience, Result, Signature, chunks};
+use crate::wait::Posture;
+use crate::{Fold, Result, Signature, WaitPolicy, chunks};
 
 /// The most bytes in one MPI call. Counts are 32-bit, and MPIs allocate scratch of the full size.
 const CALL_BYTES: usize = 4 << 20;
@@ -21,10 +21,10 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// Waits for all ranks without burning a core, as a blocking MPI call would.
 pub(super) fn agree(
     binding: &mut dyn Binding,
-    patience: &Patience,
+    wait_policy: &WaitPolicy,
     call: &Signature,
 ) -> Result<Vec<Signature>> {
-    let deadline = patience.deadline(call);
+    let deadline = wait_policy.deadline(call);
     let gathered = binding.allgather_politely(bytemuck::bytes_of(call), &mut || {
         match deadline.posture() {
             Posture::Spin => {}

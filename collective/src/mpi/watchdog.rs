@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::{CollectiveError, Result, Vigil};
+use crate::{Cancellation, CollectiveError, Result};
 
 const ROUND: Duration = Duration::from_millis(100);
 /// How many rounds a call gets to return by itself once the job has failed.
@@ -17,21 +17,22 @@ const GRACE_ROUNDS: u32 = 10;
 
 pub(super) struct Watchdog {
     timeout: Duration,
-    vigil: OnceLock<Arc<dyn Vigil>>,
+    cancellation: OnceLock<Arc<dyn Cancellation>>,
     call: Mutex<Option<(&'static str, Instant)>>,
 }
 
 impl Watchdog {
     pub(super) fn start(timeout: Duration) -> Result<Arc<Self>> {
-        let watchdog = Arc::new(Self { timeout, vigil: OnceLock::new(), call: Mutex::new(None) });
+        let watchdog =
+            Arc::new(Self { timeout, cancellation: OnceLock::new(), call: Mutex::new(None) });
         let watched = Arc::downgrade(&watchdog);
         let thread = std::thread::Builder::new().name("rf-mpi-watchdog".to_owned());
         thread.spawn(move || patrol(&watched)).map_err(CollectiveError::no_thread)?;
         Ok(watchdog)
     }
 
-    pub(super) fn listen_to(&self, vigil: Arc<dyn Vigil>) {
-        self.vigil.get_or_init(|| vigil);
+    pub(super) fn listen_to(&self, cancellation: Arc<dyn Cancellation>) {
+        self.cancellation.get_or_init(|| cancellation);
     }
 
     pub(super) fn guard<T>(&self, what: &'static str, call: impl FnOnce() -> T) -> T {
@@ -43,14 +44,17 @@ impl Watchdog {
 
     fn reason_to_give_up(&self) -> Option<String> {
         let (what, start) = (*self.call.lock())?;
-        let cause = self.vigil.get().and_then(|vigil| vigil.failure()).or_else(|| {
-            (start.elapsed() > self.timeout).then(|| {
-                format!(
-                    "no result after {:.0?}; check that every rank runs and joins the job",
-                    self.timeout
-                )
-            })
-        })?;
+        let cause =
+            self.cancellation.get().and_then(|cancellation| cancellation.failure()).or_else(
+                || {
+                    (start.elapsed() > self.timeout).then(|| {
+                        format!(
+                            "no result after {:.0?}; check that every rank runs and joins the job",
+                            self.timeout
+                        )
+                    })
+                },
+            )?;
         Some(format!("{what} cannot be cancelled, so this process ends: {cause}"))
     }
 }

@@ -17,7 +17,7 @@ use rowferry_kernels::cuda::{Event, Stream};
 pub(crate) use transfer::Transfer;
 use watchdog::Watched;
 
-use crate::{CollectiveError, Patience, Result, Signature};
+use crate::{CollectiveError, Result, Signature, WaitPolicy};
 
 /// One rank's seat in NCCL. It touches its GPU only at the first collective.
 #[allow(missing_docs)]
@@ -26,7 +26,7 @@ pub struct NcclSeat {
     pub rank: usize,
     pub size: usize,
     pub gpu: usize,
-    pub patience: Patience,
+    pub wait_policy: WaitPolicy,
     /// Ends the job. The watchdog calls it, since the program may be blocked on its GPU.
     pub fail: Arc<dyn Fn(&str) + Send + Sync>,
 }

@@ -12,7 +12,7 @@ use rowferry_kernels::cuda::{Event, Stream};
 
 use super::NcclSeat;
 use super::library::{Communicator, Operation};
-use crate::{CollectiveError, Patience, Result, Signature};
+use crate::{CollectiveError, Result, Signature, WaitPolicy};
 
 /// An abort frees the communicator, so it lets a call return first, unless that is stuck too.
 const GRACE: Duration = Duration::from_secs(2);
@@ -26,7 +26,7 @@ pub(super) struct Watched {
     /// The collectives that are queued and not yet done, oldest first.
     in_flight: Mutex<VecDeque<(Signature, Arc<Event>, Instant)>>,
     failure: OnceLock<CollectiveError>,
-    patience: Patience,
+    wait_policy: WaitPolicy,
 }
 
 /// Nothing can end NCCL's wait for the other ranks, so a thread waits that can be left behind.
@@ -35,9 +35,9 @@ fn connect(seat: &NcclSeat, stream: Stream, call: &Signature) -> Result<Communic
     let start = move || drop(sender.send(Communicator::start(id, rank, size, stream)));
     let thread = Builder::new().name("rf-nccl-start".to_owned());
     thread.spawn(start).map_err(CollectiveError::no_thread)?;
-    let deadline = seat.patience.deadline(call);
+    let deadline = seat.wait_policy.deadline(call);
     loop {
-        match outcome.recv_timeout(Patience::POLL) {
+        match outcome.recv_timeout(WaitPolicy::POLL) {
             Ok(communicator) => return communicator.map_err(|why| failed(call, why)),
             Err(_) => deadline.check(Vec::new)?,
         }
@@ -57,7 +57,7 @@ impl Watched {
             issuing: Mutex::default(),
             in_flight: Mutex::default(),
             failure: OnceLock::new(),
-            patience: seat.patience.clone(),
+            wait_policy: seat.wait_policy.clone(),
         });
         let (weak, fail) = (Arc::downgrade(&watched), seat.fail.clone());
         let thread = Builder::new().name("rf-nccl".to_owned());
@@ -103,25 +103,25 @@ impl Watched {
         let oldest = in_flight.front().map(|&(call, _, since)| (call, since));
         let Some((call, since)) = oldest.or(*self.issuing.lock()) else { return Ok(()) };
         drop(in_flight);
-        if let Some(reason) = self.patience.vigil.failure() {
+        if let Some(reason) = self.wait_policy.cancellation.failure() {
             return Err(CollectiveError::Interrupted { reason, call: call.to_string() });
         }
         let _calling = self.calls.read();
         self.communicator.poll().map_err(|why| failed(&call, why))?;
-        if since.elapsed() < self.patience.timeout {
+        if since.elapsed() < self.wait_policy.timeout {
             return Ok(());
         }
         Err(CollectiveError::Transport(format!(
             "{call}: all ranks made this call, but the GPUs did not finish it in {:.0?}; \
              NCCL_DEBUG=WARN shows more, or raise the timeout if they are only slow",
-            self.patience.timeout
+            self.wait_policy.timeout
         )))
     }
 }
 
 fn watch(watched: &Weak<Watched>, fail: &dyn Fn(&str)) {
     loop {
-        std::thread::sleep(Patience::POLL);
+        std::thread::sleep(WaitPolicy::POLL);
         let Some(watched) = watched.upgrade() else { return };
         if let Err(error) = watched.inspect() {
             // The job ends first, so that nobody takes the aborted collective's output for a result.

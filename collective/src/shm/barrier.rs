@@ -9,8 +9,8 @@ use rustix::thread::futex::{self, Flags, Timespec};
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use super::segment::Segment;
-use crate::patience::Posture;
-use crate::{Patience, Result, Signature};
+use crate::wait::Posture;
+use crate::{Result, Signature, WaitPolicy};
 
 /// What different ranks write lies this far apart, since CPUs fetch cache lines in pairs.
 pub(super) const LINE_PAIR: usize = 128;
@@ -26,12 +26,12 @@ pub(super) struct Barrier {
     /// The number of barriers that this rank has entered, wrapping.
     phase: u32,
     last_move: Cell<Option<Instant>>,
-    patience: Patience,
+    wait_policy: WaitPolicy,
 }
 
 impl Barrier {
-    pub(super) fn new(rank: usize, mailboxes: Arc<[Segment]>, patience: Patience) -> Self {
-        Self { rank, mailboxes, phase: 0, last_move: Cell::new(None), patience }
+    pub(super) fn new(rank: usize, mailboxes: Arc<[Segment]>, wait_policy: WaitPolicy) -> Self {
+        Self { rank, mailboxes, phase: 0, last_move: Cell::new(None), wait_policy }
     }
 
     fn phase_of(&self, rank: usize) -> &AtomicU32 {
@@ -65,7 +65,7 @@ impl Barrier {
         if awaited.peek().is_none() {
             return Ok(());
         }
-        let deadline = self.patience.deadline(call);
+        let deadline = self.wait_policy.deadline(call);
         for rank in awaited {
             while !self.has_arrived(rank) {
                 match deadline.posture() {
@@ -85,7 +85,7 @@ impl Barrier {
     /// Whether this rank should leave its core to `rank`. Ranks that wake each other end up on one
     /// core, and the kernel can take a tenth of a second to part them.
     fn is_crowding(&self, rank: usize) -> bool {
-        self.patience.may_spin
+        self.wait_policy.may_spin
             && rank < self.rank
             && self.cpu_of(rank).load(Relaxed) == sched_getcpu() as u32
             && self.last_move.get().is_none_or(|moved| moved.elapsed() > BETWEEN_MOVES)
@@ -110,7 +110,7 @@ impl Barrier {
 
     /// Sleeps for a moment, or until `rank` arrives; returns whether it has.
     fn sleep_on(&self, rank: usize) -> bool {
-        let nap = Timespec { tv_sec: 0, tv_nsec: Patience::POLL.subsec_nanos().into() };
+        let nap = Timespec { tv_sec: 0, tv_nsec: WaitPolicy::POLL.subsec_nanos().into() };
         self.sleepers_on(rank).fetch_add(1, SeqCst);
         // Timeouts, signals and a changed word all mean the same: look again.
         let _ = futex::wait(

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::barrier::{Barrier, COUNTER_BYTES, LINE_PAIR};
 use super::segment::{Segment, SegmentAddress, SegmentFile};
-use crate::{Patience, Result, Signature};
+use crate::{Result, Signature, WaitPolicy};
 
 /// The bytes of data that fit in a tray. Both trays and the data passing by stay in the L2 cache.
 pub(super) const TRAY_DATA: usize = 256 << 10;
@@ -54,11 +54,11 @@ impl Board {
         own: Mailbox,
         rank: usize,
         addresses: &[SegmentAddress],
-        patience: Patience,
+        wait_policy: WaitPolicy,
     ) -> Result<Self> {
         let mailboxes = addresses.iter().copied().map(Segment::open);
         let mailboxes: Arc<[Segment]> = mailboxes.collect::<Result<_>>()?;
-        let barrier = Barrier::new(rank, mailboxes.clone(), patience);
+        let barrier = Barrier::new(rank, mailboxes.clone(), wait_policy);
         Ok(Self { rank, mailboxes, _own: own, barrier, tray: 0 })
     }
 

@@ -16,7 +16,7 @@ pub use segment::SegmentAddress;
 use segment::SegmentFile;
 
 use crate::buffer::Region;
-use crate::{Backend, Fold, Patience, Result, Signature, chunks, clip};
+use crate::{Backend, Fold, Result, Signature, WaitPolicy, chunks, clip};
 
 /// Collectives through memory that all ranks map.
 pub struct SharedMemory {
@@ -31,9 +31,12 @@ impl SharedMemory {
         own: Mailbox,
         rank: usize,
         addresses: &[SegmentAddress],
-        patience: Patience,
+        wait_policy: WaitPolicy,
     ) -> Result<Self> {
-        Ok(Self { board: Board::open(own, rank, addresses, patience)?, regions: BTreeMap::new() })
+        Ok(Self {
+            board: Board::open(own, rank, addresses, wait_policy)?,
+            regions: BTreeMap::new(),
+        })
     }
 
     pub(crate) fn rank(&self) -> usize {

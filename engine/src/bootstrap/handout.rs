@@ -52,15 +52,15 @@ pub(super) fn offer(
     std::thread::Builder::new().name("rf-handout".to_owned()).spawn(serve).map(drop)
 }
 
-pub(super) fn collect(job: &str, patience: Duration) -> io::Result<String> {
+pub(super) fn collect(job: &str, timeout: Duration) -> io::Result<String> {
     let (address, start) = (address(job)?, Instant::now());
     let stream = loop {
         match UnixStream::connect_addr(&address) {
-            Err(_) if start.elapsed() < patience => std::thread::sleep(PAUSE),
+            Err(_) if start.elapsed() < timeout => std::thread::sleep(PAUSE),
             outcome => break outcome?,
         }
     };
     check_user(&stream)?;
-    stream.set_read_timeout(Some(patience))?;
+    stream.set_read_timeout(Some(timeout))?;
     io::read_to_string(stream.take(1 << 10))
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rowferry_collective::Family;
+use rowferry_collective::MpiFamily;
 use rowferry_pserver::limits;
 
 use super::variables::{self, Environment};
@@ -16,7 +16,7 @@ pub enum Launcher {
     /// PyTorch's.
     Torchrun,
     /// `mpirun` or `mpiexec`.
-    Mpi(Family),
+    Mpi(MpiFamily),
     /// Slurm's `srun`.
     Srun,
 }
@@ -52,7 +52,7 @@ const CONVENTIONS: [Convention; 7] = [
         job: &["MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"],
     },
     Convention {
-        launcher: Launcher::Mpi(Family::OpenMpi),
+        launcher: Launcher::Mpi(MpiFamily::OpenMpi),
         signs: &["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
         rank: "OMPI_COMM_WORLD_RANK",
         size: "OMPI_COMM_WORLD_SIZE",
@@ -61,7 +61,7 @@ const CONVENTIONS: [Convention; 7] = [
     },
     // `srun` may set PMI_RANK too, so that is no sign of Hydra.
     Convention {
-        launcher: Launcher::Mpi(Family::Mpich),
+        launcher: Launcher::Mpi(MpiFamily::Mpich),
         signs: &["MPI_LOCALRANKID"],
         rank: "PMI_RANK",
         size: "PMI_SIZE",
@@ -70,7 +70,7 @@ const CONVENTIONS: [Convention; 7] = [
     },
     // MVAPICH's `mpirun_rsh`.
     Convention {
-        launcher: Launcher::Mpi(Family::Mpich),
+        launcher: Launcher::Mpi(MpiFamily::Mpich),
         signs: &["MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"],
         rank: "MV2_COMM_WORLD_RANK",
         size: "MV2_COMM_WORLD_SIZE",
@@ -88,7 +88,7 @@ const CONVENTIONS: [Convention; 7] = [
     },
     // Any other launcher that speaks MPICH's protocol.
     Convention {
-        launcher: Launcher::Mpi(Family::Mpich),
+        launcher: Launcher::Mpi(MpiFamily::Mpich),
         signs: &["PMI_SIZE"],
         rank: "PMI_RANK",
         size: "PMI_SIZE",
@@ -106,7 +106,7 @@ pub(super) struct Placement {
     pub is_one_host: bool,
     pub job: String,
     /// The MPI that this launcher can start, if any.
-    pub families: &'static [Family],
+    pub families: &'static [MpiFamily],
 }
 
 impl Launcher {
@@ -168,11 +168,11 @@ impl Placement {
         } else {
             job.join(" ")
         };
-        let families: &[Family] = match row.launcher {
-            Launcher::Mpi(Family::OpenMpi) => &[Family::OpenMpi],
-            Launcher::Mpi(Family::Mpich) => &[Family::Mpich],
-            Launcher::Srun if environment.has("PMIX_RANK") => &[Family::OpenMpi],
-            Launcher::Srun if environment.has("PMI_RANK") => &[Family::Mpich],
+        let families: &[MpiFamily] = match row.launcher {
+            Launcher::Mpi(MpiFamily::OpenMpi) => &[MpiFamily::OpenMpi],
+            Launcher::Mpi(MpiFamily::Mpich) => &[MpiFamily::Mpich],
+            Launcher::Srun if environment.has("PMIX_RANK") => &[MpiFamily::OpenMpi],
+            Launcher::Srun if environment.has("PMI_RANK") => &[MpiFamily::Mpich],
             _ => &[],
         };
         Ok(Some(Self { launcher: row.launcher, rank, size, is_one_host, job, families }))
@@ -212,16 +212,16 @@ mod tests {
     #[test]
     fn the_innermost_launcher_decides() {
         let cases: [(&[&str], _); 9] = [
-            (&[SRUN, MVAPICH], (Launcher::Mpi(Family::Mpich), 3, 4, false)),
+            (&[SRUN, MVAPICH], (Launcher::Mpi(MpiFamily::Mpich), 3, 4, false)),
             (
                 &[TORCHRUN, HYDRA, "ROWFERRY_LAUNCHER=here"],
-                (Launcher::Mpi(Family::Mpich), 1, 3, true),
+                (Launcher::Mpi(MpiFamily::Mpich), 1, 3, true),
             ),
-            (&[OPEN_MPI, "RANK=0 WORLD_SIZE=1"], (Launcher::Mpi(Family::OpenMpi), 2, 4, false)),
-            (&["PMI_RANK=1 PMI_SIZE=2"], (Launcher::Mpi(Family::Mpich), 1, 2, false)),
+            (&[OPEN_MPI, "RANK=0 WORLD_SIZE=1"], (Launcher::Mpi(MpiFamily::OpenMpi), 2, 4, false)),
+            (&["PMI_RANK=1 PMI_SIZE=2"], (Launcher::Mpi(MpiFamily::Mpich), 1, 2, false)),
             (&[SRUN], (Launcher::Srun, 5, 7, false)),
-            (&[SRUN, HYDRA], (Launcher::Mpi(Family::Mpich), 1, 3, true)),
-            (&[SRUN, OPEN_MPI], (Launcher::Mpi(Family::OpenMpi), 2, 4, false)),
+            (&[SRUN, HYDRA], (Launcher::Mpi(MpiFamily::Mpich), 1, 3, true)),
+            (&[SRUN, OPEN_MPI], (Launcher::Mpi(MpiFamily::OpenMpi), 2, 4, false)),
             (&[SRUN, OPEN_MPI, TORCHRUN], (Launcher::Torchrun, 6, 8, true)),
             (&[TORCHRUN, "ROWFERRY_RANK=0 ROWFERRY_SIZE=2"], (Launcher::Rowferry, 0, 2, false)),
         ];
@@ -235,8 +235,8 @@ mod tests {
     fn a_batch_script_is_no_launcher_and_srun_starts_mpi_only_with_pmi() {
         assert_eq!(read(&["SLURM_PROCID=0 SLURM_NTASKS=8 RANK="]).unwrap(), None);
         assert_eq!(read(&[SRUN]).unwrap().unwrap().families, []);
-        assert_eq!(read(&[SRUN, "PMI_RANK=5"]).unwrap().unwrap().families[0], Family::Mpich);
-        assert_eq!(read(&[SRUN, "PMIX_RANK=5"]).unwrap().unwrap().families[0], Family::OpenMpi);
+        assert_eq!(read(&[SRUN, "PMI_RANK=5"]).unwrap().unwrap().families[0], MpiFamily::Mpich);
+        assert_eq!(read(&[SRUN, "PMIX_RANK=5"]).unwrap().unwrap().families[0], MpiFamily::OpenMpi);
     }
 
     #[test]

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rowferry_collective::{
-    Backend, Communicator, Mailbox, Mpi, MpiBackend, NcclLibrary, NcclSeat, Patience, SharedMemory,
-    WithNccl,
+    Backend, Communicator, Mailbox, Mpi, MpiBackend, NcclLibrary, NcclSeat, SharedMemory,
+    WaitPolicy, WithNccl,
 };
 use rowferry_pserver::proto::Caller;
 use rowferry_pserver::{Access, Address, Client, Server, Settings, Shard, Storage, Threads};
@@ -132,7 +132,7 @@ impl Meeting<'_> {
         // Workers idle while a server works, so it competes only with the other servers.
         let pool = start_threads(self.own().thread_budget(&self.cards[self.ticket.workers..]))?;
         let shard =
-            Some(self.listen(Shard::new(None, Storage::Anywhere, pool.crew().clone()), &pool)?);
+            Some(self.listen(Shard::new(None, Storage::Anywhere, pool.executor().clone()), &pool)?);
         self.member.allgather(&Doors { shard, nccl: None })?;
         self.member.outlast_ranks()
     }
@@ -156,8 +156,8 @@ impl Meeting<'_> {
         let mut mpi = mpi.transpose()?.map(|(_, mpi)| mpi);
 
         let pool = start_threads(threads)?;
-        let shard =
-            (plan.servers() == 0).then(|| Shard::new(None, Storage::Anywhere, pool.crew().clone()));
+        let shard = (plan.servers() == 0)
+            .then(|| Shard::new(None, Storage::Anywhere, pool.executor().clone()));
         let served = shard.clone().filter(|_| size > 1).map(|shard| self.listen(shard, &pool));
         let nccl = (rank == 0 && plan.uses_nccl()).then(|| NcclLibrary::get()?.unique_id());
         let nccl = nccl.transpose().map_err(Error::from_cuda)?.map(Vec::from);
@@ -168,15 +168,16 @@ impl Meeting<'_> {
             None => self.connect(shard, &doors, &pool)?,
         };
 
-        let vigil = self.member.alarm().clone();
+        let cancellation = self.member.alarm().clone();
         let may_spin = self.own().sharers(self.workers()) <= self.own().cores;
-        let patience = Patience { timeout: self.timeout, may_spin, vigil: vigil.clone() };
+        let wait_policy =
+            WaitPolicy { timeout: self.timeout, may_spin, cancellation: cancellation.clone() };
         let mailboxes: Vec<_> =
             self.neighbours().filter_map(|rank| self.cards[rank].mailbox).collect();
         let place = self.neighbours().filter(|&neighbour| neighbour < rank).count();
         let host =
             mailbox.filter(|_| matches!(plan.route(), Route::SharedMemory | Route::TwoLevel));
-        let host = host.map(|own| SharedMemory::open(own, place, &mailboxes, patience.clone()));
+        let host = host.map(|own| SharedMemory::open(own, place, &mailboxes, wait_policy.clone()));
         let host = host.transpose().map_err(Error::from_collective)?;
         let carrier = mpi.take_if(|_| matches!(plan.route(), Route::Mpi | Route::TwoLevel));
         let id = doors[0].nccl.as_deref().and_then(|id| id.try_into().ok());
@@ -185,21 +186,21 @@ impl Meeting<'_> {
             rank,
             size,
             gpu,
-            patience: patience.clone(),
+            wait_policy: wait_policy.clone(),
             fail: self.member.failer(),
         });
         let mut backend: Box<dyn Backend> = match (carrier, host) {
             (Some(mpi), host) => {
-                Box::new(MpiBackend::new(mpi, host, patience).map_err(Error::from_collective)?)
+                Box::new(MpiBackend::new(mpi, host, wait_policy).map_err(Error::from_collective)?)
             }
             (None, Some(host)) => Box::new(host),
-            (None, None) => Box::new(Fallback::new(&client, rank, size, patience)),
+            (None, None) => Box::new(Fallback::new(&client, rank, size, wait_policy)),
         };
         if let Some(seat) = seat {
             backend = Box::new(WithNccl::new(backend, seat, self.own().wanted == Collective::Nccl));
         }
         let communicator =
-            Communicator::new(backend, rank, size, vigil).map_err(Error::from_collective)?;
+            Communicator::new(backend, rank, size, cancellation).map_err(Error::from_collective)?;
         let identity = Identity {
             rank,
             size,

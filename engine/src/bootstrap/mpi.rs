@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rowferry_collective::{Family, Mpi, MpiLibrary};
+use rowferry_collective::{Mpi, MpiFamily, MpiLibrary};
 
 use super::launcher::{Launcher, Placement};
 use super::variables::{Environment, MPI_LIBRARY};
@@ -18,7 +18,7 @@ pub(super) enum MpiState {
 
 impl MpiState {
     /// Looks for a library of one of `families`. One that the user named must load.
-    pub(super) fn find(families: &[Family]) -> Result<Self> {
+    pub(super) fn find(families: &[MpiFamily]) -> Result<Self> {
         let path: Option<PathBuf> = Environment::REAL.read(MPI_LIBRARY)?;
         if families.is_empty() {
             return Ok(Self::Absent(

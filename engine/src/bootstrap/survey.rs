@@ -1,6 +1,6 @@
 //! What this machine offers, found without starting a job.
 
-use rowferry_collective::{Family, Mailbox};
+use rowferry_collective::{Mailbox, MpiFamily};
 
 use super::launcher::Placement;
 use super::mpi::MpiState;
@@ -14,7 +14,7 @@ pub fn rehearse(
     servers: usize,
     running: Vec<String>,
     wanted: Collective,
-    family: Option<Family>,
+    family: Option<MpiFamily>,
 ) -> Result<Plan> {
     let card = Card {
         no_shared_memory: Mailbox::create().err().map(|error| error.to_string()),
@@ -31,7 +31,8 @@ pub fn findings() -> Result<Vec<(&'static str, String)>> {
     let card = Card::probe(Collective::Auto);
     let placement = Placement::read(Environment::REAL)?;
     let launched = placement.as_ref().map(|placement| placement.families);
-    let mpi = MpiState::find(launched.unwrap_or(&[Family::OpenMpi, Family::Mpich]))?.describe();
+    let mpi =
+        MpiState::find(launched.unwrap_or(&[MpiFamily::OpenMpi, MpiFamily::Mpich]))?.describe();
     let interface = network::outward_interface()?;
     let found = vec![
         ("host", card.host),

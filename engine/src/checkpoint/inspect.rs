@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::num::NonZero;
 use std::path::Path;
 
-use rowferry_kernels::Crew;
+use rowferry_kernels::Executor;
 use rowferry_pserver::verify_files;
 use serde::Serialize;
 
@@ -53,7 +53,7 @@ pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
         return Err(Error::invalid(format!("{} holds no checkpoint", path.display())));
     }
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let crew = Crew::new(threads).map_err(Error::cannot("start a thread"))?;
+    let executor = Executor::new(threads).map_err(Error::cannot("start a thread"))?;
     let mut verdicts = HashMap::new();
     let inspect = |number| {
         let mut verify = || {
@@ -62,7 +62,7 @@ pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
             chain.iter().try_for_each(|link| {
                 verdicts
                     .entry(link.number)
-                    .or_insert_with(|| verify_rows(&folder, link, &crew))
+                    .or_insert_with(|| verify_rows(&folder, link, &executor))
                     .clone()
             })
         };
@@ -78,9 +78,9 @@ pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
     Ok(found)
 }
 
-fn verify_rows(folder: &Folder, manifest: &Manifest, crew: &Crew) -> Result<()> {
+fn verify_rows(folder: &Folder, manifest: &Manifest, executor: &Executor) -> Result<()> {
     let path = folder.path_of(manifest.number);
-    let verify = |table: &SavedTable| verify_files(&path, &table.declared, &table.files, crew);
+    let verify = |table: &SavedTable| verify_files(&path, &table.declared, &table.files, executor);
     manifest
         .tables
         .iter()

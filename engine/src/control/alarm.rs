@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use rowferry_collective::Vigil;
+use rowferry_collective::Cancellation;
 
 use super::Progress;
 use crate::ErrorKind;
@@ -72,7 +72,7 @@ impl Alarm {
     }
 }
 
-impl Vigil for Alarm {
+impl Cancellation for Alarm {
     fn interruption(&self, sequence: u64) -> Option<String> {
         self.obstacle(Progress { collectives: sequence, rounds: 0 })
     }

@@ -50,9 +50,9 @@ impl Line {
         }
     }
 
-    fn await_verdict(&self, patience: Duration) -> Option<&str> {
+    fn await_verdict(&self, timeout: Duration) -> Option<&str> {
         let start = Instant::now();
-        while self.alarm.cause().is_none() && start.elapsed() < patience {
+        while self.alarm.cause().is_none() && start.elapsed() < timeout {
             std::thread::sleep(Duration::from_millis(1));
         }
         self.alarm.cause()
@@ -107,8 +107,8 @@ impl Member {
     pub(crate) fn join(ticket: &Ticket, host: &str, timeout: Duration) -> Result<Self> {
         let Ticket { member, workers, site, .. } = *ticket;
         // A launcher listens before it starts anyone; rank 0 may simply be late.
-        let patience = if site == HubSite::Launcher { Duration::ZERO } else { timeout };
-        let stream = dial(&ticket.address, patience)
+        let retry_for = if site == HubSite::Launcher { Duration::ZERO } else { timeout };
+        let stream = dial(&ticket.address, retry_for)
             .map_err(Error::cannot(format!("reach {site} at {}", ticket.address)))?;
         let line = Arc::new(Line {
             stream,
@@ -199,8 +199,8 @@ impl Member {
         self.alarm().ring("the job has finished".to_owned());
     }
 
-    fn await_release(&self, patience: Duration) -> Result<()> {
-        while self.answer(patience)? != FromHub::Released {}
+    fn await_release(&self, timeout: Duration) -> Result<()> {
+        while self.answer(timeout)? != FromHub::Released {}
         Ok(())
     }
 
@@ -221,16 +221,16 @@ impl Member {
     }
 
     /// Gives the hub a moment to say why the job has ended.
-    pub(crate) fn await_verdict(&self, patience: Duration) -> Option<&str> {
-        self.line.await_verdict(patience)
+    pub(crate) fn await_verdict(&self, timeout: Duration) -> Option<&str> {
+        self.line.await_verdict(timeout)
     }
 
-    fn answer(&self, patience: Duration) -> Result<FromHub> {
-        let answer = rowferry_collective::receive(&self.answers.lock(), patience);
+    fn answer(&self, timeout: Duration) -> Result<FromHub> {
+        let answer = rowferry_collective::receive(&self.answers.lock(), timeout);
         answer.map_err(|error| {
             let mut kind = ErrorKind::Aborted;
             if error == mpsc::RecvTimeoutError::Timeout {
-                self.line.say(&ToHub::Overdue { seconds: patience.as_secs_f64() });
+                self.line.say(&ToHub::Overdue { seconds: timeout.as_secs_f64() });
                 kind = ErrorKind::Timeout;
             }
             Error::new(kind, self.await_verdict(BEAT).unwrap_or("the job's hub does not answer"))
@@ -245,7 +245,7 @@ impl Drop for Member {
     }
 }
 
-fn dial(address: &str, patience: Duration) -> io::Result<TcpStream> {
+fn dial(address: &str, timeout: Duration) -> io::Result<TcpStream> {
     let candidates: Vec<_> = address.to_socket_addrs()?.collect();
     let start = Instant::now();
     let mut failure = io::ErrorKind::AddrNotAvailable.into();
@@ -261,7 +261,7 @@ fn dial(address: &str, patience: Duration) -> io::Result<TcpStream> {
                 Err(error) => failure = error,
             }
         }
-        if start.elapsed() >= patience {
+        if start.elapsed() >= timeout {
             return Err(failure);
         }
         std::thread::sleep(REDIAL);

@@ -1,6 +1,7 @@
 //! Fetched rows on a GPU, and their gradients' way back.
 
-use rowferry_kernels::cuda::{Allocation, Bagging, CudaError, Index, Pinned, Sums};
+use rowferry_kernels::Bagging;
+use rowferry_kernels::cuda::{Allocation, CudaError, Index, Pinned, Sums};
 
 use super::{CudaTensor, Gpu};
 use crate::{Bags, DType, Error, Result, Rows, Step};

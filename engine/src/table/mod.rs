@@ -205,8 +205,8 @@ impl Table {
         self.check_owner(core)?;
         core.check_no_rows_are_lost()?;
         let selection = Arc::new(select(&self.spec, ids, core.client.shards())?);
-        let (lookup, ticket) = Lookup::new(self.spec.clone(), selection.clone(), self.wire);
-        Ok((lookup, Prefetch::new(self.clone(), selection, ticket)))
+        let (lookup, pending) = Lookup::new(self.spec.clone(), selection.clone(), self.wire);
+        Ok((lookup, Prefetch::new(self.clone(), selection, pending)))
     }
 }
 

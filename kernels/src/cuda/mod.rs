@@ -20,7 +20,7 @@ pub use library::Loaded;
 pub use memory::{Allocation, Span};
 pub use pinned::{Arriving, Pinned};
 pub use program::{compile, nvrtc_version};
-pub use rows::{Bagging, Index, Sums};
+pub use rows::{Index, Sums};
 
 /// Why a GPU or one of its libraries cannot do something.
 #[derive(Clone, Debug, thiserror::Error)]

@@ -3,7 +3,7 @@
 
 use super::program::Kernel;
 use super::{Allocation, Result, Span, Stream};
-use crate::Pooling;
+use crate::pool::{Bagging, Pooling};
 
 /// The values that one thread moves: 4 where that keeps them aligned.
 fn step(width: usize, spans: [Span; 2]) -> usize {
@@ -46,15 +46,6 @@ impl Index {
     }
 }
 
-/// How an index is cut into bags, as for [`pool`](crate::pool).
-#[derive(Clone, Copy)]
-#[allow(missing_docs)]
-pub struct Bagging<'a> {
-    pub offsets: &'a [usize],
-    pub weights: Option<&'a [f32]>,
-    pub pooling: Pooling,
-}
-
 /// For each row of an output, the rows that add up to it, in order.
 pub struct Sums {
     offsets: Allocation,
@@ -83,7 +74,7 @@ impl Sums {
         })
     }
 
-    /// The twin of [`pool`](crate::pool).
+    /// The twin of [`Executor::pool`](crate::Executor::pool).
     pub fn pooling(stream: Stream, index: &[u32], bags: Bagging<'_>) -> Result<Self> {
         let offsets: Vec<u32> = bags.offsets.iter().map(|&offset| offset as u32).collect();
         Self::new(stream, &offsets, index, bags.weights, bags.pooling == Pooling::Mean)

@@ -2,8 +2,8 @@
 //! to values worked out elsewhere.
 
 mod convert;
-mod crew;
 mod dedupe;
+mod executor;
 mod initial;
 mod inputs;
 mod optimizers;

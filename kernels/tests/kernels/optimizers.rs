@@ -1,5 +1,5 @@
 use rowferry_kernels::{
-    ABSENT, Adam, Deduper, RowRule, adagrad, adam, scatter_add, sgd, update_rows,
+    ABSENT, Adam, Deduper, Executor, RowRule, adagrad, adam, scatter_add, sgd, update_rows,
 };
 
 use crate::inputs::{assert_close, at_each_level};
@@ -40,9 +40,9 @@ fn dense_updates_agree_with_torch() {
     let [mut by_adam, mut by_adagrad, mut by_sgd] = [[1.0, -2.0, 0.5, 0.0]; 3];
     let [mut first, mut second, mut sums] = [[0.0; 4]; 3];
     for (step, gradient) in (1..).zip(&gradients) {
-        adam(ADAM, step, &mut by_adam, &mut first, &mut second, gradient);
-        adagrad(&mut by_adagrad, &mut sums, gradient, 0.1, 1e-8);
-        sgd(&mut by_sgd, gradient, 0.1);
+        adam(&Executor::serial(), ADAM, step, &mut by_adam, &mut first, &mut second, gradient);
+        adagrad(&Executor::serial(), &mut by_adagrad, &mut sums, gradient, 0.1, 1e-8);
+        sgd(&Executor::serial(), &mut by_sgd, gradient, 0.1);
     }
     assert_close(&by_adam, &[0.860085, -1.96491, 0.436119, -0.1131]);
     assert_close(&by_adagrad, &[0.954316, -1.989443, 0.4, -0.054819]);
@@ -52,9 +52,9 @@ fn dense_updates_agree_with_torch() {
 #[test]
 fn a_dead_units_moments_reach_zero_without_turning_subnormal() {
     let [mut weight, mut first, mut second] = [[0.0]; 3];
-    adam(ADAM, 1, &mut weight, &mut first, &mut second, &[1e-16]);
+    adam(&Executor::serial(), ADAM, 1, &mut weight, &mut first, &mut second, &[1e-16]);
     for step in 2..10_000 {
-        adam(ADAM, step, &mut weight, &mut first, &mut second, &[0.0]);
+        adam(&Executor::serial(), ADAM, step, &mut weight, &mut first, &mut second, &[0.0]);
         assert!(!first[0].is_subnormal() && !second[0].is_subnormal(), "step {step}");
     }
     assert_eq!((first, second), ([0.0], [0.0]));
@@ -102,13 +102,13 @@ fn dense_updates_match_their_twins() {
         let Adam { lr, beta1, beta2, eps } = ADAM;
 
         let mut weights = start.clone();
-        sgd(&mut weights, &gradient, lr);
+        sgd(&Executor::serial(), &mut weights, &gradient, lr);
         for i in 0..len {
             inputs.assert_same(&[weights[i]], &[start[i] - lr * gradient[i]]);
         }
 
         let (mut weights, mut sums) = (start.clone(), squares.clone());
-        adagrad(&mut weights, &mut sums, &gradient, lr, eps);
+        adagrad(&Executor::serial(), &mut weights, &mut sums, &gradient, lr, eps);
         for i in 0..len {
             let (weight, sum) = adagrad_twin(start[i], squares[i], gradient[i], lr, eps);
             inputs.assert_same(&[weights[i], sums[i]], &[weight, sum]);
@@ -116,7 +116,7 @@ fn dense_updates_match_their_twins() {
 
         let step = inputs.pick(&[1, 2, 77, 5000, 1 << 40]);
         let (mut weights, mut first, mut second) = (start.clone(), moment.clone(), squares.clone());
-        adam(ADAM, step, &mut weights, &mut first, &mut second, &gradient);
+        adam(&Executor::serial(), ADAM, step, &mut weights, &mut first, &mut second, &gradient);
         let bias = |beta: f32| 1.0 - f64::from(beta).powf(step as f64);
         let step_size = (f64::from(lr) / bias(beta1)) as f32;
         let correction = (1.0 / bias(beta2).sqrt()) as f32;

@@ -1,4 +1,6 @@
-use rowferry_kernels::{ABSENT, Pooling, gather, pool, pool_backward, scatter, scatter_add};
+use rowferry_kernels::{
+    ABSENT, Bagging, Executor, Pooling, gather, pool_backward, scatter, scatter_add,
+};
 
 use crate::inputs::{Inputs, assert_close, at_each_level};
 
@@ -96,9 +98,10 @@ fn pooling_and_its_gradient_match_their_twins() {
             }
         }
 
-        pool(&rows, width, &index, &offsets, weights, pooling, &mut out);
+        let bags = Bagging { offsets: &offsets, weights, pooling };
+        Executor::serial().pool(&rows, width, &index, bags, &mut out);
         inputs.assert_same(&out, &expected_out);
-        pool_backward(&bag_gradients, width, &index, &offsets, weights, pooling, &mut gradients);
+        pool_backward(&bag_gradients, width, &index, bags, &mut gradients);
         inputs.assert_same(&gradients, &expected_gradients);
     });
 }
@@ -109,10 +112,11 @@ fn pooling_agrees_with_torch() {
     let check = |pooling, weights, pooled: [f32; 6], gradients: [f32; 6]| {
         let (index, offsets) = ([0, 2, 2, 1], [0, 3, 3, 4]);
         let mut out = [f32::NAN; 6];
-        pool(&[1.0, 2.0, 3.0, 5.0, 8.0, 13.0], 2, &index, &offsets, weights, pooling, &mut out);
+        let bags = Bagging { offsets: &offsets, weights, pooling };
+        Executor::serial().pool(&[1.0, 2.0, 3.0, 5.0, 8.0, 13.0], 2, &index, bags, &mut out);
         assert_close(&out, &pooled);
         let (upstream, mut out) = ([3.0, 6.0, 7.0, 7.0, 1.0, -1.0], [0.0; 6]);
-        pool_backward(&upstream, 2, &index, &offsets, weights, pooling, &mut out);
+        pool_backward(&upstream, 2, &index, bags, &mut out);
         assert_close(&out, &gradients);
     };
     check(

@@ -1,4 +1,6 @@
-use rowferry_kernels::{Distribution, Pooling, adagrad, adam, gather, initial_rows, pool, sgd};
+use rowferry_kernels::{
+    Bagging, Distribution, Executor, Pooling, adagrad, adam, initial_rows, sgd,
+};
 
 use crate::inputs::Inputs;
 use crate::optimizers::ADAM;
@@ -14,14 +16,14 @@ fn outputs(threads: usize) -> Vec<Vec<f32>> {
     let offsets: Vec<usize> = (0..=ROWS).map(|bag| 2 * bag - bag % 3 % 2).collect();
     let [mut table, mut gathered, mut pooled, mut first, mut second] =
         [0; 5].map(|_| vec![0.0; ROWS * WIDTH]);
-    rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
-        initial_rows(Distribution::Normal { mean: 0.0, std: 1.0 }, 1, &ids, WIDTH, &mut table);
-        gather(&table, WIDTH, WIDTH, &index[..ROWS], &mut gathered);
-        pool(&table, WIDTH, &index[..offsets[ROWS]], &offsets, None, Pooling::Mean, &mut pooled);
-        sgd(&mut table, &gathered, 0.1);
-        adagrad(&mut table, &mut second, &pooled, 0.1, 1e-10);
-        adam(ADAM, 1, &mut table, &mut first, &mut second, &gathered);
-    });
+    let executor = Executor::new(threads).unwrap();
+    let bags = Bagging { offsets: &offsets, weights: None, pooling: Pooling::Mean };
+    initial_rows(Distribution::Normal { mean: 0.0, std: 1.0 }, 1, &ids, WIDTH, &mut table);
+    executor.expand_into(&table, WIDTH, &index[..ROWS], &mut gathered);
+    executor.pool(&table, WIDTH, &index[..offsets[ROWS]], bags, &mut pooled);
+    sgd(&executor, &mut table, &gathered, 0.1);
+    adagrad(&executor, &mut table, &mut second, &pooled, 0.1, 1e-10);
+    adam(&executor, ADAM, 1, &mut table, &mut first, &mut second, &gathered);
     vec![table, gathered, pooled, first, second]
 }
 

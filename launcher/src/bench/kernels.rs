@@ -7,7 +7,8 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
 use rowferry::{DType, Pooling};
-use rowferry_kernels::cuda::{self, Allocation, Bagging, CudaError, Index, Stream, Sums};
+use rowferry_kernels::Bagging;
+use rowferry_kernels::cuda::{self, Allocation, CudaError, Index, Stream, Sums};
 use serde::Serialize;
 
 use super::{median, report};

@@ -71,11 +71,11 @@ impl Family {
         self.members.iter().take(count).all(|(_, status)| status.is_some())
     }
 
-    /// Gives all members up to `patience` to end by themselves.
-    pub(super) fn linger(&mut self, patience: Duration) {
+    /// Gives all members up to `timeout` to end by themselves.
+    pub(super) fn linger(&mut self, timeout: Duration) {
         let start = Instant::now();
         self.reap();
-        while !self.have_ended(usize::MAX) && start.elapsed() < patience {
+        while !self.have_ended(usize::MAX) && start.elapsed() < timeout {
             std::thread::sleep(TICK);
             self.reap();
         }

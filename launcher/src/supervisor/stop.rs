@@ -17,7 +17,7 @@ impl Supervised<'_> {
         let Some(told) = self.pass_on(signal) else {
             return Some(self.give_up(interrupted(signal.number)));
         };
-        let (start, patience) = (Instant::now(), self.launch.timeout());
+        let (start, timeout) = (Instant::now(), self.launch.timeout());
         let mut has_spoken = self.hub.stops_on_signal();
         if has_spoken {
             say("stopping at the next step; a second signal ends the job at once");
@@ -44,8 +44,8 @@ impl Supervised<'_> {
             if let Some(second) = signals.take().filter(|_| start.elapsed() >= SIGNAL_ECHO) {
                 return Some(self.give_up(interrupted(second.number)));
             }
-            let seconds = patience.as_secs_f64();
-            if start.elapsed() > patience {
+            let seconds = timeout.as_secs_f64();
+            if start.elapsed() > timeout {
                 let mut failure = interrupted(signal.number);
                 failure.message += &format!(
                     ", and the ranks had not ended {seconds} s later; raise --timeout if they \

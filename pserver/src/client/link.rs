@@ -79,9 +79,9 @@ impl Link {
     }
 
     /// Makes a call once, and leaves no trace in the timeline. Returns the status of a refusal.
-    pub(super) async fn call_once<C: Call>(&self, message: &C, patience: Duration) -> Option<Code> {
+    pub(super) async fn call_once<C: Call>(&self, message: &C, timeout: Duration) -> Option<Code> {
         let refusal =
-            tokio::time::timeout(patience, self.route.attempt(message)).await.ok()?.err()?;
+            tokio::time::timeout(timeout, self.route.attempt(message)).await.ok()?.err()?;
         refusal.source().is_none().then(|| refusal.code())
     }
 

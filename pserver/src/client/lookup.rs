@@ -9,12 +9,12 @@ use tonic::Code;
 
 use super::link::Link;
 use super::parts::{Piece, pack};
-use super::ticket::{Promise, Ticket, promise};
+use super::pending::{PendingCall, Promise, promise};
 use super::{CALLS_IN_FLIGHT, ClientError, Selection};
 use crate::precision::floats;
 use crate::proto::{self, Precision, PrefetchRequest};
 
-/// A wish for some rows of one table. Its ticket is served once a call has carried it.
+/// A wish for some rows of one table. Its pending call is served once a call has carried it.
 pub struct Lookup {
     table: Arc<proto::Table>,
     selection: Arc<Selection>,
@@ -23,14 +23,14 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    /// The look-up, and the ticket for its rows.
+    /// The look-up, and the pending call for its rows.
     pub fn new(
         table: Arc<proto::Table>,
         selection: Arc<Selection>,
         precision: Precision,
-    ) -> (Self, Ticket<Fetched>) {
-        let (promise, ticket) = promise("a prefetch");
-        (Self { table, selection, precision, promise }, ticket)
+    ) -> (Self, PendingCall<Fetched>) {
+        let (promise, pending) = promise("a prefetch");
+        (Self { table, selection, precision, promise }, pending)
     }
 }
 
@@ -131,7 +131,7 @@ where
     Ok(answers)
 }
 
-/// Serves each look-up's ticket from the shards' answers, given in shard order.
+/// Serves each look-up's pending call from the shards' answers, given in shard order.
 pub(super) fn serve(lookups: Vec<Lookup>, answers: Result<Vec<Answers>, ClientError>) {
     let mut pieces = vec![Vec::new(); lookups.len()];
     let outcome = answers.map(|answers| {

@@ -1,36 +1,36 @@
 //! A worker's side of the protocol.
 //!
-//! Every method returns at once with a [`Ticket`]. Operations run in the background, each on all
+//! Every method returns at once with a [`PendingCall`]. Operations run in the background, each on all
 //! shards at a time, and each starts only after all that were asked for before it.
 
-mod lane;
+mod exchange;
 mod link;
 mod lookup;
 mod parts;
+mod pending;
 mod round;
 mod selection;
 mod send;
 mod storage;
 mod tables;
-mod ticket;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub use exchange::ExchangeChannel;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all, try_join_all};
-pub use lane::Lane;
 use link::Link;
 pub(crate) use link::endpoint;
 use lookup::Query;
 pub use lookup::{Fetched, Lookup};
 use parking_lot::Mutex;
+pub use pending::{ClientError, PendingCall};
 pub use selection::Selection;
 pub use send::{Contribution, Gradient};
 pub use tables::{Cursor, Listed, Page, Summary};
-pub use ticket::{ClientError, Ticket};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tonic::Code;
@@ -179,30 +179,30 @@ impl Client {
         self.session.links.len()
     }
 
-    /// Opens the lane with this name, which must be new.
-    pub fn lane(&self, name: String) -> Lane {
+    /// Opens the channel with this name, which must be new.
+    pub fn exchange_channel(&self, name: String) -> ExchangeChannel {
         let (session, runtime) = (self.session.clone(), self.runtime.clone());
-        Lane { session, runtime, name, rounds: vec![0; self.shards()] }
+        ExchangeChannel { session, runtime, name, rounds: vec![0; self.shards()] }
     }
 
     fn enqueue<T, F>(
         &self,
         call: &'static str,
         operation: impl FnOnce(Arc<Session>) -> F,
-    ) -> Ticket<T>
+    ) -> PendingCall<T>
     where
         T: Send + 'static,
         F: Future<Output = Result<T, ClientError>> + Send + 'static,
     {
-        let (promise, ticket) = ticket::promise(call);
+        let (promise, pending) = pending::promise(call);
         let operation = operation(self.session.clone()).map(|result| promise.keep(result));
-        // If the runtime is gone, the dropped promise tells the ticket.
+        // If the runtime is gone, the dropped promise tells the pending call.
         let _ = self.queue.send(operation.boxed());
-        ticket
+        pending
     }
 
     /// Introduces the job to every shard. This comes before everything else.
-    pub fn join(&self) -> Ticket<()> {
+    pub fn join(&self) -> PendingCall<()> {
         self.enqueue("the start of the job", |session| async move {
             let Settings { caller, workers, timeout, lease, .. } = session.settings;
             let milliseconds = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
@@ -243,19 +243,19 @@ impl Client {
     }
 
     /// Tells every shard that the job has ended. It does not wait for earlier operations.
-    pub fn leave(&self, has_finished: bool) -> Ticket<()> {
-        let (session, (promise, ticket)) =
-            (self.session.clone(), ticket::promise("the end of the job"));
+    pub fn leave(&self, has_finished: bool) -> PendingCall<()> {
+        let (session, (promise, pending)) =
+            (self.session.clone(), pending::promise("the end of the job"));
         self.runtime.spawn(async move {
             let request = LeaveRequest { caller: session.settings.caller, has_finished };
             promise.keep(session.ask_all(&request).await.map(drop));
         });
-        ticket
+        pending
     }
 
     /// Reads rows as they are after every round sent so far, in one call per shard.
     pub fn prefetch(&self, lookups: Vec<Lookup>) {
-        // The look-ups have tickets of their own.
+        // The look-ups have pending calls of their own.
         let _ = self.enqueue("a prefetch", |session| async move {
             let (version, wanted) = (&session.latest_version(), &lookups);
             let answers = session.on_all_shards(|shard, link| async move {

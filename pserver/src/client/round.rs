@@ -5,15 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use tonic::Code;
 
 use super::lookup::{self, Answers};
-use super::{Client, ClientError, Contribution, Lookup, Session, Ticket};
+use super::{Client, ClientError, Contribution, Lookup, PendingCall, Session};
 use crate::proto::{CommitRequest, SendRequest};
 
 type Result<T> = std::result::Result<T, ClientError>;
 
 impl Client {
-    /// Sends this worker's part of the next round; the ticket is served once all shards have
+    /// Sends this worker's part of the next round; the pending call is served once all shards have
     /// applied the round. `lookups` ride along, and read the rows as they are after it.
-    pub fn send(&self, contribution: Contribution, lookups: Vec<Lookup>) -> Ticket<()> {
+    pub fn send(&self, contribution: Contribution, lookups: Vec<Lookup>) -> PendingCall<()> {
         self.enqueue("a row update", |session| async move {
             let answers = if session.may_refuse.load(Relaxed) {
                 // One shard must not apply what another has no room for.
@@ -28,8 +28,8 @@ impl Client {
         })
     }
 
-    /// Like `send`, but the shards only merge the gradients. The ticket has their sum of squares.
-    pub fn stage(&self, contribution: Contribution) -> Ticket<f64> {
+    /// Like `send`, but the shards only merge the gradients. The pending call has their sum of squares.
+    pub fn stage(&self, contribution: Contribution) -> PendingCall<f64> {
         self.enqueue("a row update", |session| async move {
             session.stage(&contribution).await.map_err(|error| session.fail(error))
         })
@@ -41,7 +41,7 @@ impl Client {
         optimizer: String,
         scale: Option<f32>,
         lookups: Vec<Lookup>,
-    ) -> Ticket<()> {
+    ) -> PendingCall<()> {
         self.enqueue("a row update", |session| async move {
             let answers = session.decide(&optimizer, scale, &lookups).await;
             session.conclude(lookups, answers)

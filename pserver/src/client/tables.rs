@@ -10,7 +10,7 @@ use rowferry_tensor::DType;
 use tonic::Code;
 
 use super::parts::pack;
-use super::{Client, ClientError, Selection, Session, Ticket};
+use super::{Client, ClientError, PendingCall, Selection, Session};
 use crate::history::find_loss;
 use crate::proto::{
     self, AcceptRequest, DeclareRequest, DeleteRequest, DescribeRequest, DropTableRequest,
@@ -94,7 +94,7 @@ fn combined(shards: &[TableState]) -> TableState {
 impl Client {
     /// Creates a table on every shard, or checks the one that is there. The job takes
     /// hold of it, or shares it if it is frozen.
-    pub fn declare(&self, table: proto::Table) -> Ticket<Listed> {
+    pub fn declare(&self, table: proto::Table) -> PendingCall<Listed> {
         self.enqueue("a table's declaration", |session| async move {
             let request =
                 DeclareRequest { table: Some(table.clone()), caller: session.settings.caller };
@@ -112,7 +112,7 @@ impl Client {
 
     /// The tables that any shard holds, by name, once it is clear that the shards were listed in
     /// their order.
-    pub fn describe(&self) -> Ticket<Vec<Listed>> {
+    pub fn describe(&self) -> PendingCall<Vec<Listed>> {
         self.enqueue("a listing of tables", |session| async move {
             let shards = session.links.len() as u32;
             let described = session.on_all_shards(|shard, link| async move {
@@ -143,7 +143,7 @@ impl Client {
     }
 
     /// Has all shards take a table's rows to belong together, under this new `version`.
-    pub fn accept(&self, table: proto::Table, version: u64) -> Ticket<()> {
+    pub fn accept(&self, table: proto::Table, version: u64) -> PendingCall<()> {
         let request = AcceptRequest { table: table.name.clone(), version };
         self.enqueue("an acceptance of rows", |session| async move {
             // A server that has come back empty lacks the table.
@@ -152,8 +152,8 @@ impl Client {
         })
     }
 
-    /// Removes a table from all shards, or only checks that it could. The ticket has its state.
-    pub fn drop_table(&self, table: &str, only_check: bool) -> Ticket<TableState> {
+    /// Removes a table from all shards, or only checks that it could. The pending call has its state.
+    pub fn drop_table(&self, table: &str, only_check: bool) -> PendingCall<TableState> {
         let request = DropTableRequest { table: table.to_owned(), only_check };
         self.enqueue("a drop of a table", |session| async move {
             let replies = session.ask_all(&request).await?;
@@ -168,7 +168,7 @@ impl Client {
         selection: Selection,
         values: Vec<f32>,
         is_initial: bool,
-    ) -> Ticket<()> {
+    ) -> PendingCall<()> {
         let width = table.width as usize;
         self.assign(
             table,
@@ -185,7 +185,7 @@ impl Client {
         selection: Selection,
         state: Vec<f32>,
         steps: u64,
-    ) -> Ticket<()> {
+    ) -> PendingCall<()> {
         let request = SetRequest { is_state: true, steps: Some(steps), ..SetRequest::default() };
         let width = table.state_width();
         self.assign(table, selection, (state, width), request)
@@ -198,7 +198,7 @@ impl Client {
         selection: Selection,
         (values, width): (Vec<f32>, usize),
         request: SetRequest,
-    ) -> Ticket<()> {
+    ) -> PendingCall<()> {
         let values = Shared::from(values);
         let request = SetRequest { caller: self.session.settings.caller, ..request };
         self.enqueue("a set of rows", |session| async move {
@@ -224,7 +224,7 @@ impl Client {
     }
 
     /// Removes the rows of a selection's ids.
-    pub fn delete(&self, table: Arc<proto::Table>, selection: Selection) -> Ticket<()> {
+    pub fn delete(&self, table: Arc<proto::Table>, selection: Selection) -> PendingCall<()> {
         self.enqueue("a delete of rows", |session| async move {
             let (table, selection, caller) = (&table, &selection, session.settings.caller);
             let calls = session.on_all_shards(|shard, link| async move {
@@ -249,7 +249,7 @@ impl Client {
     }
 
     /// Reads the page of a table's rows at `cursor`.
-    pub fn scan(&self, table: &str, Cursor { shard, within }: Cursor) -> Ticket<Page> {
+    pub fn scan(&self, table: &str, Cursor { shard, within }: Cursor) -> PendingCall<Page> {
         let request = ScanRequest { table: table.to_owned(), cursor: within };
         self.enqueue("a scan", |session| async move {
             let reply = session.links[shard].call(request).await?;
@@ -266,7 +266,7 @@ impl Client {
     }
 
     /// Counts and hashes a table's rows.
-    pub fn summarize(&self, table: &str) -> Ticket<Summary> {
+    pub fn summarize(&self, table: &str) -> PendingCall<Summary> {
         let request = SummarizeRequest { table: table.to_owned() };
         self.enqueue("a summary", |session| async move {
             let shards = session.on_all_shards(|_, link| link.call(request.clone())).await?;

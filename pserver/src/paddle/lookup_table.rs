@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use rowferry_kernels::Crew;
+use rowferry_kernels::Executor;
 use rowferry_serialization::bytes_of;
 use rowferry_serialization::sendrecv::{VarType, VariableMessage};
 use rowferry_tensor::Variable;
@@ -51,7 +51,7 @@ impl LookupTable {
             ..proto::Table::default()
         })?;
         let budget = Budget { own: None, pool: Arc::default() };
-        let table = Table::new(spec, 0..PARTITIONS, budget, Arc::new(Crew::ALONE));
+        let table = Table::new(spec, 0..PARTITIONS, budget, Arc::new(Executor::serial()));
         let optimizer =
             proto::Optimizer { rule: Rule::Sgd.into(), lr: lr.into(), ..Default::default() };
         let mut own = Self { table, height, width, optimizer };

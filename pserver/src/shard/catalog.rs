@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
-use rowferry_kernels::Crew;
+use rowferry_kernels::Executor;
 use tonic::Status;
 
 use super::entry::{Entry, share_of_cap};
@@ -16,7 +16,7 @@ use crate::table::{Budget, MemoryCap, Pool, Spec, Table};
 
 pub(super) struct Catalog {
     pool: Arc<Pool>,
-    pub crew: Arc<Crew>,
+    pub executor: Arc<Executor>,
     /// Shared by rounds as they update their tables, so that a snapshot has each whole or not at all.
     pub applying: RwLock<()>,
     /// With the job that gave it.
@@ -25,10 +25,10 @@ pub(super) struct Catalog {
 }
 
 impl Catalog {
-    pub(super) fn new(cap: Option<MemoryCap>, crew: Arc<Crew>) -> Self {
+    pub(super) fn new(cap: Option<MemoryCap>, executor: Arc<Executor>) -> Self {
         let pool = Arc::new(Pool { cap, ..Pool::default() });
         let (applying, position, entries) = Default::default();
-        Self { pool, crew, applying, position, entries }
+        Self { pool, executor, applying, position, entries }
     }
 
     pub(super) fn position(&self) -> Option<Position> {
@@ -93,7 +93,8 @@ impl Catalog {
         });
         let budget = Budget { own, pool: self.pool.clone() };
         let may_refuse = budget.has(WhenFull::Refuse);
-        let table = RwLock::new(Table::new(spec.clone(), partitions, budget, self.crew.clone()));
+        let table =
+            RwLock::new(Table::new(spec.clone(), partitions, budget, self.executor.clone()));
         tracing::info!(table = ?spec.name(), width = spec.width, "created a table");
         let (loading, ownership, history, restored) = Default::default();
         let max_bytes = Mutex::new(spec.declared.max_bytes);

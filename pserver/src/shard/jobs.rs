@@ -22,7 +22,7 @@ pub(super) struct Job {
     workers: usize,
     timeout: Duration,
     pub optimizers: Meetings<Delivery, Held>,
-    pub lanes: Meetings<Offer, Combined>,
+    pub channels: Meetings<Offer, Combined>,
 }
 
 impl Job {
@@ -42,7 +42,7 @@ impl Job {
             workers,
             timeout,
             optimizers: Meetings::new(workers, timeout),
-            lanes: Meetings::new(workers, timeout),
+            channels: Meetings::new(workers, timeout),
         }
     }
 
@@ -139,7 +139,7 @@ impl Jobs {
             let (silence, is_live) = (job.lease.silence(now), job.lease.is_live(now));
             if !is_live
                 && silence > job.timeout
-                && job.optimizers.abandon() + job.lanes.abandon() > 0
+                && job.optimizers.abandon() + job.channels.abandon() > 0
             {
                 tracing::warn!(job = job.lease.name, "dropped the half-sent round of a silent job");
                 has_dropped = true;
@@ -152,6 +152,9 @@ impl Jobs {
     /// The number of jobs, and of their ranks that wait for others in a round.
     pub(super) fn census(&self) -> (usize, usize) {
         let jobs = self.0.lock();
-        (jobs.len(), jobs.values().map(|job| job.optimizers.waiting() + job.lanes.waiting()).sum())
+        (
+            jobs.len(),
+            jobs.values().map(|job| job.optimizers.waiting() + job.channels.waiting()).sum(),
+        )
     }
 }

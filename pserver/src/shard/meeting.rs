@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rowferry_kernels::Executor;
 use tokio::sync::watch;
 use tonic::Status;
 
@@ -102,6 +103,7 @@ impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
     /// and of all the parts of this one.
     pub(super) async fn attend(
         self: Arc<Self>,
+        executor: &Executor,
         seat: &Seat,
         payload: P,
         close: impl FnOnce(Option<R>, Vec<Vec<P>>) -> Result<R, Status> + Send + 'static,
@@ -123,7 +125,7 @@ impl<P: Payload, R: Clone + Send + Sync + 'static> Meeting<P, R> {
                     meeting.rounds.lock().finish();
                     Ok(meeting.outcome.send_replace(Some((round, result))))
                 };
-                compute(values, close).await?;
+                compute(executor, values, close).await?;
             }
         }
         self.outcome_from(round).await?.map(Some)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rowferry_kernels::{Crew, dedupe, first_beyond, scatter_add, shares};
+use rowferry_kernels::{Executor, dedupe, first_beyond, scatter_add, shares};
 use rowferry_serialization::Shared;
 use rowferry_timeline::{Track, span};
 use tonic::Status;
@@ -48,8 +48,11 @@ impl Merged {
 }
 
 /// The gradient of each table, in the order of their names. `sends` is each worker's parts.
-pub(super) fn merge_all(sends: Vec<Vec<Delivery>>, crew: &Crew) -> Result<Vec<Merged>, Status> {
-    terms_by_table(sends).map(|terms| merge(terms, crew)).collect()
+pub(super) fn merge_all(
+    sends: Vec<Vec<Delivery>>,
+    executor: &Executor,
+) -> Result<Vec<Merged>, Status> {
+    terms_by_table(sends).map(|terms| merge(terms, executor)).collect()
 }
 
 fn terms_by_table(sends: Vec<Vec<Delivery>>) -> impl Iterator<Item = Vec<Term>> {
@@ -65,7 +68,7 @@ fn terms_by_table(sends: Vec<Vec<Delivery>>) -> impl Iterator<Item = Vec<Term>> 
     tables.into_values()
 }
 
-fn merge(terms: Vec<Term>, crew: &Crew) -> Result<Merged, Status> {
+fn merge(terms: Vec<Term>, executor: &Executor) -> Result<Merged, Status> {
     let first = &terms[0];
     let (entry, optimizer) = (first.gradients.entry.clone(), first.gradients.optimizer);
     let _span = span(Track::Shard, format_args!("merge {}", entry.spec.name()));
@@ -93,11 +96,11 @@ fn merge(terms: Vec<Term>, crew: &Crew) -> Result<Merged, Status> {
         return unmerged(terms);
     }
     let width = entry.spec.width;
-    let mut sums = crew.zeros(distinct.len(), width);
+    let mut sums = executor.zeros(distinct.len(), width);
     let mut index = &index[..];
     for Term { share, gradients, .. } in terms {
         let (own, rest) = index.split_at(gradients.ids.len());
-        crew.by_target(
+        executor.by_target(
             (&gradients.values, width),
             own,
             (&mut sums, width),

@@ -25,7 +25,7 @@ use std::time::Instant;
 use catalog::Catalog;
 pub use entry::out_of_range;
 use jobs::Jobs;
-use rowferry_kernels::Crew;
+use rowferry_kernels::Executor;
 pub use service::Call;
 pub(crate) use service::{SERVICE, answer_body};
 pub use snapshot::Snapshots;
@@ -51,10 +51,10 @@ pub struct Shard {
 
 impl Shard {
     /// An empty shard. It learns its position from the first job that joins.
-    pub fn new(cap: Option<MemoryCap>, storage: Storage, crew: Arc<Crew>) -> Arc<Self> {
+    pub fn new(cap: Option<MemoryCap>, storage: Storage, executor: Arc<Executor>) -> Arc<Self> {
         let (jobs, calls, is_closed, has_freed_memory) = Default::default();
         Arc::new(Self {
-            catalog: Arc::new(Catalog::new(cap, crew)),
+            catalog: Arc::new(Catalog::new(cap, executor)),
             jobs,
             storage,
             calls,
@@ -122,11 +122,14 @@ impl Shard {
 
 /// Runs `work` to its end even if the call is cancelled, and off the I/O thread if it is long.
 async fn compute<T: Send + 'static>(
+    executor: &Executor,
     values: usize,
     work: impl FnOnce() -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {
     if values < INLINE_VALUES {
         return work();
     }
-    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))?
+    let (sender, receiver) = tokio::sync::oneshot::channel();
+    executor.spawn(move || drop(sender.send(work())));
+    receiver.await.map_err(|error| Status::internal(error.to_string()))?
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use prost::Message;
+use rowferry_kernels::Executor;
 use rowferry_serialization::Envelope;
 use rowferry_timeline::Track;
 use tonic::Status;
@@ -105,12 +106,16 @@ methods! {
 }
 
 /// Rows that go over the network are read only once the server has room for them.
-async fn read(reads: Vec<Read>, allowance: Option<&Allowance>) -> Result<Vec<Envelope>> {
+async fn read(
+    executor: &Executor,
+    reads: Vec<Read>,
+    allowance: Option<&Allowance>,
+) -> Result<Vec<Envelope>> {
     let values = reads.iter().map(Read::values).sum();
     if let Some(allowance) = allowance {
         allowance.reserve_reply(values * size_of::<f32>()).await?;
     }
-    compute(values, move || reads.iter().map(Read::answer).collect()).await
+    compute(executor, values, move || reads.iter().map(Read::answer).collect()).await
 }
 
 fn only_part(seat: Option<Seat>) -> Seat {
@@ -151,7 +156,7 @@ impl Shard {
             let (tables, states) = entries.iter().map(|it| (it.declared(), it.state())).unzip();
             Ok(rpc::DescribeReply { position, tables, states })
         };
-        compute(usize::MAX, describe).await
+        compute(&self.catalog.executor, usize::MAX, describe).await
     }
 
     async fn on_declare(&self, request: rpc::DeclareRequest) -> Result<rpc::DeclareReply> {
@@ -171,7 +176,7 @@ impl Shard {
             let (may_refuse, state) = (entry.may_refuse, entry.state());
             Ok(rpc::DeclareReply { may_refuse, steps: state.steps, state: Some(state) })
         };
-        compute(usize::MAX, declare).await
+        compute(&self.catalog.executor, usize::MAX, declare).await
     }
 
     async fn on_drop_table(&self, request: rpc::DropTableRequest) -> Result<rpc::DropTableReply> {
@@ -182,7 +187,7 @@ impl Shard {
         let catalog = self.catalog.clone();
         let remove =
             move || if request.only_check { Ok(entry.state()) } else { catalog.remove(&entry) };
-        let state = compute(usize::MAX, remove).await?;
+        let state = compute(&self.catalog.executor, usize::MAX, remove).await?;
         self.has_freed_memory.store(true, Relaxed);
         Ok(rpc::DropTableReply { state: Some(state) })
     }
@@ -208,7 +213,7 @@ impl Shard {
             self.unless_closed(job.optimizers.get(&version.optimizer)?.reached(version.round))
                 .await?;
         }
-        Ok(rpc::PrefetchReply { rows: read(reads, allowance).await? })
+        Ok(rpc::PrefetchReply { rows: read(&self.catalog.executor, reads, allowance).await? })
     }
 
     async fn on_send(
@@ -223,7 +228,7 @@ impl Shard {
         }
         let (held, reads) =
             self.take_part(&seat, || Delivery::check(&self.catalog, request), &lookups).await?;
-        let rows = read(reads, allowance).await?;
+        let rows = read(&self.catalog.executor, reads, allowance).await?;
         let squared_norms =
             held.as_ref().map(|staged| staged.squared_norms.clone()).unwrap_or_default();
         let refusal = held.and_then(|staged| staged.refusal.clone()).unwrap_or_default();
@@ -237,7 +242,7 @@ impl Shard {
     ) -> Result<rpc::CommitReply> {
         let (seat, decision) = (only_part(request.seat), || Delivery::decision(request.scale));
         let (_, reads) = self.take_part(&seat, decision, &request.lookups).await?;
-        Ok(rpc::CommitReply { rows: read(reads, allowance).await? })
+        Ok(rpc::CommitReply { rows: read(&self.catalog.executor, reads, allowance).await? })
     }
 
     /// Checks all of a worker's request before any of it counts, then waits for the round to end.
@@ -253,9 +258,11 @@ impl Shard {
         let catalog = self.catalog.clone();
         let close = move |held: Option<Held>, sends| {
             let _applying = catalog.applying.read();
-            step::close(&lease, catalog.partitions(), &catalog.crew, held.flatten(), sends)
+            step::close(&lease, catalog.partitions(), &catalog.executor, held.flatten(), sends)
         };
-        let held = self.unless_closed(meeting.attend(seat, delivery, close)).await?;
+        let held = self
+            .unless_closed(meeting.attend(&self.catalog.executor, seat, delivery, close))
+            .await?;
         Ok((held.flatten(), reads))
     }
 
@@ -263,7 +270,10 @@ impl Shard {
         let job = self.lease_of(request.caller)?;
         let assignment = Assignment::check(&self.catalog, request)?;
         self.unless_closed(assignment.entry.take(job.as_ref())).await?;
-        compute(assignment.values.len(), move || upkeep::set(&assignment, job.as_ref())).await?;
+        compute(&self.catalog.executor, assignment.values.len(), move || {
+            upkeep::set(&assignment, job.as_ref())
+        })
+        .await?;
         Ok(rpc::SetReply {})
     }
 
@@ -272,7 +282,7 @@ impl Shard {
         let (entry, ids) = requests::check_ids(&self.catalog, &request.ids.unwrap_or_default())?;
         self.unless_closed(entry.take(job.as_ref())).await?;
         let delete = move || upkeep::delete(&entry, bytemuck::cast_slice(&ids), job.as_ref());
-        compute(usize::MAX, delete).await.map(|()| rpc::DeleteReply {})
+        compute(&self.catalog.executor, usize::MAX, delete).await.map(|()| rpc::DeleteReply {})
     }
 
     async fn on_scan(
@@ -284,35 +294,42 @@ impl Shard {
         if let Some(allowance) = allowance {
             allowance.reserve_reply(PAGE_BYTES).await?;
         }
-        compute(usize::MAX, move || upkeep::scan(&entry, request.cursor)).await
+        compute(&self.catalog.executor, usize::MAX, move || upkeep::scan(&entry, request.cursor))
+            .await
     }
 
     async fn on_exchange(&self, mut request: rpc::ExchangeRequest) -> Result<rpc::ExchangeReply> {
         let seat = only_part(request.seat.take());
-        let lane = self.jobs.find(seat.caller.unwrap_or_default())?.lanes.get(&seat.optimizer)?;
+        let channel =
+            self.jobs.find(seat.caller.unwrap_or_default())?.channels.get(&seat.optimizer)?;
         let attendance =
-            lane.attend(&seat, Offer::check(request)?, |_, offers| exchange::combine(offers));
+            channel.attend(&self.catalog.executor, &seat, Offer::check(request)?, |_, offers| {
+                exchange::combine(offers)
+            });
         let combined = self.unless_closed(attendance).await?.unwrap_or_default();
         Ok(rpc::ExchangeReply { data: exchange::answer(&combined, seat.worker as usize)? })
     }
 
     async fn on_summarize(&self, request: rpc::SummarizeRequest) -> Result<rpc::SummarizeReply> {
         let entry = self.catalog.find(&request.table)?;
-        compute(usize::MAX, move || upkeep::summarize(&entry)).await
+        compute(&self.catalog.executor, usize::MAX, move || upkeep::summarize(&entry)).await
     }
 
     async fn on_save(&self, request: rpc::SaveRequest) -> Result<rpc::SaveReply> {
         self.jobs.find(request.caller.unwrap_or_default())?;
         let entries = request.tables.iter().map(|name| self.catalog.find(name));
         let (entries, storage) = (entries.collect::<Result<Vec<_>>>()?, self.storage.clone());
-        let save = move |crew: &_| storage::save(&storage, &entries, &request, crew);
-        self.unless_closed(storage::apart(self.catalog.crew.threads(), save)).await
+        let save = move |executor: &_| storage::save(&storage, &entries, &request, executor);
+        self.unless_closed(storage::apart(self.catalog.executor.threads(), save)).await
     }
 
     async fn on_publish(&self, request: rpc::PublishRequest) -> Result<rpc::PublishReply> {
         self.jobs.find(request.caller.unwrap_or_default())?;
         let (entries, storage) = (self.catalog.entries(), self.storage.clone());
-        compute(usize::MAX, move || storage::publish(&storage, &entries, &request)).await?;
+        compute(&self.catalog.executor, usize::MAX, move || {
+            storage::publish(&storage, &entries, &request)
+        })
+        .await?;
         Ok(rpc::PublishReply {})
     }
 
@@ -321,8 +338,8 @@ impl Shard {
         let entry = self.catalog.find(request.table.as_ref().map_or("", |table| &table.name))?;
         self.unless_closed(entry.take(Some(&job))).await?;
         let storage = self.storage.clone();
-        let load = move |crew: &_| storage::load(&storage, (&entry, &job), request, crew);
-        self.unless_closed(storage::apart(self.catalog.crew.threads(), load)).await?;
+        let load = move |executor: &_| storage::load(&storage, (&entry, &job), request, executor);
+        self.unless_closed(storage::apart(self.catalog.executor.threads(), load)).await?;
         Ok(rpc::LoadReply {})
     }
 

@@ -171,7 +171,7 @@ fn write(folder: &Path, shard: &Shard) -> io::Result<()> {
     let (_between_rounds, mut tables) = (shard.catalog.applying.write(), Vec::new());
     for (number, entry) in shard.catalog.entries().iter().enumerate() {
         let (_loaded, table) = (entry.loading.lock(), entry.table.read());
-        let file = write_table((entry, &table), (folder, number), false, &shard.catalog.crew);
+        let file = write_table((entry, &table), (folder, number), false, &shard.catalog.executor);
         let file = file.map_err(refused)?;
         tracing::info!(table = ?entry.name(), rows = file.rows, to = ?folder, "saved a table");
         tables.push(SavedTable {
@@ -217,7 +217,7 @@ fn read(folder: &Path, shard: &Shard) -> io::Result<()> {
         let entry = shard.catalog.declare(declared.clone()).map_err(refused)?;
         let layer = Layer { folder: folder.display().to_string(), files: vec![file] };
         let saved = Saved::open(&Storage::Anywhere, &entry, declared, &[layer]);
-        saved.and_then(|saved| saved.replace(&entry, &shard.catalog.crew)).map_err(refused)?;
+        saved.and_then(|saved| saved.replace(&entry, &shard.catalog.executor)).map_err(refused)?;
         // A snapshot is no checkpoint: the next stop replaces it.
         entry.table.write().copies.checkpoint = saved_in;
         entry.ownership.lock().owner = owner;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rowferry_kernels::Crew;
+use rowferry_kernels::Executor;
 use rowferry_timeline::{Track, span};
 use tonic::Status;
 
@@ -26,7 +26,7 @@ pub(super) type Held = Option<Arc<Staged>>;
 pub(super) fn close(
     job: &Arc<Lease>,
     partitions: Range<usize>,
-    crew: &Crew,
+    executor: &Executor,
     held: Held,
     sends: Vec<Vec<Delivery>>,
 ) -> Result<Held, Status> {
@@ -40,12 +40,12 @@ pub(super) fn close(
     }
     match (intents[0], held) {
         (Intent::Apply, None) => {
-            let tables = merge_all(sends, crew)?;
+            let tables = merge_all(sends, executor)?;
             refusal(&tables)
                 .map_or_else(|| apply(job, &tables), |why| Err(Status::resource_exhausted(why)))
         }
         (Intent::Hold, None) => {
-            let tables = merge_all(sends, crew)?;
+            let tables = merge_all(sends, executor)?;
             let (squared_norms, refusal) = (squared_norms(&tables, partitions), refusal(&tables));
             Ok(Some(Arc::new(Staged { tables, squared_norms, refusal })))
         }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::RwLockUpgradableReadGuard;
-use rowferry_kernels::Crew;
+use rowferry_kernels::Executor;
 use tonic::{Code, Status};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -96,10 +96,12 @@ impl Storage {
 /// Runs `work` to its end on threads of its own, so that the shard goes on answering meanwhile.
 pub(super) async fn apart<T: Send + 'static>(
     threads: usize,
-    work: impl FnOnce(&Crew) -> Result<T, Status> + Send + 'static,
+    work: impl FnOnce(&Executor) -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {
     let (sender, receiver) = tokio::sync::oneshot::channel();
-    let run = move || sender.send(Crew::new(threads).map_err(lost).and_then(|crew| work(&crew)));
+    let run = move || {
+        sender.send(Executor::new(threads).map_err(lost).and_then(|executor| work(&executor)))
+    };
     std::thread::Builder::new().name("rf-storage".to_owned()).spawn(run).map_err(lost)?;
     receiver.await.map_err(|error| Status::internal(error.to_string()))?
 }
@@ -109,12 +111,12 @@ pub(super) fn write_table(
     (entry, table): (&Entry, &Table),
     (folder, number): (&Path, usize),
     only_changed: bool,
-    crew: &Crew,
+    executor: &Executor,
 ) -> Result<RowFile, Status> {
     let name = file_name(number, entry.position);
     let path = folder.join(&name);
     let file = File::create_new(&path).map_err(|why| cannot_write(&path, why))?;
-    let saved = table.save(&file, only_changed, crew).map_err(|why| {
+    let saved = table.save(&file, only_changed, executor).map_err(|why| {
         // Half a file is of no use, and would be in the way of a repeat.
         let _ = fs::remove_file(&path);
         cannot_write(&path, why)
@@ -130,7 +132,7 @@ pub(super) fn save(
     storage: &Storage,
     entries: &[Arc<Entry>],
     request: &SaveRequest,
-    crew: &Crew,
+    executor: &Executor,
 ) -> Result<SaveReply, Status> {
     let (folder, mut files) = (storage.admit(&request.folder)?, Vec::new());
     if entries.is_empty() {
@@ -141,7 +143,7 @@ pub(super) fn save(
         rehearse().map_err(|why| cannot_write(&folder, why))?;
     }
     for (number, entry) in entries.iter().enumerate() {
-        match save_table(entry, (&folder, number), request, crew)? {
+        match save_table(entry, (&folder, number), request, executor)? {
             Some(file) => files.push(file),
             None => return Ok(SaveReply { files: Vec::new(), needs_full: true }),
         }
@@ -154,7 +156,7 @@ fn save_table(
     entry: &Entry,
     (folder, number): (&Path, usize),
     &SaveRequest { caller, checkpoint, base, run, .. }: &SaveRequest,
-    crew: &Crew,
+    executor: &Executor,
 ) -> Result<Option<RowFile>, Status> {
     let path = folder.join(file_name(number, entry.position));
     // A repeat waits here for the call that it repeats.
@@ -172,7 +174,7 @@ fn save_table(
     if base.is_some_and(|base| !table.knows_changes_since(base)) {
         return Ok(None);
     }
-    let file = write_table((entry, &table), (folder, number), base.is_some(), crew)?;
+    let file = write_table((entry, &table), (folder, number), base.is_some(), executor)?;
     tracing::info!(table = ?entry.name(), rows = file.rows, to = ?path, "saved a table");
     let written = Written { checkpoint, base, path, file: file.clone() };
     RwLockUpgradableReadGuard::upgrade(table).note_saved(written);
@@ -259,17 +261,17 @@ impl Saved {
         Ok(Self { layers: sources, steps, own: own_layers })
     }
 
-    fn verify(&self, crew: &Crew) -> Result<(), Status> {
-        self.layers.iter().flatten().try_for_each(|source| source.verify(crew)).map_err(lost)
+    fn verify(&self, executor: &Executor) -> Result<(), Status> {
+        self.layers.iter().flatten().try_for_each(|source| source.verify(executor)).map_err(lost)
     }
 
     /// Replaces the table's rows. If that fails, it is left with none rather than some.
-    pub(super) fn replace(&self, entry: &Entry, crew: &Crew) -> Result<(), Status> {
+    pub(super) fn replace(&self, entry: &Entry, executor: &Executor) -> Result<(), Status> {
         // The old rows go first, to make room. Reads are refused, and not held up, until the new are in.
         let _loading = entry.loading.lock();
         let (name, replaced_rows) = (entry.name(), entry.table.read().stored_rows());
         let mut table = entry.table.write().empty();
-        if let Err(error) = table.load(&self.layers, self.steps, crew) {
+        if let Err(error) = table.load(&self.layers, self.steps, executor) {
             table.empty();
             tracing::error!(table = ?name, rows = replaced_rows, %error, "lost rows in a failed load");
             return Err(Status::internal(format!("table {name:?} is now empty: {error}")));
@@ -286,18 +288,18 @@ pub(super) fn load(
     storage: &Storage,
     (entry, job): (&Entry, &Arc<Lease>),
     request: LoadRequest,
-    crew: &Crew,
+    executor: &Executor,
 ) -> Result<(), Status> {
     let owner = Owner::new(job.caller.job, request.run.unwrap_or(job.caller.job));
     entry.check_may_replace(&entry.table.read(), owner)?;
     let saved = Saved::open(storage, entry, request.table.unwrap_or_default(), &request.layers)?;
     if request.only_verify {
-        return saved.verify(crew);
+        return saved.verify(executor);
     }
     entry.begin_change(Some(job))?;
     entry.ownership.lock().owner = Some(Owner { is_borrowed: true, ..owner });
     entry.history.lock().restart(0);
-    saved.replace(entry, crew)?;
+    saved.replace(entry, executor)?;
     // Each shard's file of the last layer is listed to all, so all come to the same version.
     let files = request.layers.last().into_iter().flat_map(|layer| &layer.files);
     let checksums: Vec<u64> = files.map(|file| file.head_checksum).collect();
@@ -310,8 +312,10 @@ pub fn verify_files(
     folder: &Path,
     table: &proto::Table,
     files: &[RowFile],
-    crew: &Crew,
+    executor: &Executor,
 ) -> io::Result<()> {
     let spec = Spec::new(table.clone()).map_err(io::Error::other)?;
-    open(folder, files, &spec, &(0..PARTITIONS))?.iter().try_for_each(|source| source.verify(crew))
+    open(folder, files, &spec, &(0..PARTITIONS))?
+        .iter()
+        .try_for_each(|source| source.verify(executor))
 }

@@ -95,7 +95,7 @@ impl Table {
 
     /// Counts a sighting of each of the distinct, absent `ids`, and says which now deserve a row.
     fn sight(&mut self, ids: &[u64]) -> io::Result<Vec<bool>> {
-        let mut slots = self.counts.find_to_change(ids, &self.crew);
+        let mut slots = self.counts.find_to_change(ids, &self.executor);
         let (_, unseen) = absent_ids(ids, &slots);
         let mut admitted = vec![false; ids.len()];
         for (at, slot) in slots.iter_mut().enumerate().filter(|(_, slot)| **slot != ABSENT) {

@@ -21,14 +21,14 @@ use index::{HASHES, Index};
 pub(crate) use pages::Pages;
 use parking_lot::Mutex;
 use recall::Recall;
-use rowferry_kernels::{ABSENT, Crew, block_rows, gather, initial_rows, scatter, update_rows};
+use rowferry_kernels::{ABSENT, Executor, block_rows, gather, initial_rows, scatter, update_rows};
 pub(crate) use spec::Spec;
 use store::{Ageing, Store};
 
 use crate::proto::{self, Optimizer, WhenFull};
 use crate::rule;
 
-/// Each thread of a crew gets this many blocks of an update at a time.
+/// Each thread of an executor gets this many blocks of an update at a time.
 const BLOCKS_PER_THREAD: usize = 32;
 /// About the values on one page of a scan.
 const PAGE_VALUES: usize = 1 << 18;
@@ -51,7 +51,7 @@ pub(crate) struct Table {
     /// The rows that a cap has evicted.
     evicted: u64,
     budget: Budget,
-    crew: Arc<Crew>,
+    executor: Arc<Executor>,
     recall: Mutex<Recall>,
     /// The updates so far, also those that touched no row of this shard.
     steps: u64,
@@ -62,7 +62,7 @@ impl Table {
         spec: Spec,
         partitions: Range<usize>,
         budget: Budget,
-        crew: Arc<Crew>,
+        executor: Arc<Executor>,
     ) -> Self {
         let proto::Table { height, max_age, .. } = spec.declared;
         let ageing = Ageing { max_age, evicts: budget.has(WhenFull::Evict) };
@@ -81,7 +81,7 @@ impl Table {
             copies: Copies::default(),
             evicted: 0,
             budget,
-            crew,
+            executor,
             recall: Mutex::default(),
             steps: 0,
         }
@@ -90,8 +90,9 @@ impl Table {
     /// Frees all rows and counts, and returns a second table that is empty too.
     pub(crate) fn empty(&mut self) -> Self {
         self.budget.refund(self.bytes(), self.counts.bytes());
-        let Self { spec, partitions, budget, crew, .. } = &*self;
-        let fresh = || Self::new(spec.clone(), partitions.clone(), budget.clone(), crew.clone());
+        let Self { spec, partitions, budget, executor, .. } = &*self;
+        let fresh =
+            || Self::new(spec.clone(), partitions.clone(), budget.clone(), executor.clone());
         let second;
         (*self, second) = (fresh(), fresh());
         second
@@ -143,7 +144,7 @@ impl Table {
     pub(crate) fn read(&self, ids: &[u64]) -> Vec<f32> {
         let Spec { width, stride, .. } = self.spec;
         let found = Mutex::new(vec![0; ids.len()]);
-        let values = self.crew.rows(ids.len(), width, |rows, part| {
+        let values = self.executor.rows(ids.len(), width, |rows, part| {
             let (ids, slots) = (&ids[rows.clone()], self.rows.find(&ids[rows.clone()]));
             let block = part.gathered(&self.rows.slab, stride, width, &slots);
             if slots.contains(&ABSENT) {
@@ -179,14 +180,16 @@ impl Table {
             }
         }
         // What a cap evicts must not depend on the number of threads.
-        let is_shared = self.crew.threads() > 1 && !self.budget.has(WhenFull::Evict);
-        let stretch = if is_shared { rows * BLOCKS_PER_THREAD * self.crew.threads() } else { rows };
+        let is_shared = self.executor.threads() > 1 && !self.budget.has(WhenFull::Evict);
+        let stretch =
+            if is_shared { rows * BLOCKS_PER_THREAD * self.executor.threads() } else { rows };
         let mut recall = std::mem::take(self.recall.get_mut());
         for (ids, gradients) in
             pieces.flat_map(|(ids, values)| ids.chunks(stretch).zip(values.chunks(stretch * width)))
         {
             let recalled = recall.next_slots(&self.rows, ids);
-            let mut slots = recalled.unwrap_or_else(|| self.rows.find_to_change(ids, &self.crew));
+            let mut slots =
+                recalled.unwrap_or_else(|| self.rows.find_to_change(ids, &self.executor));
             for (ids, slots) in ids.chunks(rows).zip(slots.chunks_mut(rows)) {
                 if slots.contains(&ABSENT) {
                     self.admit(ids, slots)?;
@@ -194,7 +197,7 @@ impl Table {
                 self.rows.touch(slots);
             }
             let slab = (&mut *self.rows.slab, stride);
-            self.crew.by_target((gradients, width), &slots, slab, |gradients, slots, slab| {
+            self.executor.by_target((gradients, width), &slots, slab, |gradients, slots, slab| {
                 update_rows(rule, slab, stride, width, slots, gradients)
             });
         }
@@ -248,8 +251,8 @@ impl Table {
     /// Forgets the rows and counts of the distinct `ids`.
     pub(crate) fn delete(&mut self, ids: &[u64]) {
         self.copies = Copies::default();
-        self.rows.forget(ids, &self.crew);
-        self.counts.forget(ids, &self.crew);
+        self.rows.forget(ids, &self.executor);
+        self.counts.forget(ids, &self.executor);
     }
 
     /// One page of ids and weights, and the cursor of the next, which is 0 after the last.

@@ -15,10 +15,10 @@ fn an_asynchronous_prefetch_returns_the_rows_in_order_and_the_server_stops_clean
     let client = cluster.worker(0, 1, &table);
     push(&client, &table, 1.0, &(0..10).collect::<Vec<_>>(), |id| -(id as f32)).wait().unwrap();
 
-    let (lookup, ticket) =
+    let (lookup, pending) =
         Lookup::new(table, Arc::new(Selection::new(&[0, 2, 4, 6, 8], 1)), Precision::F32);
     client.prefetch(vec![lookup]);
-    let values = ticket.wait().unwrap().into_values().unwrap();
+    let values = pending.wait().unwrap().into_values().unwrap();
 
     assert_eq!(*values, [[0.0; 10], [2.0; 10], [4.0; 10], [6.0; 10], [8.0; 10]].concat());
     let address = cluster.servers[0].address();
@@ -41,14 +41,14 @@ fn a_prefetch_after_a_send_waits_for_the_other_worker_and_sees_the_update() {
     let (cluster, table) = (Cluster::start(2), sgd_table(1, 1.0));
     let (first, second) = (cluster.worker(0, 2, &table), cluster.worker(1, 2, &table));
     let _sent = push(&first, &table, 0.1, &[], |_| 0.0);
-    let (lookup, ticket) =
+    let (lookup, pending) =
         Lookup::new(table.clone(), Arc::new(Selection::new(&[5], 2)), Precision::F32);
     first.prefetch(vec![lookup]);
-    assert!(ticket.wait_for(Duration::from_millis(100)).is_none());
+    assert!(pending.wait_for(Duration::from_millis(100)).is_none());
     assert_eq!(pull(&second, &table, &[5]).unwrap(), [[1.0]]);
 
     push(&second, &table, 0.1, &[5], |_| 2.0).wait().unwrap();
-    assert_eq!(*ticket.wait().unwrap().into_values().unwrap(), [0.9]);
+    assert_eq!(*pending.wait().unwrap().into_values().unwrap(), [0.9]);
 }
 
 #[test]

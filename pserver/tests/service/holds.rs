@@ -54,5 +54,5 @@ fn of_jobs_that_start_together_exactly_one_gets_the_table() {
         (1..=8).map(|id| job(&cluster, id, 0, Duration::from_secs(5))).collect();
     jobs.iter().for_each(|job| job.keep_alive(|| true));
     let declared: Vec<_> = jobs.iter().map(|job| job.declare((*table).clone())).collect();
-    assert_eq!(declared.into_iter().filter_map(|ticket| ticket.wait().ok()).count(), 1);
+    assert_eq!(declared.into_iter().filter_map(|pending| pending.wait().ok()).count(), 1);
 }

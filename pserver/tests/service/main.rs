@@ -16,8 +16,8 @@ use std::time::Duration;
 use rowferry_pserver::proto::initializer::Distribution;
 use rowferry_pserver::proto::{self, Caller, Precision, Rule};
 use rowferry_pserver::{
-    Access, Address, Client, ClientError, Contribution, Gradient, Lookup, Selection, Server,
-    Settings, Shard, Ticket,
+    Access, Address, Client, ClientError, Contribution, Gradient, Lookup, PendingCall, Selection,
+    Server, Settings, Shard,
 };
 use tokio::runtime::Runtime;
 
@@ -67,7 +67,7 @@ fn empty_shard() -> Arc<Shard> {
     Shard::new(
         None,
         rowferry_pserver::Storage::None,
-        Arc::new(rowferry_kernels::Crew::new(2).unwrap()),
+        Arc::new(rowferry_kernels::Executor::new(2).unwrap()),
     )
 }
 
@@ -95,7 +95,7 @@ fn push(
     lr: f64,
     ids: &[u64],
     value: impl Fn(u64) -> f32,
-) -> Ticket<()> {
+) -> PendingCall<()> {
     let selection = Arc::new(Selection::new(ids, client.shards()));
     let values = selection.ids().iter().flat_map(|&id| vec![value(id); table.width as usize]);
     let optimizer = proto::Optimizer { rule: Rule::Sgd.into(), lr, ..Default::default() };
@@ -115,9 +115,9 @@ fn pull(
     ids: &[u64],
 ) -> Result<Vec<Vec<f32>>, ClientError> {
     let selection = Arc::new(Selection::new(ids, client.shards()));
-    let (lookup, ticket) = Lookup::new(table.clone(), selection.clone(), Precision::F32);
+    let (lookup, pending) = Lookup::new(table.clone(), selection.clone(), Precision::F32);
     client.prefetch(vec![lookup]);
-    let values = ticket.wait()?.into_values()?;
+    let values = pending.wait()?.into_values()?;
     let rows: Vec<&[f32]> = values.chunks(table.width as usize).collect();
     Ok(selection.index().iter().map(|&at| rows[at as usize].to_vec()).collect())
 }

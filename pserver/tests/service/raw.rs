@@ -49,9 +49,9 @@ impl Decoder for Verbatim {
     }
 }
 
-/// The status of a call, or `None` if it is still parked after `patience`.
+/// The status of a call, or `None` if it is still parked after `timeout`.
 fn call_for(
-    patience: Duration,
+    timeout: Duration,
     cluster: &Cluster,
     method: &str,
     message: Vec<u8>,
@@ -65,7 +65,7 @@ fn call_for(
         grpc.ready().await.unwrap();
         let path = format!("/rowferry.v1.ParameterServer/{method}").parse().unwrap();
         let reply =
-            tokio::time::timeout(patience, grpc.unary(request, path, Verbatim)).await.ok()?;
+            tokio::time::timeout(timeout, grpc.unary(request, path, Verbatim)).await.ok()?;
         Some(reply.err().unwrap_or(Status::ok("")))
     })
 }

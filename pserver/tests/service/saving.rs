@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use rowferry_kernels::Crew;
+use rowferry_kernels::Executor;
 use rowferry_pserver::Storage;
 use rowferry_pserver::proto::SaveRequest;
 
@@ -11,7 +11,7 @@ use super::*;
 #[test]
 fn only_a_repeat_of_the_same_call_may_find_its_file_there() {
     let (runtime, folder) = (Runtime::new().unwrap(), tempfile::tempdir().unwrap());
-    let shard = Shard::new(None, Storage::Anywhere, Arc::new(Crew::new(1).unwrap()));
+    let shard = Shard::new(None, Storage::Anywhere, Arc::new(Executor::new(1).unwrap()));
     let client =
         Client::new(vec![Address::Local(shard)], settings(0, 1), runtime.handle()).unwrap();
     let table = sgd_table(1, 0.0);

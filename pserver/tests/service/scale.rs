@@ -29,10 +29,14 @@ fn gather(words: &[i64]) -> usize {
     let clients: Vec<Client> = (0..words.len()).map(join).collect();
     let before = proxy.bytes();
     let offer = |(client, &own): (&Client, _)| {
-        client.lane("lane".to_owned()).exchange(Combine::Gather, 0.0, vec![word(own)])
+        client.exchange_channel("channel".to_owned()).exchange(
+            Combine::Gather,
+            0.0,
+            vec![word(own)],
+        )
     };
-    for ticket in clients.iter().zip(words).map(offer).collect::<Vec<_>>() {
-        let gathered = ticket.wait().unwrap().remove(0);
+    for pending in clients.iter().zip(words).map(offer).collect::<Vec<_>>() {
+        let gathered = pending.wait().unwrap().remove(0);
         let gathered = gathered.iter().map(|word| word.values::<i64>().unwrap()[0]);
         assert_eq!(gathered.collect::<Vec<_>>(), words);
     }
@@ -56,7 +60,11 @@ fn a_worker_that_waits_on_many_shards_sends_8_pings_a_second_in_all() {
     let (proxy, start) = (Proxy::start(cluster.servers[0].address()), Instant::now());
     let addresses = (0..SHARDS).map(|_| Address::Remote(proxy.address.to_string())).collect();
     let client = Client::new(addresses, settings(0, 2), cluster.runtime.handle()).unwrap();
-    let parked = client.lane("lane".to_owned()).exchange(Combine::Sum, 0.0, vec![word(1); SHARDS]);
+    let parked = client.exchange_channel("channel".to_owned()).exchange(
+        Combine::Sum,
+        0.0,
+        vec![word(1); SHARDS],
+    );
     while proxy.pings() < SHARDS {
         assert!(parked.wait_for(Duration::from_millis(10)).is_none());
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use bytemuck::Pod;
 use parking_lot::Mutex;
-use rowferry_kernels::Crew;
+use rowferry_kernels::Executor;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::CHUNK_VALUES;
@@ -111,7 +111,7 @@ impl Source {
     /// Calls `take(store, ids, values, touched)` on all records, and checks each group at its end.
     fn stream(
         &self,
-        crew: &Crew,
+        executor: &Executor,
         take: impl Fn(usize, &[u64], &[f32], &[u32]) -> io::Result<()> + Sync,
     ) -> io::Result<()> {
         let file = &File::open(&self.path).map_err(named(&self.path))?;
@@ -141,12 +141,12 @@ impl Source {
         };
         let records = self.groups.iter().map(|(group, _)| group.records as usize).sum::<usize>();
         let values = records * self.head.shapes[0].stride;
-        crew.try_for_each(values, self.groups.iter(), stream_group).map_err(named(&self.path))
+        executor.try_for_each(values, self.groups.iter(), stream_group).map_err(named(&self.path))
     }
 
     /// Reads the records and compares their checksums.
-    pub(crate) fn verify(&self, crew: &Crew) -> io::Result<()> {
-        self.stream(crew, |_, _, _, _| Ok(()))
+    pub(crate) fn verify(&self, executor: &Executor) -> io::Result<()> {
+        self.stream(executor, |_, _, _, _| Ok(()))
     }
 }
 
@@ -156,15 +156,15 @@ impl Table {
         &mut self,
         layers: &[Vec<Source>],
         steps: u64,
-        crew: &Crew,
+        executor: &Executor,
     ) -> io::Result<()> {
-        let outcome = self.fill(layers, steps, crew);
+        let outcome = self.fill(layers, steps, executor);
         self.budget.charge(self.rows.bytes());
         self.budget.charge_counts(self.counts.bytes());
         outcome
     }
 
-    fn fill(&mut self, layers: &[Vec<Source>], steps: u64, crew: &Crew) -> io::Result<()> {
+    fn fill(&mut self, layers: &[Vec<Source>], steps: u64, executor: &Executor) -> io::Result<()> {
         let mut records = [[0; PARTITIONS]; 2];
         for (group, _) in layers.iter().take(1).flatten().flat_map(|source| &source.groups) {
             records[group.store as usize][group.partition as usize] = group.records as usize;
@@ -181,11 +181,11 @@ impl Table {
                     let removed = source.read_ids(&file, group, at.removed, group.removed);
                     stores[group.store as usize]
                         .lock()
-                        .forget(&removed.map_err(named(&source.path))?, crew);
+                        .forget(&removed.map_err(named(&source.path))?, executor);
                 }
             }
             for source in sources {
-                source.stream(crew, |store, ids, values, touched| {
+                source.stream(executor, |store, ids, values, touched| {
                     stores[store].lock().restore(ids, values, touched)
                 })?;
             }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use parking_lot::Mutex;
-use rowferry_kernels::{Crew, gather};
+use rowferry_kernels::{Executor, gather};
 use rustix::fs::{Advice, fadvise};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
@@ -42,11 +42,17 @@ struct Task<'a> {
 
 impl Table {
     /// Writes and syncs all records, or only what has changed. The result lacks the file's names.
-    pub(crate) fn save(&self, file: &File, only_changed: bool, crew: &Crew) -> io::Result<RowFile> {
+    pub(crate) fn save(
+        &self,
+        file: &File,
+        only_changed: bool,
+        executor: &Executor,
+    ) -> io::Result<RowFile> {
         let stores = self.stores();
         let removed =
             stores.map(|store| if only_changed { store.removed_ids() } else { Vec::new() });
-        let groups = [0, 1].map(|n| count(n, stores[n], &removed[n], only_changed, crew)).concat();
+        let groups =
+            [0, 1].map(|n| count(n, stores[n], &removed[n], only_changed, executor)).concat();
         let shapes =
             stores.map(|store| Shape { stride: store.stride(), has_ages: store.minds_age() });
         let mut head = Head { shapes, eviction: stores.map(Store::eviction_state), groups };
@@ -68,7 +74,7 @@ impl Table {
                 tasks.push(task);
             }
         }
-        crew.try_for_each(bytes as usize, tasks.into_iter(), |task| {
+        executor.try_for_each(bytes as usize, tasks.into_iter(), |task| {
             task.write(file, only_changed)
         })?;
 
@@ -92,11 +98,11 @@ fn count(
     store: &Store,
     removed: &[u64],
     only_changed: bool,
-    crew: &Crew,
+    executor: &Executor,
 ) -> Vec<Group> {
     let empty = |partition| Group { store: number as u64, partition, ..Group::default() };
     let groups = Mutex::new((0..PARTITIONS as u64).map(empty).collect::<Vec<_>>());
-    crew.for_each(store.len(), store.runs().into_iter(), |run| {
+    executor.for_each(store.len(), store.runs().into_iter(), |run| {
         let mut records = [0; PARTITIONS];
         store.visit(run.clone(), only_changed, |id, _| records[partition_of(id)] += 1);
         let mut groups = groups.lock();

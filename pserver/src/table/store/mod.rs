@@ -8,7 +8,7 @@ use std::io;
 use std::ops::Range;
 
 use changes::Changes;
-use rowferry_kernels::{ABSENT, Crew};
+use rowferry_kernels::{ABSENT, Executor};
 
 use super::index::{HASHES, Index};
 use super::pages::Pages;
@@ -113,7 +113,7 @@ impl Store {
 
     /// The slot of each id, or `ABSENT`.
     pub(super) fn find(&self, ids: &[u64]) -> Vec<u32> {
-        let mut slots = self.locate(ids, &Crew::ALONE);
+        let mut slots = self.locate(ids, &Executor::serial());
         if self.ageing.max_age.is_some() {
             slots
                 .iter_mut()
@@ -124,8 +124,8 @@ impl Store {
     }
 
     /// Like `find` for distinct ids, after which the absent ones can be created.
-    pub(super) fn find_to_change(&mut self, ids: &[u64], crew: &Crew) -> Vec<u32> {
-        let mut slots = self.locate(ids, crew);
+    pub(super) fn find_to_change(&mut self, ids: &[u64], executor: &Executor) -> Vec<u32> {
+        let mut slots = self.locate(ids, executor);
         if self.ageing.max_age.is_some() {
             for (&id, slot) in ids.iter().zip(&mut slots) {
                 if self.has_expired(*slot) {
@@ -137,10 +137,11 @@ impl Store {
     }
 
     /// Finds expired records too.
-    fn locate(&self, ids: &[u64], crew: &Crew) -> Vec<u32> {
+    fn locate(&self, ids: &[u64], executor: &Executor) -> Vec<u32> {
         let mut slots = vec![0; ids.len()];
         let blocks = ids.chunks(FIND_IDS).zip(slots.chunks_mut(FIND_IDS));
-        crew.for_each(ids.len() * LINE_VALUES, blocks, |(ids, slots)| self.index.find(ids, slots));
+        executor
+            .for_each(ids.len() * LINE_VALUES, blocks, |(ids, slots)| self.index.find(ids, slots));
         slots
     }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use rowferry_kernels::{ABSENT, Crew};
+use rowferry_kernels::{ABSENT, Executor};
 
 use super::Store;
 use super::changes::Changes;
@@ -83,7 +83,7 @@ impl Store {
         values: &[f32],
         touched: &[u32],
     ) -> io::Result<()> {
-        let mut slots = self.locate(ids, &Crew::ALONE);
+        let mut slots = self.locate(ids, &Executor::serial());
         let (positions, absent) = absent_ids(ids, &slots);
         for (position, slot) in positions.into_iter().zip(self.create(&absent)?) {
             slots[position as usize] = slot;
@@ -102,8 +102,8 @@ impl Store {
     }
 
     /// Removes whichever of the distinct `ids` have records, expired or not.
-    pub(crate) fn forget(&mut self, ids: &[u64], crew: &Crew) {
-        let found = ids.iter().zip(self.locate(ids, crew)).filter(|(_, slot)| *slot != ABSENT);
+    pub(crate) fn forget(&mut self, ids: &[u64], executor: &Executor) {
+        let found = ids.iter().zip(self.locate(ids, executor)).filter(|(_, slot)| *slot != ABSENT);
         found.for_each(|(&id, slot)| self.remove(id, slot));
     }
 

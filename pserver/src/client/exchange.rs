@@ -7,11 +7,11 @@ use rowferry_serialization::Envelope;
 use tokio::runtime::Handle;
 
 use super::Session;
-use super::ticket::{Ticket, promise};
+use super::pending::{PendingCall, promise};
 use crate::proto::{Combine, ExchangeReply, ExchangeRequest, Seat};
 
-/// A sequence of exchanges, one at a time. Lanes run beside each other and beside the rows.
-pub struct Lane {
+/// A sequence of exchanges, one at a time. Channels run beside each other and beside the rows.
+pub struct ExchangeChannel {
     pub(super) session: Arc<Session>,
     pub(super) runtime: Handle,
     pub(super) name: String,
@@ -19,22 +19,22 @@ pub struct Lane {
     pub(super) rounds: Vec<u64>,
 }
 
-impl Lane {
-    /// Gives `slices[s]` to shard `s`; all workers must pass equally many. The ticket has each of
-    /// those shards' replies, and must be served before the lane's next exchange.
+impl ExchangeChannel {
+    /// Gives `slices[s]` to shard `s`; all workers must pass equally many. The pending call has each of
+    /// those shards' replies, and must be served before the channel's next exchange.
     pub fn exchange(
         &mut self,
         combine: Combine,
         share: f32,
         slices: Vec<Envelope>,
-    ) -> Ticket<Vec<Vec<Envelope>>> {
+    ) -> PendingCall<Vec<Vec<Envelope>>> {
         let request = |(data, round): (Envelope, &mut u64)| {
             *round += 1;
             let seat = Some(Seat { is_last: true, ..self.session.seat(&self.name, *round) });
             ExchangeRequest { seat, combine: combine.into(), share, data: Some(data) }
         };
         let requests: Vec<_> = slices.into_iter().zip(&mut self.rounds).map(request).collect();
-        let (session, (promise, ticket)) = (self.session.clone(), promise("a collective"));
+        let (session, (promise, pending)) = (self.session.clone(), promise("a collective"));
         self.runtime.spawn(async move {
             let calls =
                 session.links.iter().zip(requests).map(|(link, request)| link.call(request));
@@ -45,6 +45,6 @@ impl Lane {
             };
             promise.keep(replies.map(|replies| replies.into_iter().map(in_full).collect()));
         });
-        ticket
+        pending
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::{CollectiveError, Result, Signature};
 
 /// Knows when waiting has become pointless, such as after a peer's death.
-pub trait Vigil: Send + Sync {
+pub trait Cancellation: Send + Sync {
     /// The reason to stop waiting for the collective with this sequence number, if there is one.
     fn interruption(&self, sequence: u64) -> Option<String>;
 
@@ -19,22 +19,22 @@ pub trait Vigil: Send + Sync {
 
 /// The rules for every wait of one communicator.
 #[derive(Clone)]
-pub struct Patience {
+pub struct WaitPolicy {
     /// The longest wait for a peer that is alive.
     pub timeout: Duration,
     /// Whether each rank has a core of its own, so that a short spin delays nobody.
     pub may_spin: bool,
-    /// Asked at least every [`Patience::POLL`] while waiting.
-    pub vigil: Arc<dyn Vigil>,
+    /// Asked at least every [`WaitPolicy::POLL`] while waiting.
+    pub cancellation: Arc<dyn Cancellation>,
 }
 
-impl Patience {
-    /// The longest sleep between two looks at the vigil.
+impl WaitPolicy {
+    /// The longest sleep between two looks at the cancellation.
     pub const POLL: Duration = Duration::from_millis(20);
 
     /// Starts the clock on one wait within `call`.
     pub fn deadline<'a>(&'a self, call: &'a Signature) -> Deadline<'a> {
-        Deadline { patience: self, call, start: Instant::now() }
+        Deadline { wait_policy: self, call, start: Instant::now() }
     }
 }
 
@@ -52,7 +52,7 @@ pub(crate) enum Posture {
 
 /// One running wait.
 pub struct Deadline<'a> {
-    patience: &'a Patience,
+    wait_policy: &'a WaitPolicy,
     call: &'a Signature,
     start: Instant,
 }
@@ -65,7 +65,7 @@ impl Deadline<'_> {
 
     pub(crate) fn posture(&self) -> Posture {
         match self.waited() {
-            waited if waited < SPIN && self.patience.may_spin => Posture::Spin,
+            waited if waited < SPIN && self.wait_policy.may_spin => Posture::Spin,
             waited if waited < YIELD => Posture::Yield,
             _ => Posture::Sleep,
         }
@@ -73,12 +73,12 @@ impl Deadline<'_> {
 
     /// Fails if the wait must end. `missing` lists the ranks that are still awaited.
     pub fn check(&self, missing: impl FnOnce() -> Vec<usize>) -> Result<()> {
-        crate::pulse();
-        if let Some(reason) = self.patience.vigil.interruption(self.call.sequence()) {
+        crate::check_signals();
+        if let Some(reason) = self.wait_policy.cancellation.interruption(self.call.sequence()) {
             return Err(CollectiveError::Interrupted { reason, call: self.call.to_string() });
         }
         let waited = self.waited();
-        if waited < self.patience.timeout {
+        if waited < self.wait_policy.timeout {
             return Ok(());
         }
         Err(self.expired(missing()))

@@ -47,18 +47,18 @@ impl ClientError {
 
 /// Stands for a result that is on its way. Every call behind it has a deadline.
 #[must_use = "only waiting tells whether the call succeeded"]
-pub struct Ticket<T>(Receiver<Result<T, ClientError>>, &'static str);
+pub struct PendingCall<T>(Receiver<Result<T, ClientError>>, &'static str);
 
 pub(super) struct Promise<T>(SyncSender<Result<T, ClientError>>);
 
-pub(super) fn promise<T>(call: &'static str) -> (Promise<T>, Ticket<T>) {
+pub(super) fn promise<T>(call: &'static str) -> (Promise<T>, PendingCall<T>) {
     let (sender, receiver) = mpsc::sync_channel(1);
-    (Promise(sender), Ticket(receiver, call))
+    (Promise(sender), PendingCall(receiver, call))
 }
 
 impl<T> Promise<T> {
     pub(super) fn keep(self, result: Result<T, ClientError>) {
-        // The ticket's owner may have lost interest.
+        // The pending call's owner may have lost interest.
         let _ = self.0.send(result);
     }
 }
@@ -67,7 +67,7 @@ fn never_made() -> ClientError {
     ClientError::new(Code::Cancelled, "the call was never made: its step or its job ended first")
 }
 
-impl<T> Ticket<T> {
+impl<T> PendingCall<T> {
     /// What is being waited for, such as `a prefetch`.
     pub fn call(&self) -> &'static str {
         self.1
@@ -78,9 +78,9 @@ impl<T> Ticket<T> {
         self.0.recv().map_err(|_| never_made())?
     }
 
-    /// Waits for at most `patience`. It yields the result once.
-    pub fn wait_for(&self, patience: Duration) -> Option<Result<T, ClientError>> {
-        match self.0.recv_timeout(patience) {
+    /// Waits for at most `timeout`. It yields the result once.
+    pub fn wait_for(&self, timeout: Duration) -> Option<Result<T, ClientError>> {
+        match self.0.recv_timeout(timeout) {
             Ok(result) => Some(result),
             Err(RecvTimeoutError::Timeout) => None,
             Err(RecvTimeoutError::Disconnected) => Some(Err(never_made())),

@@ -1,0 +1,1 @@
+//! Internal to rowferry: joining, heartbeats, the plan and supervision.

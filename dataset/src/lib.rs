@@ -1,0 +1,1 @@
+//! Internal to rowferry: click logs and tables, read into batches of ids.

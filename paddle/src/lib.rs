@@ -1,0 +1,1 @@
+//! Internal to rowferry: Paddle Fluid's parameter server and its client.
