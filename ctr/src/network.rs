@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use rowferry::internal::{bindings, state_when_declared, usable_memory};
 use rowferry::{Checkpoints, DType, Dense, Job, Optimizer, Rows, Table, WhenFull};
 
 use crate::card::Card;
@@ -49,14 +48,15 @@ impl Network {
         table: &str,
         wire: DType,
         examples: u64,
+        expects_load: bool,
     ) -> Result<Network> {
         let (architecture, settings) = (card.architecture(), &card.settings);
-        let (needed, usable) = (architecture.training_bytes(examples), usable_memory() as f64);
+        let (needed, usable) = (architecture.training_bytes(examples), job.usable_memory() as f64);
         if needed > usable {
             return Err(Error::TooLarge { needed, usable });
         }
         let model = Model::new(architecture);
-        let table = bindings::with_origin(job.table(table, model.row_width()), TABLE);
+        let table = job.table(table, model.row_width()).origin(TABLE).expects_load(expects_load);
         let mut table = table.seed(settings.seed).wire(wire).min_count(settings.min_count);
         if let Some(steps) = settings.max_age {
             table = table.max_age(steps);
@@ -80,12 +80,12 @@ impl Network {
 
     /// Has `checkpoints` save and load the table under the name that all models give it.
     pub(crate) fn attach(&self, checkpoints: &mut Checkpoints) {
-        bindings::select_tables(checkpoints, [(TABLE, &self.table)].into_iter());
+        checkpoints.select_tables([(TABLE, &self.table)]);
     }
 
     /// Refuses to begin a run on rows that servers have kept, unless they are just those of `init`.
     pub(crate) fn check_table_is_free(&self, init: Option<&ModelFolder>) -> Result<()> {
-        let found = state_when_declared(&self.table);
+        let found = self.table.when_declared();
         let model = found.saved_in.as_ref().and_then(|checkpoint| Path::new(checkpoint).parent());
         let init = init.and_then(|init| init.path.canonicalize().ok());
         if found.is_empty || model.is_some_and(|model| Some(model) == init.as_deref()) {

@@ -21,74 +21,46 @@
 //! job.finish()?;
 //! # Ok::<(), rowferry::Error>(())
 //! ```
+//!
+//! To read the code, follow that step: `job` joins, `table` declares, `rows` fetches and merges, and
+//! `step` sends. [`framework`] offers the same parts to a framework that has a step of its own.
 
-mod administration;
-mod bags;
-mod bindings;
-mod bootstrap;
-mod builder;
 mod checkpoint;
-mod control;
-mod core;
 mod cuda;
-mod dense;
-mod error;
-mod fallback;
-mod group;
-mod held;
+pub mod framework;
 mod job;
 mod optimizer;
 pub mod paddle;
-mod plan;
 mod reader;
 mod rows;
-mod selected;
 mod servers;
 mod step;
-mod stop;
 mod table;
 mod wire;
 
-pub use bags::Bags;
-pub use builder::JobBuilder;
 pub use checkpoint::{Checkpoints, CheckpointsBuilder, Saved};
 pub use cuda::{CudaRows, CudaSum, CudaTensor, Gpu};
-pub use dense::Dense;
-pub use error::{Error, ErrorKind, Result};
-pub use group::{Group, Pending};
-pub use held::HeldStep;
-pub use job::Job;
+pub use job::{Group, Job, JobBuilder, Pending, Plan};
 pub use optimizer::Optimizer;
-pub use plan::{Collective, Plan};
 pub use reader::Reader;
+pub use rowferry_cluster::{Collective, Error, ErrorKind, Result};
 pub use rowferry_collective::Buffer;
 pub use rowferry_kernels::Pooling;
 pub use rowferry_tensor::{
     DType, Element, LoDTensor, Number, Place, ReduceOp, SelectedRows, Tensor, TensorError,
     Variable, bf16, f16,
 };
-pub use rows::{Prefetch, Rows};
+pub use rows::{Bags, Prefetch, PreparedIds, Rows};
 pub use servers::Servers;
-pub use step::Step;
-pub use table::{Initializer, Page, Table, TableBuilder, TableSummary, WhenFull};
+pub use step::{Dense, HeldStep, Step};
+pub use table::{Initializer, Page, Table, TableBuilder, TableState, TableSummary, WhenFull};
 
-/// What the `rowferry` command and the Python package need from this crate. No compatibility promise.
+/// For the `rowferry` command and the Python package. No compatibility promise.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::administration::{Administrator, state_when_declared};
-    pub use crate::bootstrap::{Launcher, findings, rehearse, serve_shard, variables};
-    pub use crate::builder::{DEFAULT_TIMEOUT, Flags};
-    pub use crate::checkpoint::inspect::{InspectedTable, Inspection, inspect};
-    pub use crate::control::{Cause, Hub, Seating};
-    pub use crate::selected::Selected;
-    pub use crate::servers::trim_token;
-    pub use crate::stop::SIGNAL_ECHO;
-    /// For bindings to other languages.
-    pub mod bindings {
-        pub use crate::bindings::*;
-    }
-    pub use rowferry_collective::{MpiFamily, with_signal_check};
-    pub use rowferry_pserver::usable_memory;
+    pub use crate::checkpoint::inspect;
+    pub use crate::job::join;
+    pub use crate::table::declare_table;
 }
 
 /// The manual's Rust is tested with this crate's own examples.

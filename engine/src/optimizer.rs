@@ -129,7 +129,7 @@ impl Optimizer {
     }
 
     /// Refuses hyperparameters that make no sense for the variable `name`.
-    pub(crate) fn check(&self, name: &str) -> Result<()> {
+    pub fn check(&self, name: &str) -> Result<()> {
         let refuse = |why| Error::invalid(format!("the optimizer of {name:?}: {why}"));
         if !(0.0..=f32::MAX.into()).contains(&self.initial_accumulator) {
             return Err(refuse(

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rowferry_cluster::start_threads;
 use rowferry_pserver::proto::{self, Precision};
 use rowferry_pserver::{Client, Fetched, Listed, Lookup, Threads};
 
-use crate::core::start_threads;
 use crate::table::select;
 use crate::{Error, Result, Servers};
 
@@ -29,16 +29,17 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Reader {
     client: Client,
     tables: Mutex<HashMap<String, Arc<proto::Table>>>,
-    pool: Threads,
+    threads: Threads,
 }
 
 impl Reader {
     /// Connects to all the servers. A call that gets no answer fails after about 30 seconds.
     pub fn connect(servers: &Servers) -> Result<Self> {
-        let pool = start_threads(1)?;
-        let client = servers.client(None, TIMEOUT, &pool)?;
-        let reader = Self { client, tables: Mutex::default(), pool };
-        reader.refresh().map(|()| reader)
+        let threads = start_threads(1)?;
+        let client = servers.0.client(None, TIMEOUT, &threads)?;
+        let reader = Self { client, tables: Mutex::default(), threads };
+        reader.refresh()?;
+        Ok(reader)
     }
 
     fn refresh(&self) -> Result<()> {
@@ -77,7 +78,7 @@ impl Reader {
             self.tables.lock().remove(&table.name);
             Error::from_client(error)
         })?;
-        Ok(self.pool.executor().expand(&distinct, table.width as usize, selection.index()))
+        Ok(self.threads.executor().expand(&distinct, table.width as usize, selection.index()))
     }
 }
 

@@ -2,109 +2,35 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use rowferry_pserver::proto::Caller;
-use rowferry_pserver::{Address, Client, Settings, Threads};
-
-use crate::bootstrap::variables::{CONNECT, Environment, SERVER_TOKEN, TLS_CA};
-use crate::{Error, Result};
-
-/// How long a job may be silent before its tables are free. The hub gives up on a rank as soon.
-const LEASE: Duration = Duration::from_secs(10);
+use rowferry_cluster::{RunningServers, trim_token};
 
 /// Where running servers are, and how to get in.
 #[derive(Clone)]
 #[must_use]
-pub struct Servers {
-    pub(crate) addresses: Vec<String>,
-    token: String,
-    authority: Option<PathBuf>,
-}
-
-/// A token without the line break, spaces or byte-order mark that editors add to its file.
-pub fn trim_token(text: &str) -> &str {
-    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
-}
+pub struct Servers(pub(crate) RunningServers);
 
 impl Servers {
     /// The servers at these `host:port` addresses. Each holds one shard of every table, so all
     /// their users must list them in the same order.
     pub fn at(addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self {
-            addresses: addresses.into_iter().map(Into::into).collect(),
-            token: String::new(),
-            authority: None,
-        }
+        let addresses = addresses.into_iter().map(Into::into).collect();
+        Self(RunningServers { addresses, ..RunningServers::default() })
     }
 
     /// The servers' token. White space around it is ignored, as the servers do in their file.
     pub fn token(self, token: &str) -> Self {
-        Self { token: trim_token(token).to_owned(), ..self }
+        Self(RunningServers { token: trim_token(token).to_owned(), ..self.0 })
     }
 
     /// Uses TLS, and trusts the certificates that the authority in this PEM file has signed.
     pub fn tls_ca(self, path: impl Into<PathBuf>) -> Self {
-        Self { authority: Some(path.into()), ..self }
-    }
-
-    /// The servers that the environment names, or else `fallback`.
-    pub(crate) fn from_environment_or(fallback: Option<Self>) -> Result<Option<Self>> {
-        let environment = Environment::REAL;
-        let listed = environment
-            .read::<String>(CONNECT)?
-            .map(|list| Self::at(list.split(',').map(str::trim)));
-        let Some(mut servers) = listed.or(fallback) else { return Ok(None) };
-        if let Some(token) = environment.read::<String>(SERVER_TOKEN)? {
-            servers = servers.token(&token);
-        }
-        servers.authority = environment.read(TLS_CA)?.or(servers.authority);
-        Ok(Some(servers))
-    }
-
-    /// These servers, with the environment's token and authority where they have none.
-    pub(crate) fn over_environment(mut self) -> Result<Self> {
-        let environment = Environment::REAL;
-        if self.token.is_empty() {
-            self = self.token(&environment.read::<String>(SERVER_TOKEN)?.unwrap_or_default());
-        }
-        self.authority = self.authority.or(environment.read(TLS_CA)?);
-        Ok(self)
-    }
-
-    /// A client for one of a job's workers, or one that only reads.
-    pub(crate) fn client(
-        &self,
-        seat: Option<(Caller, usize, usize)>,
-        timeout: Duration,
-        pool: &Threads,
-    ) -> Result<Client> {
-        if self.addresses.is_empty() {
-            return Err(Error::invalid("the list of servers is empty"));
-        }
-        let read = |path: &PathBuf| {
-            std::fs::read(path).map_err(Error::cannot(format!("read {}", path.display())))
-        };
-        let authority = self.authority.as_ref().map(read).transpose()?;
-        let (name, lease) = (name_of_process(), Some(LEASE));
-        let settings =
-            Settings { authority, name, lease, ..Settings::new(seat, &self.token, timeout) };
-        let addresses = self.addresses.iter().cloned().map(Address::Remote).collect();
-        Client::new(addresses, settings, pool.handle()).map_err(Error::from_client)
+        Self(RunningServers { authority: Some(path.into()), ..self.0 })
     }
 }
 
-/// Enough for another user to find this job. Arguments are left out, since they may be secret.
-fn name_of_process() -> String {
-    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
-    let (program, system) = (program.file_name().unwrap_or_default(), rustix::system::uname());
-    let (process, host) = (std::process::id(), system.nodename().to_string_lossy());
-    format!("the job of process {process} ({}) on {host}", program.display())
-}
-
-/// Leaves the token out.
 impl fmt::Debug for Servers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Servers({})", self.addresses.join(", "))
+        self.0.fmt(f)
     }
 }

@@ -1,10 +1,10 @@
 //! `rowferry doctor`.
 
 use anyhow::Result;
-use rowferry::internal::findings;
+use rowferry_cluster::diagnostics::findings;
+use rowferry_cluster::supervisor::Mpirun;
 
 use crate::arguments::JobFlags;
-use crate::mpirun::Mpirun;
 use crate::rank::{is_launcher, on_every_rank};
 use crate::{Invocation, print};
 
@@ -12,8 +12,10 @@ use crate::{Invocation, print};
 pub(crate) fn run(invocation: &Invocation) -> Result<u8> {
     let mut found = findings()?;
     if is_launcher(&JobFlags::default())? {
-        found
-            .push(("mpirun", Mpirun::find().map_or("none".to_owned(), |mpirun| mpirun.describe())));
+        found.push((
+            "mpirun",
+            Mpirun::find().map_or("none".to_owned(), |mpirun| mpirun.to_string()),
+        ));
     }
     let flags = JobFlags { seeks_gpus: true, has_no_timeline: true, ..JobFlags::default() };
     on_every_rank(flags, 1, invocation, |job| {

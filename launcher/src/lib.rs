@@ -1,21 +1,18 @@
 //! The `rowferry` command, as a library. No compatibility promise, except for the command line.
 //!
-//! `arguments` defines the commands. `supervisor` starts a job's processes and sees them all end.
+//! `arguments` defines the commands. `rank` runs one of them as a job, and `run` a user's program.
 
 mod arguments;
 mod bench;
 mod doctor;
 mod inspect;
-mod mpirun;
 mod progress;
 mod rank;
 mod run;
 mod scoring;
 mod serve;
-mod supervisor;
 mod tables;
 mod token;
-mod torch_variables;
 mod train;
 mod tuning;
 
@@ -23,8 +20,9 @@ use std::ffi::OsString;
 use std::io::Write;
 
 use anyhow::Context;
-use arguments::{Arguments, Bench, Command};
+use arguments::{Arguments, Bench, Command, JobFlags};
 use clap::{CommandFactory, Parser};
+use rowferry_cluster::supervisor::{self, Launch, Output, log as say};
 
 /// How this process was started, so that it can start more of itself.
 struct Invocation {
@@ -47,8 +45,22 @@ impl Invocation {
         shlex::try_join(words).expect("arguments hold no NUL")
     }
 
-    fn with(&self, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Vec<OsString> {
-        self.itself.iter().cloned().chain(arguments.into_iter().map(Into::into)).collect()
+    /// The job that `flags` describe, whose ranks run `program`.
+    fn launch(
+        &self,
+        flags: &JobFlags,
+        program: Vec<OsString>,
+        output: Output,
+    ) -> anyhow::Result<Launch> {
+        Ok(Launch {
+            size: flags.size(),
+            settings: flags.settings()?,
+            program,
+            rowferry: self.itself.clone(),
+            output,
+            max_restarts: flags.max_restarts,
+            resume_command: self.quoted(&[]),
+        })
     }
 }
 
@@ -99,18 +111,13 @@ fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
         Command::Bench(Bench::Allreduce(arguments)) => {
             bench::allreduce::run(&arguments, invocation)
         }
-        Command::Rank { program } => torch_variables::exec_as_rank(&program),
+        Command::Rank { program } => Ok(supervisor::exec_as_rank(&program)?),
         // The launcher reports why a job failed.
-        Command::Shard => Ok(rowferry::internal::serve_shard().is_err().into()),
+        Command::Shard => Ok(rowferry_cluster::serve_shard().is_err().into()),
     }
 }
 
 /// Writes a line of the command's result to stdout.
 fn print(line: impl std::fmt::Display) -> anyhow::Result<()> {
     std::io::stdout().write_all(format!("{line}\n").as_bytes()).context("cannot print the result")
-}
-
-/// Writes a line to stderr in one piece. Unlike `eprintln!`, it survives a closed pipe.
-fn say(line: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use rowferry::Plan;
-use rowferry::internal::variables;
+use rowferry_cluster::variables;
 use rowferry_ctr::data::Dataset;
 use rowferry_ctr::train::{Epoch, Observer, Options};
 

@@ -1,14 +1,12 @@
 //! Runs one of rowferry's own commands on every rank of a job, starting the ranks if need be.
 
-use std::ffi::OsString;
-
 use anyhow::{Result, bail};
-use rowferry::internal::{Flags, Launcher, variables};
 use rowferry::{Collective, ErrorKind, Job};
+use rowferry_cluster::supervisor::{self, Output};
+use rowferry_cluster::{Launcher, variables};
 
+use crate::Invocation;
 use crate::arguments::JobFlags;
-use crate::supervisor::{self, Launch, Output};
-use crate::{Invocation, token};
 
 /// Calls `work` on each rank, and returns the command's exit status.
 pub(crate) fn on_every_rank(
@@ -25,17 +23,16 @@ pub(crate) fn on_every_rank(
             || flags.servers.unwrap_or(0) > 0
             || flags.collective == Some(Collective::Mpi)
         {
-            let arguments =
-                [OsString::from("--as-rank")].into_iter().chain(invocation.arguments.clone());
-            let launch = Launch {
-                job: flags,
-                program: invocation.with(arguments),
-                output: Output::FirstRankDirect,
-            };
-            return supervisor::run(&launch, invocation);
+            let program =
+                [&invocation.itself, &["--as-rank".into()][..], &invocation.arguments].concat();
+            return Ok(supervisor::run(&invocation.launch(
+                &flags,
+                program,
+                Output::FirstRankDirect,
+            )?)?);
         }
     }
-    let job = join(&flags)?;
+    let job = join(flags)?;
     let outcome = match work(&job) {
         Ok(()) => job.finish().map_err(Into::into),
         Err(error) => {
@@ -46,14 +43,14 @@ pub(crate) fn on_every_rank(
     // The launcher prints the first cause, once for the whole job.
     match outcome {
         Err(error) if invocation.is_rank => {
-            Ok(if may_pass(&error) { 1 } else { supervisor::HOPELESS })
+            Ok(if may_be_transient(&error) { 1 } else { supervisor::DO_NOT_RESTART })
         }
         outcome => outcome.map(|()| 0),
     }
 }
 
 /// Whether the same command could get past this error when it is started again.
-fn may_pass(error: &anyhow::Error) -> bool {
+fn may_be_transient(error: &anyhow::Error) -> bool {
     let of_job = match error.downcast_ref() {
         Some(rowferry_ctr::Error::Job(error)) => Some(error),
         _ => error.downcast_ref::<rowferry::Error>(),
@@ -80,18 +77,15 @@ pub(crate) fn is_launcher(flags: &JobFlags) -> Result<bool> {
     }
 }
 
-fn join(flags: &JobFlags) -> Result<Job> {
-    let timeline = flags.timeline.clone().map(Some).or(flags.has_no_timeline.then_some(None));
-    let mut builder = Flags { timeout: flags.timeout, timeline }
-        .builder()
-        .collective(flags.collective.unwrap_or_default())
-        .cpu_only(!flags.seeks_gpus);
-    // A launcher has read the token already, and passed it on.
-    if std::env::var_os(variables::CONNECT).is_none()
-        && let Some(servers) =
-            token::servers(&flags.connect, flags.token_file.as_deref(), flags.tls_ca.as_deref())?
-    {
-        builder = builder.connect(servers);
+fn join(mut flags: JobFlags) -> Result<Job> {
+    if std::env::var_os(variables::CONNECT).is_some() {
+        // A launcher has read the token already, and passed it on.
+        flags = JobFlags { connect: Vec::new(), token_file: None, tls_ca: None, ..flags };
     }
-    Ok(builder.init()?)
+    let mut settings = flags.settings()?.with_environment()?;
+    // A flag counts for more than a variable.
+    settings.timeout = flags.timeout.or(settings.timeout);
+    settings.threads = flags.threads.or(settings.threads);
+    settings.timeline = flags.timeline.or(settings.timeline.filter(|_| !flags.has_no_timeline));
+    Ok(rowferry::internal::join(None, &settings)?)
 }

@@ -1,12 +1,11 @@
 //! `rowferry run`.
 
 use anyhow::{Result, bail};
-use rowferry::internal::rehearse;
+use rowferry_cluster::diagnostics::dry_run;
+use rowferry_cluster::supervisor::{self, Output};
 
 use crate::arguments::{JobFlags, Run};
-use crate::mpirun::Mpirun;
 use crate::rank::is_launcher;
-use crate::supervisor::{self, Launch, Output};
 use crate::{Invocation, print};
 
 pub(crate) fn run(arguments: Run, invocation: &Invocation) -> Result<u8> {
@@ -15,27 +14,19 @@ pub(crate) fn run(arguments: Run, invocation: &Invocation) -> Result<u8> {
             "another launcher has started this job's processes already; give it the program itself"
         );
     }
-    let launch = Launch {
-        job: JobFlags { max_restarts: arguments.max_restarts, ..arguments.job.with_environment()? },
-        program: arguments.program,
-        output: Output::Prefixed,
-    };
+    let flags =
+        JobFlags { max_restarts: arguments.max_restarts, ..arguments.job.with_environment()? };
+    let launch = invocation.launch(&flags, arguments.program, Output::Prefixed)?;
     if !arguments.dry_run {
-        return supervisor::run(&launch, invocation);
+        return Ok(supervisor::run(&launch)?);
     }
-    let (seating, mpirun) = (launch.seating(), launch.mpirun()?);
-    let wanted = launch.job.collective.unwrap_or_default();
-    print(rehearse(
-        seating.workers,
-        seating.servers,
-        launch.job.connect.clone(),
-        wanted,
-        mpirun.as_ref().and_then(Mpirun::family),
-    )?)?;
+    let mpirun = launch.mpirun()?;
+    let family = mpirun.as_ref().and_then(|mpirun| mpirun.family);
+    print(dry_run(launch.size, flags.connect, flags.collective.unwrap_or_default(), family)?)?;
     if !launch.program.is_empty() {
         print(match mpirun {
-            Some(mpirun) => format!("would start {:?}", mpirun.command_line(&launch, invocation)),
-            None => format!("would start {} × {:?}", seating.workers, launch.program),
+            Some(mpirun) => format!("would start {:?}", launch.through(&mpirun)),
+            None => format!("would start {} × {:?}", launch.size.workers, launch.program),
         })?;
     }
     Ok(0)

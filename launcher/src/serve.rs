@@ -15,8 +15,8 @@ use rowferry_pserver::{
 use signal_hook::iterator::Signals;
 
 use crate::arguments::{Serve, WhenFullName};
-use crate::supervisor::ending_signals;
 use crate::{token, tuning};
+use rowferry_cluster::supervisor::ending_signals;
 
 /// With a server's name, its own folder in its `--checkpoint-root`.
 const SERVER_FOLDER: &str = "server-";
@@ -65,7 +65,8 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     let root = arguments.checkpoint_root.as_deref().map(checkpoint_root).transpose()?;
     let storage = root.clone().map_or(Storage::None, Storage::Under);
     let threads = Threads::start(std::thread::available_parallelism().map_or(1, NonZero::get))?;
-    let (shard, runtime) = (Shard::new(cap, storage, threads.executor().clone()), threads.handle());
+    let shard = Shard::new(cap, storage, threads.executor().clone());
+    let runtime = threads.handle();
     if let Some(address) = &arguments.metrics {
         let listener = bind(address)?;
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
@@ -152,7 +153,8 @@ fn serve_paddle(arguments: &Serve, path: &Path) -> Result<u8> {
     let server = paddle::Config::read(path).and_then(|config| paddle::Server::new(&config, root));
     let server = server.map_err(|why| anyhow!("{}: {why}", path.display()))?;
     // A trainer takes an open port for a server that is ready.
-    let (listener, signalled) = (bind(&arguments.listen)?, server.clone());
+    let listener = bind(&arguments.listen)?;
+    let signalled = server.clone();
     on_ending_signal(move || signalled.close())?;
     tracing::info!("listening on {}", listener.local_addr()?);
     server.serve(listener)?;
@@ -166,7 +168,11 @@ fn checkpoint_root(root: &Path) -> Result<PathBuf> {
 
 fn on_ending_signal(close: impl FnOnce() + Send + 'static) -> Result<()> {
     let mut signals = Signals::new(ending_signals())?;
-    std::thread::spawn(move || signals.forever().next().map(|_| close()));
+    std::thread::spawn(move || {
+        if signals.forever().next().is_some() {
+            close();
+        }
+    });
     Ok(())
 }
 

@@ -5,8 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rowferry::Servers;
-use rowferry::internal::trim_token;
+use rowferry_cluster::{RunningServers, trim_token};
 
 const LONGEST: usize = 1024;
 
@@ -28,15 +27,14 @@ pub(crate) fn servers(
     addresses: &[String],
     token_file: Option<&Path>,
     tls_ca: Option<&Path>,
-) -> Result<Option<Servers>> {
+) -> Result<Option<RunningServers>> {
     if addresses.is_empty() {
         ensure!(token_file.or(tls_ca).is_none(), "--token-file and --tls-ca need --connect");
         return Ok(None);
     }
-    let token = token_file.map(read).transpose()?.unwrap_or_default();
-    let servers = Servers::at(addresses.iter().map(|address| address.trim())).token(&token);
-    Ok(Some(match tls_ca {
-        Some(path) => servers.tls_ca(path),
-        None => servers,
+    Ok(Some(RunningServers {
+        addresses: addresses.iter().map(|address| address.trim().to_owned()).collect(),
+        token: token_file.map(read).transpose()?.unwrap_or_default(),
+        authority: tls_ca.map(Path::to_owned),
     }))
 }

@@ -1,8 +1,8 @@
 //! `rowferry train`.
 
 use anyhow::{Result, ensure};
-use rowferry::internal::variables;
 use rowferry::{Collective, DType};
+use rowferry_cluster::variables;
 use rowferry_ctr::card::{Card, Settings};
 use rowferry_ctr::data::{self, Columns, Source};
 use rowferry_ctr::train::{Options, Report, Saving, train};
@@ -70,7 +70,6 @@ fn options(arguments: &Train) -> Result<Options> {
         source: if arguments.demo { Source::Demo } else { files },
         settings,
         epochs: arguments.epochs,
-        threads: arguments.threads,
         table: arguments.table.clone(),
         init: arguments
             .init

@@ -58,7 +58,10 @@ impl<T: Number> Summing for Typed<T> {
     }
 
     fn wait(&mut self) -> Result<()> {
-        self.running.take().map_or(Ok(()), |sum| sum.wait().map(drop))
+        if let Some(sum) = self.running.take() {
+            sum.wait()?;
+        }
+        Ok(())
     }
 }
 
@@ -93,7 +96,7 @@ impl Bucket {
     fn wait(&self, py: Python<'_>) -> PyResult<()> {
         self.rank.call(py, |job| {
             self.summing.lock().wait()?;
-            rowferry::internal::bindings::check_alive(job)
+            job.check_running()
         })
     }
 }

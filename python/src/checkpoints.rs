@@ -2,7 +2,6 @@
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use rowferry::internal::bindings;
 
 use crate::rank::Rank;
 use crate::table::Table;
@@ -18,11 +17,11 @@ impl Checkpoints {
     /// The tables to save or load, each with the name that it has in the files.
     fn select(&self, py: Python<'_>, tables: Vec<(String, Py<Table>)>) {
         let tables = tables.iter().map(|(name, table)| (name.as_str(), &table.get().table));
-        py.detach(|| bindings::select_tables(&mut self.folder.lock(), tables));
+        py.detach(|| self.folder.lock().select_tables(tables));
     }
 
     fn set_keep(&self, py: Python<'_>, keep: usize) {
-        py.detach(|| bindings::set_keep(&mut self.folder.lock(), keep));
+        py.detach(|| self.folder.lock().set_keep(keep));
     }
 
     fn save(&self, py: Python<'_>, step: u64, extra: &[u8]) -> PyResult<()> {

@@ -66,7 +66,8 @@ impl<'py> Call<'_, 'py> {
     pub(crate) fn all_to_all(self, mut out: Memory) -> PyResult<()> {
         let Self { py, rank, name, data, dtype } = self;
         with_type!(dtype, T => {
-            let (values, out) = (data.values::<T>()?, out.values_mut::<T>()?);
+            let values = data.values::<T>()?;
+            let out = out.values_mut::<T>()?;
             rank.call(py, |job| job.named(name).all_to_all(values).map(|all| out.copy_from_slice(&all)))
         })
     }

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use rowferry::{CudaTensor, DType, Gpu, Place};
 
-use crate::rank::{Rank, invalid, raised};
+use crate::rank::{Rank, invalid, to_exception};
 
 /// What `_cuda.describe` says of a contiguous tensor: its GPU, stream, address, type and length.
 #[derive(FromPyObject)]
@@ -15,10 +15,11 @@ impl OnGpu {
         let Self(ordinal, stream, address, dtype, len) = self;
         let known = DType::ALL.iter().find(|known| known.to_string() == *dtype);
         let dtype = *known.ok_or_else(|| invalid(format!("a GPU tensor cannot be of {dtype}")))?;
-        let gpu = Gpu::new(Place::Cuda(*ordinal)).map_err(raised)?;
+        let gpu = Gpu::new(Place::Cuda(*ordinal)).map_err(to_exception)?;
         // SAFETY: the package describes a live tensor with torch's current stream. Torch gives its
         // memory to another tensor only in that stream's order, and never destroys its streams.
-        unsafe { gpu.with_stream(*stream as *mut _).wrap(*address, dtype, &[*len]) }.map_err(raised)
+        unsafe { gpu.with_stream(*stream as *mut _).wrap(*address, dtype, &[*len]) }
+            .map_err(to_exception)
     }
 }
 
@@ -36,8 +37,8 @@ pub(crate) struct CudaSum {
 #[pymethods]
 impl CudaSum {
     fn finish(&mut self, py: Python<'_>, outputs: Vec<OnGpu>) -> PyResult<()> {
-        let (mut outputs, sum) = (tensors(&outputs)?, self.sum.take());
-        let sum = sum.ok_or_else(|| invalid("this sum has been finished"))?;
+        let mut outputs = tensors(&outputs)?;
+        let sum = self.sum.take().ok_or_else(|| invalid("this sum has been finished"))?;
         self.rank.call(py, |_| sum.finish(&mut outputs.iter_mut().collect::<Vec<_>>()))
     }
 }

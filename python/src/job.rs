@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use rowferry::internal::bindings;
+use rowferry::framework::PrefetchQueue;
 use rowferry::{Initializer, Place};
 
 use crate::bucket::Bucket;
@@ -13,20 +13,20 @@ use crate::cuda::{self, CudaSum, OnGpu};
 use crate::lookup::Lookup;
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
-use crate::rank::{Rank, invalid};
+use crate::rank::{Rank, invalid, to_exception};
+use crate::round::{self, HeldRound};
 use crate::table::Table;
-use crate::wishes::Wishes;
 
 #[pyclass(frozen)]
 pub(crate) struct Job {
     rank: Rank,
     /// Locked only without the GIL.
-    wishes: Mutex<Wishes>,
+    prefetches: Mutex<PrefetchQueue>,
 }
 
 impl Job {
     pub(crate) fn new(rank: Rank) -> Self {
-        Self { rank, wishes: Mutex::default() }
+        Self { rank, prefetches: Mutex::default() }
     }
 }
 
@@ -51,7 +51,7 @@ impl Job {
 
     /// An address of this host that ranks on other hosts can reach.
     fn outward_address(&self, py: Python<'_>) -> PyResult<String> {
-        self.rank.call(py, bindings::outward_address).map(|address| address.to_string())
+        self.rank.call(py, rowferry::Job::outward_address).map(|address| address.to_string())
     }
 
     fn plan(&self) -> String {
@@ -59,11 +59,11 @@ impl Job {
     }
 
     fn add_to_plan(&self, name: &str, description: &str) {
-        bindings::add_to_plan(self.rank.job(), name, description);
+        self.rank.job().add_to_plan(name, description);
     }
 
     fn show_plan(&self) {
-        bindings::show_plan(self.rank.job());
+        self.rank.job().show_plan();
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
@@ -126,7 +126,8 @@ impl Job {
     }
 
     fn allreduce_cuda(&self, py: Python<'_>, name: &str, data: OnGpu, op: &str) -> PyResult<()> {
-        let (mut data, op) = (data.tensor()?, reduce_op(op)?);
+        let mut data = data.tensor()?;
+        let op = reduce_op(op)?;
         self.rank.call(py, |job| job.named(name).allreduce_cuda(&mut data, op))
     }
 
@@ -182,24 +183,29 @@ impl Job {
         };
         let table = self.rank.call(py, |job| {
             // `rf.load` comes after `rf.distribute`.
-            bindings::expect_load(job);
-            let mut table = bindings::with_origin(job.table(name, width), origin);
+            let mut table = job.table(name, width).origin(origin).expects_load(true);
             table = table.initializer(initializer).seed(seed).min_count(min_count);
-            table = height.into_iter().fold(table, |table, height| table.height(height));
-            table = max_age.into_iter().fold(table, |table, steps| table.max_age(steps));
-            optimizer.into_iter().fold(table, |table, rule| table.optimizer(rule.0)).build()
+            if let Some(height) = height {
+                table = table.height(height);
+            }
+            if let Some(steps) = max_age {
+                table = table.max_age(steps);
+            }
+            if let Some(optimizer) = optimizer {
+                table = table.optimizer(optimizer.0);
+            }
+            table.build()
         })?;
         Ok(Table::new(self.rank.clone(), table, height))
     }
 
-    fn wish(&self, py: Python<'_>, table: &Table, ids: Memory) -> PyResult<()> {
+    fn prefetch(&self, py: Python<'_>, table: &Table, ids: Memory) -> PyResult<()> {
         let ids = table.ids(&ids)?;
-        py.detach(|| self.wishes.lock().add(&table.table, ids));
-        Ok(())
+        py.detach(|| self.prefetches.lock().push(&table.table, ids)).map_err(to_exception)
     }
 
-    fn forget_wishes(&self, py: Python<'_>) {
-        py.detach(|| *self.wishes.lock() = Wishes::default());
+    fn clear_prefetches(&self, py: Python<'_>) {
+        py.detach(|| *self.prefetches.lock() = PrefetchQueue::default());
     }
 
     fn look_up(
@@ -209,44 +215,42 @@ impl Job {
         ids: Memory,
         padding: Option<i128>,
     ) -> PyResult<Lookup> {
-        let (own, ids) = (&table.get().table, table.get().ids(&ids)?);
+        let ids = table.get().ids(&ids)?;
         let rows = self.rank.call(py, |job| {
-            bindings::check_alive(job)?;
-            self.wishes.lock().take(job, own, ids)
+            job.check_running()?;
+            self.prefetches.lock().take(&table.get().table, ids)
         })?;
         Ok(Lookup::new(table, rows, padding.map(|id| id as u64)))
     }
 
-    /// Sends these tables' gradients, each times its factor. With `hold`, the servers only merge
-    /// them, and the result is their sum of squares.
-    fn send(
-        &self,
-        py: Python<'_>,
-        stream: &str,
-        tables: Vec<(Py<Table>, f32)>,
-        hold: bool,
-    ) -> PyResult<f64> {
+    fn send(&self, py: Python<'_>, optimizer: &str, tables: Vec<(Py<Table>, f32)>) -> PyResult<()> {
         self.rank.call(py, |job| {
-            let mut gradients = Vec::new();
-            for (table, factor) in &tables {
-                gradients.extend(table.get().gradients(*factor)?);
-            }
-            if hold {
-                return bindings::hold_rows(job, stream, gradients);
-            }
-            let round = |lookups: &[(&_, &_)]| bindings::send_rows(job, stream, gradients, lookups);
-            self.wishes.lock().ride(round).map(|()| 0.0)
+            let mut round = round::collect(job, optimizer, &tables)?;
+            let mut prefetches = self.prefetches.lock();
+            prefetches.refetch(|ids| round.prefetch(ids))?;
+            round.send()
         })
     }
 
+    fn hold(
+        &self,
+        py: Python<'_>,
+        optimizer: &str,
+        tables: Vec<(Py<Table>, f32)>,
+    ) -> PyResult<HeldRound> {
+        let round = self.rank.call(py, |job| round::collect(job, optimizer, &tables)?.hold())?;
+        Ok(HeldRound { squared_norm: round.squared_norm(), round: Mutex::new(Some(round)) })
+    }
+
     /// Applies the held gradients times `scale`, or drops them.
-    fn decide(&self, py: Python<'_>, stream: &str, scale: Option<f32>) -> PyResult<()> {
-        self.rank.call(py, |job| match scale {
-            Some(_) => self
-                .wishes
-                .lock()
-                .ride(|lookups| bindings::decide_rows(job, stream, scale, lookups)),
-            None => bindings::decide_rows(job, stream, None, &[]).map(drop),
+    fn commit(&self, py: Python<'_>, held: &HeldRound, scale: Option<f32>) -> PyResult<()> {
+        let mut round = held.round.lock().take().ok_or_else(|| invalid("this round has ended"))?;
+        self.rank.call(py, |_| {
+            let mut prefetches = self.prefetches.lock();
+            if scale.is_some() {
+                prefetches.refetch(|ids| round.prefetch(ids))?;
+            }
+            round.commit(scale)
         })
     }
 

@@ -5,26 +5,26 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use rowferry::internal::bindings;
-use rowferry::{Collective, JobBuilder};
+use rowferry_cluster::{Credentials, Launcher, Settings};
 
 use crate::job::Job;
-use crate::rank::{Rank, exception, invalid, raised};
+use crate::rank::{Rank, exception, to_exception};
 
 const SIGNAL_POLL: Duration = Duration::from_millis(50);
 
 #[pyclass]
-pub(crate) struct Joining(JobBuilder);
+pub(crate) struct Joining {
+    settings: Settings,
+    credentials: Option<Credentials>,
+}
 
 /// What started this process. With `torchrun across hosts`, only torch's store can join the ranks.
 #[pyfunction]
 pub(crate) fn launcher() -> PyResult<Option<String>> {
-    if bindings::is_torchrun_across_hosts().map_err(raised)? {
+    if Launcher::needs_torch_store().map_err(to_exception)? {
         return Ok(Some("torchrun across hosts".to_owned()));
     }
-    Ok(rowferry::internal::Launcher::detect()
-        .map_err(raised)?
-        .map(|(launcher, _)| launcher.to_string()))
+    Ok(Launcher::detect().map_err(to_exception)?.map(|(launcher, _)| launcher.to_string()))
 }
 
 #[pymethods]
@@ -32,36 +32,33 @@ impl Joining {
     #[new]
     #[pyo3(signature = (collective, timeout, is_cpu_only = false))]
     fn new(collective: Option<&str>, timeout: Option<f64>, is_cpu_only: bool) -> PyResult<Self> {
-        let collective: Collective = collective.unwrap_or("auto").parse().map_err(raised)?;
-        let builder = rowferry::Job::builder().collective(collective).cpu_only(is_cpu_only);
-        match timeout {
-            None => Ok(Self(builder)),
-            Some(seconds) if seconds > 0.0 => Ok(Self(
-                builder.timeout(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
-            )),
-            Some(seconds) => {
-                Err(invalid(format!("the timeout is {seconds} s, but must be more than 0")))
-            }
-        }
+        let collective = collective.map(str::parse).transpose().map_err(to_exception)?;
+        let settings = Settings { collective, timeout, is_cpu_only, ..Settings::default() };
+        settings.checked_timeout().map_err(to_exception)?;
+        Ok(Self { settings, credentials: None })
     }
 
     /// Makes this process rank 0, and returns what the others need for `accept`.
     fn host(&mut self, size: usize, is_one_host: bool) -> PyResult<String> {
-        bindings::host(&mut self.0, size, is_one_host).map_err(raised)
+        let credentials = Credentials::for_first_rank(size, is_one_host).map_err(to_exception)?;
+        Ok(self.credentials.insert(credentials).invitation())
     }
 
     fn accept(&mut self, rank: usize, size: usize, invitation: &str) {
-        bindings::accept(&mut self.0, rank, size, invitation);
+        self.credentials = Some(Credentials::invited(rank, size, invitation));
     }
 
     /// There is no job to abort yet, so the joining runs on a thread that Ctrl-C can leave behind.
     fn join(&self, py: Python<'_>) -> PyResult<Job> {
-        let ((sender, receiver), builder) = (sync_channel(1), self.0.clone());
-        std::thread::Builder::new().spawn(move || drop(sender.send(builder.init())))?;
+        let (sender, receiver) = sync_channel(1);
+        let settings = self.settings.clone().with_environment().map_err(to_exception)?;
+        let credentials = self.credentials.clone();
+        let join = move || drop(sender.send(rowferry::internal::join(credentials, &settings)));
+        std::thread::Builder::new().spawn(join)?;
         let receiver = Mutex::new(receiver);
         loop {
             match py.detach(|| receiver.lock().recv_timeout(SIGNAL_POLL)) {
-                Ok(job) => return Ok(Job::new(Rank::new(job.map_err(raised)?))),
+                Ok(job) => return Ok(Job::new(Rank::new(job.map_err(to_exception)?))),
                 Err(RecvTimeoutError::Timeout) => py.check_signals()?,
                 Err(RecvTimeoutError::Disconnected) => {
                     return Err(exception("Error", "joining the job panicked"));

@@ -12,8 +12,8 @@ mod lookup;
 mod memory;
 mod optimizer;
 mod rank;
+mod round;
 mod table;
-mod wishes;
 
 #[pyo3::pymodule]
 mod _native {
@@ -25,7 +25,7 @@ mod _native {
     use crate::{
         bucket::Bucket, checkpoints::Checkpoints, cuda::CudaSum, job::Job, joining::Joining,
         joining::launcher, lookup::Lookup, memory::keep_only_used_memory, optimizer::Optimizer,
-        table::Table,
+        round::HeldRound, table::Table,
     };
 
     #[pymodule_export]

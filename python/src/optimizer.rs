@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use pyo3::prelude::*;
-use rowferry::internal::bindings;
 
-use crate::rank::{invalid, raised};
+use crate::rank::{invalid, to_exception};
 
 #[pyclass(frozen)]
 pub(crate) struct Optimizer(pub rowferry::Optimizer);
@@ -32,6 +31,7 @@ impl Optimizer {
             .beta(get("beta"));
         let betas = settings.get("beta1").zip(settings.get("beta2"));
         let optimizer = betas.map_or(optimizer, |(&beta1, &beta2)| optimizer.betas(beta1, beta2));
-        bindings::check_optimizer(&optimizer, rule).map(|()| Self(optimizer)).map_err(raised)
+        optimizer.check(rule).map_err(to_exception)?;
+        Ok(Self(optimizer))
     }
 }

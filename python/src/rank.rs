@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rowferry::ErrorKind;
-use rowferry::internal::{bindings, with_signal_check};
+use rowferry_collective::with_signal_check;
 
 thread_local!(static IS_IN_CALL: Cell<bool> = const { Cell::new(false) });
 
@@ -26,7 +26,7 @@ pub(crate) fn invalid(message: impl Display) -> PyErr {
     exception("InvalidError", message)
 }
 
-pub(crate) fn raised(error: rowferry::Error) -> PyErr {
+pub(crate) fn to_exception(error: rowferry::Error) -> PyErr {
     let class = match error.kind() {
         ErrorKind::Invalid | ErrorKind::Mismatch => "InvalidError",
         ErrorKind::NonFinite => "NonFiniteError",
@@ -74,32 +74,39 @@ impl Rank {
             ));
         }
         let rank = self.clone();
-        let outcome =
-            py.detach(|| with_signal_check(move || rank.heed_signals(), || call(self.job())));
+        let outcome = py
+            .detach(|| with_signal_check(move || rank.run_signal_handlers(), || call(self.job())));
         let interruption = self.0.interruption.lock().take();
-        if outcome.is_err() && bindings::has_ended(self.job()) {
+        if outcome.is_err() && self.job().has_ended() {
             self.0.is_over.store(true, Relaxed);
         }
-        interruption.map_or_else(|| outcome.map_err(raised), Err)
+        match interruption {
+            Some(error) => Err(error),
+            None => outcome.map_err(to_exception),
+        }
     }
 
-    fn heed_signals(&self) {
+    fn run_signal_handlers(&self) {
         IS_IN_CALL.set(true);
-        let heeded =
+        let handled =
             Python::attach(|py| py.check_signals().map_err(|error| (error.to_string(), error)));
         IS_IN_CALL.set(false);
-        if let Err((cause, error)) = heeded {
+        if let Err((cause, error)) = handled {
             *self.0.interruption.lock() = Some(error);
             self.abort(cause.trim_end_matches([':', ' ']));
         }
     }
 
     pub(crate) fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        if self.0.is_over.swap(true, Relaxed) { Ok(()) } else { self.call(py, bindings::finish) }
+        if self.0.is_over.swap(true, Relaxed) {
+            Ok(())
+        } else {
+            self.call(py, rowferry::Job::finish_shared)
+        }
     }
 
     pub(crate) fn abort(&self, cause: &str) {
         self.0.is_over.store(true, Relaxed);
-        bindings::abort(self.job(), cause);
+        self.job().abort_shared(cause);
     }
 }

@@ -11,12 +11,15 @@ use syn::{Attribute, Ident, Item, UseTree};
 use crate::support::workspace;
 
 /// Each with its folder.
-pub const CRATES: [(&str, &str); 6] = [
+pub const CRATES: [(&str, &str); 9] = [
     ("rowferry", "engine"),
+    ("rowferry_cluster", "cluster"),
     ("rowferry_collective", "collective"),
     ("rowferry_kernels", "kernels"),
+    ("rowferry_paddle", "paddle"),
     ("rowferry_pserver", "pserver"),
     ("rowferry_serialization", "serialization"),
+    ("rowferry_table", "table"),
     ("rowferry_tensor", "tensor"),
 ];
 

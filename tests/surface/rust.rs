@@ -68,7 +68,7 @@ fn implementations(modules: &Modules) -> BTreeMap<Name, BTreeSet<String>> {
     for (module, items) in &modules.0 {
         for item in items {
             let Item::Impl(block) = item else { continue };
-            if has(&block.attrs, "cfg(test)") {
+            if has(&block.attrs, "cfg(test)") || has(&block.attrs, "doc(hidden)") {
                 continue;
             }
             let resolve = |path: &syn::Path| {

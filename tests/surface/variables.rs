@@ -20,7 +20,9 @@ fn named_in(folder: String) -> BTreeSet<String> {
         for after in std::fs::read_to_string(path).unwrap().split(PREFIX).skip(1) {
             let is_part = |c: &char| c.is_ascii_uppercase() || c.is_ascii_digit() || *c == '_';
             let rest: String = after.chars().take_while(is_part).collect();
-            names.extend((!rest.is_empty()).then(|| format!("{PREFIX}{rest}")));
+            if !rest.is_empty() {
+                names.insert(format!("{PREFIX}{rest}"));
+            }
         }
     }
     names
@@ -28,7 +30,10 @@ fn named_in(folder: String) -> BTreeSet<String> {
 
 #[test]
 fn the_variables_are_as_recorded_and_as_the_docs_say() {
-    let folders = CRATES.map(|(_, folder)| folder).into_iter().chain(["ctr", "launcher", "python"]);
+    let folders = CRATES
+        .map(|(_, folder)| folder)
+        .into_iter()
+        .chain(["dataset", "ctr", "launcher", "python"]);
     let folders = folders.map(|folder| format!("{folder}/src")).chain(["python/rowferry".into()]);
     let in_code: BTreeSet<String> = folders.flat_map(named_in).collect();
     assert_is_as_recorded("variables.txt", in_code.clone());

@@ -8,7 +8,6 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, Scope};
 
 use rowferry::Table;
-use rowferry::internal::Selected;
 use rowferry_timeline::{Track, span};
 
 use crate::data::{Batch, Batches, SHUFFLE_WINDOW};
@@ -18,7 +17,7 @@ use crate::error::Result;
 const MOST_BATCHES: u64 = 512;
 
 /// A batch without its ids, and those.
-pub(super) type Fed = (Batch, Selected);
+pub(super) type Fed = (Batch, rowferry::PreparedIds);
 
 /// The batches that wait to be used. They must last while the next window of rows is read.
 pub(crate) fn batches_ahead(batch: usize) -> u64 {
@@ -37,7 +36,7 @@ pub(super) fn start<'scope>(
         let _span = span(Track::Reading, "read a batch");
         batches.next().map(|batch| {
             let mut batch = batch?;
-            let selected = Selected::new(&table, &std::mem::take(&mut batch.ids))?;
+            let selected = table.prepare(&std::mem::take(&mut batch.ids))?;
             Ok((batch, selected))
         })
     };

@@ -16,7 +16,6 @@ pub use history::Epoch;
 pub(crate) use history::last_evaluated_step;
 use history::{History, Recorder};
 pub use report::Report;
-use rowferry::internal::bindings;
 use rowferry::{DType, Job, Plan};
 use saving::Saver;
 pub use saving::Saving;
@@ -38,8 +37,6 @@ pub struct Options {
     pub source: Source,
     pub settings: Settings,
     pub epochs: u64,
-    /// Per worker. Without it, the job's budget.
-    pub threads: Option<usize>,
     /// The type that gradients and rows travel as.
     pub wire: DType,
     /// The table's name on the servers.
@@ -63,9 +60,7 @@ pub trait Observer: Send {
 
 /// Trains and evaluates as one rank of `job`.
 pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Result<Report> {
-    let threads = options.threads.unwrap_or(job.threads());
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
-    pool.install(|| Run::start(job, options, observer)?.finish(observer))
+    job.install(|| Run::start(job, options, observer)?.finish(observer))
 }
 
 struct Run<'a> {
@@ -93,10 +88,14 @@ impl<'a> Run<'a> {
         saver.iter_mut().try_for_each(|saver| saver.check(options, &data))?;
         let card = Card::new(&options.settings, data.columns());
         let examples = batch.min(data.train_rows()).div_ceil(job.size() as u64);
-        if options.init.is_some() {
-            bindings::expect_load(job);
-        }
-        let mut network = Network::new(job, &card, &options.table, options.wire, examples)?;
+        let mut network = Network::new(
+            job,
+            &card,
+            &options.table,
+            options.wire,
+            examples,
+            options.init.is_some(),
+        )?;
         let per_epoch = data.train_rows().div_ceil(batch).max(1);
         let steps = per_epoch.saturating_mul(options.epochs);
         let resumed =

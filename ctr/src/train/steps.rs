@@ -2,7 +2,6 @@
 
 use std::sync::mpsc::Receiver;
 
-use rowferry::internal::Selected;
 use rowferry::{Dense, Job, Prefetch, Rows};
 
 use super::feed::Fed;
@@ -28,7 +27,7 @@ pub(super) fn fit(
         recorder.lap(Phase::Read);
         let rows = fetching.wait()?;
         recorder.lap(Phase::WaitForRows);
-        let selected = selected.map_or_else(|| Selected::new(&network.table, &[]), Ok)?;
+        let selected = selected.map_or_else(|| network.table.prepare(&[]), Ok)?;
         let loss;
         (loss, fetching) = step(job, network, &batch, &rows, selected, recorder)?;
         after_step(loss, &network.layers)?;
@@ -46,7 +45,7 @@ fn step(
     network: &mut Network,
     batch: &Batch,
     rows: &Rows,
-    next: Selected,
+    next: rowferry::PreparedIds,
     recorder: &mut Recorder,
 ) -> Result<(Option<f32>, Prefetch)> {
     let (input, weight) = (input(batch, rows), batch.weights.iter().copied().map(f64::from).sum());
@@ -66,7 +65,7 @@ fn step(
     })?;
     step.dense(first, |_, gradient| gradient.copy_from_slice(first_gradient))?;
     recorder.lap(Phase::Backward);
-    let next = next.prefetch_after(&mut step);
+    let next = step.prefetch_prepared(next)?;
     step.commit(loss)?;
     recorder.lap(Phase::Update);
     recorder.stepped(loss, weight);

@@ -6,8 +6,7 @@ mod predictions;
 use std::io::Write;
 
 use predictions::Predictions;
-use rowferry::DType;
-use rowferry::internal::Flags;
+use rowferry::{DType, Job};
 
 use crate::card::Card;
 use crate::data::{Omissions, Scan};
@@ -29,7 +28,7 @@ impl Trained {
         work: impl FnOnce(&mut Trained) -> Result<T>,
     ) -> Result<T> {
         // A job of its own, also where a launcher has started this process.
-        let builder = Flags { timeout: None, timeline: Some(None) }.builder();
+        let builder = Job::builder().without_timeline();
         let job = builder.cpu_only(true).into_ranks(1)?.remove(0).init()?;
         if job.plan().is_connected() {
             return Err(Error::Refused("loading the model would replace the rows of running servers; unset ROWFERRY_CONNECT".to_owned()));
@@ -37,7 +36,7 @@ impl Trained {
         // One shard holds all rows here, and none may be evicted to fit them.
         let mut unbounded = card.clone();
         unbounded.settings.max_memory = card.settings.max_memory.map(|_| 1 << 60);
-        let mut network = Network::new(&job, &unbounded, TABLE, DType::F32, 0)?;
+        let mut network = Network::new(&job, &unbounded, TABLE, DType::F32, 0, false)?;
         network.load(&job, folder)?;
         let outcome = work(&mut Trained { card: card.clone(), network })?;
         Ok(job.finish().map(|()| outcome)?)

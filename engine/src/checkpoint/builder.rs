@@ -1,12 +1,13 @@
 //! The options with which a folder of checkpoints is opened.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::folder::Folder;
+use super::handle::Checkpoints;
 use super::retention::Retention;
-use super::{Checkpoints, save};
-use crate::stop::Watch;
-use crate::{Error, Job, Result};
+use super::save;
+use crate::job::Job;
+use crate::{Error, Result};
 
 /// The options of a folder of checkpoints, from [`Job::checkpoints`].
 #[derive(Debug)]
@@ -21,12 +22,22 @@ pub struct CheckpointsBuilder<'job> {
     max_increments: usize,
 }
 
-impl<'job> CheckpointsBuilder<'job> {
-    pub(crate) fn new(job: &'job Job, path: PathBuf) -> Self {
-        let (resumes, is_read_only, stops_on_signal) = Default::default();
-        Self { job, path, resumes, is_read_only, stops_on_signal, keep: 3, max_increments: 8 }
+impl Job {
+    /// Opens a folder to save the job's state in, or to load it from.
+    pub fn checkpoints(&self, folder: impl AsRef<Path>) -> CheckpointsBuilder<'_> {
+        CheckpointsBuilder {
+            job: self,
+            path: folder.as_ref().to_owned(),
+            resumes: false,
+            is_read_only: false,
+            stops_on_signal: false,
+            keep: 3,
+            max_increments: 8,
+        }
     }
+}
 
+impl<'job> CheckpointsBuilder<'job> {
     /// Accepts a folder with the checkpoints of an earlier run. Without this, that is an error,
     /// except in a job that `--max-restarts` has started again.
     pub fn resume(self, resumes: bool) -> Self {
@@ -54,15 +65,17 @@ impl<'job> CheckpointsBuilder<'job> {
         Self { max_increments, ..self }
     }
 
-    /// Creates the folder if need be, takes it for this job, and rehearses a save. This is a
+    /// Creates the folder if need be, takes it for this job, and tries a save with no rows. This is a
     /// collective call. Every process with a shard must see the folder at rank 0's path.
     pub fn open(self) -> Result<Checkpoints> {
         let Self { job, path, resumes, is_read_only, keep, max_increments, .. } = self;
         if keep == 0 {
             return Err(Error::invalid("`keep` is 0, which would remove each checkpoint at once"));
         }
-        let (group, mut lock, mut numbers) = (job.named("checkpoints"), None, Vec::new());
-        let own_run = job.core.identity.run;
+        let group = job.named("checkpoints");
+        let mut lock = None;
+        let mut numbers = Vec::new();
+        let own_run = job.state.worker.identity.run;
         let (path, has_checkpoints, run) = group.by_first_rank(|| {
             let folder = Folder::at(&path)?;
             let check_run = || if resumes { Ok(()) } else { folder.check_is_of_run(own_run) };
@@ -70,25 +83,24 @@ impl<'job> CheckpointsBuilder<'job> {
                 lock = Some(folder.take()?);
                 // Another run's folder is left as it is, and what is recovered may be another run's.
                 check_run().and_then(|()| folder.recover()).and_then(|()| check_run())?;
-                save::rehearse(&job.core, &folder)?;
+                save::try_saving(&job.state, &folder)?;
             }
             numbers = folder.numbers()?;
             let run = if resumes { folder.run()?.unwrap_or(own_run) } else { own_run };
             Ok((folder.path().to_owned(), !numbers.is_empty(), run))
         })?;
-        let (next_number, mut retention) =
-            (numbers.first().map_or(1, |it| it + 1), Retention::default());
+        let next_number = numbers.first().map_or(1, |newest| newest + 1);
+        let mut retention = Retention::default();
         retention.add(numbers);
         if has_checkpoints {
-            job.core.expects_load.store(true, std::sync::atomic::Ordering::Relaxed);
+            job.state.expects_load.store(true, std::sync::atomic::Ordering::Relaxed);
         }
-        let watch = self.stops_on_signal.then(Watch::start);
+        let watch = self.stops_on_signal.then(|| job.state.monitor().watch_signals());
         if watch.is_some() {
-            job.core.member.say_stops_on_signal();
             group.barrier()?;
         }
         Ok(Checkpoints {
-            core: job.core.clone(),
+            state: job.state.clone(),
             group,
             folder: Folder::at(&path)?,
             keep,

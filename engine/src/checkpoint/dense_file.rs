@@ -6,10 +6,10 @@ use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::files::{damaged, read_file, write_file};
-use super::manifest::{Manifest, SavedDense};
-use crate::{Dense, Error, Result};
+use super::manifest::{DENSE_FILE, Manifest, SavedDense};
+use crate::step::Dense;
+use crate::{Error, Result};
 
-pub(super) const NAME: &str = "dense.safetensors";
 const EXTRA: &str = "extra";
 
 fn key(dense: &Dense, array: &str) -> String {
@@ -17,8 +17,12 @@ fn key(dense: &Dense, array: &str) -> String {
 }
 
 pub(super) fn describe(dense: &Dense) -> SavedDense {
-    let (name, len) = (dense.name().to_owned(), dense.weights().len());
-    SavedDense { name, len, optimizer: dense.optimizer.kind, steps: dense.steps }
+    SavedDense {
+        name: dense.name().to_owned(),
+        len: dense.weights().len(),
+        optimizer: dense.optimizer.kind,
+        steps: dense.steps,
+    }
 }
 
 /// Returns the file's length and checksum.
@@ -36,7 +40,7 @@ pub(super) fn write(folder: &Path, dense: &[&Dense], extra: &[u8]) -> Result<(u6
         safetensors::serialize(views, None)
     };
     let bytes = encode().map_err(Error::cannot("encode the dense weights"))?;
-    write_file(&folder.join(NAME), &bytes).map(|()| (bytes.len() as u64, xxh3_64(&bytes)))
+    write_file(&folder.join(DENSE_FILE), &bytes).map(|()| (bytes.len() as u64, xxh3_64(&bytes)))
 }
 
 /// The bytes of a file that is as it was saved.
@@ -44,12 +48,13 @@ pub(super) struct DenseFile(Vec<u8>);
 
 impl DenseFile {
     pub(super) fn read(folder: &Path, manifest: &Manifest) -> Result<Self> {
-        let path = folder.join(NAME);
-        let (bytes, due) = (read_file(&path)?, manifest.dense_bytes);
-        if bytes.len() as u64 != due {
+        let path = folder.join(DENSE_FILE);
+        let bytes = read_file(&path)?;
+        let expected = manifest.dense_bytes;
+        if bytes.len() as u64 != expected {
             return Err(damaged(
                 &path,
-                format_args!("it has {} bytes, but had {due}", bytes.len()),
+                format_args!("it has {} bytes, but had {expected}", bytes.len()),
             ));
         }
         if xxh3_64(&bytes) != manifest.dense_checksum {
@@ -59,30 +64,30 @@ impl DenseFile {
     }
 
     fn tensors(&self) -> Result<SafeTensors<'_>> {
-        SafeTensors::deserialize(&self.0).map_err(|why| damaged(NAME.as_ref(), why))
+        SafeTensors::deserialize(&self.0).map_err(|why| damaged(DENSE_FILE.as_ref(), why))
     }
 
     pub(super) fn extra(&self) -> Result<Vec<u8>> {
         Ok(self
             .tensors()?
             .tensor(EXTRA)
-            .map_err(|why| damaged(NAME.as_ref(), why))?
+            .map_err(|why| damaged(DENSE_FILE.as_ref(), why))?
             .data()
             .to_vec())
     }
 
     /// The bytes of each of each variable's arrays, which all have the right length.
     pub(super) fn arrays(&self, dense: &[&mut Dense]) -> Result<Vec<&[u8]>> {
-        let (tensors, mut arrays) = (self.tensors()?, Vec::new());
+        let tensors = self.tensors()?;
+        let mut arrays = Vec::new();
         for dense in dense {
             for (array, values) in Dense::ARRAYS.into_iter().zip(dense.arrays()) {
                 let key = key(dense, array);
                 let found = tensors.tensor(&key).ok().map(|view| view.data());
                 let found = found.filter(|bytes| bytes.len() == size_of_val(values));
-                arrays.push(
-                    found
-                        .ok_or_else(|| damaged(NAME.as_ref(), format_args!("it lacks {key:?}")))?,
-                );
+                arrays.push(found.ok_or_else(|| {
+                    damaged(DENSE_FILE.as_ref(), format_args!("it lacks {key:?}"))
+                })?);
             }
         }
         Ok(arrays)

@@ -3,7 +3,8 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, Group, Result};
+use crate::job::Group;
+use crate::{Error, ErrorKind, Result};
 
 /// An error that spares the job.
 #[derive(Serialize, Deserialize)]
@@ -45,16 +46,20 @@ impl Group {
         &self,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let mut news = Vec::new();
+        let mut message = Vec::new();
         if self.rank() == 0 {
             let outcome = match work() {
-                Err(error) if !error.kind().spares_the_job() => return Err(self.core.fail(error)),
+                Err(error) if !error.spares_the_job() => {
+                    return Err(self.state.monitor().fail(error));
+                }
                 outcome => outcome.map_err(Refusal::of),
             };
-            news = serde_json::to_vec(&outcome).map_err(Error::cannot("tell the other ranks"))?;
+            message =
+                serde_json::to_vec(&outcome).map_err(Error::cannot("tell the other ranks"))?;
         }
-        let outcome: Result<T, Refusal> = serde_json::from_slice(&self.bytes_of_first_rank(&news)?)
-            .map_err(Error::cannot("understand rank 0"))?;
+        let outcome: Result<T, Refusal> =
+            serde_json::from_slice(&self.bytes_of_first_rank(&message)?)
+                .map_err(Error::cannot("understand rank 0"))?;
         outcome.map_err(Refusal::into_error)
     }
 }

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use rowferry_pserver::FolderLock;
 
+use super::directory::{Directory, INCOMPLETE, PARTIAL};
 use super::files::{damaged, unreadable};
 use super::manifest::Manifest;
-use super::place::{INCOMPLETE, PARTIAL, Place};
 use crate::{Error, Result};
 
 const PREFIX: &str = "checkpoint-";
@@ -40,8 +40,8 @@ impl Folder {
         self.0.join(name_of(number))
     }
 
-    pub(super) fn place_of(&self, number: u64) -> Place {
-        Place(self.path_of(number))
+    pub(super) fn directory_of(&self, number: u64) -> Directory {
+        Directory(self.path_of(number))
     }
 
     /// Creates and locks the folder.
@@ -68,13 +68,14 @@ impl Folder {
     /// Publishes a save that had written everything when it failed or was killed, and clears all
     /// else that was left half done.
     pub(super) fn recover(&self) -> Result<()> {
-        let (entries, newest) = (self.entries()?, self.numbers()?.first().copied());
+        let entries = self.entries()?;
+        let newest = self.numbers()?.first().copied();
         for number in &marked(&entries, PARTIAL) | &marked(&entries, INCOMPLETE) {
-            let place = self.place_of(number);
-            if Some(number) > newest && place.is_written()? {
-                place.publish()?;
+            let directory = self.directory_of(number);
+            if Some(number) > newest && directory.is_written()? {
+                directory.publish()?;
             } else {
-                place.discard()?;
+                directory.discard()?;
             }
         }
         Ok(())
@@ -124,11 +125,14 @@ impl Folder {
     /// Checks that a checkpoint has its manifest and all its files, each with its length.
     pub(super) fn check_lengths(&self, number: u64) -> Result<()> {
         let folder = self.path_of(number);
-        for (name, due) in Manifest::read(&folder)?.files() {
+        for (name, expected) in Manifest::read(&folder)?.files() {
             let path = folder.join(name);
             let found = path.metadata().map_err(unreadable(&path))?.len();
-            if found != due {
-                return Err(damaged(&path, format_args!("it has {found} bytes, but had {due}")));
+            if found != expected {
+                return Err(damaged(
+                    &path,
+                    format_args!("it has {found} bytes, but had {expected}"),
+                ));
             }
         }
         Ok(())

@@ -54,13 +54,13 @@ pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
     }
     let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
     let executor = Executor::new(threads).map_err(Error::cannot("start a thread"))?;
-    let mut verdicts = HashMap::new();
+    let mut results = HashMap::new();
     let inspect = |number| {
         let mut verify = || {
             let chain = folder.chain(number)?;
             DenseFile::read(&folder.path_of(number), &chain[chain.len() - 1])?;
             chain.iter().try_for_each(|link| {
-                verdicts
+                results
                     .entry(link.number)
                     .or_insert_with(|| verify_rows(&folder, link, &executor))
                     .clone()

@@ -1,4 +1,4 @@
-//! Rank 0's part of a load. Nothing changes until a checkpoint has been found whole.
+//! A load, nearly all of which is rank 0's work. Nothing changes until a checkpoint has been found whole.
 
 use std::collections::BTreeSet;
 
@@ -6,16 +6,58 @@ use rowferry_pserver::proto::{self, Layer, LoadRequest};
 
 use super::dense_file::{self, DenseFile};
 use super::files::{damaged, warn};
+use super::handle::{Checkpoints, Saved};
 use super::manifest::{Manifest, SavedDense};
-use super::{Checkpoints, Saved};
-use crate::{Dense, Error, Result};
+use crate::step::Dense;
+use crate::{Error, Result};
 
 /// A checkpoint with the manifests of its chain, its own last.
 type Found = (Saved, Vec<Manifest>, DenseFile);
 
 impl Checkpoints {
+    /// The newest checkpoint whose own files can be read, if the folder has any. Nothing is loaded,
+    /// and rows are not checked. Use it to compare settings before declaring variables.
+    pub fn peek(&mut self) -> Result<Option<Saved>> {
+        self.found_by_first_rank(|this| {
+            this.newest(|_, _, _| Ok(())).map(|found| found.map(|found| found.0))
+        })
+    }
+
+    /// Replaces all rows, dense weights and optimizer state with those of the newest checkpoint
+    /// that is whole. It returns `None` if the folder has no checkpoint, and fails if it has only
+    /// damaged ones. The job must have declared just the variables that were saved. Running servers
+    /// refuse to replace rows that are another run's and in no checkpoint.
+    pub fn load(&mut self, dense: &mut [&mut Dense]) -> Result<Option<Saved>> {
+        self.synchronize("load", dense.iter().map(|dense| &**dense))?;
+        let saved = self.found_by_first_rank(|this| this.read(dense))?;
+        if saved.is_some() {
+            dense.iter_mut().try_for_each(|dense| dense.copy_first_rank())?;
+            for (_, table) in self.tables() {
+                self.state.lost_rows.lock().remove(&table.name);
+            }
+        }
+        Ok(saved)
+    }
+
+    /// Gives all ranks what rank 0 finds.
+    fn found_by_first_rank(
+        &mut self,
+        find: impl FnOnce(&mut Self) -> Result<Option<Saved>>,
+    ) -> Result<Option<Saved>> {
+        let group = self.group.clone();
+        let mut extra = Vec::new();
+        let found = group.by_first_rank(|| {
+            let Some(saved) = find(self)? else { return Ok(None) };
+            // As JSON, these bytes would be several times their size.
+            extra = saved.extra;
+            Ok(Some((saved.path, saved.step, saved.skipped)))
+        })?;
+        let Some((path, step, skipped)) = found else { return Ok(None) };
+        Ok(Some(Saved { path, step, extra: group.bytes_of_first_rank(&extra)?, skipped }))
+    }
+
     /// The newest checkpoint in which neither `check` nor this finds damage.
-    pub(super) fn newest(
+    fn newest(
         &mut self,
         check: impl Fn(&Self, &[Manifest], &DenseFile) -> Result<()>,
     ) -> Result<Option<Found>> {
@@ -33,7 +75,7 @@ impl Checkpoints {
                     let step = chain[chain.len() - 1].step;
                     return Ok(Some((Saved { path, step, extra, skipped }, chain, file)));
                 }
-                Err(error) if error.is_damage => {
+                Err(error) if error.is_damage() => {
                     self.retention.note_damage(number);
                     skipped.push(error.to_string());
                     // Increments on one damaged base all fail alike.
@@ -51,7 +93,7 @@ impl Checkpoints {
         }
     }
 
-    pub(super) fn read(&mut self, dense: &mut [&mut Dense]) -> Result<Option<Saved>> {
+    fn read(&mut self, dense: &mut [&mut Dense]) -> Result<Option<Saved>> {
         let found = self.newest(|this, chain, file| {
             this.check_variables(&chain[chain.len() - 1], dense)?;
             file.arrays(dense)?;
@@ -59,12 +101,13 @@ impl Checkpoints {
         });
         let Some((saved, chain, file)) = found? else { return Ok(None) };
         for why in &saved.skipped {
-            let (path, step) = (saved.path.display(), saved.step);
+            let path = saved.path.display();
+            let step = saved.step;
             warn(format_args!("{why}; loading the earlier {path}, of step {step}"));
         }
         self.chain.clear();
         // From here on a failure leaves the tables incomplete.
-        self.load_tables(&chain, false).map_err(|error| self.core.fail(error))?;
+        self.load_tables(&chain, false).map_err(|error| self.state.monitor().fail(error))?;
         let mut arrays = file.arrays(dense)?.into_iter();
         for dense in dense {
             for (values, bytes) in dense.arrays_mut().into_iter().zip(&mut arrays) {
@@ -121,7 +164,7 @@ impl Checkpoints {
             let layers = chain.iter().map(layer).collect::<Result<_>>()?;
             let request =
                 LoadRequest { caller: None, table, layers, only_verify, run: Some(self.run) };
-            self.core.wait(&self.core.client.load(request))?;
+            self.state.monitor().wait(&self.state.client().load(request))?;
         }
         Ok(())
     }

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::dense_file;
 use super::files::{damaged, read_file, write_file};
 use crate::optimizer::Kind;
 use crate::{Error, Result};
 
 const NAME: &str = "manifest.json";
+pub(super) const DENSE_FILE: &str = "dense.safetensors";
 const VERSION: u64 = 1;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -102,7 +102,7 @@ impl Manifest {
     /// The name and length of each file beside the manifest.
     pub(super) fn files(&self) -> impl Iterator<Item = (&str, u64)> {
         let rows = self.tables.iter().flat_map(|table| &table.files);
-        rows.map(|file| (&*file.name, file.bytes)).chain([(dense_file::NAME, self.dense_bytes)])
+        rows.map(|file| (&*file.name, file.bytes)).chain([(DENSE_FILE, self.dense_bytes)])
     }
 
     pub(super) fn row_bytes(&self) -> u64 {
@@ -125,7 +125,7 @@ impl SavedTable {
 
     fn has_all_shards(&self) -> bool {
         let shards = self.files.len() as u32;
-        let due = (0..shards).map(|shard| Some(proto::Position { shard, shards }));
-        shards > 0 && self.files.iter().map(|file| file.position).eq(due)
+        let expected = (0..shards).map(|shard| Some(proto::Position { shard, shards }));
+        shards > 0 && self.files.iter().map(|file| file.position).eq(expected)
     }
 }

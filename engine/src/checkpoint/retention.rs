@@ -53,7 +53,7 @@ impl Retention {
             self.note_damage(number);
         }
         for number in self.surplus(keep) {
-            folder.place_of(number).remove()?;
+            folder.directory_of(number).remove()?;
             self.good.remove(&number);
             self.damaged.remove(&number);
         }
@@ -63,7 +63,7 @@ impl Retention {
     fn read_new(&mut self, folder: &Folder) -> Result<()> {
         while let Some(&number) = self.unread.first() {
             let manifest = match Manifest::read(&folder.path_of(number)) {
-                Err(error) if error.is_damage => None,
+                Err(error) if error.is_damage() => None,
                 outcome => Some(outcome?),
             };
             let has_base = |manifest: &Manifest| {
@@ -88,7 +88,7 @@ impl Retention {
         let mut full = 0;
         for (checked, (&number, known)) in (1..).zip(self.good.iter().rev()) {
             match folder.check_lengths(number) {
-                Err(error) if error.is_damage => return Ok(Some(number)),
+                Err(error) if error.is_damage() => return Ok(Some(number)),
                 outcome => outcome?,
             }
             full += usize::from(known.base.is_none());

@@ -1,50 +1,68 @@
-//! Rank 0's part of a save.
+//! A save, nearly all of which is rank 0's work.
 
 use std::path::Path;
 
 use rowferry_pserver::FolderLock;
 use rowferry_pserver::proto::{self, SaveRequest};
 
+use super::dense_file;
+use super::directory::Directory;
 use super::files::{warn, write_file};
 use super::folder::Folder;
-use super::manifest::{Base, Manifest, SavedTable};
-use super::place::Place;
-use super::{Checkpoints, dense_file};
-use crate::core::Core;
-use crate::{Dense, Error, Result};
+use super::handle::Checkpoints;
+use super::manifest::{Base, DENSE_FILE, Manifest, SavedTable};
+use crate::job::JobState;
+use crate::step::Dense;
+use crate::{Error, Result};
 
 /// Does all that a save does, on rank 0 and on every shard, but with no rows. So a folder that will
 /// not do is refused before the training, and not after it.
-pub(super) fn rehearse(core: &Core, folder: &Folder) -> Result<()> {
-    let place = Place(folder.path().join(".rehearsal"));
-    place.remove()?;
-    let rehearse = || {
-        let partial = place.begin()?;
-        write_file(&partial.join(dense_file::NAME), b"rehearsal")?;
+pub(super) fn try_saving(state: &JobState, folder: &Folder) -> Result<()> {
+    let directory = Directory(folder.path().join(".rehearsal"));
+    directory.remove()?;
+    let save = || {
+        let partial = directory.begin()?;
+        write_file(&partial.join(DENSE_FILE), b"rehearsal")?;
         let request =
             SaveRequest { folder: partial.display().to_string(), ..SaveRequest::default() };
-        core.wait(&core.client.save(request))?;
-        place.publish()
+        state.monitor().wait(&state.client().save(request))?;
+        directory.publish()
     };
-    rehearse().and(place.remove())
+    save().and(directory.remove())
 }
 
 impl Checkpoints {
-    pub(super) fn write(
-        &mut self,
-        step: u64,
-        dense: &[&Dense],
-        extra: &[u8],
-        is_last: bool,
-    ) -> Result<()> {
+    /// Saves the job's state as a new checkpoint, and removes old ones. `dense` must be all of the
+    /// job's dense variables. `step` and rank 0's `extra` come back from `load`.
+    pub fn save(&mut self, step: u64, dense: &[&Dense], extra: &[u8]) -> Result<()> {
+        self.save_as(step, dense, extra, false)
+    }
+
+    /// Like [`save`](Self::save), for a run's last checkpoint. If it fails, the files that it has
+    /// written stay, and the error says where.
+    pub fn save_last(&mut self, step: u64, dense: &[&Dense], extra: &[u8]) -> Result<()> {
+        self.save_as(step, dense, extra, true)
+    }
+
+    fn save_as(&mut self, step: u64, dense: &[&Dense], extra: &[u8], is_last: bool) -> Result<()> {
+        if self.is_read_only {
+            return Err(Error::invalid(format!("{} was opened read-only", self.path().display())));
+        }
+        self.synchronize(&format!("save of step {step}"), dense.iter().copied())?;
+        self.state.check_no_rows_are_lost()?;
+        self.group.clone().by_first_rank(|| self.write(step, dense, extra, is_last))
+    }
+
+    fn write(&mut self, step: u64, dense: &[&Dense], extra: &[u8], is_last: bool) -> Result<()> {
         if self.lock.as_ref().is_some_and(FolderLock::is_lost) {
             return Err(Error::invalid(format!(
                 "another job has taken {} meanwhile; give each job a folder of its own",
                 self.path().display()
             )));
         }
-        let (number, place) = (self.next_number, self.folder.place_of(self.next_number));
-        let partial = place.begin()?;
+        let number = self.next_number;
+        let directory = self.folder.directory_of(number);
+        let partial = directory.begin()?;
         self.next_number += 1;
         self.unpublished.push(number);
         let kept = |error: Error, advice: &str| {
@@ -62,17 +80,18 @@ impl Checkpoints {
                 return Err(error);
             }
         };
-        place
+        directory
             .publish()
             .map_err(|error| kept(error, ", and is whole: a job that resumes takes it up"))?;
         self.discard_unpublished(0);
         self.retention.add([number]);
-        let is_connected = self.core.plan.lock().is_connected();
-        if is_connected {
+        if self.state.worker.routes.is_connected() {
             let path = self.folder.path_of(number).display().to_string();
-            self.core.wait(&self.core.client.publish(manifest.id, path))?;
+            self.state.monitor().wait(&self.state.client().publish(manifest.id, path))?;
         }
-        self.chain.retain(|_| manifest.base.is_some());
+        if manifest.base.is_none() {
+            self.chain.clear();
+        }
         self.chain.push(manifest);
         if let Err(error) = self.retention.prune(&self.folder, self.keep) {
             warn(format_args!("{error}; old checkpoints stay until the next save"));
@@ -83,14 +102,15 @@ impl Checkpoints {
     /// Frees the room of the failed saves from `first` on. What stays goes when the folder is next opened.
     fn discard_unpublished(&mut self, first: u64) {
         for number in self.unpublished.extract_if(.., |number| *number >= first) {
-            let _ = self.folder.place_of(number).discard();
+            let _ = self.folder.directory_of(number).discard();
         }
     }
 
     /// The checkpoint that the next may build on. Once the increments are half as large as the full
     /// one, another full one is worth its cost.
     fn base(&self, tables: &[String]) -> Option<Base> {
-        let ((full, increments), last) = (self.chain.split_first()?, self.chain.last()?);
+        let (full, increments) = self.chain.split_first()?;
+        let last = self.chain.last()?;
         let bytes: u64 = increments.iter().map(Manifest::row_bytes).sum();
         let is_due = increments.len() >= self.max_increments || 2 * bytes >= full.row_bytes();
         let is_there =
@@ -122,7 +142,7 @@ impl Checkpoints {
                 base: base.map(|base| base.id),
                 run: Some(self.run),
             };
-            match self.core.wait(&self.core.client.save(request))? {
+            match self.state.monitor().wait(&self.state.client().save(request))? {
                 Some(files) => break files,
                 None if base.take().is_some() => {}
                 None => return Err(Error::invalid("a shard would not write a full checkpoint")),

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use rowferry_kernels::cuda::{self, Allocation, Event, Span};
 
-use super::CudaTensor;
-use crate::{DType, Error, Group, ReduceOp, Result};
+use super::tensor::CudaTensor;
+use crate::job::Group;
+use crate::{DType, Error, ReduceOp, Result};
 
 /// With NCCL, each of these returns once all ranks have made the call and it is queued. Without, the
 /// data goes through pinned memory and the host's route, and the call waits for the tensor's stream.
@@ -95,12 +96,13 @@ impl CudaSum {
     /// Queues the sums' way into `tensors`, which are as long as those that went in, and on the same
     /// GPU. The host does not wait.
     pub fn finish(self, tensors: &mut [&mut CudaTensor]) -> Result<()> {
-        self.group.core.check_alive("a collective")?;
+        self.group.state.monitor().check_running("a collective")?;
         let home = self.bucket.span().stream();
         let stream = tensors.first().map_or(home, |tensor| tensor.span.stream());
         let members = members(tensors.iter().map(|tensor| &**tensor), stream)?;
         if lengths(&members) != self.lengths || stream.ordinal() != home.ordinal() {
-            let (due, gpu) = (&self.lengths, home.ordinal());
+            let due = &self.lengths;
+            let gpu = home.ordinal();
             return Err(Error::invalid(format!(
                 "the bucket has {due:?} values on GPU {gpu}, but got {tensors:?}"
             )));
@@ -114,14 +116,16 @@ impl CudaSum {
             // The bucket is freed on the stream that packed it.
             if stream == home { Ok(()) } else { home.follow(&stream.record()?) }
         };
-        unpack().map_err(|error| self.group.core.fail(Error::from_cuda(error)))
+        unpack().map_err(|error| self.group.state.monitor().fail(Error::from_cuda(error)))
     }
 }
 
 impl Drop for CudaSum {
     fn drop(&mut self) {
         // The bucket must outlive the sum, also if nobody wants that.
-        let _ = self.done.as_ref().map(|done| self.bucket.span().stream().follow(done));
+        if let Some(done) = &self.done {
+            let _ = self.bucket.span().stream().follow(done);
+        }
     }
 }
 

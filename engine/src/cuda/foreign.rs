@@ -6,7 +6,7 @@ use std::ffi::c_void;
 
 use rowferry_kernels::cuda::Span;
 
-use super::{CudaTensor, Gpu, byte_count};
+use super::tensor::{CudaTensor, Gpu, byte_count};
 use crate::{DType, Result};
 
 impl Gpu {

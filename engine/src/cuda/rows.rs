@@ -1,10 +1,11 @@
 //! Fetched rows on a GPU, and their gradients' way back.
 
-use rowferry_kernels::Bagging;
-use rowferry_kernels::cuda::{Allocation, CudaError, Index, Pinned, Sums};
+use rowferry_kernels::cuda::{Allocation, CudaError, Index, Pinned, Span, Sums};
 
-use super::{CudaTensor, Gpu};
-use crate::{Bags, DType, Error, Result, Rows, Step};
+use super::tensor::{CudaTensor, Gpu};
+use crate::rows::{Bags, Layout, RowGradient, Rows};
+use crate::step::Step;
+use crate::{DType, Error, ErrorKind, Result};
 
 /// The rows of one batch of ids on a GPU, each distinct one once.
 #[derive(Debug)]
@@ -29,10 +30,59 @@ impl Rows {
         }
         Ok(copies)
     }
-}
 
-fn bagging<'a>(bags: &Bags<'a>) -> Bagging<'a> {
-    Bagging { offsets: bags.offsets, weights: bags.weights, pooling: bags.pooling }
+    /// [`write`](Self::write), with the same bits. Only the distinct rows go to the GPU.
+    pub fn write_cuda(&self, layout: Layout<'_>, out: &mut CudaTensor) -> Result<()> {
+        self.check_tensor("output", out, layout)?;
+        let written = match layout {
+            Layout::Distinct => out.span.upload(self.distinct_values()),
+            _ => Allocation::of(out.span.stream(), self.distinct_values())
+                .and_then(|distinct| self.expand_on_gpu(distinct.span(), layout, out.span)),
+        };
+        written.map_err(Error::from_cuda)
+    }
+
+    fn expand_on_gpu(
+        &self,
+        distinct: Span,
+        layout: Layout<'_>,
+        out: Span,
+    ) -> Result<(), CudaError> {
+        let width = self.table.width();
+        match layout.bagging() {
+            None => Index::new(out.stream(), self.index())?.gather(distinct, width, out),
+            Some(bags) => {
+                Sums::pooling(out.stream(), self.index(), bags)?.run(distinct, width, out)
+            }
+        }
+    }
+
+    /// [`merge`](Self::merge), with the same bits. It waits for the gradient's stream, and only the
+    /// merged rows leave the GPU.
+    pub fn merge_cuda(&self, layout: Layout<'_>, gradient: &CudaTensor) -> Result<RowGradient> {
+        self.check_tensor("gradient", gradient, layout)?;
+        if let Layout::Distinct = layout {
+            return Ok(self.gradient_of(gradient.to_vec()?));
+        }
+        let span = gradient.span;
+        let mut merged = self.zero_gradient();
+        Sums::merging(span.stream(), self.index(), self.distinct_ids().len(), layout.bagging())
+            .and_then(|sums| sums.run_to_host(span, self.table.width(), &mut merged.values))
+            .map_err(Error::from_cuda)?;
+        Ok(merged)
+    }
+
+    fn check_tensor(&self, what: &str, tensor: &CudaTensor, layout: Layout<'_>) -> Result<()> {
+        let count = self.count(layout)?;
+        let width = self.table.width();
+        if tensor.dtype == DType::F32 && tensor.span.bytes() == count * width * size_of::<f32>() {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "table {:?}: the {what} is {tensor:?}, but must be {count} rows of {width} f32",
+            self.table.name()
+        )))
+    }
 }
 
 impl CudaRows {
@@ -41,36 +91,21 @@ impl CudaRows {
         &self.distinct
     }
 
-    fn make(
-        &self,
-        rows: usize,
-        fill: impl FnOnce(usize, &Allocation) -> Result<(), CudaError>,
-    ) -> Result<CudaTensor> {
-        let width = self.rows.table.width();
-        let out = Allocation::new(self.distinct.span.stream(), rows * width * size_of::<f32>());
-        let out = out.and_then(|out| fill(width, &out).map(|()| out)).map_err(Error::from_cuda)?;
-        Ok(CudaTensor::owning(out, DType::F32, vec![rows, width]))
-    }
-
     /// [`Rows::expand`], with the same bits.
     pub fn expand(&self) -> Result<CudaTensor> {
-        let distinct = self.distinct.span;
-        self.make(self.rows.len(), |width, out| {
-            Index::new(distinct.stream(), self.rows.index())?.gather(distinct, width, out.span())
-        })
+        self.in_layout(Layout::Each)
     }
 
     /// [`Rows::pool`], with the same bits.
     pub fn pool(&self, bags: &Bags<'_>) -> Result<CudaTensor> {
-        self.rows.check_are_for(bags)?;
-        let distinct = self.distinct.span;
-        self.make(bags.count(), |width, out| {
-            Sums::pooling(distinct.stream(), self.rows.index(), bagging(bags))?.run(
-                distinct,
-                width,
-                out.span(),
-            )
-        })
+        self.in_layout(self.rows.layout_of(bags)?)
+    }
+
+    fn in_layout(&self, layout: Layout<'_>) -> Result<CudaTensor> {
+        let shape = [self.rows.count(layout)?, self.rows.table.width()];
+        let out = self.distinct.gpu().allocate(DType::F32, &shape)?;
+        self.rows.expand_on_gpu(self.distinct.span, layout, out.span).map_err(Error::from_cuda)?;
+        Ok(out)
     }
 }
 
@@ -79,7 +114,7 @@ impl CudaRows {
 impl Step<'_> {
     /// [`rows`](Self::rows), from a GPU.
     pub fn rows_cuda(&mut self, rows: &Rows, gradient: &CudaTensor) -> Result<()> {
-        self.merge_on_gpu(rows, None, gradient)
+        self.merge_on_gpu(rows, Layout::Each, gradient)
     }
 
     /// [`pooled_rows`](Self::pooled_rows), from a GPU.
@@ -89,34 +124,20 @@ impl Step<'_> {
         bags: &Bags<'_>,
         gradient: &CudaTensor,
     ) -> Result<()> {
-        rows.check_are_for(bags)?;
-        self.merge_on_gpu(rows, Some(bags), gradient)
+        self.merge_on_gpu(rows, rows.layout_of(bags)?, gradient)
     }
 
     fn merge_on_gpu(
         &mut self,
         rows: &Rows,
-        bags: Option<&Bags<'_>>,
+        layout: Layout<'_>,
         gradient: &CudaTensor,
     ) -> Result<()> {
-        let (count, width) = (bags.map_or(rows.len(), Bags::count), rows.table.width());
-        if gradient.dtype != DType::F32 || gradient.span.bytes() != count * width * size_of::<f32>()
-        {
-            return Err(Error::invalid(format!(
-                "table {:?}: the gradient is {gradient:?}, but must be {count} rows of {width} f32",
-                rows.table.name()
-            )));
+        match rows.merge_cuda(layout, gradient) {
+            Err(error) if error.kind() == ErrorKind::System => {
+                Err(rows.table.state.monitor().fail(error))
+            }
+            merged => self.round.add(merged?),
         }
-        let (span, mut merged) = (gradient.span, Ok(()));
-        self.distinct_rows(rows, |out| {
-            let sums = Sums::merging(
-                span.stream(),
-                rows.index(),
-                rows.distinct_ids().len(),
-                bags.map(bagging),
-            );
-            merged = sums.and_then(|sums| sums.run_to_host(span, width, out));
-        })?;
-        merged.map_err(|error| rows.table.core.fail(Error::from_cuda(error)))
     }
 }

@@ -8,8 +8,10 @@ use parking_lot::Mutex;
 use rowferry_pserver::proto::initializer::{Distribution, Normal, Uniform};
 use rowferry_pserver::{Listed, proto};
 
-use crate::core::Core;
-use crate::{DType, Error, Optimizer, Result, Table, wire};
+use super::handle::{Table, TableState};
+use crate::job::{Job, JobState};
+use crate::optimizer::Optimizer;
+use crate::{DType, Error, Result, wire};
 
 /// What happens when new rows would take more memory than a table may have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,20 +62,35 @@ impl Initializer {
 /// ```
 #[must_use = "a table exists only after `build`"]
 pub struct TableBuilder<'job> {
-    core: &'job Arc<Core>,
-    pub(crate) spec: proto::Table,
+    state: &'job Arc<JobState>,
+    spec: proto::Table,
     optimizer: Option<Optimizer>,
     wire: DType,
+    expects_load: bool,
+}
+
+impl Job {
+    /// Declares a table whose rows have `width` values. Every rank must declare it alike.
+    pub fn table(&self, name: &str, width: usize) -> TableBuilder<'_> {
+        let width = width.try_into().unwrap_or(u32::MAX);
+        let spec = proto::Table { name: name.to_owned(), width, ..proto::Table::default() };
+        TableBuilder {
+            state: &self.state,
+            spec,
+            optimizer: None,
+            wire: DType::F32,
+            expects_load: false,
+        }
+        .initializer(Initializer::normal(0.0, 0.01))
+    }
+}
+
+/// Declares a table just as running servers describe it.
+pub fn declare_table(job: &Job, spec: proto::Table) -> Result<Table> {
+    TableBuilder { spec, ..job.table("", 0) }.build()
 }
 
 impl<'job> TableBuilder<'job> {
-    pub(crate) fn new(core: &'job Arc<Core>, name: &str, width: usize) -> Self {
-        let width = width.try_into().unwrap_or(u32::MAX);
-        let spec = proto::Table { name: name.to_owned(), width, ..proto::Table::default() };
-        Self { core, spec, optimizer: None, wire: DType::F32 }
-            .initializer(Initializer::normal(0.0, 0.01))
-    }
-
     /// How the rows are trained. Without an optimizer the table is frozen.
     pub fn optimizer(mut self, optimizer: Optimizer) -> Self {
         self.spec.rule = optimizer.on_rows().rule;
@@ -92,6 +109,18 @@ impl<'job> TableBuilder<'job> {
     pub fn seed(mut self, seed: u64) -> Self {
         self.spec.seed = seed;
         self
+    }
+
+    /// Gives the table the initial values and the digest of one called `name`.
+    pub fn origin(mut self, name: &str) -> Self {
+        self.spec.origin = name.to_owned();
+        self
+    }
+
+    /// Says that a checkpoint may be loaded before the first step. If running servers have lost rows
+    /// of the table, it then fails at its first use and not here, so that the load can mend it.
+    pub fn expects_load(self, expects_load: bool) -> Self {
+        Self { expects_load, ..self }
     }
 
     /// Allows only the ids below `height`; any other is an error. Rows still take memory only once
@@ -136,21 +165,34 @@ impl<'job> TableBuilder<'job> {
     /// Creates the table on the servers, or checks that the one there is the same. Running servers
     /// refuse a table with an optimizer while another job has it.
     pub fn build(self) -> Result<Table> {
-        let Self { core, spec, optimizer, wire } = self;
-        core.check_alive("a table's declaration")?;
-        optimizer.map_or(Ok(()), |optimizer| optimizer.check(&spec.name))?;
+        let Self { state, spec, optimizer, wire, expects_load } = self;
+        state.monitor().check_running("a table's declaration")?;
+        if let Some(optimizer) = optimizer {
+            optimizer.check(&spec.name)?;
+        }
         let wire = wire::precision(wire, &spec.name)?;
-        let Listed { state, loss, .. } = core.wait(&core.client.declare(spec.clone()))?;
+        state.expects_load.fetch_or(expects_load, Relaxed);
+        let Listed { state: found, loss, .. } =
+            state.monitor().wait(&state.client().declare(spec.clone()))?;
         if let Some(lost) = loss {
-            core.lost_rows.lock().insert(spec.name.clone(), Error::from_client(lost));
-            if !core.expects_load.load(Relaxed) {
-                core.check_no_rows_are_lost()?;
+            state.lost_rows.lock().insert(spec.name.clone(), Error::from_client(lost));
+            if !state.expects_load.load(Relaxed) {
+                state.check_no_rows_are_lost()?;
             }
         }
-        core.plan.lock().add_table(&spec.name, spec.width as usize, spec.height)?;
-        let (spec, optimizer) = (Arc::new(spec), Arc::new(Mutex::new(optimizer)));
-        core.tables.lock().push(spec.clone());
-        Ok(Table { core: core.clone(), spec, optimizer, wire, when_declared: Arc::new(state) })
+        state.plan.lock().add_table(&spec.name, spec.width as usize, spec.height)?;
+        let spec = Arc::new(spec);
+        state.tables.lock().push(spec.clone());
+        let proto::TableState { rows, steps, is_empty, saved_in, .. } = found;
+        let when_declared =
+            Arc::new(TableState { rows, steps, is_empty, saved_in: saved_in.map(Into::into) });
+        Ok(Table {
+            state: state.clone(),
+            spec,
+            optimizer: Arc::new(Mutex::new(optimizer)),
+            wire,
+            when_declared,
+        })
     }
 }
 

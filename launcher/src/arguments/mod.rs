@@ -17,10 +17,12 @@ pub(crate) use bench::{
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 pub(crate) use data::{DataFlags, Eval, Export, Inspect, Predict};
-use rowferry::Collective;
+use rowferry_cluster::{Collective, JobSize, Settings};
 pub(crate) use serve::{MemoryFlags, Serve, WhenFullName};
 pub(crate) use tables::{Tables, TablesAction};
 pub(crate) use train::{Train, Wire};
+
+use crate::token;
 
 /// Distributed training of models with huge embedding tables.
 #[derive(Parser)]
@@ -129,6 +131,9 @@ pub(crate) struct JobFlags {
     /// The longest wait for a peer that is alive [default: 1800]
     #[arg(long, value_name = "SECONDS", value_parser = positive)]
     pub timeout: Option<f64>,
+    /// Compute threads for each worker [default: its share of the cores]
+    #[arg(long, value_name = "PER_WORKER", value_parser = within(1..=1024))]
+    pub threads: Option<usize>,
     /// Write a Chrome trace of every process's compute, collectives, calls and waits
     #[arg(long, value_name = "FILE")]
     pub timeline: Option<PathBuf>,
@@ -144,9 +149,28 @@ pub(crate) struct JobFlags {
 }
 
 impl JobFlags {
+    pub(crate) fn size(&self) -> JobSize {
+        JobSize { workers: self.workers.unwrap_or(1), servers: self.servers.unwrap_or(0) }
+    }
+
+    pub(crate) fn settings(&self) -> anyhow::Result<Settings> {
+        Ok(Settings {
+            collective: self.collective,
+            timeout: self.timeout,
+            threads: self.threads,
+            is_cpu_only: !self.seeks_gpus,
+            servers: token::servers(
+                &self.connect,
+                self.token_file.as_deref(),
+                self.tls_ca.as_deref(),
+            )?,
+            timeline: self.timeline.clone(),
+        })
+    }
+
     /// Takes the route from the environment, unless a flag names it. The two must not differ.
     pub(crate) fn with_environment(mut self) -> anyhow::Result<Self> {
-        let name = rowferry::internal::variables::COLLECTIVE;
+        let name = rowferry_cluster::variables::COLLECTIVE;
         let Some(text) = std::env::var(name).ok().filter(|text| !text.is_empty()) else {
             return Ok(self);
         };

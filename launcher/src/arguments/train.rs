@@ -127,9 +127,6 @@ pub(crate) struct Train {
     /// The table's name on running servers; each run needs its own
     #[arg(long, value_name = "NAME", default_value = rowferry_ctr::TABLE)]
     pub table: String,
-    /// Compute threads for each worker [default: its share of the cores]
-    #[arg(long, value_name = "PER_WORKER", value_parser = within(1..=1024))]
-    pub threads: Option<usize>,
     /// The type that gradients and rows travel as; 16 bits halve the traffic and round the values
     #[arg(long, value_enum, value_name = "TYPE", default_value = "f32")]
     pub wire: Wire,

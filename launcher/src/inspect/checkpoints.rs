@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use rowferry::internal::{InspectedTable, Inspection, inspect};
+use rowferry::internal::inspect::{InspectedTable, Inspection, inspect};
 
 use crate::print;
 

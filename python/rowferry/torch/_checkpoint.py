@@ -97,7 +97,7 @@ def load(
     for one, stream in team.streams.items():
         stream.forget_held()
         stream.steps = state["step"] if one in optimizers else stream.steps
-    team.native.forget_wishes()
+    team.native.clear_prefetches()
     team.loaded_folders.add(path)
     return state["extra"]
 

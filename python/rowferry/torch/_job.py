@@ -171,7 +171,7 @@ class Job:
                     "the modules that rf.distribute has moved to the servers"
                 )
             for batch in [batches] if isinstance(batches, Tensor) else batches:
-                native.wish(weight.table.native, flat_ids(batch))
+                native.prefetch(weight.table.native, flat_ids(batch))
 
     def should_stop(self) -> bool:
         """Whether SIGINT or SIGTERM has reached the launcher or any rank. All ranks must call this.

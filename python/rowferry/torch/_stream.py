@@ -33,7 +33,7 @@ class Stream:
         # Each table with the hyperparameters that the bindings have for it.
         self.tables: dict[Table, Rule] = {}
         # Whether merged gradients wait on the servers, and what they were made of.
-        self._is_holding = False
+        self._held_round: _native.HeldRound | None = None
         self._held: dict[Table, Update] = {}
         self._held_after = -1
         self.steps = 0
@@ -80,15 +80,23 @@ class Stream:
                 table.native.set_optimizer(_native.Optimizer(rule, settings))
                 self.tables[table] = rule, settings
             gradients.append((table.native, factor))
-        if self._is_holding:
-            native.decide(str(self._number), None)
-        self._is_holding = hold
-        return native.send(str(self._number), gradients, hold)
+        if self._held_round is not None:
+            self._end_held_round(None)
+        if not hold:
+            native.send(str(self._number), gradients)
+            return 0.0
+        self._held_round = native.hold(str(self._number), gradients)
+        return self._held_round.squared_norm
 
     def commit(self, scale: float) -> None:
         self._team.join.announce("commit", self._number, scale)
-        self._is_holding = False
-        self._team.native.decide(str(self._number), scale)
+        self._end_held_round(scale)
+
+    def _end_held_round(self, scale: float | None) -> None:
+        held = self._held_round
+        assert held is not None
+        self._held_round = None
+        self._team.native.commit(held, scale)
 
     def hold(self, tables: Collection[Table]) -> float:
         """Has the servers merge and hold these tables' gradients. Returns their sum of squares."""

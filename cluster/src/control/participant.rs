@@ -1,0 +1,318 @@
+//! One process's connection to the coordinator.
+
+use std::net::{IpAddr, Shutdown, TcpStream, ToSocketAddrs};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::deadlock::{Progress, Reporter};
+use super::failure::FailureState;
+use super::heartbeat::{Heartbeat, MISSED_HEARTBEATS};
+use super::message::{self, FromCoordinator, Hello, Inbox, REPLY_TIMEOUT, ToCoordinator};
+use super::waits::Waits;
+use crate::error::{Error, ErrorKind, Result};
+use crate::stop_signals;
+
+const LONGEST_LINE: usize = 1 << 28;
+const RETRY_INTERVAL: Duration = Duration::from_millis(50);
+/// How long a process outlives its launcher, so that it can report the error itself.
+const ORPHAN_GRACE: Duration = Duration::from_secs(2);
+
+/// Which process holds the coordinator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum CoordinatorSite {
+    Launcher,
+    FirstRank,
+}
+
+impl fmt::Display for CoordinatorSite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Launcher { "the launcher" } else { "rank 0" })
+    }
+}
+
+/// Who a process is, and where its coordinator listens.
+#[derive(Clone)]
+pub(crate) struct Login {
+    pub participant: usize,
+    pub workers: usize,
+    pub site: CoordinatorSite,
+    pub address: String,
+    pub token: String,
+}
+
+pub(crate) struct Participant {
+    connection: Arc<Connection>,
+    /// Closes once the job has ended, in whichever way.
+    answers: Mutex<mpsc::Receiver<FromCoordinator>>,
+    timeout: Duration,
+}
+
+struct Connection {
+    stream: TcpStream,
+    writing: Mutex<()>,
+    failure: Arc<FailureState>,
+    waits: Waits,
+}
+
+impl Connection {
+    fn send(&self, message: &ToCoordinator) {
+        let _writing = self.writing.lock();
+        // The listening thread learns of a broken connection, and what was said before it broke.
+        let _ = message::write(&self.stream, message);
+    }
+
+    fn fail(&self, why: &str) {
+        if self.failure.cause().is_none() {
+            self.send(&ToCoordinator::Failed(why.chars().take(4000).collect()));
+            self.await_cause(REPLY_TIMEOUT);
+            self.failure.set(why.to_owned());
+        }
+    }
+
+    fn await_cause(&self, timeout: Duration) -> Option<&str> {
+        let start = Instant::now();
+        while self.failure.cause().is_none() && start.elapsed() < timeout {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        self.failure.cause()
+    }
+
+    /// Listens and sends heartbeats until the job ends. An error means that the coordinator was lost.
+    fn listen(
+        &self,
+        answers: &mpsc::Sender<FromCoordinator>,
+        heartbeat: Heartbeat,
+    ) -> io::Result<()> {
+        let mut inbox = Inbox::default();
+        let mut last_heartbeat = Instant::now();
+        let mut missed_heartbeats = 0;
+        let mut reporter = Reporter::default();
+        loop {
+            for message in inbox.read(&self.stream, LONGEST_LINE)? {
+                missed_heartbeats = 0;
+                match message {
+                    FromCoordinator::Heartbeat => {}
+                    FromCoordinator::Stop { signal, reached } => {
+                        stop_signals::pass_to_self(signal, reached);
+                        self.failure.stop_signal.store(signal, Relaxed);
+                    }
+                    FromCoordinator::Departed { rank, progress } => {
+                        self.failure.note_departure(rank, progress)
+                    }
+                    FromCoordinator::Gathered(_) | FromCoordinator::Behind(_) => {
+                        drop(answers.send(message))
+                    }
+                    FromCoordinator::Released => {
+                        let _ = answers.send(message);
+                        return Ok(());
+                    }
+                    FromCoordinator::Deadlocked(why) => {
+                        self.failure.set_with_kind(ErrorKind::Mismatch, why);
+                        return Ok(());
+                    }
+                    FromCoordinator::Failed(cause) => {
+                        self.failure.set(cause.message);
+                        return Ok(());
+                    }
+                }
+            }
+            if last_heartbeat.elapsed() >= heartbeat.0 {
+                last_heartbeat = Instant::now();
+                missed_heartbeats += 1;
+                self.send(&ToCoordinator::Heartbeat(self.failure.reached()));
+                if let Some(announcement) = reporter.on_heartbeat(self.waits.blocked()) {
+                    self.send(&ToCoordinator::Blocked(announcement));
+                }
+            }
+            if missed_heartbeats > MISSED_HEARTBEATS {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+        }
+    }
+}
+
+impl Participant {
+    pub(crate) fn join(login: &Login, host: &str, timeout: Duration) -> Result<Self> {
+        let Login { participant, workers, site, .. } = *login;
+        let heartbeat = Heartbeat::from_environment()?;
+        // A launcher listens before it starts anyone; rank 0 may simply be late.
+        let retry_for = if site == CoordinatorSite::Launcher { Duration::ZERO } else { timeout };
+        let stream = connect(&login.address, retry_for, heartbeat)
+            .map_err(Error::cannot(format!("reach {site} at {}", login.address)))?;
+        let connection = Arc::new(Connection {
+            stream,
+            writing: Mutex::new(()),
+            failure: Arc::default(),
+            waits: Waits::default(),
+        });
+        connection.send(&ToCoordinator::Hello(Hello {
+            token: login.token.clone(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            participant,
+            workers,
+            host: host.to_owned(),
+            heartbeat,
+        }));
+
+        let (sender, answers) = mpsc::channel();
+        let listening = connection.clone();
+        let address = login.address.clone();
+        let listen = move || {
+            let Err(loss) = listening.listen(&sender, heartbeat) else { return };
+            let was_running = listening.failure.cause().is_none();
+            listening.failure.set(match loss.kind() {
+                io::ErrorKind::TimedOut => {
+                    heartbeat.describe_silence(&format!("{site} at {address}"))
+                }
+                _ => format!("{site} at {address} ended before the job did"),
+            });
+            drop(sender);
+            if site == CoordinatorSite::Launcher && was_running {
+                // Nobody else is left to end this process.
+                std::thread::sleep(ORPHAN_GRACE);
+                std::process::exit(1);
+            }
+        };
+        let thread = std::thread::Builder::new().name("rf-heartbeat".to_owned());
+        thread.spawn(listen).map_err(Error::cannot("start a thread"))?;
+        Ok(Self { connection, answers: Mutex::new(answers), timeout })
+    }
+
+    pub(crate) fn failure(&self) -> &Arc<FailureState> {
+        &self.connection.failure
+    }
+
+    pub(crate) fn waits(&self) -> &Waits {
+        &self.connection.waits
+    }
+
+    /// The address of the interface by which this host reaches the coordinator.
+    pub(crate) fn own_address(&self) -> Result<IpAddr> {
+        let address = self
+            .connection
+            .stream
+            .local_addr()
+            .map_err(Error::cannot("find this host's address"))?;
+        Ok(address.ip())
+    }
+
+    /// Every participant's `value`, workers first.
+    pub(crate) fn allgather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        let value = serde_json::to_value(value).map_err(Error::cannot("describe this process"))?;
+        self.connection.send(&ToCoordinator::Allgather(value));
+        let FromCoordinator::Gathered(values) = self.answer(self.timeout)? else {
+            return Err(Error::aborted("the job ended while this process was joining it"));
+        };
+        serde_json::from_value(message::restore(values).into())
+            .map_err(Error::cannot("understand the other ranks"))
+    }
+
+    /// The ranks that had not reached this collective at their last heartbeat.
+    pub(crate) fn ranks_behind(&self, sequence: u64) -> Vec<usize> {
+        self.connection.send(&ToCoordinator::WhoIsBehind(sequence));
+        match self.answers.lock().recv_timeout(REPLY_TIMEOUT) {
+            Ok(FromCoordinator::Behind(ranks)) => ranks,
+            _ => Vec::new(),
+        }
+    }
+
+    pub(crate) fn report_interrupted(&self, interrupted_call: &str) {
+        self.connection.send(&ToCoordinator::Interrupted(interrupted_call.to_owned()));
+    }
+
+    pub(crate) fn report_stops_on_signal(&self) {
+        self.connection.send(&ToCoordinator::StopsOnSignal);
+    }
+
+    pub(crate) fn report_stopping(&self, signal: i32) {
+        self.connection.send(&ToCoordinator::Stopping(signal));
+    }
+
+    /// Says that this rank is done, and waits until all are.
+    pub(crate) fn leave(&self, progress: Progress) -> Result<()> {
+        self.connection.send(&ToCoordinator::Leave(progress));
+        self.await_release(self.timeout)
+    }
+
+    /// Makes every later call fail.
+    pub(crate) fn close(&self) {
+        self.failure().set("the job has finished".to_owned());
+    }
+
+    fn await_release(&self, timeout: Duration) -> Result<()> {
+        while self.answer(timeout)? != FromCoordinator::Released {}
+        Ok(())
+    }
+
+    /// Waits until all ranks are done, which only the heartbeats bound.
+    pub(crate) fn wait_for_all_ranks(&self) -> Result<()> {
+        self.await_release(Duration::MAX)
+    }
+
+    /// Ends the job. Returns once the coordinator has told everyone, so the process may then exit.
+    pub(crate) fn fail(&self, why: &str) {
+        self.connection.fail(why);
+    }
+
+    /// `fail`, for a thread that may outlive this value.
+    pub(crate) fn fail_callback(&self) -> Arc<dyn Fn(&str) + Send + Sync> {
+        let connection = self.connection.clone();
+        Arc::new(move |why| connection.fail(why))
+    }
+
+    /// Gives the coordinator a moment to say why the job has ended.
+    pub(crate) fn await_cause(&self, timeout: Duration) -> Option<&str> {
+        self.connection.await_cause(timeout)
+    }
+
+    fn answer(&self, timeout: Duration) -> Result<FromCoordinator> {
+        let answer = rowferry_collective::receive(&self.answers.lock(), timeout);
+        answer.map_err(|error| {
+            let mut kind = ErrorKind::Aborted;
+            if error == mpsc::RecvTimeoutError::Timeout {
+                self.connection.send(&ToCoordinator::TimedOut { seconds: timeout.as_secs_f64() });
+                kind = ErrorKind::Timeout;
+            }
+            Error::new(
+                kind,
+                self.await_cause(REPLY_TIMEOUT).unwrap_or("the job's coordinator does not answer"),
+            )
+        })
+    }
+}
+
+impl Drop for Participant {
+    fn drop(&mut self) {
+        self.close();
+        let _ = self.connection.stream.shutdown(Shutdown::Both);
+    }
+}
+
+fn connect(address: &str, timeout: Duration, heartbeat: Heartbeat) -> io::Result<TcpStream> {
+    let candidates: Vec<_> = address.to_socket_addrs()?.collect();
+    let start = Instant::now();
+    let mut failure = io::ErrorKind::AddrNotAvailable.into();
+    loop {
+        for candidate in &candidates {
+            match TcpStream::connect_timeout(candidate, 5 * REPLY_TIMEOUT) {
+                Ok(stream) => {
+                    stream.set_nodelay(true)?;
+                    stream.set_read_timeout(Some(heartbeat.poll_interval()))?;
+                    stream.set_write_timeout(Some(REPLY_TIMEOUT))?;
+                    return Ok(stream);
+                }
+                Err(error) => failure = error,
+            }
+        }
+        if start.elapsed() >= timeout {
+            return Err(failure);
+        }
+        std::thread::sleep(RETRY_INTERVAL);
+    }
+}

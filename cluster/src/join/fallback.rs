@@ -1,0 +1,232 @@
+//! Collectives through the parameter servers, for jobs with no shared memory or MPI among all ranks.
+//!
+//! Data is cut into chunks and each chunk into one slice for every shard, so all shards share the
+//! work. Shards fold in rank order with the same kernel as shared memory, and give the same bits.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bytes::Bytes;
+use rowferry_collective::{
+    Backend, CollectiveError, Fold, Result, Signature, WaitPolicy, chunks, clip, slice_of,
+};
+use rowferry_pserver::proto::Combine;
+use rowferry_pserver::{Client, ExchangeChannel, PendingCall};
+use rowferry_serialization::Envelope;
+use rowferry_tensor::{DType, ReduceOp};
+
+/// Chunks in flight, so that the network and the CPUs work at the same time.
+const CHANNELS: usize = 2;
+/// What one shard gets of a chunk. Its copies then stay in the cache.
+const SLICE_BYTES: usize = 512 << 10;
+/// About what one shard gets from all ranks before another shard is called on.
+const SHARD_BYTES: usize = 1 << 20;
+/// The most that one message holds when it has a slice from or for every rank.
+const GATHERED_BYTES: usize = 4 << 20;
+
+pub(super) struct Fallback {
+    channels: Vec<ExchangeChannel>,
+    rank: usize,
+    size: usize,
+    shards: usize,
+    wait_policy: WaitPolicy,
+}
+
+/// How to exchange `len` bytes of something.
+struct Method {
+    combine: Combine,
+    share: f32,
+    dtype: DType,
+    len: usize,
+    slice_bytes: usize,
+}
+
+/// The smallest slice that is worth a call. A shard gets one from every rank, so with many ranks
+/// more shards must share the work.
+fn least_slice(slice_bytes: usize, ranks: usize) -> usize {
+    (slice_bytes / 8).min((SHARD_BYTES / ranks).max(4 << 10))
+}
+
+fn transport_error(why: impl ToString) -> CollectiveError {
+    CollectiveError::Transport(why.to_string())
+}
+
+/// Copies a shard's reply from `source` over `target`.
+fn unpack(reply: &[Envelope], source: usize, target: &mut [u8]) -> Result<()> {
+    reply
+        .get(source)
+        .ok_or_else(|| transport_error("a shard's reply is incomplete"))?
+        .copy_values(target)
+        .map_err(transport_error)
+}
+
+fn pack(dtype: DType, bytes: Bytes) -> Result<Envelope> {
+    Envelope::dense("", dtype, &[bytes.len() / dtype.size()], bytes).map_err(transport_error)
+}
+
+impl Fallback {
+    pub(super) fn new(client: &Client, rank: usize, size: usize, wait_policy: WaitPolicy) -> Self {
+        let channels =
+            (0..CHANNELS).map(|channel| client.exchange_channel(channel.to_string())).collect();
+        Self { channels, rank, size, shards: client.shards(), wait_policy }
+    }
+
+    fn wait<T>(&self, call: &Signature, pending: &PendingCall<T>) -> Result<T> {
+        let deadline = self.wait_policy.deadline(call);
+        loop {
+            match pending.wait_for(WaitPolicy::POLL) {
+                Some(Ok(replies)) => return Ok(replies),
+                Some(Err(error)) if error.is_timeout() => return Err(deadline.expired(Vec::new())),
+                Some(Err(error)) => return Err(transport_error(format!("{call}: {error}"))),
+                None => deadline.check(Vec::new)?,
+            }
+        }
+    }
+
+    /// For data of any type that is only moved. The wire has no type for plain bytes.
+    fn method_for_bytes(&self, combine: Combine, len: usize) -> Method {
+        let slice_bytes = (GATHERED_BYTES / self.size).clamp(64, SLICE_BYTES) / 64 * 64;
+        Method { combine, share: 0.0, dtype: DType::F16, len: len.next_multiple_of(2), slice_bytes }
+    }
+
+    /// Cuts `0..len` into slices. For each, sends what `offer` makes of `data`, and hands the
+    /// shard's reply to `accept`.
+    fn exchange<D: ?Sized>(
+        &mut self,
+        call: &Signature,
+        method: Method,
+        data: &mut D,
+        offer: impl Fn(&D, Range<usize>) -> Vec<u8>,
+        accept: impl Fn(&mut D, Range<usize>, &[Envelope]) -> Result<()>,
+    ) -> Result<()> {
+        let Method { combine, share, dtype, len, slice_bytes } = method;
+        let mut unsent = chunks(len, slice_bytes * self.shards).enumerate();
+        let mut in_flight = VecDeque::new();
+        loop {
+            for (number, chunk) in unsent.by_ref().take(CHANNELS - in_flight.len()) {
+                let shards =
+                    self.shards.min(chunk.len().div_ceil(least_slice(slice_bytes, self.size)));
+                let slices = (0..shards).map(|shard| slice_of(chunk.len(), shard, shards));
+                let slices: Vec<_> =
+                    slices.map(|s| chunk.start + s.start..chunk.start + s.end).collect();
+                let offers =
+                    slices.iter().map(|slice| pack(dtype, offer(data, slice.clone()).into()));
+                let offers = offers.collect::<Result<_>>()?;
+                in_flight.push_back((
+                    slices,
+                    self.channels[number % CHANNELS].exchange(combine, share, offers),
+                ));
+            }
+            let Some((slices, pending)) = in_flight.pop_front() else { return Ok(()) };
+            for (slice, reply) in slices.into_iter().zip(self.wait(call, &pending)?) {
+                accept(data, slice, &reply)?;
+            }
+        }
+    }
+}
+
+/// The bytes of `data` in `range`, filled up to a whole number of 16-bit words.
+fn words(data: &[u8], range: &Range<usize>) -> Vec<u8> {
+    let mut words = data[clip(range, data.len())].to_vec();
+    words.resize(words.len().next_multiple_of(2), 0);
+    words
+}
+
+impl Backend for Fallback {
+    fn agree(&mut self, call: &Signature) -> Result<Vec<Signature>> {
+        let own = pack(DType::I64, Bytes::copy_from_slice(bytemuck::bytes_of(call)))?;
+        let pending = self.channels[0].exchange(Combine::Gather, 0.0, vec![own]);
+        let reply = self.wait(call, &pending)?.concat();
+        let mut ranks = vec![*call; self.size];
+        for (rank, signature) in ranks.iter_mut().enumerate() {
+            unpack(&reply, rank, bytemuck::bytes_of_mut(signature))?;
+        }
+        Signature::compare(&ranks).map(|()| ranks)
+    }
+
+    fn reduce(&mut self, call: &Signature, fold: &Fold, data: &mut [u8]) -> Result<()> {
+        let (combine, share) = match fold {
+            Fold::Weighted { shares, .. } => (Combine::Weighted, shares[self.rank]),
+            Fold::Plain(ReduceOp::Sum) => (Combine::Sum, 0.0),
+            Fold::Plain(ReduceOp::Mean) => (Combine::Mean, 0.0),
+            Fold::Plain(ReduceOp::Min) => (Combine::Min, 0.0),
+            Fold::Plain(ReduceOp::Max) => (Combine::Max, 0.0),
+            Fold::Plain(ReduceOp::Product) => (Combine::Product, 0.0),
+            Fold::Plain(other) => {
+                return Err(transport_error(format!("the servers cannot take the {other}")));
+            }
+        };
+        let method = Method {
+            combine,
+            share,
+            dtype: call.wire_dtype(),
+            len: data.len(),
+            slice_bytes: SLICE_BYTES,
+        };
+        let offer = |data: &[u8], slice: Range<usize>| data[slice].to_vec();
+        self.exchange(call, method, data, offer, |data, slice, reply| {
+            unpack(reply, 0, &mut data[slice])
+        })
+    }
+
+    fn broadcast(&mut self, call: &Signature, root: usize, data: &mut [u8]) -> Result<()> {
+        let method = self.method_for_bytes(Combine::Gather, data.len());
+        let is_root = self.rank == root;
+        let offer = |data: &[u8], slice: Range<usize>| {
+            if is_root { data[slice].to_vec() } else { Vec::new() }
+        };
+        self.exchange(call, method, data, offer, |data, slice, reply| {
+            unpack(reply, root, &mut data[slice])
+        })
+    }
+
+    fn allgather(
+        &mut self,
+        call: &Signature,
+        data: &[u8],
+        outputs: &mut [&mut [u8]],
+    ) -> Result<()> {
+        let longest = outputs.iter().map(|output| output.len()).max().unwrap_or(0);
+        let accept = |outputs: &mut [&mut [u8]], slice: Range<usize>, reply: &[Envelope]| {
+            for (rank, output) in outputs.iter_mut().enumerate() {
+                let part = clip(&slice, output.len());
+                let mut received = words(output, &slice);
+                unpack(reply, rank, &mut received)?;
+                output[part.clone()].copy_from_slice(&received[..part.len()]);
+            }
+            Ok(())
+        };
+        let method = self.method_for_bytes(Combine::Gather, longest);
+        self.exchange(call, method, outputs, |_, slice| words(data, &slice), accept)
+    }
+
+    fn all_to_all(&mut self, call: &Signature, data: &[u8], output: &mut [u8]) -> Result<()> {
+        let part_len = data.len() / self.size;
+        let offer = |_: &[u8], slice: Range<usize>| {
+            data.chunks(part_len).map(|part| &part[slice.clone()]).collect::<Vec<_>>().concat()
+        };
+        let accept = |output: &mut [u8], slice: Range<usize>, reply: &[Envelope]| {
+            let mut parts = output.chunks_mut(part_len).enumerate();
+            parts.try_for_each(|(rank, part)| unpack(reply, rank, &mut part[slice.clone()]))
+        };
+        self.exchange(
+            call,
+            self.method_for_bytes(Combine::Scatter, part_len),
+            output,
+            offer,
+            accept,
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn up_to_256_ranks_no_shard_sums_more_than_a_mebibyte_while_others_idle() {
+        for ranks in 1..=256 {
+            assert!(ranks * least_slice(SLICE_BYTES, ranks) <= 1 << 20, "{ranks}");
+        }
+    }
+}

@@ -1,0 +1,279 @@
+//! A rank's connections: to the coordinator, to the other ranks, and to the shards.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rowferry_collective::{
+    Backend, Communicator, Mailbox, Mpi, MpiBackend, NcclLibrary, NcclSeat, SharedMemory,
+    WaitPolicy, WithNccl,
+};
+use rowferry_pserver::proto::Caller;
+use rowferry_pserver::{Address, Client, Shard, Threads};
+
+use super::credentials::Credentials;
+use super::fallback::Fallback;
+use super::rendezvous::{Endpoints, Rendezvous, new_shard, start_threads};
+use crate::collective::Collective;
+use crate::control::{Coordinator, CoordinatorSite, Login, Progress};
+use crate::error::{Error, Result};
+use crate::host::{Gpus, HostInfo, MpiState};
+use crate::launcher::Placement;
+use crate::monitor::Monitor;
+use crate::plan::{Route, Routes};
+use crate::settings::Settings;
+use crate::variables::{self, Environment};
+
+const RELEASE_TIMEOUT: Duration = Duration::from_millis(500);
+
+/// A rank's place in its job.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Identity {
+    pub rank: usize,
+    pub size: usize,
+    pub local_rank: usize,
+    pub gpu: Option<usize>,
+    /// The same on all ranks, and in all restarts of the job.
+    pub run: u64,
+}
+
+/// A rank that has joined its job. The fields end in this order.
+#[allow(missing_docs)]
+pub struct Worker {
+    pub identity: Identity,
+    pub routes: Routes,
+    pub communicator: Communicator,
+    pub client: Client,
+    pub monitor: Monitor,
+    /// MPI, if it carried only the bootstrap. It must still be ended with the job.
+    idle_mpi: Mutex<Option<Mpi>>,
+    pub threads: Threads,
+    has_finished: AtomicBool,
+    _coordinator: Option<Arc<Coordinator>>,
+}
+
+/// Joins a job as one of its ranks: that of `credentials`, or else the one that the environment names.
+pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Worker> {
+    let timeout = settings.checked_timeout()?;
+    let budget = settings.checked_threads()?;
+    let placement = if credentials.is_some() { None } else { Placement::read(Environment::REAL)? };
+    let (credentials, mpi) = match (credentials, &placement) {
+        (None, Some(Placement { launcher, rank, size, .. })) if rank >= size => {
+            return Err(Error::invalid(format!(
+                "{launcher} made this process rank {rank} of {size}, but ranks count from 0"
+            )));
+        }
+        (None, Some(placement)) => {
+            Credentials::find(placement, MpiState::for_launcher(placement)?, timeout)?
+        }
+        (None, None) => (Credentials::for_first_rank(1, true)?, MpiState::find(&[])?),
+        (Some(credentials), _) => {
+            (credentials, MpiState::Absent("no MPI launcher brought its ranks together".to_owned()))
+        }
+    };
+    let mailbox = Mailbox::create();
+    let info = HostInfo {
+        no_shared_memory: mailbox.as_ref().err().map(ToString::to_string),
+        mailbox: mailbox.as_ref().ok().map(Mailbox::address),
+        no_mpi: mpi.describe().err(),
+        ..probe(&credentials.login, settings)?
+    };
+    let set_up = |rendezvous: &Rendezvous<'_>| {
+        let routes = Routes::decide(rendezvous.workers(), rendezvous.size().servers)?;
+        let needs_mpi = routes.route().uses_mpi() || matches!(mpi, MpiState::Running(..));
+        let mut mpi = match &placement {
+            Some(placement) if needs_mpi => Some(mpi.start(placement, timeout)?.1),
+            _ => None,
+        };
+        let share = rendezvous.own().thread_budget(rendezvous.workers());
+        let threads = start_threads(budget.unwrap_or(share))?;
+        let shard = (routes.servers() == 0).then(|| new_shard(&threads));
+        let endpoints = rendezvous.share_endpoints(&routes, shard.as_ref(), &threads)?;
+        let client = match &settings.servers {
+            Some(servers) => servers.client(Some(rendezvous.caller()), timeout, &threads)?,
+            None => rendezvous.connect_to_shards(shard, &endpoints, &threads)?,
+        };
+        let transport = mpi.take_if(|_| routes.route().uses_mpi());
+        let mut backend = rendezvous.host_backend(&routes, mailbox.ok(), transport, &client)?;
+        if let Some(nccl) = rendezvous.nccl_seat(&routes, &endpoints) {
+            backend = Box::new(WithNccl::new(
+                backend,
+                nccl,
+                settings.collective == Some(Collective::Nccl),
+            ));
+        }
+        let identity = rendezvous.identity(&routes);
+        let failure = rendezvous.participant.failure().clone();
+        let communicator = Communicator::new(backend, identity.rank, identity.size, failure);
+        Ok(Worker {
+            identity,
+            routes,
+            communicator: communicator.map_err(Error::from_collective)?,
+            client,
+            monitor: Monitor::new(rendezvous.participant.clone(), identity.rank),
+            idle_mpi: Mutex::new(mpi),
+            threads,
+            has_finished: AtomicBool::new(false),
+            _coordinator: credentials.coordinator.clone(),
+        })
+    };
+    let timeline = settings.timeline.as_deref();
+    let worker = Rendezvous::run(&credentials.login, &info, timeout, timeline, set_up)?;
+    worker.monitor.wait_or_fail(&worker.client.join())?;
+    if worker.identity.rank == 0 {
+        let failure = worker.monitor.participant.failure().clone();
+        worker.client.keep_alive(move || failure.cause().is_none());
+    }
+    Ok(worker)
+}
+
+fn probe(login: &Login, settings: &Settings) -> Result<HostInfo> {
+    let mut info = HostInfo::probe(settings.collective.unwrap_or_default());
+    info.gpus = Gpus::probe(settings.is_cpu_only && settings.collective != Some(Collective::Nccl));
+    if let Some(servers) = &settings.servers {
+        info.servers = servers.addresses.clone();
+    }
+    if login.participant == 0 {
+        info.run = getrandom::u64().unwrap_or_default();
+    }
+    if login.participant == 0 && login.site == CoordinatorSite::Launcher {
+        info.run = Environment::REAL.read(variables::RUN)?.unwrap_or(info.run);
+        info.restarts = Environment::REAL.read(variables::RESTARTS)?.unwrap_or(0);
+    }
+    Ok(info)
+}
+
+impl Worker {
+    /// Completes the collectives in flight, then serves this rank's shard until all ranks are done.
+    pub fn leave(&self) -> Result<()> {
+        let participant = &self.monitor.participant;
+        let started = participant.waits().started();
+        let need = Progress { rounds: 0, ..started };
+        let drained = participant.waits().during(need, || self.communicator.drain());
+        let collectives = drained.map_err(|error| self.monitor.fail_collective(error))?;
+        rowferry_timeline::flush();
+        participant.leave(Progress { collectives, ..started })?;
+        self.has_finished.store(true, Relaxed);
+        let mut left = self.communicator.leave();
+        if let Some(mut mpi) = self.idle_mpi.lock().take() {
+            left = left.and(mpi.leave());
+        }
+        participant.close();
+        rowferry_timeline::flush();
+        left.map_err(Error::from_collective)
+    }
+
+    /// Lets servers that outlive the job forget it. If they miss this, they do so by themselves.
+    pub fn release_servers(&self) {
+        if self.identity.rank == 0 && self.routes.is_connected() {
+            self.client.leave(self.has_finished.load(Relaxed)).wait_for(RELEASE_TIMEOUT);
+        }
+    }
+}
+
+impl Rendezvous<'_> {
+    fn identity(&self, routes: &Routes) -> Identity {
+        let rank = self.login.participant;
+        let is_local = |info: &&HostInfo| info.machine == self.own().machine;
+        Identity {
+            rank,
+            size: self.login.workers,
+            local_rank: self.infos[..rank].iter().filter(is_local).count(),
+            gpu: routes.gpu_of(rank),
+            run: self.infos[0].run,
+        }
+    }
+
+    /// This worker, as the shards know it.
+    fn caller(&self) -> (Caller, usize, usize) {
+        let job = Caller { job: self.infos[0].run, incarnation: self.infos[0].restarts };
+        (job, self.login.participant, self.login.workers)
+    }
+
+    fn wait_policy(&self) -> WaitPolicy {
+        WaitPolicy {
+            timeout: self.timeout,
+            may_spin: self.own().competitors(self.workers()) <= self.own().cores,
+            cancellation: self.participant.failure().clone(),
+        }
+    }
+
+    fn share_endpoints(
+        &self,
+        routes: &Routes,
+        shard: Option<&Arc<Shard>>,
+        threads: &Threads,
+    ) -> Result<Vec<Endpoints>> {
+        let mut own = Endpoints { shard: None, nccl: None };
+        if let Some(shard) = shard.filter(|_| self.login.workers > 1) {
+            own.shard = Some(self.listen(shard.clone(), threads)?);
+        }
+        if self.login.participant == 0 && routes.uses_nccl() {
+            let id = NcclLibrary::get().and_then(|nccl| nccl.unique_id());
+            own.nccl = Some(id.map_err(Error::from_cuda)?.into());
+        }
+        self.participant.allgather(&own)
+    }
+
+    fn connect_to_shards(
+        &self,
+        own: Option<Arc<Shard>>,
+        endpoints: &[Endpoints],
+        threads: &Threads,
+    ) -> Result<Client> {
+        let address = |(participant, endpoints): (usize, &Endpoints)| match &own {
+            Some(shard) if participant == self.login.participant => {
+                Some(Address::Local(shard.clone()))
+            }
+            _ => endpoints.shard.clone().map(Address::Remote),
+        };
+        let addresses = endpoints.iter().enumerate().filter_map(address).collect();
+        let mut settings =
+            rowferry_pserver::Settings::new(Some(self.caller()), &self.login.token, self.timeout);
+        // These shards end with the job, so it cannot vanish from them.
+        settings.lease = Some(Duration::MAX);
+        Client::new(addresses, settings, threads.handle()).map_err(Error::from_client)
+    }
+
+    /// What carries collectives on data that is not on a GPU.
+    fn host_backend(
+        &self,
+        routes: &Routes,
+        mailbox: Option<Mailbox>,
+        mpi: Option<Mpi>,
+        client: &Client,
+    ) -> Result<Box<dyn Backend>> {
+        let rank = self.login.participant;
+        let mut shared_memory = None;
+        if let (Some(own), Route::SharedMemory | Route::TwoLevel) = (mailbox, routes.route()) {
+            let all: Vec<_> =
+                self.neighbours().filter_map(|rank| self.infos[rank].mailbox).collect();
+            let position = self.neighbours().filter(|&neighbour| neighbour < rank).count();
+            let opened = SharedMemory::open(own, position, &all, self.wait_policy());
+            shared_memory = Some(opened.map_err(Error::from_collective)?);
+        }
+        Ok(match (mpi, shared_memory) {
+            (Some(mpi), shared_memory) => {
+                let backend = MpiBackend::new(mpi, shared_memory, self.wait_policy());
+                Box::new(backend.map_err(Error::from_collective)?)
+            }
+            (None, Some(shared_memory)) => Box::new(shared_memory),
+            (None, None) => {
+                Box::new(Fallback::new(client, rank, self.login.workers, self.wait_policy()))
+            }
+        })
+    }
+
+    fn nccl_seat(&self, routes: &Routes, endpoints: &[Endpoints]) -> Option<NcclSeat> {
+        Some(NcclSeat {
+            id: endpoints[0].nccl.as_deref()?.try_into().ok()?,
+            rank: self.login.participant,
+            size: self.login.workers,
+            gpu: routes.gpu_of(self.login.participant)?,
+            wait_policy: self.wait_policy(),
+            fail: self.participant.fail_callback(),
+        })
+    }
+}

@@ -1,0 +1,147 @@
+//! A job's routes, and the sentences that explain them.
+
+use std::fmt;
+
+use super::route::Route;
+use super::{gpus, route};
+use crate::collective::Collective;
+use crate::error::{Error, Result};
+use crate::host::HostInfo;
+
+/// All ranks derive the same routes, and they never change.
+#[derive(Clone, Debug)]
+pub struct Routes {
+    workers: usize,
+    hosts: usize,
+    servers: usize,
+    /// Whether the servers were running before the job, and outlive it.
+    is_connected: bool,
+    route: Route,
+    reason: String,
+    /// By rank.
+    gpus: Vec<Option<usize>>,
+    uses_nccl: bool,
+    /// Why or why not, if any rank has looked for a GPU.
+    gpu_reason: Option<String>,
+    is_nccl_for_all: bool,
+    /// The ranks that may use only one core.
+    pinned: Vec<usize>,
+}
+
+impl Routes {
+    pub(crate) fn decide(workers: &[HostInfo], servers: usize) -> Result<Self> {
+        let running = &workers[0].servers;
+        if let Some(other) = workers.iter().position(|info| info.servers != *running) {
+            let theirs = &workers[other].servers;
+            return Err(Error::invalid(format!(
+                "rank 0 connects to the servers {running:?}, but rank {other} to {theirs:?}; give all ranks the same list"
+            )));
+        }
+        if servers > 0 && !running.is_empty() {
+            return Err(Error::invalid(
+                "the job both starts servers and connects to running ones; drop --servers",
+            ));
+        }
+        let (route, reason) = route::choose(workers)?;
+        let (uses_nccl, gpu_reason) = gpus::choose(workers)?;
+        Ok(Self {
+            gpus: gpus::assign(workers),
+            uses_nccl,
+            gpu_reason: workers.iter().any(|info| info.gpus.was_probed).then_some(gpu_reason),
+            is_nccl_for_all: workers[0].requested == Collective::Nccl,
+            workers: workers.len(),
+            hosts: route::count_hosts(workers),
+            servers: servers.max(running.len()),
+            is_connected: !running.is_empty(),
+            route,
+            reason,
+            pinned: (0..workers.len()).filter(|&rank| workers[rank].is_pinned).collect(),
+        })
+    }
+
+    /// What carries dense gradients, or at least those on GPUs. Never [`Collective::Auto`].
+    pub fn collective(&self) -> Collective {
+        match self.route {
+            _ if self.uses_nccl => Collective::Nccl,
+            Route::SharedMemory => Collective::Shm,
+            Route::Mpi | Route::TwoLevel => Collective::Mpi,
+            Route::Fallback => Collective::Pserver,
+        }
+    }
+
+    pub(crate) fn uses_nccl(&self) -> bool {
+        self.uses_nccl
+    }
+
+    pub(crate) fn gpu_of(&self, rank: usize) -> Option<usize> {
+        self.gpus[rank]
+    }
+
+    pub(crate) fn route(&self) -> Route {
+        self.route
+    }
+
+    /// The number of parameter servers in processes of their own: 0 when each worker holds a shard.
+    pub fn servers(&self) -> usize {
+        self.servers
+    }
+
+    /// Whether the servers were running before the job, so that their rows outlive it.
+    pub fn is_connected(&self) -> bool {
+        self.is_connected
+    }
+
+    /// Writes the plan, with the lines that list its `dense` variables and its `tables`.
+    pub fn write(&self, f: &mut fmt::Formatter<'_>, dense: &str, tables: &str) -> fmt::Result {
+        write!(f, "plan for {} on {}", count(self.workers, "worker"), count(self.hosts, "host"))?;
+        if let Some(first) = self.pinned.first() {
+            write!(
+                f,
+                "\n  warning: rank {first} is pinned to one core ({} of {} are), which its compute and I/O \
+                 threads must share; pass `--bind-to none` to mpirun, or `--cpus-per-task` to srun",
+                self.pinned.len(),
+                self.workers
+            )?;
+        }
+        let route = match self.route {
+            Route::SharedMemory => "allreduce over shared memory",
+            Route::Mpi => "allreduce over MPI",
+            Route::TwoLevel => "allreduce over shared memory within a host and MPI between hosts",
+            Route::Fallback => "summed in slices on the parameter servers",
+        };
+        if !self.is_nccl_for_all {
+            write!(f, "\n  dense: {route}, because {}", self.reason)?;
+        }
+        if let Some(why) = &self.gpu_reason {
+            let route = match self.uses_nccl {
+                true if self.is_nccl_for_all => "dense: allreduce over NCCL",
+                true => "dense, on GPUs: allreduce over NCCL",
+                false if self.gpus.iter().any(Option::is_some) => {
+                    "dense, on GPUs: the same, through pinned memory"
+                }
+                false => "no NCCL",
+            };
+            write!(f, "\n  {route}, because {why}")?;
+        }
+        let shards = match self.servers {
+            0 => format!("{} inside the workers", count(self.workers, "shard")),
+            servers if self.is_connected => count(servers, "running server"),
+            servers => count(servers, "server"),
+        };
+        write!(
+            f,
+            "{dense}\n  rows: prefetch from and send to {shards}, because a batch touches few rows{tables}"
+        )
+    }
+}
+
+/// Such as `1 host` or `2 hosts`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+impl fmt::Display for Routes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write(f, "", "")
+    }
+}

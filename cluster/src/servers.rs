@@ -1,0 +1,97 @@
+//! Parameter servers that run by themselves, started by `rowferry serve`.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use rowferry_pserver::proto::Caller;
+use rowferry_pserver::{Address, Client, Settings, Threads};
+
+use crate::control::Heartbeat;
+use crate::error::{Error, Result};
+use crate::variables::{CONNECT, Environment, SERVER_TOKEN, TLS_CA};
+
+/// Where running servers are, and how to get in.
+#[derive(Clone, Default)]
+pub struct RunningServers {
+    /// Each as `host:port`, in shard order.
+    pub addresses: Vec<String>,
+    /// Empty if they have none.
+    pub token: String,
+    /// The PEM file of the authority that signed their certificates, if they use TLS.
+    pub authority: Option<PathBuf>,
+}
+
+/// A token without the line break, spaces or byte-order mark that editors add to its file.
+pub fn trim_token(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
+}
+
+impl RunningServers {
+    /// The servers that the environment names, or else `fallback`.
+    pub fn from_environment_or(fallback: Option<Self>) -> Result<Option<Self>> {
+        let environment = Environment::REAL;
+        let listed = environment.read::<String>(CONNECT)?.map(|list| Self {
+            addresses: list.split(',').map(|address| address.trim().to_owned()).collect(),
+            ..Self::default()
+        });
+        let Some(mut servers) = listed.or(fallback) else { return Ok(None) };
+        if let Some(token) = environment.read::<String>(SERVER_TOKEN)? {
+            servers.token = trim_token(&token).to_owned();
+        }
+        servers.authority = environment.read(TLS_CA)?.or(servers.authority);
+        Ok(Some(servers))
+    }
+
+    /// These servers, with the environment's token and authority where they have none.
+    pub fn over_environment(mut self) -> Result<Self> {
+        let environment = Environment::REAL;
+        if self.token.is_empty() {
+            let token: String = environment.read(SERVER_TOKEN)?.unwrap_or_default();
+            self.token = trim_token(&token).to_owned();
+        }
+        self.authority = self.authority.or(environment.read(TLS_CA)?);
+        Ok(self)
+    }
+
+    /// A client for one of a job's workers, or one that only reads.
+    pub fn client(
+        &self,
+        worker: Option<(Caller, usize, usize)>,
+        timeout: Duration,
+        threads: &Threads,
+    ) -> Result<Client> {
+        if self.addresses.is_empty() {
+            return Err(Error::invalid("the list of servers is empty"));
+        }
+        let read = |path: &PathBuf| {
+            std::fs::read(path).map_err(Error::cannot(format!("read {}", path.display())))
+        };
+        let authority = self.authority.as_ref().map(read).transpose()?;
+        let settings = Settings {
+            authority,
+            name: name_of_process(),
+            // The job's tables are free as soon as the coordinator would give up on a rank.
+            lease: Some(Heartbeat::from_environment()?.longest_silence()),
+            ..Settings::new(worker, &self.token, timeout)
+        };
+        let addresses = self.addresses.iter().cloned().map(Address::Remote).collect();
+        Client::new(addresses, settings, threads.handle()).map_err(Error::from_client)
+    }
+}
+
+/// Enough for another user to find this job. Arguments are left out, since they may be secret.
+fn name_of_process() -> String {
+    let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let program = program.file_name().unwrap_or_default();
+    let process = std::process::id();
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    format!("the job of process {process} ({}) on {host}", program.display())
+}
+
+/// Leaves the token out.
+impl fmt::Debug for RunningServers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Servers({})", self.addresses.join(", "))
+    }
+}

@@ -1,0 +1,66 @@
+//! The choices that are made before a job starts, and the variables that override them.
+
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::collective::Collective;
+use crate::error::{Error, Result};
+use crate::servers::RunningServers;
+use crate::variables::{self, Environment};
+
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// Longer than any job, and short enough for every clock's arithmetic.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+const MOST_THREADS: usize = 1024;
+
+/// `rowferry::JobBuilder` explains each of these.
+#[derive(Clone, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Settings {
+    pub collective: Option<Collective>,
+    /// In seconds.
+    pub timeout: Option<f64>,
+    pub threads: Option<usize>,
+    pub is_cpu_only: bool,
+    pub servers: Option<RunningServers>,
+    pub timeline: Option<PathBuf>,
+}
+
+impl Settings {
+    /// These settings, except where a variable says otherwise.
+    pub fn with_environment(self) -> Result<Self> {
+        let environment = Environment::REAL;
+        // A path need not be text.
+        let timeline = std::env::var_os(variables::TIMELINE).filter(|path| !path.is_empty());
+        let threads: Option<NonZero<usize>> = environment.read(variables::THREADS)?;
+        Ok(Self {
+            collective: environment.read(variables::COLLECTIVE)?.or(self.collective),
+            timeout: environment.read(variables::TIMEOUT)?.or(self.timeout),
+            threads: threads.map(NonZero::get).or(self.threads),
+            is_cpu_only: self.is_cpu_only,
+            servers: RunningServers::from_environment_or(self.servers)?,
+            timeline: timeline.map(PathBuf::from).or(self.timeline),
+        })
+    }
+
+    /// The longest wait for a peer that is alive.
+    pub fn checked_timeout(&self) -> Result<Duration> {
+        let Some(seconds) = self.timeout else { return Ok(DEFAULT_TIMEOUT) };
+        if seconds.is_nan() || seconds <= 0.0 {
+            return Err(Error::invalid(format!(
+                "the timeout is {seconds} s, but must be more than 0"
+            )));
+        }
+        Ok(Duration::from_secs_f64(seconds.min(LONGEST_TIMEOUT.as_secs_f64())))
+    }
+
+    pub(crate) fn checked_threads(&self) -> Result<Option<usize>> {
+        match self.threads {
+            None | Some(1..=MOST_THREADS) => Ok(self.threads),
+            Some(threads) => Err(Error::invalid(format!(
+                "a worker can have 1 to {MOST_THREADS} threads, but {threads} were asked for"
+            ))),
+        }
+    }
+}

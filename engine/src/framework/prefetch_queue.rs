@@ -1,0 +1,78 @@
+//! Ids that a program has announced, so that their rows come in one call and ahead of time.
+
+use std::collections::VecDeque;
+
+use crate::Result;
+use crate::rows::{Prefetch, PreparedIds, Rows};
+use crate::table::Table;
+
+/// An entry that has outlived this many rounds was a mistake, and is dropped.
+const MOST_ROUNDS: u32 = 4;
+/// Without rounds, as in evaluation, a table's oldest entry makes room for the next.
+const MOST_PER_TABLE: usize = 16;
+
+#[derive(Debug)]
+struct Entry {
+    ids: Vec<u64>,
+    prepared: PreparedIds,
+    prefetch: Option<Prefetch>,
+    rounds: u32,
+}
+
+/// The batches of ids that a model will look up soon, for the tables of one job.
+///
+/// They travel with the next round. If the model asks for one before that, all that are waiting are
+/// fetched at once. Rows from before a round are never used after it.
+#[derive(Debug, Default)]
+pub struct PrefetchQueue(VecDeque<Entry>);
+
+impl Entry {
+    fn is_of(&self, table: &Table) -> bool {
+        self.prepared.table.name() == table.name()
+    }
+}
+
+impl PrefetchQueue {
+    /// Announces a batch.
+    pub fn push(&mut self, table: &Table, ids: &[u64]) -> Result<()> {
+        let prepared = table.prepare(ids)?;
+        let mut newest_first = (0..self.0.len()).rev().filter(|&at| self.0[at].is_of(table));
+        if let Some(oldest) = newest_first.nth(MOST_PER_TABLE - 1) {
+            self.0.remove(oldest);
+        }
+        self.0.push_back(Entry { ids: ids.to_vec(), prepared, prefetch: None, rounds: 0 });
+        Ok(())
+    }
+
+    /// Asks for all batches anew. Call it before each round that changes rows, with its `prefetch`.
+    pub fn refetch(
+        &mut self,
+        mut prefetch: impl FnMut(PreparedIds) -> Result<Prefetch>,
+    ) -> Result<()> {
+        self.0.retain(|entry| entry.rounds < MOST_ROUNDS);
+        for entry in &mut self.0 {
+            entry.rounds += 1;
+            entry.prefetch = Some(prefetch(entry.prepared.clone())?);
+        }
+        Ok(())
+    }
+
+    /// Waits for the rows of `ids`, whether or not they were announced.
+    pub fn take(&mut self, table: &Table, ids: &[u64]) -> Result<Rows> {
+        let Some(at) = self.0.iter().position(|entry| entry.is_of(table) && entry.ids == ids)
+        else {
+            return table.prefetch(ids)?.wait();
+        };
+        if self.0[at].prefetch.is_none() {
+            let waiting: Vec<_> =
+                self.0.iter_mut().filter(|entry| entry.prefetch.is_none()).collect();
+            let ids = waiting.iter().map(|entry| entry.prepared.clone()).collect();
+            let prefetches = PreparedIds::prefetch_all(&table.state, ids)?;
+            for (entry, prefetch) in waiting.into_iter().zip(prefetches) {
+                entry.prefetch = Some(prefetch);
+            }
+        }
+        let prefetch = self.0.remove(at).and_then(|entry| entry.prefetch);
+        prefetch.expect("it has just been asked for").wait()
+    }
+}

@@ -1,0 +1,68 @@
+//! What a job's handles share.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use parking_lot::Mutex;
+use rowferry_cluster::{Monitor, Worker};
+use rowferry_kernels::Executor;
+use rowferry_pserver::{Client, PendingCall, proto};
+
+use super::plan::Plan;
+use crate::{Error, Result};
+
+pub(crate) struct JobState {
+    pub worker: Worker,
+    pub plan: Mutex<Plan>,
+    /// The tables that the job has declared.
+    pub tables: Mutex<Vec<Arc<proto::Table>>>,
+    /// By table, which server was found to have lost rows.
+    pub lost_rows: Mutex<BTreeMap<String, Error>>,
+    /// Set if a load may come and mend `lost_rows`, as when a folder with checkpoints is open.
+    pub expects_load: AtomicBool,
+    /// Set from the start of a step until it is committed.
+    pub is_in_step: AtomicBool,
+    /// The round that the shards may still be applying. There is at most one.
+    pub last_round: Mutex<Option<PendingCall<()>>>,
+}
+
+impl JobState {
+    pub(super) fn new(worker: Worker) -> Self {
+        Self {
+            plan: Mutex::new(Plan::new(worker.routes.clone())),
+            worker,
+            tables: Mutex::default(),
+            lost_rows: Mutex::default(),
+            expects_load: AtomicBool::new(false),
+            is_in_step: AtomicBool::new(false),
+            last_round: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn monitor(&self) -> &Monitor {
+        &self.worker.monitor
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.worker.client
+    }
+
+    pub(crate) fn executor(&self) -> &Executor {
+        self.worker.threads.executor()
+    }
+
+    pub(crate) fn check_no_rows_are_lost(&self) -> Result<()> {
+        let lost = self.lost_rows.lock().values().next().cloned();
+        match lost {
+            Some(error) => Err(self.monitor().fail(error)),
+            None => Ok(()),
+        }
+    }
+
+    /// Waits until the last round that this rank sent has been applied.
+    pub(crate) fn wait_for_last_round(&self) -> Result<()> {
+        let Some(round) = self.last_round.lock().take() else { return Ok(()) };
+        self.monitor().wait_or_fail(&round)
+    }
+}

@@ -1,0 +1,209 @@
+//! Weights that every rank holds in full.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rowferry_kernels::{self as kernels, first_non_finite};
+use rowferry_pserver::proto::Precision;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
+
+use crate::job::{Group, Job, JobState, Pending};
+use crate::optimizer::{Kind, Optimizer};
+use crate::{Buffer, DType, Error, Result, wire};
+
+/// Dense weights with their optimizer, equal on all ranks. Their gradient is one allreduce, so
+/// pack many small arrays into one `Dense`.
+///
+/// ```
+/// # let job = rowferry::Job::init()?;
+/// let mut head = job.dense("head", &[1.0, 2.0], rowferry::Optimizer::sgd(0.25))?;
+/// let mut step = job.step(1.0)?;
+/// step.dense(&mut head, |weights, gradient| gradient.copy_from_slice(weights))?;
+/// step.commit(2.5)?; // the loss, which is half the sum of the squares
+/// assert_eq!(head.weights(), [0.75, 1.5]);
+/// # job.finish()?;
+/// # Ok::<(), rowferry::Error>(())
+/// ```
+pub struct Dense {
+    pub(crate) state: Arc<JobState>,
+    group: Group,
+    name: String,
+    weights: Vec<f32>,
+    /// Away while it is being reduced.
+    gradient: Option<Buffer<f32>>,
+    pub(crate) optimizer: Optimizer,
+    first_moment: Vec<f32>,
+    squares: Vec<f32>,
+    pub(crate) steps: u64,
+    wire: Precision,
+}
+
+/// The mean gradient, and the total weight behind it.
+pub(crate) type Reduced = (Buffer<f32>, f64);
+
+impl Job {
+    /// Declares dense weights, which start as rank 0's `initial`. This is a collective call.
+    pub fn dense(&self, name: &str, initial: &[f32], optimizer: Optimizer) -> Result<Dense> {
+        optimizer.check(name)?;
+        let group = self.named(name);
+        let mut weights = initial.to_vec();
+        let len = initial.len();
+        let (first_moment, squares) = match optimizer.kind {
+            Kind::Sgd => (Vec::new(), Vec::new()),
+            Kind::Adagrad => (Vec::new(), vec![optimizer.initial_accumulator as f32; len]),
+            Kind::Adam => (vec![0.0; len], vec![0.0; len]),
+            Kind::RowwiseAdagrad | Kind::Ftrl => {
+                return Err(Error::invalid(format!(
+                    "{name:?} is dense, and {:?} is for rows; use SGD, Adagrad or Adam",
+                    optimizer.kind
+                )));
+            }
+        };
+        self.state.plan.lock().add_dense(name, len)?;
+        group.broadcast(&mut weights, 0)?;
+        Ok(Dense {
+            state: self.state.clone(),
+            gradient: Some(group.buffer(len)?),
+            group,
+            name: name.to_owned(),
+            weights,
+            optimizer,
+            first_moment,
+            squares,
+            steps: 0,
+            wire: Precision::F32,
+        })
+    }
+}
+
+impl Dense {
+    /// The names of what [`arrays`](Self::arrays) returns.
+    pub(crate) const ARRAYS: [&str; 3] = ["weights", "first_moment", "squares"];
+
+    pub(crate) fn arrays(&self) -> [&[f32]; 3] {
+        [&self.weights, &self.first_moment, &self.squares]
+    }
+
+    pub(crate) fn arrays_mut(&mut self) -> [&mut [f32]; 3] {
+        [&mut self.weights, &mut self.first_moment, &mut self.squares]
+    }
+
+    /// Takes over rank 0's weights and optimizer state.
+    pub(crate) fn copy_first_rank(&mut self) -> Result<()> {
+        let group = self.group.clone();
+        let mut steps = [self.steps as i64];
+        group.broadcast(&mut steps, 0)?;
+        self.steps = steps[0] as u64;
+        self.arrays_mut().into_iter().try_for_each(|values| group.broadcast(values, 0))
+    }
+
+    /// The name that it was declared with.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The weights after the last committed step.
+    pub fn weights(&self) -> &[f32] {
+        &self.weights
+    }
+
+    /// Changes the hyperparameters from the next step on. Do it on every rank.
+    pub fn set_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
+        optimizer.check_successor(Some(&self.optimizer), &self.name)?;
+        self.optimizer = optimizer;
+        Ok(())
+    }
+
+    /// Sends gradients as `F16` or `BF16` from the next step on, or as `F32` again. That halves the
+    /// traffic; sums are still taken in f32. Do it on every rank.
+    pub fn set_wire(&mut self, wire: DType) -> Result<()> {
+        self.wire = wire::precision(wire, &self.name)?;
+        Ok(())
+    }
+
+    /// A hash of the name and the weights. Add digests, wrapping, to cover several variables.
+    pub fn digest(&self) -> u128 {
+        xxh3_128_with_seed(bytemuck::cast_slice(&self.weights), xxh3_64(self.name.as_bytes()))
+    }
+
+    /// Lets `backward` write this rank's gradient, checks it, and starts its allreduce.
+    pub(crate) fn reduce(
+        &mut self,
+        weight: f64,
+        backward: impl FnOnce(&[f32], &mut [f32]),
+    ) -> Result<Pending<Reduced>> {
+        let name = &self.name;
+        let lost = || Error::invalid(format!("{name:?} is still part of a step that never ended"));
+        let mut gradient = self.gradient.take().ok_or_else(lost)?;
+        gradient.fill(0.0);
+        backward(&self.weights, &mut gradient);
+        if weight > 0.0
+            && let Some(at) = first_non_finite(&gradient)
+        {
+            return Err(Error::non_finite(
+                format_args!("element {at} of the gradient of {name:?}"),
+                gradient[at],
+            ));
+        }
+        if weight > 0.0 {
+            wire::check_range(&gradient, self.wire, name)?;
+        }
+        let wire = self.wire.dtype();
+        // The name holds the hyperparameters, so ranks that would drift apart are caught.
+        let group = self.group.named(&format!("{name}, {}", self.optimizer));
+        Ok(group.start(move |turn| {
+            let total = turn.weighted_mean(&mut gradient, weight, wire)?;
+            Ok((gradient, total))
+        }))
+    }
+
+    /// Applies the mean gradient times `scale`, unless there is no scale or no rank had any weight.
+    pub(crate) fn update(&mut self, (mut gradient, total_weight): Reduced, scale: Option<f32>) {
+        if let Some(scale) = scale.filter(|_| total_weight > 0.0) {
+            if scale != 1.0 {
+                kernels::scale(&mut gradient, scale);
+            }
+            self.apply(&gradient);
+        }
+        self.gradient = Some(gradient);
+    }
+
+    fn apply(&mut self, gradient: &[f32]) {
+        self.steps += 1;
+        let Optimizer { kind, lr, eps, lr_decay, betas, .. } = self.optimizer;
+        let weights = &mut self.weights[..];
+        let eps = eps as f32;
+        let executor = self.state.executor();
+        match kind {
+            Kind::RowwiseAdagrad | Kind::Ftrl => unreachable!("`new` refuses optimizers for rows"),
+            Kind::Sgd => kernels::sgd(executor, weights, gradient, lr as f32),
+            Kind::Adagrad => {
+                let lr = lr / (1.0 + (self.steps - 1) as f64 * lr_decay);
+                kernels::adagrad(executor, weights, &mut self.squares, gradient, lr as f32, eps);
+            }
+            Kind::Adam => {
+                let rule = kernels::Adam {
+                    lr: lr as f32,
+                    beta1: betas.0 as f32,
+                    beta2: betas.1 as f32,
+                    eps,
+                };
+                kernels::adam(
+                    executor,
+                    rule,
+                    self.steps,
+                    weights,
+                    &mut self.first_moment,
+                    &mut self.squares,
+                    gradient,
+                );
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Dense {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Dense({:?}, {} weights)", self.name, self.weights.len())
+    }
+}

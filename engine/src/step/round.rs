@@ -1,0 +1,131 @@
+//! A rank's part in one update of rows.
+
+use std::sync::Arc;
+use std::{fmt, mem};
+
+use rowferry_pserver::{Contribution, Gradient, Lookup};
+
+use crate::job::{Job, JobState};
+use crate::rows::{Prefetch, PreparedIds, RowGradient};
+use crate::{Error, Result};
+
+/// Collects a rank's row gradients, and the look-ups that travel with them.
+///
+/// Every rank must send every round, even with nothing in it. The shards wait for all, and apply
+/// Σ weight × gradient / Σ weight.
+#[must_use = "a round changes nothing until it is sent"]
+pub struct Round {
+    state: Arc<JobState>,
+    optimizer: String,
+    pub(super) weight: f64,
+    gradients: Vec<Gradient>,
+    lookups: Vec<Lookup>,
+    /// Its prefetches can tell by this that waiting would be in vain.
+    is_unsent: Arc<()>,
+}
+
+/// A round whose gradients the shards have merged, but not applied. All ranks must end it alike.
+#[derive(Debug)]
+#[must_use = "a round changes nothing until it is committed"]
+pub struct HeldRound {
+    round: Round,
+    squared_norm: f64,
+}
+
+impl Job {
+    /// Begins a round in which this rank's gradients count with `weight`. Each `optimizer`, which is
+    /// just a name, has a sequence of rounds of its own.
+    pub fn round(&self, optimizer: &str, weight: f64) -> Result<Round> {
+        self.state.monitor().check_running("a step")?;
+        self.state.check_no_rows_are_lost()?;
+        if !(0.0..=f32::MAX.into()).contains(&weight) {
+            return Err(Error::invalid(format!(
+                "a step's weight is {weight}, but must be finite and not negative"
+            )));
+        }
+        Ok(Round {
+            state: self.state.clone(),
+            optimizer: optimizer.to_owned(),
+            weight,
+            gradients: Vec::new(),
+            lookups: Vec::new(),
+            is_unsent: Arc::default(),
+        })
+    }
+}
+
+impl Round {
+    /// Adds a gradient. A value in it that is not finite ends the job, unless the weight is 0.
+    pub fn add(&mut self, gradient: RowGradient) -> Result<()> {
+        gradient.table.check_owner(&self.state)?;
+        gradient.table.optimizer_for_step()?;
+        if self.weight > 0.0 {
+            self.gradients.push(gradient.check()?);
+        }
+        Ok(())
+    }
+
+    /// Asks for rows as they are after this round. Wait for them only once it has been sent.
+    pub fn prefetch(&mut self, ids: PreparedIds) -> Result<Prefetch> {
+        let (lookup, prefetch) =
+            ids.start(&self.state, Arc::downgrade(&self.is_unsent), u64::MAX)?;
+        self.lookups.push(lookup);
+        Ok(prefetch)
+    }
+
+    /// Sends the round. The shards apply it in the background, and every later prefetch sees that.
+    pub fn send(mut self) -> Result<()> {
+        self.start()?;
+        let contribution = self.take_contribution();
+        let sent = self.state.client().send(contribution, self.lookups);
+        *self.state.last_round.lock() = Some(sent);
+        Ok(())
+    }
+
+    /// Has the shards merge all ranks' gradients and hold them, and waits for their norm.
+    pub fn hold(mut self) -> Result<HeldRound> {
+        self.start()?;
+        let contribution = self.take_contribution();
+        let squared_norm =
+            self.state.monitor().wait_or_fail(&self.state.client().stage(contribution))?;
+        Ok(HeldRound { round: self, squared_norm })
+    }
+
+    fn start(&self) -> Result<()> {
+        self.state.monitor().check_running("a step")?;
+        self.state.wait_for_last_round()?;
+        self.state.monitor().waits().start_round(&self.optimizer);
+        Ok(())
+    }
+
+    fn take_contribution(&mut self) -> Contribution {
+        let gradients = mem::take(&mut self.gradients);
+        Contribution { optimizer: self.optimizer.clone(), weight: self.weight, gradients }
+    }
+}
+
+impl HeldRound {
+    /// The sum of squares of the merged gradient. It has the same bits on every rank.
+    pub fn squared_norm(&self) -> f64 {
+        self.squared_norm
+    }
+
+    /// [`Round::prefetch`].
+    pub fn prefetch(&mut self, ids: PreparedIds) -> Result<Prefetch> {
+        self.round.prefetch(ids)
+    }
+
+    /// Applies the gradient times `scale` in the background, or drops it if there is none.
+    pub fn commit(self, scale: Option<f32>) -> Result<()> {
+        self.round.start()?;
+        let Round { state, optimizer, lookups, .. } = self.round;
+        *state.last_round.lock() = Some(state.client().commit(optimizer, scale, lookups));
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Round {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Round({:?}, weight {})", self.optimizer, self.weight)
+    }
+}
