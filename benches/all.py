@@ -16,7 +16,7 @@ from pathlib import Path
 import harness
 import pages
 import results
-from comparison import Comparison, Missing, Setting, python_package
+from comparison import Comparison, Settings, Unavailable, python_package
 from comparisons import allreduce, checkpoint, gpu, paddle_server, pytorch, read, rows, train
 from results import Result
 
@@ -33,14 +33,15 @@ def measure(comparison: Comparison, rowferry: Path, arguments: argparse.Namespac
             python_package("rowferry", "rowferry's Python package")
         elif comparison.needs_package:
             harness.build_package()
-    except Missing as reason:
+    except Unavailable as reason:
         return Result(why_not=str(reason))
     rounds = arguments.rounds or (1 if arguments.quick else comparison.rounds)
     allowed = os.sched_getaffinity(0)
     try:
-        harness.keep_to_cores(comparison.cores or len(allowed))
-        figures = comparison.measure(Setting(rowferry, rounds, arguments.quick))
-        versions, today = [harness.version(rowferry), *peers], datetime.date.today().isoformat()
+        harness.pin_to_cores(comparison.cores or len(allowed))
+        figures = comparison.measure(Settings(rowferry, rounds, arguments.quick))
+        versions = [harness.version(rowferry), *peers]
+        today = datetime.date.today().isoformat()
         return Result(figures, harness.hardware(), versions, today, rounds)
     finally:
         os.sched_setaffinity(0, allowed)
@@ -48,7 +49,8 @@ def measure(comparison: Comparison, rowferry: Path, arguments: argparse.Namespac
 
 def run(name: str, rowferry: Path, root: Path, arguments: argparse.Namespace) -> bool:
     """Measures, stores and publishes one comparison. Returns whether all went well."""
-    comparison, start = COMPARISONS[name], time.monotonic()
+    comparison = COMPARISONS[name]
+    start = time.monotonic()
     harness.progress(f"== {name}")
     try:
         result = measure(comparison, rowferry, arguments)
@@ -62,7 +64,7 @@ def run(name: str, rowferry: Path, root: Path, arguments: argparse.Namespace) ->
         return True
     except harness.Failed as failure:
         harness.progress(str(failure))
-    except Exception:  # noqa: BLE001 - a broken comparison must not cost the others their run
+    except Exception:  # noqa: BLE001 - a broken comparison must not stop the others
         traceback.print_exc()
     finally:
         harness.progress(f"== {name} took {time.monotonic() - start:.0f} s")
@@ -90,7 +92,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in COMPARISONS]:
-        parser.error(f"{unknown[0]} is no comparison; choose from {', '.join(COMPARISONS)}")
+        parser.error(f"{unknown[0]} is not a comparison; choose from {', '.join(COMPARISONS)}")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     return arguments
@@ -99,12 +101,15 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     root = harness.SCRATCH / "quick" if arguments.quick else harness.ROOT
-    publish(root)  # a page without its marks fails now, not after the measuring
+    publish(root)  # a page without its markers fails now, not after the measuring
     failed = []
     if not arguments.render:
         harness.SCRATCH.mkdir(parents=True, exist_ok=True)
-        rowferry, names = harness.build_rowferry(), arguments.names or list(COMPARISONS)
-        failed = [name for name in names if not run(name, rowferry, root, arguments)]
+        rowferry = harness.build_rowferry()
+        names = arguments.names or list(COMPARISONS)
+        for name in names:
+            if not run(name, rowferry, root, arguments):
+                failed.append(name)
     print(f"{publish(root)}\n\nWrote {pages.README}, {pages.PAGE} and {pages.CHART} in {root}")
     if failed:
         sys.exit(f"these failed; name them to run them again: {' '.join(failed)}")

@@ -5,37 +5,32 @@ from collections.abc import Sequence
 from html import escape
 
 from comparison import Headline
+from rounding import format_speedups
 
-WIDTH, AXIS_LEFT, AXIS_RIGHT, TOP, LINE = 950, 345, 725, 58, 34
+WIDTH = 990
+AXIS_LEFT = 345
+AXIS_RIGHT = 725
+TOP = 58
+LINE_HEIGHT = 34
 
-# The chart brings its own ground, so it stays readable on a dark page.
+# The chart brings its own background, so it stays readable on a dark page.
 STYLE = """
 text { font-family: system-ui, sans-serif; font-size: 13px; fill: #1f2328 }
-.ground { fill: #fff } .faint { font-size: 11px; fill: #59636e }
-.grid { stroke: #d8dee4 } .even { stroke: #1f2328; stroke-width: 1.5 }
+.background { fill: #fff } .faint { font-size: 11px; fill: #59636e }
+.grid { stroke: #d8dee4 } .parity { stroke: #1f2328; stroke-width: 1.5 }
 .win { fill: #0969da } .loss { fill: #bc4c00 } .bar { opacity: 0.3 }
 """
 
 
-def in_words(speedups: Sequence[float]) -> str:
-    def times(speedup: float) -> str:
-        # Rounded down, so that a loss never reads as 1.00.
-        scale = 100 if speedup < 10 else 1
-        return f"{math.floor(speedup * scale + 1e-9) / scale:.{2 if speedup < 10 else 0}f}×"
-
-    low, high = min(speedups), max(speedups)
-    span = " to ".join(dict.fromkeys([times(low), times(high)]))
-    return span + (", slower" if high < 1 else ", slower in part" if low < 1 else "")
-
-
-def text(x: float, y: float, words: str, kind: str = "", anchor: str = "start") -> str:
-    return f'<text x="{x:.0f}" y="{y}" class="{kind}" text-anchor="{anchor}">{escape(words)}</text>'
+def text(x: float, y: float, label: str, kind: str = "", anchor: str = "start") -> str:
+    return f'<text x="{x:.0f}" y="{y}" class="{kind}" text-anchor="{anchor}">{escape(label)}</text>'
 
 
 def draw(lines: Sequence[Headline]) -> str:
     speedups = [speedup for line in lines for speedup in line.speedups]
-    low, high = min([0.5, *speedups]) / 1.15, max([2, *speedups]) * 1.15
-    bottom = TOP + LINE * len(lines)
+    low = min([0.5, *speedups]) / 1.15
+    high = max([2, *speedups]) * 1.15
+    bottom = TOP + LINE_HEIGHT * len(lines)
 
     def x(speedup: float) -> float:
         share = math.log(speedup / low) / math.log(high / low)
@@ -44,7 +39,7 @@ def draw(lines: Sequence[Headline]) -> str:
     def side(speedup: float) -> str:
         return "win" if speedup >= 1 else "loss"
 
-    title = "rowferry's speed over each peer's"
+    title = "rowferry's speed relative to each peer"
     shapes = [
         text(16, 24, title),
         text(16, 40, "A dot is one measured case. The axis is logarithmic.", "faint"),
@@ -53,31 +48,28 @@ def draw(lines: Sequence[Headline]) -> str:
     ]
     for tick in (step * 10.0**power for power in range(-3, 4) for step in (1, 2, 5)):
         if low <= tick <= high:
-            kind = "even" if tick == 1 else "grid"
+            kind = "parity" if tick == 1 else "grid"
             shapes.append(f'<path d="M{x(tick)} {TOP - 4}V{bottom}" class="{kind}"/>')
             for y in [TOP - 10, bottom + 14]:
                 shapes.append(text(x(tick), y, f"{tick:g}×", "faint", "middle"))
     for index, line in enumerate(lines):
-        y = TOP + LINE * index + LINE // 2
+        y = TOP + LINE_HEIGHT * index + LINE_HEIGHT // 2
         shapes.append(text(16, y - 1, line.task))
-        if not line.speedups:
-            shapes.append(text(16, y + 12, line.remark, "faint"))
-            continue
         shapes.append(text(16, y + 12, f"against {line.against}", "faint"))
-        worst, best = min(line.speedups), max(line.speedups)
+        worst = min(line.speedups)
+        best = max(line.speedups)
         for end in sorted({min(worst, 1), max(best, 1)} - {1}):
             bar = f"M{x(1)} {y - 7}H{x(end)}v14H{x(1)}z"
             shapes.append(f'<path d="{bar}" class="bar {side(end)}"/>')
-        shapes += (
-            f'<circle cx="{x(s)}" cy="{y}" r="3.5" class="{side(s)}"/>' for s in line.speedups
-        )
-        shapes.append(text(AXIS_RIGHT + 6, y + 4, in_words(line.speedups), side(worst)))
+        for speedup in line.speedups:
+            shapes.append(f'<circle cx="{x(speedup)}" cy="{y}" r="3.5" class="{side(speedup)}"/>')
+        shapes.append(text(AXIS_RIGHT + 6, y + 4, format_speedups(line.speedups), side(worst)))
     size = f'width="{WIDTH}" height="{bottom + 26}"'
     return "\n".join(
         [
             f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {WIDTH} {bottom + 26}">',
             f"<title>{title}</title><style>{STYLE}</style>",
-            f'<rect {size} rx="6" class="ground"/>',
+            f'<rect {size} rx="6" class="background"/>',
             *shapes,
             "</svg>\n",
         ]

@@ -1,4 +1,4 @@
-"""The shape that every comparison has, and the pieces that they are made of."""
+"""The interface of a comparison, and the helpers that the comparisons share."""
 
 import importlib.metadata
 import sys
@@ -11,9 +11,9 @@ import harness
 
 CORES = 2
 
-Reading = Mapping[str, float]
+Measurement = Mapping[str, float]
 """What one run of one set-up found, by field."""
-Setups = Mapping[str, Callable[[], Reading]]
+Setups = Mapping[str, Callable[[], Measurement]]
 Samples = dict[str, list[float]]
 """For each field, its value in each round."""
 Case = dict[str, Samples]
@@ -22,12 +22,12 @@ Figures = dict[str, Case]
 Table = list[dict[str, str]]
 
 
-class Missing(Exception):
+class Unavailable(Exception):
     """A peer cannot run on this machine. The message says why."""
 
 
 @dataclass(frozen=True)
-class Setting:
+class Settings:
     rowferry: Path
     rounds: int
     is_quick: bool
@@ -39,13 +39,15 @@ class Setting:
 
 @dataclass(frozen=True)
 class Headline:
-    """A line of the table and of the chart."""
+    """A line of a table of speed-ups."""
 
     task: str
     against: str
     speedups: Sequence[float]
     """The peer's time over rowferry's, in each case that the line covers."""
     remark: str = ""
+    in_readme: bool = False
+    """The README and its chart show the closest rivals. docs/benchmarks.md shows the others."""
 
 
 @dataclass(frozen=True)
@@ -53,31 +55,33 @@ class Comparison:
     name: str
     title: str
     rounds: int
-    measure: Callable[[Setting], Figures]
+    measure: Callable[[Settings], Figures]
     tables: Callable[[Figures], list[Table]]
     headlines: Callable[[Figures], list[Headline]]
     peers: Callable[[], list[str]] = list
-    """Names the peers with their versions, or raises `Missing`."""
+    """Names the peers with their versions, or raises `Unavailable`."""
     needs_package: bool = False
     cores: int | None = CORES
 
 
-def take_turns(setups: Setups, rounds: int) -> Case:
-    """Runs the set-ups in turn, so that a slow spell of the machine hits them all."""
+def run_interleaved(setups: Setups, rounds: int) -> Case:
+    """Runs the set-ups in turn, so that a slow period of the machine affects them all."""
     case: Case = {name: {} for name in setups}
     for number in range(1, rounds + 1):
         for name, setup in setups.items():
-            reading = {field: float(f"{value:.5g}") for field, value in setup().items()}
-            harness.progress(f"  round {number}: {name}: {reading}")
-            for field, value in reading.items():
+            measured = {field: float(f"{value:.5g}") for field, value in setup().items()}
+            harness.progress(f"  round {number}: {name}: {measured}")
+            for field, value in measured.items():
                 case[name].setdefault(field, []).append(value)
     return case
 
 
-def reading(command: harness.Command, *fields: str, memory: bool = False) -> Callable[[], Reading]:
+def command_setup(
+    command: harness.Command, *fields: str, memory: bool = False
+) -> Callable[[], Measurement]:
     """A set-up that keeps some fields of a command's last record, and perhaps its peak memory."""
 
-    def setup() -> Reading:
+    def setup() -> Measurement:
         run = harness.run(command, watch_memory=memory)
         found = {field: run.records[-1][field] for field in fields}
         if memory:
@@ -96,7 +100,7 @@ def python_package(name: str, title: str) -> str:
     try:
         return f"{title} {importlib.metadata.version(name)}"
     except importlib.metadata.PackageNotFoundError:
-        raise Missing(f"{title} is not installed") from None
+        raise Unavailable(f"{title} is not installed") from None
 
 
 def peer_script(name: str) -> list[str | Path]:

@@ -23,10 +23,11 @@ from torch import nn
 import rowferry.torch as rf
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "dlrm" / "dlrm.py"))
-ROUNDS, CALLS = 5, 20
+ROUNDS = 5
+CALLS = 20
 
 
-def take_turns(device: torch.device, *calls: Callable[[], object]) -> list[float]:
+def run_interleaved(device: torch.device, *calls: Callable[[], object]) -> list[float]:
     """Each call's median time in ms. The first round warms up."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(1 + ROUNDS):
@@ -40,20 +41,21 @@ def take_turns(device: torch.device, *calls: Callable[[], object]) -> list[float
     return [median(own[1:]) for own in times]
 
 
-def report(job: rf.Job, case: str, theirs: float, ours: float) -> None:
+def report(job: rf.Job, case: str, pytorch_ms: float, rowferry_ms: float) -> None:
     if job.rank == 0:
-        times = {"pytorch_ms": round(theirs, 4), "rowferry_ms": round(ours, 4)}
+        times = {"pytorch_ms": round(pytorch_ms, 4), "rowferry_ms": round(rowferry_ms, 4)}
         print(json.dumps({"case": case, "device": job.device.type, **times}), flush=True)
 
 
-def trainer(job: rf.Job, rows: int, batch: int, is_ours: bool) -> Callable[[], None]:
+def trainer(job: rf.Job, rows: int, batch: int, with_rowferry: bool) -> Callable[[], None]:
     torch.manual_seed(0)
-    device, model = job.device, EXAMPLE["DLRM"](rows)
+    device = job.device
+    model = EXAMPLE["DLRM"](rows)
     for part in [model.bottom, model.top]:
         part.to(device)
     model.pairs = model.pairs.to(device)
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.02, initial_accumulator_value=1e-6)
-    if is_ours:
+    if with_rowferry:
         rf.distribute(model, optimizer)
         model.to(device)
     else:
@@ -68,7 +70,7 @@ def trainer(job: rf.Job, rows: int, batch: int, is_ours: bool) -> Callable[[], N
     def step() -> None:
         ids, next_ids = next(batches)
         nn.functional.binary_cross_entropy_with_logits(model(numbers, ids), clicks).backward()
-        if is_ours:
+        if with_rowferry:
             job.prefetch(dict(zip(model.tables, next_ids, strict=True)))
         optimizer.step()
         optimizer.zero_grad()
@@ -77,18 +79,21 @@ def trainer(job: rf.Job, rows: int, batch: int, is_ours: bool) -> Callable[[], N
 
 
 def dlrm(job: rf.Job, rows: int, batch: int) -> None:
-    steps = [trainer(job, rows // EXAMPLE["TABLES"], batch, is_ours) for is_ours in (False, True)]
-    report(job, "DLRM step", *take_turns(job.device, *steps))
+    steps = [
+        trainer(job, rows // EXAMPLE["TABLES"], batch, with_rowferry)
+        for with_rowferry in (False, True)
+    ]
+    report(job, "DLRM step", *run_interleaved(job.device, *steps))
 
 
 def allreduce(job: rf.Job) -> None:
     dist.init_process_group("nccl", device_id=job.device)
     for mib in [1, 4, 16, 64, 256]:
         data = torch.zeros(mib << 18, device=job.device)
-        theirs, ours = take_turns(
+        pytorch_ms, rowferry_ms = run_interleaved(
             job.device, partial(dist.all_reduce, data), partial(job.allreduce, data)
         )
-        report(job, f"allreduce of {mib} MiB", theirs, ours)
+        report(job, f"allreduce of {mib} MiB", pytorch_ms, rowferry_ms)
     dist.destroy_process_group()
 
 

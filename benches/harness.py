@@ -22,8 +22,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PEERS = ROOT / "benches" / "peers"
 SCRATCH = ROOT / "target" / "bench"
 
-# What a process adds to its peak after the last look is missed, so look often. Finding the
-# processes takes time from them, so that is done at only some looks.
+# Memory that a process gains after the last poll is missed, so poll often. Listing the processes
+# takes CPU time from them, so only some polls do that.
 POLL_SECONDS = 0.02
 POLLS_PER_SEARCH = 10
 DEADLINE_SECONDS = 300
@@ -49,7 +49,7 @@ def build_rowferry() -> Path:
     """Returns the binary that ROWFERRY_BINARY names, or else builds the release one."""
     if named := os.getenv("ROWFERRY_BINARY"):
         if not (ready := shutil.which(named)):
-            raise Failed(f"ROWFERRY_BINARY is {named}, which is no program; mend or unset it")
+            raise Failed(f"ROWFERRY_BINARY is {named}, which is not a program; correct or unset it")
         return Path(ready).absolute()
     build = ["cargo", "build", "--release", "--message-format", "json-render-diagnostics"]
     result = subprocess.run(build, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=False)
@@ -76,7 +76,8 @@ def run(
 ) -> Run:
     """Runs a command that prints JSON lines. If it fails, so does this, with its stderr."""
     peaks: dict[int, int] = {}
-    words, deadline = shlex.join(map(str, command)), time.monotonic() + DEADLINE_SECONDS
+    command_line = shlex.join(map(str, command))
+    deadline = time.monotonic() + DEADLINE_SECONDS
     with subprocess.Popen(
         command,
         env={**os.environ, **(environment or {})},
@@ -93,12 +94,12 @@ def run(
             except subprocess.TimeoutExpired:
                 if time.monotonic() >= deadline:
                     kill_tree(process.pid)
-                    raise Failed(f"{words} did not end in {DEADLINE_SECONDS} s") from None
+                    raise Failed(f"{command_line} did not end in {DEADLINE_SECONDS} s") from None
                 if poll % POLLS_PER_SEARCH == 0:
                     tree = process_tree(process.pid)
                 peaks |= peak_resident_bytes(tree)
     if process.returncode != 0:
-        raise Failed(f"{errors}\n{words} exited with {process.returncode}")
+        raise Failed(f"{errors}\n{command_line} exited with {process.returncode}")
     records = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     return Run(records, sum(peaks.values()), max(peaks.values(), default=0))
 
@@ -125,7 +126,7 @@ def peak_resident_bytes(tree: Sequence[psutil.Process]) -> dict[int, int]:
     return peaks
 
 
-def keep_to_cores(count: int) -> None:
+def pin_to_cores(count: int) -> None:
     """Confines this process and all that it starts, so that no side gets more cores."""
     allowed = sorted(os.sched_getaffinity(0))
     if len(allowed) < count:
@@ -138,8 +139,14 @@ def hardware() -> str:
     cpuinfo = Path("/proc/cpuinfo").read_text()
     model = re.search(r"model name\s*: (.*)", cpuinfo)
     flags = cpuinfo.split()
-    simd = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else platform.machine()
-    cores, memory = len(os.sched_getaffinity(0)), psutil.virtual_memory().total / 2**30
+    if "avx512f" in flags:
+        simd = "AVX-512"
+    elif "avx2" in flags:
+        simd = "AVX2"
+    else:
+        simd = platform.machine()
+    cores = len(os.sched_getaffinity(0))
+    memory = psutil.virtual_memory().total / 2**30
     return f"{cores} cores of {model[1] if model else 'a CPU'} ({simd}), {memory:.0f} GiB of memory"
 
 

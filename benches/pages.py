@@ -9,59 +9,77 @@ import chart
 import harness
 from comparison import Comparison, Headline
 from results import Result
+from rounding import format_speedups
 
-README, PAGE, CHART = Path("README.md"), Path("docs/benchmarks.md"), Path("docs/speed.svg")
+README = Path("README.md")
+PAGE = Path("docs/benchmarks.md")
+CHART = Path("docs/speed.svg")
 NEVER_RUN = Result(why_not="no result is stored")
 
 
 def publish(root: Path, comparisons: Sequence[Comparison], results: Mapping[str, Result]) -> str:
-    """Writes the pages and the chart under `root`, and returns the headline table."""
-    found = [(comparison, results.get(comparison.name, NEVER_RUN)) for comparison in comparisons]
+    """Writes the pages and the chart under `root`, and returns the table of all speed-ups."""
+    sections = {}
     lines: list[Headline] = []
     machines = defaultdict(list)
-    for comparison, result in found:
+    for comparison in comparisons:
+        result = results.get(comparison.name, NEVER_RUN)
+        sections[comparison.name] = section(comparison, result)
         if result.figures:
-            lines += comparison.headlines(result.figures)
-            machines[result.hardware].append(f"`{comparison.name}`")
-        else:
-            lines.append(Headline(comparison.title, "", [], f"not run: {result.why_not}"))
+            own_lines = comparison.headlines(result.figures)
+            lines += own_lines
+            if any(line.in_readme for line in own_lines):
+                machines[result.hardware].append(comparison.title)
 
-    summary = harness.markdown_table([headline_row(line) for line in lines])
-    for machine, names in machines.items():
-        subject = "Measured" if len(machines) == 1 else f"{', '.join(names)}: measured"
-        summary += f"\n\n{subject} on {machine}."
-    sections = {comparison.name: section(comparison, result) for comparison, result in found}
+    in_readme = [line for line in lines if line.in_readme]
+    others = [line for line in lines if not line.in_readme]
     (root / CHART).parent.mkdir(parents=True, exist_ok=True)
-    (root / CHART).write_text(chart.draw(lines))
-    rewrite(root, README, {"headline": summary})
-    rewrite(root, PAGE, {"headline": summary} | sections)
-    return summary
+    (root / CHART).write_text(chart.draw(in_readme))
+    rewrite(root, README, {"headline": f"{speedup_table(in_readme)}\n\n{hardware_note(machines)}"})
+    rewrite(root, PAGE, {"headline": speedup_table(others)} | sections)
+    return speedup_table(lines)
 
 
-def headline_row(line: Headline) -> dict[str, str]:
-    parts = [chart.in_words(line.speedups)] if line.speedups else []
-    if line.speedups and min(line.speedups) < 1:
-        parts = [f"**{parts[0]}**"]
-    verdict = ", ".join(filter(None, [*parts, line.remark]))
-    return {"Task": line.task, "Against": line.against, "rowferry's speed": verdict}
+def speedup_table(lines: Sequence[Headline]) -> str:
+    rows = []
+    for line in lines:
+        speed = format_speedups(line.speedups)
+        if min(line.speedups) < 1:
+            speed = f"**{speed}**"
+        if line.remark:
+            speed += f", {line.remark}"
+        rows.append({"Task": line.task, "Compared with": line.against, "rowferry's speed": speed})
+    return harness.markdown_table(rows) if rows else "No result is stored."
+
+
+def hardware_note(titles_by_machine: Mapping[str, Sequence[str]]) -> str:
+    return "\n".join(
+        f"- Measured on {machine}: {', '.join(titles)}."
+        for machine, titles in titles_by_machine.items()
+    )
 
 
 def section(comparison: Comparison, result: Result) -> str:
     if not result.figures:
         return f"Not run: {result.why_not}."
-    rounds = "1 round" if result.rounds == 1 else f"The median of {result.rounds} rounds"
+    subject = (
+        "This is one round"
+        if result.rounds == 1
+        else f"These are medians of {result.rounds} rounds"
+    )
     versions = ", ".join(result.versions)
     tables = map(harness.markdown_table, comparison.tables(result.figures))
-    return "\n\n".join([*tables, f"{rounds}, on {result.hardware}. {versions}; {result.date}."])
+    return "\n\n".join([*tables, f"{subject} on {result.hardware} ({versions}; {result.date})."])
 
 
 def rewrite(
     root: Path, page: Path, regions: Mapping[str, str], script: str = "benches/all.py"
 ) -> None:
-    """Writes the page under `root`, with new text between the marks of each of the regions."""
+    """Writes the page under `root`, with new text between the markers of each of the regions."""
     text = (harness.ROOT / page).read_text()
     for name, content in regions.items():
-        start, end = f"<!-- {script}: {name} -->", "<!-- end -->"
+        start = f"<!-- {script}: {name} -->"
+        end = "<!-- end -->"
         region = re.search(f"{re.escape(start)}((?:(?!<!--).)*){end}", text, re.DOTALL)
         if not region:
             raise harness.Failed(f"{page} needs the line {start}, and after it {end}")

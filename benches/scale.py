@@ -18,15 +18,18 @@ from scaling.model import IDS, Cost, Model, Setup, Shape
 
 PAGE = Path("docs/scaling.md")
 WORKERS = [1, 2, 4, 8, 16]
-ROWS, WHOLE_TABLE_ROWS = 10**9, 10**5
+ROWS = 10**9
+WHOLE_TABLE_ROWS = 10**5
 # With so few ids, a call's time and bytes are nearly all overhead.
 FEW_IDS = 16 * 26
 # Bytes are steady at once; only the time of servers needs many steps.
-STEPS_AND_RUNS, WITHOUT_SERVERS = (30, 9), (3, 1)
+STEPS_AND_RUNS = (30, 9)
+STEPS_AND_RUNS_WITHOUT_SERVERS = (3, 1)
 
 
 def build() -> Path:
-    rowferry, example = harness.build_rowferry(), "cargo build --release --example scale_rank"
+    rowferry = harness.build_rowferry()
+    example = "cargo build --release --example scale_rank"
     if not os.getenv("ROWFERRY_BINARY") and subprocess.call(example.split(), cwd=harness.ROOT) != 0:
         raise harness.Failed(f"{example} failed")
     if not job.rank_program(rowferry).exists():
@@ -34,30 +37,32 @@ def build() -> Path:
     return rowferry
 
 
-def measure(rowferry: Path) -> tuple[dict[Shape, Cost], dict[int, job.Upkeep]]:
-    costs, upkeep = {}, {}
+def measure(rowferry: Path) -> tuple[dict[Shape, Cost], dict[int, job.Overhead]]:
+    costs = {}
+    overhead = {}
     for setup in Setup:
         rows = WHOLE_TABLE_ROWS if setup is Setup.WHOLE_TABLE else ROWS
         for workers in WORKERS:
             shape = Shape(setup, workers, rows)
             harness.progress(str(shape))
             with job.running(shape, rowferry) as running:
-                steps, runs = STEPS_AND_RUNS if shape.servers else WITHOUT_SERVERS
+                steps, runs = STEPS_AND_RUNS if shape.servers else STEPS_AND_RUNS_WITHOUT_SERVERS
                 for ids in [IDS, FEW_IDS] if setup is Setup.HYBRID else [IDS]:
                     costs[Shape(setup, workers, rows, ids)] = running.measure_steps(
                         steps, ids, runs
                     )
-                # Without MPI, whose own start would hide what rowferry's costs.
+                # These jobs have no MPI, whose start-up traffic would hide rowferry's.
                 if setup is Setup.ALL_SERVER and workers >= 3:
-                    upkeep[workers] = running.measure_upkeep()
-    return costs, upkeep
+                    overhead[workers] = running.measure_overhead()
+    return costs, overhead
 
 
 def provenance(rowferry: Path) -> str:
     def version(program: str | Path) -> str:
         return subprocess.check_output([program, "--version"], text=True, timeout=60).split("\n")[0]
 
-    profile, open_mpi = rowferry.parent.name, version(job.MPIRUN[0]).split()[-1]
+    profile = rowferry.parent.name
+    open_mpi = version(job.MPIRUN[0]).split()[-1]
     return (
         f"Measured on {harness.hardware()}.\n"
         f"{version(rowferry)}, {profile} build; Open MPI {open_mpi}; {datetime.date.today()}."
@@ -73,7 +78,7 @@ def main() -> None:
     network.isolate()
     network.create(job.host_names("worker", max(WORKERS)) + job.host_names("server", max(WORKERS)))
 
-    costs, upkeep = measure(rowferry)
+    costs, overhead = measure(rowferry)
     # The largest jobs stay out of the fit, so that they can check it.
     model = Model.fit({shape: costs[shape] for shape in costs if shape.workers < max(WORKERS)})
     if min(model.seconds) <= 0:
@@ -83,7 +88,7 @@ def main() -> None:
         )
     regions = {
         "steps": f"{tables.measured(costs, model)}\n\n{provenance(rowferry)}",
-        "upkeep": tables.upkeep(upkeep),
+        "overhead": tables.overhead(overhead),
         "constants": tables.constants(costs, model),
         "projection": tables.projected(model),
     }

@@ -1,7 +1,7 @@
-"""Trains for a long time with eviction and checkpoints, and fails if the job's needs grow.
+"""Trains for a long time with eviction and checkpoints, and fails if its resource use grows.
 
 A run of the full length writes its figures into docs/benchmarks.md. The log alternates between a
-busy stretch, whose new ids overflow --max-memory, and a quiet one, in which --max-age shrinks the
+busy phase, whose new ids overflow --max-memory, and a quiet one, in which --max-age shrinks the
 table. It is read again and again, but an id is long evicted when it returns, so it is new again.
 """
 
@@ -23,12 +23,20 @@ import harness
 import pages
 import psutil
 
-MINUTES, SLICES, SAMPLE_SECONDS, PATIENCE_SECONDS = 30, 6, 0.5, 120
-WORKERS, BATCH, MAX_AGE, MAX_MIB, CHECKPOINT_EVERY = 2, 1024, 100, 32, 1000
-# A stretch is a whole number of the shuffle's windows, so the two kinds do not mix.
-STRETCH_ROWS, NEW_IDS_WHEN_BUSY = 3 * 131_072, 4
+MINUTES = 30
+INTERVALS = 6
+SAMPLE_SECONDS = 0.5
+STOP_TIMEOUT_SECONDS = 120
+WORKERS = 2
+BATCH = 1024
+MAX_AGE = 100
+MAX_MIB = 32
+CHECKPOINT_EVERY = 1000
+# A phase is a whole number of the shuffle's windows, so the two kinds do not mix.
+PHASE_ROWS = 3 * 131_072
+NEW_IDS_WHEN_BUSY = 4
 
-# The last slice's median may be this many times the peak of the first slice after the warm-up.
+# The last interval's median may be this many times the peak of the first one after the warm-up.
 # Threads and files come and go with each checkpoint, and a busy machine shifts their medians.
 ALLOWANCE = {"MiB": 1.05, "threads": 1, "files": 1}
 # The three newest checkpoints, those that they build on, and the one being written.
@@ -43,12 +51,12 @@ class Checkpoint:
 
 
 @dataclass
-class Slice:
+class Interval:
     minutes: str
     samples: dict[str, dict[str, list[float]]] = field(
         default_factory=lambda: defaultdict(lambda: defaultdict(list))
     )
-    """For each process, what each look found of each resource."""
+    """For each process, the samples of each resource."""
     checkpoints: set[Checkpoint] = field(default_factory=set)
     folder_mib: float = 0
 
@@ -61,9 +69,10 @@ def write_log(folder: Path) -> tuple[Path, Path]:
         return f"{int(row * 2_654_435_761 % 211 < site)},{site},{row % 24},{','.join(new)}\n"
 
     header = f"click,site,hour,{','.join(f'visit{n}' for n in range(NEW_IDS_WHEN_BUSY))}\n"
-    log, test = folder / "log.csv", folder / "test.csv"
+    log = folder / "log.csv"
+    test = folder / "test.csv"
     lines = [
-        line(row, NEW_IDS_WHEN_BUSY if row < STRETCH_ROWS else 1) for row in range(2 * STRETCH_ROWS)
+        line(row, NEW_IDS_WHEN_BUSY if row < PHASE_ROWS else 1) for row in range(2 * PHASE_ROWS)
     ]
     log.write_text("".join([header, *lines]))
     test.write_text("".join([header, *lines[: 4 * BATCH]]))
@@ -72,8 +81,8 @@ def write_log(folder: Path) -> tuple[Path, Path]:
 
 def new_ids(step: int) -> int:
     """How many ids that were new to the table the log has brought by a step."""
-    epochs, rows = divmod(step * BATCH, 2 * STRETCH_ROWS)
-    busy_rows = epochs * STRETCH_ROWS + min(rows, STRETCH_ROWS)
+    epochs, rows = divmod(step * BATCH, 2 * PHASE_ROWS)
+    busy_rows = epochs * PHASE_ROWS + min(rows, PHASE_ROWS)
     return step * BATCH + busy_rows * (NEW_IDS_WHEN_BUSY - 1)
 
 
@@ -89,35 +98,38 @@ def checkpoints(model: Path) -> set[Checkpoint]:
 
 def folder_mib(model: Path) -> float:
     size = 0
-    with contextlib.suppress(FileNotFoundError):  # a slice keeps its largest sample, not this one
+    with contextlib.suppress(FileNotFoundError):  # the job has just removed a file
         for path in model.rglob("*"):
             size += path.stat().st_size
     return size / 2**20
 
 
-def watch(job: subprocess.Popen[bytes], model: Path, start: float, minutes: float) -> Slice:
-    seen, earlier = Slice(f"{start:.3g} to {start + minutes:.3g}"), checkpoints(model)
+def monitor(job: subprocess.Popen[bytes], model: Path, start: float, minutes: float) -> Interval:
+    interval = Interval(f"{start:.3g} to {start + minutes:.3g}")
+    earlier = checkpoints(model)
     end = time.monotonic() + 60 * minutes
     while time.monotonic() < end:
         time.sleep(SAMPLE_SECONDS)
         if job.poll() is not None:
             raise harness.Failed(f"the job ended by itself, with status {job.returncode}")
         for process in harness.process_tree(job.pid):
-            with contextlib.suppress(psutil.NoSuchProcess):  # the next look sees the job end
+            with contextlib.suppress(psutil.NoSuchProcess):  # the next sample sees the job end
                 # A worker that is only being started has no rank yet.
                 rank = process.environ().get("ROWFERRY_RANK")
                 if process.pid == job.pid or rank:
-                    own = seen.samples[f"worker {rank}" if rank else "launcher"]
+                    own = interval.samples[f"worker {rank}" if rank else "launcher"]
                     own["MiB"].append(round(process.memory_info().rss / 2**20, 1))
                     own["threads"].append(process.num_threads())
                     own["files"].append(process.num_fds())
-        seen.folder_mib = max(seen.folder_mib, folder_mib(model))
-        seen.checkpoints |= checkpoints(model) - earlier
-    if not seen.checkpoints:
-        raise harness.Failed(f"minutes {seen.minutes} had no checkpoint: the job is stuck or slow")
-    if len(seen.samples) != 1 + WORKERS or len(harness.process_tree(job.pid)) != 1 + WORKERS:
+        interval.folder_mib = max(interval.folder_mib, folder_mib(model))
+        interval.checkpoints |= checkpoints(model) - earlier
+    if not interval.checkpoints:
+        raise harness.Failed(
+            f"minutes {interval.minutes} had no checkpoint: the job is stuck or slow"
+        )
+    if len(interval.samples) != 1 + WORKERS or len(harness.process_tree(job.pid)) != 1 + WORKERS:
         raise harness.Failed(f"the job is not a launcher and {WORKERS} workers")
-    return seen
+    return interval
 
 
 def stop(job: subprocess.Popen[bytes], rowferry: Path, model: Path) -> None:
@@ -125,54 +137,57 @@ def stop(job: subprocess.Popen[bytes], rowferry: Path, model: Path) -> None:
     tree = harness.process_tree(job.pid)
     job.terminate()
     try:
-        status = job.wait(PATIENCE_SECONDS)
+        status = job.wait(STOP_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
-        raise harness.Failed(f"the job outlived SIGTERM by {PATIENCE_SECONDS} s") from None
+        raise harness.Failed(f"the job outlived SIGTERM by {STOP_TIMEOUT_SECONDS} s") from None
     if status != 128 + signal.SIGTERM or any(process.is_running() for process in tree):
         raise harness.Failed(f"the job did not end cleanly; its status was {status}")
     harness.run([rowferry, "inspect", model], watch_memory=False)  # verifies every checkpoint
 
 
-def soak(rowferry: Path, minutes: float) -> list[Slice]:
+def soak(rowferry: Path, minutes: float) -> list[Interval]:
     harness.SCRATCH.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=harness.SCRATCH) as folder:
-        (log, test), model = write_log(Path(folder)), Path(folder, "model")
+        (log, test) = write_log(Path(folder))
+        model = Path(folder, "model")
         flags = (
             f"--label click -n {WORKERS} --hidden 64,32 --batch {BATCH} --epochs 1000000"
             f" --max-age {MAX_AGE} --max-memory {MAX_MIB}MiB --when-full evict"
             f" --checkpoint-every {CHECKPOINT_EVERY}"
         )
         command: harness.Command = [rowferry, "train", log, "--test", test, "--out", model]
-        said = harness.SCRATCH / "soak.log"
-        harness.progress(f"the job's output goes to {said}")
+        log_file = harness.SCRATCH / "soak.log"
+        harness.progress(f"the job's output goes to {log_file}")
         with (
-            said.open("w") as out,
+            log_file.open("w") as out,
             subprocess.Popen([*command, *flags.split()], stdout=out, stderr=out) as job,
         ):
             try:
-                slices, length = [], minutes / SLICES
-                for index in range(SLICES):
-                    slices.append(watch(job, model, index * length, length))
-                    harness.progress(f"  {table_row(slices[-1])}")
+                intervals = []
+                length = minutes / INTERVALS
+                for index in range(INTERVALS):
+                    intervals.append(monitor(job, model, index * length, length))
+                    harness.progress(f"  {table_row(intervals[-1])}")
                 stop(job, rowferry, model)
-                return slices
+                return intervals
             finally:
                 if job.poll() is None:
                     harness.kill_tree(job.pid)
 
 
-def faults(slices: list[Slice]) -> list[str]:
-    _warm_up, first, *_, last = slices
+def failed_checks(intervals: list[Interval]) -> list[str]:
+    _warm_up, first, *_, last = intervals
     found = []
     for name, samples in last.samples.items():
         for resource, factor in ALLOWANCE.items():
-            before, after = max(first.samples[name][resource]), median_low(samples[resource])
+            before = max(first.samples[name][resource])
+            after = median_low(samples[resource])
             if after > before * factor:
                 found.append(f"{name}: {resource} grew from at most {before:g} to {after:g}")
-    if max(seen.folder_mib for seen in slices) > MAX_FOLDER_MIB:
+    if max(interval.folder_mib for interval in intervals) > MAX_FOLDER_MIB:
         found.append(f"the model's folder grew beyond {MAX_FOLDER_MIB} MiB")
-    # A cap only replaces rows, and age alone would let a busy stretch's rows pile up.
-    rows = [saved.rows for seen in slices for saved in seen.checkpoints]
+    # A cap only replaces rows, and age alone would let a busy phase's rows pile up.
+    rows = [saved.rows for interval in intervals for saved in interval.checkpoints]
     if max(rows) > 0.75 * MAX_AGE * BATCH * NEW_IDS_WHEN_BUSY:
         found.append("the cap evicted too few rows")
     if min(rows) > 0.75 * max(rows):
@@ -180,17 +195,17 @@ def faults(slices: list[Slice]) -> list[str]:
     return found
 
 
-def table_row(seen: Slice) -> dict[str, str]:
+def table_row(interval: Interval) -> dict[str, str]:
     def cell(resource: str) -> str:
-        looks = (seen.samples[name][resource] for name in sorted(seen.samples))
-        return " / ".join(f"{median_low(values):g} ({max(values):g})" for values in looks)
+        per_process = (interval.samples[name][resource] for name in sorted(interval.samples))
+        return " / ".join(f"{median_low(values):g} ({max(values):g})" for values in per_process)
 
-    newest = max(seen.checkpoints, key=lambda saved: saved.number)
-    rows = [saved.rows for saved in seen.checkpoints]
+    newest = max(interval.checkpoints, key=lambda saved: saved.number)
+    rows = [saved.rows for saved in interval.checkpoints]
     return {
-        "minutes": seen.minutes,
+        "minutes": interval.minutes,
         **{resource: cell(resource) for resource in ALLOWANCE},
-        "folder, MiB": f"{seen.folder_mib:.0f}",
+        "folder, MiB": f"{interval.folder_mib:.0f}",
         "checkpoints so far": f"{newest.number:,}",
         "million new ids so far": f"{new_ids(newest.step) / 1e6:,.0f}",
         "rows held": f"{min(rows):,} to {max(rows):,}",
@@ -206,20 +221,21 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=MINUTES, help=f"{MINUTES} by default")
     minutes = parser.parse_args().minutes
     if not minutes >= 1:
-        parser.error("--minutes must be at least 1, so that every slice sees checkpoints")
+        parser.error("--minutes must be at least 1, so that every interval sees checkpoints")
     # The job would train for weeks, so it must end with this script.
     for number in [signal.SIGTERM, signal.SIGHUP]:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     trial = harness.SCRATCH / "quick"
-    publish(trial, "")  # a page without its marks fails now, not after the run
+    publish(trial, "")  # a page without its markers fails now, not after the run
 
     rowferry = harness.build_rowferry()
-    version, slices = harness.version(rowferry), soak(rowferry, minutes)
-    found = faults(slices)
+    version = harness.version(rowferry)
+    intervals = soak(rowferry, minutes)
+    found = failed_checks(intervals)
     section = "\n\n".join(
         [
-            harness.markdown_table([table_row(seen) for seen in slices]),
+            harness.markdown_table([table_row(interval) for interval in intervals]),
             f"**Failed:** {'; '.join(found)}." if found else "The run passed.",
             f"On {harness.hardware()}. {version}; {datetime.date.today()}.",
         ]

@@ -14,29 +14,25 @@ from comparison import (
     Comparison,
     Figures,
     Headline,
-    Missing,
-    Reading,
-    Setting,
+    Measurement,
+    Settings,
     Table,
+    Unavailable,
     peer_script,
     python_package,
-    take_turns,
+    run_interleaved,
 )
+from rounding import format_median
 
 RANKS = [2, 4]
-SMALL, LARGE = ["4 KiB", "64 KiB", "1 MiB"], ["16 MiB", "64 MiB"]
-SIZES = SMALL + LARGE
-OPEN_MPI, TUNED, GLOO = "Open MPI", "Open MPI, tuned", "Gloo"
-SHARED, PRIVATE = "rowferry, its own buffers", "rowferry, the caller's buffers"
-OVER_MPI, FALLBACK = "rowferry over Open MPI", "rowferry, fallback"
-
-# Each set-up of ours, and the peers of which it must beat the better.
-RIVALS = {
-    SHARED: [OPEN_MPI, TUNED],
-    PRIVATE: [OPEN_MPI, TUNED],
-    OVER_MPI: [OPEN_MPI],
-    FALLBACK: [GLOO],
-}
+SIZES = ["4 KiB", "64 KiB", "1 MiB", "16 MiB", "64 MiB"]
+OPEN_MPI = "Open MPI"
+TUNED = "Open MPI, tuned"
+GLOO = "Gloo"
+SHARED = "rowferry, its own buffers"
+PRIVATE = "rowferry, the caller's buffers"
+OVER_MPI = "rowferry over Open MPI"
+FALLBACK = "rowferry, fallback"
 
 # A segmented ring, and a C allocator that keeps MPI's scratch memory between calls.
 TUNING = [
@@ -59,9 +55,9 @@ ONE_HOST = {
 
 def mpi_version(title: str, launcher: str, compiler: str) -> str:
     if not (shutil.which(launcher) and shutil.which(compiler)):
-        raise Missing(f"{title} is not installed as `{launcher}` and `{compiler}`")
-    said = subprocess.check_output([launcher, "--version"], text=True, timeout=60)
-    number = re.search(r"\d+(\.\d+)+", said)
+        raise Unavailable(f"{title} is not installed as `{launcher}` and `{compiler}`")
+    output = subprocess.check_output([launcher, "--version"], text=True, timeout=60)
+    number = re.search(r"\d+(\.\d+)+", output)
     return f"{title} {number[0]}" if number else title
 
 
@@ -79,7 +75,7 @@ def compile_peer(mpi: str) -> Path:
     return program
 
 
-def microseconds(command: harness.Command, *, shared: bool = False) -> Reading:
+def microseconds(command: harness.Command, *, shared: bool = False) -> Measurement:
     """A run's median at each size, in the caller's buffers or else in rowferry's shared ones."""
     found = {}
     for record in harness.run(command, ONE_HOST, watch_memory=False).records:
@@ -91,11 +87,11 @@ def microseconds(command: harness.Command, *, shared: bool = False) -> Reading:
     return found
 
 
-def on_ranks(setting: Setting, ranks: int) -> Case:
-    crowded = ["--host", f"localhost:{CORES}", "--oversubscribe"] if ranks > CORES else []
-    mpirun = ["mpirun.openmpi", *crowded, "-n", str(ranks)]
+def on_ranks(settings: Settings, ranks: int) -> Case:
+    oversubscribe = ["--host", f"localhost:{CORES}", "--oversubscribe"] if ranks > CORES else []
+    mpirun = ["mpirun.openmpi", *oversubscribe, "-n", str(ranks)]
     peer = compile_peer("openmpi")
-    bench: harness.Command = [setting.rowferry, "bench", "allreduce", "--json"]
+    bench: harness.Command = [settings.rowferry, "bench", "allreduce", "--json"]
     commands: dict[str, harness.Command] = {
         SHARED: [*bench, "-n", str(ranks)],
         PRIVATE: [*bench, "-n", str(ranks)],
@@ -113,11 +109,11 @@ def on_ranks(setting: Setting, ranks: int) -> Case:
         name: partial(microseconds, command, shared=name == SHARED)
         for name, command in commands.items()
     }
-    return take_turns(setups, setting.rounds)
+    return run_interleaved(setups, settings.rounds)
 
 
-def measure(setting: Setting) -> Figures:
-    return {f"{ranks} ranks": on_ranks(setting, ranks) for ranks in RANKS}
+def measure(settings: Settings) -> Figures:
+    return {f"{ranks} ranks": on_ranks(settings, ranks) for ranks in RANKS}
 
 
 def speedup(case: Case, ours: str, rivals: list[str], size: str) -> float:
@@ -125,34 +121,40 @@ def speedup(case: Case, ours: str, rivals: list[str], size: str) -> float:
 
 
 def headlines(figures: Figures) -> list[Headline]:
-    better = "Open MPI: the better of default and tuned"
+    def speedups(ours: str, rivals: list[str]) -> list[float]:
+        return [speedup(case, ours, rivals, size) for case in figures.values() for size in SIZES]
+
+    best_mpi = "Open MPI, the faster of default and tuned"
     return [
         Headline(
-            f"{task}, {sizes[0]} to {sizes[-1]}",
-            against,
-            [
-                speedup(case, ours, RIVALS[ours], size)
-                for case in figures.values()
-                for size in sizes
-            ],
-        )
-        for task, against, ours, sizes in [
-            ("Allreduce in rowferry's buffers", better, SHARED, SIZES),
-            ("Allreduce in the caller's buffers", better, PRIVATE, SIZES),
-            ("Allreduce through MPI", "that MPI, called directly", OVER_MPI, SMALL),
-            ("Allreduce through MPI", "that MPI, called directly", OVER_MPI, LARGE),
-            ("Allreduce by the fallback", GLOO, FALLBACK, SMALL),
-            ("Allreduce by the fallback", GLOO, FALLBACK, LARGE),
-        ]
+            "Allreduce by shared memory, in rowferry's buffers",
+            best_mpi,
+            speedups(SHARED, [OPEN_MPI, TUNED]),
+        ),
+        Headline(
+            "Allreduce by shared memory",
+            best_mpi,
+            speedups(PRIVATE, [OPEN_MPI, TUNED]),
+            in_readme=True,
+        ),
+        Headline(
+            "Allreduce through MPI",
+            "Open MPI, called directly",
+            speedups(OVER_MPI, [OPEN_MPI]),
+            in_readme=True,
+        ),
+        Headline(
+            "Allreduce over gRPC, the fallback without MPI",
+            GLOO,
+            speedups(FALLBACK, [GLOO]),
+            in_readme=True,
+        ),
     ]
 
 
 def times_table(heading: str, case: Case) -> Table:
-    def cell(us: float) -> str:
-        return f"{us:,.{2 if us < 100 else 0}f}"
-
     return [
-        {heading: name} | {size: cell(median(samples[size])) for size in SIZES}
+        {heading: name} | {size: format_median(samples[size]) for size in SIZES}
         for name, samples in case.items()
     ]
 
@@ -163,7 +165,7 @@ def tables(figures: Figures) -> list[Table]:
 
 COMPARISON = Comparison(
     name="allreduce",
-    title="Allreduce",
+    title="allreduce",
     rounds=1,
     measure=measure,
     tables=tables,

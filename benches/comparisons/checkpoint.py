@@ -3,56 +3,71 @@
 from statistics import median
 
 import harness
-from comparison import Comparison, Figures, Headline, Setting, Table, reading, take_turns
+from comparison import (
+    Comparison,
+    Figures,
+    Headline,
+    Settings,
+    Table,
+    command_setup,
+    run_interleaved,
+)
+from rounding import format_median
 
 BYTES = 2_000_000_000
-# Each way, and the field with its plain twin's seconds.
-WAYS = {"save": "plain_write_s", "load": "plain_read_s"}
+# Each operation, and the field that has the seconds of plain I/O of as many bytes.
+PLAIN_IO = {"save": "plain_write_s", "load": "plain_read_s"}
 
 
-def measure(setting: Setting) -> Figures:
-    flags = [f"--size={setting.size(BYTES)}", f"--dir={harness.SCRATCH}", "--json"]
+def measure(settings: Settings) -> Figures:
+    flags = [f"--size={settings.size(BYTES)}", f"--dir={harness.SCRATCH}", "--json"]
     fields = ["rows", "bytes", "increment_bytes", "increment_s"]
-    for way, plain in WAYS.items():
-        fields += [f"{way}_s", plain, f"{way}_extra_memory"]
-    setup = reading([setting.rowferry, "bench", "checkpoint", *flags], *fields)
-    return {"one table": take_turns({"rowferry": setup}, setting.rounds)}
+    for operation, plain in PLAIN_IO.items():
+        fields += [f"{operation}_s", plain, f"{operation}_extra_memory"]
+    setup = command_setup([settings.rowferry, "bench", "checkpoint", *flags], *fields)
+    return {"one table": run_interleaved({"rowferry": setup}, settings.rounds)}
 
 
-def middle(figures: Figures) -> dict[str, float]:
+def field_medians(figures: Figures) -> dict[str, float]:
     return {field: median(values) for field, values in figures["one table"]["rowferry"].items()}
 
 
 def headlines(figures: Figures) -> list[Headline]:
-    found = middle(figures)
+    found = field_medians(figures)
+    save = found["plain_write_s"] / found["save_s"]
+    load = found["plain_read_s"] / found["load_s"]
     return [
-        Headline(task, against, [found[WAYS[way]] / found[f"{way}_s"]])
-        for way, task, against in [
-            ("save", "Saving a checkpoint", "plainly writing as many bytes"),
-            ("load", "Verifying and loading a checkpoint", "plainly reading as many bytes"),
-        ]
+        Headline("Saving a checkpoint", "a plain write of as many bytes", [save]),
+        Headline("Verifying and loading a checkpoint", "a plain read of as many bytes", [load]),
     ]
 
 
 def tables(figures: Figures) -> list[Table]:
-    found = middle(figures)
-    header = [f"{found['rows'] / 1e6:.1f} million rows", "MB", "rowferry, s", "plain I/O, s"]
-    header.append("extra memory")
+    samples = figures["one table"]["rowferry"]
+    found = field_medians(figures)
 
-    def row(name: str, size: str, seconds: str, *rest: str) -> dict[str, str]:
-        cells = [name, f"{found[size] / 1e6:,.0f}", f"{found[seconds]:.2f}", *rest]
-        return dict(zip(header, cells, strict=True))
+    def row(
+        name: str, size: str, seconds: str, plain: str = "", memory: str = ""
+    ) -> dict[str, str]:
+        return {
+            f"{found['rows'] / 1e6:.1f} million rows": name,
+            "MB": f"{found[size] / 1e6:,.0f}",
+            "rowferry, s": format_median(samples[seconds]),
+            "plain I/O, s": format_median(samples[plain]) if plain else "",
+            "extra memory": f"{found[memory]:.1%}" if memory else "",
+        }
 
-    full = [
-        row(way, "bytes", f"{way}_s", f"{found[plain]:.2f}", f"{found[f'{way}_extra_memory']:.1%}")
-        for way, plain in WAYS.items()
+    rows = [
+        row(operation, "bytes", f"{operation}_s", plain, f"{operation}_extra_memory")
+        for operation, plain in PLAIN_IO.items()
     ]
-    return [[*full, row("save after 1% changed", "increment_bytes", "increment_s", "", "")]]
+    rows.append(row("save after 1% of the rows changed", "increment_bytes", "increment_s"))
+    return [rows]
 
 
 COMPARISON = Comparison(
     name="checkpoint",
-    title="Checkpoints",
+    title="checkpoints",
     rounds=1,
     measure=measure,
     tables=tables,

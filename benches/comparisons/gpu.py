@@ -8,15 +8,18 @@ from comparison import (
     Comparison,
     Figures,
     Headline,
-    Missing,
-    Setting,
+    Settings,
     Table,
+    Unavailable,
     medians,
     python_package,
     torchrun,
 )
+from rounding import format_median
 
-SCRIPT, ROWS, DLRM = harness.ROOT / "benches" / "gpu.py", 10_000_000, "DLRM step"
+SCRIPT = harness.ROOT / "benches" / "gpu.py"
+ROWS = 10_000_000
+DLRM = "DLRM step"
 FIND_GPUS = """
 import json, torch
 for index in range(torch.cuda.device_count()):
@@ -33,22 +36,22 @@ def gpus() -> list[str]:
 def peers() -> list[str]:
     torch = python_package("torch", "PyTorch")
     if not gpus():
-        raise Missing("the machine has no GPU")
+        raise Unavailable("the machine has no GPU")
     return [f"{torch} on {len(gpus())} × {gpus()[0]}"]
 
 
-def measure(setting: Setting) -> Figures:
+def measure(settings: Settings) -> Figures:
     commands: list[harness.Command] = [
-        [sys.executable, SCRIPT, "dlrm", f"--rows={setting.size(ROWS)}"]
+        [sys.executable, SCRIPT, "dlrm", f"--rows={settings.size(ROWS)}"]
     ]
     if len(gpus()) > 1:
         commands.append([*torchrun(len(gpus()), SCRIPT), "allreduce"])
     figures: Figures = {}
     # The two sides take their turns inside the script.
-    for command in commands * setting.rounds:
+    for command in commands * settings.rounds:
         for record in harness.run(command, watch_memory=False).records:
             if record["device"] != "cuda":
-                raise harness.Failed("rowferry did not take the GPU; see `rowferry doctor`")
+                raise harness.Failed("rowferry did not use the GPU; see `rowferry doctor`")
             case = figures.setdefault(
                 record["case"], {"PyTorch": {"ms": []}, "rowferry": {"ms": []}}
             )
@@ -69,7 +72,7 @@ def headlines(figures: Figures) -> list[Headline]:
 def tables(figures: Figures) -> list[Table]:
     return [
         [
-            {"ms": what} | {name: f"{time:.3f}" for name, time in medians(case, "ms").items()}
+            {"ms": what} | {name: format_median(samples["ms"]) for name, samples in case.items()}
             for what, case in figures.items()
         ]
     ]

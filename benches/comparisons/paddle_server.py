@@ -11,14 +11,15 @@ from comparison import (
     Comparison,
     Figures,
     Headline,
-    Missing,
-    Reading,
-    Setting,
+    Measurement,
+    Settings,
     Table,
+    Unavailable,
+    command_setup,
     medians,
-    reading,
-    take_turns,
+    run_interleaved,
 )
+from rounding import format_median
 
 ENVIRONMENT = harness.ROOT / ".venv" / "paddle"
 PADDLE: harness.Command = [ENVIRONMENT / "bin" / "python", harness.PEERS / "rows_paddle.py"]
@@ -28,35 +29,36 @@ CONFIG = {
     "optimizer": {"type": "sgd", "lr": 0.125},
     "variables": [{"name": "emb", "shape": [1_000_000, 16], "init": 0.25, "gradient": "rows"}],
 }
-CASE, THEIRS = "one trainer", "Paddle's own server"
+CASE = "one trainer"
+PADDLE_SERVER = "Paddle's own server"
 FIELDS = {"server_ms": "the server's CPU time", "step_ms": "the trainer's step"}
 
 
 def peers() -> list[str]:
     for found in ENVIRONMENT.glob("lib/python3*/site-packages/paddlepaddle-*.dist-info"):
         return [f"PaddlePaddle {found.stem.removeprefix('paddlepaddle-')}"]
-    raise Missing("PaddlePaddle is not installed in `.venv/paddle`")
+    raise Unavailable("PaddlePaddle is not installed in `.venv/paddle`")
 
 
-def train_against(server: harness.Command) -> Reading:
+def train_against(server: harness.Command) -> Measurement:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     with subprocess.Popen([*server, address], stdout=sys.stderr) as process:
         try:
-            return reading([*PADDLE, "trainer", address, str(process.pid)], *FIELDS)()
+            return command_setup([*PADDLE, "trainer", address, str(process.pid)], *FIELDS)()
         finally:
             process.kill()
 
 
-def measure(setting: Setting) -> Figures:
+def measure(settings: Settings) -> Figures:
     config = harness.SCRATCH / "paddle.json"
     config.write_text(json.dumps(CONFIG))
     servers: dict[str, harness.Command] = {
-        THEIRS: [*PADDLE, "pserver"],
-        "rowferry": [setting.rowferry, "serve", "--paddle", config, "--listen"],
+        PADDLE_SERVER: [*PADDLE, "pserver"],
+        "rowferry": [settings.rowferry, "serve", "--paddle", config, "--listen"],
     }
     setups = {name: partial(train_against, server) for name, server in servers.items()}
-    return {CASE: take_turns(setups, setting.rounds)}
+    return {CASE: run_interleaved(setups, settings.rounds)}
 
 
 def headlines(figures: Figures) -> list[Headline]:
@@ -64,7 +66,11 @@ def headlines(figures: Figures) -> list[Headline]:
     for field, label in FIELDS.items():
         times = medians(figures[CASE], field)
         lines.append(
-            Headline(f"Serving PaddlePaddle: {label}", THEIRS, [times[THEIRS] / times["rowferry"]])
+            Headline(
+                f"Serving PaddlePaddle: {label}",
+                PADDLE_SERVER,
+                [times[PADDLE_SERVER] / times["rowferry"]],
+            )
         )
     return lines
 
@@ -72,8 +78,8 @@ def headlines(figures: Figures) -> list[Headline]:
 def tables(figures: Figures) -> list[Table]:
     return [
         [
-            {"ms a step": label}
-            | {name: f"{time:.2f}" for name, time in medians(figures[CASE], field).items()}
+            {"ms per step": label}
+            | {name: format_median(samples[field]) for name, samples in figures[CASE].items()}
             for field, label in FIELDS.items()
         ]
     ]
@@ -81,7 +87,7 @@ def tables(figures: Figures) -> list[Table]:
 
 COMPARISON = Comparison(
     name="paddle_server",
-    title="Serving PaddlePaddle",
+    title="serving PaddlePaddle",
     rounds=1,
     measure=measure,
     tables=tables,

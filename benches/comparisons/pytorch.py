@@ -8,63 +8,71 @@ from comparison import (
     Comparison,
     Figures,
     Headline,
-    Setting,
+    Settings,
     Table,
+    command_setup,
     medians,
     peer_script,
     python_package,
-    reading,
-    take_turns,
+    run_interleaved,
     torchrun,
 )
+from rounding import format_median
 
 from comparisons import allreduce
 
-ROWS, STEPS, BATCHES = 10_000_000, 40, ["4096", "1024"]
+ROWS = 10_000_000
+STEPS = 40
+BATCHES = ["4096", "1024"]
 DDP = "DDP over Gloo"
-WAYS = {
+UNCHANGED = "rf.distribute, loop unchanged"
+MODES = {
     DDP: "ddp",
     "DDP over rowferry's backend": "backend",
-    "rf.distribute, loop unchanged": "unchanged",
+    UNCHANGED: "unchanged",
     "rf.distribute and job.prefetch": "prefetch",
 }
 ALL_REDUCE = "dist.all_reduce"
 
 
-def dlrm(setting: Setting, batch: str) -> Case:
+def dlrm(settings: Settings, batch: str) -> Case:
     script = torchrun(2, harness.PEERS / "dlrm_torch.py")
-    flags = [f"--batch={batch}", f"--rows={setting.size(ROWS)}", f"--steps={setting.size(STEPS)}"]
+    flags = [f"--batch={batch}", f"--rows={settings.size(ROWS)}", f"--steps={settings.size(STEPS)}"]
     setups = {
-        name: reading([*script, way, *flags], "step_ms", "loss", "copies")
-        for name, way in WAYS.items()
+        name: command_setup([*script, mode, *flags], "step_ms", "loss", "copies")
+        for name, mode in MODES.items()
     }
-    return take_turns(setups, setting.rounds)
+    return run_interleaved(setups, settings.rounds)
 
 
-def all_reduce(setting: Setting) -> Case:
+def all_reduce(settings: Settings) -> Case:
     script = peer_script("allreduce_torch.py")
     setups = {
         name: partial(allreduce.microseconds, [*script, f"--backend={name.lower()}"])
         for name in ["Gloo", "rowferry"]
     }
-    return take_turns(setups, setting.rounds)
+    return run_interleaved(setups, settings.rounds)
 
 
-def measure(setting: Setting) -> Figures:
-    return {batch: dlrm(setting, batch) for batch in BATCHES} | {ALL_REDUCE: all_reduce(setting)}
+def measure(settings: Settings) -> Figures:
+    return {batch: dlrm(settings, batch) for batch in BATCHES} | {ALL_REDUCE: all_reduce(settings)}
 
 
 def headlines(figures: Figures) -> list[Headline]:
     steps = [medians(figures[batch], "step_ms") for batch in BATCHES]
-    sums = [
+    all_reduce_speedups = [
         allreduce.speedup(figures[ALL_REDUCE], "rowferry", ["Gloo"], size)
         for size in allreduce.SIZES
     ]
-    return [
-        Headline(f"PyTorch DLRM: {way}", DDP, [times[DDP] / times[way] for times in steps])
-        for way in reversed(WAYS)
-        if way != DDP
-    ] + [Headline(f"PyTorch's {ALL_REDUCE} on one host", "Gloo", sums)]
+    lines = []
+    for mode in MODES:
+        if mode != DDP:
+            speedups = [times[DDP] / times[mode] for times in steps]
+            lines.append(
+                Headline(f"PyTorch DLRM: {mode}", DDP, speedups, in_readme=mode == UNCHANGED)
+            )
+    lines.append(Headline(f"PyTorch's {ALL_REDUCE} on one host", "Gloo", all_reduce_speedups))
+    return lines
 
 
 def tables(figures: Figures) -> list[Table]:
@@ -72,12 +80,12 @@ def tables(figures: Figures) -> list[Table]:
         {
             "batch": batch,
             "set-up": name,
-            "step, ms": f"{medians(figures[batch], 'step_ms')[name]:.1f}",
-            "last loss": f"{medians(figures[batch], 'loss')[name]:.4f}",
-            "copies of rows and state": f"{medians(figures[batch], 'copies')[name]:.2f}",
+            "step, ms": format_median(figures[batch][name]["step_ms"]),
+            "final loss": f"{medians(figures[batch], 'loss')[name]:.4f}",
+            "copies of the tables in memory": f"{medians(figures[batch], 'copies')[name]:.2f}",
         }
         for batch in BATCHES
-        for name in WAYS
+        for name in MODES
     ]
     return [steps, allreduce.times_table(f"`{ALL_REDUCE}`, µs", figures[ALL_REDUCE])]
 

@@ -11,13 +11,14 @@ from comparison import (
     Comparison,
     Figures,
     Headline,
-    Setting,
+    Settings,
     Table,
+    command_setup,
     medians,
     python_package,
-    reading,
-    take_turns,
+    run_interleaved,
 )
+from rounding import format_median
 
 from comparisons import train
 
@@ -34,60 +35,63 @@ def on_one_core(command: harness.Command) -> harness.Command:
     return ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *command]
 
 
-def readers(setting: Setting, log: Path) -> Case:
+def readers(settings: Settings, log: Path) -> Case:
     commands: dict[str, harness.Command] = {
         "pandas": ["env", "-C", harness.PEERS, sys.executable, "-c", PEER, log],
-        "rowferry": [setting.rowferry, "bench", "read", log, "--json"],
+        "rowferry": [settings.rowferry, "bench", "read", log, "--json"],
     }
-    setups = {name: reading(on_one_core(words), "rows_per_s") for name, words in commands.items()}
-    return take_turns(setups, setting.rounds)
+    setups = {
+        name: command_setup(on_one_core(command), "rows_per_s")
+        for name, command in commands.items()
+    }
+    return run_interleaved(setups, settings.rounds)
 
 
-def growth(setting: Setting, log: Path) -> Case:
+def growth(settings: Settings, log: Path) -> Case:
     lines = log.read_bytes().splitlines(keepends=True)
     flags = ["--batch", str(train.BATCH), "--hidden", "64,32", "--json"]
     with tempfile.TemporaryDirectory(dir=harness.SCRATCH) as folder:
-        longer, tenth = Path(folder, "ten-times.tsv"), Path(folder, "tenth.tsv")
+        longer = Path(folder, "ten-times.tsv")
+        tenth = Path(folder, "tenth.tsv")
         with longer.open("wb") as out:
             out.writelines(lines * 10)
         tenth.write_bytes(b"".join(lines[: len(lines) // 10]))
         setups = {
-            str(rows): reading(
-                on_one_core([setting.rowferry, "train", data, "--test", test, *flags]),
+            str(rows): command_setup(
+                on_one_core([settings.rowferry, "train", data, "--test", test, *flags]),
                 train.SPEED,
                 memory=True,
             )
             for rows, data, test in [(len(lines), log, tenth), (10 * len(lines), longer, log)]
         }
-        return take_turns(setups, rounds=1)
+        return run_interleaved(setups, rounds=1)
 
 
-def measure(setting: Setting) -> Figures:
-    log = train.synthetic_log(setting)
-    return {"readers": readers(setting, log), "growth": growth(setting, log)}
+def measure(settings: Settings) -> Figures:
+    log = train.synthetic_log(settings)
+    return {"readers": readers(settings, log), "growth": growth(settings, log)}
 
 
 def headlines(figures: Figures) -> list[Headline]:
     speeds = medians(figures["readers"], "rows_per_s")
-    return [Headline(COMPARISON.title, "pandas", [speeds["rowferry"] / speeds["pandas"]])]
+    speedup = speeds["rowferry"] / speeds["pandas"]
+    return [Headline("Reading a log in Criteo's layout, on one core", "pandas", [speedup])]
 
 
 def tables(figures: Figures) -> list[Table]:
-    speeds, memory = (
-        medians(figures["readers"], "rows_per_s"),
-        medians(figures["growth"], "peak_mib"),
-    )
-    return [
-        [{"reader": name, "rows/s": f"{speed:,.0f}"} for name, speed in speeds.items()],
-        [
-            {
-                "rows trained on": f"{int(rows):,}",
-                "seconds": f"{int(rows) / speed:.2f}",
-                "peak MiB": f"{memory[rows]:.0f}",
-            }
-            for rows, speed in medians(figures["growth"], train.SPEED).items()
-        ],
+    speeds = [
+        {"reader": name, "rows/s": format_median(samples["rows_per_s"])}
+        for name, samples in figures["readers"].items()
     ]
+    sizes = [
+        {
+            "rows trained on": f"{int(rows):,}",
+            "seconds": format_median([int(rows) / speed for speed in samples[train.SPEED]]),
+            "peak MiB": format_median(samples["peak_mib"]),
+        }
+        for rows, samples in figures["growth"].items()
+    ]
+    return [speeds, sizes]
 
 
 def peers() -> list[str]:
@@ -97,7 +101,7 @@ def peers() -> list[str]:
 
 COMPARISON = Comparison(
     name="read",
-    title="Reading a log in Criteo's layout, on one core",
+    title="reading",
     rounds=2,
     measure=measure,
     tables=tables,

@@ -1,24 +1,25 @@
 """Times a step that pulls rows and pushes their gradients, with PyTorch and with rowferry."""
 
-from statistics import median
-
 import harness
 from comparison import (
     Case,
     Comparison,
     Figures,
     Headline,
-    Setting,
+    Settings,
     Table,
+    command_setup,
     medians,
     peer_script,
     python_package,
-    reading,
-    take_turns,
+    run_interleaved,
 )
+from rounding import format_median, significant
 
-ROWS, WIDTHS = 10_000_000, [16, 64]
-SERVER, WORKER = "on a server, over TCP", "in the worker"
+ROWS = 10_000_000
+WIDTHS = [16, 64]
+SERVER = "on a server, over TCP"
+WORKER = "in the worker"
 TORCH = {"PyTorch, 1 thread": 1, "PyTorch, 2 threads": 2}
 AT_SCALE = "at scale"
 
@@ -27,41 +28,43 @@ def case_name(place: str, width: int) -> str:
     return f"{place}, width {width}"
 
 
-def ours(setting: Setting, rows: int, flags: str) -> harness.Command:
-    size = f"--rows={setting.size(rows)}"
-    return [setting.rowferry, "bench", "rows", "--json", size, *flags.split()]
+def bench_rows(settings: Settings, rows: int, flags: str) -> harness.Command:
+    size = f"--rows={settings.size(rows)}"
+    return [settings.rowferry, "bench", "rows", "--json", size, *flags.split()]
 
 
-def against_pytorch(setting: Setting, place: str, width: int) -> Case:
+def against_pytorch(settings: Settings, place: str, width: int) -> Case:
     mode, servers = ("rpc", 1) if place == SERVER else ("local", 0)
-    peer = [*peer_script("rows_torch.py"), mode, f"--dim={width}", f"--rows={setting.size(ROWS)}"]
+    peer = [*peer_script("rows_torch.py"), mode, f"--dim={width}", f"--rows={settings.size(ROWS)}"]
     commands: dict[str, harness.Command] = {
         **{name: [*peer, f"--threads={threads}"] for name, threads in TORCH.items()},
-        "rowferry": ours(setting, ROWS, f"--dim {width} --servers {servers}"),
+        "rowferry": bench_rows(settings, ROWS, f"--dim {width} --servers {servers}"),
     }
-    setups = {name: reading(command, "step_ms") for name, command in commands.items()}
-    return take_turns(setups, setting.rounds)
+    setups = {name: command_setup(command, "step_ms") for name, command in commands.items()}
+    return run_interleaved(setups, settings.rounds)
 
 
-def at_scale(setting: Setting) -> Case:
+def at_scale(settings: Settings) -> Case:
     commands = {
-        "5 million rows": ours(setting, 5_000_000, ""),
-        "50 million rows": ours(setting, 50_000_000, ""),
-        "10 million rows, with a height": ours(setting, ROWS, "--bounded"),
-        "10 million rows, 8 workers": ours(setting, ROWS, "-n 8"),
+        "5 million rows": bench_rows(settings, 5_000_000, ""),
+        "50 million rows": bench_rows(settings, 50_000_000, ""),
+        "10 million rows, with a height": bench_rows(settings, ROWS, "--bounded"),
+        "10 million rows, 8 workers": bench_rows(settings, ROWS, "-n 8"),
     }
     fields = ["rows", "dim", "step_ms", "ids_per_s", "created_rows_per_s"]
     fields.append("longest_creating_step_ms")
-    setups = {name: reading(command, *fields, memory=True) for name, command in commands.items()}
-    return take_turns(setups, setting.rounds)
+    setups = {
+        name: command_setup(command, *fields, memory=True) for name, command in commands.items()
+    }
+    return run_interleaved(setups, settings.rounds)
 
 
-def measure(setting: Setting) -> Figures:
+def measure(settings: Settings) -> Figures:
     return {
-        case_name(place, width): against_pytorch(setting, place, width)
+        case_name(place, width): against_pytorch(settings, place, width)
         for place in [SERVER, WORKER]
         for width in WIDTHS
-    } | {AT_SCALE: at_scale(setting)}
+    } | {AT_SCALE: at_scale(settings)}
 
 
 def headlines(figures: Figures) -> list[Headline]:
@@ -71,9 +74,10 @@ def headlines(figures: Figures) -> list[Headline]:
 
     return [
         Headline(
-            f"A step on rows {place}",
-            f"{peer}: the better of 1 and 2 threads",
+            f"Fetching and updating rows {place}",
+            f"{peer}, the faster of 1 and 2 threads",
             [speedup(place, width) for width in WIDTHS],
+            in_readme=place == SERVER,
         )
         for place, peer in [(SERVER, "PyTorch RPC"), (WORKER, "nn.Embedding")]
     ]
@@ -81,8 +85,8 @@ def headlines(figures: Figures) -> list[Headline]:
 
 def tables(figures: Figures) -> list[Table]:
     steps = [
-        {"ms a step, with the table": where}
-        | {name: f"{time:.1f}" for name, time in medians(case, "step_ms").items()}
+        {"ms per step, by where the table is": where}
+        | {name: format_median(samples["step_ms"]) for name, samples in case.items()}
         for where, case in figures.items()
         if where != AT_SCALE
     ]
@@ -94,11 +98,13 @@ def tables(figures: Figures) -> list[Table]:
         scale.append(
             {
                 "width 16, one server": name,
-                "step, ms": f"{median(samples['step_ms']):.1f}",
-                "million ids/s": f"{median(samples['ids_per_s']) / 1e6:.1f}",
-                "million new rows/s": f"{median(samples['created_rows_per_s']) / 1e6:.1f}",
-                "longest step while growing, ms": f"{max(samples['longest_creating_step_ms']):.0f}",
-                "server's peak over rows and state": f"{overhead:.2f}×",
+                "step, ms": format_median(samples["step_ms"]),
+                "million ids/s": format_median(samples["ids_per_s"], unit=1e6),
+                "million new rows/s": format_median(samples["created_rows_per_s"], unit=1e6),
+                "longest step while filling, ms": significant(
+                    max(samples["longest_creating_step_ms"])
+                ),
+                "peak memory / data": f"{overhead:.2f}×",
             }
         )
     return [steps, scale]
@@ -106,7 +112,7 @@ def tables(figures: Figures) -> list[Table]:
 
 COMPARISON = Comparison(
     name="rows",
-    title="A step on rows",
+    title="rows",
     rounds=1,
     measure=measure,
     tables=tables,

@@ -4,29 +4,33 @@ from pathlib import Path
 
 import harness
 from comparison import (
-    Case,
     Comparison,
     Figures,
     Headline,
-    Setting,
+    Settings,
     Setups,
     Table,
+    command_setup,
     medians,
     peer_script,
     python_package,
-    reading,
-    take_turns,
+    run_interleaved,
     torchrun,
 )
+from rounding import format_median, format_range
 
-ROWS, BATCH, MLPS = 300_000, 4096, ["400,400", "64,32"]
-TORCH, TORCH_DDP = "PyTorch, 2 threads", "PyTorch, 2 DDP ranks"
-WORKERS, WORKER = "rowferry, 2 workers", "rowferry, 1 worker"
+ROWS = 300_000
+BATCH = 4096
+MLPS = ["400,400", "64,32"]
+TORCH = "PyTorch, 2 threads"
+TORCH_DDP = "PyTorch, 2 DDP ranks"
+TWO_WORKERS = "rowferry, 2 workers"
+ONE_WORKER = "rowferry, 1 worker"
 SPEED = "examples_per_second"
 
 
-def synthetic_log(setting: Setting) -> Path:
-    rows = setting.size(ROWS)
+def synthetic_log(settings: Settings) -> Path:
+    rows = settings.size(ROWS)
     path = harness.SCRATCH / f"synthetic-{rows}.tsv"
     if not path.exists():
         partial = path.with_suffix(".partial")
@@ -35,43 +39,50 @@ def synthetic_log(setting: Setting) -> Path:
     return path
 
 
-def setups(setting: Setting, hidden: str) -> Setups:
-    job: harness.Command = [synthetic_log(setting), "--batch", str(BATCH), "--hidden", hidden]
+def setups(settings: Settings, hidden: str) -> Setups:
+    job: harness.Command = [synthetic_log(settings), "--batch", str(BATCH), "--hidden", hidden]
     peer = [*peer_script("deepfm_torch.py"), *job]
-    ours: harness.Command = [setting.rowferry, "train", *job, "--json"]
+    ours: harness.Command = [settings.rowferry, "train", *job, "--json"]
     commands: dict[str, harness.Command] = {
         TORCH_DDP: [*torchrun(2, harness.PEERS / "deepfm_torch.py"), *job],
-        WORKERS: [*ours, "-n", "2"],
+        TWO_WORKERS: [*ours, "-n", "2"],
         TORCH: [*peer, "--threads", "2"],
-        WORKER: [*ours, "-n", "1", "--threads", "2"],
+        ONE_WORKER: [*ours, "-n", "1", "--threads", "2"],
     }
-    return {name: reading(command, SPEED, "auc", memory=True) for name, command in commands.items()}
+    return {
+        name: command_setup(command, SPEED, "auc", memory=True)
+        for name, command in commands.items()
+    }
 
 
-def measure(setting: Setting) -> Figures:
-    return {hidden: take_turns(setups(setting, hidden), setting.rounds) for hidden in MLPS}
-
-
-def headline(hidden: str, case: Case, ours: str, rivals: list[str], against: str) -> Headline:
-    speeds, auc, memory = (medians(case, field) for field in [SPEED, "auc", "peak_mib"])
-    better = max(rivals, key=speeds.__getitem__)
-    return Headline(
-        f"DeepFM with MLP {hidden}, batch {BATCH}, {ours.removeprefix('rowferry, ')}",
-        against,
-        [speeds[ours] / speeds[better]],
-        f"AUC {auc[ours]:.4f} against {auc[better]:.4f}, "
-        f"in {memory[ours] / memory[TORCH]:.2f} of one PyTorch process's memory",
-    )
+def measure(settings: Settings) -> Figures:
+    return {hidden: run_interleaved(setups(settings, hidden), settings.rounds) for hidden in MLPS}
 
 
 def headlines(figures: Figures) -> list[Headline]:
+    def headline(ours: str, rivals: list[str], against: str) -> Headline:
+        speedups = []
+        memory_shares = []
+        auc_gaps = []
+        for case in figures.values():
+            speeds = medians(case, SPEED)
+            memory = medians(case, "peak_mib")
+            auc = medians(case, "auc")
+            speedups.append(speeds[ours] / max(speeds[rival] for rival in rivals))
+            memory_shares.append(memory[ours] / memory[TORCH])
+            auc_gaps.append(abs(auc[ours] - auc[TORCH]))
+        return Headline(
+            f"Training DeepFM at batch {BATCH}, {ours.removeprefix('rowferry, ')}",
+            against,
+            speedups,
+            f"with AUC within {max(auc_gaps):.4f} and at most {max(memory_shares):.0%} "
+            "of one PyTorch process's memory",
+            in_readme=ours == TWO_WORKERS,
+        )
+
     return [
-        headline(hidden, case, ours, rivals, against)
-        for ours, rivals, against in [
-            (WORKERS, [TORCH, TORCH_DDP], "PyTorch: the better of DDP and 2 threads"),
-            (WORKER, [TORCH], "one PyTorch process; each has 2 threads"),
-        ]
-        for hidden, case in figures.items()
+        headline(TWO_WORKERS, [TORCH, TORCH_DDP], "PyTorch, the faster of DDP and 2 threads"),
+        headline(ONE_WORKER, [TORCH], "one PyTorch process; both use 2 threads"),
     ]
 
 
@@ -80,10 +91,10 @@ def tables(figures: Figures) -> list[Table]:
         [
             {
                 f"MLP {hidden}": name,
-                "examples/s": f"{medians(case, SPEED)[name]:,.0f}",
-                "range": f"{min(samples[SPEED]):,.0f} to {max(samples[SPEED]):,.0f}",
+                "examples/s": format_median(samples[SPEED]),
+                "range": format_range(samples[SPEED]),
                 "AUC": f"{medians(case, 'auc')[name]:.4f}",
-                "peak MiB": f"{medians(case, 'peak_mib')[name]:,.0f}",
+                "peak MiB": format_median(samples["peak_mib"]),
             }
             for name, samples in case.items()
         ]
@@ -93,7 +104,7 @@ def tables(figures: Figures) -> list[Table]:
 
 COMPARISON = Comparison(
     name="train",
-    title="Training DeepFM",
+    title="DeepFM",
     rounds=3,
     measure=measure,
     tables=tables,

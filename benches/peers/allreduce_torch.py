@@ -22,7 +22,8 @@ def measure(size: int, rank: int, ranks: int) -> dict[str, float]:
     calls = 1 if size >= MIB else 16
     samples = 15 if size >= 16 * MIB else 31
     pattern = (torch.arange(size // 4) & 7).float()
-    data, seconds = torch.empty_like(pattern), []
+    data = torch.empty_like(pattern)
+    seconds = []
     for _ in range(WARM_UP + samples):
         torch.add(pattern, rank + 1, out=data)
         dist.barrier()

@@ -60,7 +60,8 @@ def read_log(path: str) -> tuple[Tensor, Tensor, int]:
     names = ["label", *COUNT_COLUMNS, *ID_COLUMNS]
     log = pd.read_csv(path, sep="\t", names=names, dtype=str, keep_default_na=False)
     labels = (log.pop("label") == "1").to_numpy(np.float32)
-    fields, height = [], 0
+    fields = []
+    height = 0
     for name, column in log.items():
         codes, tokens = pd.factorize(bucket(column) if name in COUNT_COLUMNS else column)
         # The tokens of a field that training never sees share its first row.
@@ -77,10 +78,12 @@ def train(model: DeepFM, ids: Tensor, labels: Tensor, batch_size: int, seed: int
         torch.optim.Adam(model.mlp.parameters(), lr=ADAM_RATE),
     ]
     network: nn.Module = model
-    rank, ranks = 0, 1
+    rank = 0
+    ranks = 1
     if dist.is_initialized():
         network = nn.parallel.DistributedDataParallel(model)
-        rank, ranks = dist.get_rank(), dist.get_world_size()
+        rank = dist.get_rank()
+        ranks = dist.get_world_size()
 
     start = time.perf_counter()
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(seed))

@@ -24,13 +24,15 @@ from torch import Tensor, nn
 import rowferry.torch as rf
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "dlrm" / "dlrm.py"))
-TABLES, DIM, WARM_UP = EXAMPLE["TABLES"], EXAMPLE["DIM"], 5
+TABLES = EXAMPLE["TABLES"]
+DIM = EXAMPLE["DIM"]
+WARM_UP = 5
 
 
 def batches(rows: int, batch: int, count: int) -> list[tuple[Tensor, Tensor, Tensor]]:
     random = np.random.default_rng(dist.get_rank())
-    law = np.cumsum(np.arange(1, rows + 1, dtype=np.float64) ** -1.05)
-    ranks = np.searchsorted(law, random.random((count, TABLES, batch)) * law[-1])
+    cdf = np.cumsum(np.arange(1, rows + 1, dtype=np.float64) ** -1.05)
+    ranks = np.searchsorted(cdf, random.random((count, TABLES, batch)) * cdf[-1])
     ids = torch.from_numpy(ranks * 2_654_435_761 % rows)
     numbers = torch.from_numpy(random.standard_normal((count, batch, 13), np.float32))
     clicks = ((ids[:, 0] % 2 == 0) & (numbers[..., 0] > -1)).float()
@@ -41,13 +43,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("way", choices=["ddp", "backend", "unchanged", "prefetch"])
+    parser.add_argument("mode", choices=["ddp", "backend", "unchanged", "prefetch"])
     parser.add_argument("--rows", type=int, default=10_000_000, help="in all tables")
     parser.add_argument("--batch", type=int, default=4096, help="over all ranks")
     parser.add_argument("--steps", type=int, default=40)
     arguments = parser.parse_args()
-    dist.init_process_group("rowferry" if arguments.way == "backend" else "gloo")
-    job = None if arguments.way in ("ddp", "backend") else rf.init()
+    dist.init_process_group("rowferry" if arguments.mode == "backend" else "gloo")
+    job = None if arguments.mode in ("ddp", "backend") else rf.init()
     rows = arguments.rows // TABLES
     data = batches(rows, arguments.batch // dist.get_world_size(), WARM_UP + arguments.steps + 1)
 
@@ -70,7 +72,7 @@ def main() -> None:
             start = time.perf_counter()
         loss = nn.functional.binary_cross_entropy_with_logits(forward(numbers, ids), clicks)
         loss.backward()
-        if job and arguments.way == "prefetch":
+        if job and arguments.mode == "prefetch":
             job.prefetch(dict(zip(model.tables, next_ids, strict=True)))
         optimizer.step()
         optimizer.zero_grad()

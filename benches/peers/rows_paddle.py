@@ -10,7 +10,11 @@ import time
 import numpy as np
 from paddle import fluid
 
-HEIGHT, WIDTH, ROWS, WARM_UP, STEPS = 1_000_000, 16, 16_384, 10, 300
+HEIGHT = 1_000_000
+WIDTH = 16
+ROWS = 16_384
+WARM_UP = 10
+STEPS = 300
 
 
 def server_seconds(process: str) -> float:
@@ -25,7 +29,8 @@ def main(role: str, address: str, server: str = "") -> None:
     fluid.optimizer.SGD(0.125).minimize(fluid.layers.reduce_sum(rows))
     config = fluid.DistributeTranspilerConfig()
     config.sync_mode = config.runtime_split_send_recv = False
-    transpiler, executor = fluid.DistributeTranspiler(config), fluid.Executor(fluid.CPUPlace())
+    transpiler = fluid.DistributeTranspiler(config)
+    executor = fluid.Executor(fluid.CPUPlace())
     transpiler.transpile(0, pservers=address, trainers=1, sync_mode=False)
     if role == "pserver":
         for program in reversed(transpiler.get_pserver_programs(address)):
@@ -34,11 +39,13 @@ def main(role: str, address: str, server: str = "") -> None:
 
     program = transpiler.get_trainer_program()
     executor.run(fluid.default_startup_program())
-    order, seconds = np.random.RandomState(0).permutation(HEIGHT)[:, None], []
+    order = np.random.RandomState(0).permutation(HEIGHT)[:, None]
+    seconds = []
     for step in range(WARM_UP + STEPS):
         if step == WARM_UP:
             before = server_seconds(server)
-        feed, start = {"ids": order[step * ROWS % (HEIGHT - ROWS) :][:ROWS]}, time.perf_counter()
+        feed = {"ids": order[step * ROWS % (HEIGHT - ROWS) :][:ROWS]}
+        start = time.perf_counter()
         executor.run(program, feed, use_program_cache=True)
         seconds.append(time.perf_counter() - start)
     spent = server_seconds(server) - before

@@ -21,7 +21,9 @@ from torch import Tensor
 from torch.distributed import rpc
 from torch.multiprocessing.spawn import spawn
 
-IDS_PER_STEP, ZIPF_EXPONENT, WARM_UP = 4096 * 26, 1.05, 3
+IDS_PER_STEP = 4096 * 26
+ZIPF_EXPONENT = 1.05
+WARM_UP = 3
 
 table: torch.nn.Embedding
 optimizer: torch.optim.Optimizer
@@ -69,9 +71,9 @@ def measure(
     read: Callable[[Tensor], Tensor],
 ) -> None:
     random = np.random.default_rng(0)
-    law = np.cumsum(np.arange(1, arguments.rows + 1, dtype=np.float64) ** -ZIPF_EXPONENT)
-    draws = random.random((WARM_UP + arguments.steps, IDS_PER_STEP)) * law[-1]
-    scattered = random.permutation(arguments.rows)[np.searchsorted(law, draws)]
+    cdf = np.cumsum(np.arange(1, arguments.rows + 1, dtype=np.float64) ** -ZIPF_EXPONENT)
+    draws = random.random((WARM_UP + arguments.steps, IDS_PER_STEP)) * cdf[-1]
+    scattered = random.permutation(arguments.rows)[np.searchsorted(cdf, draws)]
     # A tensor for each batch, because RPC sends the whole storage behind a view.
     batches = [torch.tensor(ids) for ids in scattered]
     gradient = torch.from_numpy(random.standard_normal((IDS_PER_STEP, arguments.dim), np.float32))

@@ -1,1 +1,1 @@
-"""The parts of scale.py: the pretend hosts, the job on them, the cost model and the tables."""
+"""The parts of scale.py: the simulated hosts, the job on them, the cost model and the tables."""

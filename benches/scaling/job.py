@@ -1,4 +1,4 @@
-"""Runs a job on the pretend hosts, and reads what it costs from the kernel and the servers."""
+"""Runs a job on the simulated hosts, and reads what it costs from the kernel and the servers."""
 
 import contextlib
 import ctypes
@@ -20,10 +20,12 @@ import harness
 from . import network
 from .model import EXPONENT, WEIGHTS, WIDTH, Cost, Setup, Shape
 
-PORT, METRICS_PORT = 7164, 7165
+PORT = 7164
+METRICS_PORT = 7165
 DEADLINE_SECONDS = 120
 WATCHED_SECONDS = 4
-SOCKET, TOKEN = network.FOLDER / "orders", network.FOLDER / "token"
+SOCKET = network.FOLDER / "requests"
+TOKEN = network.FOLDER / "token"
 # Ranks that wait must yield their core, which Linux lets them do only within one session.
 MPIRUN = (
     "mpirun.openmpi --leave-session-attached --mca mpi_yield_when_idle 1 --bind-to none "
@@ -34,8 +36,8 @@ ROUTES = {Setup.WHOLE_TABLE: "none", Setup.GATHERED_ROWS: "gathered"}
 
 
 @dataclass(frozen=True)
-class Upkeep:
-    """What is no part of a step. Each is for rank 0, and then for the mean other worker."""
+class Overhead:
+    """The costs outside of steps. Each has rank 0's value, then the mean of the other workers."""
 
     connections: Sequence[float]
     joining: Sequence[float]
@@ -67,28 +69,32 @@ def calls_answered(host: str) -> int:
     return sum(map(int, re.findall(r"^rowferry_call_seconds_count\S* (\d+)$", page, re.MULTILINE)))
 
 
-def growth(before: Sequence[float], after: Sequence[float], per: float) -> list[float]:
+def increase(before: Sequence[float], after: Sequence[float], per: float) -> list[float]:
     return [(late - early) / per for early, late in zip(before, after, strict=True)]
 
 
 class Job:
-    """Workers and `rowferry serve` processes, one to a host, at rest between orders."""
+    """Workers and `rowferry serve` processes, one on each host, idle between requests."""
 
     def __init__(self, shape: Shape, cleanup: contextlib.ExitStack) -> None:
-        self.shape, self.cleanup = shape, cleanup
+        self.shape = shape
+        self.cleanup = cleanup
         self.workers = host_names("worker", shape.workers)
         self.servers = host_names("server", shape.servers)
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("ROWFERRY_")
         } | {"ROWFERRY_TIMEOUT": str(DEADLINE_SECONDS), "TMPDIR": str(network.FOLDER)}
-        self.serving: list[subprocess.Popen[bytes]] = []
-        self.launched: list[subprocess.Popen[bytes]] = []
+        self.server_processes: list[subprocess.Popen[bytes]] = []
+        self.worker_processes: list[subprocess.Popen[bytes]] = []
         self.ranks: list[tuple[int, int, TextIO]] = []
         """Each one's number, process id and socket."""
         self.joining: list[float] = []
 
-    def start(self, host: str, command: harness.Command, **more: str) -> subprocess.Popen[bytes]:
-        command, environment = network.on(host, command), self.environment | more
+    def start(
+        self, host: str, command: harness.Command, **variables: str
+    ) -> subprocess.Popen[bytes]:
+        command = network.on(host, command)
+        environment = self.environment | variables
         process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
         self.cleanup.callback(process.wait)
         self.cleanup.callback(process.kill)
@@ -101,7 +107,7 @@ class Job:
             # On one core, a server has no helper threads whose spinning would count as work.
             command = f"serve --listen {host}:{PORT} --metrics {host}:{METRICS_PORT} --log warn"
             pinned = ["taskset", "--cpu-list", str(cores[number % len(cores)]), str(rowferry)]
-            self.serving.append(
+            self.server_processes.append(
                 self.start(host, [*pinned, *command.split(), "--token-file", TOKEN])
             )
         for host in self.servers:
@@ -109,29 +115,35 @@ class Job:
         self.environment["ROWFERRY_CONNECT"] = ",".join(f"{host}:{PORT}" for host in self.servers)
         self.environment["ROWFERRY_SERVER_TOKEN"] = TOKEN.read_text()
 
-    def patiently(self, awaited: str) -> Iterator[None]:
-        """One turn for each try, until a process ends or the deadline passes."""
+    def attempts(self, awaited: str) -> Iterator[None]:
+        """Yields once for each attempt, until a process ends or the deadline passes."""
         deadline = time.monotonic() + DEADLINE_SECONDS
         while time.monotonic() < deadline:
-            if any(process.poll() is not None for process in self.serving + self.launched):
+            if any(
+                process.poll() is not None
+                for process in self.server_processes + self.worker_processes
+            ):
                 break
             yield
             time.sleep(0.01)
         raise harness.Failed(f"{self.shape}: {awaited} did not come up")
 
     def await_port(self, host: str, port: int) -> None:
-        for _ in self.patiently(f"{host}:{port}"):
+        for _ in self.attempts(f"{host}:{port}"):
             with contextlib.suppress(ConnectionRefusedError):
-                return socket.create_connection((host, port), DEADLINE_SECONDS).close()
+                socket.create_connection((host, port), DEADLINE_SECONDS).close()
+                return
 
     def launch(self, rowferry: Path) -> None:
-        setup, rows = self.shape.setup, self.shape.rows
+        setup = self.shape.setup
+        rows = self.shape.rows
         weights = WEIGHTS + (rows * WIDTH if setup is Setup.WHOLE_TABLE else 0)
         arguments = [SOCKET, ROUTES.get(setup, "sharded"), weights, rows, WIDTH, EXPONENT]
-        program, first = [rank_program(rowferry), *map(str, arguments)], self.workers[0]
+        program = [rank_program(rowferry), *map(str, arguments)]
+        first = self.workers[0]
         if setup is not Setup.ALL_SERVER:
             mpirun = [*MPIRUN, "--host", ",".join(self.workers), *map(str, program)]
-            self.launched.append(self.start(first, mpirun, ROWFERRY_COLLECTIVE="mpi"))
+            self.worker_processes.append(self.start(first, mpirun, ROWFERRY_COLLECTIVE="mpi"))
             return
         self.environment |= {
             "ROWFERRY_COLLECTIVE": "pserver",
@@ -140,7 +152,9 @@ class Job:
             "ROWFERRY_TOKEN": secrets.token_hex(16),
         }
         for rank, host in enumerate(self.workers):
-            self.launched.append(self.start(host, list(map(str, program)), ROWFERRY_RANK=str(rank)))
+            self.worker_processes.append(
+                self.start(host, list(map(str, program)), ROWFERRY_RANK=str(rank))
+            )
 
     def join(self, rowferry: Path) -> None:
         SOCKET.unlink(missing_ok=True)
@@ -148,31 +162,31 @@ class Job:
         with socket.create_server(str(SOCKET), family=socket.AF_UNIX) as listener:
             listener.setblocking(False)
             self.launch(rowferry)
-            for _ in self.patiently("the workers"):
+            for _ in self.attempts("the workers"):
                 with contextlib.suppress(BlockingIOError), listener.accept()[0] as connection:
                     connection.settimeout(DEADLINE_SECONDS)
-                    line = self.cleanup.enter_context(connection.makefile("rw"))
-                    rank, pid = map(int, line.readline().split())
-                    self.ranks.append((rank, pid, line))
+                    stream = self.cleanup.enter_context(connection.makefile("rw"))
+                    rank, pid = map(int, stream.readline().split())
+                    self.ranks.append((rank, pid, stream))
                 if len(self.ranks) == len(self.workers):
                     break
         self.ranks.sort()
-        self.joining = growth(before, network.traffic(self.workers), per=1)
+        self.joining = increase(before, network.traffic(self.workers), per=1)
 
-    def order(self, steps: int, ids: int, ranks: slice = slice(None)) -> None:
-        for _, _, line in self.ranks[ranks]:
-            print(steps, ids, file=line, flush=True)
+    def request_steps(self, steps: int, ids: int, ranks: slice = slice(None)) -> None:
+        for _, _, stream in self.ranks[ranks]:
+            print(steps, ids, file=stream, flush=True)
 
     def await_steps(self) -> list[int]:
         """How many distinct ids each rank had."""
-        answers = [line.readline() for _, _, line in self.ranks]
+        answers = [stream.readline() for _, _, stream in self.ranks]
         if not all(answers):
             raise harness.Failed(f"{self.shape}: a rank ended early")
         return list(map(int, answers))
 
     def measure_steps(self, steps: int, ids: int, runs: int) -> Cost:
         """The cost of a step whose rows exist, in the run with the median server time."""
-        self.order(steps, ids)
+        self.request_steps(steps, ids)
         self.await_steps()
         costs = [self.repeat_steps(steps, ids) for _ in range(runs)]
         return sorted(costs, key=lambda cost: cost.server_seconds)[runs // 2]
@@ -181,12 +195,13 @@ class Job:
         # Asking for the calls takes bytes and time, so it comes first and last.
         calls = list(map(calls_answered, self.servers))
         before = self.counters()
-        self.order(steps, ids)
+        self.request_steps(steps, ids)
         distinct = self.await_steps()
         workers, servers, seconds = (
-            growth(early, late, steps) for early, late in zip(before, self.counters(), strict=True)
+            increase(early, late, steps)
+            for early, late in zip(before, self.counters(), strict=True)
         )
-        answered = growth(calls, list(map(calls_answered, self.servers)), steps)
+        answered = increase(calls, list(map(calls_answered, self.servers)), steps)
         return Cost(
             distinct_ids=fmean(distinct) / steps,
             worker_bytes=fmean(workers),
@@ -196,30 +211,31 @@ class Job:
         )
 
     def counters(self) -> list[Sequence[float]]:
-        seconds = [cpu_seconds(server.pid) for server in self.serving[:1]]
+        seconds = [cpu_seconds(server.pid) for server in self.server_processes[:1]]
         return [network.traffic(self.workers), network.traffic(self.servers), seconds]
 
-    def watch(self) -> list[float]:
-        before, start = network.traffic(self.workers), time.monotonic()
+    def traffic_per_second(self) -> list[float]:
+        before = network.traffic(self.workers)
+        start = time.monotonic()
         time.sleep(WATCHED_SECONDS)
-        return growth(before, network.traffic(self.workers), time.monotonic() - start)
+        return increase(before, network.traffic(self.workers), time.monotonic() - start)
 
-    def measure_upkeep(self) -> Upkeep:
+    def measure_overhead(self) -> Overhead:
         """Needs three workers: rank 0, one that is late, and one that waits for it."""
-        idle = self.watch()
-        self.order(1, 1, slice(-1))
+        idle = self.traffic_per_second()
+        self.request_steps(1, 1, slice(-1))
         time.sleep(0.5)
-        waiting = self.watch()[:-1]
-        self.order(1, 1, slice(-1, None))
+        waiting = self.traffic_per_second()[:-1]
+        self.request_steps(1, 1, slice(-1, None))
         self.await_steps()
         connections: list[float] = [network.connections(pid) for _, pid, _ in self.ranks]
         figures = [connections, self.joining, idle, waiting]
-        return Upkeep(*([first, fmean(others)] for first, *others in figures))
+        return Overhead(*([first, fmean(others)] for first, *others in figures))
 
     def finish(self) -> None:
-        for _, _, line in self.ranks:
-            line.close()
-        if any(process.wait(DEADLINE_SECONDS) != 0 for process in self.launched):
+        for _, _, stream in self.ranks:
+            stream.close()
+        if any(process.wait(DEADLINE_SECONDS) != 0 for process in self.worker_processes):
             raise harness.Failed(f"{self.shape}: the job failed as it ended")
 
 

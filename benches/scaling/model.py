@@ -15,8 +15,9 @@ DENSE_BYTES = 4 * WEIGHTS
 # An id and its row, and then the id and its gradient.
 ROW_BYTES = 2 * (8 + 4 * WIDTH)
 
-# As in engine/src/fallback.rs and collective/src/signature.rs.
-SMALLEST_SLICE, LARGEST_SLICE = 64 << 10, 512 << 10
+# These mirror the fallback route's slice sizes and the size of a collective's signature.
+SMALLEST_SLICE = 64 << 10
+LARGEST_SLICE = 512 << 10
 SIGNATURE_BYTES = 120
 # Weights, Adagrad's state and the index.
 SHARDED_ROW_BYTES = 8 * WIDTH + 26
@@ -59,9 +60,10 @@ class Cost:
 
 
 def distinct_ids(shape: Shape) -> float:
-    """The sum over all ids of the chance to be in a batch, taken in runs of like ids."""
+    """The sum over all ids of the chance to be in a batch, taken over ranges of similar ids."""
     edges = np.unique(np.geomspace(1, shape.rows + 1, 4000).round())
-    counts, weights = np.diff(edges), ((edges[:-1] + edges[1:] - 1) / 2) ** -EXPONENT
+    counts = np.diff(edges)
+    weights = ((edges[:-1] + edges[1:] - 1) / 2) ** -EXPONENT
     chances = weights / (counts @ weights)
     return float(counts @ (1 - (1 - chances) ** shape.ids))
 
@@ -112,8 +114,11 @@ class Model:
         return cls(float(np.median(headers)), tuple(map(float, seconds)))
 
     def predict(self, shape: Shape) -> Cost:
-        workers, distinct, calls = shape.workers, distinct_ids(shape), shape.servers
-        ring, signatures = 4 * (workers - 1) / workers, 2 * (workers - 1) * SIGNATURE_BYTES
+        workers = shape.workers
+        distinct = distinct_ids(shape)
+        calls = shape.servers
+        ring = 4 * (workers - 1) / workers
+        signatures = 2 * (workers - 1) * SIGNATURE_BYTES
         match shape.setup:
             case Setup.HYBRID:
                 payload = distinct * ROW_BYTES + ring * DENSE_BYTES + signatures

@@ -1,4 +1,4 @@
-"""Pretend hosts: network namespaces, each with a cable to a router that leads nowhere else."""
+"""Simulated hosts: network namespaces, each with a virtual link to an isolated router."""
 
 import os
 import shlex
@@ -14,7 +14,7 @@ import psutil
 FOLDER = Path("/run")
 """Private and empty after `isolate`."""
 ENTER = FOLDER / "enter"
-"""Stands in for ssh: `enter HOST WORDS…` runs a shell command on that host."""
+"""Replaces ssh: `enter HOST WORDS…` runs a shell command on that host."""
 ENTER_SCRIPT = """#!/bin/sh
 host=$1
 shift
@@ -27,7 +27,7 @@ ESTABLISHED = "01"
 
 
 def isolate() -> None:
-    """Starts this program anew in namespaces of its own, unless it is in them.
+    """Starts this program again in namespaces of its own, unless it is in them.
 
     However it ends, the kernel then removes every process, host and mount that it made.
     """
@@ -45,7 +45,7 @@ def isolate() -> None:
 def create(hosts: Sequence[str]) -> dict[str, str]:
     """Makes the hosts, with this process on their router, and returns their addresses."""
     addresses = {host: f"{SUBNET}.{number}" for number, host in enumerate(hosts, 1)}
-    # A bridge would add every host's broadcasts to the others' counters, and IPv6 its own chatter.
+    # A bridge would add every host's broadcasts to the others' counters, and IPv6 its own packets.
     Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
     for host, address in addresses.items():
         ip(
@@ -82,8 +82,8 @@ def on(host: str, command: harness.Command) -> harness.Command:
 
 def traffic(hosts: Sequence[str]) -> list[int]:
     """The bytes that each host has sent and received so far, with the headers of its packets."""
-    cables = psutil.net_io_counters(pernic=True, nowrap=False)
-    return [cables[host].bytes_sent + cables[host].bytes_recv for host in hosts]
+    interfaces = psutil.net_io_counters(pernic=True, nowrap=False)
+    return [interfaces[host].bytes_sent + interfaces[host].bytes_recv for host in hosts]
 
 
 def connections(pid: int) -> int:

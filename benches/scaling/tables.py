@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 
 import harness
+from rounding import significant
 
-from .job import Upkeep
+from .job import Overhead
 from .model import IDS, Cost, Model, Setup, Shape, table_bytes
 
 PROJECTED = [(16, 10**7), (64, 10**8), (256, 10**9)]
@@ -17,37 +18,50 @@ COLUMNS = {
 }
 
 
-def number(value: float) -> str:
-    """Three digits, or a dash for nothing."""
-    rounded = float(f"{value:.3g}")
-    return f"{rounded:,g}" if 0.001 <= rounded < 1000 else f"{rounded:,.0f}" if value >= 1 else "–"
+def number(value: float, digits: int = 3) -> str:
+    """Shows a dash for nothing."""
+    if value < 0.001:
+        return "–"
+    rounded = float(f"{value:.{digits}g}")
+    return f"{rounded:,g}" if rounded < 1000 else f"{rounded:,.0f}"
+
+
+def cell(title: str, value: float) -> str:
+    """Bytes and calls repeat between runs. Times do not, so they get only two digits."""
+    return number(value, 2 if title.endswith(" ms") else 3)
 
 
 def in_columns(cost: Cost) -> dict[str, float]:
     return {title: getattr(cost, name) * unit for title, (name, unit) in COLUMNS.items()}
 
 
-def beside_model(found: float, predicted: float) -> str:
+def with_model_error(title: str, found: float, predicted: float) -> str:
     error = round(100 * (predicted / found - 1)) if found and predicted else 0
-    return f"{number(found)} ({error:+}%)" if error else number(found)
+    return f"{cell(title, found)} ({error:+}%)" if error else cell(title, found)
 
 
 def measured(costs: Mapping[Shape, Cost], model: Model) -> str:
     rows = []
-    for shape in (shape for shape in costs if shape.ids == IDS):
-        found, predicted = in_columns(costs[shape]), in_columns(model.predict(shape))
-        cells = {title: beside_model(found[title], predicted[title]) for title in COLUMNS}
+    for shape in costs:
+        if shape.ids != IDS:
+            continue
+        found = in_columns(costs[shape])
+        predicted = in_columns(model.predict(shape))
+        cells = {
+            title: with_model_error(title, found[title], predicted[title]) for title in COLUMNS
+        }
         rows.append({"Set-up": shape.setup.value, "Workers": str(shape.workers)} | cells)
     return harness.markdown_table(rows)
 
 
 def constants(costs: Mapping[Shape, Cost], model: Model) -> str:
     largest = max(costs, key=lambda shape: (shape.servers, shape.ids))
-    found, predicted = costs[largest].distinct_ids, model.predict(largest).distinct_ids
+    found = costs[largest].distinct_ids
+    predicted = model.predict(largest).distinct_ids
     call, row, byte = model.seconds
     return (
-        f"*h* = {model.call_bytes:.0f} bytes, *a* = {number(call * 1e6)} µs, "
-        f"*b* = {number(row * 1e9)} ns and *c* = {number(byte * 1e9)} ns.\n"
+        f"*h* = {model.call_bytes:.0f} bytes, *a* = {significant(call * 1e6)} µs, "
+        f"*b* = {significant(row * 1e9)} ns and *c* = {significant(byte * 1e9)} ns.\n"
         f"With {largest.rows:,} rows, *D* is {predicted:,.0f}; the workers counted {found:,.0f}."
     )
 
@@ -63,13 +77,13 @@ def projected(model: Model) -> str:
         }
         rows.append(
             {"Set-up": shape.setup.value, "Workers": str(shape.workers), "Rows": f"{shape.rows:,}"}
-            | {title: number(figure) for title, figure in figures.items()}
+            | {title: cell(title, figure) for title, figure in figures.items()}
         )
     return harness.markdown_table(rows)
 
 
-def upkeep(by_workers: Mapping[int, Upkeep]) -> str:
-    def row(workers: int, found: Upkeep) -> dict[str, str]:
+def overhead(by_workers: Mapping[int, Overhead]) -> str:
+    def row(workers: int, found: Overhead) -> dict[str, str]:
         figures = {
             "Connections": found.connections,
             "Joining, kB": [size / 1e3 for size in found.joining],
