@@ -64,7 +64,8 @@ fn check_total_length(layout: &Layout, found: usize) -> Result<(), DecodeError> 
     let ids = layout.id_count().map_or(0, |count| Record::ids(count).span());
     let expected = Record::values(layout).span() as u128 + ids as u128;
     if found as u128 != expected {
-        let (dtype, shape) = (layout.dtype(), layout.shape().to_vec());
+        let dtype = layout.dtype();
+        let shape = layout.shape().to_vec();
         return Err(DecodeError::AttachmentLength { dtype, shape, expected, found });
     }
     Ok(())

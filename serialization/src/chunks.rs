@@ -53,7 +53,8 @@ impl Buf for Cursor<'_> {
             && let Some((next, later)) = self.later.split_first()
         {
             count -= self.current.len();
-            (self.current, self.later) = (next, later);
+            self.current = next;
+            self.later = later;
         }
         self.current = &self.current[count..];
     }

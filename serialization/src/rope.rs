@@ -19,12 +19,16 @@ pub struct Rope {
 impl Rope {
     /// Removes and returns the first piece.
     pub fn pop(&mut self) -> Option<Bytes> {
-        self.pieces.pop_front().inspect(|piece| self.remaining -= piece.len())
+        let piece = self.pieces.pop_front()?;
+        self.remaining -= piece.len();
+        Some(piece)
     }
 
     fn push(&mut self, piece: Bytes) {
         self.remaining += piece.len();
-        self.pieces.extend((!piece.is_empty()).then_some(piece));
+        if !piece.is_empty() {
+            self.pieces.push_back(piece);
+        }
     }
 }
 
@@ -39,9 +43,12 @@ impl Buf for Rope {
 
     fn advance(&mut self, mut count: usize) {
         while count > 0 && count >= self.pieces[0].len() {
-            count -= self.pop().map_or(0, |piece| piece.len());
+            count -= self.pieces[0].len();
+            self.pop();
         }
-        self.pieces.front_mut().into_iter().for_each(|piece| piece.advance(count));
+        if let Some(piece) = self.pieces.front_mut() {
+            piece.advance(count);
+        }
         self.remaining -= count;
     }
 

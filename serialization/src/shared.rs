@@ -15,17 +15,16 @@ pub struct Shared<T>(Bytes, PhantomData<T>);
 impl<T: Pod + Send> Shared<T> {
     /// The `count` values at the front of `source`, which is a position in `chunks`.
     pub(crate) fn take(chunks: &[Bytes], mut source: impl Buf, count: usize) -> Self {
-        let in_one_piece = source.chunk().get(..count * size_of::<T>());
-        let aligned = in_one_piece.filter(|bytes| bytes.as_ptr().cast::<T>().is_aligned());
-        let shared = aligned.and_then(|bytes| {
-            let owner = chunks.iter().find(|chunk| chunk.as_ptr_range().contains(&bytes.as_ptr()));
-            owner.map(|owner| Self(owner.slice_ref(bytes), PhantomData))
-        });
-        shared.unwrap_or_else(|| {
-            let mut values = Vec::new();
-            unaligned::append(&mut source, count, &mut values);
-            values.into()
-        })
+        if let Some(bytes) = source.chunk().get(..count * size_of::<T>())
+            && bytes.as_ptr().cast::<T>().is_aligned()
+            && let Some(owner) =
+                chunks.iter().find(|chunk| chunk.as_ptr_range().contains(&bytes.as_ptr()))
+        {
+            return Self(owner.slice_ref(bytes), PhantomData);
+        }
+        let mut values = Vec::new();
+        unaligned::append(&mut source, count, &mut values);
+        values.into()
     }
 
     /// The bytes of the values in `range`.

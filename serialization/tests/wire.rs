@@ -127,7 +127,8 @@ fn types_and_offsets_have_their_published_numbers() {
 
 #[test]
 fn payloads_are_appended_or_copied_from_any_address() {
-    let (ids, values) = (bytes_of(vec![u64::MAX, 3]), bytes_of(vec![1.0f32, 2.0, 3.0, 4.0]));
+    let ids = bytes_of(vec![u64::MAX, 3]);
+    let values = bytes_of(vec![1.0f32, 2.0, 3.0, 4.0]);
     // The name's length moves the payload through every alignment.
     for name in (0..8).map(|len| "w".repeat(len)) {
         let sent = Envelope::rows(&name, DType::F32, 2, ids.clone(), values.clone()).unwrap();
@@ -136,7 +137,8 @@ fn payloads_are_appended_or_copied_from_any_address() {
             assert_eq!(envelope.name(), name);
             let layout = envelope.layout().unwrap();
             assert_eq!((layout.shape(), layout.is_rows()), (&[2, 2][..], true));
-            let (mut all_values, mut bytes) = (vec![9.0f32], [0; 16]);
+            let mut all_values = vec![9.0f32];
+            let mut bytes = [0; 16];
             envelope.append_values(&mut all_values).unwrap();
             envelope.copy_values(&mut bytes).unwrap();
             assert_eq!(*envelope.ids().unwrap(), [u64::MAX, 3]);

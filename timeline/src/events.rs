@@ -88,9 +88,12 @@ impl Encoder {
         let mut records = vec![label("process_name", 0, &self.process.name).to_string()];
         let mut used = BTreeMap::new();
         for Event { track, name, start, end } in events {
-            let (start, end) = (self.microseconds(*start), self.microseconds(*end));
+            let start = self.microseconds(*start);
+            let end = self.microseconds(*end);
             let tid = (*track as usize + 1) * LANES + self.take_lane(*track, start, end);
-            let (name, category, length) = (json!(name), track.name(), end - start);
+            let name = json!(name);
+            let category = track.name();
+            let length = end - start;
             used.insert(tid, category);
             records.push(format!(
                 r#"{{"ph":"X","cat":"{category}","name":{name},"pid":{pid},"tid":{tid},"ts":{start},"dur":{length}}}"#

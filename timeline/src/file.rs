@@ -31,7 +31,9 @@ impl TraceFile {
             if path.exists() && !path.is_file() {
                 return Err(io::Error::other("it is no regular file"));
             }
-            path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
+            if let Some(folder) = path.parent() {
+                std::fs::create_dir_all(folder)?;
+            }
             let mut options = File::options();
             let file = options.read(true).write(true).create(true).truncate(false).open(path)?;
             let file = Self { file, path: path.canonicalize()? };
@@ -70,9 +72,12 @@ impl TraceFile {
             if end > MOST_BYTES {
                 return Err(io::Error::other(format!("it is full at {} MiB", MOST_BYTES >> 20)));
             }
-            file.write_all_at(text.as_bytes(), start).and_then(|()| file.set_len(end)).inspect_err(
-                |_| drop(file.set_len(start).and_then(|()| file.write_all_at(b"]\n", start))),
-            )
+            let written =
+                file.write_all_at(text.as_bytes(), start).and_then(|()| file.set_len(end));
+            if written.is_err() && file.set_len(start).is_ok() {
+                let _ = file.write_all_at(b"]\n", start);
+            }
+            written
         })
     }
 
@@ -130,7 +135,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = &folder.path().join("trace.json");
         std::thread::scope(|scope| {
-            (0..16).for_each(|n| drop(scope.spawn(move || add(path, 7, n))))
+            for number in 0..16 {
+                scope.spawn(move || add(path, 7, number));
+            }
         });
         let mut found = numbers(path);
         found.sort_unstable();

@@ -37,14 +37,16 @@ fn with_lock_file(path: &Path, work: impl FnOnce() -> io::Result<()>) -> io::Res
     let mut lock = PathBuf::from(path);
     lock.as_mut_os_string().push(".lock");
     let start = Instant::now();
-    let (mut holder, mut held_since) = (None, start);
+    let mut holder = None;
+    let mut held_since = start;
     while let Err(error) = File::create_new(&lock) {
         if error.kind() != ErrorKind::AlreadyExists {
             return Err(error);
         }
         let found = identity(&lock);
         if found != holder {
-            (holder, held_since) = (found, Instant::now());
+            holder = found;
+            held_since = Instant::now();
         } else if holder.is_some() && held_since.elapsed() > TIMEOUT {
             // Another process that waits may have been quicker.
             let _ = fs::remove_file(&lock);
@@ -73,8 +75,10 @@ mod tests {
 
     #[test]
     fn a_lock_file_admits_one_at_a_time_and_does_not_outlast_a_killed_holder() {
-        let (folder, is_inside) = (tempfile::tempdir().unwrap(), AtomicBool::new(false));
-        let (path, lock) = (folder.path().join("trace"), folder.path().join("trace.lock"));
+        let folder = tempfile::tempdir().unwrap();
+        let is_inside = AtomicBool::new(false);
+        let path = folder.path().join("trace");
+        let lock = folder.path().join("trace.lock");
         let work = || {
             assert!(!is_inside.swap(true, SeqCst));
             std::thread::sleep(PAUSE);

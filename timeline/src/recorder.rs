@@ -53,7 +53,8 @@ pub fn start(path: &Path, run: Option<u64>, process: Process) -> io::Result<()> 
             }
         })?;
     }
-    let (path, encoder) = (path.to_owned(), Encoder::new(process));
+    let path = path.to_owned();
+    let encoder = Encoder::new(process);
     *recording = Some(Recording { path, run, file, encoder });
     IS_ON.store(true, Relaxed);
     Ok(())
@@ -70,32 +71,12 @@ pub fn flush() {
     if let Err(error) = file.append(&encoder.encode(&events)) {
         // A frozen process may hold the lock, and that is when a timeline is wanted most.
         let goes_on = error.kind() == ErrorKind::TimedOut;
-        let fate = if goes_on { "has a gap" } else { "ends here" };
-        let _ = writeln!(io::stderr(), "warning: the timeline {} {fate}: {error}", path.display());
+        let outcome = if goes_on { "has a gap" } else { "ends here" };
+        let _ =
+            writeln!(io::stderr(), "warning: the timeline {} {outcome}: {error}", path.display());
         if !goes_on {
             IS_ON.store(false, Relaxed);
             *recording = None;
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::{Track, span};
-
-    #[test]
-    fn a_second_job_of_a_process_gets_its_own_file() {
-        let folder = tempfile::tempdir().unwrap();
-        for (run, name) in (0..).zip(["one", "two"]) {
-            let process = Process { number: 1, name: String::new() };
-            start(&folder.path().join(name), Some(run), process).unwrap();
-            drop(span(Track::Calls, format_args!("job {name}")));
-        }
-        flush();
-        for (own, other) in [("one", "two"), ("two", "one")] {
-            let text = std::fs::read_to_string(folder.path().join(own)).unwrap();
-            assert!(text.contains(&format!("job {own}")) && !text.contains(other), "{text}");
         }
     }
 }

@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut, Bytes};
 use prost::encoding::{self, DecodeContext, WireType};
 
-use super::Envelope;
+use super::parts::Envelope;
 
 const META_FIELD: u32 = 1;
 const ATTACHMENT_FIELD: u32 = 2;
@@ -17,7 +17,9 @@ impl prost::Message for Envelope {
         encoding::message::encode(META_FIELD, &self.meta, out);
         encoding::encode_key(ATTACHMENT_FIELD, WireType::LengthDelimited, out);
         encoding::encode_varint(self.attachment().remaining() as u64, out);
-        self.attachment.iter().for_each(|chunk| out.put(chunk.clone()));
+        for chunk in &self.attachment {
+            out.put(chunk.clone());
+        }
     }
 
     fn encoded_len(&self) -> usize {

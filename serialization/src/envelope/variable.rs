@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use rowferry_tensor::{DType, LoDTensor, Number, SelectedRows, Tensor, Variable, bf16, f16};
 
-use super::Envelope;
+use super::parts::Envelope;
 use crate::attachment::{self, HEADER_BYTES};
 use crate::layout::Kind;
 use crate::{DecodeError, Layout, unaligned};
