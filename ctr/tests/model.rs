@@ -3,6 +3,7 @@
 mod support;
 
 use rowferry_ctr::model::Kind;
+use rowferry_kernels::{Executor, at_each_simd_level, simd_level};
 use support::{Case, ODD, Outcome, Shape};
 
 const SHAPES: [Shape; 4] = [
@@ -25,11 +26,26 @@ fn the_thread_count_changes_no_bit() {
     for shape in SHAPES {
         let case = shape.case(1);
         let [one, two, three] = [1, 2, 3].map(|threads| {
-            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-            pool.install(|| case.step(&mut shape.model()))
+            Executor::new(threads).unwrap().install(|| case.step(&mut shape.model()))
         });
         assert_same_bits(&two, &one, &shape);
         assert_same_bits(&three, &one, &shape);
+    }
+}
+
+#[test]
+fn the_simd_level_changes_no_bit_except_in_the_baselines_products() {
+    let executor = Executor::new(2).unwrap();
+    for shape in SHAPES {
+        let case = shape.case(6);
+        let widest = case.step(&mut shape.model());
+        executor.install(|| {
+            at_each_simd_level(|| {
+                if shape.kind != Kind::DeepFm || simd_level() != "baseline" {
+                    assert_same_bits(&case.step(&mut shape.model()), &widest, &shape);
+                }
+            })
+        });
     }
 }
 
@@ -99,7 +115,8 @@ fn a_nan_in_any_layer_or_row_reaches_the_loss() {
 #[test]
 fn the_weighted_mean_over_uneven_workers_is_the_gradient_of_the_joined_batch() {
     let shape = Shape { multi_fields: 0, ..ODD };
-    let (whole, fields) = (shape.case(5), shape.cardinalities.len());
+    let whole = shape.case(5);
+    let fields = shape.cardinalities.len();
     let gradient = |case: &support::Case| {
         let outcome = case.step(&mut shape.model());
         [outcome.layer_gradients.concat(), outcome.row_gradients].concat()
@@ -114,10 +131,9 @@ fn the_weighted_mean_over_uneven_workers_is_the_gradient_of_the_joined_batch() {
             ..whole.clone()
         };
         let share = examples.len() as f32 / shape.examples as f32;
-        residue
-            .iter_mut()
-            .zip(gradient(&part))
-            .for_each(|(residue, part)| *residue -= share * part);
+        for (residue, part) in residue.iter_mut().zip(gradient(&part)) {
+            *residue -= share * part;
+        }
     }
     let norm = |values: &[f32]| values.iter().map(|x| x * x).sum::<f32>().sqrt();
     assert!(norm(&residue) < 1e-5 * norm(&joined), "{} of {}", norm(&residue), norm(&joined));

@@ -7,6 +7,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 
 use rowferry_ctr::model::Kind;
+use rowferry_kernels::{Executor, at_each_simd_level, simd_level};
 use serde_json::json;
 use support::{Case, ODD, Outcome, Shape};
 
@@ -29,17 +30,22 @@ const SHAPES: &[Shape] = &[
 ];
 
 #[test]
-fn logits_loss_and_all_gradients_match_pytorch() {
+fn logits_loss_and_all_gradients_match_pytorch_at_each_simd_level() {
     let cases: Vec<Case> = SHAPES.iter().zip(1..).map(|(shape, seed)| shape.case(seed)).collect();
     let references = run_pytorch(&cases);
     assert_eq!(references.len(), cases.len());
-    for ((shape, case), reference) in SHAPES.iter().zip(&cases).zip(&references) {
-        let outcome = case.step(&mut shape.model());
-        assert_eq!(outcome.layer_gradients.len(), reference.layer_gradients.len(), "{shape:?}");
-        for ((name, actual), (_, expected)) in outcome.parts().into_iter().zip(reference.parts()) {
-            assert_close(actual, expected, &format!("{name} of {shape:?}"));
+    let check = || {
+        for ((shape, case), reference) in SHAPES.iter().zip(&cases).zip(&references) {
+            let outcome = case.step(&mut shape.model());
+            assert_eq!(outcome.layer_gradients.len(), reference.layer_gradients.len(), "{shape:?}");
+            for ((name, actual), (_, expected)) in
+                outcome.parts().into_iter().zip(reference.parts())
+            {
+                assert_close(actual, expected, &format!("{name} of {shape:?} at {}", simd_level()));
+            }
         }
-    }
+    };
+    Executor::new(2).unwrap().install(|| at_each_simd_level(check));
 }
 
 /// Most gradients are tiny, so the tolerance shrinks with the value, down to the typical one.

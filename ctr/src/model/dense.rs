@@ -2,11 +2,10 @@
 
 use ndarray::{ArrayView2, s};
 use rayon::prelude::*;
+use rowferry_kernels::matmul::{Mode, multiply_sparse, transpose};
+use rowferry_kernels::nn;
 
-use super::TILE;
-use super::matrix::{self, Matrix};
-use super::product::{Mode, multiply_sparse};
-use super::simd::{self, vectorized};
+use super::matrix::{self, Matrix, TILE};
 
 /// What follows a layer's sum.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,8 +17,7 @@ pub enum Activation {
 impl Activation {
     pub fn apply(self, values: &mut [f32]) {
         if self == Activation::Relu {
-            // Not `max`, which would turn NaN into 0 and hide it from the loss.
-            vectorized!({ simd::update(values, [], |sum, []| if sum < 0.0 { 0.0 } else { sum }) });
+            nn::relu(values);
         }
     }
 }
@@ -35,22 +33,13 @@ pub fn forward(inputs: &Matrix, variable: &[f32], activation: Activation, output
     let width = outputs.view().ncols();
     let (weights, bias) = split(variable, width);
     outputs.par_tiles_mut().for_each(|(examples, tile)| {
-        if let [bias] = bias {
-            // A matrix product would use one lane of each vector.
-            let weights = &variable[..weights.len()];
-            vectorized!(len = weights.len(), {
-                for (example, output) in examples.zip(&mut *tile) {
-                    *output = bias + simd::dot(&inputs.row(example)[..len], &weights[..len]);
-                }
-            });
+        let inputs = inputs.view().slice_move(s![examples, ..]);
+        if let [bias] = *bias {
+            nn::dot_rows(matrix::values(inputs), matrix::values(weights), bias, tile);
         } else {
-            vectorized!(width = width, {
-                for output in tile.chunks_exact_mut(width) {
-                    simd::copy(output, bias);
-                }
-            });
-            let target = matrix::view_mut(tile, examples.len(), width);
-            multiply_sparse(inputs.view().slice(s![examples, ..]), weights, target, Mode::Add);
+            nn::fill_rows(bias, tile);
+            let target = matrix::view_mut(tile, inputs.nrows(), width);
+            multiply_sparse(inputs, weights, target, Mode::Add);
         }
         activation.apply(tile);
     });
@@ -73,18 +62,13 @@ impl GradientSum {
     }
 
     pub fn add(&mut self, inputs: ArrayView2<'_, f32>, deltas: ArrayView2<'_, f32>) {
-        let values = deltas.to_slice().expect("the deltas are row-major");
-        vectorized!(width = self.bias.len(), {
-            for delta in values.chunks_exact(width) {
-                simd::add(&mut self.bias[..width], delta);
-            }
-        });
+        nn::sum_rows(matrix::values(deltas), &mut self.bias);
         multiply_sparse(deltas.t(), inputs, self.transposed.view_mut(), Mode::Add);
     }
 
     /// Overwrites the gradients of the weights, as `[inputs, outputs]`, and of the bias.
     pub fn write(&self, weights: &mut [f32], bias: &mut [f32]) {
-        matrix::transpose(self.transposed.view(), weights);
+        transpose(self.transposed.view(), weights);
         bias.copy_from_slice(&self.bias);
     }
 }
@@ -92,9 +76,11 @@ impl GradientSum {
 /// Given the gradients of a layer's sums, overwrites the gradient of its variable, and takes them
 /// back through its weights and the ReLU that made `inputs`.
 pub fn backward(
-    (inputs, deltas): (&Matrix, ArrayView2<'_, f32>),
+    inputs: &Matrix,
+    deltas: ArrayView2<'_, f32>,
     transposed_weights: &Matrix,
-    (sum, gradient): (&mut GradientSum, &mut [f32]),
+    sum: &mut GradientSum,
+    gradient: &mut [f32],
     earlier_deltas: &mut Matrix,
 ) {
     let (examples, width) = inputs.view().dim();
@@ -104,7 +90,8 @@ pub fn backward(
     let targets = earlier_deltas.values_mut().chunks_mut(TILE * width);
     for (examples, target) in matrix::tiles(examples).zip(targets) {
         let tile = s![examples, ..];
-        let (inputs, deltas) = (inputs.view().slice_move(tile), deltas.slice(tile));
+        let inputs = inputs.view().slice_move(tile);
+        let deltas = deltas.slice(tile);
         rayon::join(
             || propagate(deltas, transposed_weights, inputs, target),
             || sum.add(inputs, deltas),
@@ -122,7 +109,5 @@ fn propagate(
 ) {
     let target = matrix::view_mut(earlier_deltas, inputs.nrows(), inputs.ncols());
     multiply_sparse(deltas, transposed_weights.view(), target, Mode::Overwrite);
-    let inputs = inputs.to_slice().expect("the inputs are row-major");
-    let through_relu = |delta, [input]: [f32; 1]| if input <= 0.0 { 0.0 } else { delta };
-    vectorized!({ simd::update(earlier_deltas, [inputs], through_relu) });
+    nn::relu_backward(matrix::values(inputs), earlier_deltas);
 }

@@ -3,9 +3,24 @@
 //! A bag's row is the mean of its members' rows. These pooled rows are numbered after the input's.
 
 use rayon::prelude::*;
+use rowferry_kernels::nn::{self, Batch, RowGradients};
+use rowferry_kernels::{Bagging, Pooling, pool_backward};
 
-use super::simd::{self, vectorized};
-use super::{Input, TILE};
+use super::matrix::TILE;
+
+/// One batch, as references into the embedding rows that it uses.
+#[derive(Clone, Copy, Debug)]
+pub struct Input<'a> {
+    /// The number of examples, which may be 0.
+    pub examples: usize,
+    /// The batch's distinct rows in any order, each [`row_width`](super::Model::row_width) long.
+    pub rows: &'a [f32],
+    /// Positions in `rows`: every example's single fields, and then the members of all bags.
+    pub index: &'a [u32],
+    /// Where each bag starts among the members, example by example, and where the last one ends.
+    /// Not read if the model has no multi fields.
+    pub bag_offsets: &'a [usize],
+}
 
 /// The field layout, and the buffers for pooling.
 pub struct Fields {
@@ -16,24 +31,6 @@ pub struct Fields {
     index: Vec<u32>,
     pooled: Vec<f32>,
     pooled_gradients: Vec<f32>,
-}
-
-/// A batch in which every example has one row for each field.
-pub struct Batch<'a> {
-    pub examples: usize,
-    pub fields: usize,
-    /// The leading fields that are not bags: only their rows can occur more than once.
-    pub single_fields: usize,
-    pub dim: usize,
-    index: &'a [u32],
-    rows: &'a [f32],
-    pooled: &'a [f32],
-}
-
-/// The gradients of a [`Batch`]'s rows, under the same numbers.
-pub struct RowGradients<'a> {
-    rows: &'a mut [f32],
-    pooled: &'a mut [f32],
 }
 
 impl Fields {
@@ -61,7 +58,7 @@ impl Fields {
         &mut self,
         input: &Input<'_>,
         row_gradients: &mut [f32],
-        accumulate: impl FnOnce(&Batch<'_>, &mut RowGradients<'_>),
+        accumulate: impl FnOnce(&Batch<'_>, RowGradients<'_>),
     ) {
         assert_eq!(row_gradients.len(), input.rows.len(), "every row has one gradient");
         let width = self.row_width();
@@ -69,37 +66,25 @@ impl Fields {
         pooled.clear();
         pooled.resize(self.pooled.len(), 0.0);
 
-        let mut gradients = RowGradients { rows: row_gradients, pooled: &mut pooled };
-        accumulate(&self.batch(input), &mut gradients);
-
-        vectorized!({
-            for (bag, gradient) in pooled.chunks_exact(width).enumerate() {
-                let members = members(input, self.single, bag);
-                let share = 1.0 / members.len() as f32;
-                for &member in members {
-                    let target = &mut row_gradients[member as usize * width..][..width];
-                    simd::add_scaled(target, share, gradient);
-                }
-            }
-        });
+        accumulate(&self.batch(input), RowGradients { rows: row_gradients, pooled: &mut pooled });
+        if !pooled.is_empty() {
+            let bags =
+                Bagging { offsets: input.bag_offsets, weights: None, pooling: Pooling::Mean };
+            pool_backward(&pooled, width, self.members(input), bags, row_gradients);
+        }
         self.pooled_gradients = pooled;
     }
 
+    fn members<'a>(&self, input: &Input<'a>) -> &'a [u32] {
+        &input.index[input.examples * self.single..]
+    }
+
     fn average_bags(&mut self, input: &Input<'_>) {
-        let (width, single) = (self.row_width(), self.single);
+        let width = self.row_width();
+        let members = self.members(input);
         self.pooled.resize(input.examples * self.multi * width, 0.0);
         self.pooled.par_chunks_mut(TILE * width).enumerate().for_each(|(tile, means)| {
-            means.fill(0.0);
-            vectorized!({
-                for (bag, mean) in (tile * TILE..).zip(means.chunks_exact_mut(width)) {
-                    let members = members(input, single, bag);
-                    let share = 1.0 / members.len() as f32;
-                    for &member in members {
-                        let row = &input.rows[member as usize * width..][..width];
-                        simd::add_scaled(mean, share, row);
-                    }
-                }
-            })
+            nn::average_bags(input.rows, width, members, &input.bag_offsets[tile * TILE..], means);
         });
     }
 
@@ -122,56 +107,6 @@ impl Fields {
             index: if self.multi > 0 { &self.index } else { input.index },
             rows: input.rows,
             pooled: &self.pooled,
-        }
-    }
-}
-
-#[inline(always)]
-fn members<'a>(input: &Input<'a>, single_fields: usize, bag: usize) -> &'a [u32] {
-    let all = &input.index[input.examples * single_fields..];
-    &all[input.bag_offsets[bag]..input.bag_offsets[bag + 1]]
-}
-
-impl Batch<'_> {
-    /// The number of rows that are not pooled.
-    pub fn input_rows(&self) -> usize {
-        self.rows.len() / (self.dim + 1)
-    }
-
-    /// The row numbers of one example, by field.
-    #[inline(always)]
-    pub fn example(&self, example: usize) -> &[u32] {
-        &self.index[example * self.fields..][..self.fields]
-    }
-
-    /// The row numbers of one field, by example.
-    #[inline(always)]
-    pub fn field(&self, field: usize) -> impl Iterator<Item = u32> {
-        self.index.chunks_exact(self.fields).map(move |example| example[field])
-    }
-
-    /// A row: its linear term, and then its vector. `dim` is the batch's own, passed in so that it
-    /// can be a constant.
-    #[inline(always)]
-    pub fn row(&self, number: u32, dim: usize) -> &[f32] {
-        let width = dim + 1;
-        let start = number as usize * width;
-        match start.checked_sub(self.rows.len()) {
-            None => &self.rows[start..][..width],
-            Some(start) => &self.pooled[start..][..width],
-        }
-    }
-}
-
-impl RowGradients<'_> {
-    /// The gradient of [`Batch::row`].
-    #[inline(always)]
-    pub fn row(&mut self, number: u32, dim: usize) -> &mut [f32] {
-        let width = dim + 1;
-        let start = number as usize * width;
-        match start.checked_sub(self.rows.len()) {
-            None => &mut self.rows[start..][..width],
-            Some(start) => &mut self.pooled[start..][..width],
         }
     }
 }

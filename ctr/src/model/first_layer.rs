@@ -10,15 +10,13 @@ use std::ops::Range;
 
 use ndarray::{ArrayView2, s};
 use rayon::prelude::*;
+use rowferry_kernels::gather;
+use rowferry_kernels::matmul::{Mode, multiply, multiply_sparse};
+use rowferry_kernels::nn::{self, Batch, FmBackward};
 
-use super::TILE;
 use super::dense::{self, Activation, GradientSum};
-use super::fields::Batch;
-use super::fm;
 use super::groups::{Grouper, Groups};
-use super::matrix::{self, Matrix};
-use super::product::{Mode, multiply, multiply_sparse};
-use super::simd::{self, vectorized};
+use super::matrix::{self, Matrix, TILE};
 
 /// A field is grouped if its rows occur at least this often on average. With fewer repeats, the
 /// products fall out of the cache and fetching them costs more than computing them.
@@ -27,8 +25,8 @@ const MIN_REPEATS: usize = 4;
 #[derive(Default)]
 pub struct FirstLayer {
     grouper: Grouper,
-    /// One for each single field, so that each keeps buffers of its own size.
-    candidates: Vec<GroupedField>,
+    /// Grouped or not, so that each keeps buffers of its own size.
+    single_fields: Vec<GroupedField>,
     /// The fields that are grouped in this batch.
     grouped: Vec<usize>,
     direct: DirectFields,
@@ -36,7 +34,7 @@ pub struct FirstLayer {
 
 #[derive(Default)]
 struct GroupedField {
-    in_use: bool,
+    is_grouped: bool,
     groups: Groups,
     /// By group: the vector, and in the end its gradient.
     vectors: Matrix,
@@ -67,14 +65,18 @@ impl FirstLayer {
     ) {
         let width = outputs.view().ncols();
         let (weights, bias) = dense::split(variable, width);
-        self.choose_routes(batch);
+        self.choose_grouped_fields(batch);
         self.direct.gather_weights(weights, batch.dim);
-        self.candidates.par_iter_mut().enumerate().filter(|(_, field)| field.in_use).for_each(
-            |(number, field)| field.multiply(batch, field_weights(weights, number, batch.dim)),
-        );
+        self.single_fields
+            .par_iter_mut()
+            .enumerate()
+            .filter(|(_, field)| field.is_grouped)
+            .for_each(|(number, field)| {
+                field.multiply(batch, field_weights(weights, number, batch.dim))
+            });
         let mut scratch = std::mem::take(&mut self.direct.vectors);
         for (examples, outputs) in
-            waves(batch.examples).zip(outputs.values_mut().chunks_mut(wave() * width))
+            chunks(batch.examples).zip(outputs.values_mut().chunks_mut(chunk_size() * width))
         {
             // A layer with no direct field still needs a slice for each tile.
             let inputs = self.direct.fields.len() * batch.dim;
@@ -83,12 +85,10 @@ impl FirstLayer {
             tiles.for_each(|(tile, (rows, vectors))| {
                 let examples = examples.start + rows.start..examples.start + rows.end;
                 let vectors = &mut vectors[..rows.len() * inputs];
-                self.add_up_groups(examples.clone(), bias, tile);
-                gather_examples(batch, examples, &self.direct.fields, vectors);
-                let (vectors, target) = (
-                    matrix::view(vectors, rows.len(), inputs),
-                    matrix::view_mut(tile, rows.len(), width),
-                );
+                self.sum_groups(examples.clone(), bias, tile);
+                batch.gather(examples, &self.direct.fields, vectors);
+                let vectors = matrix::view(vectors, rows.len(), inputs);
+                let target = matrix::view_mut(tile, rows.len(), width);
                 multiply(vectors, self.direct.weights.view(), target, Mode::Add);
                 activation.apply(tile);
             });
@@ -101,12 +101,14 @@ impl FirstLayer {
     pub fn backward(
         &mut self,
         deltas: ArrayView2<'_, f32>,
-        (variable, gradient): (&[f32], &mut [f32]),
+        variable: &[f32],
+        gradient: &mut [f32],
         sum: &mut GradientSum,
-        fm: &mut fm::Backward<'_, '_>,
+        fm: &mut FmBackward<'_>,
     ) {
-        let FirstLayer { candidates, grouped, direct, .. } = self;
-        let (batch, width) = (fm.batch, deltas.ncols());
+        let FirstLayer { single_fields, grouped, direct, .. } = self;
+        let batch = fm.batch;
+        let width = deltas.ncols();
         let (weights, _) = dense::split(variable, width);
         let (weight_gradients, bias_gradient) = gradient.split_at_mut(weights.len());
         let DirectFields { fields, vectors, vector_gradients, transposed_weights, .. } = direct;
@@ -115,8 +117,8 @@ impl FirstLayer {
         // The two take about equally long and write nothing in common, which suits two cores better
         // than sharing each tile does.
         rayon::join(
-            || sum_over_examples(batch, deltas, (fields, vectors), sum, candidates),
-            || propagate(deltas, transposed_weights, (fields, vector_gradients), fm),
+            || sum_over_examples(batch, deltas, fields, vectors, sum, single_fields),
+            || propagate(deltas, transposed_weights, fields, vector_gradients, fm),
         );
 
         sum.write(direct.weights.values_mut(), bias_gradient);
@@ -124,53 +126,43 @@ impl FirstLayer {
         for (field, computed) in fields.iter().zip(direct.weights.values().chunks(size)) {
             weight_gradients[field * size..][..size].copy_from_slice(computed);
         }
-        let fields = candidates.par_iter_mut().zip(weight_gradients.par_chunks_mut(size));
-        fields.enumerate().filter(|(_, (field, _))| field.in_use).for_each(
+        let fields = single_fields.par_iter_mut().zip(weight_gradients.par_chunks_mut(size));
+        fields.enumerate().filter(|(_, (field, _))| field.is_grouped).for_each(
             |(number, (field, gradient))| {
                 field.backward(field_weights(weights, number, batch.dim), gradient)
             },
         );
         for &number in &*grouped {
-            let GroupedField { groups, vectors, .. } = &mut candidates[number];
-            fm.by_group(groups, vectors.values_mut());
+            let GroupedField { groups, vectors, .. } = &mut single_fields[number];
+            fm.by_group(&groups.rows, &groups.of_example, vectors.values_mut());
         }
     }
 
     /// Decides for this batch which fields are grouped and which are direct.
-    fn choose_routes(&mut self, batch: &Batch<'_>) {
-        self.candidates.resize_with(batch.single_fields, GroupedField::default);
+    fn choose_grouped_fields(&mut self, batch: &Batch<'_>) {
+        self.single_fields.resize_with(batch.single_fields, GroupedField::default);
         self.grouped.clear();
         self.direct.fields.clear();
         let limit = batch.examples / MIN_REPEATS;
-        for (number, field) in self.candidates.iter_mut().enumerate() {
-            field.in_use = self.grouper.group(batch, number, limit, &mut field.groups);
-            if field.in_use { &mut self.grouped } else { &mut self.direct.fields }.push(number);
+        for (number, field) in self.single_fields.iter_mut().enumerate() {
+            field.is_grouped = self.grouper.group(batch, number, limit, &mut field.groups);
+            if field.is_grouped {
+                self.grouped.push(number);
+            } else {
+                self.direct.fields.push(number);
+            }
         }
         self.direct.fields.extend(batch.single_fields..batch.fields);
     }
 
     /// Sets each example's output to the bias plus the products of its groups.
-    fn add_up_groups<'a>(&'a self, examples: Range<usize>, bias: &[f32], outputs: &mut [f32]) {
-        let fields = self.grouped.iter().map(|&number| &self.candidates[number]);
-        let fields: Vec<_> =
-            fields.map(|f| (&f.groups.of_example[..], f.outputs.values())).collect();
-        // Four at a time, because storing the running sum costs more than adding to it.
-        let (fours, rest) = fields.as_chunks::<4>();
-        vectorized!(width = bias.len(), {
-            for (example, output) in examples.zip(outputs.chunks_exact_mut(width)) {
-                let product = |(groups, products): (&[u32], &'a [f32])| {
-                    &products[groups[example] as usize * width..][..width]
-                };
-                simd::copy(output, bias);
-                for &[a, b, c, d] in fours {
-                    let products = [product(a), product(b), product(c), product(d)];
-                    simd::update(output, products, |sum, [a, b, c, d]| sum + ((a + b) + (c + d)));
-                }
-                for &field in rest {
-                    simd::add(output, product(field));
-                }
-            }
-        })
+    fn sum_groups(&self, examples: Range<usize>, bias: &[f32], outputs: &mut [f32]) {
+        let mut fields = Vec::with_capacity(self.grouped.len());
+        for &number in &self.grouped {
+            let field = &self.single_fields[number];
+            fields.push((&field.groups.of_example[examples.clone()], field.outputs.values()));
+        }
+        nn::sum_groups(bias, &fields, outputs);
     }
 }
 
@@ -178,14 +170,16 @@ impl GroupedField {
     fn multiply(&mut self, batch: &Batch<'_>, weights: ArrayView2<'_, f32>) {
         self.vectors.reshape(self.groups.rows.len(), batch.dim);
         self.outputs.reshape(self.groups.rows.len(), weights.ncols());
-        gather(batch, &self.groups.rows, self.vectors.values_mut());
+        // Past the first row's linear term, which an empty batch lacks.
+        let source = batch.rows.get(1..).unwrap_or_default();
+        gather(source, batch.dim + 1, batch.dim, &self.groups.rows, self.vectors.values_mut());
         multiply(self.vectors.view(), weights, self.outputs.view_mut(), Mode::Overwrite);
     }
 
     /// Overwrites the gradient of the field's weights, and replaces the vectors with theirs.
     fn backward(&mut self, weights: ArrayView2<'_, f32>, gradient: &mut [f32]) {
-        let (deltas, target) =
-            (self.outputs.view(), matrix::view_mut(gradient, weights.nrows(), weights.ncols()));
+        let deltas = self.outputs.view();
+        let target = matrix::view_mut(gradient, weights.nrows(), weights.ncols());
         multiply(self.vectors.view().t(), deltas, target, Mode::Overwrite);
         self.transposed_weights.transpose_from(weights);
         multiply(deltas, self.transposed_weights.view(), self.vectors.view_mut(), Mode::Overwrite);
@@ -196,14 +190,13 @@ impl GroupedField {
         if examples.start == 0 {
             self.outputs.values_mut().fill(0.0);
         }
-        let values = deltas.to_slice().expect("the deltas are row-major");
         let groups = &self.groups.of_example[examples];
-        vectorized!(width = deltas.ncols(), {
-            let sums = self.outputs.values_mut();
-            for (&group, delta) in groups.iter().zip(values.chunks_exact(width)) {
-                simd::add(&mut sums[group as usize * width..][..width], delta);
-            }
-        })
+        nn::add_to_groups(
+            matrix::values(deltas),
+            deltas.ncols(),
+            groups,
+            self.outputs.values_mut(),
+        );
     }
 }
 
@@ -223,9 +216,10 @@ impl DirectFields {
 fn sum_over_examples(
     batch: &Batch<'_>,
     deltas: ArrayView2<'_, f32>,
-    (fields, vectors): (&[usize], &mut Matrix),
+    fields: &[usize],
+    vectors: &mut Matrix,
     sum: &mut GradientSum,
-    candidates: &mut [GroupedField],
+    single_fields: &mut [GroupedField],
 ) {
     let inputs = fields.len() * batch.dim;
     sum.reset(inputs, deltas.ncols());
@@ -234,11 +228,11 @@ fn sum_over_examples(
         rayon::join(
             || {
                 vectors.reshape(examples.len(), inputs);
-                gather_examples(batch, examples.clone(), fields, vectors.values_mut());
+                batch.gather(examples.clone(), fields, vectors.values_mut());
                 sum.add(vectors.view(), deltas);
             },
             || {
-                let grouped = candidates.par_iter_mut().filter(|field| field.in_use);
+                let grouped = single_fields.par_iter_mut().filter(|field| field.is_grouped);
                 grouped.for_each(|field| field.add_deltas(examples.clone(), deltas));
             },
         );
@@ -249,11 +243,12 @@ fn sum_over_examples(
 fn propagate(
     deltas: ArrayView2<'_, f32>,
     transposed_weights: &Matrix,
-    (fields, gradients): (&[usize], &mut Matrix),
-    fm: &mut fm::Backward<'_, '_>,
+    fields: &[usize],
+    gradients: &mut Matrix,
+    fm: &mut FmBackward<'_>,
 ) {
     let weights = transposed_weights.view();
-    for examples in waves(deltas.nrows()) {
+    for examples in chunks(deltas.nrows()) {
         gradients.reshape(examples.len(), weights.ncols());
         gradients.par_tiles_mut().for_each(|(rows, tile)| {
             let deltas = deltas.slice(s![examples.clone(), ..]).slice_move(s![rows, ..]);
@@ -265,42 +260,15 @@ fn propagate(
 }
 
 /// The examples that are worked on at once: a tile for each thread.
-fn wave() -> usize {
+fn chunk_size() -> usize {
     TILE * rayon::current_num_threads()
 }
 
-fn waves(examples: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..examples).step_by(wave()).map(move |start| start..examples.min(start + wave()))
+fn chunks(examples: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..examples).step_by(chunk_size()).map(move |start| start..examples.min(start + chunk_size()))
 }
 
 /// The rows of the layer's weights that one field's vector meets.
 fn field_weights(weights: ArrayView2<'_, f32>, field: usize, dim: usize) -> ArrayView2<'_, f32> {
     weights.slice_move(s![field * dim..(field + 1) * dim, ..])
-}
-
-/// Copies the vectors of `rows` to `vectors`, one after another.
-fn gather(batch: &Batch<'_>, rows: &[u32], vectors: &mut [f32]) {
-    vectorized!(dim = batch.dim, {
-        for (&row, vector) in rows.iter().zip(vectors.chunks_exact_mut(dim)) {
-            simd::copy(vector, &batch.row(row, dim)[1..]);
-        }
-    })
-}
-
-/// Copies the vectors of some fields of some examples to `vectors`, example by example.
-fn gather_examples(
-    batch: &Batch<'_>,
-    examples: Range<usize>,
-    fields: &[usize],
-    vectors: &mut [f32],
-) {
-    vectorized!(dim = batch.dim, {
-        let mut vectors = vectors.chunks_exact_mut(dim);
-        for example in examples {
-            let rows = batch.example(example);
-            for (&field, vector) in fields.iter().zip(&mut vectors) {
-                simd::copy(vector, &batch.row(rows[field], dim)[1..]);
-            }
-        }
-    })
 }

@@ -2,7 +2,7 @@
 
 use std::hint::select_unpredictable;
 
-use super::fields::Batch;
+use rowferry_kernels::nn::Batch;
 
 const UNSEEN: u32 = u32::MAX;
 
@@ -32,16 +32,21 @@ impl Grouper {
         limit: usize,
         groups: &mut Groups,
     ) -> bool {
-        self.group_of_row.resize(batch.input_rows(), UNSEEN);
+        self.group_of_row.resize(batch.rows.len() / (batch.dim + 1), UNSEEN);
         groups.rows.resize(limit + 1, 0);
         groups.of_example.resize(batch.examples, 0);
-        let (group_of_row, rows, mut count) = (&mut self.group_of_row[..], &mut groups.rows[..], 0);
-        for (row, group_of_example) in batch.field(field).zip(&mut groups.of_example) {
+        let group_of_row = &mut self.group_of_row[..];
+        let rows = &mut groups.rows[..];
+        let mut count = 0;
+        let examples = batch.index.chunks_exact(batch.fields);
+        for (example, group_of_example) in examples.zip(&mut groups.of_example) {
+            let row = example[field];
             // Whether a row is new cannot be predicted, so both cases take one path.
             let group = &mut group_of_row[row as usize];
             let is_new = *group == UNSEEN;
             *group = select_unpredictable(is_new, count as u32, *group);
-            (rows[count], *group_of_example) = (row, *group);
+            rows[count] = row;
+            *group_of_example = *group;
             count += usize::from(is_new);
             if count > limit {
                 break;

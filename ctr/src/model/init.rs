@@ -1,13 +1,23 @@
 //! The perceptron's initial weights, which depend on the seed and the widths alone.
 
-use super::Layer;
+use rowferry_kernels::mix64;
+
+/// One dense variable: a layer's weights, as `[inputs, outputs]`, followed by its bias.
+#[derive(Clone, Debug)]
+pub struct Layer {
+    /// Unique within the model.
+    pub name: String,
+    /// The values before training.
+    pub initial: Vec<f32>,
+}
 
 /// Draws every weight and bias uniformly from ±1/√inputs, as `torch.nn.Linear` does. One
 /// SplitMix64 stream, started at `seed`, fills the layers in order.
 pub fn perceptron(widths: &[usize], seed: u64) -> Vec<Layer> {
     let mut stream = SplitMix64(seed);
     let layer = |(number, pair): (usize, &[usize])| {
-        let (inputs, outputs) = (pair[0], pair[1]);
+        let inputs = pair[0];
+        let outputs = pair[1];
         let bound = 1.0 / (inputs as f32).sqrt();
         let initial = (0..(inputs + 1) * outputs).map(|_| bound * stream.next_signed()).collect();
         Layer { name: format!("mlp.{number}"), initial }
@@ -20,9 +30,7 @@ struct SplitMix64(u64);
 impl SplitMix64 {
     fn next_bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let bits = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        bits ^ (bits >> 31)
+        mix64(self.0)
     }
 
     /// The top 24 bits, mapped exactly onto [-1, 1).

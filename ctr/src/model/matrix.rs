@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use ndarray::{ArrayView2, ArrayViewMut2};
 use rayon::prelude::*;
-use wide::f32x4;
+use rowferry_kernels::matmul::transpose;
 
-use super::TILE;
+/// Examples that are handled together: few enough that their activations stay in the L2 cache.
+pub const TILE: usize = 256;
 
 /// Values in a cache line. A vector load that straddles two lines costs double.
 const LINE: usize = 16;
@@ -28,7 +29,8 @@ impl Matrix {
             self.storage.resize(needed, 0.0);
             self.start = self.storage.as_ptr().addr().wrapping_neg() / size_of::<f32>() % LINE;
         }
-        (self.rows, self.columns) = (rows, columns);
+        self.rows = rows;
+        self.columns = columns;
     }
 
     /// Becomes the transpose of `source`.
@@ -37,19 +39,12 @@ impl Matrix {
         transpose(source, self.values_mut());
     }
 
-    #[inline(always)]
     pub fn values(&self) -> &[f32] {
         &self.storage[self.start..][..self.rows * self.columns]
     }
 
-    #[inline(always)]
     pub fn values_mut(&mut self) -> &mut [f32] {
         &mut self.storage[self.start..][..self.rows * self.columns]
-    }
-
-    #[inline(always)]
-    pub fn row(&self, row: usize) -> &[f32] {
-        &self.storage[self.start + row * self.columns..][..self.columns]
     }
 
     pub fn view(&self) -> ArrayView2<'_, f32> {
@@ -57,7 +52,7 @@ impl Matrix {
     }
 
     pub fn view_mut(&mut self) -> ArrayViewMut2<'_, f32> {
-        let (rows, columns) = (self.rows, self.columns);
+        let Self { rows, columns, .. } = *self;
         view_mut(self.values_mut(), rows, columns)
     }
 
@@ -70,33 +65,6 @@ impl Matrix {
             .par_chunks_mut(TILE * columns)
             .enumerate()
             .map(move |(tile, values)| (tile * TILE..tile * TILE + values.len() / columns, values))
-    }
-}
-
-/// Writes the transpose of the row-major `source` to `target`.
-pub fn transpose(source: ArrayView2<'_, f32>, target: &mut [f32]) {
-    let (height, width) = source.dim();
-    if source.is_empty() {
-        return;
-    }
-    let source = source.to_slice().expect("the source is row-major");
-    let (rows, columns) = (height / LINE * LINE, width / 4 * 4);
-    // A band of source rows fills one cache line of each target row, four by four.
-    for (top, band) in (0..).step_by(LINE).zip(source.chunks_exact(LINE * width)) {
-        for (left, targets) in (0..).step_by(4).zip(target.chunks_exact_mut(4 * height)) {
-            for (top, band) in (top..).step_by(4).zip(band.chunks_exact(4 * width)) {
-                let load = |row: usize| f32x4::from(&band[row * width + left..][..4]);
-                let square = f32x4::transpose([load(0), load(1), load(2), load(3)]);
-                for (column, values) in square.iter().enumerate() {
-                    targets[column * height + top..][..4].copy_from_slice(values.as_array());
-                }
-            }
-        }
-    }
-    for (column, target) in target.chunks_exact_mut(height).enumerate() {
-        for row in if column < columns { rows } else { 0 }..height {
-            target[row] = source[row * width + column];
-        }
     }
 }
 
@@ -113,17 +81,6 @@ pub fn view_mut(values: &mut [f32], rows: usize, columns: usize) -> ArrayViewMut
     ArrayViewMut2::from_shape((rows, columns), values).expect("the values fill the shape")
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_transpose_matches_ndarray_on_every_kind_of_edge() {
-        for (rows, columns) in [(1, 1), (1, 40), (40, 1), (16, 4), (32, 7), (35, 8), (53, 19)] {
-            let values: Vec<f32> = (0..rows * columns).map(|value| value as f32).collect();
-            let (source, mut transposed) = (view(&values, rows, columns), Matrix::default());
-            transposed.transpose_from(source);
-            assert_eq!(transposed.view(), source.t());
-        }
-    }
+pub fn values(view: ArrayView2<'_, f32>) -> &[f32] {
+    view.to_slice().expect("the matrix is row-major")
 }

@@ -3,11 +3,10 @@
 //! A *delta* is the gradient of the loss by a layer's sum, before its activation.
 
 use ndarray::ArrayView2;
+use rowferry_kernels::nn::{Batch, FmBackward};
 
 use super::dense::{self, Activation, GradientSum};
-use super::fields::Batch;
 use super::first_layer::FirstLayer;
-use super::fm;
 use super::matrix::{self, Matrix};
 
 pub struct Mlp {
@@ -19,7 +18,7 @@ pub struct Mlp {
     /// Each hidden layer's deltas. Those of the last layer are the gradients of the logits.
     deltas: Vec<Matrix>,
     transposed_weights: Matrix,
-    gradient: GradientSum,
+    gradient_sum: GradientSum,
 }
 
 impl Mlp {
@@ -31,7 +30,7 @@ impl Mlp {
             outputs: widths[1..].iter().map(|_| Matrix::default()).collect(),
             deltas: hidden.iter().map(|_| Matrix::default()).collect(),
             transposed_weights: Matrix::default(),
-            gradient: GradientSum::default(),
+            gradient_sum: GradientSum::default(),
             widths,
         }
     }
@@ -44,7 +43,8 @@ impl Mlp {
         assert_eq!(variables.len(), self.outputs.len(), "every layer has one variable");
         let last = variables.len() - 1;
         for (layer, variable) in variables.iter().enumerate() {
-            let (inputs, width) = (self.widths[layer], self.widths[layer + 1]);
+            let inputs = self.widths[layer];
+            let width = self.widths[layer + 1];
             assert_eq!(variable.len(), (inputs + 1) * width, "the size of layer {layer}");
             let activation = if layer == last { Activation::Identity } else { Activation::Relu };
             let (earlier, later) = self.outputs.split_at_mut(layer);
@@ -67,26 +67,22 @@ impl Mlp {
         gradient: &mut [f32],
     ) {
         let (earlier, later) = self.deltas.split_at_mut(layer);
-        let (deltas, earlier_deltas) =
-            (first_deltas(later, logit_gradients), &mut earlier[layer - 1]);
+        let deltas = first_deltas(later, logit_gradients);
         let inputs = &self.outputs[layer - 1];
-        self.transposed_weights.transpose_from(dense::split(variable, deltas.ncols()).0);
-        let gradient = (&mut self.gradient, gradient);
-        dense::backward((inputs, deltas), &self.transposed_weights, gradient, earlier_deltas);
+        let weights = &mut self.transposed_weights;
+        weights.transpose_from(dense::split(variable, deltas.ncols()).0);
+        let sum = &mut self.gradient_sum;
+        dense::backward(inputs, deltas, weights, sum, gradient, &mut earlier[layer - 1]);
     }
 
     pub fn backward_first(
         &mut self,
-        logit_gradients: &[f32],
-        layer: (&[f32], &mut [f32]),
-        fm: &mut fm::Backward<'_, '_>,
+        variable: &[f32],
+        gradient: &mut [f32],
+        fm: &mut FmBackward<'_>,
     ) {
-        self.first.backward(
-            first_deltas(&self.deltas, logit_gradients),
-            layer,
-            &mut self.gradient,
-            fm,
-        );
+        let deltas = first_deltas(&self.deltas, fm.logit_gradients);
+        self.first.backward(deltas, variable, gradient, &mut self.gradient_sum, fm);
     }
 }
 

@@ -70,7 +70,8 @@ impl Shape {
     /// All fields draw from one table, so they share its first rows, and some rows go unused.
     pub fn case(&self, seed: u64) -> Case {
         const BAG_IDS: u32 = 60;
-        let (model, mut random) = (self.model(), Random(seed));
+        let model = self.model();
+        let mut random = Random(seed);
         let mut index = Vec::new();
         for _ in 0..self.examples {
             index.extend(self.cardinalities.iter().map(|&ids| random.below(ids)));

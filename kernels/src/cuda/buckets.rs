@@ -2,8 +2,9 @@
 
 use rowferry_tensor::{DType, ReduceOp};
 
+use super::error::{CudaError, Result};
+use super::memory::{Allocation, Span};
 use super::program::Kernel;
-use super::{Allocation, CudaError, Result, Span};
 
 /// A value's number in the enum of `kernels.cu` that `known` lists.
 fn code<T: PartialEq + std::fmt::Display>(known: &[T], value: T) -> Result<u64> {
@@ -20,50 +21,51 @@ fn padded_len(&(span, dtype): &(Span, DType)) -> usize {
 }
 
 /// The f32 values of a bucket for these tensors. Each is padded, so that the next is aligned.
-pub fn bucket_len(members: &[(Span, DType)]) -> usize {
-    members.iter().map(padded_len).sum()
+pub fn bucket_len(tensors: &[(Span, DType)]) -> usize {
+    tensors.iter().map(padded_len).sum()
 }
 
-fn launch(kernel: Kernel, members: &[(Span, DType)], bucket: Span, scale: f32) -> Result<()> {
-    assert!(bucket.bytes() == 4 * bucket_len(members) && bucket.address().is_multiple_of(16));
+fn launch(kernel: Kernel, tensors: &[(Span, DType)], bucket: Span, scale: f32) -> Result<()> {
+    assert!(bucket.bytes() == 4 * bucket_len(tensors) && bucket.address().is_multiple_of(16));
     let mut start = 0;
-    for members in members.chunks(u16::MAX.into()) {
-        let describe = |member @ &(span, dtype): &(Span, DType)| {
+    for tensors in tensors.chunks(u16::MAX.into()) {
+        let describe = |tensor @ &(span, dtype): &(Span, DType)| {
             assert!(
                 matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
                 "a bucket takes no {dtype}"
             );
             let own = start;
-            start += padded_len(member) as u64;
+            start += padded_len(tensor) as u64;
             Ok([span.address(), type_code(dtype)?, own, (span.bytes() / dtype.size()) as u64])
         };
         let list = Allocation::of(
             bucket.stream(),
-            &members.iter().map(describe).collect::<Result<Vec<_>>>()?,
+            &tensors.iter().map(describe).collect::<Result<Vec<_>>>()?,
         )?;
-        let work = (members.iter().map(padded_len).max().unwrap_or(0) / 4, members.len() as u16);
+        let items = tensors.iter().map(padded_len).max().unwrap_or(0) / 4;
         let arguments = &mut [list.span().address(), bucket.address(), scale.to_bits().into()];
         // SAFETY: the list describes spans, and places within the bucket.
-        unsafe { bucket.stream().launch(kernel, work, arguments)? };
+        unsafe { bucket.stream().launch(kernel, items, tensors.len() as u16, arguments)? };
     }
     Ok(())
 }
 
-/// Queues `bucket = scale × members`, from f32, f16 or bf16. A scale of 0 gives zeros, even for NaN.
-pub fn pack(members: &[(Span, DType)], scale: f32, bucket: Span) -> Result<()> {
-    launch(Kernel::Pack, members, bucket, scale)
+/// Queues `bucket = scale × tensors`, from f32, f16 or bf16. A scale of 0 gives zeros, even for NaN.
+pub fn pack(tensors: &[(Span, DType)], scale: f32, bucket: Span) -> Result<()> {
+    launch(Kernel::Pack, tensors, bucket, scale)
 }
 
-/// Queues the way back, rounding to each member's type.
-pub fn unpack(bucket: Span, members: &[(Span, DType)]) -> Result<()> {
-    launch(Kernel::Unpack, members, bucket, 1.0)
+/// Queues the way back, rounding to each tensor's type.
+pub fn unpack(bucket: Span, tensors: &[(Span, DType)]) -> Result<()> {
+    launch(Kernel::Unpack, tensors, bucket, 1.0)
 }
 
 /// Queues `op` over the parts of `parts`, each as long as `out`, in their order. A mean divides by
 /// `ranks`. With one part, `parts` may be `out` itself.
 pub fn fold(parts: Span, dtype: DType, op: ReduceOp, ranks: usize, out: Span) -> Result<()> {
     use ReduceOp::{Max, Mean, Min, Product, Sum};
-    let (count, op) = (out.bytes() / dtype.size(), code(&[Sum, Mean, Min, Max, Product], op)?);
+    let count = out.bytes() / dtype.size();
+    let op = code(&[Sum, Mean, Min, Max, Product], op)?;
     let part_count = parts.bytes().checked_div(out.bytes()).unwrap_or(1);
     assert!(
         part_count > 0 && parts.bytes() == part_count * out.bytes(),
@@ -79,5 +81,5 @@ pub fn fold(parts: Span, dtype: DType, op: ReduceOp, ranks: usize, out: Span) ->
         out.address(),
     ];
     // SAFETY: the spans have these lengths.
-    unsafe { out.stream().launch(Kernel::Fold, (count, 1), arguments) }
+    unsafe { out.stream().launch(Kernel::Fold, count, 1, arguments) }
 }

@@ -10,8 +10,7 @@ use cudarc::driver::sys::{
 };
 
 use super::driver::{Driver, NOT_READY, driver};
-use super::program::Program;
-use super::{CudaError, Result};
+use super::error::{CudaError, Result};
 
 /// What the driver's pool keeps of freed memory. At its default of 0, every step allocates anew.
 const POOL_BYTES: u64 = 1 << 30;
@@ -25,7 +24,8 @@ pub(super) struct Device {
     ordinal: usize,
     context: usize,
     pub architecture: u32,
-    pub program: OnceLock<Result<Program>>,
+    /// The handles of the kernels, once `program` has loaded them.
+    pub kernels: OnceLock<Result<Vec<usize>>>,
 }
 
 impl Device {
@@ -36,8 +36,10 @@ impl Device {
             return Ok(device);
         }
         let driver = driver()?;
-        let (handle, mut context, mut pool, mut kept) =
-            (driver.device(ordinal)?, null_mut(), null_mut(), POOL_BYTES);
+        let handle = driver.device(ordinal)?;
+        let mut context = null_mut();
+        let mut pool = null_mut();
+        let mut kept = POOL_BYTES;
         let threshold = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
         // SAFETY: each call reads or writes one value of the type given.
         unsafe {
@@ -48,8 +50,9 @@ impl Device {
                 (driver.cuMemPoolSetAttribute)(pool, threshold, (&raw mut kept).cast()),
             )?;
         }
-        let (architecture, context) = (driver.architecture(handle)?, context as usize);
-        let device = Self { driver, ordinal, context, architecture, program: OnceLock::new() };
+        let architecture = driver.architecture(handle)?;
+        let context = context as usize;
+        let device = Self { driver, ordinal, context, architecture, kernels: OnceLock::new() };
         Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(device))))
     }
 
@@ -95,7 +98,8 @@ impl Stream {
 
     /// A new stream of the same GPU, which goes first when both have work, and lives for good.
     pub fn beside(self) -> Result<Self> {
-        let (mut raw, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        let mut raw = null_mut();
+        let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: it writes one value.
         self.device.call("create a stream", |d| unsafe {
             (d.cuStreamCreateWithPriority)(&mut raw, flags, -1)
@@ -120,7 +124,8 @@ impl Stream {
 
     /// An event that happens once all work queued so far is done.
     pub fn record(self) -> Result<Event> {
-        let (mut raw, flags) = (null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        let mut raw = null_mut();
+        let flags = CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
         // SAFETY: it writes one value.
         self.device.call("create an event", |d| unsafe { (d.cuEventCreate)(&mut raw, flags) })?;
         let event = Event { device: self.device, raw: raw as usize };

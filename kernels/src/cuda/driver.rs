@@ -8,8 +8,8 @@ use cudarc::driver::sys::{
     CUmemoryPool, CUmodule, CUresult, CUstream, CUuuid,
 };
 
+use super::error::{CudaError, Result};
 use super::library::Loaded;
-use super::{CudaError, Result};
 
 crate::c_functions! {
     pub(super) struct Driver {
@@ -71,7 +71,8 @@ impl Driver {
     }
 
     pub(super) fn device(&self, ordinal: usize) -> Result<CUdevice> {
-        let (mut device, number) = (0, ordinal.try_into().unwrap_or(c_int::MAX));
+        let mut device = 0;
+        let number = ordinal.try_into().unwrap_or(c_int::MAX);
         // SAFETY: it writes one value.
         let status = unsafe { (self.cuDeviceGet)(&mut device, number) };
         self.check(&format!("find GPU {ordinal}"), status).map(|()| device)
@@ -83,12 +84,15 @@ impl Driver {
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR,
             CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
         };
-        [MAJOR, MINOR].into_iter().try_fold(0, |architecture, attribute| {
+        let mut architecture = 0;
+        for attribute in [MAJOR, MINOR] {
             let mut digit = 0;
             // SAFETY: it writes one value.
             let status = unsafe { (self.cuDeviceGetAttribute)(&mut digit, attribute, device) };
-            self.check("describe a GPU", status).map(|()| 10 * architecture + digit as u32)
-        })
+            self.check("describe a GPU", status)?;
+            architecture = 10 * architecture + digit as u32;
+        }
+        Ok(architecture)
     }
 }
 
@@ -104,12 +108,14 @@ pub struct Description {
 
 /// The GPUs that `CUDA_VISIBLE_DEVICES` leaves, in its order. It takes no memory on any.
 pub fn devices() -> Result<Vec<Description>> {
-    let (driver, mut count) = (driver()?, 0);
+    let driver = driver()?;
+    let mut count = 0;
     // SAFETY: it writes one value.
     driver.check("count the GPUs", unsafe { (driver.cuDeviceGetCount)(&mut count) })?;
     let describe = |ordinal| {
-        let (device, mut name, mut uuid) =
-            (driver.device(ordinal)?, [0u8; 256], CUuuid { bytes: [0; 16] });
+        let device = driver.device(ordinal)?;
+        let mut name = [0u8; 256];
+        let mut uuid = CUuuid { bytes: [0; 16] };
         // SAFETY: each writes no more than it is given.
         unsafe {
             driver.check(
@@ -132,7 +138,8 @@ pub fn devices() -> Result<Vec<Description>> {
 
 /// The newest CUDA that the driver runs, as its major and minor version.
 pub fn driver_version() -> Result<(i32, i32)> {
-    let (driver, mut version) = (driver()?, 0);
+    let driver = driver()?;
+    let mut version = 0;
     // SAFETY: it writes one value.
     driver.check("tell its version", unsafe { (driver.cuDriverGetVersion)(&mut version) })?;
     Ok((version / 1000, version % 1000 / 10))

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 
-use super::{CudaError, Result, wheels};
+use super::error::{CudaError, Result};
+use super::wheels;
 
 /// Declares a struct of C functions that return a status, and `resolve`, which finds them all.
 #[macro_export]

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use bytemuck::Pod;
-
-use super::{Pinned, Result, Stream};
+use super::device::Stream;
+use super::driver::Driver;
+use super::error::Result;
 
 /// Some bytes on a GPU, with the stream on which they are used. Whoever made it keeps them alive
 /// until that stream has passed all work that was queued on them.
@@ -48,11 +48,7 @@ impl Span {
         Self { address: self.address + range.start as u64, bytes: range.len(), ..self }
     }
 
-    pub(super) fn queue(
-        self,
-        what: &str,
-        call: impl FnOnce(&super::driver::Driver) -> u32,
-    ) -> Result<()> {
+    pub(super) fn queue(self, what: &str, call: impl FnOnce(&Driver) -> u32) -> Result<()> {
         if self.bytes == 0 { Ok(()) } else { self.stream.device.call(what, call) }
     }
 
@@ -72,11 +68,6 @@ impl Span {
             (d.cuMemcpyDtoDAsync_v2)(self.address, source.address, self.bytes, self.stream.raw())
         })
     }
-
-    /// Queues a copy of `values`, which the caller may change at once.
-    pub fn upload<T: Pod>(self, values: &[T]) -> Result<()> {
-        Pinned::copy_of(self.stream, values)?.send(&[self])
-    }
 }
 
 /// Memory that is freed once its stream has passed the point at which this is dropped.
@@ -85,18 +76,13 @@ pub struct Allocation(Span);
 impl Allocation {
     /// Memory with no values yet.
     pub fn new(stream: Stream, bytes: usize) -> Result<Self> {
-        let (mut address, empty) = (0, Span { stream, address: 0, bytes });
+        let mut address = 0;
+        let empty = Span { stream, address: 0, bytes };
         // SAFETY: it writes one value.
         empty.queue(&format!("allocate {bytes} bytes"), |d| unsafe {
             (d.cuMemAllocAsync)(&mut address, bytes, stream.raw())
         })?;
         Ok(Self(Span { address, ..empty }))
-    }
-
-    /// A copy of `values`.
-    pub fn of<T: Pod>(stream: Stream, values: &[T]) -> Result<Self> {
-        let allocation = Self::new(stream, size_of_val(values))?;
-        allocation.span().upload(values).map(|()| allocation)
     }
 
     /// All its bytes.

@@ -6,6 +6,7 @@
 mod buckets;
 mod device;
 mod driver;
+mod error;
 mod library;
 mod memory;
 mod pinned;
@@ -16,15 +17,9 @@ mod wheels;
 pub use buckets::{bucket_len, fold, pack, unpack};
 pub use device::{Event, Stream};
 pub use driver::{Description, devices, driver_version};
+pub use error::CudaError;
 pub use library::Loaded;
 pub use memory::{Allocation, Span};
 pub use pinned::{Arriving, Pinned};
 pub use program::{compile, nvrtc_version};
 pub use rows::{Index, Sums};
-
-/// Why a GPU or one of its libraries cannot do something.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct CudaError(pub String);
-
-type Result<T> = std::result::Result<T, CudaError>;

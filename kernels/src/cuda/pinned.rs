@@ -9,7 +9,9 @@ use std::sync::{Mutex, PoisonError};
 use bytemuck::Pod;
 use cudarc::driver::sys::CU_MEMHOSTALLOC_PORTABLE;
 
-use super::{Event, Result, Span, Stream};
+use super::device::{Event, Stream};
+use super::error::Result;
+use super::memory::{Allocation, Span};
 
 const SMALLEST_BLOCK: usize = 4096;
 /// With this much of one size still being copied, the host waits for the GPU to catch up.
@@ -43,14 +45,14 @@ impl Pinned {
     pub fn new(stream: Stream, bytes: usize) -> Result<Self> {
         let size = block_size(bytes);
         let used = spare(size, |blocks| {
-            let is_crowded = blocks.len() * size >= MOST_BUSY_BYTES;
+            let is_over_limit = blocks.len() * size >= MOST_BUSY_BYTES;
             let is_idle =
                 |block: &Block| block.copies.iter().all(|copy| copy.has_happened().unwrap_or(true));
-            blocks.pop_front_if(|block| is_crowded || is_idle(block))
+            blocks.pop_front_if(|block| is_over_limit || is_idle(block))
         });
         if let Some(block) = used {
             let mut pinned = Self { block, bytes };
-            return pinned.settle().map(|()| pinned);
+            return pinned.wait_for_copies().map(|()| pinned);
         }
         let mut address = std::ptr::null_mut();
         // SAFETY: it writes one value.
@@ -62,8 +64,12 @@ impl Pinned {
         Ok(Self { block: Block { address: address as usize, copies: Vec::new() }, bytes })
     }
 
-    fn settle(&mut self) -> Result<()> {
-        self.block.copies.iter().try_for_each(Event::wait).map(|()| self.block.copies.clear())
+    fn wait_for_copies(&mut self) -> Result<()> {
+        for copy in &self.block.copies {
+            copy.wait()?;
+        }
+        self.block.copies.clear();
+        Ok(())
     }
 
     /// A copy of `values`.
@@ -81,7 +87,8 @@ impl Pinned {
     /// Queues the copy for [`receive`](Self::receive), and does not wait for it.
     pub fn start_receiving(source: Span) -> Result<Arriving> {
         let mut pinned = Self::new(source.stream(), source.bytes())?;
-        let (target, stream) = (pinned.as_mut_ptr().cast(), source.stream());
+        let target = pinned.as_mut_ptr().cast();
+        let stream = source.stream();
         // SAFETY: both are this long, and the block is not touched until the copy has happened.
         source.queue("copy from the GPU", |d| unsafe {
             (d.cuMemcpyDtoHAsync_v2)(target, source.address(), source.bytes(), stream.raw())
@@ -94,7 +101,8 @@ impl Pinned {
     pub fn send(mut self, targets: &[Span]) -> Result<()> {
         for target in targets.iter().filter(|target| target.bytes() > 0) {
             assert_eq!(target.bytes(), self.bytes, "the target has another length");
-            let (source, stream) = (self.as_ptr().cast(), target.stream());
+            let source = self.as_ptr().cast();
+            let stream = target.stream();
             // SAFETY: both are this long, and the block is not used again until the copy has happened.
             target.queue("copy to the GPU", |d| unsafe {
                 (d.cuMemcpyHtoDAsync_v2)(target.address(), source, target.bytes(), stream.raw())
@@ -105,13 +113,28 @@ impl Pinned {
     }
 }
 
+impl Span {
+    /// Queues a copy of `values`, which the caller may change at once.
+    pub fn upload<T: Pod>(self, values: &[T]) -> Result<()> {
+        Pinned::copy_of(self.stream(), values)?.send(&[self])
+    }
+}
+
+impl Allocation {
+    /// A copy of `values`.
+    pub fn of<T: Pod>(stream: Stream, values: &[T]) -> Result<Self> {
+        let allocation = Self::new(stream, size_of_val(values))?;
+        allocation.span().upload(values).map(|()| allocation)
+    }
+}
+
 /// Bytes on their way from a GPU.
 pub struct Arriving(Pinned);
 
 impl Arriving {
     /// Waits for them, and for nothing that was queued after them.
     pub fn wait(mut self) -> Result<Pinned> {
-        self.0.settle().map(|()| self.0)
+        self.0.wait_for_copies().map(|()| self.0)
     }
 }
 

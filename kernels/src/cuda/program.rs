@@ -7,9 +7,10 @@ use std::sync::LazyLock;
 use cudarc::driver::sys::CUfunction;
 use cudarc::nvrtc::sys::nvrtcProgram;
 
-use super::device::Device;
+use super::device::{Device, Stream};
+use super::driver::driver_version;
+use super::error::{CudaError, Result};
 use super::library::Loaded;
-use super::{CudaError, Result, Stream, driver_version};
 
 const SOURCE: &str = concat!(include_str!("kernels.cu"), "\0");
 const THREADS_PER_BLOCK: u32 = 256;
@@ -54,7 +55,8 @@ fn nvrtc() -> Result<&'static Nvrtc> {
 
 /// Such as `13.0`.
 pub fn nvrtc_version() -> Result<String> {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: it writes two values.
     unsafe { (nvrtc()?.nvrtcVersion)(&mut major, &mut minor) };
     Ok(format!("{major}.{minor}"))
@@ -62,7 +64,8 @@ pub fn nvrtc_version() -> Result<String> {
 
 /// The machine code of all kernels for an architecture, such as 90 for `sm_90`. It needs no GPU.
 pub fn compile(architecture: u32) -> Result<Vec<u8>> {
-    let (nvrtc, mut program) = (nvrtc()?, null_mut());
+    let nvrtc = nvrtc()?;
+    let mut program = null_mut();
     let target = CString::new(format!("--gpu-architecture=sm_{architecture}")).unwrap_or_default();
     // A fused multiply and add would round otherwise than the CPU's kernels do.
     let options = [target.as_ptr(), c"--fmad=false".as_ptr()];
@@ -100,41 +103,34 @@ pub fn compile(architecture: u32) -> Result<Vec<u8>> {
 }
 
 /// The kernels on one GPU, in the order of [`Kernel`].
-pub(super) struct Program([usize; NAMES.len()]);
-
-impl Program {
-    fn load(device: &Device) -> Result<Self> {
-        let (code, mut module) = (compile(device.architecture)?, null_mut());
-        // SAFETY: `code` is a whole cubin.
-        device.call("load the kernels", |d| unsafe {
-            (d.cuModuleLoadData)(&mut module, code.as_ptr().cast())
+fn load(device: &Device) -> Result<Vec<usize>> {
+    let code = compile(device.architecture)?;
+    let mut module = null_mut();
+    // SAFETY: `code` is a whole cubin.
+    device.call("load the kernels", |d| unsafe {
+        (d.cuModuleLoadData)(&mut module, code.as_ptr().cast())
+    })?;
+    let mut functions = vec![0; NAMES.len()];
+    for (function, name) in functions.iter_mut().zip(NAMES) {
+        let mut raw = null_mut();
+        // SAFETY: the module is loaded for good.
+        device.call("find a kernel", |d| unsafe {
+            (d.cuModuleGetFunction)(&mut raw, module, name.as_ptr())
         })?;
-        let mut functions = [0; NAMES.len()];
-        for (function, name) in functions.iter_mut().zip(NAMES) {
-            let mut raw = null_mut();
-            // SAFETY: the module is loaded for good.
-            device.call("find a kernel", |d| unsafe {
-                (d.cuModuleGetFunction)(&mut raw, module, name.as_ptr())
-            })?;
-            *function = raw as usize;
-        }
-        Ok(Self(functions))
+        *function = raw as usize;
     }
+    Ok(functions)
 }
 
 impl Stream {
     /// Compiles and loads the kernels now, if that is still to do. Loading can wait for the device,
     /// so it must not happen while a collective is in flight.
     pub fn prepare(self) -> Result<()> {
-        self.program().map(drop)
+        self.kernels().map(drop)
     }
 
-    fn program(self) -> Result<&'static Program> {
-        self.device
-            .program
-            .get_or_init(|| Program::load(self.device))
-            .as_ref()
-            .map_err(Clone::clone)
+    fn kernels(self) -> Result<&'static [usize]> {
+        self.device.kernels.get_or_init(|| load(self.device)).as_deref().map_err(Clone::clone)
     }
 
     /// Queues `kernel` for `items` items in each of `layers`. Every parameter of a kernel has 64 bits.
@@ -144,13 +140,14 @@ impl Stream {
     pub(super) unsafe fn launch(
         self,
         kernel: Kernel,
-        (items, layers): (usize, u16),
+        items: usize,
+        layers: u16,
         arguments: &mut [u64],
     ) -> Result<()> {
         if items == 0 || layers == 0 {
             return Ok(());
         }
-        let function = self.program()?.0[kernel as usize] as CUfunction;
+        let function = self.kernels()?[kernel as usize] as CUfunction;
         let blocks = items
             .div_ceil(THREADS_PER_BLOCK as usize)
             .min(MOST_BLOCKS.div_ceil(layers.into())) as u32;
@@ -158,7 +155,8 @@ impl Stream {
             arguments.iter_mut().map(|at| std::ptr::from_mut(at).cast()).collect();
         // SAFETY: the caller vouches for the arguments, which the driver copies.
         self.device.call("launch a kernel", |d| unsafe {
-            let (pointers, stream) = (pointers.as_mut_ptr(), self.raw());
+            let pointers = pointers.as_mut_ptr();
+            let stream = self.raw();
             (d.cuLaunchKernel)(
                 function,
                 blocks,

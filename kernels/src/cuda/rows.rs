@@ -1,9 +1,12 @@
 //! Rows on a GPU. Only the distinct ones cross the bus: they are expanded or pooled there, and so
 //! are their gradients merged.
 
+use super::device::Stream;
+use super::error::Result;
+use super::memory::{Allocation, Span};
+use super::pinned::Pinned;
 use super::program::Kernel;
-use super::{Allocation, Result, Span, Stream};
-use crate::pool::{Bagging, Pooling};
+use crate::rows::{Bagging, Pooling};
 
 /// The values that one thread moves: 4 where that keeps them aligned.
 fn step(width: usize, spans: [Span; 2]) -> usize {
@@ -32,7 +35,8 @@ impl Index {
     /// Queues the twin of [`gather`](crate::gather).
     pub fn gather(&self, source: Span, width: usize, out: Span) -> Result<()> {
         assert!(source.bytes() >= 4 * self.end * width && out.bytes() == 4 * self.len * width);
-        let (step, index) = (step(width, [source, out]), self.rows.span().address());
+        let step = step(width, [source, out]);
+        let index = self.rows.span().address();
         let arguments = &mut [
             source.address(),
             width as u64,
@@ -42,7 +46,7 @@ impl Index {
             out.address(),
         ];
         // SAFETY: the lengths were checked above.
-        unsafe { out.stream().launch(Kernel::GatherRows, (self.len * width / step, 1), arguments) }
+        unsafe { out.stream().launch(Kernel::GatherRows, self.len * width / step, 1, arguments) }
     }
 }
 
@@ -89,15 +93,22 @@ impl Sums {
         bags: Option<Bagging<'_>>,
     ) -> Result<Self> {
         let mut offsets = vec![0u32; rows + 1];
-        index.iter().for_each(|&row| offsets[row as usize + 1] += 1);
-        (0..rows).for_each(|row| offsets[row + 1] += offsets[row]);
-        let (mut next, mut terms) = (offsets.clone(), vec![0; index.len()]);
+        for &row in index {
+            offsets[row as usize + 1] += 1;
+        }
+        for row in 0..rows {
+            offsets[row + 1] += offsets[row];
+        }
+        let mut next = offsets.clone();
+        let mut terms = vec![0; index.len()];
         let mut place_of = |entry: usize| {
             next[index[entry] as usize] += 1;
             next[index[entry] as usize] as usize - 1
         };
         let Some(Bagging { offsets: bags, weights, pooling }) = bags else {
-            (0..index.len()).for_each(|entry| terms[place_of(entry)] = entry as u32);
+            for entry in 0..index.len() {
+                terms[place_of(entry)] = entry as u32;
+            }
             return Self::new(stream, &offsets, &terms, None, false);
         };
         let mut factors = vec![0.0; index.len()];
@@ -105,9 +116,10 @@ impl Sums {
             let divisor =
                 if pooling == Pooling::Mean { (entries[1] - entries[0]) as f32 } else { 1.0 };
             for entry in entries[0]..entries[1] {
-                let (place, weight) =
-                    (place_of(entry), weights.map_or(1.0, |weights| weights[entry]));
-                (terms[place], factors[place]) = (bag as u32, weight / divisor);
+                let place = place_of(entry);
+                let weight = weights.map_or(1.0, |weights| weights[entry]);
+                terms[place] = bag as u32;
+                factors[place] = weight / divisor;
             }
         }
         Self::new(stream, &offsets, &terms, Some(&factors), false)
@@ -131,14 +143,14 @@ impl Sums {
             out.address(),
         ];
         // SAFETY: the lengths were checked above and in `new`.
-        unsafe { out.stream().launch(Kernel::SumRows, (self.rows * width / step, 1), arguments) }
+        unsafe { out.stream().launch(Kernel::SumRows, self.rows * width / step, 1, arguments) }
     }
 
     /// Runs the sums, and waits for them to reach the host.
     pub fn run_to_host(&self, source: Span, width: usize, out: &mut [f32]) -> Result<()> {
         let sums = Allocation::new(source.stream(), size_of_val(out))?;
         self.run(source, width, sums.span())?;
-        super::Pinned::receive(sums.span())
-            .map(|sums| out.copy_from_slice(bytemuck::cast_slice(&sums)))
+        out.copy_from_slice(bytemuck::cast_slice(&Pinned::receive(sums.span())?));
+        Ok(())
     }
 }

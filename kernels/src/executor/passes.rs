@@ -5,9 +5,7 @@
 use std::ops::Range;
 
 use super::threads::Executor;
-use crate::pool::{Bagging, pool_from};
-use crate::rows::{ABSENT, gather};
-use crate::simd::{Fresh, build_in_parts};
+use crate::rows::{ABSENT, Bagging, Fresh, build_in_parts, gather, pool_from};
 
 /// Rows are handled about this many values at a time, so that each pass over a block finds in the
 /// cache what the pass before it touched.

@@ -106,7 +106,10 @@ impl Executor {
                 failure.get_or_init(|| error);
             }
         });
-        failure.into_inner().map_or(Ok(()), Err)
+        match failure.into_inner() {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 }
 

@@ -6,14 +6,15 @@ use std::arch::x86_64::*;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
-use super::{Level, Simd};
+use super::level::{Level, Simd};
 
 /// Converts the array `$from` into `$to`, `$lanes` values at a time.
 #[cfg(target_arch = "x86_64")]
 macro_rules! convert {
     ($from:ident => $to:ident, $lanes:literal, $intrinsic:expr) => {{
         const { assert!(N.is_multiple_of($lanes)) };
-        let (from, to) = ($from.as_chunks::<$lanes>().0, $to.as_chunks_mut::<$lanes>().0);
+        let from = $from.as_chunks::<$lanes>().0;
+        let to = $to.as_chunks_mut::<$lanes>().0;
         for vector in 0..N / $lanes {
             // SAFETY: a `Simd` exists only for a level that this CPU has, and each use below names
             // an intrinsic of the level that it matched. Any bits are a valid vector, and a valid

@@ -56,7 +56,8 @@ fn empty_buffers_need_no_alignment() {
 #[test]
 fn scale_matches_its_twin() {
     at_each_level(100, |inputs| {
-        let (len, factor) = (inputs.below(200), inputs.float());
+        let len = inputs.below(200);
+        let factor = inputs.float();
         let mut values = inputs.floats(len);
         let expected: Vec<_> = values.iter().map(|value| value * factor).collect();
         scale(&mut values, factor);

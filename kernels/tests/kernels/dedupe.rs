@@ -13,17 +13,21 @@ fn mix64_gives_the_splitmix64_sequence() {
 #[test]
 fn a_reused_deduper_matches_a_hash_map() {
     at_each_level(40, |inputs| {
-        let (mut deduper, mut unique, mut index) = (Deduper::default(), vec![7], vec![7]);
+        let mut deduper = Deduper::default();
+        let mut unique = vec![7];
+        let mut index = vec![7];
         for _ in 0..8 {
             let longest = inputs.pick(&[2, 8, 3000]);
-            let (len, kinds) = (inputs.below(longest), inputs.pick(&[1, 5, 500, usize::MAX]));
+            let len = inputs.below(longest);
+            let kinds = inputs.pick(&[1, 5, 500, usize::MAX]);
             // Steps of -1 bring in u64::MAX; steps of 2^48 differ only in the high bits.
             let step = inputs.pick(&[1, u64::MAX, 1 << 48]);
             let ids =
                 inputs.unaligned(len, |inputs| (inputs.below(kinds) as u64).wrapping_mul(step));
             deduper.dedupe(&ids, &mut unique, &mut index);
 
-            let (mut seen, mut expected) = (HashMap::new(), Vec::new());
+            let mut seen = HashMap::new();
+            let mut expected = Vec::new();
             assert_eq!(index.len(), len);
             for (&id, &found) in ids.iter().zip(&index) {
                 let position = *seen.entry(id).or_insert_with(|| {

@@ -2,7 +2,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::time::Duration;
 
-use rowferry_kernels::{ABSENT, Executor, mix64, scatter_add};
+use rowferry_kernels::{ABSENT, Executor, at_each_simd_level, mix64, scatter_add, simd_level};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 /// Enough values for every thread to take part.
@@ -20,7 +20,9 @@ fn any_executor_expands_and_merges_like_a_plain_loop() {
         let mut expected = vec![0.0; rows as usize * width];
         for (row, &at) in values.chunks(width).zip(&index).filter(|(_, at)| **at != ABSENT) {
             let sums = expected[at as usize * width..].iter_mut();
-            sums.zip(row).for_each(|(sum, value)| *sum += value);
+            for (sum, value) in sums.zip(row) {
+                *sum += value;
+            }
         }
         let mut merged = executor.zeros(rows as usize, width);
         executor.by_target((&values, width), &index, (&mut merged, width), |values, index, out| {
@@ -55,7 +57,9 @@ fn tasks_that_fill_the_pool_can_share_passes_under_one_lock() {
     let lock = Arc::new(Mutex::new(()));
     let (sender, receiver) = mpsc::channel();
     for _ in 0..50 {
-        let (shared, lock, sender) = (executor.clone(), lock.clone(), sender.clone());
+        let shared = executor.clone();
+        let lock = lock.clone();
+        let sender = sender.clone();
         executor.spawn(move || {
             let _held = lock.lock().unwrap();
             shared.for_each(MANY, 0..4, |task| sender.send(task).unwrap());
@@ -77,4 +81,19 @@ fn a_pass_has_all_threads_and_gives_its_caller_a_helpers_panic() {
         })
     };
     assert!(catch_unwind(AssertUnwindSafe(pass)).is_err());
+}
+
+#[test]
+fn a_chosen_simd_level_holds_on_all_threads_and_then_ends() {
+    let widest = simd_level();
+    let mut levels = Vec::new();
+    Executor::new(3).unwrap().install(|| {
+        at_each_simd_level(|| {
+            assert_eq!(rayon::broadcast(|_| simd_level()), [simd_level(); 3]);
+            levels.push(simd_level());
+        });
+        assert_eq!(rayon::broadcast(|_| simd_level()), [widest; 3]);
+    });
+    assert_eq!(levels, ["baseline", "avx2", "avx512"][..levels.len()]);
+    assert_eq!(levels.last(), Some(&widest));
 }

@@ -37,7 +37,8 @@ fn twin(distribution: Distribution, table_key: u64, id: u64, column: u32) -> f32
         }
         Distribution::Normal { mean, std } => {
             let x = ((bits as i32 >> 7) | 1) as f32 / 16777216.0;
-            let (mut scaled, mut e) = ((1.0 - x) * (1.0 + x), 0.0);
+            let mut scaled = (1.0 - x) * (1.0 + x);
+            let mut e = 0.0;
             while scaled < 1.0 {
                 (scaled, e) = (scaled * 2.0, e - 1.0);
             }
@@ -61,13 +62,15 @@ fn twin(distribution: Distribution, table_key: u64, id: u64, column: u32) -> f32
 #[test]
 fn rows_match_the_specification() {
     at_each_level(150, |inputs| {
-        let (a, b) = (inputs.ordinary(), inputs.ordinary());
+        let a = inputs.ordinary();
+        let b = inputs.ordinary();
         let distribution = inputs.pick(&[
             Distribution::Constant(a),
             Distribution::Uniform { low: a.min(b), high: a.max(b) },
             Distribution::Normal { mean: a, std: b.abs() },
         ]);
-        let (width, table_key) = (inputs.width(), inputs.bits());
+        let width = inputs.width();
+        let table_key = inputs.bits();
         let ids: Vec<u64> = (0..inputs.below(150)).map(|_| inputs.bits()).collect();
         let mut out = inputs.floats(ids.len() * width);
         initial_rows(distribution, table_key, &ids, width, &mut out);

@@ -19,7 +19,11 @@ const SPECIAL: [f32; 10] = [
 
 /// Runs `check` with the seeds `0..cases`, at each SIMD level.
 pub fn at_each_level(cases: u64, check: impl Fn(&mut Inputs)) {
-    at_each_simd_level(|| (0..cases).for_each(|seed| check(&mut Inputs::new(seed))));
+    at_each_simd_level(|| {
+        for seed in 0..cases {
+            check(&mut Inputs::new(seed));
+        }
+    });
 }
 
 pub struct Inputs {
@@ -73,7 +77,8 @@ impl Inputs {
     pub fn assert_same<T: Copy + Into<f64>>(&self, found: &[T], expected: &[T]) {
         assert_eq!(found.len(), expected.len());
         for (at, (&found, &expected)) in found.iter().zip(expected).enumerate() {
-            let (found, expected): (f64, f64) = (found.into(), expected.into());
+            let found: f64 = found.into();
+            let expected: f64 = expected.into();
             assert!(
                 found.to_bits() == expected.to_bits() || found.is_nan() && expected.is_nan(),
                 "{}, seed {}, value {at}: found {found:e}, expected {expected:e}",

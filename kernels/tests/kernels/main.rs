@@ -6,6 +6,8 @@ mod dedupe;
 mod executor;
 mod initial;
 mod inputs;
+mod matmul;
+mod nn;
 mod optimizers;
 mod reduce;
 mod rows;

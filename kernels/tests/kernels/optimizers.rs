@@ -20,7 +20,9 @@ fn merged_row_updates_agree_with_torch() {
         let steps: [(&[u64], &[f32]); 3] =
             [(&[0, 0], &[1.0, 2.0, 3.0, -2.0]), (&[1], &[0.5, -1.0]), (&[0], &[-1.0, 1.0])];
         for (ids, gradients) in steps {
-            let (mut unique, mut index, mut merged) = (Vec::new(), Vec::new(), [0.0; 2]);
+            let mut unique = Vec::new();
+            let mut index = Vec::new();
+            let mut merged = [0.0; 2];
             Deduper::default().dedupe(ids, &mut unique, &mut index);
             scatter_add(gradients, 2, &index, 1.0, &mut merged);
             update_rows(rule, &mut slab, stride, 2, &[unique[0] as u32], &merged);
@@ -63,7 +65,9 @@ fn a_dead_units_moments_reach_zero_without_turning_subnormal() {
 #[test]
 fn row_updates_match_their_twins() {
     at_each_level(300, |inputs| {
-        let (width, lr, eps) = (inputs.width(), inputs.ordinary(), 1e-10);
+        let width = inputs.width();
+        let lr = inputs.ordinary();
+        let eps = 1e-10;
         let rule = inputs.pick(&[RowRule::Sgd { lr }, RowRule::Adagrad { lr, eps }]);
         let stride = width + rule.state_width(width) + inputs.below(3);
         let slots: Vec<_> =
@@ -74,7 +78,8 @@ fn row_updates_match_their_twins() {
         let mut expected = slab.to_vec();
         for (at, &slot) in slots.iter().enumerate().filter(|&(_, &slot)| slot != ABSENT) {
             for column in 0..width {
-                let (cell, g) = (slot as usize * stride + column, gradients[at * width + column]);
+                let cell = slot as usize * stride + column;
+                let g = gradients[at * width + column];
                 match rule {
                     RowRule::RowwiseAdagrad { .. }
                     | RowRule::SparseAdam { .. }
@@ -96,8 +101,9 @@ fn row_updates_match_their_twins() {
 fn dense_updates_match_their_twins() {
     at_each_level(200, |inputs| {
         let len = inputs.below(150);
-        let (start, gradient, moment) =
-            (inputs.floats(len), inputs.floats(len), inputs.floats(len));
+        let start = inputs.floats(len);
+        let gradient = inputs.floats(len);
+        let moment = inputs.floats(len);
         let squares = inputs.unaligned(len, |inputs| inputs.float().abs());
         let Adam { lr, beta1, beta2, eps } = ADAM;
 
@@ -107,7 +113,8 @@ fn dense_updates_match_their_twins() {
             inputs.assert_same(&[weights[i]], &[start[i] - lr * gradient[i]]);
         }
 
-        let (mut weights, mut sums) = (start.clone(), squares.clone());
+        let mut weights = start.clone();
+        let mut sums = squares.clone();
         adagrad(&Executor::serial(), &mut weights, &mut sums, &gradient, lr, eps);
         for i in 0..len {
             let (weight, sum) = adagrad_twin(start[i], squares[i], gradient[i], lr, eps);
@@ -115,7 +122,9 @@ fn dense_updates_match_their_twins() {
         }
 
         let step = inputs.pick(&[1, 2, 77, 5000, 1 << 40]);
-        let (mut weights, mut first, mut second) = (start.clone(), moment.clone(), squares.clone());
+        let mut weights = start.clone();
+        let mut first = moment.clone();
+        let mut second = squares.clone();
         adam(&Executor::serial(), ADAM, step, &mut weights, &mut first, &mut second, &gradient);
         let bias = |beta: f32| 1.0 - f64::from(beta).powf(step as f64);
         let step_size = (f64::from(lr) / bias(beta1)) as f32;
@@ -133,16 +142,24 @@ fn dense_updates_match_their_twins() {
 
 #[test]
 fn rowwise_adagrad_sparse_adam_and_ftrl_match_their_twins() {
-    let (lr, eps, uptake1, uptake2, l1, l2, beta) = (0.1, 1e-8, 0.1, 0.001, 0.3, 0.5, 0.25);
+    let lr = 0.1;
+    let eps = 1e-8;
+    let uptake1 = 0.1;
+    let uptake2 = 0.001;
+    let l1 = 0.3;
+    let l2 = 0.5;
+    let beta = 0.25;
     let rules = [
         RowRule::RowwiseAdagrad { lr, eps },
         RowRule::SparseAdam { lr, uptake1, uptake2, eps },
         RowRule::Ftrl { lr, l1, l2, beta },
     ];
     at_each_level(300, |inputs| {
-        let (rule, width) = (inputs.pick(&rules), inputs.width().max(1));
+        let rule = inputs.pick(&rules);
+        let width = inputs.width().max(1);
         let stride = width + rule.state_width(width);
-        let (mut slab, gradient) = (inputs.floats(3 * stride), inputs.floats(width));
+        let mut slab = inputs.floats(3 * stride);
+        let gradient = inputs.floats(width);
         let mut expected = slab.to_vec();
         let (weights, state) = expected[stride..2 * stride].split_at_mut(width);
         if let RowRule::RowwiseAdagrad { .. } = rule {
@@ -159,7 +176,8 @@ fn rowwise_adagrad_sparse_adam_and_ftrl_match_their_twins() {
                 let before = state[at];
                 state[at] += g * g;
                 state[width + at] += g - (state[at].sqrt() - before.sqrt()) / lr * *w;
-                let (z, divisor) = (state[width + at], (state[at].sqrt() + beta) / lr + 2.0 * l2);
+                let z = state[width + at];
+                let divisor = (state[at].sqrt() + beta) / lr + 2.0 * l2;
                 *w = if divisor > 0.0 { (z.max(-l1).min(l1) - z) / divisor } else { 0.0 };
             }
         }

@@ -175,7 +175,8 @@ fn an_input_without_weight_is_not_multiplied() {
 #[test]
 fn copy_matches_its_twin() {
     at_each_level(100, |inputs| {
-        let (start, len) = (inputs.below(64), inputs.below(3000));
+        let start = inputs.below(64);
+        let len = inputs.below(3000);
         let source: Vec<u8> = (0..start + len).map(|at| (at % 251) as u8).collect();
         let mut target = vec![255; len + 2];
         rowferry_kernels::copy(&source[start..], &mut target[1..=len]);

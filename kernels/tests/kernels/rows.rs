@@ -14,7 +14,8 @@ fn index_with_gaps(inputs: &mut Inputs) -> Vec<u32> {
 #[test]
 fn gather_matches_its_twin() {
     at_each_level(300, |inputs| {
-        let (width, index) = (inputs.width(), index_with_gaps(inputs));
+        let width = inputs.width();
+        let index = index_with_gaps(inputs);
         let stride = width + inputs.below(20);
         // The last row has no padding after it.
         let source = inputs.floats((TABLE_ROWS - 1) * stride + width);
@@ -53,7 +54,9 @@ fn scatter_matches_its_twin() {
 #[test]
 fn scatter_add_matches_its_twin() {
     at_each_level(300, |inputs| {
-        let (width, index, factor) = (inputs.width(), index_with_gaps(inputs), inputs.float());
+        let width = inputs.width();
+        let index = index_with_gaps(inputs);
+        let factor = inputs.float();
         let values = inputs.floats(index.len() * width);
         let mut out = inputs.floats(TABLE_ROWS * width);
         let mut expected = out.to_vec();
@@ -70,18 +73,23 @@ fn scatter_add_matches_its_twin() {
 #[test]
 fn pooling_and_its_gradient_match_their_twins() {
     at_each_level(300, |inputs| {
-        let (width, bags) = (inputs.width(), inputs.below(12));
+        let width = inputs.width();
+        let bags = inputs.below(12);
         let mut offsets = vec![0];
-        (0..bags).for_each(|bag| offsets.push(offsets[bag] + inputs.below(6)));
+        for bag in 0..bags {
+            offsets.push(offsets[bag] + inputs.below(6));
+        }
         let index: Vec<_> = (0..offsets[bags]).map(|_| inputs.below(TABLE_ROWS) as u32).collect();
         let weights = inputs.floats(index.len());
         let weights = inputs.pick(&[None, Some(&weights[..])]);
         let pooling = inputs.pick(&[Pooling::Sum, Pooling::Mean]);
-        let (rows, bag_gradients) =
-            (inputs.floats(TABLE_ROWS * width), inputs.floats(bags * width));
-        let (mut out, mut gradients) = (inputs.floats(bags * width), inputs.floats(rows.len()));
+        let rows = inputs.floats(TABLE_ROWS * width);
+        let bag_gradients = inputs.floats(bags * width);
+        let mut out = inputs.floats(bags * width);
+        let mut gradients = inputs.floats(rows.len());
 
-        let (mut expected_out, mut expected_gradients) = (Vec::new(), gradients.to_vec());
+        let mut expected_out = Vec::new();
+        let mut expected_gradients = gradients.to_vec();
         for bag in 0..bags {
             let entries = offsets[bag]..offsets[bag + 1];
             let divisor = if pooling == Pooling::Mean { entries.len().max(1) as f32 } else { 1.0 };
@@ -110,12 +118,14 @@ fn pooling_and_its_gradient_match_their_twins() {
 #[test]
 fn pooling_agrees_with_torch() {
     let check = |pooling, weights, pooled: [f32; 6], gradients: [f32; 6]| {
-        let (index, offsets) = ([0, 2, 2, 1], [0, 3, 3, 4]);
+        let index = [0, 2, 2, 1];
+        let offsets = [0, 3, 3, 4];
         let mut out = [f32::NAN; 6];
         let bags = Bagging { offsets: &offsets, weights, pooling };
         Executor::serial().pool(&[1.0, 2.0, 3.0, 5.0, 8.0, 13.0], 2, &index, bags, &mut out);
         assert_close(&out, &pooled);
-        let (upstream, mut out) = ([3.0, 6.0, 7.0, 7.0, 1.0, -1.0], [0.0; 6]);
+        let upstream = [3.0, 6.0, 7.0, 7.0, 1.0, -1.0];
+        let mut out = [0.0; 6];
         pool_backward(&upstream, 2, &index, bags, &mut out);
         assert_close(&out, &gradients);
     };

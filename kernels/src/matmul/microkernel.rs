@@ -1,4 +1,4 @@
-//! A register-blocked matrix product for AVX-512 and AVX2, tested against ndarray's.
+//! A register-blocked matrix product for AVX-512 and AVX2.
 //!
 //! ndarray allocates a buffer and copies both operands into it on every call, which the small
 //! blocks of a training step do not repay. This kernel copies only a panel of the right operand
@@ -6,75 +6,60 @@
 //!
 //! Each result is one chain of fused multiply-adds, so both widths give the same bits.
 
-#![allow(unsafe_code)]
-
 use std::arch::x86_64::*;
 use std::mem::MaybeUninit;
 
 use ndarray::{ArrayView2, ArrayViewMut2};
 
-use super::product::Mode;
+use super::mode::Mode;
+use crate::simd::{Level, dispatch};
 
 /// The most rows of the right operand in one panel.
 const DEPTH: usize = 96;
 /// The most vectors across one panel.
 const WIDTH: usize = 4;
 
-/// An instruction set that this CPU has.
-#[derive(Clone, Copy, Debug)]
-pub struct Kernel(Level);
-
-#[derive(Clone, Copy, Debug)]
-enum Level {
-    Avx512,
-    Avx2,
-}
-
-impl Kernel {
-    /// The kernels that this CPU can run, fastest first.
-    pub fn available() -> impl Iterator<Item = Kernel> {
-        let avx512 = is_x86_feature_detected!("avx512f");
-        let avx2 = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma");
-        avx512.then_some(Level::Avx512).into_iter().chain(avx2.then_some(Level::Avx2)).map(Kernel)
+/// Writes or adds `left · right` to `target`. Does nothing and returns false at the baseline level,
+/// if an operand is empty, or if the rows of `right` or `target` are not contiguous.
+pub(super) fn try_multiply(
+    left: ArrayView2<'_, f32>,
+    right: ArrayView2<'_, f32>,
+    target: &mut ArrayViewMut2<'_, f32>,
+    mode: Mode,
+) -> bool {
+    let (rows, depth) = left.dim();
+    let columns = right.ncols();
+    assert_eq!((right.nrows(), target.dim()), (depth, (rows, columns)), "shapes disagree");
+    let contiguous = columns == 1 || (right.strides()[1] == 1 && target.strides()[1] == 1);
+    if left.is_empty() || right.is_empty() || !contiguous {
+        return false;
     }
-
-    /// Writes or adds `left · right` to `target`. Does nothing and returns false if an operand is
-    /// empty, or if the rows of `right` or `target` are not contiguous.
-    pub fn try_multiply(
-        self,
-        left: ArrayView2<'_, f32>,
-        right: ArrayView2<'_, f32>,
-        target: &mut ArrayViewMut2<'_, f32>,
-        mode: Mode,
-    ) -> bool {
-        let ((rows, depth), columns) = (left.dim(), right.ncols());
-        assert_eq!((right.nrows(), target.dim()), (depth, (rows, columns)), "shapes disagree");
-        let contiguous = columns == 1 || (right.strides()[1] == 1 && target.strides()[1] == 1);
-        if left.is_empty() || right.is_empty() || !contiguous {
-            return false;
-        }
-        let product = Product {
-            rows,
-            depth,
-            columns,
-            left: left.as_ptr(),
-            left_strides: [left.strides()[0], left.strides()[1]],
-            right: right.as_ptr(),
-            right_stride: right.strides()[0],
-            target: target.as_mut_ptr(),
-            target_stride: target.strides()[0],
-            mode,
-        };
-        // SAFETY: a `Kernel` exists only for detected features, and `product` describes three
+    let product = Product {
+        rows,
+        depth,
+        columns,
+        left: left.as_ptr(),
+        left_strides: [left.strides()[0], left.strides()[1]],
+        right: right.as_ptr(),
+        right_stride: right.strides()[0],
+        target: target.as_mut_ptr(),
+        target_stride: target.strides()[0],
+        mode,
+    };
+    dispatch!(move |simd| {
+        // SAFETY: a `Simd` exists only for a level that this CPU has, and `product` describes three
         // views that are borrowed for this call, with the shapes and strides checked above.
         unsafe {
-            match self.0 {
-                Level::Avx512 => multiply_avx512(product),
-                Level::Avx2 => multiply_avx2(product),
+            match simd.level() {
+                // 6 x 4 sums take 24 of the 32 registers.
+                Level::Avx512 => product.by_panels::<__m512>(4),
+                // 6 x 2 sums take 12 of the 16 registers.
+                Level::Avx2 => product.by_panels::<__m256>(2),
+                Level::Baseline => return false,
             }
         }
         true
-    }
+    })
 }
 
 /// `target[rows, columns]`, `left[rows, depth]` and `right[depth, columns]`, none of them empty.
@@ -93,18 +78,6 @@ struct Product {
     target: *mut f32,
     target_stride: isize,
     mode: Mode,
-}
-
-#[target_feature(enable = "avx512f")]
-unsafe fn multiply_avx512(product: Product) {
-    // SAFETY: passed on from the caller. 6 x 4 sums take 24 of the 32 registers.
-    unsafe { product.by_panels::<__m512>(4) }
-}
-
-#[target_feature(enable = "avx2,fma")]
-unsafe fn multiply_avx2(product: Product) {
-    // SAFETY: passed on from the caller. 6 x 2 sums take 12 of the 16 registers.
-    unsafe { product.by_panels::<__m256>(2) }
 }
 
 impl Product {
@@ -308,58 +281,6 @@ impl Vector for __m256 {
         match mask {
             Some(mask) => _mm256_maskstore_ps(target, mask, self),
             None => _mm256_storeu_ps(target, self),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use ndarray::{Array2, s};
-
-    use super::*;
-
-    /// Small whole numbers, whose sums are exact in any order.
-    fn whole_numbers(rows: usize, columns: usize) -> Array2<f32> {
-        Array2::from_shape_fn((rows, columns), |(i, j)| ((i * 31 + j * j * 7) % 23) as f32 - 11.0)
-    }
-
-    /// Compares with ndarray inside a larger target, whose border must stay as it was.
-    fn check(kernel: Kernel, left: ArrayView2<'_, f32>, columns: usize, mode: Mode) {
-        let (rows, depth) = left.dim();
-        let right = whole_numbers(depth, columns + 3);
-        let right = right.slice(s![.., 3..]);
-        let inside = s![1..=rows, 1..=columns];
-        let mut actual = whole_numbers(rows + 2, columns + 20);
-        let mut expected = actual.clone();
-        if mode == Mode::Overwrite {
-            actual.slice_mut(inside).fill(f32::NAN);
-            expected.slice_mut(inside).fill(0.0);
-        }
-        expected.slice_mut(inside).scaled_add(1.0, &left.dot(&right));
-        assert!(kernel.try_multiply(left, right, &mut actual.slice_mut(inside), mode));
-        assert_eq!(actual, expected, "{kernel:?}, {mode:?}, {rows} x {depth} x {columns}");
-    }
-
-    #[test]
-    fn every_kernel_matches_ndarray_on_every_kind_of_edge() {
-        for kernel in Kernel::available() {
-            for (rows, depth) in [(1, 1), (5, DEPTH), (6, DEPTH + 1), (15, 2 * DEPTH + 7)] {
-                for columns in [1, 7, 8, 9, 16, 17, 32, 41, 48, 63, 64, 65, 150] {
-                    for mode in [Mode::Overwrite, Mode::Add] {
-                        check(kernel, whole_numbers(rows, depth).view(), columns, mode);
-                        check(kernel, whole_numbers(depth, rows).t(), columns, mode);
-                    }
-                }
-            }
-        }
-    }
-
-    #[test]
-    fn a_column_major_right_operand_is_declined() {
-        let (square, mut target) = (whole_numbers(4, 4), Array2::zeros((4, 4)));
-        for kernel in Kernel::available() {
-            let target = &mut target.view_mut();
-            assert!(!kernel.try_multiply(square.view(), square.t(), target, Mode::Add));
         }
     }
 }

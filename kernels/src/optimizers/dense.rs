@@ -1,8 +1,7 @@
 //! Update rules, for dense weights. The formulas are `torch.optim`'s.
 
 use crate::executor::{Executor, block_rows};
-use crate::lanes::update;
-use crate::simd::dispatch;
+use crate::simd::{dispatch, update};
 
 /// One step of SGD on dense weights.
 pub fn sgd(executor: &Executor, weights: &mut [f32], gradient: &[f32], lr: f32) {
@@ -60,7 +59,7 @@ pub fn adam(
         [weights, first_moment, second_moment],
         gradient,
         #[inline(always)]
-        move |[weight, first, second], g| {
+        move |[weight, first, second], [g]| {
             let first = flush(first + (1.0 - beta1) * (g - first), LEAST_FIRST_MOMENT);
             let second = flush(beta2 * second + (1.0 - beta2) * g * g, f32::MIN_POSITIVE);
             [weight - step_size * (first / (second.sqrt() * correction + eps)), first, second]
@@ -69,13 +68,13 @@ pub fn adam(
 }
 
 #[inline(always)]
-pub(crate) fn sgd_rule(lr: f32) -> impl Fn([f32; 1], f32) -> [f32; 1] + Copy {
-    move |[weight], g| [weight - lr * g]
+pub(super) fn sgd_rule(lr: f32) -> impl Fn([f32; 1], [f32; 1]) -> [f32; 1] + Copy {
+    move |[weight], [g]| [weight - lr * g]
 }
 
 #[inline(always)]
-pub(crate) fn adagrad_rule(lr: f32, eps: f32) -> impl Fn([f32; 2], f32) -> [f32; 2] + Copy {
-    move |[weight, sum], g| {
+pub(super) fn adagrad_rule(lr: f32, eps: f32) -> impl Fn([f32; 2], [f32; 1]) -> [f32; 2] + Copy {
+    move |[weight, sum], [g]| {
         let sum = sum + g * g;
         [weight - lr * (g / (sum.sqrt() + eps)), sum]
     }
@@ -87,7 +86,7 @@ fn flush(value: f32, least: f32) -> f32 {
 }
 
 /// By repeated squaring, because `powi` and `powf` may round differently from platform to platform.
-pub(crate) fn power(base: f64, exponent: u64) -> f64 {
+pub(super) fn power(base: f64, exponent: u64) -> f64 {
     (0..u64::BITS).rev().fold(1.0, |result, bit| {
         result * result * if (exponent >> bit) & 1 == 1 { base } else { 1.0 }
     })
@@ -97,7 +96,7 @@ fn update_dense<const TARGETS: usize>(
     executor: &Executor,
     targets: [&mut [f32]; TARGETS],
     gradient: &[f32],
-    rule: impl Fn([f32; TARGETS], f32) -> [f32; TARGETS] + Copy + Send + Sync,
+    rule: impl Fn([f32; TARGETS], [f32; 1]) -> [f32; TARGETS] + Copy + Send + Sync,
 ) {
     assert!(
         targets.iter().all(|target| target.len() == gradient.len()),
@@ -109,9 +108,6 @@ fn update_dense<const TARGETS: usize>(
         (blocks.each_mut().map(|blocks| blocks.next().expect("lengths are equal")), gradient)
     });
     executor.for_each(gradient.len(), tasks, |(targets, gradient)| {
-        dispatch(
-            #[inline(always)]
-            move |_| update(targets, gradient, rule),
-        );
+        dispatch!(move |_| update(targets, [gradient], rule));
     });
 }

@@ -3,13 +3,11 @@
 //! The work goes one *tile* at a time. A tile of every input is folded into registers and then
 //! stored to every output, so each byte crosses the memory bus once in each direction.
 
-mod arithmetic;
-
 use half::{bf16, f16};
 use rowferry_tensor::{DType, ReduceOp};
 
+use super::accumulator::{Accumulator, Stored};
 use crate::simd::{Simd, dispatch, prefetch_ahead_in_stream};
-use arithmetic::{Accumulator, Stored};
 
 /// The most bytes that a tile takes from one part.
 const TILE_BYTES: usize = 256;
@@ -165,35 +163,30 @@ fn fold<T: Stored, Coefficient: Copy, const TILE: usize>(
     finish: impl Fn(&mut [T::Wide; TILE]),
 ) {
     let len = parts.first().map_or(0, Part::len);
-    dispatch(
-        #[inline(always)]
-        move |simd| {
-            let rule = (identity, coefficient, combine, finish);
-            match parts {
-                // Two ranks. With the parts known, the walk through them compiles to nothing.
-                [Part::Update(first), Part::Update(second)] => {
-                    let parts =
-                        &mut [Part::Update(&mut first[..len]), Part::Update(&mut second[..len])];
-                    fold_tiles::<T, _, TILE>(simd, parts, len, rule);
-                }
-                parts => fold_tiles::<T, _, TILE>(simd, parts, len, rule),
+    dispatch!(move |simd| {
+        match parts {
+            // Two ranks. With the parts known, the walk through them compiles to nothing.
+            [Part::Update(first), Part::Update(second)] => {
+                let parts =
+                    &mut [Part::Update(&mut first[..len]), Part::Update(&mut second[..len])];
+                fold_tiles::<T, _, TILE>(simd, parts, len, identity, coefficient, combine, finish);
             }
-        },
-    );
+            parts => {
+                fold_tiles::<T, _, TILE>(simd, parts, len, identity, coefficient, combine, finish)
+            }
+        }
+    });
 }
 
 #[inline(always)]
-#[allow(clippy::type_complexity)]
 fn fold_tiles<T: Stored, Coefficient: Copy, const TILE: usize>(
     simd: Simd,
     parts: &mut [Part<'_>],
     len: usize,
-    (identity, coefficient, combine, finish): (
-        T::Wide,
-        impl Fn(usize) -> Option<Coefficient>,
-        impl Fn(T::Wide, Coefficient, T::Wide) -> T::Wide,
-        impl Fn(&mut [T::Wide; TILE]),
-    ),
+    identity: T::Wide,
+    coefficient: impl Fn(usize) -> Option<Coefficient>,
+    combine: impl Fn(T::Wide, Coefficient, T::Wide) -> T::Wide,
+    finish: impl Fn(&mut [T::Wide; TILE]),
 ) {
     let mut padded = [T::zeroed(); TILE];
     for start in (0..len).step_by(size_of::<[T; TILE]>()) {

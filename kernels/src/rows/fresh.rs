@@ -3,8 +3,8 @@
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::lanes::dispatch_rows;
-use crate::rows::{ABSENT, prefetch_ahead};
+use super::gather::{ABSENT, prefetch_ahead};
+use crate::simd::dispatch_rows;
 
 /// A part of an array that has no values yet. One of its methods must give it some.
 pub struct Fresh<'a> {
@@ -31,20 +31,16 @@ impl<'a> Fresh<'a> {
     ) -> &'a mut [f32] {
         assert_eq!(self.memory.len(), index.len() * width, "the part needs one index for each row");
         let memory = &mut *self.memory;
-        dispatch_rows(
-            width,
-            #[inline(always)]
-            move |width| {
-                for (at, (out, &row)) in memory.chunks_exact_mut(width).zip(index).enumerate() {
-                    prefetch_ahead(source, stride, width, index, at);
-                    if row == ABSENT {
-                        out.fill(MaybeUninit::new(0.0));
-                    } else {
-                        out.write_copy_of_slice(&source[row as usize * stride..][..width]);
-                    }
+        dispatch_rows!(width, move |width| {
+            for (at, (out, &row)) in memory.chunks_exact_mut(width).zip(index).enumerate() {
+                prefetch_ahead(source, stride, width, index, at);
+                if row == ABSENT {
+                    out.fill(MaybeUninit::new(0.0));
+                } else {
+                    out.write_copy_of_slice(&source[row as usize * stride..][..width]);
                 }
-            },
-        );
+            }
+        });
         self.written.fetch_add(self.memory.len(), Relaxed);
         // SAFETY: the part is whole rows, and the loop wrote each.
         unsafe { self.memory.assume_init_mut() }
@@ -57,7 +53,8 @@ pub(crate) fn build_in_parts(
     part_len: usize,
     build: impl for<'a> FnOnce(&mut (dyn Iterator<Item = Fresh<'a>> + Send)),
 ) -> Vec<f32> {
-    let (mut values, written) = (Vec::with_capacity(len), &AtomicUsize::new(0));
+    let mut values = Vec::with_capacity(len);
+    let written = &AtomicUsize::new(0);
     let parts = values.spare_capacity_mut()[..len].chunks_mut(part_len);
     build(&mut parts.map(|memory| Fresh { memory, written }));
     assert_eq!(written.load(Relaxed), len, "a part was left out");

@@ -9,8 +9,8 @@ use std::sync::LazyLock;
 use ndarray::{ArrayView2, ArrayViewMut2};
 use rayon::prelude::*;
 
-use super::product::Mode;
-use super::simd::{self, vectorized};
+use super::mode::Mode;
+use crate::simd::{Simd, assign, dispatch, prefetch_lines};
 
 /// The rows of the right operand in one panel, and so the bits in one word of a pattern.
 const DEPTH: usize = u64::BITS as usize;
@@ -27,10 +27,7 @@ const MOST_DENSITY: f32 = 0.68;
 /// Fewer rows than this do not repay a thread's own copy of the panels.
 const LEAST_ROWS_PER_THREAD: usize = 32;
 
-/// The most lines across a panel on this CPU. The choice changes no bit.
-static MOST_LINES: LazyLock<usize> = LazyLock::new(|| {
-    if simd::has_avx512() && l1_cache_kib() >= Some(48) { WIDE_LINES } else { NARROW_LINES }
-});
+static HAS_LARGE_L1_CACHE: LazyLock<bool> = LazyLock::new(|| l1_cache_kib() >= Some(48));
 
 fn l1_cache_kib() -> Option<u32> {
     let size = std::fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index0/size").ok()?;
@@ -39,13 +36,15 @@ fn l1_cache_kib() -> Option<u32> {
 
 /// Writes or adds `left · right` to `target`. Does nothing and returns false if that would not pay,
 /// or unless `left` lies in one piece and the others do so row by row.
-pub fn try_multiply(
+pub(super) fn try_multiply(
     left: ArrayView2<'_, f32>,
     right: ArrayView2<'_, f32>,
     target: &mut ArrayViewMut2<'_, f32>,
     mode: Mode,
 ) -> bool {
-    try_with_panels(*MOST_LINES, left, right, target, mode)
+    // The choice changes no bit.
+    let is_wide = Simd::current().has_avx512() && *HAS_LARGE_L1_CACHE;
+    try_with_panels(if is_wide { WIDE_LINES } else { NARROW_LINES }, left, right, target, mode)
 }
 
 fn try_with_panels(
@@ -55,18 +54,22 @@ fn try_with_panels(
     target: &mut ArrayViewMut2<'_, f32>,
     mode: Mode,
 ) -> bool {
-    let ((rows, depth), columns) = (left.dim(), right.ncols());
+    let (rows, depth) = left.dim();
+    let columns = right.ncols();
     assert_eq!((right.nrows(), target.dim()), (depth, (rows, columns)), "shapes disagree");
-    if columns < LEAST_COLUMNS || left.is_empty() || !simd::has_fused_multiply_add() {
+    if columns < LEAST_COLUMNS || left.is_empty() || !Simd::current().has_fma() {
         return false;
     }
-    let (Some(right), Some(target)) = (right.to_slice(), target.as_slice_mut()) else {
-        return false;
-    };
+    let Some(right) = right.to_slice() else { return false };
+    let Some(target) = target.as_slice_mut() else { return false };
     let Some(left) = &Left::new(left) else { return false };
-    let kept: usize = vectorized!({ left.pattern.iter().map(|w| w.count_ones() as usize).sum() });
+    let kept: usize = dispatch!(|_| left.pattern.iter().map(|w| w.count_ones() as usize).sum());
     if kept as f32 > MOST_DENSITY * (rows * depth) as f32 {
         return false;
+    }
+    if rayon::current_thread_index().is_none() {
+        Product { left, first_row: 0, right, target, columns, mode }.by_panels(most_lines);
+        return true;
     }
     // Each result is one chain, so where the rows are cut changes no bit.
     let run = rows.div_ceil(rayon::current_num_threads()).max(LEAST_ROWS_PER_THREAD);
@@ -103,7 +106,7 @@ impl<'a> Left<'a> {
 
 fn mark_rows(values: &[f32], depth: usize, pattern: &mut [u64]) {
     let rows = values.len() / depth;
-    vectorized!({
+    dispatch!(|_| {
         for (row, values) in values.chunks_exact(depth).enumerate() {
             let (blocks, rest) = values.as_chunks::<DEPTH>();
             for (block, values) in blocks.iter().enumerate() {
@@ -128,7 +131,7 @@ fn bits(values: &[f32]) -> u64 {
 }
 
 fn mark_columns(values: &[f32], rows: usize, pattern: &mut [u64]) {
-    vectorized!({
+    dispatch!(|_| {
         for (words, block) in pattern.chunks_exact_mut(rows).zip(values.chunks(DEPTH * rows)) {
             for (bit, column) in block.chunks_exact(rows).enumerate() {
                 for (word, &value) in words.iter_mut().zip(column) {
@@ -158,7 +161,8 @@ impl Product<'_> {
         let lines = self.columns.div_ceil(LINE);
         let panels = lines.div_ceil(most_lines);
         for panel in 0..panels {
-            let (start, end) = (lines * panel / panels, lines * (panel + 1) / panels);
+            let start = lines * panel / panels;
+            let end = lines * (panel + 1) / panels;
             match end - start {
                 ..=4 => self.fill::<{ 4 * LINE }>(start * LINE, end * LINE),
                 5 => self.fill::<{ 5 * LINE }>(start * LINE, end * LINE),
@@ -174,31 +178,35 @@ impl Product<'_> {
     fn fill<const WIDTH: usize>(&mut self, start: usize, end: usize) {
         let Product { left, first_row, right, columns, mode, .. } = *self;
         let rows = self.target.len() / columns;
-        let (width, mut panel) = (end.min(columns) - start, Panel([[0.0; WIDTH]; DEPTH]));
+        let width = end.min(columns) - start;
+        let mut panel = Panel([[0.0; WIDTH]; DEPTH]);
         let blocks = right.chunks(DEPTH * columns).zip(left.pattern.chunks_exact(left.rows));
         for (block, (right, words)) in blocks.enumerate() {
             let factors =
                 &left.values[block * DEPTH * left.step_stride + first_row * left.row_stride..];
             let overwrites = block == 0 && mode == Mode::Overwrite;
             let target = &mut self.target[start..];
-            vectorized!({
+            dispatch!(|simd| {
+                // Also spares compiling the rest for a level that never runs it.
+                assert!(simd.has_fma());
                 for (packed, row) in panel.0.iter_mut().zip(right.chunks_exact(columns)) {
-                    simd::copy(&mut packed[..width], &row[start..]);
+                    assign(&mut packed[..width], &row[start..][..width]);
                 }
                 for (row, &word) in words[first_row..][..rows].iter().enumerate() {
                     left.prefetch_ahead(factors, row);
-                    simd::prefetch(target, (row + 2) * columns, WIDTH);
+                    prefetch_lines(target, (row + 2) * columns, WIDTH);
                     if word == 0 && !overwrites {
                         continue;
                     }
-                    let factors = (&factors[row * left.row_stride..], left.step_stride);
+                    let factors = &factors[row * left.row_stride..];
+                    let stride = left.step_stride;
                     let sums = &mut target[row * columns..][..width];
                     match <&mut [f32; WIDTH]>::try_from(&mut *sums) {
-                        Ok(sums) => panel.add_rows(word, factors, sums, overwrites),
+                        Ok(sums) => panel.add_rows(word, factors, stride, sums, overwrites),
                         Err(_) => {
                             let mut padded = [0.0; WIDTH];
                             padded[..width].copy_from_slice(sums);
-                            panel.add_rows(word, factors, &mut padded, overwrites);
+                            panel.add_rows(word, factors, stride, &mut padded, overwrites);
                             sums.copy_from_slice(&padded[..width]);
                         }
                     }
@@ -213,12 +221,12 @@ impl Left<'_> {
     #[inline(always)]
     fn prefetch_ahead(&self, block: &[f32], row: usize) {
         if self.step_stride == 1 {
-            simd::prefetch(block, (row + 2) * self.row_stride, DEPTH);
+            prefetch_lines(block, (row + 2) * self.row_stride, DEPTH);
         } else {
             // A line of each column serves `LINE` rows, so each row asks for its share of the next.
             for step in 0..DEPTH / LINE {
                 let step = row % LINE * (DEPTH / LINE) + step;
-                simd::prefetch(block, step * self.step_stride + row / LINE * LINE + LINE, 1);
+                prefetch_lines(block, step * self.step_stride + row / LINE * LINE + LINE, 1);
             }
         }
     }
@@ -230,14 +238,16 @@ impl<const WIDTH: usize> Panel<WIDTH> {
     fn add_rows(
         &self,
         mut word: u64,
-        (factors, stride): (&[f32], usize),
+        factors: &[f32],
+        stride: usize,
         target: &mut [f32; WIDTH],
         overwrites: bool,
     ) {
         let mut sums = if overwrites { [0.0; WIDTH] } else { *target };
         while word != 0 {
             let step = word.trailing_zeros() as usize;
-            let (factor, row) = (factors[step * stride], &self.0[step]);
+            let factor = factors[step * stride];
+            let row = &self.0[step];
             for lane in 0..WIDTH {
                 sums[lane] = factor.mul_add(row[lane], sums[lane]);
             }
@@ -253,51 +263,21 @@ mod tests {
 
     use super::*;
 
-    /// Small whole numbers, whose sums are exact in any order. One in `sparsity` is not zero.
-    fn whole_numbers(rows: usize, columns: usize, sparsity: usize) -> Array2<f32> {
-        Array2::from_shape_fn((rows, columns), |(i, j)| {
-            let value = ((i * 31 + j * j * 7) % 23) as f32 - 11.5;
-            if (i * 5 + j + i * j / 3).is_multiple_of(sparsity) && i != 1 {
-                2.0 * value
+    /// The CPU decides the width of the panels, so `tests/` may never meet the wide ones.
+    #[test]
+    fn wide_panels_match_ndarray() {
+        // Small whole numbers, whose sums are exact in any order.
+        let left =
+            Array2::from_shape_fn((33, DEPTH + 1), |(i, j)| ((i + j * j) % 3 / 2 * j) as f32);
+        for columns in [97, 112, 113, 128, 143, 144, 145, 200] {
+            let right = Array2::from_shape_fn((DEPTH + 1, columns), |(i, j)| (i * 7 + j) as f32);
+            let mut found = Array2::from_elem((33, columns), f32::NAN);
+            let target = &mut found.view_mut();
+            if try_with_panels(WIDE_LINES, left.view(), right.view(), target, Mode::Overwrite) {
+                assert_eq!(found, left.dot(&right), "{columns} columns");
             } else {
-                0.0
-            }
-        })
-    }
-
-    fn check(left: ArrayView2<'_, f32>, columns: usize, mode: Mode) {
-        let right = whole_numbers(left.ncols(), columns, 1);
-        for lines in [NARROW_LINES, WIDE_LINES] {
-            let (mut actual, mut expected) =
-                (whole_numbers(left.nrows(), columns, 1), left.dot(&right));
-            match mode {
-                Mode::Overwrite => actual.fill(f32::NAN),
-                Mode::Add => expected += &actual,
-            }
-            assert!(try_with_panels(lines, left, right.view(), &mut actual.view_mut(), mode));
-            assert_eq!(actual, expected, "{mode:?}, {:?} x {columns} by {lines}", left.dim());
-        }
-    }
-
-    #[test]
-    fn it_matches_ndarray_on_every_kind_of_edge() {
-        if !simd::has_fused_multiply_add() {
-            return eprintln!("skipped: this CPU has no fused multiply-add");
-        }
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(3).build().unwrap();
-        for (rows, depth) in [(1, 9), (7, 1), (5, DEPTH), (33, DEPTH + 1), (101, 2 * DEPTH + 37)] {
-            for columns in [64, 65, 80, 96, 97, 112, 113, 128, 143, 144, 145, 200] {
-                for mode in [Mode::Overwrite, Mode::Add] {
-                    pool.install(|| check(whole_numbers(rows, depth, 3).view(), columns, mode));
-                    pool.install(|| check(whole_numbers(depth, rows, 3).t(), columns, mode));
-                }
+                assert!(!Simd::current().has_fma());
             }
         }
-    }
-
-    #[test]
-    fn a_left_operand_with_few_zeros_is_declined() {
-        let (full, mut target) = (whole_numbers(64, 64, 1), Array2::zeros((64, 64)));
-        assert!(!try_multiply(full.view(), full.view(), &mut target.view_mut(), Mode::Add));
     }
 }

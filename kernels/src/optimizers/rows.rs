@@ -1,8 +1,8 @@
 //! Update rules for the rows of a table. Only the rows that have a gradient move.
 
-use crate::lanes::{dispatch_rows, update};
-use crate::optimizers::{adagrad_rule, power, sgd_rule};
+use super::dense::{adagrad_rule, power, sgd_rule};
 use crate::rows::{ABSENT, prefetch_ahead};
+use crate::simd::{dispatch_rows, update};
 
 /// How a row `w` follows its gradient `g`. A rate `lr` is the one for this step, after any decay,
 /// and `eps` keeps a divisor above zero.
@@ -28,8 +28,9 @@ impl RowRule {
     /// before the bias correction, which therefore fits into the rate.
     pub fn sparse_adam(lr: f64, (beta1, beta2): (f64, f64), eps: f64, step: u64) -> Self {
         let lr = lr * (1.0 - power(beta2, step)).sqrt() / (1.0 - power(beta1, step));
-        let [lr, uptake1, uptake2, eps] = [lr, 1.0 - beta1, 1.0 - beta2, eps].map(|x| x as f32);
-        Self::SparseAdam { lr, uptake1, uptake2, eps }
+        let uptake1 = (1.0 - beta1) as f32;
+        let uptake2 = (1.0 - beta2) as f32;
+        Self::SparseAdam { lr: lr as f32, uptake1, uptake2, eps: eps as f32 }
     }
 
     /// The number of state values that follow a row of `width` weights.
@@ -70,47 +71,33 @@ pub fn update_rows(
     // Compiles a loop over the rows for one rule, so that nothing is decided inside it.
     macro_rules! for_each_row {
         (|$weights:ident, $state:pat_param, $gradient:ident| $body:expr) => {
-            dispatch_rows(
-                width,
-                #[inline(always)]
-                move |width| {
-                    for (at, ($gradient, &slot)) in
-                        gradients.chunks_exact(width).zip(slots).enumerate()
-                    {
-                        prefetch_ahead(slab, stride, needed, slots, at);
-                        if slot != ABSENT {
-                            let ($weights, $state) =
-                                slab[slot as usize * stride..].split_at_mut(width);
-                            $body
-                        }
+            dispatch_rows!(width, move |width| {
+                for (at, ($gradient, &slot)) in gradients.chunks_exact(width).zip(slots).enumerate()
+                {
+                    prefetch_ahead(slab, stride, needed, slots, at);
+                    if slot != ABSENT {
+                        let ($weights, $state) = slab[slot as usize * stride..].split_at_mut(width);
+                        $body
                     }
-                },
-            )
+                }
+            })
         };
     }
     match rule {
-        RowRule::Sgd { lr } => for_each_row!(|w, _, g| update([w], g, sgd_rule(lr))),
-        RowRule::Adagrad { lr, eps } => {
-            for_each_row!(|w, state, g| update(
-                [w, &mut state[..g.len()]],
-                g,
-                adagrad_rule(lr, eps)
-            ))
-        }
+        RowRule::Sgd { lr } => for_each_row!(|w, _, g| update([w], [g], sgd_rule(lr))),
+        RowRule::Adagrad { lr, eps } => for_each_row!(|w, state, g| {
+            update([w, &mut state[..g.len()]], [g], adagrad_rule(lr, eps))
+        }),
         RowRule::RowwiseAdagrad { lr, eps } => for_each_row!(|w, state, g| {
             state[0] += g.iter().fold(0.0, |sum, g| sum + g * g) / g.len() as f32;
-            update([w], g, sgd_rule(lr / (state[0].sqrt() + eps)))
+            update([w], [g], sgd_rule(lr / (state[0].sqrt() + eps)))
         }),
         RowRule::SparseAdam { lr, uptake1, uptake2, eps } => for_each_row!(|w, state, g| {
-            update(with_two_states(w, state), g, sparse_adam_rule(lr, uptake1, uptake2, eps))
+            update(with_two_states(w, state), [g], sparse_adam_rule(lr, uptake1, uptake2, eps))
         }),
-        RowRule::Ftrl { lr, l1, l2, beta } => {
-            for_each_row!(|w, state, g| update(
-                with_two_states(w, state),
-                g,
-                ftrl_rule(lr, l1, l2, beta)
-            ))
-        }
+        RowRule::Ftrl { lr, l1, l2, beta } => for_each_row!(|w, state, g| {
+            update(with_two_states(w, state), [g], ftrl_rule(lr, l1, l2, beta))
+        }),
     }
 }
 
@@ -126,18 +113,19 @@ fn sparse_adam_rule(
     uptake1: f32,
     uptake2: f32,
     eps: f32,
-) -> impl Fn([f32; 3], f32) -> [f32; 3] {
+) -> impl Fn([f32; 3], [f32; 1]) -> [f32; 3] {
     #[inline(always)]
-    move |[weight, first, second], g| {
-        let (first, second) = (first + uptake1 * (g - first), second + uptake2 * (g * g - second));
+    move |[weight, first, second], [g]| {
+        let first = first + uptake1 * (g - first);
+        let second = second + uptake2 * (g * g - second);
         [weight - lr * (first / (second.sqrt() + eps)), first, second]
     }
 }
 
 #[inline(always)]
-fn ftrl_rule(lr: f32, l1: f32, l2: f32, beta: f32) -> impl Fn([f32; 3], f32) -> [f32; 3] {
+fn ftrl_rule(lr: f32, l1: f32, l2: f32, beta: f32) -> impl Fn([f32; 3], [f32; 1]) -> [f32; 3] {
     #[inline(always)]
-    move |[weight, squares, linear], g| {
+    move |[weight, squares, linear], [g]| {
         let grown = squares + g * g;
         let linear = linear + (g - (grown.sqrt() - squares.sqrt()) / lr * weight);
         let curvature = (grown.sqrt() + beta) / lr + 2.0 * l2;

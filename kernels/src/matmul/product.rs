@@ -3,16 +3,12 @@
 use ndarray::linalg::general_mat_mul;
 use ndarray::{ArrayView2, ArrayViewMut2, Axis};
 
+use super::mode::Mode;
+use super::sparse;
+
 /// The largest block of a result that one thread computes.
 const BLOCK_ROWS: usize = 256;
 const BLOCK_COLUMNS: usize = 64;
-
-/// What a product does with the values already in its target.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mode {
-    Overwrite,
-    Add,
-}
 
 /// Writes or adds `left · right` to `target`. It is fastest if the last two are row-major.
 pub fn multiply(
@@ -25,26 +21,37 @@ pub fn multiply(
     if rows > BLOCK_ROWS {
         let (top, bottom) = left.split_at(Axis(0), rows / 2);
         let (first, second) = target.split_at(Axis(0), rows / 2);
-        rayon::join(|| multiply(top, right, first, mode), || multiply(bottom, right, second, mode));
+        join(|| multiply(top, right, first, mode), || multiply(bottom, right, second, mode));
     } else if columns > BLOCK_COLUMNS {
         let middle = (columns / 2).next_multiple_of(BLOCK_COLUMNS);
         let (near, far) = right.split_at(Axis(1), middle);
         let (first, second) = target.split_at(Axis(1), middle);
-        rayon::join(|| multiply(left, near, first, mode), || multiply(left, far, second, mode));
+        join(|| multiply(left, near, first, mode), || multiply(left, far, second, mode));
     } else {
         multiply_block(left, right, target, mode);
     }
 }
 
-/// Like [`multiply`], for a `left` in which ReLU has left many zeros.
+/// Like [`multiply`], for a `left` in which ReLU has left many zeros. Where it pays, their terms
+/// are left out, which shows only in the sign of a zero, or if `right` is not finite.
 pub fn multiply_sparse(
     left: ArrayView2<'_, f32>,
     right: ArrayView2<'_, f32>,
     mut target: ArrayViewMut2<'_, f32>,
     mode: Mode,
 ) {
-    if !super::sparse::try_multiply(left, right, &mut target, mode) {
+    if !sparse::try_multiply(left, right, &mut target, mode) {
         multiply(left, right, target, mode);
+    }
+}
+
+/// Outside a pool, `rayon::join` would start the global one.
+fn join(first: impl FnOnce() + Send, second: impl FnOnce() + Send) {
+    if rayon::current_thread_index().is_some() {
+        rayon::join(first, second);
+    } else {
+        first();
+        second();
     }
 }
 
@@ -55,9 +62,7 @@ fn multiply_block(
     mode: Mode,
 ) {
     #[cfg(target_arch = "x86_64")]
-    if let Some(kernel) = super::microkernel::Kernel::available().next()
-        && kernel.try_multiply(left, right, &mut target, mode)
-    {
+    if super::microkernel::try_multiply(left, right, &mut target, mode) {
         return;
     }
     general_mat_mul(1.0, &left, &right, if mode == Mode::Add { 1.0 } else { 0.0 }, &mut target);

@@ -1,11 +1,11 @@
-//! Hints that memory will be needed soon.
+//! Hints to the CPU and the compiler, which change only timing.
 
 const CACHE_LINE_BYTES: usize = 64;
 
 /// Beyond this many bytes of one span, the CPU's own prefetcher has seen the pattern.
 const LONGEST_SPAN_BYTES: usize = 8 * CACHE_LINE_BYTES;
 
-/// Asks the CPU to start loading the cache line at `address`, valid or not. It changes only timing.
+/// Asks the CPU to start loading the cache line at `address`, valid or not.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
     hint(address.cast());
@@ -23,6 +23,14 @@ pub(crate) fn prefetch_span<T>(values: &[T], start: usize, len: usize) {
     }
     // A span need not start on a line, so it may reach into one more.
     hint(first.wrapping_add(last));
+}
+
+/// Prefetches one line for each 16 values of `values[start..][..len]`, however long or out of bounds.
+#[inline(always)]
+pub(crate) fn prefetch_lines(values: &[f32], start: usize, len: usize) {
+    for offset in (0..len).step_by(CACHE_LINE_BYTES / size_of::<f32>()) {
+        prefetch(values.as_ptr().wrapping_add(start + offset));
+    }
 }
 
 /// How far ahead of a pass over memory its lines are requested.
@@ -79,4 +87,15 @@ fn hint(address: *const u8) {
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
+}
+
+/// Stops the compiler from vectorizing across the iterations of a loop in which each already is one
+/// vector. It would do so with gathers and scatters, at a tenth of the speed.
+#[inline(always)]
+pub(super) fn no_loop_vectorization() {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there are no instructions.
+    unsafe {
+        std::arch::asm!("", options(nomem, nostack, preserves_flags));
+    }
 }

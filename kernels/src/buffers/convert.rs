@@ -39,14 +39,11 @@ pub fn widen(dtype: DType, values: &[u8], out: &mut [f32]) {
 
 /// Multiplies every value by `factor`.
 pub fn scale(values: &mut [f32], factor: f32) {
-    dispatch(
-        #[inline(always)]
-        move |_| {
-            for value in values {
-                *value *= factor;
-            }
-        },
-    );
+    dispatch!(move |_| {
+        for value in values {
+            *value *= factor;
+        }
+    });
 }
 
 /// The position of the first NaN or infinity.
@@ -58,26 +55,19 @@ pub fn first_non_finite(values: &[f32]) -> Option<usize> {
 pub fn first_beyond(values: &[f32], limit: f32) -> Option<usize> {
     // A search that may stop at any value does not vectorise, so it goes a block at a time.
     const BLOCK: usize = 1024;
-    dispatch(
-        #[inline(always)]
-        move |_| {
-            for (number, block) in values.chunks(BLOCK).enumerate() {
-                let mut largest = 0;
-                for value in block {
-                    largest = largest.max(value.abs().to_bits() as i32);
-                }
-                if largest > limit.to_bits() as i32 {
-                    return Some(
-                        number * BLOCK
-                            + block
-                                .iter()
-                                .position(|value| value.is_nan() || value.abs() > limit)?,
-                    );
-                }
+    dispatch!(move |_| {
+        for (number, block) in values.chunks(BLOCK).enumerate() {
+            let mut largest = 0;
+            for value in block {
+                largest = largest.max(value.abs().to_bits() as i32);
             }
-            None
-        },
-    )
+            if largest > limit.to_bits() as i32 {
+                let at = block.iter().position(|value| value.is_nan() || value.abs() > limit)?;
+                return Some(number * BLOCK + at);
+            }
+        }
+        None
+    })
 }
 
 #[inline(always)]
@@ -97,14 +87,11 @@ pub(crate) fn narrow_bf16(wide: f32) -> bf16 {
 
 fn each<From: Copy, To>(values: &[From], out: &mut [To], convert: impl Fn(From) -> To) {
     assert_eq!(values.len(), out.len(), "input and output differ in their number of values");
-    dispatch(
-        #[inline(always)]
-        move |_| {
-            for (out, &value) in out.iter_mut().zip(values) {
-                *out = convert(value);
-            }
-        },
-    );
+    dispatch!(move |_| {
+        for (out, &value) in out.iter_mut().zip(values) {
+            *out = convert(value);
+        }
+    });
 }
 
 fn in_vectors<From: Pod, To: Pod>(
@@ -113,19 +100,16 @@ fn in_vectors<From: Pod, To: Pod>(
     vector: impl Fn(Simd, [From; LANES]) -> [To; LANES],
 ) {
     assert_eq!(values.len(), out.len(), "input and output differ in their number of values");
-    dispatch(
-        #[inline(always)]
-        move |simd| {
-            let (vectors, rest) = values.as_chunks();
-            let (out_vectors, out_rest) = out.as_chunks_mut();
-            for (out, &values) in out_vectors.iter_mut().zip(vectors) {
-                *out = vector(simd, values);
-            }
-            let mut padded = [From::zeroed(); LANES];
-            padded[..rest.len()].copy_from_slice(rest);
-            out_rest.copy_from_slice(&vector(simd, padded)[..rest.len()]);
-        },
-    );
+    dispatch!(move |simd| {
+        let (vectors, rest) = values.as_chunks();
+        let (out_vectors, out_rest) = out.as_chunks_mut();
+        for (out, &values) in out_vectors.iter_mut().zip(vectors) {
+            *out = vector(simd, values);
+        }
+        let mut padded = [From::zeroed(); LANES];
+        padded[..rest.len()].copy_from_slice(rest);
+        out_rest.copy_from_slice(&vector(simd, padded)[..rest.len()]);
+    });
 }
 
 // An empty byte slice usually points at address 1, which a plain cast refuses as misaligned.

@@ -3,9 +3,8 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::convert::{narrow_bf16, widen_bf16};
-use crate::lanes::map;
-use crate::simd::Simd;
+use super::convert::{narrow_bf16, widen_bf16};
+use crate::simd::{Simd, map};
 
 /// An element as it lies in memory.
 pub(super) trait Stored: Pod {

@@ -30,9 +30,8 @@
 //! `LOG2` and `QUANTILE` are the polynomials below. `x * QUANTILE(s)` is the standard normal's
 //! quantile at `(1 + x) / 2` to within 0.0005, and reaches 5.4 standard deviations either way.
 
-use crate::lanes::{dispatch_rows, map, update};
-use crate::mix64;
-use crate::simd::dispatch;
+use super::hash::mix64;
+use crate::simd::{dispatch, dispatch_rows, map, update};
 
 /// A minimax fit of `log2(1 + f) / f`, constant term first.
 const LOG2: [f32; 5] = [1.4419652, -0.70965916, 0.41758358, -0.19625364, 0.046378154];
@@ -121,55 +120,47 @@ fn draw(
     }
     for (out, ids) in out.chunks_mut(BLOCK_ROWS * width).zip(ids.chunks(BLOCK_ROWS)) {
         random_bits(table_key, ids, &steps, bytemuck::cast_slice_mut(out));
-        dispatch(
-            #[inline(always)]
-            move |_| {
-                for values in out.chunks_mut(LANES) {
-                    let mut padded = [0.0; LANES];
-                    let short = values.len() < LANES;
-                    if short {
-                        padded[..values.len()].copy_from_slice(values);
-                    }
-                    let whole = values.first_chunk_mut().unwrap_or(&mut padded);
-                    *whole = shape(map(*whole, f32::to_bits));
-                    if short {
-                        values.copy_from_slice(&padded[..values.len()]);
-                    }
+        dispatch!(move |_| {
+            for values in out.chunks_mut(LANES) {
+                let mut padded = [0.0; LANES];
+                let short = values.len() < LANES;
+                if short {
+                    padded[..values.len()].copy_from_slice(values);
                 }
-            },
-        );
+                let whole = values.first_chunk_mut().unwrap_or(&mut padded);
+                *whole = shape(map(*whole, f32::to_bits));
+                if short {
+                    values.copy_from_slice(&padded[..values.len()]);
+                }
+            }
+        });
     }
 }
 
 /// Fills at most `BLOCK_ROWS` rows. `steps` has what each column adds to its row's key.
 fn random_bits(table_key: u64, ids: &[u64], steps: &[u32], out: &mut [u32]) {
-    dispatch_rows(
-        steps.len(),
-        #[inline(always)]
-        move |width| {
-            let mut keys = [0; BLOCK_ROWS];
-            for (key, id) in keys.iter_mut().zip(ids) {
-                *key = mix64(mix64(id.wrapping_add(0x9E37_79B9_7F4A_7C15)) ^ table_key);
-            }
-            for (row, &key) in out.chunks_exact_mut(width).zip(&keys) {
-                // Left alone, the compiler vectorises down the columns, with slow scatters.
-                let key = if width > 1 { std::hint::black_box(key) } else { key };
-                update(
-                    [row],
-                    &steps[..width],
-                    #[inline(always)]
-                    |_, step| {
-                        let a = (key as u32).wrapping_add(step);
-                        let b = (a ^ (a >> 16)).wrapping_mul(0x21F0_AAAD);
-                        let c = (b ^ (b >> 15))
-                            .wrapping_add((key >> 32) as u32)
-                            .wrapping_mul(0x735A_2D97);
-                        [c ^ (c >> 15)]
-                    },
-                );
-            }
-        },
-    );
+    dispatch_rows!(steps.len(), move |width| {
+        let mut keys = [0; BLOCK_ROWS];
+        for (key, id) in keys.iter_mut().zip(ids) {
+            *key = mix64(mix64(id.wrapping_add(0x9E37_79B9_7F4A_7C15)) ^ table_key);
+        }
+        for (row, &key) in out.chunks_exact_mut(width).zip(&keys) {
+            // Left alone, the compiler vectorises down the columns, with slow scatters.
+            let key = if width > 1 { std::hint::black_box(key) } else { key };
+            update(
+                [row],
+                [&steps[..width]],
+                #[inline(always)]
+                |_, [step]| {
+                    let a = (key as u32).wrapping_add(step);
+                    let b = (a ^ (a >> 16)).wrapping_mul(0x21F0_AAAD);
+                    let c =
+                        (b ^ (b >> 15)).wrapping_add((key >> 32) as u32).wrapping_mul(0x735A_2D97);
+                    [c ^ (c >> 15)]
+                },
+            );
+        }
+    });
 }
 
 #[inline(always)]

@@ -3,8 +3,8 @@
 //! Bag `b` is the entries `offsets[b]..offsets[b + 1]` of `index`. Entry `i` stands for row
 //! `index[i]`, times `weights[i]` if there are weights.
 
-use crate::lanes::{add_scaled, dispatch_rows};
-use crate::rows::prefetch_ahead;
+use super::gather::prefetch_ahead;
+use crate::simd::{add_scaled, dispatch_rows};
 
 /// How a bag's rows become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,26 +52,22 @@ pub(crate) fn pool_from(
     Bagging { offsets, weights, pooling }: Bagging<'_>,
     out: &mut [f32],
 ) {
-    dispatch_rows(
-        width,
-        #[inline(always)]
-        move |width| {
-            for (out, bag) in out.chunks_exact_mut(width).zip(offsets[first..].windows(2)) {
-                out.fill(0.0);
-                for at in bag[0]..bag[1] {
-                    prefetch_ahead(rows, width, width, index, at);
-                    let weight = weights.map_or(1.0, |weights| weights[at]);
-                    add_scaled(out, &rows[index[at] as usize * width..][..width], weight);
-                }
-                let count = bag[1] - bag[0];
-                if pooling == Pooling::Mean && count > 1 {
-                    for sum in out {
-                        *sum /= count as f32;
-                    }
+    dispatch_rows!(width, move |width| {
+        for (out, bag) in out.chunks_exact_mut(width).zip(offsets[first..].windows(2)) {
+            out.fill(0.0);
+            for at in bag[0]..bag[1] {
+                prefetch_ahead(rows, width, width, index, at);
+                let weight = weights.map_or(1.0, |weights| weights[at]);
+                add_scaled(out, &rows[index[at] as usize * width..][..width], weight);
+            }
+            let count = bag[1] - bag[0];
+            if pooling == Pooling::Mean && count > 1 {
+                for sum in out {
+                    *sum /= count as f32;
                 }
             }
-        },
-    );
+        }
+    });
 }
 
 /// Adds the gradient of the pooling with respect to its rows to `row_gradients`, in order of entry.
@@ -91,22 +87,18 @@ pub fn pool_backward(
     if bag_gradients.is_empty() {
         return;
     }
-    dispatch_rows(
-        width,
-        #[inline(always)]
-        move |width| {
-            for (gradient, bag) in bag_gradients.chunks_exact(width).zip(offsets.windows(2)) {
-                let divisor = match pooling {
-                    Pooling::Sum => 1.0,
-                    Pooling::Mean => (bag[1] - bag[0]) as f32,
-                };
-                for at in bag[0]..bag[1] {
-                    prefetch_ahead(row_gradients, width, width, index, at);
-                    let weight = weights.map_or(1.0, |weights| weights[at]);
-                    let row = &mut row_gradients[index[at] as usize * width..][..width];
-                    add_scaled(row, gradient, weight / divisor);
-                }
+    dispatch_rows!(width, move |width| {
+        for (gradient, bag) in bag_gradients.chunks_exact(width).zip(offsets.windows(2)) {
+            let divisor = match pooling {
+                Pooling::Sum => 1.0,
+                Pooling::Mean => (bag[1] - bag[0]) as f32,
+            };
+            for at in bag[0]..bag[1] {
+                prefetch_ahead(row_gradients, width, width, index, at);
+                let weight = weights.map_or(1.0, |weights| weights[at]);
+                let row = &mut row_gradients[index[at] as usize * width..][..width];
+                add_scaled(row, gradient, weight / divisor);
             }
-        },
-    );
+        }
+    });
 }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::hint::select_unpredictable;
 
-use crate::mix64;
+use super::hash::mix64;
 use crate::simd::{dispatch, prefetch_span};
 
 const EMPTY: u32 = u32::MAX;
@@ -55,14 +55,11 @@ impl Deduper {
 }
 
 fn home_buckets(ids: &[u64], buckets: u64, homes: &mut [u32]) {
-    dispatch(
-        #[inline(always)]
-        move |_| {
-            for (home, &id) in homes.iter_mut().zip(ids) {
-                *home = ((mix64(id ^ SALT) >> 32).wrapping_mul(buckets) >> 32) as u32;
-            }
-        },
-    );
+    dispatch!(move |_| {
+        for (home, &id) in homes.iter_mut().zip(ids) {
+            *home = ((mix64(id ^ SALT) >> 32).wrapping_mul(buckets) >> 32) as u32;
+        }
+    });
 }
 
 /// Turns `index` from home buckets into positions in `unique`, and returns how many those are.

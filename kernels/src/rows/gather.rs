@@ -1,7 +1,6 @@
 //! Moves rows out of a table, and adds rows into one.
 
-use crate::lanes::{add_scaled, dispatch_rows, update};
-use crate::simd::prefetch_span;
+use crate::simd::{add_scaled, assign, dispatch_rows, prefetch_span};
 
 /// In place of a row number: there is no such row, so leave this entry out.
 pub const ABSENT: u32 = u32::MAX;
@@ -16,24 +15,14 @@ pub fn gather(source: &[f32], stride: usize, width: usize, index: &[u32], out: &
     if out.is_empty() {
         return;
     }
-    dispatch_rows(
-        width,
-        #[inline(always)]
-        move |width| {
-            for (at, (out, &row)) in out.chunks_exact_mut(width).zip(index).enumerate() {
-                prefetch_ahead(source, stride, width, index, at);
-                if row != ABSENT {
-                    let row = &source[row as usize * stride..][..width];
-                    update(
-                        [out],
-                        row,
-                        #[inline(always)]
-                        |_, value| [value],
-                    );
-                }
+    dispatch_rows!(width, move |width| {
+        for (at, (out, &row)) in out.chunks_exact_mut(width).zip(index).enumerate() {
+            prefetch_ahead(source, stride, width, index, at);
+            if row != ABSENT {
+                assign(out, &source[row as usize * stride..][..width]);
             }
-        },
-    );
+        }
+    });
 }
 
 /// Copies row `i` of `values` to `out[index[i] * stride..][..width]`.
@@ -42,20 +31,11 @@ pub fn scatter(values: &[f32], width: usize, index: &[u32], stride: usize, out: 
     if values.is_empty() {
         return;
     }
-    dispatch_rows(
-        width,
-        #[inline(always)]
-        move |width| {
-            for (row, &at) in values.chunks_exact(width).zip(index) {
-                update(
-                    [&mut out[at as usize * stride..][..width]],
-                    row,
-                    #[inline(always)]
-                    |_, value| [value],
-                );
-            }
-        },
-    );
+    dispatch_rows!(width, move |width| {
+        for (row, &at) in values.chunks_exact(width).zip(index) {
+            assign(&mut out[at as usize * stride..][..width], row);
+        }
+    });
 }
 
 /// Adds `factor` times row `i` of `values` to row `index[i]` of `out`, in order of `i`. [`ABSENT`]
@@ -65,18 +45,14 @@ pub fn scatter_add(values: &[f32], width: usize, index: &[u32], factor: f32, out
     if values.is_empty() {
         return;
     }
-    dispatch_rows(
-        width,
-        #[inline(always)]
-        move |width| {
-            for (at, (values, &row)) in values.chunks_exact(width).zip(index).enumerate() {
-                prefetch_ahead(out, width, width, index, at);
-                if row != ABSENT {
-                    add_scaled(&mut out[row as usize * width..][..width], values, factor);
-                }
+    dispatch_rows!(width, move |width| {
+        for (at, (values, &row)) in values.chunks_exact(width).zip(index).enumerate() {
+            prefetch_ahead(out, width, width, index, at);
+            if row != ABSENT {
+                add_scaled(&mut out[row as usize * width..][..width], values, factor);
             }
-        },
-    );
+        }
+    });
 }
 
 /// Prefetches `len` values of the row that a walk through `index`, now `at` an entry, needs soon.

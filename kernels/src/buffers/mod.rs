@@ -1,0 +1,12 @@
+//! Kernels on flat buffers, as the collectives use them: copy, convert and reduce.
+
+mod accumulator;
+mod convert;
+mod copy;
+mod reduce;
+mod shares;
+
+pub use convert::{first_beyond, first_non_finite, narrow, scale, widen};
+pub use copy::copy;
+pub use reduce::{Part, Reduction, reduce};
+pub use shares::shares;
