@@ -52,6 +52,9 @@ impl Executor {
     /// Like `expand`, into an array that exists.
     pub fn expand_into(&self, source: &[f32], width: usize, index: &[u32], out: &mut [f32]) {
         assert_eq!(out.len(), index.len() * width, "`out` needs one row for each index");
+        if out.is_empty() {
+            return;
+        }
         let values = out.len();
         let block = block_rows(width);
         let blocks = index.chunks(block).zip(out.chunks_mut(block * width));
@@ -68,6 +71,9 @@ impl Executor {
         out: &mut [f32],
     ) {
         assert_eq!(out.len(), bags.count(index) * width, "`out` needs a row per bag");
+        if out.is_empty() {
+            return;
+        }
         let block = block_rows(width);
         self.for_each(out.len(), out.chunks_mut(block * width).enumerate(), |(number, out)| {
             pool_from(number * block, rows, width, index, bags, out);
