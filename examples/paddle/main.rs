@@ -17,7 +17,8 @@ fn main() -> Result<()> {
     let argument = |at| std::env::args().nth(at).context("usage: paddle HOST:PORT TRAINER");
     let trainer: u32 = argument(2)?.parse()?;
     let mut client = Client::builder([argument(1)?]).trainer(trainer).connect()?;
-    let (mut scope, gradient_of) = (Scope::new(), |name| format!("{name}@GRAD.trainer_{trainer}"));
+    let mut scope = Scope::new();
+    let gradient_of = |name| format!("{name}@GRAD.trainer_{trainer}");
 
     for step in 1..=200 {
         let examples = (0..BATCH).map(|at| (2 * step + u64::from(trainer)) * BATCH + at);

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rowferry_paddle as paddle;
 use rowferry_pserver::proto::WhenFull;
 use rowferry_pserver::{
-    Access, MemoryCap, Server, Shard, Snapshots, Storage, Threads, paddle, serve_metrics,
+    Access, MemoryCap, Server, Shard, Snapshots, Storage, Threads, serve_metrics,
 };
 use signal_hook::iterator::Signals;
 

@@ -4,6 +4,7 @@ use std::net::TcpListener;
 use std::{fs, io};
 
 use parking_lot::Mutex;
+pub use rowferry_table::{NAME_BYTES, ROW_WIDTH};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// The bytes of one gRPC message, either way. The client cuts bigger work into several calls.
@@ -14,10 +15,6 @@ pub const FIELDS: usize = 1 << 17;
 pub const OPEN_CALLS: u32 = 1 << 10;
 /// The jobs that a server knows at one time.
 pub const JOBS: usize = 1 << 10;
-/// The values in one row.
-pub const ROW_WIDTH: usize = 1 << 16;
-/// The bytes in the name of a table or an optimizer.
-pub const NAME_BYTES: usize = 256;
 /// The tables on one shard.
 pub const TABLES: usize = 1 << 16;
 /// The workers of one job.

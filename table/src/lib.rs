@@ -1,1 +1,25 @@
-//! Internal to rowferry: the rows of embedding tables, in memory and in files.
+//! The rows of embedding tables, in memory and in files. Internal to rowferry: no compatibility
+//! promise, except for the files.
+//!
+//! Start at [`Table`]. It keeps its rows in `records`, whose `index` gives each id a slot in a
+//! [`RowStore`]. `file` writes records to row files and reads them back.
+
+mod budget;
+mod file;
+mod index;
+mod optimizer;
+mod pages;
+mod placement;
+mod records;
+mod spec;
+mod store;
+mod table;
+
+pub use budget::{MemoryCap, WhenFull};
+pub use file::{Layer, RowFile, Source};
+pub use optimizer::{Optimizer, Rule};
+pub use pages::Pages;
+pub use placement::{PARTITIONS, partition_of, partitions_of, shard_of};
+pub use spec::{NAME_BYTES, ROW_WIDTH, Spec};
+pub use store::{MemoryStore, RowStore};
+pub use table::{PAGE_BYTES, Resources, Table, Written};

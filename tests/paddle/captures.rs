@@ -6,7 +6,7 @@ use prost::Message;
 use prost::bytes::Buf;
 use rowferry::paddle::{load_rows, load_tensor, save};
 use rowferry::{DType, Variable};
-use rowferry_pserver::paddle::{saved, variable_of};
+use rowferry_paddle::{saved, variable_of};
 use rowferry_serialization::sendrecv::VariableMessage;
 use serde_json::{Value, json};
 
@@ -78,9 +78,10 @@ fn messages_decode_whole_and_byte_by_byte() {
 fn saved_files_load_whole_and_byte_by_byte_and_are_written_alike() {
     let folder = tempfile::tempdir().unwrap();
     for mut expected in golden_json("saved.json").as_array().unwrap().clone() {
-        let (path, copy) = (golden(expected["file"].as_str().unwrap()), folder.path().join("copy"));
-        let (bytes, count) =
-            (std::fs::read(&path).unwrap(), expected["rows"].as_array().map(Vec::len));
+        let path = golden(expected["file"].as_str().unwrap());
+        let copy = folder.path().join("copy");
+        let bytes = std::fs::read(&path).unwrap();
+        let count = expected["rows"].as_array().map(Vec::len);
         let read = |bytes, step| match count {
             Some(_) => saved::read_rows(Trickle(bytes, step)),
             None => saved::read_tensor(Trickle(bytes, step)),
@@ -114,7 +115,8 @@ fn conversations_replay_with_equal_replies() {
     ];
     for (name, case, number) in conversations {
         let server = Server::start(&config_of(&golden_json("cases.json")[case], number));
-        let (raw, bytes) = (server.raw(), std::fs::read(golden(&format!("{name}.bin"))).unwrap());
+        let raw = server.raw();
+        let bytes = std::fs::read(golden(&format!("{name}.bin"))).unwrap();
         let calls: Vec<(String, [usize; 2], Option<[usize; 2]>)> =
             serde_json::from_value(golden_json(&format!("{name}.json"))).unwrap();
         let message = |[start, end]: [usize; 2]| {

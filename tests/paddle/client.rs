@@ -17,8 +17,8 @@ fn pair(value: f32) -> Tensor {
 #[test]
 fn calls_queue_up_in_order_and_one_that_is_held_blocks_no_other() {
     let server = Server::start(&small("sync", 2));
-    let ([mut first, mut second], mut scope) =
-        ([0, 1].map(|trainer| server.client(trainer)), Scope::new());
+    let [mut first, mut second] = [0, 1].map(|trainer| server.client(trainer));
+    let mut scope = Scope::new();
     first.fetch_barrier(&mut scope, &[]).unwrap();
     // The server holds this until the second trainer has passed its barrier.
     scope.set("w@GRAD.trainer_0", pair(2.0));
@@ -45,7 +45,8 @@ fn calls_queue_up_in_order_and_one_that_is_held_blocks_no_other() {
 #[test]
 fn a_failure_stops_the_barrier_after_it_and_every_wait_has_a_deadline() {
     let server = Server::start(&small("sync", 1));
-    let (mut client, mut scope) = (server.client(0), Scope::new());
+    let mut client = server.client(0);
+    let mut scope = Scope::new();
     scope.set("w@GRAD", pair(1.0));
     scope.set("emb@GRAD", pair(1.0));
     client.fetch_barrier(&mut scope, &[]).unwrap();
@@ -72,9 +73,11 @@ fn only_a_send_from_a_busy_gpu_waits_for_it_and_the_fetch_barrier_delivers_to_ev
         return;
     }
     let server = Server::start(&small("sync", 1));
-    let (mut client, mut scope, stand_in) = (server.client(0), Scope::new(), StandIn::get());
-    let (gpu, places) =
-        (Gpu::new(Place::Cuda(0)).unwrap(), [Place::Cpu, Place::Cuda(0), Place::Cuda(1)]);
+    let mut client = server.client(0);
+    let mut scope = Scope::new();
+    let stand_in = StandIn::get();
+    let gpu = Gpu::new(Place::Cuda(0)).unwrap();
+    let places = [Place::Cpu, Place::Cuda(0), Place::Cuda(1)];
     client.fetch_barrier(&mut scope, &[]).unwrap();
     stand_in.stall(true);
     scope.set_cuda("w@GRAD", gpu.upload(&pair(0.25)).unwrap());

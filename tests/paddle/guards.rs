@@ -2,7 +2,7 @@
 
 use rowferry::paddle::{Scope, save};
 use rowferry::{Tensor, Variable};
-use rowferry_pserver::paddle::variable_of;
+use rowferry_paddle::variable_of;
 use rowferry_serialization::bytes_of;
 use rowferry_serialization::sendrecv::VariableMessage;
 use serde_json::{Value, json};
@@ -11,7 +11,8 @@ use super::{Server, floats, named, small};
 use crate::support::{rowferry, run};
 
 fn rows(name: &str, ids: &[i64], value: f32) -> VariableMessage {
-    let (dims, serialized) = (vec![ids.len() as i64, 2], bytes_of(vec![value; 2 * ids.len()]));
+    let dims = vec![ids.len() as i64, 2];
+    let serialized = bytes_of(vec![value; 2 * ids.len()]);
     VariableMessage {
         r#type: 1,
         data_type: 5,
@@ -23,14 +24,16 @@ fn rows(name: &str, ids: &[i64], value: f32) -> VariableMessage {
 }
 
 fn prefetch(table: &str, ids: &[i64]) -> VariableMessage {
-    let (dims, serialized) = (vec![ids.len() as i64, 1], bytes_of(ids.to_vec()));
+    let dims = vec![ids.len() as i64, 1];
+    let serialized = bytes_of(ids.to_vec());
     VariableMessage { data_type: 3, dims, serialized, table_name: table.to_owned(), ..named("in") }
 }
 
 #[test]
 fn bad_calls_are_refused_by_name_and_change_nothing() {
     let server = Server::start(&small("async", 1));
-    let (raw, good) = (server.raw(), rows("emb@GRAD", &[1], 0.5));
+    let raw = server.raw();
+    let good = rows("emb@GRAD", &[1], 0.5);
     let cases = [
         ("PrefetchVariable", prefetch("emb", &[0, 4]), "id 4 is out of range"),
         ("PrefetchVariable", prefetch("emb", &[-1]), "id -1 is out of range"),
@@ -78,7 +81,8 @@ fn bad_calls_are_refused_by_name_and_change_nothing() {
 fn a_lone_trainer_trains_and_so_does_the_next_job() {
     let server = Server::start(&small("sync", 1));
     for expected in [0.75, 0.5] {
-        let (mut client, mut scope) = (server.client(0), Scope::new());
+        let mut client = server.client(0);
+        let mut scope = Scope::new();
         scope.set("w@GRAD", Tensor::from_vec(&[2], vec![0.25f32; 2]).unwrap());
         client.fetch_barrier(&mut scope, &[]).and(client.send(0, &scope, "w@GRAD")).unwrap();
         client.batch_barrier();
@@ -93,8 +97,9 @@ fn the_others_go_on_wherever_a_trainer_leaves() {
     for calls in 0..=8 {
         let server = Server::start(&small("sync", 2));
         let train = |trainer: u32, calls: usize| {
-            let (mut client, mut scope, name) =
-                (server.client(trainer), Scope::new(), format!("w@GRAD.trainer_{trainer}"));
+            let mut client = server.client(trainer);
+            let mut scope = Scope::new();
+            let name = format!("w@GRAD.trainer_{trainer}");
             scope.set(&name, Tensor::from_vec(&[2], vec![3.0 - 2.0 * trainer as f32; 2]).unwrap());
             for call in 0..calls {
                 match call % 4 {
@@ -118,7 +123,9 @@ fn the_others_go_on_wherever_a_trainer_leaves() {
 #[test]
 fn a_trainer_that_says_twice_that_it_leaves_has_left_once() {
     let server = Server::start(&small("sync", 2));
-    (0..2).for_each(|_| drop(server.raw().call("SendVariable", named("COMPLETE@RECV")).unwrap()));
+    for _ in 0..2 {
+        server.raw().call("SendVariable", named("COMPLETE@RECV")).unwrap();
+    }
     let mut client = server.client(1);
     client.fetch_barrier(&mut Scope::new(), &[]).unwrap();
     client.batch_barrier();
@@ -148,7 +155,8 @@ fn in_geo_mode_each_trainer_gets_the_rows_that_anyone_has_changed() {
 fn a_checkpoint_stays_in_its_folder_and_starts_the_next_server() {
     let mut config = small("async", 1);
     config["variables"][0]["default_prefetch_table"] = true.into();
-    let (server, outside) = (Server::start(&config), tempfile::tempdir().unwrap());
+    let server = Server::start(&config);
+    let outside = tempfile::tempdir().unwrap();
     std::os::unix::fs::symlink(&outside, server.folder.path().join("link")).unwrap();
     let raw = server.raw();
     let checkpoint = |path: &str| {

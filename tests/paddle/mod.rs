@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use rowferry::Variable;
 use rowferry::paddle::Client;
+use rowferry_paddle::{Connection, variable_of};
 use rowferry_pserver::Threads;
-use rowferry_pserver::paddle::{Connection, variable_of};
 use rowferry_serialization::sendrecv::VariableMessage;
 use serde_json::{Value, json};
 use tempfile::TempDir;

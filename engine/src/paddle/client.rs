@@ -6,15 +6,15 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use futures_util::{FutureExt, TryFutureExt};
-use rowferry_pserver::paddle::Connection;
+use rowferry_paddle::Connection;
 use rowferry_pserver::{ClientError, Threads};
 
-use super::scope::{Entry, Op, Scope, off_the_network};
+use super::scope::{Entry, Op, Scope, wait_for_gpu};
 use crate::{Error, Gpu, Place, Result, Variable};
 
 /// As for Paddle's trainers.
 const TIMEOUT: Duration = Duration::from_secs(180);
-/// One thread for the network, and the rest to wait for GPUs.
+/// The threads that wait for GPUs.
 const THREADS: usize = 4;
 
 /// The settings of a [`Client`].
@@ -61,7 +61,8 @@ impl ClientBuilder {
 /// use rowferry::paddle::{Client, Scope};
 /// use rowferry::{Place, Tensor};
 ///
-/// let (mut client, mut scope) = (Client::builder(["127.0.0.1:7164"]).connect()?, Scope::new());
+/// let mut client = Client::builder(["127.0.0.1:7164"]).connect()?;
+/// let mut scope = Scope::new();
 /// scope.set("w@GRAD.trainer_0", Tensor::from_vec(&[2], vec![0.5f32, -0.5])?);
 /// client.send(0, &scope, "w@GRAD.trainer_0")?;
 /// client.batch_barrier();
@@ -103,8 +104,12 @@ impl Client {
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Op<T> {
         let barrier = self.barrier.clone();
-        let task =
-            self.threads.handle().spawn(async { try_join_all(barrier).and_then(|_| work).await });
+        let task = self.threads.handle().spawn(async {
+            if let Some(barrier) = barrier {
+                barrier.await?;
+            }
+            work.await
+        });
         let dropped = |_| Err(Error::aborted("the client was dropped before the call had ended"));
         let op = task.map(move |ended| ended.unwrap_or_else(dropped)).boxed().shared();
         self.since_barrier
@@ -115,7 +120,9 @@ impl Client {
 
     /// Sends the scope's variable `name`, such as `w@GRAD.trainer_0`.
     pub fn send(&mut self, server: usize, scope: &Scope, name: &str) -> Result<()> {
-        let (server, input, name) = (self.server(server)?, scope.input(name)?, name.to_owned());
+        let server = self.server(server)?;
+        let input = scope.input(name, self.threads.executor().clone())?;
+        let name = name.to_owned();
         drop(self.start(async move {
             server.send(&name, input.await?).await.map_err(Error::from_client)
         }));
@@ -135,7 +142,8 @@ impl Client {
 
     /// Reads the whole parameter `name` into the scope.
     pub fn get(&mut self, server: usize, scope: &mut Scope, name: &str) -> Result<()> {
-        let (server, remote) = (self.server(server)?, name.to_owned());
+        let server = self.server(server)?;
+        let remote = name.to_owned();
         self.receive(scope, name, async move { server.get(&remote).await });
         Ok(())
     }
@@ -149,7 +157,9 @@ impl Client {
         scope: &mut Scope,
         name: &str,
     ) -> Result<()> {
-        let (server, table, ids) = (self.server(server)?, table.to_owned(), ids.to_vec());
+        let server = self.server(server)?;
+        let table = table.to_owned();
+        let ids = ids.to_vec();
         self.receive(scope, name, async move { server.prefetch(&table, ids).await });
         Ok(())
     }
@@ -181,8 +191,9 @@ impl Client {
         self.on_all_servers(|server| async move { server.fetch_barrier().await });
         for (name, received) in std::mem::take(&mut scope.received) {
             for &gpu in &gpus {
+                let executor = self.threads.executor().clone();
                 let upload = move |variable: Variable| {
-                    off_the_network(move || gpu.upload(variable.values()).map(Arc::new))
+                    wait_for_gpu(executor, move || gpu.upload(variable.values()).map(Arc::new))
                 };
                 scope.delivered.insert(
                     (name.clone(), gpu.0.ordinal()),
@@ -197,7 +208,10 @@ impl Client {
     ///
     /// That error is then spent, unless a barrier has waited for the call.
     pub fn wait(&mut self) -> Result<()> {
-        let calls = self.barrier.clone().into_iter().chain(std::mem::take(&mut self.since_barrier));
+        let mut calls = std::mem::take(&mut self.since_barrier);
+        if let Some(barrier) = &self.barrier {
+            calls.insert(0, barrier.clone());
+        }
         futures_executor::block_on(futures_util::future::join_all(calls)).into_iter().collect()
     }
 

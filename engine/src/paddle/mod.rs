@@ -9,7 +9,7 @@ mod scope;
 use std::path::Path;
 
 pub use client::{Client, ClientBuilder};
-use rowferry_pserver::paddle::saved;
+use rowferry_paddle::saved;
 pub use scope::Scope;
 
 use crate::{Error, Result, Variable};

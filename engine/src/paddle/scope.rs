@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
+use rowferry_kernels::Executor;
 use rowferry_kernels::cuda::Pinned;
 use rowferry_serialization::Envelope;
 
@@ -82,18 +83,23 @@ impl Scope {
         futures_executor::block_on(delivery.ok_or_else(elsewhere)?.clone())
     }
 
-    /// A variable for a call. The future must run inside the client's runtime.
-    pub(super) fn input(&self, name: &str) -> Result<BoxFuture<'static, Result<Variable>>> {
+    /// A variable for a call. One of the threads of `executor` waits for its GPU.
+    pub(super) fn input(
+        &self,
+        name: &str,
+        executor: Arc<Executor>,
+    ) -> Result<BoxFuture<'static, Result<Variable>>> {
         Ok(match self.entries.get(name).ok_or_else(|| absent(name))? {
             Entry::Host(op) => op.clone().boxed(),
-            Entry::Gpu(tensor) => off_the_network(download(tensor)?).boxed(),
+            Entry::Gpu(tensor) => wait_for_gpu(executor, download(tensor)?).boxed(),
         })
     }
 }
 
 /// Queues a copy to the host. The result waits for it.
 fn download(tensor: &CudaTensor) -> Result<impl FnOnce() -> Result<Variable> + use<>> {
-    let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+    let dtype = tensor.dtype();
+    let shape = tensor.shape().to_vec();
     let arriving = Pinned::start_receiving(tensor.span).map_err(Error::from_cuda)?;
     Ok(move || {
         let bytes = bytes::Bytes::copy_from_slice(&arriving.wait().map_err(Error::from_cuda)?);
@@ -104,10 +110,13 @@ fn download(tensor: &CudaTensor) -> Result<impl FnOnce() -> Result<Variable> + u
 }
 
 /// Runs what may wait for a GPU on a thread that no other call needs.
-pub(super) async fn off_the_network<T: Send + 'static>(
+pub(super) async fn wait_for_gpu<T: Send + 'static>(
+    executor: Arc<Executor>,
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(Error::cannot("wait for a GPU"))?
+    let (sender, receiver) = tokio::sync::oneshot::channel();
+    executor.spawn(move || drop(sender.send(work())));
+    receiver.await.map_err(Error::cannot("wait for a GPU"))?
 }
 
 impl fmt::Debug for Scope {

@@ -6,8 +6,8 @@ use futures_util::future::try_join_all;
 use rowferry_serialization::Envelope;
 use tokio::runtime::Handle;
 
-use super::Session;
-use super::pending::{PendingCall, promise};
+use super::pending::PendingCall;
+use super::session::Session;
 use crate::proto::{Combine, ExchangeReply, ExchangeRequest, Seat};
 
 /// A sequence of exchanges, one at a time. Channels run beside each other and beside the rows.
@@ -21,7 +21,7 @@ pub struct ExchangeChannel {
 
 impl ExchangeChannel {
     /// Gives `slices[s]` to shard `s`; all workers must pass equally many. The pending call has each of
-    /// those shards' replies, and must be served before the channel's next exchange.
+    /// those shards' replies, and must end before the channel's next exchange.
     pub fn exchange(
         &mut self,
         combine: Combine,
@@ -34,7 +34,8 @@ impl ExchangeChannel {
             ExchangeRequest { seat, combine: combine.into(), share, data: Some(data) }
         };
         let requests: Vec<_> = slices.into_iter().zip(&mut self.rounds).map(request).collect();
-        let (session, (promise, pending)) = (self.session.clone(), promise("a collective"));
+        let session = self.session.clone();
+        let (sender, pending) = PendingCall::channel("a collective");
         self.runtime.spawn(async move {
             let calls =
                 session.links.iter().zip(requests).map(|(link, request)| link.call(request));
@@ -43,7 +44,7 @@ impl ExchangeChannel {
                 (Combine::Gather, [same]) => vec![same.clone(); session.settings.workers],
                 _ => reply.data,
             };
-            promise.keep(replies.map(|replies| replies.into_iter().map(in_full).collect()));
+            sender.send(replies.map(|replies| replies.into_iter().map(in_full).collect()));
         });
         pending
     }

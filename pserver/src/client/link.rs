@@ -6,15 +6,17 @@ use std::time::{Duration, Instant};
 
 use http::HeaderValue;
 use rowferry_timeline::{Track, span};
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig};
 use tonic::{Code, Status};
 
-use super::{Address, ClientError, Settings};
-use crate::server::{FRAME_BYTES, WINDOW_BYTES, root_cause};
-use crate::shard::SERVICE;
-use crate::{Call, Shard, limits, unary};
+use super::settings::{Address, Settings};
+use crate::limits;
+use crate::proto::Position;
+use crate::shard::{Call, SERVICE, Shard};
+use crate::transport::{CONNECT_TIMEOUT, ClientError, endpoint, root_cause, unary};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The parts of one operation that may be on their way to one shard.
+pub(super) const CALLS_IN_FLIGHT: usize = 4;
 /// A server that answers no ping during a call is frozen. The one retry then takes as long again.
 const PING_TIMEOUT: Duration = Duration::from_secs(5);
 /// Over all shards. While one rank is late, every other has a call open on every shard.
@@ -28,6 +30,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const GRACE: Duration = Duration::from_secs(2);
 
 pub(super) struct Link {
+    pub position: Position,
     /// Such as `shard 1 at 127.0.0.1:7164`.
     name: String,
     route: Route,
@@ -53,7 +56,8 @@ impl Route {
 impl Link {
     /// Connects on first use. Must be called inside the runtime.
     pub(super) fn new(
-        (shard, shards): (usize, usize),
+        shard: usize,
+        shards: usize,
         address: Address,
         settings: &Settings,
     ) -> Result<Self, ClientError> {
@@ -63,7 +67,8 @@ impl Link {
                 (format!("shard {shard} at {address}"), remote(&address, shards, settings)?)
             }
         };
-        Ok(Self { name, route, timeout: settings.timeout.saturating_add(GRACE) })
+        let position = Position { shard: shard as u32, shards: shards as u32 };
+        Ok(Self { position, name, route, timeout: settings.timeout.saturating_add(GRACE) })
     }
 
     /// How many bytes of rows go in one message.
@@ -88,14 +93,17 @@ impl Link {
     /// Every call of the protocol may be repeated, so one that did not get through is.
     pub(super) async fn call<C: Call>(&self, message: C) -> Result<C::Reply, ClientError> {
         let _span = span(Track::Calls, format_args!("{} to {}", C::METHOD, self.name));
-        tokio::time::timeout(self.timeout, self.persist(&message)).await.unwrap_or_else(|_| {
-            let why = format!("no answer in {:.0?}; it may be frozen", self.timeout);
-            Err(self.error(Code::DeadlineExceeded, why))
-        })
+        tokio::time::timeout(self.timeout, self.call_with_retries(&message)).await.unwrap_or_else(
+            |_| {
+                let why = format!("no answer in {:.0?}; it may be frozen", self.timeout);
+                Err(self.error(Code::DeadlineExceeded, why))
+            },
+        )
     }
 
-    async fn persist<C: Call>(&self, message: &C) -> Result<C::Reply, ClientError> {
-        let (mut first_loss, mut unavailable_for) = (None, Duration::ZERO);
+    async fn call_with_retries<C: Call>(&self, message: &C) -> Result<C::Reply, ClientError> {
+        let mut first_loss = None;
+        let mut unavailable_for = Duration::ZERO;
         loop {
             let start = Instant::now();
             let status = match self.route.attempt(message).await {
@@ -135,24 +143,6 @@ fn unreachable(cause: &str) -> String {
         "check that it runs, and that both sides use TLS or neither does"
     };
     format!("cannot be reached ({cause}); {advice}")
-}
-
-pub(crate) fn endpoint(scheme: &str, address: &str) -> Result<Endpoint, ClientError> {
-    let endpoint = Endpoint::from_shared(format!("{scheme}://{address}")).ok();
-    let endpoint =
-        endpoint.filter(|endpoint| endpoint.uri().port().is_some() && !address.contains('/'));
-    let invalid = || {
-        ClientError::new(
-            Code::InvalidArgument,
-            format!("{address:?} is not an address; write HOST:PORT"),
-        )
-    };
-    Ok(endpoint
-        .ok_or_else(invalid)?
-        .connect_timeout(CONNECT_TIMEOUT)
-        .max_frame_size(FRAME_BYTES)
-        .initial_stream_window_size(WINDOW_BYTES)
-        .initial_connection_window_size(WINDOW_BYTES))
 }
 
 fn remote(address: &str, shards: usize, settings: &Settings) -> Result<Route, ClientError> {

@@ -7,19 +7,20 @@ use rowferry_serialization::{Envelope, Shared};
 use rowferry_tensor::DType;
 use tonic::Code;
 
-use super::link::Link;
+use super::link::{CALLS_IN_FLIGHT, Link};
 use super::parts::{Piece, pack};
-use super::pending::{PendingCall, Promise, promise};
-use super::{CALLS_IN_FLIGHT, ClientError, Selection};
-use crate::precision::floats;
+use super::pending::{PendingCall, ResultSender};
+use super::selection::Selection;
 use crate::proto::{self, Precision, PrefetchRequest};
+use crate::protocol::precision::floats;
+use crate::transport::ClientError;
 
-/// A wish for some rows of one table. Its pending call is served once a call has carried it.
+/// A request for some rows of one table. Its pending call ends once a call has carried it.
 pub struct Lookup {
     table: Arc<proto::Table>,
     selection: Arc<Selection>,
     precision: Precision,
-    promise: Promise<Fetched>,
+    sender: ResultSender<Fetched>,
 }
 
 impl Lookup {
@@ -29,8 +30,8 @@ impl Lookup {
         selection: Arc<Selection>,
         precision: Precision,
     ) -> (Self, PendingCall<Fetched>) {
-        let (promise, pending) = promise("a prefetch");
-        (Self { table, selection, precision, promise }, pending)
+        let (sender, pending) = PendingCall::channel("a prefetch");
+        (Self { table, selection, precision, sender }, pending)
     }
 }
 
@@ -67,12 +68,15 @@ pub(super) struct Query<'a> {
 }
 
 impl<'a> Query<'a> {
-    pub(super) fn all(lookups: &'a [Lookup], shard: usize, link: &Link) -> Vec<Self> {
+    pub(super) fn all(lookups: &'a [Lookup], link: &Link) -> Vec<Self> {
         let row_bytes = |lookup: &Lookup| (lookup.table.width as usize * 4).max(size_of::<u64>());
-        let items =
-            lookups.iter().map(|lookup| (lookup.selection.of_shard(shard), row_bytes(lookup)));
+        let items = lookups
+            .iter()
+            .map(|lookup| (lookup.selection.of_shard(link.position.shard), row_bytes(lookup)));
         let mut parts = pack(items, link.part_bytes());
-        parts.iter_mut().for_each(|pieces| pieces.retain(|piece| !piece.rows.is_empty()));
+        for pieces in &mut parts {
+            pieces.retain(|piece| !piece.rows.is_empty());
+        }
         parts.retain(|pieces| !pieces.is_empty());
         parts.into_iter().map(|pieces| Self { lookups, pieces }).collect()
     }
@@ -99,8 +103,8 @@ impl<'a> Query<'a> {
     }
 }
 
-/// Puts `queries` to one shard. `request` holds the caller and the versions.
-pub(super) async fn ask(
+/// Sends `queries` to one shard. `request` holds the caller and the versions.
+pub(super) async fn fetch(
     link: &Link,
     request: &PrefetchRequest,
     queries: &[Query<'_>],
@@ -112,9 +116,9 @@ pub(super) async fn ask(
     stream::iter(calls.collect::<Vec<_>>()).buffered(CALLS_IN_FLIGHT).try_concat().await
 }
 
-/// Lets the first query for one shard ride on `call`, which ends a round. Any others follow it.
-pub(super) async fn ride<F>(
-    (shard, link): (usize, &Link),
+/// Sends the first query for one shard with `call`, which ends a round. Any others follow it.
+pub(super) async fn piggyback<F>(
+    link: &Link,
     lookups: &[Lookup],
     version: &PrefetchRequest,
     call: impl FnOnce(Vec<proto::Lookup>) -> F,
@@ -122,23 +126,25 @@ pub(super) async fn ride<F>(
 where
     F: Future<Output = Result<Vec<Envelope>, ClientError>>,
 {
-    let queries = Query::all(lookups, shard, link);
-    let Some((riding, later)) = queries.split_first() else {
+    let queries = Query::all(lookups, link);
+    let Some((first, later)) = queries.split_first() else {
         return call(Vec::new()).await.map(|_| Answers::new());
     };
-    let mut answers = riding.accept(call(riding.ids(link)?).await?, link)?;
-    answers.extend(ask(link, version, later).await?);
+    let mut answers = first.accept(call(first.ids(link)?).await?, link)?;
+    answers.extend(fetch(link, version, later).await?);
     Ok(answers)
 }
 
-/// Serves each look-up's pending call from the shards' answers, given in shard order.
-pub(super) fn serve(lookups: Vec<Lookup>, answers: Result<Vec<Answers>, ClientError>) {
+/// Ends each look-up's pending call from the shards' answers, given in shard order.
+pub(super) fn resolve(lookups: Vec<Lookup>, answers: Result<Vec<Answers>, ClientError>) {
     let mut pieces = vec![Vec::new(); lookups.len()];
     let outcome = answers.map(|answers| {
-        answers.into_iter().flatten().for_each(|(item, piece)| pieces[item].push(piece));
+        for (item, piece) in answers.into_iter().flatten() {
+            pieces[item].push(piece);
+        }
     });
-    for (Lookup { table, selection, promise, .. }, pieces) in lookups.into_iter().zip(pieces) {
+    for (Lookup { table, selection, sender, .. }, pieces) in lookups.into_iter().zip(pieces) {
         let values = selection.ids().len() * table.width as usize;
-        promise.keep(outcome.clone().map(|()| Fetched { pieces, values }));
+        sender.send(outcome.clone().map(|()| Fetched { pieces, values }));
     }
 }

@@ -18,7 +18,9 @@ pub(super) fn pack(
     items: impl Iterator<Item = (Range<usize>, usize)>,
     limit: usize,
 ) -> Vec<Vec<Piece>> {
-    let (mut parts, mut part, mut used) = (Vec::new(), Vec::new(), 0);
+    let mut parts = Vec::new();
+    let mut part = Vec::new();
+    let mut used = 0;
     for (item, (mut rows, row_bytes)) in items.enumerate() {
         loop {
             if used >= limit {

@@ -4,27 +4,31 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tonic::Code;
 
-use super::lookup::{self, Answers};
-use super::{Client, ClientError, Contribution, Lookup, PendingCall, Session};
+use super::handle::Client;
+use super::lookup::{self, Answers, Lookup};
+use super::pending::PendingCall;
+use super::send::Contribution;
+use super::session::Session;
 use crate::proto::{CommitRequest, SendRequest};
+use crate::transport::ClientError;
 
 type Result<T> = std::result::Result<T, ClientError>;
 
 impl Client {
-    /// Sends this worker's part of the next round; the pending call is served once all shards have
-    /// applied the round. `lookups` ride along, and read the rows as they are after it.
+    /// Sends this worker's part of the next round; the pending call ends once all shards have
+    /// applied the round. `lookups` go with it, and read the rows as they are after it.
     pub fn send(&self, contribution: Contribution, lookups: Vec<Lookup>) -> PendingCall<()> {
         self.enqueue("a row update", |session| async move {
             let answers = if session.may_refuse.load(Relaxed) {
                 // One shard must not apply what another has no room for.
                 match session.stage(&contribution).await {
-                    Ok(_) => session.decide(&contribution.optimizer, Some(1.0), &lookups).await,
+                    Ok(_) => session.commit(&contribution.optimizer, Some(1.0), &lookups).await,
                     Err(error) => Err(error),
                 }
             } else {
                 session.apply(&contribution, &lookups).await
             };
-            session.conclude(lookups, answers)
+            session.finish_round(lookups, answers)
         })
     }
 
@@ -43,54 +47,54 @@ impl Client {
         lookups: Vec<Lookup>,
     ) -> PendingCall<()> {
         self.enqueue("a row update", |session| async move {
-            let answers = session.decide(&optimizer, scale, &lookups).await;
-            session.conclude(lookups, answers)
+            let answers = session.commit(&optimizer, scale, &lookups).await;
+            session.finish_round(lookups, answers)
         })
     }
 }
 
 impl Session {
     async fn apply(&self, contribution: &Contribution, lookups: &[Lookup]) -> Result<Vec<Answers>> {
-        let (seat, version) = (&self.next_seat(&contribution.optimizer), &self.latest_version());
-        self.on_all_shards(|shard, link| async move {
-            let last = contribution.deliver_all_but_last((shard, link), seat, false).await?;
+        let seat = &self.next_seat(&contribution.optimizer);
+        let version = &self.latest_version();
+        self.on_all_shards(|link| async move {
+            let last = contribution.send_all_but_last(link, seat, false).await?;
             let end =
                 |lookups| async move { Ok(link.call(SendRequest { lookups, ..last }).await?.rows) };
-            lookup::ride((shard, link), lookups, version, end).await
+            lookup::piggyback(link, lookups, version, end).await
         })
         .await
     }
 
     async fn stage(&self, contribution: &Contribution) -> Result<f64> {
         let seat = &self.next_seat(&contribution.optimizer);
-        let replies = self.on_all_shards(|shard, link| async move {
-            link.call(contribution.deliver_all_but_last((shard, link), seat, true).await?).await
+        let replies = self.on_all_shards(|link| async move {
+            link.call(contribution.send_all_but_last(link, seat, true).await?).await
         });
         let replies = replies.await?;
         if let Some((link, reply)) =
             self.links.iter().zip(&replies).find(|(_, reply)| !reply.refusal.is_empty())
         {
-            self.decide(&contribution.optimizer, None, &[]).await?;
+            self.commit(&contribution.optimizer, None, &[]).await?;
             return Err(link.error(Code::ResourceExhausted, &reply.refusal));
         }
         Ok(replies.iter().flat_map(|reply| &reply.squared_norms).sum())
     }
 
-    async fn decide(
+    async fn commit(
         &self,
         optimizer: &str,
         scale: Option<f32>,
         lookups: &[Lookup],
     ) -> Result<Vec<Answers>> {
-        let (seat, version) = (&self.next_seat(optimizer), &self.latest_version());
-        self.on_all_shards(|shard, link| {
+        let seat = &self.next_seat(optimizer);
+        let version = &self.latest_version();
+        self.on_all_shards(|link| {
             let end = move |lookups| async move {
-                Ok(link
-                    .call(CommitRequest { seat: Some(seat.clone()), scale, lookups })
-                    .await?
-                    .rows)
+                let request = CommitRequest { seat: Some(seat.clone()), scale, lookups };
+                Ok(link.call(request).await?.rows)
             };
-            lookup::ride((shard, link), lookups, version, end)
+            lookup::piggyback(link, lookups, version, end)
         })
         .await
     }
@@ -99,10 +103,10 @@ impl Session {
         self.failure.get_or_init(|| error).clone()
     }
 
-    fn conclude(&self, lookups: Vec<Lookup>, answers: Result<Vec<Answers>>) -> Result<()> {
+    fn finish_round(&self, lookups: Vec<Lookup>, answers: Result<Vec<Answers>>) -> Result<()> {
         let answers = answers.map_err(|error| self.fail(error));
         let outcome = answers.as_ref().map(drop).map_err(ClientError::clone);
-        lookup::serve(lookups, answers);
+        lookup::resolve(lookups, answers);
         outcome
     }
 }

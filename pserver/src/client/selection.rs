@@ -5,8 +5,7 @@ use std::ops::Range;
 use bytes::Bytes;
 use rowferry_kernels::dedupe;
 use rowferry_serialization::Shared;
-
-use crate::shard_of;
+use rowferry_table::shard_of;
 
 /// The distinct ids of a batch, and the way back to the batch's own order.
 #[derive(Debug)]
@@ -32,10 +31,12 @@ impl Selection {
         for shard in 0..shards {
             bounds[shard + 1] += bounds[shard];
         }
-        let (mut next, mut grouped) = (bounds.clone(), vec![0; ids.len()]);
+        let mut next = bounds.clone();
+        let mut grouped = vec![0; ids.len()];
         for (place, id) in places.iter_mut().zip(ids) {
             let next = &mut next[*place as usize];
-            (grouped[*next], *place) = (id, *next as u32);
+            grouped[*next] = id;
+            *place = *next as u32;
             *next += 1;
         }
         for position in &mut index {
@@ -54,7 +55,8 @@ impl Selection {
         &self.index
     }
 
-    pub(super) fn of_shard(&self, shard: usize) -> Range<usize> {
+    pub(super) fn of_shard(&self, shard: u32) -> Range<usize> {
+        let shard = shard as usize;
         self.bounds[shard]..self.bounds[shard + 1]
     }
 
@@ -79,7 +81,9 @@ mod tests {
             assert!(selection.index().iter().map(|&at| ids[at as usize]).eq(batch.iter().copied()));
             for shard in 0..shards {
                 assert!(
-                    ids[selection.of_shard(shard)].iter().all(|&id| shard_of(id, shards) == shard)
+                    ids[selection.of_shard(shard as u32)]
+                        .iter()
+                        .all(|&id| shard_of(id, shards) == shard)
                 );
             }
         }

@@ -1,4 +1,4 @@
-//! Delivering one round's gradients to one shard.
+//! Sending one round's gradients to one shard.
 
 use std::sync::Arc;
 
@@ -7,10 +7,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use rowferry_serialization::Envelope;
 use tonic::Code;
 
-use super::link::Link;
+use super::link::{CALLS_IN_FLIGHT, Link};
 use super::parts::{Piece, pack};
-use super::{CALLS_IN_FLIGHT, ClientError, Selection};
+use super::selection::Selection;
 use crate::proto::{self, Precision, Seat, SendRequest, Update};
+use crate::transport::ClientError;
 
 /// One gradient row for each distinct id of a selection.
 pub struct Gradient {
@@ -56,26 +57,23 @@ impl Contribution {
         let Gradient { table, selection, values, .. } = gradient;
         let values =
             values.slice(rows.start * gradient.row_bytes()..rows.end * gradient.row_bytes());
-        let width = table.width as usize;
-        let rows = Envelope::rows(
-            &table.name,
-            gradient.precision.dtype(),
-            width,
-            selection.id_bytes(rows),
-            values,
-        )
-        .map_err(|error| link.error(Code::Internal, error))?;
+        let dtype = gradient.precision.dtype();
+        let ids = selection.id_bytes(rows);
+        let rows = Envelope::rows(&table.name, dtype, table.width as usize, ids, values)
+            .map_err(|error| link.error(Code::Internal, error))?;
         Ok(Update { gradient: Some(rows.with_distinct_ids()), optimizer: Some(gradient.optimizer) })
     }
 
     /// Sends all of this shard's share but the last part, which it returns: that one ends the send.
-    pub(super) async fn deliver_all_but_last(
+    pub(super) async fn send_all_but_last(
         &self,
-        (shard, link): (usize, &Link),
+        link: &Link,
         seat: &Seat,
         hold: bool,
     ) -> Result<SendRequest, ClientError> {
-        let sizes = |g: &Gradient| (g.selection.of_shard(shard), g.row_bytes() + size_of::<u64>());
+        let sizes = |g: &Gradient| {
+            (g.selection.of_shard(link.position.shard), g.row_bytes() + size_of::<u64>())
+        };
         let parts = pack(self.gradients.iter().map(sizes), link.part_bytes());
         let last = parts.len() - 1;
         let request = &|part: usize| -> Result<SendRequest, ClientError> {

@@ -1,6 +1,7 @@
 //! Calls about whole tables, and those that change rows outside any round.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -9,13 +10,18 @@ use rowferry_serialization::{DecodeError, Envelope, Shared};
 use rowferry_tensor::DType;
 use tonic::Code;
 
+use super::handle::Client;
+use super::link::Link;
 use super::parts::pack;
-use super::{Client, ClientError, PendingCall, Selection, Session};
-use crate::history::find_loss;
+use super::pending::PendingCall;
+use super::selection::Selection;
+use super::session::Session;
 use crate::proto::{
-    self, AcceptRequest, DeclareRequest, DeleteRequest, DescribeRequest, DropTableRequest,
-    Position, ScanRequest, SetRequest, SummarizeRequest, TableState,
+    self, AcceptRequest, DeclareRequest, DeleteRequest, DescribeReply, DescribeRequest,
+    DropTableRequest, ScanRequest, SetRequest, SummarizeRequest, TableState,
 };
+use crate::protocol::history::find_loss;
+use crate::transport::ClientError;
 
 /// A table's size and hash over all shards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,12 +66,11 @@ impl Session {
     fn listed(&self, table: proto::Table, shards: &[TableState]) -> Listed {
         let state = combined(shards);
         let loss = find_loss(shards).map(|shard| {
-            let (name, own, most) = (&table.name, shards[shard].steps, state.steps);
-            let what = match shards[shard].is_stale {
-                true => format!("is back at step {own}"),
-                false => format!("does not have the same steps as on other shards: {own} here, and up to {most} there"),
-            };
-            let why = format!(
+            let name = &table.name;
+let own = shards[shard].steps;
+let what = if shards[shard].is_stale { format!("is back at step {own}") } else {
+format!("does not have the same steps as on other shards: {own} here, and up to {} there", state.steps) };
+let why = format!(
                 "this server was restarted and lost its rows, so table {name:?} {what}; resume from \
                  a checkpoint, go on without them after `rowferry tables accept`, or remove the \
                  table with `rowferry tables drop`"
@@ -91,6 +96,28 @@ fn combined(shards: &[TableState]) -> TableState {
     }
 }
 
+async fn describe(link: &Link) -> Result<DescribeReply, ClientError> {
+    let reply = link.call(DescribeRequest {}).await?;
+    if let Some(held) = reply.position
+        && held != link.position
+        && !reply.tables.is_empty()
+    {
+        let why = format!(
+            "it holds shard {} of {}; list the same servers in the same order as the job did",
+            held.shard, held.shards
+        );
+        return Err(link.error(Code::InvalidArgument, why));
+    }
+    Ok(reply)
+}
+
+/// The rows of a selection that each message to one shard gets. There is at least one message.
+fn messages(selection: &Selection, row_bytes: usize, link: &Link) -> Vec<Range<usize>> {
+    let rows = (selection.of_shard(link.position.shard), row_bytes);
+    let parts = pack([rows].into_iter(), link.part_bytes());
+    parts.into_iter().flatten().map(|piece| piece.rows).collect()
+}
+
 impl Client {
     /// Creates a table on every shard, or checks the one that is there. The job takes
     /// hold of it, or shares it if it is frozen.
@@ -114,22 +141,12 @@ impl Client {
     /// their order.
     pub fn describe(&self) -> PendingCall<Vec<Listed>> {
         self.enqueue("a listing of tables", |session| async move {
-            let shards = session.links.len() as u32;
-            let described = session.on_all_shards(|shard, link| async move {
-                let reply = link.call(DescribeRequest {}).await?;
-                match reply.position.filter(|_| !reply.tables.is_empty()) {
-                    Some(held) if held != (Position { shard: shard as u32, shards }) => {
-                        let why = format!("it holds shard {} of {}; list the same servers in the same order as the job did", held.shard, held.shards);
-                        Err(link.error(Code::InvalidArgument, why))
-                    }
-                    _ => Ok(reply),
-                }
-            });
+            let empty = TableState { is_empty: true, ..TableState::default() };
             let mut tables = BTreeMap::new();
-            for (shard, reply) in described.await?.into_iter().enumerate() {
+            for (shard, reply) in session.on_all_shards(describe).await?.into_iter().enumerate() {
                 for (table, state) in reply.tables.into_iter().zip(reply.states) {
-                    let empty = vec![TableState { is_empty: true, ..TableState::default() }; shards as usize];
-                    tables.entry(table.name.clone()).or_insert((table, empty)).1[shard] = state;
+                    let states = vec![empty.clone(); session.links.len()];
+                    tables.entry(table.name.clone()).or_insert((table, states)).1[shard] = state;
                 }
             }
             let list = |(table, shards): (_, Vec<_>)| {
@@ -147,8 +164,8 @@ impl Client {
         let request = AcceptRequest { table: table.name.clone(), version };
         self.enqueue("an acceptance of rows", |session| async move {
             // A server that has come back empty lacks the table.
-            session.ask_all(&DeclareRequest { table: Some(table), caller: None }).await?;
-            session.ask_all(&request).await.map(drop)
+            session.broadcast(&DeclareRequest { table: Some(table), caller: None }).await?;
+            session.broadcast(&request).await.map(drop)
         })
     }
 
@@ -156,7 +173,7 @@ impl Client {
     pub fn drop_table(&self, table: &str, only_check: bool) -> PendingCall<TableState> {
         let request = DropTableRequest { table: table.to_owned(), only_check };
         self.enqueue("a drop of a table", |session| async move {
-            let replies = session.ask_all(&request).await?;
+            let replies = session.broadcast(&request).await?;
             Ok(combined(&replies.into_iter().filter_map(|reply| reply.state).collect::<Vec<_>>()))
         })
     }
@@ -169,13 +186,7 @@ impl Client {
         values: Vec<f32>,
         is_initial: bool,
     ) -> PendingCall<()> {
-        let width = table.width as usize;
-        self.assign(
-            table,
-            selection,
-            (values, width),
-            SetRequest { is_initial, ..SetRequest::default() },
-        )
+        self.assign(table, selection, values, SetRequest { is_initial, ..SetRequest::default() })
     }
 
     /// Overwrites the optimizer's state of a selection's distinct ids, and the table's step count.
@@ -187,8 +198,7 @@ impl Client {
         steps: u64,
     ) -> PendingCall<()> {
         let request = SetRequest { is_state: true, steps: Some(steps), ..SetRequest::default() };
-        let width = table.state_width();
-        self.assign(table, selection, (state, width), request)
+        self.assign(table, selection, state, request)
     }
 
     /// Sends every shard `request` with its part of the values, also if that is none.
@@ -196,26 +206,24 @@ impl Client {
         &self,
         table: Arc<proto::Table>,
         selection: Selection,
-        (values, width): (Vec<f32>, usize),
+        values: Vec<f32>,
         request: SetRequest,
     ) -> PendingCall<()> {
+        let width = if request.is_state { table.state_width() } else { table.width as usize };
         let values = Shared::from(values);
         let request = SetRequest { caller: self.session.settings.caller, ..request };
         self.enqueue("a set of rows", |session| async move {
-            let (table, selection, values, request) = (&table, &selection, &values, &request);
-            let calls = session.on_all_shards(|shard, link| async move {
-                let rows = (selection.of_shard(shard), width * size_of::<f32>() + size_of::<u64>());
-                for piece in pack([rows].into_iter(), link.part_bytes()).concat() {
-                    let values = values.bytes(piece.rows.start * width..piece.rows.end * width);
-                    let rows = Envelope::rows(
-                        &table.name,
-                        DType::F32,
-                        width,
-                        selection.id_bytes(&piece.rows),
-                        values,
-                    );
-                    let rows = Some(rows.map_err(internal)?);
-                    link.call(SetRequest { rows, ..request.clone() }).await?;
+            let calls = session.on_all_shards(|link| async {
+                for rows in messages(&selection, width * size_of::<f32>() + size_of::<u64>(), link)
+                {
+                    let values = values.bytes(rows.start * width..rows.end * width);
+                    let ids = selection.id_bytes(&rows);
+                    let rows = Envelope::rows(&table.name, DType::F32, width, ids, values);
+                    link.call(SetRequest {
+                        rows: Some(rows.map_err(internal)?),
+                        ..request.clone()
+                    })
+                    .await?;
                 }
                 Ok(())
             });
@@ -226,20 +234,11 @@ impl Client {
     /// Removes the rows of a selection's ids.
     pub fn delete(&self, table: Arc<proto::Table>, selection: Selection) -> PendingCall<()> {
         self.enqueue("a delete of rows", |session| async move {
-            let (table, selection, caller) = (&table, &selection, session.settings.caller);
-            let calls = session.on_all_shards(|shard, link| async move {
-                for piece in pack(
-                    [(selection.of_shard(shard), size_of::<u64>())].into_iter(),
-                    link.part_bytes(),
-                )
-                .concat()
-                {
-                    let ids = Envelope::dense(
-                        &table.name,
-                        DType::I64,
-                        &[piece.rows.len()],
-                        selection.id_bytes(&piece.rows),
-                    );
+            let caller = session.settings.caller;
+            let calls = session.on_all_shards(|link| async {
+                for rows in messages(&selection, size_of::<u64>(), link) {
+                    let ids = selection.id_bytes(&rows);
+                    let ids = Envelope::dense(&table.name, DType::I64, &[rows.len()], ids);
                     link.call(DeleteRequest { ids: Some(ids.map_err(internal)?), caller }).await?;
                 }
                 Ok(())
@@ -256,10 +255,9 @@ impl Client {
             let next =
                 Cursor { shard: shard + usize::from(reply.cursor == 0), within: reply.cursor };
             let rows = reply.rows.unwrap_or_default();
-            let (ids, values) = (rows.ids().map_err(internal)?, rows.values().map_err(internal)?);
             Ok(Page {
-                ids,
-                values,
+                ids: rows.ids().map_err(internal)?,
+                values: rows.values().map_err(internal)?,
                 next: Some(next).filter(|next| next.shard < session.links.len()),
             })
         })
@@ -269,7 +267,7 @@ impl Client {
     pub fn summarize(&self, table: &str) -> PendingCall<Summary> {
         let request = SummarizeRequest { table: table.to_owned() };
         self.enqueue("a summary", |session| async move {
-            let shards = session.on_all_shards(|_, link| link.call(request.clone())).await?;
+            let shards = session.on_all_shards(|link| link.call(request.clone())).await?;
             Ok(shards.iter().fold(Summary::default(), |sum, shard| {
                 let digest = u128::from(shard.digest_high) << 64 | u128::from(shard.digest_low);
                 Summary { rows: sum.rows + shard.rows, digest: sum.digest.wrapping_add(digest) }

@@ -4,20 +4,21 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use prost::Message;
-use rowferry_kernels::Executor;
 use rowferry_serialization::Envelope;
+use rowferry_table::PAGE_BYTES;
 use rowferry_timeline::Track;
 use tonic::Status;
 use tonic::body::Body;
 
-use super::exchange::{self, Offer};
-use super::lease::Lease;
-use super::requests::{self, Assignment, Delivery, Read};
-use super::step::{self, Held};
-use super::{Shard, compute, storage, upkeep};
+use super::state::Shard;
+use super::storage;
+use crate::catalog::requests::{self, Assignment, Read, SendPart};
+use crate::catalog::{Lease, edits};
+use crate::host::compute;
 use crate::proto::{self as rpc, Caller, Lookup, Rule, Seat};
-use crate::server::Allowance;
-use crate::table::PAGE_BYTES;
+use crate::round::exchange::{self, ExchangeInput};
+use crate::round::step::{self, Held};
+use crate::transport::CallQuota;
 
 type Result<T> = std::result::Result<T, Status>;
 
@@ -49,7 +50,7 @@ async fn timed<T>(
 
 macro_rules! methods {
     (
-        |$shard:ident, $request:ident, $allowance:ident|
+        |$shard:ident, $request:ident, $quota:ident|
         $($method:ident($input:ident) -> $output:ident = $reply:expr;)*
     ) => {
         $(impl Call for rpc::$input {
@@ -58,7 +59,8 @@ macro_rules! methods {
 
             #[allow(unused_variables)]
             async fn answer(self, $shard: &Shard) -> Result<rpc::$output> {
-                let ($request, $allowance) = (self, None::<&Allowance>);
+                let $request = self;
+                let $quota = None::<&CallQuota>;
                 timed($shard, Self::METHOD, $reply).await
             }
         })*
@@ -68,13 +70,13 @@ macro_rules! methods {
             $shard: &Shard,
             method: &str,
             body: Body,
-            allowance: &Allowance,
+            quota: &CallQuota,
         ) -> Result<Body> {
-            let $allowance = Some(allowance);
+            let $quota = Some(quota);
             match method {
                 $(stringify!($method) => {
-                    let $request: rpc::$input = allowance.receive(method, body).await?;
-                    Ok(allowance.send(&timed($shard, stringify!($method), $reply).await?))
+                    let $request: rpc::$input = quota.receive(method, body).await?;
+                    Ok(quota.send(&timed($shard, stringify!($method), $reply).await?))
                 })*
                 _ => Err(Status::unimplemented("the service has no such method")),
             }
@@ -83,7 +85,7 @@ macro_rules! methods {
 }
 
 methods! {
-    |shard, request, allowance|
+    |shard, request, quota|
     Join(JoinRequest) -> JoinReply = shard.on_join(request);
     Heartbeat(HeartbeatRequest) -> HeartbeatReply = shard.on_heartbeat(request);
     Leave(LeaveRequest) -> LeaveReply = shard.on_leave(request);
@@ -91,12 +93,12 @@ methods! {
     Declare(DeclareRequest) -> DeclareReply = shard.on_declare(request);
     DropTable(DropTableRequest) -> DropTableReply = shard.on_drop_table(request);
     Accept(AcceptRequest) -> AcceptReply = shard.on_accept(request);
-    Prefetch(PrefetchRequest) -> PrefetchReply = shard.on_prefetch(request, allowance);
-    Send(SendRequest) -> SendReply = shard.on_send(request, allowance);
-    Commit(CommitRequest) -> CommitReply = shard.on_commit(request, allowance);
+    Prefetch(PrefetchRequest) -> PrefetchReply = shard.on_prefetch(request, quota);
+    Send(SendRequest) -> SendReply = shard.on_send(request, quota);
+    Commit(CommitRequest) -> CommitReply = shard.on_commit(request, quota);
     Set(SetRequest) -> SetReply = shard.on_set(request);
     Delete(DeleteRequest) -> DeleteReply = shard.on_delete(request);
-    Scan(ScanRequest) -> ScanReply = shard.on_scan(request, allowance);
+    Scan(ScanRequest) -> ScanReply = shard.on_scan(request, quota);
     Exchange(ExchangeRequest) -> ExchangeReply = shard.on_exchange(request);
     Summarize(SummarizeRequest) -> SummarizeReply = shard.on_summarize(request);
     Save(SaveRequest) -> SaveReply = shard.on_save(request);
@@ -105,24 +107,28 @@ methods! {
     Terminate(TerminateRequest) -> TerminateReply = shard.on_terminate(request);
 }
 
-/// Rows that go over the network are read only once the server has room for them.
-async fn read(
-    executor: &Executor,
-    reads: Vec<Read>,
-    allowance: Option<&Allowance>,
-) -> Result<Vec<Envelope>> {
-    let values = reads.iter().map(Read::values).sum();
-    if let Some(allowance) = allowance {
-        allowance.reserve_reply(values * size_of::<f32>()).await?;
-    }
-    compute(executor, values, move || reads.iter().map(Read::answer).collect()).await
-}
-
 fn only_part(seat: Option<Seat>) -> Seat {
     Seat { part: 0, is_last: true, ..seat.unwrap_or_default() }
 }
 
 impl Shard {
+    /// Runs `work` off the I/O thread, since it may be long or wait for a table's lock.
+    async fn offload<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        compute(self.executor(), usize::MAX, work).await
+    }
+
+    /// Rows that go over the network are read only once the server has room for them.
+    async fn read(&self, reads: Vec<Read>, quota: Option<&CallQuota>) -> Result<Vec<Envelope>> {
+        let values = reads.iter().map(Read::values).sum();
+        if let Some(quota) = quota {
+            quota.reserve_reply(values * size_of::<f32>()).await?;
+        }
+        compute(self.executor(), values, move || reads.iter().map(Read::answer).collect()).await
+    }
+
     async fn on_join(&self, request: rpc::JoinRequest) -> Result<rpc::JoinReply> {
         self.catalog.take_position(
             request.position.unwrap_or_default(),
@@ -133,7 +139,7 @@ impl Shard {
 
     async fn on_leave(&self, request: rpc::LeaveRequest) -> Result<rpc::LeaveReply> {
         let caller = request.caller.unwrap_or_default();
-        if request.has_finished && self.jobs.find(caller).is_ok() {
+        if request.has_finished && self.jobs.find(request.caller).is_ok() {
             for entry in self.catalog.entries() {
                 entry.ownership.lock().note_finished(caller.job);
             }
@@ -143,26 +149,33 @@ impl Shard {
     }
 
     fn lease_of(&self, caller: Option<Caller>) -> Result<Option<Arc<Lease>>> {
-        caller.map(|caller| Ok(self.jobs.find(caller)?.lease.clone())).transpose()
+        if caller.is_none() {
+            return Ok(None);
+        }
+        Ok(Some(self.jobs.find(caller)?.lease.clone()))
     }
 
     async fn on_heartbeat(&self, request: rpc::HeartbeatRequest) -> Result<rpc::HeartbeatReply> {
-        self.jobs.find(request.caller.unwrap_or_default()).map(|_| rpc::HeartbeatReply {})
+        self.jobs.find(request.caller).map(|_| rpc::HeartbeatReply {})
     }
 
     async fn on_describe(&self, _: rpc::DescribeRequest) -> Result<rpc::DescribeReply> {
-        let (position, entries) = (self.catalog.position(), self.catalog.entries());
+        let position = self.catalog.position();
+        let entries = self.catalog.entries();
         let describe = move || {
-            let (tables, states) = entries.iter().map(|it| (it.declared(), it.state())).unzip();
+            let tables = entries.iter().map(|entry| entry.declared.lock().clone()).collect();
+            let states = entries.iter().map(|entry| entry.state()).collect();
             Ok(rpc::DescribeReply { position, tables, states })
         };
-        compute(&self.catalog.executor, usize::MAX, describe).await
+        self.offload(describe).await
     }
 
     async fn on_declare(&self, request: rpc::DeclareRequest) -> Result<rpc::DeclareReply> {
-        let (job, table) = (self.lease_of(request.caller)?, request.table.unwrap_or_default());
+        let job = self.lease_of(request.caller)?;
+        let table = request.table.unwrap_or_default();
         let entry = self.catalog.declare(table.clone())?;
-        let new_cap = table.max_bytes.filter(|_| table.max_bytes != entry.declared().max_bytes);
+        let new_cap =
+            table.max_bytes.filter(|_| table.max_bytes != entry.declared.lock().max_bytes);
         if job.is_some() && table.rule() != Rule::None || new_cap.is_some() {
             self.unless_closed(entry.take(job.as_ref())).await?;
         }
@@ -173,10 +186,14 @@ impl Shard {
             if let Some(bytes) = new_cap {
                 entry.move_cap(bytes);
             }
-            let (may_refuse, state) = (entry.may_refuse, entry.state());
-            Ok(rpc::DeclareReply { may_refuse, steps: state.steps, state: Some(state) })
+            let state = entry.state();
+            Ok(rpc::DeclareReply {
+                may_refuse: entry.may_refuse,
+                steps: state.steps,
+                state: Some(state),
+            })
         };
-        compute(&self.catalog.executor, usize::MAX, declare).await
+        self.offload(declare).await
     }
 
     async fn on_drop_table(&self, request: rpc::DropTableRequest) -> Result<rpc::DropTableReply> {
@@ -187,7 +204,7 @@ impl Shard {
         let catalog = self.catalog.clone();
         let remove =
             move || if request.only_check { Ok(entry.state()) } else { catalog.remove(&entry) };
-        let state = compute(&self.catalog.executor, usize::MAX, remove).await?;
+        let state = self.offload(remove).await?;
         self.has_freed_memory.store(true, Relaxed);
         Ok(rpc::DropTableReply { state: Some(state) })
     }
@@ -203,32 +220,35 @@ impl Shard {
     async fn on_prefetch(
         &self,
         request: rpc::PrefetchRequest,
-        allowance: Option<&Allowance>,
+        quota: Option<&CallQuota>,
     ) -> Result<rpc::PrefetchReply> {
-        let job = request.caller.map(|caller| self.jobs.find(caller)).transpose()?;
+        let job =
+            if request.caller.is_some() { Some(self.jobs.find(request.caller)?) } else { None };
         let reads = Read::check_all(&self.catalog, &request.lookups)?;
         for version in &request.after {
             let job =
                 job.as_ref().ok_or_else(|| Status::invalid_argument("`after` needs `caller`"))?;
-            self.unless_closed(job.optimizers.get(&version.optimizer)?.reached(version.round))
-                .await?;
+            self.unless_closed(
+                job.optimizers.get(&version.optimizer)?.wait_for_round(version.round),
+            )
+            .await?;
         }
-        Ok(rpc::PrefetchReply { rows: read(&self.catalog.executor, reads, allowance).await? })
+        Ok(rpc::PrefetchReply { rows: self.read(reads, quota).await? })
     }
 
     async fn on_send(
         &self,
         mut request: rpc::SendRequest,
-        allowance: Option<&Allowance>,
+        quota: Option<&CallQuota>,
     ) -> Result<rpc::SendReply> {
-        let (seat, lookups) =
-            (request.seat.take().unwrap_or_default(), std::mem::take(&mut request.lookups));
+        let seat = request.seat.take().unwrap_or_default();
+        let lookups = std::mem::take(&mut request.lookups);
         if !seat.is_last && !lookups.is_empty() {
             return Err(Status::invalid_argument("only the last part of a send may have lookups"));
         }
         let (held, reads) =
-            self.take_part(&seat, || Delivery::check(&self.catalog, request), &lookups).await?;
-        let rows = read(&self.catalog.executor, reads, allowance).await?;
+            self.join_round(&seat, || SendPart::check(&self.catalog, request), &lookups).await?;
+        let rows = self.read(reads, quota).await?;
         let squared_norms =
             held.as_ref().map(|staged| staged.squared_norms.clone()).unwrap_or_default();
         let refusal = held.and_then(|staged| staged.refusal.clone()).unwrap_or_default();
@@ -238,31 +258,38 @@ impl Shard {
     async fn on_commit(
         &self,
         request: rpc::CommitRequest,
-        allowance: Option<&Allowance>,
+        quota: Option<&CallQuota>,
     ) -> Result<rpc::CommitReply> {
-        let (seat, decision) = (only_part(request.seat), || Delivery::decision(request.scale));
-        let (_, reads) = self.take_part(&seat, decision, &request.lookups).await?;
-        Ok(rpc::CommitReply { rows: read(&self.catalog.executor, reads, allowance).await? })
+        let seat = only_part(request.seat);
+        let decision = || SendPart::decision(request.scale);
+        let (_, reads) = self.join_round(&seat, decision, &request.lookups).await?;
+        Ok(rpc::CommitReply { rows: self.read(reads, quota).await? })
     }
 
     /// Checks all of a worker's request before any of it counts, then waits for the round to end.
-    async fn take_part(
+    async fn join_round(
         &self,
         seat: &Seat,
-        check: impl FnOnce() -> Result<Delivery>,
+        check: impl FnOnce() -> Result<SendPart>,
         lookups: &[Lookup],
     ) -> Result<(Held, Vec<Read>)> {
-        let job = self.jobs.find(seat.caller.unwrap_or_default())?;
-        let (meeting, lease) = (job.optimizers.get(&seat.optimizer)?, job.lease.clone());
-        let (delivery, reads) = (check()?, Read::check_all(&self.catalog, lookups)?);
+        let job = self.jobs.find(seat.caller)?;
+        let barrier = job.optimizers.get(&seat.optimizer)?;
+        let lease = job.lease.clone();
+        let part = check()?;
+        let reads = Read::check_all(&self.catalog, lookups)?;
         let catalog = self.catalog.clone();
         let close = move |held: Option<Held>, sends| {
             let _applying = catalog.applying.read();
-            step::close(&lease, catalog.partitions(), &catalog.executor, held.flatten(), sends)
+            step::close(
+                &lease,
+                catalog.partitions(),
+                &catalog.resources.executor,
+                held.flatten(),
+                sends,
+            )
         };
-        let held = self
-            .unless_closed(meeting.attend(&self.catalog.executor, seat, delivery, close))
-            .await?;
+        let held = self.unless_closed(barrier.arrive(self.executor(), seat, part, close)).await?;
         Ok((held.flatten(), reads))
     }
 
@@ -270,8 +297,8 @@ impl Shard {
         let job = self.lease_of(request.caller)?;
         let assignment = Assignment::check(&self.catalog, request)?;
         self.unless_closed(assignment.entry.take(job.as_ref())).await?;
-        compute(&self.catalog.executor, assignment.values.len(), move || {
-            upkeep::set(&assignment, job.as_ref())
+        compute(self.executor(), assignment.values.len(), move || {
+            edits::set(&assignment, job.as_ref())
         })
         .await?;
         Ok(rpc::SetReply {})
@@ -281,65 +308,62 @@ impl Shard {
         let job = self.lease_of(request.caller)?;
         let (entry, ids) = requests::check_ids(&self.catalog, &request.ids.unwrap_or_default())?;
         self.unless_closed(entry.take(job.as_ref())).await?;
-        let delete = move || upkeep::delete(&entry, bytemuck::cast_slice(&ids), job.as_ref());
-        compute(&self.catalog.executor, usize::MAX, delete).await.map(|()| rpc::DeleteReply {})
+        let delete = move || edits::delete(&entry, bytemuck::cast_slice(&ids), job.as_ref());
+        self.offload(delete).await.map(|()| rpc::DeleteReply {})
     }
 
     async fn on_scan(
         &self,
         request: rpc::ScanRequest,
-        allowance: Option<&Allowance>,
+        quota: Option<&CallQuota>,
     ) -> Result<rpc::ScanReply> {
         let entry = self.catalog.find(&request.table)?;
-        if let Some(allowance) = allowance {
-            allowance.reserve_reply(PAGE_BYTES).await?;
+        if let Some(quota) = quota {
+            quota.reserve_reply(PAGE_BYTES).await?;
         }
-        compute(&self.catalog.executor, usize::MAX, move || upkeep::scan(&entry, request.cursor))
-            .await
+        self.offload(move || edits::scan(&entry, request.cursor)).await
     }
 
     async fn on_exchange(&self, mut request: rpc::ExchangeRequest) -> Result<rpc::ExchangeReply> {
         let seat = only_part(request.seat.take());
-        let channel =
-            self.jobs.find(seat.caller.unwrap_or_default())?.channels.get(&seat.optimizer)?;
-        let attendance =
-            channel.attend(&self.catalog.executor, &seat, Offer::check(request)?, |_, offers| {
-                exchange::combine(offers)
+        let channel = self.jobs.find(seat.caller)?.channels.get(&seat.optimizer)?;
+        let arrival =
+            channel.arrive(self.executor(), &seat, ExchangeInput::check(request)?, |_, inputs| {
+                exchange::combine(inputs)
             });
-        let combined = self.unless_closed(attendance).await?.unwrap_or_default();
+        let combined = self.unless_closed(arrival).await?.unwrap_or_default();
         Ok(rpc::ExchangeReply { data: exchange::answer(&combined, seat.worker as usize)? })
     }
 
     async fn on_summarize(&self, request: rpc::SummarizeRequest) -> Result<rpc::SummarizeReply> {
         let entry = self.catalog.find(&request.table)?;
-        compute(&self.catalog.executor, usize::MAX, move || upkeep::summarize(&entry)).await
+        self.offload(move || edits::summarize(&entry)).await
     }
 
     async fn on_save(&self, request: rpc::SaveRequest) -> Result<rpc::SaveReply> {
-        self.jobs.find(request.caller.unwrap_or_default())?;
+        self.jobs.find(request.caller)?;
         let entries = request.tables.iter().map(|name| self.catalog.find(name));
-        let (entries, storage) = (entries.collect::<Result<Vec<_>>>()?, self.storage.clone());
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        let storage = self.storage.clone();
         let save = move |executor: &_| storage::save(&storage, &entries, &request, executor);
-        self.unless_closed(storage::apart(self.catalog.executor.threads(), save)).await
+        self.unless_closed(storage::on_own_threads(self.executor().threads(), save)).await
     }
 
     async fn on_publish(&self, request: rpc::PublishRequest) -> Result<rpc::PublishReply> {
-        self.jobs.find(request.caller.unwrap_or_default())?;
-        let (entries, storage) = (self.catalog.entries(), self.storage.clone());
-        compute(&self.catalog.executor, usize::MAX, move || {
-            storage::publish(&storage, &entries, &request)
-        })
-        .await?;
+        self.jobs.find(request.caller)?;
+        let entries = self.catalog.entries();
+        let storage = self.storage.clone();
+        self.offload(move || storage::publish(&storage, &entries, &request)).await?;
         Ok(rpc::PublishReply {})
     }
 
     async fn on_load(&self, request: rpc::LoadRequest) -> Result<rpc::LoadReply> {
-        let job = self.jobs.find(request.caller.unwrap_or_default())?.lease.clone();
+        let job = self.jobs.find(request.caller)?.lease.clone();
         let entry = self.catalog.find(request.table.as_ref().map_or("", |table| &table.name))?;
         self.unless_closed(entry.take(Some(&job))).await?;
         let storage = self.storage.clone();
-        let load = move |executor: &_| storage::load(&storage, (&entry, &job), request, executor);
-        self.unless_closed(storage::apart(self.catalog.executor.threads(), load)).await?;
+        let load = move |executor: &_| storage::load(&storage, &entry, &job, request, executor);
+        self.unless_closed(storage::on_own_threads(self.executor().threads(), load)).await?;
         Ok(rpc::LoadReply {})
     }
 

@@ -9,12 +9,12 @@ use serde_json::value::RawValue;
 use tonic::Status;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Shard;
-use super::ownership::Owner;
-use super::storage::{Saved, Storage, sync_folder, write_table};
-use crate::FolderLock;
-use crate::history::History;
+use super::state::Shard;
+use super::storage::{SavedFiles, Storage, file_path, write_table};
+use crate::catalog::{CHANGED, DROPPED, Owner, Restored};
+use crate::host::{FolderLock, sync_folder};
 use crate::proto::{self, Layer, RowFile};
+use crate::protocol::history::History;
 
 const VERSION: u64 = 1;
 const PREFIX: &str = "snapshot-";
@@ -22,10 +22,6 @@ const PREFIX: &str = "snapshot-";
 const INDEX: &str = "tables.json";
 /// There from a server's start until it has saved.
 const RUNNING: &str = "running";
-/// The extensions of empty files beside a table's, which say what has become of it since.
-const CHANGED: &str = "changed";
-const DROPPED: &str = "dropped";
-
 #[derive(Serialize, Deserialize)]
 struct Index {
     rowferry_snapshot: u64,
@@ -51,37 +47,6 @@ pub struct Snapshots {
     running: FolderLock,
 }
 
-/// A table's file in the snapshot that the server started from, which it would again after a crash.
-pub(super) struct Restored {
-    file: PathBuf,
-    is_changed: bool,
-}
-
-impl Restored {
-    pub(super) fn note_change(&mut self) -> Result<(), Status> {
-        if !self.is_changed {
-            self.mark(CHANGED)?;
-            self.is_changed = true;
-        }
-        Ok(())
-    }
-
-    pub(super) fn note_drop(&self) -> Result<(), Status> {
-        self.mark(DROPPED)
-    }
-
-    fn mark(&self, extension: &str) -> Result<(), Status> {
-        let path = self.file.with_extension(extension);
-        match File::create(&path).and_then(|_| sync_folder(&path.with_file_name("."))) {
-            // If someone has removed the snapshot, there is nothing to come back.
-            Err(why) if why.kind() != io::ErrorKind::NotFound => {
-                Err(Status::permission_denied(format!("cannot write {}: {why}", path.display())))
-            }
-            _ => Ok(()),
-        }
-    }
-}
-
 fn refused(status: Status) -> io::Error {
     io::Error::other(status.message().to_owned())
 }
@@ -95,10 +60,14 @@ fn numbers(folder: &Path) -> io::Result<Vec<u64>> {
     let mut numbers = Vec::new();
     for entry in fs::read_dir(folder)? {
         let name = entry?.file_name();
-        numbers.extend(name.to_str().and_then(|it| it.strip_prefix(PREFIX)?.parse::<u32>().ok()));
+        if let Some(number) =
+            name.to_str().and_then(|it| it.strip_prefix(PREFIX)?.parse::<u32>().ok())
+        {
+            numbers.push(u64::from(number));
+        }
     }
     numbers.sort_unstable();
-    Ok(numbers.into_iter().map(u64::from).collect())
+    Ok(numbers)
 }
 
 impl Snapshots {
@@ -168,17 +137,19 @@ impl Snapshots {
 }
 
 fn write(folder: &Path, shard: &Shard) -> io::Result<()> {
-    let (_between_rounds, mut tables) = (shard.catalog.applying.write(), Vec::new());
+    let _between_rounds = shard.catalog.applying.write();
+    let mut tables = Vec::new();
     for (number, entry) in shard.catalog.entries().iter().enumerate() {
-        let (_loaded, table) = (entry.loading.lock(), entry.table.read());
-        let file = write_table((entry, &table), (folder, number), false, &shard.catalog.executor);
-        let file = file.map_err(refused)?;
+        let _loaded = entry.loading.lock();
+        let table = entry.table.read();
+        let path = file_path(folder, number, entry);
+        let file = write_table(entry, &table, &path, false, shard.executor()).map_err(refused)?;
         tracing::info!(table = ?entry.name(), rows = file.rows, to = ?folder, "saved a table");
         tables.push(SavedTable {
-            declared: entry.declared(),
-            file,
+            declared: entry.declared.lock().clone(),
+            file: (&file).into(),
             owner: entry.ownership.lock().owner,
-            saved_in: table.copies.checkpoint.clone(),
+            saved_in: table.checkpoint.iter().map(Into::into).collect(),
             history: *entry.history.lock(),
         });
     }
@@ -216,10 +187,10 @@ fn read(folder: &Path, shard: &Shard) -> io::Result<()> {
         shard.catalog.take_position(file.position.unwrap_or_default(), 0).map_err(refused)?;
         let entry = shard.catalog.declare(declared.clone()).map_err(refused)?;
         let layer = Layer { folder: folder.display().to_string(), files: vec![file] };
-        let saved = Saved::open(&Storage::Anywhere, &entry, declared, &[layer]);
-        saved.and_then(|saved| saved.replace(&entry, &shard.catalog.executor)).map_err(refused)?;
+        let saved = SavedFiles::open(&Storage::Anywhere, &entry, &declared, &[(&layer).into()]);
+        saved.and_then(|saved| saved.replace(&entry, shard.executor())).map_err(refused)?;
         // A snapshot is no checkpoint: the next stop replaces it.
-        entry.table.write().copies.checkpoint = saved_in;
+        entry.table.write().checkpoint = saved_in.iter().map(Into::into).collect();
         entry.ownership.lock().owner = owner;
         if is_changed {
             tracing::error!(table = ?entry.name(), "lost the changes to rows since this snapshot");

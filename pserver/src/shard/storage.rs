@@ -1,24 +1,19 @@
 //! Saving a shard's tables to files, and loading them back.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::RwLockUpgradableReadGuard;
 use rowferry_kernels::Executor;
+use rowferry_table::{Layer, PARTITIONS, RowFile, Rule, Source, Table, Written, partitions_of};
 use tonic::{Code, Status};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::entry::Entry;
-use super::lease::Lease;
-use super::ownership::Owner;
-use crate::placement::{PARTITIONS, partitions_of};
-use crate::proto::{
-    self, Layer, LoadRequest, Position, PublishRequest, RowFile, Rule, SaveReply, SaveRequest,
-};
-use crate::table::{Source, Spec, Table, Written};
+use crate::catalog::{Entry, Lease, Owner};
+use crate::host::is_damage;
+use crate::proto::{self, LoadRequest, Position, PublishRequest, SaveReply, SaveRequest};
 
 /// Where callers may have a shard write and read checkpoints.
 #[derive(Clone, Debug)]
@@ -31,21 +26,6 @@ pub enum Storage {
     Anywhere,
 }
 
-/// Whether a failure to read a file shows that it is not as it was saved. Others may pass.
-pub fn is_damage(error: &io::Error) -> bool {
-    use io::ErrorKind::{InvalidData, NotFound, UnexpectedEof};
-    matches!(error.kind(), InvalidData | NotFound | UnexpectedEof)
-}
-
-/// Makes a folder's entries last. File systems that cannot sync a folder do that by themselves.
-pub fn sync_folder(folder: &Path) -> io::Result<()> {
-    use io::ErrorKind::{InvalidInput, Unsupported};
-    match File::open(folder)?.sync_all() {
-        Err(why) if matches!(why.kind(), InvalidInput | Unsupported) => Ok(()),
-        outcome => outcome,
-    }
-}
-
 fn cannot_write(path: &Path, why: io::Error) -> Status {
     let path = path.display();
     match why.kind() {
@@ -56,13 +36,13 @@ fn cannot_write(path: &Path, why: io::Error) -> Status {
     }
 }
 
-fn lost(error: io::Error) -> Status {
+fn cannot_read(error: io::Error) -> Status {
     let code = if is_damage(&error) { Code::DataLoss } else { Code::PermissionDenied };
     Status::new(code, error.to_string())
 }
 
 impl Storage {
-    fn admit(&self, folder: &str) -> Result<PathBuf, Status> {
+    fn resolve(&self, folder: &str) -> Result<PathBuf, Status> {
         let root = match self {
             Self::Anywhere => Path::new("/"),
             Self::Under(root) => root,
@@ -94,38 +74,34 @@ impl Storage {
 }
 
 /// Runs `work` to its end on threads of its own, so that the shard goes on answering meanwhile.
-pub(super) async fn apart<T: Send + 'static>(
+pub(super) async fn on_own_threads<T: Send + 'static>(
     threads: usize,
     work: impl FnOnce(&Executor) -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {
     let (sender, receiver) = tokio::sync::oneshot::channel();
     let run = move || {
-        sender.send(Executor::new(threads).map_err(lost).and_then(|executor| work(&executor)))
+        sender
+            .send(Executor::new(threads).map_err(cannot_read).and_then(|executor| work(&executor)))
     };
-    std::thread::Builder::new().name("rf-storage".to_owned()).spawn(run).map_err(lost)?;
+    std::thread::Builder::new().name("rf-storage".to_owned()).spawn(run).map_err(cannot_read)?;
     receiver.await.map_err(|error| Status::internal(error.to_string()))?
 }
 
-/// Writes a shard's `number`-th table to a new file in `folder`.
+/// Where a shard's `number`-th table goes in `folder`.
+pub(super) fn file_path(folder: &Path, number: usize, entry: &Entry) -> PathBuf {
+    let Position { shard, shards } = entry.position;
+    folder.join(format!("table-{number}.shard-{shard}-of-{shards}.safetensors"))
+}
+
 pub(super) fn write_table(
-    (entry, table): (&Entry, &Table),
-    (folder, number): (&Path, usize),
+    entry: &Entry,
+    table: &Table,
+    path: &Path,
     only_changed: bool,
     executor: &Executor,
 ) -> Result<RowFile, Status> {
-    let name = file_name(number, entry.position);
-    let path = folder.join(&name);
-    let file = File::create_new(&path).map_err(|why| cannot_write(&path, why))?;
-    let saved = table.save(&file, only_changed, executor).map_err(|why| {
-        // Half a file is of no use, and would be in the way of a repeat.
-        let _ = fs::remove_file(&path);
-        cannot_write(&path, why)
-    })?;
-    Ok(RowFile { table: entry.name().to_owned(), name, position: Some(entry.position), ..saved })
-}
-
-fn file_name(number: usize, Position { shard, shards }: Position) -> String {
-    format!("table-{number}.shard-{shard}-of-{shards}.safetensors")
+    let file = table.save(path, only_changed, executor).map_err(|why| cannot_write(path, why))?;
+    Ok(RowFile { shard: entry.position.shard, shards: entry.position.shards, ..file })
 }
 
 pub(super) fn save(
@@ -134,17 +110,18 @@ pub(super) fn save(
     request: &SaveRequest,
     executor: &Executor,
 ) -> Result<SaveReply, Status> {
-    let (folder, mut files) = (storage.admit(&request.folder)?, Vec::new());
+    let folder = storage.resolve(&request.folder)?;
+    let mut files = Vec::new();
     if entries.is_empty() {
-        let rehearse = || {
+        let probe = || {
             let mut file = tempfile::NamedTempFile::new_in(&folder)?;
-            file.write_all(b"rehearsal").and_then(|()| file.as_file().sync_all())
+            file.write_all(b"probe").and_then(|()| file.as_file().sync_all())
         };
-        rehearse().map_err(|why| cannot_write(&folder, why))?;
+        probe().map_err(|why| cannot_write(&folder, why))?;
     }
     for (number, entry) in entries.iter().enumerate() {
-        match save_table(entry, (&folder, number), request, executor)? {
-            Some(file) => files.push(file),
+        match save_table(entry, file_path(&folder, number, entry), request, executor)? {
+            Some(file) => files.push((&file).into()),
             None => return Ok(SaveReply { files: Vec::new(), needs_full: true }),
         }
     }
@@ -154,15 +131,14 @@ pub(super) fn save(
 /// `None` if the table does not know what has changed since the request's base.
 fn save_table(
     entry: &Entry,
-    (folder, number): (&Path, usize),
+    path: PathBuf,
     &SaveRequest { caller, checkpoint, base, run, .. }: &SaveRequest,
     executor: &Executor,
 ) -> Result<Option<RowFile>, Status> {
-    let path = folder.join(file_name(number, entry.position));
     // A repeat waits here for the call that it repeats.
     let table = entry.table.upgradable_read();
     entry.check_is_not_loading()?;
-    let earlier = table.copies.written.as_ref();
+    let earlier = table.written.as_ref();
     match earlier.filter(|it| it.checkpoint == checkpoint && it.path == path && path.exists()) {
         Some(earlier) if earlier.base == base => return Ok(Some(earlier.file.clone())),
         // Another shard could write no increment, so this one's is taken back.
@@ -174,13 +150,14 @@ fn save_table(
     if base.is_some_and(|base| !table.knows_changes_since(base)) {
         return Ok(None);
     }
-    let file = write_table((entry, &table), (folder, number), base.is_some(), executor)?;
+    let file = write_table(entry, &table, &path, base.is_some(), executor)?;
     tracing::info!(table = ?entry.name(), rows = file.rows, to = ?path, "saved a table");
     let written = Written { checkpoint, base, path, file: file.clone() };
     RwLockUpgradableReadGuard::upgrade(table).note_saved(written);
     let job = caller.unwrap_or_default().job;
     if let Some(owner) = entry.ownership.lock().owner.as_mut().filter(|owner| owner.job == job) {
-        (owner.run, owner.is_borrowed) = (run.unwrap_or(job), false);
+        owner.run = run.unwrap_or(job);
+        owner.is_borrowed = false;
     }
     Ok(Some(file))
 }
@@ -191,7 +168,7 @@ pub(super) fn publish(
     entries: &[Arc<Entry>],
     request: &PublishRequest,
 ) -> Result<(), Status> {
-    let folder = storage.admit(&request.folder)?.display().to_string();
+    let folder = storage.resolve(&request.folder)?.display().to_string();
     // Other jobs' tables may be in a long save, which a writer would wait for.
     for entry in entries.iter().filter(|it| it.table.read().is_written_for(request.checkpoint)) {
         entry.table.write().note_published(request.checkpoint, &folder);
@@ -199,39 +176,28 @@ pub(super) fn publish(
     Ok(())
 }
 
-fn open(
-    folder: &Path,
-    files: &[RowFile],
-    spec: &Spec,
-    wanted: &Range<usize>,
-) -> io::Result<Vec<Source>> {
-    let open = |file: &RowFile| {
-        if Path::new(&file.name).file_name() != Some(file.name.as_ref()) {
-            return Err(io::Error::other(format!("{:?} is not the name of a file", file.name)));
-        }
-        Source::open(folder.join(&file.name), file, spec, wanted)
-    };
-    files.iter().map(open).filter_map(Result::transpose).collect()
+fn newest_files(layers: &[Layer]) -> &[RowFile] {
+    layers.last().map_or(&[], |layer| &layer.files)
 }
 
 /// The files of a saved table that fit a table of this shard. Only their heads have been read.
-pub(super) struct Saved {
+pub(super) struct SavedFiles {
     layers: Vec<Vec<Source>>,
     steps: u64,
     /// The files that have this shard's rows.
     own: Vec<Layer>,
 }
 
-impl Saved {
+impl SavedFiles {
     pub(super) fn open(
         storage: &Storage,
         entry: &Entry,
-        declared: proto::Table,
+        declared: &proto::Table,
         layers: &[Layer],
     ) -> Result<Self, Status> {
-        let saved = Spec::new(declared).map_err(Status::invalid_argument)?;
+        let saved = declared.to_spec().map_err(Status::invalid_argument)?;
         // A frozen table takes the weights, and leaves the optimizer's state.
-        let is_frozen = entry.spec.declared.rule() == Rule::None;
+        let is_frozen = entry.spec.rule == Rule::None;
         let needed = if is_frozen { saved.frozen() } else { saved.clone() };
         if let Some((then, now)) = needed.difference(&entry.spec) {
             return Err(Status::invalid_argument(format!(
@@ -240,20 +206,21 @@ impl Saved {
             )));
         }
         let own = partitions_of(entry.position.shard as usize, entry.position.shards as usize);
-        let (mut sources, mut own_layers) = (Vec::new(), Vec::new());
+        let mut sources = Vec::new();
+        let mut own_layers = Vec::new();
         for Layer { folder, files } in layers {
-            let folder = storage.admit(folder)?;
-            let opened = open(&folder, files, &saved, &own).map_err(lost)?;
+            let folder = storage.resolve(folder)?;
+            let opened = Source::open_all(&folder, files, &saved, &own).map_err(cannot_read)?;
             let files = opened.iter().map(|source| source.entry.clone()).collect();
             own_layers.push(Layer { folder: folder.display().to_string(), files });
             sources.push(opened);
         }
-        let newest = layers.last().map_or(&[][..], |layer| &layer.files);
-        let (mut rows, mut partitions) = (0u64, 0);
+        let newest = newest_files(layers);
+        let mut rows = 0u64;
+        let mut partitions = 0;
         for file in newest {
-            let at = file.position.unwrap_or_default();
             rows = rows.saturating_add(file.rows);
-            partitions += partitions_of(at.shard as usize, at.shards as usize).len() as u64;
+            partitions += partitions_of(file.shard as usize, file.shards as usize).len() as u64;
         }
         let rows = rows.saturating_mul(own.len() as u64) / partitions.max(1);
         entry.table.read().check_room_for(rows).map_err(Status::invalid_argument)?;
@@ -262,23 +229,29 @@ impl Saved {
     }
 
     fn verify(&self, executor: &Executor) -> Result<(), Status> {
-        self.layers.iter().flatten().try_for_each(|source| source.verify(executor)).map_err(lost)
+        self.layers
+            .iter()
+            .flatten()
+            .try_for_each(|source| source.verify(executor))
+            .map_err(cannot_read)
     }
 
     /// Replaces the table's rows. If that fails, it is left with none rather than some.
     pub(super) fn replace(&self, entry: &Entry, executor: &Executor) -> Result<(), Status> {
         // The old rows go first, to make room. Reads are refused, and not held up, until the new are in.
         let _loading = entry.loading.lock();
-        let (name, replaced_rows) = (entry.name(), entry.table.read().stored_rows());
+        let name = entry.name();
+        let replaced_rows = entry.table.read().stored_rows();
         let mut table = entry.table.write().empty();
         if let Err(error) = table.load(&self.layers, self.steps, executor) {
             table.empty();
             tracing::error!(table = ?name, rows = replaced_rows, %error, "lost rows in a failed load");
             return Err(Status::internal(format!("table {name:?} is now empty: {error}")));
         }
-        let (rows, from) = (table.stored_rows(), self.own.last().map_or("", |layer| &layer.folder));
+        let rows = table.stored_rows();
+        let from = self.own.last().map_or("", |layer| &layer.folder);
         tracing::info!(table = ?name, rows, ?from, replaced_rows, "loaded a table");
-        table.copies.checkpoint.clone_from(&self.own);
+        table.checkpoint.clone_from(&self.own);
         std::mem::replace(&mut *entry.table.write(), table).empty();
         Ok(())
     }
@@ -286,13 +259,15 @@ impl Saved {
 
 pub(super) fn load(
     storage: &Storage,
-    (entry, job): (&Entry, &Arc<Lease>),
+    entry: &Entry,
+    job: &Arc<Lease>,
     request: LoadRequest,
     executor: &Executor,
 ) -> Result<(), Status> {
     let owner = Owner::new(job.caller.job, request.run.unwrap_or(job.caller.job));
     entry.check_may_replace(&entry.table.read(), owner)?;
-    let saved = Saved::open(storage, entry, request.table.unwrap_or_default(), &request.layers)?;
+    let layers: Vec<Layer> = request.layers.iter().map(Into::into).collect();
+    let saved = SavedFiles::open(storage, entry, &request.table.unwrap_or_default(), &layers)?;
     if request.only_verify {
         return saved.verify(executor);
     }
@@ -301,8 +276,7 @@ pub(super) fn load(
     entry.history.lock().restart(0);
     saved.replace(entry, executor)?;
     // Each shard's file of the last layer is listed to all, so all come to the same version.
-    let files = request.layers.last().into_iter().flat_map(|layer| &layer.files);
-    let checksums: Vec<u64> = files.map(|file| file.head_checksum).collect();
+    let checksums: Vec<u64> = newest_files(&layers).iter().map(|file| file.head_checksum).collect();
     entry.history.lock().restart(xxh3_64(bytemuck::cast_slice(&checksums)));
     Ok(())
 }
@@ -311,11 +285,11 @@ pub(super) fn load(
 pub fn verify_files(
     folder: &Path,
     table: &proto::Table,
-    files: &[RowFile],
+    files: &[proto::RowFile],
     executor: &Executor,
 ) -> io::Result<()> {
-    let spec = Spec::new(table.clone()).map_err(io::Error::other)?;
-    open(folder, files, &spec, &(0..PARTITIONS))?
-        .iter()
-        .try_for_each(|source| source.verify(executor))
+    let spec = table.to_spec().map_err(io::Error::other)?;
+    let files: Vec<RowFile> = files.iter().map(Into::into).collect();
+    let sources = Source::open_all(folder, &files, &spec, &(0..PARTITIONS))?;
+    sources.iter().try_for_each(|source| source.verify(executor))
 }

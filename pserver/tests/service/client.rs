@@ -11,7 +11,8 @@ use super::*;
 
 #[test]
 fn an_asynchronous_prefetch_returns_the_rows_in_order_and_the_server_stops_cleanly() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(10, 0.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(10, 0.0);
     let client = cluster.worker(0, 1, &table);
     push(&client, &table, 1.0, &(0..10).collect::<Vec<_>>(), |id| -(id as f32)).wait().unwrap();
 
@@ -28,7 +29,8 @@ fn an_asynchronous_prefetch_returns_the_rows_in_order_and_the_server_stops_clean
 
 #[test]
 fn ten_megabytes_go_both_ways_with_default_settings() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(128, 0.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(128, 0.0);
     let client = cluster.worker(0, 1, &table);
     let ids: Vec<u64> = (0..20_000).collect();
     push(&client, &table, 1.0, &ids, |id| -(id as f32)).wait().unwrap();
@@ -38,8 +40,10 @@ fn ten_megabytes_go_both_ways_with_default_settings() {
 
 #[test]
 fn a_prefetch_after_a_send_waits_for_the_other_worker_and_sees_the_update() {
-    let (cluster, table) = (Cluster::start(2), sgd_table(1, 1.0));
-    let (first, second) = (cluster.worker(0, 2, &table), cluster.worker(1, 2, &table));
+    let cluster = Cluster::start(2);
+    let table = sgd_table(1, 1.0);
+    let first = cluster.worker(0, 2, &table);
+    let second = cluster.worker(1, 2, &table);
     let _sent = push(&first, &table, 0.1, &[], |_| 0.0);
     let (lookup, pending) =
         Lookup::new(table.clone(), Arc::new(Selection::new(&[5], 2)), Precision::F32);
@@ -60,7 +64,8 @@ fn a_wrong_token_is_refused() {
 
 #[test]
 fn a_round_that_never_fills_names_the_missing_rank() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(1, 1.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(1, 1.0);
     let client =
         cluster.client_with(Settings { timeout: Duration::from_millis(200), ..settings(0, 2) });
     client.join().wait().unwrap();
@@ -71,7 +76,8 @@ fn a_round_that_never_fills_names_the_missing_rank() {
 
 #[test]
 fn stopping_the_server_wakes_a_parked_send() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(1, 1.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(1, 1.0);
     let client = cluster.worker(0, 2, &table);
     let parked = push(&client, &table, 0.1, &[1], |_| 1.0);
     assert!(parked.wait_for(Duration::from_millis(200)).is_none());
@@ -101,12 +107,11 @@ fn behind(proxy: &Proxy, cluster: &Cluster, table: &proto::Table) -> Client {
 
 #[test]
 fn a_send_whose_reply_is_lost_is_sent_again_and_applied_once() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(1, 1.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(1, 1.0);
     let proxy = Proxy::start(cluster.servers[0].address());
-    let (client, witness) = (
-        behind(&proxy, &cluster, &table),
-        cluster.client_with(Settings { caller: None, ..settings(0, 1) }),
-    );
+    let client = behind(&proxy, &cluster, &table);
+    let witness = cluster.client_with(Settings { caller: None, ..settings(0, 1) });
     proxy.swallow_replies();
     let sent = push(&client, &table, 0.1, &[5], |_| 1.0);
     let is_applied = (0..1000).any(|_| {
@@ -122,11 +127,13 @@ fn a_send_whose_reply_is_lost_is_sent_again_and_applied_once() {
 #[test]
 fn traffic_follows_the_distinct_ids_and_not_the_size_of_the_table() {
     let traffic = |rows: u64, repeats: usize| {
-        let (cluster, table) = (Cluster::start(1), sgd_table(16, 0.0));
+        let cluster = Cluster::start(1);
+        let table = sgd_table(16, 0.0);
         let proxy = Proxy::start(cluster.servers[0].address());
         let client = behind(&proxy, &cluster, &table);
         push(&client, &table, 1.0, &(0..rows).collect::<Vec<_>>(), |_| 1.0).wait().unwrap();
-        let (ids, before) = ((0..256).collect::<Vec<u64>>().repeat(repeats), proxy.bytes());
+        let ids = (0..256).collect::<Vec<u64>>().repeat(repeats);
+        let before = proxy.bytes();
         pull(&client, &table, &ids).unwrap();
         push(&client, &table, 1.0, &ids, |_| 1.0).wait().unwrap();
         assert_eq!(client.summarize("w").wait().unwrap().rows, rows);
@@ -141,12 +148,14 @@ fn traffic_follows_the_distinct_ids_and_not_the_size_of_the_table() {
 
 #[test]
 fn a_restarted_server_is_an_error_and_not_fresh_rows() {
-    let (mut cluster, table) = (Cluster::start(1), sgd_table(1, 1.0));
+    let mut cluster = Cluster::start(1);
+    let table = sgd_table(1, 1.0);
     let client = cluster.worker(0, 1, &table);
     push(&client, &table, 0.1, &[5], |_| 1.0).wait().unwrap();
     let address = cluster.servers[0].address();
     cluster.runtime.block_on(cluster.servers.remove(0).stop()).unwrap();
-    let (listener, runtime) = (TcpListener::bind(address).unwrap(), cluster.runtime.handle());
+    let listener = TcpListener::bind(address).unwrap();
+    let runtime = cluster.runtime.handle();
     let _empty = Server::start(empty_shard(), listener, Access::default(), runtime).unwrap();
     assert!(pull(&client, &table, &[5]).unwrap_err().to_string().contains("restarted"));
 }
@@ -155,9 +164,11 @@ fn a_restarted_server_is_an_error_and_not_fresh_rows() {
 fn gateway(cluster: &Cluster, answers: &'static [u16]) -> Client {
     let _context = cluster.runtime.enter();
     let server = Endpoint::from_shared(format!("http://{}", cluster.servers[0].address()));
-    let (server, answers) = (server.unwrap().connect_lazy(), Arc::new(Mutex::new(answers.iter())));
+    let server = server.unwrap().connect_lazy();
+    let answers = Arc::new(Mutex::new(answers.iter()));
     let pass_on = tower::service_fn(move |call: http::Request<Body>| {
-        let (server, answer) = (server.clone(), answers.lock().next());
+        let server = server.clone();
+        let answer = answers.lock().next();
         async move {
             match answer {
                 Some(&status) => {

@@ -49,14 +49,16 @@ async fn assert_is_whole(reply: Body) {
 
 #[test]
 fn rows_are_read_only_as_replies_are_and_a_client_that_reads_none_gives_way() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(WIDTH as u32, 1.0));
+    let cluster = Cluster::of(vec![empty_shard()], Duration::from_millis(100));
+    let table = sgd_table(WIDTH as u32, 1.0);
     let job = cluster.worker(0, 1, &table);
     let channel = cluster.runtime.block_on(connect(&cluster));
     let mut calls: FuturesUnordered<_> = (0..3).map(|_| ask_for_much(channel.clone())).collect();
     let unread = cluster.runtime.block_on(calls.next()).unwrap();
     assert_eq!(pull(&job, &table, &Vec::from_iter(0..40)).unwrap().len(), 40);
     cluster.runtime.block_on(async {
-        assert!(timeout(Duration::from_secs(1), calls.next()).await.is_err());
+        // Long enough for a check for stalled replies, which spares the connection that waits.
+        assert!(timeout(Duration::from_millis(600), calls.next()).await.is_err());
         assert_is_whole(unread).await;
         assert_is_whole(calls.next().await.unwrap()).await;
 
@@ -68,7 +70,8 @@ fn rows_are_read_only_as_replies_are_and_a_client_that_reads_none_gives_way() {
 
 #[test]
 fn many_small_replies_are_bounded_too() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(1 << 14, 1.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(1 << 14, 1.0);
     let _job = cluster.worker(0, 1, &table);
     let request =
         PrefetchRequest { lookups: vec![lookup("w", 1)], ..Default::default() }.encode_to_vec();
@@ -89,7 +92,8 @@ fn many_small_replies_are_bounded_too() {
 
 #[test]
 fn large_requests_that_are_half_sent_leave_no_room_for_more_of_them() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(1, 1.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(1, 1.0);
     let job = cluster.worker(0, 1, &table);
     let channel = cluster.runtime.block_on(connect(&cluster));
     let half_sent = |_| begin(channel.clone(), limits::MESSAGE_BYTES, &[0; 1000]);
@@ -107,7 +111,8 @@ fn large_requests_that_are_half_sent_leave_no_room_for_more_of_them() {
 fn a_half_sent_round_goes_once_its_job_has_been_silent_for_its_timeout() {
     for (silence, is_kept) in [(59, true), (61, false)] {
         Runtime::new().unwrap().block_on(async {
-            let (shard, caller) = (empty_shard(), settings(0, 1).caller);
+            let shard = empty_shard();
+            let caller = settings(0, 1).caller;
             let position = Some(Position { shard: 0, shards: 1 });
             let join = JoinRequest {
                 caller,
@@ -122,7 +127,8 @@ fn a_half_sent_round_goes_once_its_job_has_been_silent_for_its_timeout() {
             let part = |part, is_last| {
                 let mut request = send(0, 1, &[7], &[1.0]);
                 let seat = request.seat.as_mut().unwrap();
-                (seat.part, seat.is_last) = (part, is_last);
+                seat.part = part;
+                seat.is_last = is_last;
                 request.answer(&shard)
             };
             let before = Instant::now();

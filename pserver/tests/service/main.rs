@@ -1,13 +1,14 @@
 //! The service and its client, over real gRPC on loopback.
 
 mod client;
-mod holds;
 mod in_flight;
+mod leases;
 mod proxy;
 mod raw;
 mod saving;
 mod scale;
 mod simulation;
+mod store;
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -30,18 +31,17 @@ struct Cluster {
 
 impl Cluster {
     fn start(shards: usize) -> Self {
+        Self::of((0..shards).map(|_| empty_shard()).collect(), Duration::from_secs(60))
+    }
+
+    fn of(shards: Vec<Arc<Shard>>, stall: Duration) -> Self {
         let runtime = Runtime::new().unwrap();
-        let serve = |_| {
+        let serve = |shard| {
             let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-            Server::start(
-                empty_shard(),
-                listener,
-                Access { token: Some(TOKEN.to_owned()), ..Access::default() },
-                runtime.handle(),
-            )
-            .unwrap()
+            let access = Access { token: Some(TOKEN.to_owned()), ..Access::default() };
+            Server::with_stall_timeout(shard, listener, access, runtime.handle(), stall).unwrap()
         };
-        Self { servers: (0..shards).map(serve).collect(), runtime }
+        Self { servers: shards.into_iter().map(serve).collect(), runtime }
     }
 
     fn client_with(&self, settings: Settings) -> Client {
@@ -78,7 +78,8 @@ fn settings(worker: usize, workers: usize) -> Settings {
 
 fn sgd_table(width: u32, start: f32) -> Arc<proto::Table> {
     let initializer = proto::Initializer { distribution: Some(Distribution::Constant(start)) };
-    let (name, rule) = ("w".to_owned(), Rule::Sgd.into());
+    let name = "w".to_owned();
+    let rule = Rule::Sgd.into();
     Arc::new(proto::Table {
         name,
         width,

@@ -30,8 +30,9 @@ impl Proxy {
             for client in listener.incoming().flatten() {
                 let server = TcpStream::connect(server).unwrap();
                 for (from, to, is_reply) in [(&client, &server, false), (&server, &client, true)] {
-                    let (from, to, state) =
-                        (from.try_clone().unwrap(), to.try_clone().unwrap(), state.clone());
+                    let from = from.try_clone().unwrap();
+                    let to = to.try_clone().unwrap();
+                    let state = state.clone();
                     std::thread::spawn(move || forward(from, to, is_reply, &state));
                 }
                 state.clients.lock().unwrap().push(client);
@@ -55,7 +56,9 @@ impl Proxy {
     /// Closes the connections so far. New ones work.
     pub fn cut(&self) {
         let clients = self.state.clients.lock().unwrap();
-        clients.iter().for_each(|client| client.shutdown(Shutdown::Both).unwrap());
+        for client in &*clients {
+            client.shutdown(Shutdown::Both).unwrap();
+        }
         self.state.swallows_replies.store(false, SeqCst);
     }
 }

@@ -100,10 +100,8 @@ pub fn lookup(table: &str, ids: usize) -> proto::Lookup {
 
 #[test]
 fn a_bad_send_is_refused_whole_and_the_round_stays_open() {
-    let (cluster, table) = (
-        Cluster::start(1),
-        Arc::new(proto::Table { height: Some(10), ..(*sgd_table(2, 1.0)).clone() }),
-    );
+    let cluster = Cluster::start(1);
+    let table = Arc::new(proto::Table { height: Some(10), ..(*sgd_table(2, 1.0)).clone() });
     let client = cluster.worker(0, 1, &table);
     let good = send(0, 1, &[1], &[1.0, 1.0]);
     let with = |bad: SendRequest| SendRequest {
@@ -139,12 +137,13 @@ fn a_bad_send_is_refused_whole_and_the_round_stays_open() {
 
 #[test]
 fn cut_or_random_bytes_change_nothing_and_the_server_keeps_serving() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(2, 1.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(2, 1.0);
     let client = cluster.worker(0, 1, &table);
     let request = send(0, 1, &[1], &[1.0, 1.0]);
     // A cut between two fields leaves a valid message, which gRPC's own framing guards against.
-    let (whole, head) =
-        (request.encode_to_vec(), SendRequest { updates: vec![], ..request }.encoded_len());
+    let whole = request.encode_to_vec();
+    let head = SendRequest { updates: vec![], ..request }.encoded_len();
     for len in head + 1..whole.len() {
         assert_eq!(
             call(&cluster, "Send", whole[..len].to_vec()).code(),
@@ -163,7 +162,8 @@ fn cut_or_random_bytes_change_nothing_and_the_server_keeps_serving() {
 
 #[test]
 fn requests_past_the_limits_are_refused() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(1 << 16, 0.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(1 << 16, 0.0);
     let client = cluster.worker(0, 1, &table);
     let wide_reply = PrefetchRequest { lookups: vec![lookup("w", 100_000)], ..Default::default() };
     let cases = [
@@ -182,7 +182,8 @@ fn requests_past_the_limits_are_refused() {
 
 #[test]
 fn two_sends_from_one_rank_do_not_complete_a_round() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(2, 1.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(2, 1.0);
     let client = cluster.worker(0, 2, &table);
     for _ in 0..2 {
         let request = send(0, 1, &[1], &[2.0; 2]).encode_to_vec();
@@ -195,7 +196,8 @@ fn two_sends_from_one_rank_do_not_complete_a_round() {
 
 #[test]
 fn a_job_that_has_restarted_shuts_its_older_self_out() {
-    let (cluster, table) = (Cluster::start(1), sgd_table(2, 1.0));
+    let cluster = Cluster::start(1);
+    let table = sgd_table(2, 1.0);
     let older = cluster.worker(0, 1, &table);
     let newer = cluster.client_with(Settings {
         caller: Some(Caller { job: 1, incarnation: 1 }),

@@ -10,7 +10,8 @@ use super::*;
 
 #[test]
 fn only_a_repeat_of_the_same_call_may_find_its_file_there() {
-    let (runtime, folder) = (Runtime::new().unwrap(), tempfile::tempdir().unwrap());
+    let runtime = Runtime::new().unwrap();
+    let folder = tempfile::tempdir().unwrap();
     let shard = Shard::new(None, Storage::Anywhere, Arc::new(Executor::new(1).unwrap()));
     let client =
         Client::new(vec![Address::Local(shard)], settings(0, 1), runtime.handle()).unwrap();
@@ -20,7 +21,8 @@ fn only_a_repeat_of_the_same_call_may_find_its_file_there() {
     let save = |name: &str, checkpoint, base| {
         let folder = folder.path().join(name);
         fs::create_dir_all(&folder).unwrap();
-        let (folder, tables) = (folder.display().to_string(), vec!["w".to_owned()]);
+        let folder = folder.display().to_string();
+        let tables = vec!["w".to_owned()];
         let files =
             client.save(SaveRequest { folder, tables, checkpoint, base, ..Default::default() });
         files.wait().map(|files| files.unwrap().remove(0))

@@ -45,7 +45,8 @@ fn gather(words: &[i64]) -> usize {
 
 #[test]
 fn gathering_what_all_workers_agree_on_costs_each_the_same_at_any_size() {
-    let (few, many) = (gather(&[7; 2]), gather(&[7; 24]));
+    let few = gather(&[7; 2]);
+    let many = gather(&[7; 24]);
     // A word for each of the other 22 workers would be more than this.
     assert!(many < few + 22 * 8, "{few} {many}");
     assert!(gather(&[[7; 23].as_slice(), &[8]].concat()) > many + 22 * 8);
@@ -57,7 +58,8 @@ fn a_worker_that_waits_on_many_shards_sends_8_pings_a_second_in_all() {
     let cluster = Cluster::start(1);
     cluster.client_with(settings(0, 2)).join().wait().unwrap();
     // One server stands for all shards: it parks every repeat of a call too.
-    let (proxy, start) = (Proxy::start(cluster.servers[0].address()), Instant::now());
+    let proxy = Proxy::start(cluster.servers[0].address());
+    let start = Instant::now();
     let addresses = (0..SHARDS).map(|_| Address::Remote(proxy.address.to_string())).collect();
     let client = Client::new(addresses, settings(0, 2), cluster.runtime.handle()).unwrap();
     let parked = client.exchange_channel("channel".to_owned()).exchange(
@@ -97,6 +99,7 @@ fn an_id_that_fills_half_of_every_batch_does_not_overload_its_shard() {
             rows[shard_of(id, SHARDS)] += 1;
         }
     }
-    let (busiest, mean) = (rows.into_iter().max().unwrap(), rows.iter().sum::<usize>() / SHARDS);
+    let busiest = rows.into_iter().max().unwrap();
+    let mean = rows.iter().sum::<usize>() / SHARDS;
     assert!(busiest < mean * 5 / 4, "{busiest} {mean}");
 }

@@ -23,7 +23,8 @@ fn message(seed: u64, worker: u32, round: u64, part: u32) -> SendRequest {
     let (id, value) = gradient(seed, worker, round, part);
     let mut request = send(worker, round, &[id], &[value]);
     let seat = request.seat.as_mut().unwrap();
-    (seat.part, seat.is_last) = (part, part == PARTS - 1);
+    seat.part = part;
+    seat.is_last = part == PARTS - 1;
     request
 }
 
@@ -54,7 +55,8 @@ async fn simulate(seed: u64) -> Vec<f32> {
     for _ in 0..1_000_000 {
         // A worker sends what it still needs answered, whether or not a copy is on its way.
         let worker = below(workers.len());
-        let ((round, answered), part) = (workers[worker], below(PARTS as usize));
+        let (round, answered) = workers[worker];
+        let part = below(PARTS as usize);
         let is_ready = part < PARTS as usize - 1 || answered[..part].iter().all(|&done| done);
         if round <= ROUNDS && is_ready && !answered[part] {
             network.push((worker as u32, round, part as u32));
@@ -80,9 +82,13 @@ async fn simulate(seed: u64) -> Vec<f32> {
         }
         if workers.iter().all(|(round, _)| *round > ROUNDS) {
             let page = ScanRequest { table: "w".into(), cursor: 0 }.answer(&shard).await;
-            let (page, mut rows) = (page.unwrap().rows.unwrap(), vec![0.0; IDS as usize]);
-            let (ids, values) = (page.ids().unwrap(), page.values::<f32>().unwrap());
-            ids.iter().zip(values.iter()).for_each(|(&id, &value)| rows[id as usize] = value);
+            let page = page.unwrap().rows.unwrap();
+            let mut rows = vec![0.0; IDS as usize];
+            let ids = page.ids().unwrap();
+            let values = page.values::<f32>().unwrap();
+            for (&id, &value) in ids.iter().zip(values.iter()) {
+                rows[id as usize] = value;
+            }
             return rows;
         }
     }

@@ -1,0 +1,223 @@
+//! Requests become checked values here, or are refused whole.
+
+use std::sync::Arc;
+
+use rowferry_kernels::first_beyond;
+use rowferry_serialization::{DecodeError, Envelope, Shared};
+use rowferry_table::Rule;
+use rowferry_timeline::{Track, span};
+use tonic::Status;
+
+use super::entry::Entry;
+use super::tables::Catalog;
+use crate::limits;
+use crate::proto::{Lookup, Optimizer, Precision, SendRequest, SetRequest, Update};
+use crate::protocol::{check_optimizer, precision};
+
+fn refuse(entry: &Entry, why: impl std::fmt::Display) -> Status {
+    Status::invalid_argument(format!("table {:?}: {why}", entry.name()))
+}
+
+/// The table that `ids` is named after, and the ids.
+pub(crate) fn check_ids(
+    catalog: &Catalog,
+    ids: &Envelope,
+) -> Result<(Arc<Entry>, Shared<i64>), Status> {
+    let entry = catalog.find(ids.name())?;
+    let ids = ids.values().map_err(|error| refuse(&entry, error))?;
+    entry.check_ids(bytemuck::cast_slice(&ids))?;
+    Ok((entry, ids))
+}
+
+/// A look-up of ids that this shard owns.
+pub(crate) struct Read {
+    entry: Arc<Entry>,
+    ids: Shared<i64>,
+    precision: Precision,
+}
+
+impl Read {
+    pub(crate) fn check_all(catalog: &Catalog, lookups: &[Lookup]) -> Result<Vec<Self>, Status> {
+        let reads = lookups.iter().map(|lookup| Self::check(catalog, lookup));
+        let reads: Vec<Self> = reads.collect::<Result<_, _>>()?;
+        let bytes = reads.iter().map(Self::values).sum::<usize>() * size_of::<f32>();
+        if bytes > limits::MESSAGE_BYTES {
+            return Err(Status::out_of_range(format!(
+                "the rows would take {bytes} bytes, and a reply holds {}; ask for fewer at a time",
+                limits::MESSAGE_BYTES
+            )));
+        }
+        Ok(reads)
+    }
+
+    fn check(catalog: &Catalog, lookup: &Lookup) -> Result<Self, Status> {
+        let (entry, ids) = check_ids(catalog, &lookup.ids.clone().unwrap_or_default())?;
+        let precision =
+            Precision::try_from(lookup.precision).map_err(|error| refuse(&entry, error))?;
+        Ok(Self { entry, ids, precision })
+    }
+
+    pub(crate) fn values(&self) -> usize {
+        self.ids.len() * self.entry.spec.width
+    }
+
+    pub(crate) fn answer(&self) -> Result<Envelope, Status> {
+        let spec = &self.entry.spec;
+        let _span = span(Track::Shard, format_args!("read {}", spec.name));
+        let values = self.entry.read()?.read(bytemuck::cast_slice(&self.ids));
+        let values = values.map_err(|why| self.entry.failed(why))?;
+        if self.precision == Precision::F16
+            && let Some(at) = first_beyond(&values, rowferry_tensor::f16::MAX.to_f32())
+        {
+            let why = format!("it holds {}, which f16 cannot; read it as bf16 or f32", values[at]);
+            return Err(refuse(&self.entry, why));
+        }
+        let shape = [self.ids.len(), spec.width];
+        Envelope::dense(&spec.name, self.precision.dtype(), &shape, self.precision.encode(values))
+            .map_err(|error| Status::internal(error.to_string()))
+    }
+}
+
+/// Finite gradients of the right width, for ids that this shard owns.
+pub(crate) struct RowGradients {
+    pub entry: Arc<Entry>,
+    pub optimizer: Optimizer,
+    pub ids: Shared<u64>,
+    pub values: Shared<f32>,
+    /// Whether it is known that no id repeats.
+    pub is_distinct: bool,
+}
+
+impl RowGradients {
+    fn check(catalog: &Catalog, update: Update) -> Result<Self, Status> {
+        let gradient = update.gradient.unwrap_or_default();
+        let entry = catalog.find(gradient.name())?;
+        let optimizer = update.optimizer.unwrap_or_default();
+        let declared = entry.spec.rule;
+        let sent = optimizer.rule();
+        if declared == Rule::None {
+            return Err(refuse(&entry, "it is frozen, and takes no gradients"));
+        }
+        if Rule::from(sent) != declared {
+            let why = format!("it is trained by {}, not by {}", declared.label(), sent.label());
+            return Err(refuse(&entry, why));
+        }
+        check_optimizer(&optimizer).map_err(|why| refuse(&entry, why))?;
+        let (ids, values) =
+            check_rows(&entry, &gradient, entry.spec.width, sent.largest_gradient())?;
+        Ok(Self { entry, optimizer, ids, values, is_distinct: gradient.has_distinct_ids() })
+    }
+}
+
+fn check_rows(
+    entry: &Entry,
+    rows: &Envelope,
+    width: usize,
+    largest: f32,
+) -> Result<(Shared<u64>, Shared<f32>), Status> {
+    let malformed = |error: DecodeError| refuse(entry, error);
+    let layout = rows.layout().map_err(malformed)?;
+    if !layout.is_rows() || layout.shape().get(1..) != Some(&[width]) {
+        let shape = layout.shape();
+        let why = format!(
+            "expected rows of width {width} with their ids, but got a tensor of shape {shape:?}"
+        );
+        return Err(refuse(entry, why));
+    }
+    let ids = rows.ids().map_err(malformed)?;
+    entry.check_ids(&ids)?;
+    let values = precision::floats(rows).map_err(malformed)?;
+    match first_beyond(&values, largest) {
+        Some(at) => {
+            Err(refuse(entry, format!("a value for id {} is {:?}", ids[at / width], values[at])))
+        }
+        None => Ok((ids, values)),
+    }
+}
+
+/// Finite weights or optimizer state, for ids that this shard owns.
+pub(crate) struct Assignment {
+    pub entry: Arc<Entry>,
+    pub ids: Shared<u64>,
+    pub values: Shared<f32>,
+    pub width: usize,
+    pub is_state: bool,
+    pub is_initial: bool,
+    pub steps: Option<u64>,
+}
+
+impl Assignment {
+    pub(crate) fn check(catalog: &Catalog, request: SetRequest) -> Result<Self, Status> {
+        let rows = request.rows.unwrap_or_default();
+        let is_state = request.is_state;
+        let entry = catalog.find(rows.name())?;
+        let width =
+            if is_state { entry.spec.stride() - entry.spec.width } else { entry.spec.width };
+        if width == 0 {
+            return Err(refuse(&entry, "its optimizer keeps no state"));
+        }
+        if let Some(steps) = request.steps.filter(|&steps| steps > i64::MAX as u64) {
+            return Err(refuse(&entry, format!("it cannot have taken {steps} steps")));
+        }
+        let (ids, values) = check_rows(&entry, &rows, width, f32::MAX)?;
+        let accumulators = entry.spec.accumulators();
+        let mut squares = values.chunks(width).flat_map(|row| &row[..accumulators]);
+        if is_state && squares.any(|&sum| sum < 0.0) {
+            return Err(refuse(&entry, "a sum of squares in its optimizer's state is negative"));
+        }
+        Ok(Self {
+            entry,
+            ids,
+            values,
+            width,
+            is_state,
+            is_initial: request.is_initial,
+            steps: request.steps,
+        })
+    }
+}
+
+/// What a worker wants a round to do.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Action {
+    Apply,
+    Hold,
+    /// Apply the held gradients, times this.
+    Commit(f32),
+    Drop,
+}
+
+/// One part of a worker's send, or its decision on the gradients that are held.
+pub(crate) struct SendPart {
+    pub action: Action,
+    pub weight: f64,
+    pub gradients: Vec<RowGradients>,
+}
+
+impl SendPart {
+    pub(crate) fn check(catalog: &Catalog, request: SendRequest) -> Result<Self, Status> {
+        let weight = request.weight;
+        if !(0.0..=f32::MAX.into()).contains(&weight) {
+            return Err(Status::invalid_argument(format!(
+                "the weight is {weight}, but must be finite and not negative"
+            )));
+        }
+        let action = if request.hold { Action::Hold } else { Action::Apply };
+        let gradients =
+            request.updates.into_iter().map(|update| RowGradients::check(catalog, update));
+        Ok(Self { action, weight, gradients: gradients.collect::<Result<_, _>>()? })
+    }
+
+    pub(crate) fn decision(scale: Option<f32>) -> Result<Self, Status> {
+        if let Some(scale) = scale.filter(|scale| !scale.is_finite()) {
+            return Err(Status::invalid_argument(format!(
+                "the scale is {scale}, but must be finite"
+            )));
+        }
+        Ok(Self {
+            action: scale.map_or(Action::Drop, Action::Commit),
+            weight: 0.0,
+            gradients: Vec::new(),
+        })
+    }
+}

@@ -1,0 +1,159 @@
+//! The client, its queue of operations, and its job.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tonic::Code;
+
+use super::exchange::ExchangeChannel;
+use super::link::Link;
+use super::lookup::{self, Lookup, Query};
+use super::pending::PendingCall;
+use super::session::Session;
+use super::settings::{Address, Settings};
+use crate::limits;
+use crate::proto::{HeartbeatRequest, JoinRequest, LeaveRequest};
+use crate::transport::ClientError;
+
+const HEARTBEATS_PER_LEASE: u32 = 10;
+
+/// One worker's connection to all shards.
+pub struct Client {
+    pub(super) session: Arc<Session>,
+    runtime: Handle,
+    queue: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
+}
+
+impl Client {
+    /// A client for the shards at `addresses`, in shard order, whose calls run on `runtime`.
+    pub fn new(
+        addresses: Vec<Address>,
+        settings: Settings,
+        runtime: &Handle,
+    ) -> Result<Self, ClientError> {
+        let _context = runtime.enter();
+        let shards = addresses.len();
+        // A shard in this process is called by every worker.
+        let has_own = addresses.iter().any(|address| matches!(address, Address::Local(_)));
+        limits::reserve_descriptors(shards + if has_own { settings.workers } else { 0 })
+            .map_err(|error| ClientError::new(Code::FailedPrecondition, error.to_string()))?;
+        let link = |(shard, address)| Link::new(shard, shards, address, &settings);
+        let links = addresses.into_iter().enumerate().map(link).collect::<Result<_, _>>()?;
+        let (queue, mut operations) = mpsc::unbounded_channel::<BoxFuture<'static, ()>>();
+        runtime.spawn(async move {
+            while let Some(operation) = operations.recv().await {
+                operation.await;
+            }
+        });
+        let session = Session {
+            links,
+            settings,
+            rounds: Mutex::default(),
+            failure: OnceLock::new(),
+            may_refuse: AtomicBool::new(false),
+        };
+        Ok(Self { session: Arc::new(session), runtime: runtime.clone(), queue })
+    }
+
+    /// The number of shards.
+    pub fn shards(&self) -> usize {
+        self.session.links.len()
+    }
+
+    /// Opens the channel with this name, which must be new.
+    pub fn exchange_channel(&self, name: String) -> ExchangeChannel {
+        ExchangeChannel {
+            session: self.session.clone(),
+            runtime: self.runtime.clone(),
+            name,
+            rounds: vec![0; self.shards()],
+        }
+    }
+
+    pub(super) fn enqueue<T, F>(
+        &self,
+        call: &'static str,
+        operation: impl FnOnce(Arc<Session>) -> F,
+    ) -> PendingCall<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, ClientError>> + Send + 'static,
+    {
+        let (sender, pending) = PendingCall::channel(call);
+        let operation = operation(self.session.clone()).map(|result| sender.send(result));
+        // If the runtime is gone, the dropped sender tells the pending call.
+        let _ = self.queue.send(operation.boxed());
+        pending
+    }
+
+    /// Introduces the job to every shard. This comes before everything else.
+    pub fn join(&self) -> PendingCall<()> {
+        self.enqueue("the start of the job", |session| async move {
+            let Settings { caller, workers, timeout, lease, .. } = session.settings;
+            let milliseconds = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
+            let request = |link: &Link| JoinRequest {
+                caller,
+                workers: workers as u32,
+                position: Some(link.position),
+                timeout_ms: milliseconds(timeout),
+                lease_ms: lease.map_or(0, milliseconds),
+                name: session.settings.name.clone(),
+            };
+            session.on_all_shards(|link| link.call(request(link))).await.map(drop)
+        })
+    }
+
+    /// Keeps the lease, if the settings have one, while `is_running` says so and this client lives.
+    /// One worker does this for its job, once it has joined.
+    pub fn keep_alive(&self, is_running: impl Fn() -> bool + Clone + Send + 'static) {
+        let Settings { caller, lease: Some(lease), .. } = self.session.settings else { return };
+        for shard in 0..self.shards() {
+            let session = Arc::downgrade(&self.session);
+            let is_running = is_running.clone();
+            self.runtime.spawn(async move {
+                loop {
+                    tokio::time::sleep(lease / HEARTBEATS_PER_LEASE).await;
+                    let Some(session) = session.upgrade().filter(|_| is_running()) else { return };
+                    let beat =
+                        session.links[shard].call_once(&HeartbeatRequest { caller }, lease).await;
+                    // The job's next call learns why.
+                    if beat == Some(Code::FailedPrecondition) {
+                        return;
+                    }
+                }
+            });
+        }
+    }
+
+    /// Tells every shard that the job has ended. It does not wait for earlier operations.
+    pub fn leave(&self, has_finished: bool) -> PendingCall<()> {
+        let session = self.session.clone();
+        let (sender, pending) = PendingCall::channel("the end of the job");
+        self.runtime.spawn(async move {
+            let request = LeaveRequest { caller: session.settings.caller, has_finished };
+            sender.send(session.broadcast(&request).await.map(drop));
+        });
+        pending
+    }
+
+    /// Reads rows as they are after every round sent so far, in one call per shard.
+    pub fn prefetch(&self, lookups: Vec<Lookup>) {
+        // The look-ups have pending calls of their own.
+        let _ = self.enqueue("a prefetch", |session| async move {
+            let version = &session.latest_version();
+            let wanted = &lookups;
+            let answers = session.on_all_shards(|link| async move {
+                lookup::fetch(link, version, &Query::all(wanted, link)).await
+            });
+            let answers = answers.await;
+            lookup::resolve(lookups, answers);
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,54 @@
+//! Who a client is, and whom it calls.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::proto::Caller;
+use crate::shard::Shard;
+
+/// Where a shard is.
+pub enum Address {
+    /// In this process.
+    Local(Arc<Shard>),
+    /// At `host:port`.
+    Remote(String),
+}
+
+/// Who a client is, and how it calls.
+#[derive(Clone)]
+pub struct Settings {
+    /// The job. A client without one only reads.
+    pub caller: Option<Caller>,
+    /// This client's rank.
+    pub worker: usize,
+    /// How many workers a round needs.
+    pub workers: usize,
+    /// Shown with every call.
+    pub token: String,
+    /// If set, calls use TLS, and servers must have a certificate from this authority, given in PEM.
+    pub authority: Option<Vec<u8>>,
+    /// The longest wait for the other workers.
+    pub timeout: Duration,
+    /// What the servers' messages call the job.
+    pub name: String,
+    /// How long the job may be silent before it loses its tables. If not set, its timeout.
+    pub lease: Option<Duration>,
+}
+
+impl Settings {
+    /// Without TLS. `job` is the job, this client's rank and the number of workers; a client that
+    /// only reads has none.
+    pub fn new(job: Option<(Caller, usize, usize)>, token: &str, timeout: Duration) -> Self {
+        let (_, worker, workers) = job.unwrap_or_default();
+        Self {
+            caller: job.map(|job| job.0),
+            worker,
+            workers,
+            token: token.to_owned(),
+            authority: None,
+            timeout,
+            name: String::new(),
+            lease: None,
+        }
+    }
+}

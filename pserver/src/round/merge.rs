@@ -1,0 +1,115 @@
+//! Sums the workers' gradients in rank order, into one row for each id.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rowferry_kernels::{Executor, dedupe, first_beyond, scatter_add, shares};
+use rowferry_serialization::Shared;
+use rowferry_timeline::{Track, span};
+use tonic::Status;
+
+use crate::catalog::Entry;
+use crate::catalog::requests::{RowGradients, SendPart};
+use crate::proto::Optimizer;
+
+/// What one rank sent for one table, and the share that it has in the mean.
+struct Term {
+    rank: usize,
+    share: f32,
+    gradients: RowGradients,
+}
+
+/// One table's gradient, in blocks among which no id repeats.
+#[derive(Clone)]
+pub(crate) struct Merged {
+    pub entry: Arc<Entry>,
+    pub optimizer: Optimizer,
+    pub blocks: Vec<(Shared<u64>, Shared<f32>)>,
+}
+
+impl Merged {
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = (&[u64], &[f32])> + Clone {
+        self.blocks.iter().map(|(ids, values)| (&**ids, &**values))
+    }
+
+    /// Refuses a gradient that finite terms have made infinite.
+    pub(crate) fn checked(self) -> Result<Self, Status> {
+        let spec = &self.entry.spec;
+        for (ids, values) in self.pieces() {
+            if let Some(at) = first_beyond(values, self.optimizer.rule().largest_gradient()) {
+                return Err(Status::invalid_argument(format!(
+                    "table {:?}: the gradients of id {} add up to {:?}",
+                    spec.name,
+                    ids[at / spec.width],
+                    values[at]
+                )));
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// The gradient of each table, in the order of their names. `sends` is each worker's parts.
+pub(crate) fn merge_all(
+    sends: Vec<Vec<SendPart>>,
+    executor: &Executor,
+) -> Result<Vec<Merged>, Status> {
+    terms_by_table(sends).map(|terms| merge(terms, executor)).collect()
+}
+
+fn terms_by_table(sends: Vec<Vec<SendPart>>) -> impl Iterator<Item = Vec<Term>> {
+    let weight = |parts: &Vec<SendPart>| parts.last().map_or(0.0, |last| last.weight);
+    let shares = shares(&sends.iter().map(weight).collect::<Vec<_>>());
+    let mut tables: BTreeMap<String, Vec<Term>> = BTreeMap::new();
+    for (rank, (parts, share)) in sends.into_iter().zip(shares).enumerate() {
+        for gradients in parts.into_iter().flat_map(|part| part.gradients).filter(|_| share > 0.0) {
+            let name = gradients.entry.name().to_owned();
+            tables.entry(name).or_default().push(Term { rank, share, gradients });
+        }
+    }
+    tables.into_values()
+}
+
+fn merge(terms: Vec<Term>, executor: &Executor) -> Result<Merged, Status> {
+    let first = &terms[0];
+    let entry = first.gradients.entry.clone();
+    let optimizer = first.gradients.optimizer;
+    let _span = span(Track::Shard, format_args!("merge {}", entry.name()));
+    if let Some(other) = terms.iter().find(|term| term.gradients.optimizer != optimizer) {
+        return Err(Status::invalid_argument(format!(
+            "table {:?}: rank {} sent {optimizer:?}, but rank {} sent {:?}; all ranks must use the \
+             same hyperparameters",
+            entry.name(),
+            first.rank,
+            other.rank,
+            other.gradients.optimizer
+        )));
+    }
+    let is_whole = terms.iter().all(|term| term.share == 1.0);
+    let unmerged = |terms: Vec<Term>| {
+        let blocks = terms.into_iter().map(|term| (term.gradients.ids, term.gradients.values));
+        Ok(Merged { entry: entry.clone(), optimizer, blocks: blocks.collect() })
+    };
+    if is_whole && terms.len() == 1 && first.gradients.is_distinct {
+        return unmerged(terms);
+    }
+    let ids = terms.iter().map(|term| &term.gradients.ids[..]).collect::<Vec<_>>().concat();
+    let (distinct, index) = dedupe(&ids);
+    if is_whole && distinct.len() == ids.len() {
+        return unmerged(terms);
+    }
+    let width = entry.spec.width;
+    let mut sums = executor.zeros(distinct.len(), width);
+    let mut index = &index[..];
+    for Term { share, gradients, .. } in terms {
+        let (own, rest) = index.split_at(gradients.ids.len());
+        executor.by_target(
+            (&gradients.values, width),
+            own,
+            (&mut sums, width),
+            |values, index, sums| scatter_add(values, width, index, share, sums),
+        );
+        index = rest;
+    }
+    Merged { entry, optimizer, blocks: vec![(distinct.into(), sums.into())] }.checked()
+}

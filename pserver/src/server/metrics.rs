@@ -1,0 +1,58 @@
+//! What an operator can see of a shard, in Prometheus's text format.
+
+use std::io;
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use prometheus::{IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use tokio::runtime::Handle;
+
+use crate::shard::Shard;
+use crate::transport::Acceptor;
+
+fn render(shard: &Shard) -> prometheus::Result<String> {
+    let by_table = |name, help| IntGaugeVec::new(Opts::new(name, help), &["table"]);
+    let rows = by_table("rowferry_table_rows", "Rows in memory.")?;
+    let bytes =
+        by_table("rowferry_table_bytes", "Memory of rows, optimizer state, counts and indexes.")?;
+    for entry in shard.catalog.entries() {
+        let table = entry.table.read();
+        rows.with_label_values(&[entry.name()]).set(table.stored_rows() as i64);
+        bytes.with_label_values(&[entry.name()]).set(table.bytes() as i64);
+    }
+    let jobs = IntGauge::new("rowferry_jobs", "Jobs that have joined and not left.")?;
+    jobs.set(shard.jobs.count() as i64);
+    let help = "Calls that wait for other ranks to reach a round.";
+    let waiting = IntGauge::new("rowferry_waiting_ranks", help)?;
+    waiting.set(shard.jobs.waiting_ranks() as i64);
+
+    let registry = Registry::new();
+    registry.register(Box::new(rows))?;
+    registry.register(Box::new(bytes))?;
+    registry.register(Box::new(jobs))?;
+    registry.register(Box::new(waiting))?;
+    registry.register(Box::new(shard.calls.seconds.clone()))?;
+    registry.register(Box::new(shard.calls.errors.clone()))?;
+    TextEncoder::new().encode_to_string(&registry.gather())
+}
+
+/// Serves `GET /metrics` on `listener` for as long as `runtime` lives.
+pub fn serve_metrics(shard: Arc<Shard>, listener: TcpListener, runtime: &Handle) -> io::Result<()> {
+    let _context = runtime.enter();
+    let listener = Acceptor::new(listener)?;
+    // Rendering waits for table locks, so it stays off the I/O threads.
+    let page = move || async move {
+        let text =
+            tokio::task::spawn_blocking(move || render(&shard)).await.ok().and_then(Result::ok);
+        // Nobody authenticates here, so a connection that was kept would be cut in some later scrape.
+        let headers =
+            [(header::CONTENT_TYPE, prometheus::TEXT_FORMAT), (header::CONNECTION, "close")];
+        text.map(|text| (headers, text)).ok_or(StatusCode::INTERNAL_SERVER_ERROR)
+    };
+    runtime.spawn(
+        axum::serve(listener, axum::Router::new().route("/metrics", get(page))).into_future(),
+    );
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! A shard, from its start to its close.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use rowferry_kernels::Executor;
+use rowferry_table::Resources;
+use tokio::sync::watch;
+use tonic::Status;
+
+use super::metrics::CallMetrics;
+use super::storage::Storage;
+use crate::catalog::Catalog;
+use crate::protocol::MemoryCap;
+use crate::round::Jobs;
+
+/// One shard of every table.
+pub struct Shard {
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) jobs: Jobs,
+    pub(super) storage: Storage,
+    pub(crate) calls: CallMetrics,
+    is_closed: watch::Sender<bool>,
+    pub(super) has_freed_memory: AtomicBool,
+}
+
+impl Shard {
+    /// An empty shard. It learns its position from the first job that joins.
+    pub fn new(cap: Option<MemoryCap>, storage: Storage, executor: Arc<Executor>) -> Arc<Self> {
+        Self::with_resources(Resources::new(cap.map(Into::into), executor), storage)
+    }
+
+    /// Like `new`, for tables whose rows may be in another store than memory.
+    pub fn with_resources(resources: Resources, storage: Storage) -> Arc<Self> {
+        Arc::new(Self {
+            catalog: Arc::new(Catalog::new(resources)),
+            jobs: Jobs::default(),
+            storage,
+            calls: CallMetrics::new().expect("its names and buckets are valid"),
+            is_closed: watch::Sender::new(false),
+            has_freed_memory: AtomicBool::new(false),
+        })
+    }
+
+    pub(super) fn executor(&self) -> &Executor {
+        &self.catalog.resources.executor
+    }
+
+    /// Frees what jobs that have vanished by `now` left behind.
+    pub fn sweep(&self, now: Instant) {
+        self.has_freed_memory.fetch_or(self.jobs.sweep(now), Relaxed);
+    }
+
+    /// Whether a round was abandoned or a table dropped since the last time that this was asked.
+    pub fn has_freed_memory(&self) -> bool {
+        self.has_freed_memory.swap(false, Relaxed)
+    }
+
+    /// Logs the rows that are in no checkpoint, for a server that ends without saving them.
+    pub fn log_lost_rows(&self) {
+        for entry in self.catalog.entries() {
+            let state = entry.state();
+            if !state.is_empty && state.saved_in.is_none() {
+                tracing::error!(table = ?entry.name(), rows = state.rows, "lost rows that are in no checkpoint");
+            }
+        }
+    }
+
+    /// Ends every parked call with an error, now and from here on.
+    pub fn close(&self) {
+        self.is_closed.send_replace(true);
+    }
+
+    /// Whether it has been closed.
+    pub fn is_closed(&self) -> bool {
+        *self.is_closed.borrow()
+    }
+
+    /// Returns once the shard has been closed, by [`Self::close`] or by a call to terminate.
+    pub async fn closed(&self) {
+        // The sender lives in `self`, so this wait cannot fail.
+        let _ = self.is_closed.subscribe().wait_for(|is_closed| *is_closed).await;
+    }
+
+    pub(super) async fn unless_closed<T>(
+        &self,
+        call: impl Future<Output = Result<T, Status>>,
+    ) -> Result<T, Status> {
+        tokio::select! {
+            biased;
+            result = call => result,
+            () = self.closed() => Err(Status::aborted("the server is shutting down")),
+        }
+    }
+}

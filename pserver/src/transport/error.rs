@@ -1,0 +1,51 @@
+//! Why a call failed.
+
+use std::error::Error;
+
+use tonic::Code;
+
+/// Why a call failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct ClientError {
+    code: Code,
+    message: String,
+}
+
+impl ClientError {
+    /// An error with this status code.
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+
+    /// Whether the request itself was refused, as opposed to lost or left waiting.
+    pub fn is_refusal(&self) -> bool {
+        use Code::{AlreadyExists, InvalidArgument, NotFound, OutOfRange};
+        matches!(self.code, InvalidArgument | NotFound | AlreadyExists | OutOfRange)
+    }
+
+    /// Whether a table had no room for new rows.
+    pub fn is_full(&self) -> bool {
+        self.code == Code::ResourceExhausted
+    }
+
+    /// Whether a checkpoint's files could not be written or read, or are not whole.
+    pub fn is_storage(&self) -> bool {
+        self.is_damage() || self.code == Code::PermissionDenied
+    }
+
+    /// Whether a checkpoint's file is not as it was saved.
+    pub fn is_damage(&self) -> bool {
+        self.code == Code::DataLoss
+    }
+
+    /// Whether the call waited for longer than the job's timeout.
+    pub fn is_timeout(&self) -> bool {
+        self.code == Code::DeadlineExceeded
+    }
+}
+
+/// tonic's own errors say only "transport error".
+pub fn root_cause(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}

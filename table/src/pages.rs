@@ -1,0 +1,88 @@
+//! Big zeroed arrays straight from the kernel.
+//!
+//! Random access to gigabytes is bound by page-table walks, so these use huge pages. They also
+//! grow by remapping, which copies nothing and never holds two copies.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::Pod;
+use memmap2::{Advice, MmapMut, RemapOptions};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// An array in a mapping of its own.
+pub struct Pages<T> {
+    map: Option<MmapMut>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Pages<T> {
+    pub(crate) const fn empty() -> Self {
+        Self { map: None, len: 0, element: PhantomData }
+    }
+
+    /// An array of at least `len` that will be used to its end at once.
+    pub fn filled(len: usize) -> io::Result<Self> {
+        let mut pages = Self::empty();
+        pages.grow_to(len)?;
+        if let Some(map) = &pages.map {
+            // One call is cheaper than a fault for each page. Advice is only a hint.
+            let _ = map.advise(Advice::PopulateWrite);
+        }
+        Ok(pages)
+    }
+
+    /// Lengthens the array to at least `len`. Pages take memory only once they are written.
+    pub(crate) fn grow_to(&mut self, len: usize) -> io::Result<()> {
+        if len <= self.len {
+            return Ok(());
+        }
+        let len = len.max(self.len + self.len / 4);
+        let bytes = mapped_size(len * size_of::<T>());
+        let no_memory = |error| io::Error::new(io::ErrorKind::OutOfMemory, error);
+        let map = match &mut self.map {
+            None => self.map.insert(MmapMut::map_anon(bytes).map_err(no_memory)?),
+            Some(map) => {
+                // SAFETY: the mapping is anonymous, so all of it is backed at any length.
+                unsafe { map.remap(bytes, RemapOptions::new().may_move(true)) }
+                    .map_err(no_memory)?;
+                map
+            }
+        };
+        // While a forked child shared the pages, every write would copy one.
+        let _ = map.advise(Advice::DontFork);
+        if bytes >= HUGE_PAGE {
+            let _ = map.advise(Advice::HugePage);
+        }
+        self.len = bytes / size_of::<T>();
+        Ok(())
+    }
+}
+
+/// The kernel aligns a mapping to huge pages only if its size is a multiple of them.
+fn mapped_size(bytes: usize) -> usize {
+    if bytes < HUGE_PAGE / 2 { bytes } else { bytes.next_multiple_of(HUGE_PAGE) }
+}
+
+impl<T: Pod> Deref for Pages<T> {
+    type Target = [T];
+
+    #[inline]
+    fn deref(&self) -> &[T] {
+        let used = self.len * size_of::<T>();
+        self.map.as_ref().map_or(&[], |map| bytemuck::cast_slice(&map[..used]))
+    }
+}
+
+impl<T: Pod> DerefMut for Pages<T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [T] {
+        let used = self.len * size_of::<T>();
+        self.map.as_mut().map_or(&mut [], |map| bytemuck::cast_slice_mut(&mut map[..used]))
+    }
+}

@@ -1,0 +1,137 @@
+//! A table's declaration.
+
+use rowferry_kernels::Distribution;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
+
+use crate::budget::WhenFull;
+use crate::optimizer::Rule;
+
+/// The most bytes in the name of a table or an optimizer.
+pub const NAME_BYTES: usize = 256;
+/// The most values in one row.
+pub const ROW_WIDTH: usize = 1 << 16;
+
+/// What never changes about a table. `Table` in `proto/rowferry.proto` explains the fields.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Spec {
+    pub name: String,
+    /// The name that initial values and the digest go by.
+    pub origin: String,
+    pub width: usize,
+    pub seed: u64,
+    pub distribution: Distribution,
+    pub rule: Rule,
+    pub initial_accumulator: f32,
+    pub height: Option<u64>,
+    pub min_count: u32,
+    pub max_age: Option<u32>,
+    pub max_bytes: Option<u64>,
+    pub when_full: WhenFull,
+}
+
+impl Spec {
+    /// A table with no bounds, and the seed 0.
+    pub fn new(name: &str, width: usize, rule: Rule, distribution: Distribution) -> Self {
+        Self {
+            name: name.to_owned(),
+            origin: name.to_owned(),
+            width,
+            seed: 0,
+            distribution,
+            rule,
+            initial_accumulator: 0.0,
+            height: None,
+            min_count: 1,
+            max_age: None,
+            max_bytes: None,
+            when_full: WhenFull::Refuse,
+        }
+    }
+
+    /// Refuses what no table can be made from.
+    pub fn checked(self) -> Result<Self, String> {
+        let found = self.name.len();
+        if !(1..=NAME_BYTES).contains(&found) {
+            return Err(format!(
+                "a table's name has {found} bytes, but must have 1 to {NAME_BYTES}"
+            ));
+        }
+        let refuse = |why: String| Err(format!("table {:?}: {why}", self.name));
+        // Counts are kept as f32, and ages are compared as i32.
+        let bounds = [
+            ("width", Some(self.width as u64), ROW_WIDTH as u64),
+            ("height", self.height, u64::MAX),
+            ("min_count", Some(self.min_count.into()), 1 << 24),
+            ("max_age", self.max_age.map(u64::from), 1 << 30),
+            ("max_bytes", self.max_bytes, u64::MAX),
+        ];
+        for (name, value, most) in bounds {
+            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
+                return refuse(format!("its {name} is {value}, but must be 1 to {most}"));
+            }
+        }
+        let Self { initial_accumulator: accumulator, distribution, .. } = self;
+        if !(accumulator >= 0.0 && accumulator.is_finite()) {
+            return refuse(format!("its initial accumulator, {accumulator}, must be 0 or more"));
+        }
+        let is_finite = match distribution {
+            Distribution::Constant(value) => value.is_finite(),
+            Distribution::Uniform { low, high } => low <= high && (high - low).is_finite(),
+            Distribution::Normal { mean, std } => {
+                std >= 0.0 && (mean.abs() + 8.0 * std).is_finite()
+            }
+        };
+        if !is_finite {
+            return refuse(format!(
+                "its initializer, {distribution:?}, must be finite with no negative spread"
+            ));
+        }
+        Ok(self)
+    }
+
+    /// A row's weights and optimizer state lie side by side, and take this many values.
+    pub fn stride(&self) -> usize {
+        self.width + self.rule.state_widths(self.width).0
+    }
+
+    /// How many values after the weights start at the initial accumulator.
+    pub fn accumulators(&self) -> usize {
+        self.rule.state_widths(self.width).1
+    }
+
+    /// The same table with no optimizer.
+    pub fn frozen(&self) -> Self {
+        Self { rule: Rule::None, initial_accumulator: 0.0, ..self.clone() }
+    }
+
+    /// The hash of some rows. The wrapping sum over all rows is the table's digest.
+    pub fn digest(&self, ids: &[u64], weights: &[f32]) -> u128 {
+        let name = xxh3_64(self.origin.as_bytes());
+        let hash = |(id, row)| xxh3_128_with_seed(bytemuck::cast_slice(row), name ^ id);
+        ids.iter().copied().zip(weights.chunks(self.width)).map(hash).fold(0, u128::wrapping_add)
+    }
+
+    /// The first fact in which `other` differs, as it is here and as it is there.
+    pub fn difference(&self, other: &Self) -> Option<(String, String)> {
+        let limit = |name: &str, value: Option<u64>| {
+            value.map_or(format!("no {name}"), |n| format!("{name} {n}"))
+        };
+        let facts = |spec: &Self| {
+            [
+                format!("width {}", spec.width),
+                spec.rule.label().to_owned(),
+                format!("the initial values of {:?}", spec.origin),
+                format!("seed {}", spec.seed),
+                format!("initializer {:?}", spec.distribution),
+                format!("initial accumulator {}", spec.initial_accumulator),
+                limit("height", spec.height),
+                format!("min_count {}", spec.min_count),
+                limit("max_age", spec.max_age.map(u64::from)),
+                if spec.max_bytes.is_some() { "a memory cap" } else { "no memory cap" }.to_owned(),
+                format!("{:?} when full", spec.when_full),
+            ]
+        };
+        facts(self).into_iter().zip(facts(other)).find(|(here, there)| here != there)
+    }
+}

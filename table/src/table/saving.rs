@@ -1,0 +1,108 @@
+//! Saving a table and loading it, and which checkpoints have it as it is.
+
+use std::fs::{self, File};
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+
+use rowferry_kernels::Executor;
+
+use super::rows::{Table, Written};
+use crate::file::{self, Layer, RowFile, Source};
+use crate::records::Records;
+
+impl Table {
+    /// Writes all rows to a new file, or only what has changed. The result names no shard.
+    pub fn save(
+        &self,
+        path: &Path,
+        only_changed: bool,
+        executor: &Executor,
+    ) -> io::Result<RowFile> {
+        self.write_file(path, &self.partitions, only_changed, executor)
+    }
+
+    pub(super) fn write_file(
+        &self,
+        path: &Path,
+        partitions: &Range<usize>,
+        only_changed: bool,
+        executor: &Executor,
+    ) -> io::Result<RowFile> {
+        let out = File::create_new(path)?;
+        let written =
+            file::write(&out, [&self.rows, &self.counts], partitions, only_changed, executor);
+        // Half a file is of no use, and would be in the way of a repeat.
+        let written = written.inspect_err(|_| drop(fs::remove_file(path)))?;
+        let name = path.file_name().unwrap_or_default().display().to_string();
+        Ok(RowFile { table: self.spec.name.clone(), name, steps: self.steps, ..written })
+    }
+
+    /// Fills an empty table from a full checkpoint and then from each increment on it.
+    pub fn load(
+        &mut self,
+        layers: &[Vec<Source>],
+        steps: u64,
+        executor: &Executor,
+    ) -> io::Result<()> {
+        self.fill(steps, |stores| file::load(stores, layers, executor))
+    }
+
+    /// Lets `read` add rows and counts as of `steps`. Their memory is charged even if it fails.
+    pub(super) fn fill(
+        &mut self,
+        steps: u64,
+        read: impl FnOnce([&mut Records; 2]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.steps = steps;
+        self.rows.set_steps(steps);
+        self.counts.set_steps(steps);
+        let rows_before = self.rows.bytes();
+        let counts_before = self.counts.bytes();
+        let outcome = read([&mut self.rows, &mut self.counts]);
+        self.budget.charge(self.rows.bytes() - rows_before);
+        self.budget.charge_counts(self.counts.bytes() - counts_before);
+        outcome
+    }
+
+    /// The checkpoint that has the table as it is, unless someone has removed or replaced that since.
+    pub fn saved_in(&self) -> Option<String> {
+        let last = self.checkpoint.last()?;
+        self.checkpoint.iter().all(Layer::is_in_place).then(|| last.folder.clone())
+    }
+
+    /// Whether it is known what has changed since this checkpoint.
+    pub fn knows_changes_since(&self, checkpoint: u64) -> bool {
+        self.saved_as == Some(checkpoint)
+            && self.rows.knows_changes()
+            && self.counts.knows_changes()
+    }
+
+    /// Notes that the table is now just what this file, with its base, holds.
+    pub fn note_saved(&mut self, written: Written) {
+        self.saved_as = Some(written.checkpoint);
+        self.written = Some(written);
+        self.rows.forget_changes();
+        self.counts.forget_changes();
+    }
+
+    /// Whether the table is just what it wrote for this checkpoint.
+    pub fn is_written_for(&self, checkpoint: u64) -> bool {
+        self.written.as_ref().is_some_and(|written| written.checkpoint == checkpoint)
+    }
+
+    /// Notes that what it wrote for this checkpoint is now part of a whole one in `folder`.
+    pub fn note_published(&mut self, checkpoint: u64, folder: &str) {
+        let written = self.written.as_ref().filter(|it| it.checkpoint == checkpoint);
+        let Some(Written { base, file, .. }) = written else { return };
+        let mut layers = match (base, &self.published) {
+            (None, _) => Vec::new(),
+            (Some(base), Some((last, layers))) if base == last => layers.clone(),
+            // A repeat, or an increment on a base that was never published.
+            _ => return,
+        };
+        layers.push(Layer { folder: folder.to_owned(), files: vec![file.clone()] });
+        self.published = Some((checkpoint, layers.clone()));
+        self.checkpoint = layers;
+    }
+}
