@@ -73,7 +73,7 @@ fn reach_the_losses_of(name: &str) {
             table_name: "emb".into(),
             ..Default::default()
         };
-        let rows = rowferry_pserver::paddle::variable_of(
+        let rows = rowferry_paddle::variable_of(
             servers[0].raw().call("PrefetchVariable", request).unwrap(),
         );
         let held = json!(super::floats(rows.unwrap()));
@@ -86,18 +86,20 @@ fn reach_the_losses_of(name: &str) {
 
 #[test]
 fn trainers_reach_their_losses_with_a_sparse_and_a_distributed_table() {
-    ["sparse", "distributed"].into_iter().filter(|_| has_paddle()).for_each(reach_the_losses_of);
+    if has_paddle() {
+        reach_the_losses_of("sparse");
+        reach_the_losses_of("distributed");
+    }
 }
 
 #[test]
 #[ignore = "starts Paddle 26 times"]
 fn trainers_reach_the_losses_of_all_ten_cases() {
-    golden_json("cases.json")
-        .as_object()
-        .unwrap()
-        .keys()
-        .filter(|_| has_paddle())
-        .for_each(|name| reach_the_losses_of(name));
+    if has_paddle() {
+        for name in golden_json("cases.json").as_object().unwrap().keys() {
+            reach_the_losses_of(name);
+        }
+    }
 }
 
 /// A job on Paddle's own servers, and then on ours with the config that the script writes. If it
@@ -128,14 +130,16 @@ fn assert_moves_over(flags: &str, servers: usize, trainers: usize, is_resumed: b
         };
         (0..servers).map(start).collect()
     };
-    let (mut ours, mut steps) = (move_over(""), "");
+    let mut ours = move_over("");
+    let mut steps = "";
     if is_resumed {
         // The batches repeat after three steps.
         train(
             &endpoints(&ours),
             &of_trainers(&format!("--steps 6 --folder {}", model.path().display())),
         );
-        (ours, steps) = (move_over(&format!("--saved {}", model.path().display())), "--steps 4");
+        ours = move_over(&format!("--saved {}", model.path().display()));
+        steps = "--steps 4";
         for result in expected.as_array_mut().unwrap() {
             result["losses"].as_array_mut().unwrap().drain(..6);
         }
@@ -144,9 +148,16 @@ fn assert_moves_over(flags: &str, servers: usize, trainers: usize, is_resumed: b
 }
 
 #[test]
-fn a_split_model_with_random_weights_moves_over_and_resumes_and_a_regularizer_is_refused() {
+#[ignore = "starts Paddle 12 times"]
+fn a_split_model_with_random_weights_moves_over_and_resumes() {
     if has_paddle() {
         assert_moves_over("--random --optimizer adam --stride 205", 2, 2, true);
+    }
+}
+
+#[test]
+fn a_regularizer_is_refused() {
+    if has_paddle() {
         job("move --endpoints 127.0.0.1:1 --optimizer decayed --folder unused")
             .finish()
             .failed_with(&["no regularizer"]);
@@ -154,6 +165,7 @@ fn a_split_model_with_random_weights_moves_over_and_resumes_and_a_regularizer_is
 }
 
 #[test]
+#[ignore = "sleeps for 5 s, since Paddle has no call that waits for its exchange"]
 fn a_geo_run_matches_paddles_own_server() {
     if has_paddle() {
         assert_moves_over("--geo --random", 1, 1, false);
