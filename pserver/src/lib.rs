@@ -22,7 +22,7 @@ pub use client::{
 };
 pub use host::{FolderLock, Threads, is_damage, sync_folder, usable_memory};
 pub use protocol::{MemoryCap, check_optimizer};
-pub use rowferry_table::{PARTITIONS, shard_of};
+pub use rowferry_table::shard_of;
 pub use server::{Access, Server, serve_metrics};
 pub use shard::{Call, Shard, Snapshots, Storage, verify_files};
 pub use transport::ClientError;

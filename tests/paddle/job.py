@@ -20,7 +20,11 @@ from paddle.fluid.transpiler.geo_sgd_transpiler import GeoSgdTranspiler
 sys.path.append(str(Path(__file__).parents[2] / "examples/paddle"))
 from move_job import write_config
 
-IDS, WIDTH, HIDDEN, BATCH, SLOTS = 20, 4, 3, 4, 3
+IDS = 20
+WIDTH = 4
+HIDDEN = 3
+BATCH = 4
+SLOTS = 3
 STARTS = {"emb": 0.25, "fc1.w": 0.5, "fc1.b": 0.125, "fc2.w": 0.25, "fc2.b": 0.0}
 OPTIMIZERS = {
     "sgd": lambda: fluid.optimizer.SGD(0.125),
@@ -43,9 +47,9 @@ def build_loss(flags):
             inputs, size, act=act, param_attr=weights(f"{name}.w"), bias_attr=weights(f"{name}.b")
         )
 
-    x, gate, y = (
-        fluid.data(name, [None, size]) for name, size in [("x", WIDTH), ("gate", HIDDEN), ("y", 1)]
-    )
+    x = fluid.data("x", [None, WIDTH])
+    gate = fluid.data("gate", [None, HIDDEN])
+    y = fluid.data("y", [None, 1])
     rows = layers.embedding(
         fluid.data("ids", [None, 1], "int64"),
         [IDS * flags.stride, WIDTH],
@@ -77,7 +81,8 @@ def transpile(flags):
     if flags.table == "distributed":
         distribute_transpiler.LOOKUP_TABLE_TYPE = "lookup_table"
     config = fluid.DistributeTranspilerConfig()
-    config.sync_mode, config.runtime_split_send_recv = flags.sync, False
+    config.sync_mode = flags.sync
+    config.runtime_split_send_recv = False
     transpiler = (GeoSgdTranspiler if flags.geo else fluid.DistributeTranspiler)(config)
     trainer = flags.id if flags.role == "trainer" else 0
     transpiler.transpile(
@@ -128,9 +133,11 @@ def load(flags, executor):
         fluid.io.load_params(executor, flags.folder)
         return values("emb")
     program = fluid.Program()
-    block, rows = program.global_block(), fluid.core.VarDesc.VarType.SELECTED_ROWS
+    block = program.global_block()
+    rows = fluid.core.VarDesc.VarType.SELECTED_ROWS
     table = block.create_var(name="table", type=rows, persistable=True)
-    ids, found = block.create_var(name="ids", dtype="int64", shape=[IDS, 1]), block.create_var()
+    ids = block.create_var(name="ids", dtype="int64", shape=[IDS, 1])
+    found = block.create_var()
     block.append_op(
         type="load",
         outputs={"Out": table},
@@ -157,7 +164,8 @@ def main():
     parser.add_argument("--saved", help="the model that the config starts from")
     flags = parser.parse_args()
 
-    loss, executor = build_loss(flags), fluid.Executor(fluid.CPUPlace())
+    loss = build_loss(flags)
+    executor = fluid.Executor(fluid.CPUPlace())
     if flags.role == "load":
         return print(json.dumps({"table": load(flags, executor)}))
     transpiler = transpile(flags)

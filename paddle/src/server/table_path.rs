@@ -11,13 +11,10 @@ pub(super) fn confine(root: &Path, given: &Path) -> Result<PathBuf, String> {
     if !inside.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
         return Err(outside());
     }
-    let (folders, file) = inside
-        .parent()
-        .filter(|folders| folders.ends_with(names::LOOKUP_TABLES))
-        .zip(inside.file_name())
-        .ok_or_else(|| {
-            format!("a table's file must be in a folder named {}", names::LOOKUP_TABLES)
-        })?;
+    let folders = inside.parent().filter(|folders| folders.ends_with(names::LOOKUP_TABLES));
+    let (Some(folders), Some(file)) = (folders, inside.file_name()) else {
+        return Err(format!("a table's file must be in a folder named {}", names::LOOKUP_TABLES));
+    };
     let mut folder = root.to_owned();
     for name in folders {
         // One at a time, so that nothing is made behind a link that leads outside.

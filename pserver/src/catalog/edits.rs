@@ -50,13 +50,8 @@ pub(crate) fn delete(entry: &Entry, ids: &[u64], job: Option<&Arc<Lease>>) -> Re
 
 pub(crate) fn scan(entry: &Entry, cursor: u64) -> Result<ScanReply, Status> {
     let (ids, weights, cursor) = entry.read()?.scan(cursor).map_err(|why| entry.failed(why))?;
-    let rows = Envelope::rows(
-        entry.name(),
-        DType::F32,
-        entry.spec.width,
-        bytes_of(ids),
-        bytes_of(weights),
-    );
+    let width = entry.spec.width;
+    let rows = Envelope::rows(entry.name(), DType::F32, width, bytes_of(ids), bytes_of(weights));
     Ok(ScanReply { rows: Some(rows.map_err(|error| Status::internal(error.to_string()))?), cursor })
 }
 

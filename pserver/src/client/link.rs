@@ -93,12 +93,11 @@ impl Link {
     /// Every call of the protocol may be repeated, so one that did not get through is.
     pub(super) async fn call<C: Call>(&self, message: C) -> Result<C::Reply, ClientError> {
         let _span = span(Track::Calls, format_args!("{} to {}", C::METHOD, self.name));
-        tokio::time::timeout(self.timeout, self.call_with_retries(&message)).await.unwrap_or_else(
-            |_| {
-                let why = format!("no answer in {:.0?}; it may be frozen", self.timeout);
-                Err(self.error(Code::DeadlineExceeded, why))
-            },
-        )
+        let answer = tokio::time::timeout(self.timeout, self.call_with_retries(&message)).await;
+        answer.map_err(|_| {
+            let why = format!("no answer in {:.0?}; it may be frozen", self.timeout);
+            self.error(Code::DeadlineExceeded, why)
+        })?
     }
 
     async fn call_with_retries<C: Call>(&self, message: &C) -> Result<C::Reply, ClientError> {

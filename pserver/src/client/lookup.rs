@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use rowferry_serialization::{Envelope, Shared};
+use rowferry_serialization::{DecodeError, Envelope, Shared};
 use rowferry_tensor::DType;
 use tonic::Code;
 
@@ -44,17 +44,21 @@ pub struct Fetched {
 impl Fetched {
     /// One row for each distinct id of the selection, in its order.
     pub fn into_values(self) -> Result<Shared<f32>, ClientError> {
-        let values = if let [whole] = &self.pieces[..] {
-            floats(whole)
-        } else {
-            let mut values = Vec::with_capacity(self.values);
-            let joined = self.pieces.iter().try_for_each(|piece| match piece.layout()?.dtype() {
-                DType::F32 => piece.append_values(&mut values),
-                _ => floats(piece).map(|widened| values.extend_from_slice(&widened)),
-            });
-            joined.map(|()| values.into())
-        };
-        values.map_err(|error| ClientError::new(Code::Internal, error.to_string()))
+        self.join().map_err(|error| ClientError::new(Code::Internal, error.to_string()))
+    }
+
+    fn join(self) -> Result<Shared<f32>, DecodeError> {
+        if let [whole] = &self.pieces[..] {
+            return floats(whole);
+        }
+        let mut values = Vec::with_capacity(self.values);
+        for piece in &self.pieces {
+            match piece.layout()?.dtype() {
+                DType::F32 => piece.append_values(&mut values)?,
+                _ => values.extend_from_slice(&floats(piece)?),
+            }
+        }
+        Ok(values.into())
     }
 }
 
@@ -70,9 +74,8 @@ pub(super) struct Query<'a> {
 impl<'a> Query<'a> {
     pub(super) fn all(lookups: &'a [Lookup], link: &Link) -> Vec<Self> {
         let row_bytes = |lookup: &Lookup| (lookup.table.width as usize * 4).max(size_of::<u64>());
-        let items = lookups
-            .iter()
-            .map(|lookup| (lookup.selection.of_shard(link.position.shard), row_bytes(lookup)));
+        let shard = link.position.shard;
+        let items = lookups.iter().map(|it| (it.selection.of_shard(shard), row_bytes(it)));
         let mut parts = pack(items, link.part_bytes());
         for pieces in &mut parts {
             pieces.retain(|piece| !piece.rows.is_empty());

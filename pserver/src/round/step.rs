@@ -3,15 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rowferry_kernels::Executor;
 use rowferry_table::partition_of;
 use rowferry_timeline::{Track, span};
 use tonic::Status;
 
 use super::barrier::Payload;
 use super::merge::{Merged, merge_all};
-use crate::catalog::Lease;
 use crate::catalog::requests::{Action, SendPart};
+use crate::catalog::{Catalog, Lease};
 use crate::limits;
 
 /// Merged gradients that wait for the next round to commit or drop them.
@@ -34,14 +33,15 @@ impl Payload for SendPart {
     }
 }
 
-/// Closes one round of `job` on a shard that owns `partitions`. `sends` is each worker's parts.
+/// Closes one round of `job`. `sends` is each worker's parts.
 pub(crate) fn close(
     job: &Arc<Lease>,
-    partitions: Range<usize>,
-    executor: &Executor,
+    catalog: &Catalog,
     held: Held,
     sends: Vec<Vec<SendPart>>,
 ) -> Result<Held, Status> {
+    let executor = &catalog.resources.executor;
+    let _applying = catalog.applying.read();
     let actions: Vec<Action> =
         sends.iter().filter_map(|parts| Some(parts.last()?.action)).collect();
     if let Some(other) = actions.iter().position(|action| *action != actions[0]) {
@@ -60,7 +60,7 @@ pub(crate) fn close(
         }
         (Action::Hold, None) => {
             let tables = merge_all(sends, executor)?;
-            let squared_norms = squared_norms(&tables, partitions);
+            let squared_norms = squared_norms(&tables, catalog.partitions());
             let refusal = refusal(&tables)?;
             Ok(Some(Arc::new(Staged { tables, squared_norms, refusal })))
         }
@@ -83,7 +83,9 @@ pub(crate) fn close(
 }
 
 fn apply(job: &Arc<Lease>, tables: &[Merged]) -> Result<Held, Status> {
-    tables.iter().try_for_each(|merged| merged.entry.begin_step(job))?;
+    for merged in tables {
+        merged.entry.begin_step(job)?;
+    }
     for merged in tables {
         let _span = span(Track::Shard, format_args!("update {}", merged.entry.name()));
         let updated = merged.entry.table.write().update(&merged.optimizer.into(), merged.pieces());

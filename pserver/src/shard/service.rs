@@ -130,10 +130,8 @@ impl Shard {
     }
 
     async fn on_join(&self, request: rpc::JoinRequest) -> Result<rpc::JoinReply> {
-        self.catalog.take_position(
-            request.position.unwrap_or_default(),
-            request.caller.unwrap_or_default().job,
-        )?;
+        let job = request.caller.unwrap_or_default().job;
+        self.catalog.take_position(request.position.unwrap_or_default(), job)?;
         self.jobs.join(&request).map(|()| rpc::JoinReply {})
     }
 
@@ -187,11 +185,8 @@ impl Shard {
                 entry.move_cap(bytes);
             }
             let state = entry.state();
-            Ok(rpc::DeclareReply {
-                may_refuse: entry.may_refuse,
-                steps: state.steps,
-                state: Some(state),
-            })
+            let may_refuse = entry.may_refuse;
+            Ok(rpc::DeclareReply { may_refuse, steps: state.steps, state: Some(state) })
         };
         self.offload(declare).await
     }
@@ -228,10 +223,8 @@ impl Shard {
         for version in &request.after {
             let job =
                 job.as_ref().ok_or_else(|| Status::invalid_argument("`after` needs `caller`"))?;
-            self.unless_closed(
-                job.optimizers.get(&version.optimizer)?.wait_for_round(version.round),
-            )
-            .await?;
+            let barrier = job.optimizers.get(&version.optimizer)?;
+            self.unless_closed(barrier.wait_for_round(version.round)).await?;
         }
         Ok(rpc::PrefetchReply { rows: self.read(reads, quota).await? })
     }
@@ -279,16 +272,8 @@ impl Shard {
         let part = check()?;
         let reads = Read::check_all(&self.catalog, lookups)?;
         let catalog = self.catalog.clone();
-        let close = move |held: Option<Held>, sends| {
-            let _applying = catalog.applying.read();
-            step::close(
-                &lease,
-                catalog.partitions(),
-                &catalog.resources.executor,
-                held.flatten(),
-                sends,
-            )
-        };
+        let close =
+            move |held: Option<Held>, sends| step::close(&lease, &catalog, held.flatten(), sends);
         let held = self.unless_closed(barrier.arrive(self.executor(), seat, part, close)).await?;
         Ok((held.flatten(), reads))
     }
@@ -297,10 +282,8 @@ impl Shard {
         let job = self.lease_of(request.caller)?;
         let assignment = Assignment::check(&self.catalog, request)?;
         self.unless_closed(assignment.entry.take(job.as_ref())).await?;
-        compute(self.executor(), assignment.values.len(), move || {
-            edits::set(&assignment, job.as_ref())
-        })
-        .await?;
+        let values = assignment.values.len();
+        compute(self.executor(), values, move || edits::set(&assignment, job.as_ref())).await?;
         Ok(rpc::SetReply {})
     }
 
@@ -327,10 +310,9 @@ impl Shard {
     async fn on_exchange(&self, mut request: rpc::ExchangeRequest) -> Result<rpc::ExchangeReply> {
         let seat = only_part(request.seat.take());
         let channel = self.jobs.find(seat.caller)?.channels.get(&seat.optimizer)?;
+        let input = ExchangeInput::check(request)?;
         let arrival =
-            channel.arrive(self.executor(), &seat, ExchangeInput::check(request)?, |_, inputs| {
-                exchange::combine(inputs)
-            });
+            channel.arrive(self.executor(), &seat, input, |_, all| exchange::combine(all));
         let combined = self.unless_closed(arrival).await?.unwrap_or_default();
         Ok(rpc::ExchangeReply { data: exchange::answer(&combined, seat.worker as usize)? })
     }

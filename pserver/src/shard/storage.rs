@@ -228,14 +228,6 @@ impl SavedFiles {
         Ok(Self { layers: sources, steps, own: own_layers })
     }
 
-    fn verify(&self, executor: &Executor) -> Result<(), Status> {
-        self.layers
-            .iter()
-            .flatten()
-            .try_for_each(|source| source.verify(executor))
-            .map_err(cannot_read)
-    }
-
     /// Replaces the table's rows. If that fails, it is left with none rather than some.
     pub(super) fn replace(&self, entry: &Entry, executor: &Executor) -> Result<(), Status> {
         // The old rows go first, to make room. Reads are refused, and not held up, until the new are in.
@@ -269,7 +261,8 @@ pub(super) fn load(
     let layers: Vec<Layer> = request.layers.iter().map(Into::into).collect();
     let saved = SavedFiles::open(storage, entry, &request.table.unwrap_or_default(), &layers)?;
     if request.only_verify {
-        return saved.verify(executor);
+        let mut sources = saved.layers.iter().flatten();
+        return sources.try_for_each(|source| source.verify(executor)).map_err(cannot_read);
     }
     entry.begin_change(Some(job))?;
     entry.ownership.lock().owner = Some(Owner { is_borrowed: true, ..owner });

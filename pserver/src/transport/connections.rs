@@ -155,8 +155,7 @@ impl Acceptor {
                 Some(&(deadline, _)) => {
                     tokio::time::timeout_at(deadline.into(), self.incoming.next())
                         .await
-                        .ok()
-                        .flatten()
+                        .unwrap_or(None)
                 }
                 None => self.incoming.next().await,
             };

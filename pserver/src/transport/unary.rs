@@ -156,7 +156,7 @@ impl Incoming {
     pub(crate) fn push(&mut self, frame: Frame<Bytes>) -> Result<(), Status> {
         let mut data = match frame.into_data() {
             Ok(data) => data,
-            Err(frame) => return frame.trailers_ref().map_or(Ok(()), check_status),
+            Err(frame) => return check_status(&frame.into_trailers().unwrap_or_default()),
         };
         if self.length.is_none() {
             self.prefix.put((&mut data).take(PREFIX_BYTES - self.prefix.len()));

@@ -94,10 +94,8 @@ impl Source {
                 return Ok(None);
             }
             let bytes = read_head(&path, entry)?;
-            Ok(Some((
-                Head::decode(&bytes, entry.bytes, &held, [spec.stride(), 1])?,
-                held == *wanted,
-            )))
+            let head = Head::decode(&bytes, entry.bytes, &held, [spec.stride(), 1])?;
+            Ok(Some((head, held == *wanted)))
         };
         let Some((head, is_own)) = decode().map_err(named(&path))? else { return Ok(None) };
         let groups = head.groups.iter().copied().zip(head.offsets(entry.head_bytes as usize).0);

@@ -248,13 +248,14 @@ impl Table {
                 self.rows.touch(slots);
             }
             self.rows.write(&slots, |values, places| {
+                let apply = |gradients: &[f32], places: &[u32], values: &mut [f32]| {
+                    update_rows(rule, values, stride, width, places, gradients)
+                };
                 self.resources.executor.by_target(
                     (gradients, width),
                     places,
                     (values, stride),
-                    |gradients, places, values| {
-                        update_rows(rule, values, stride, width, places, gradients)
-                    },
+                    apply,
                 );
             })?;
         }
