@@ -3,13 +3,13 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
-use crate::data::DataError;
+use rowferry_dataset::DataError;
 
 /// Each message ends with the way out.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs)]
 pub enum Error {
-    #[error("cannot start the thread that reads: {0}")]
+    #[error("cannot start the data loader thread: {0}")]
     NoThread(std::io::Error),
     #[error(transparent)]
     Data(#[from] DataError),
@@ -23,7 +23,7 @@ pub enum Error {
         .needed / 1e9, .usable / 1e9
     )]
     TooLarge { needed: f64, usable: f64 },
-    #[error("cannot resume {}: {why}; go back to that, or start afresh with another --out", .checkpoint.display())]
+    #[error("cannot resume {}: {why}; go back to that, or start a new run with another --out", .checkpoint.display())]
     CannotResume { checkpoint: PathBuf, why: String },
     #[error("{} holds no model: {why}; give the folder that `rowferry train --out` has written", .folder.display())]
     NoModel { folder: PathBuf, why: String },

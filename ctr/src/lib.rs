@@ -1,19 +1,18 @@
-//! Internal to rowferry: click-log readers and the models behind `rowferry train`.
+//! Internal to rowferry: the models behind `rowferry train`.
 //!
-//! `data` reads, `model` computes, and `train` runs both as a rank of a job. A model's folder has
-//! its `card` beside its checkpoints, and `trained` loads it to score or export.
+//! `model` computes, `network` gives it weights in a job, and `train` runs it as one rank. `folder`
+//! has the files that a run writes, and `trained` loads them to score or export.
 
-pub mod card;
-pub mod data;
 mod error;
-mod finished;
+mod folder;
 pub mod memory;
 pub mod metrics;
 pub mod model;
 mod network;
-mod replace;
 pub mod train;
 pub mod trained;
 
 pub use error::Error;
+pub use folder::config::{ModelConfig, Settings};
+pub use folder::history::Epoch;
 pub use network::{ModelFolder, TABLE};

@@ -1,16 +1,22 @@
-//! The memory that training takes, foreseen from a model's shape and its data.
+//! The memory that training takes, estimated from a model's shape and its data.
 
+use rowferry_dataset::{Profile, SHUFFLE_WINDOW};
 use serde::Serialize;
 
-use crate::card::Card;
-use crate::data::{Profile, SHUFFLE_WINDOW};
+use crate::folder::config::ModelConfig;
 use crate::model::Model;
-use crate::train::batches_ahead;
 
 /// The most that a table's index takes for one row. A test holds it to what the servers count.
 const INDEX_BYTES: u64 = 26;
 /// A process that has read its first batch: code, threads and buffers.
 const PROCESS_BYTES: u64 = 16 << 20;
+/// Small batches take more memory for their bookkeeping than for their ids.
+const MAX_BATCHES_AHEAD: u64 = 512;
+
+/// The batches that wait to be used. They must last while the next window of rows is read.
+pub(crate) fn batches_ahead(batch: usize) -> u64 {
+    (SHUFFLE_WINDOW / 2 / batch as u64).min(MAX_BATCHES_AHEAD)
+}
 
 /// In bytes, with one worker. More workers share the table and the window.
 #[derive(Serialize)]
@@ -31,13 +37,13 @@ pub(crate) fn table_bytes(rows: u64, width: usize) -> u64 {
 
 impl Estimate {
     /// For so many training `rows`, with no limit on the table.
-    pub fn new(card: &Card, profile: &Profile, rows: u64) -> Estimate {
-        let table = table_bytes(profile.ids, Model::new(card.architecture()).row_width());
-        let ahead = batches_ahead(card.settings.batch) * card.settings.batch as u64;
+    pub fn new(config: &ModelConfig, profile: &Profile, rows: u64) -> Estimate {
+        let table = table_bytes(profile.ids, Model::new(config.architecture()).row_width());
+        let ahead = batches_ahead(config.settings.batch) * config.settings.batch as u64;
         let held = rows.min(SHUFFLE_WINDOW) + rows.min(ahead);
         let window = (held as f64 * 8.0 * (profile.ids_per_row + 2.0)) as u64;
         let worker = PROCESS_BYTES
-            + card.architecture().training_bytes(rows.min(card.settings.batch as u64)) as u64;
+            + config.architecture().training_bytes(rows.min(config.settings.batch as u64)) as u64;
         Estimate { table, window, worker, total: table + window + worker }
     }
 }
@@ -49,8 +55,9 @@ mod tests {
     use super::table_bytes;
 
     #[test]
-    fn a_table_needs_just_the_bytes_that_are_foreseen() {
-        let (rows, width) = (1000, 17);
+    fn a_table_needs_just_the_bytes_that_are_estimated() {
+        let rows = 1000;
+        let width = 17;
         let fill = |cap| {
             let job = Job::builder().cpu_only(true).into_ranks(1)?.remove(0).init()?;
             let table = job.table("rows", width).optimizer(Optimizer::adagrad(0.1));

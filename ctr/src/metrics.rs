@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::error::{Error, Result};
+
 /// Beyond this many rows, logits are rounded for the AUC, so that equal ones can be merged.
 const EXACT_ROWS: u64 = 100_000;
 const STEPS_PER_LOGIT: f64 = 4096.0;
@@ -14,7 +16,7 @@ type Point = [f64; 3];
 
 /// The predictions so far.
 #[derive(Default)]
-pub struct Tally {
+pub struct Accumulator {
     rows: u64,
     /// Weighted sums. The loss is NaN once a logit was not finite.
     loss: f64,
@@ -40,18 +42,20 @@ pub fn probability(logit: f64) -> f64 {
     1.0 / (1.0 + (-logit).exp())
 }
 
-/// The AUC of rows that count alike.
+/// The unweighted AUC.
 pub fn auc(logits: &[f32], labels: &[f32]) -> Option<f64> {
-    let mut tally = Tally::default();
-    tally.add(logits, labels, &vec![1.0; labels.len()]);
-    tally.finish().scores().auc
+    let mut accumulator = Accumulator::default();
+    accumulator.add(logits, labels, &vec![1.0; labels.len()]);
+    accumulator.finish().scores().auc
 }
 
-impl Tally {
+impl Accumulator {
     /// Labels are 0 or 1.
     pub fn add(&mut self, logits: &[f32], labels: &[f32], weights: &[f32]) {
         for ((&logit, &label), &weight) in logits.iter().zip(labels).zip(weights) {
-            let [logit, label, weight] = [logit, label, weight].map(f64::from);
+            let logit = f64::from(logit);
+            let label = f64::from(label);
+            let weight = f64::from(weight);
             self.loss += weight * (logit.max(0.0) - logit * label + (-logit.abs()).exp().ln_1p());
             self.predicted += weight * probability(logit);
             self.points.push([logit, weight * (1.0 - label), weight * label]);
@@ -60,18 +64,19 @@ impl Tally {
         self.merge_if_due();
     }
 
-    /// For [`Tally::add_numbers`] on another rank.
-    pub fn into_numbers(mut self) -> Vec<f64> {
+    /// For [`Accumulator::add_state`] on another rank.
+    pub fn into_state(mut self) -> Vec<f64> {
         self.merge();
         self.points.push([self.rows as f64, self.loss, self.predicted]);
         self.points.into_flattened()
     }
 
     /// Adds another rank's predictions.
-    pub fn add_numbers(&mut self, numbers: &[f64]) {
-        if let [points @ .., [rows, loss, predicted]] = numbers.as_chunks().0 {
-            (self.rows, self.loss, self.predicted) =
-                (self.rows + *rows as u64, self.loss + loss, self.predicted + predicted);
+    pub fn add_state(&mut self, state: &[f64]) {
+        if let [points @ .., [rows, loss, predicted]] = state.as_chunks().0 {
+            self.rows += *rows as u64;
+            self.loss += loss;
+            self.predicted += predicted;
             self.points.extend(points);
             self.merge_if_due();
         }
@@ -84,58 +89,64 @@ impl Tally {
     }
 
     fn merge(&mut self) {
-        for [logit, ..] in self.points.iter_mut().filter(|_| self.rows > EXACT_ROWS) {
-            *logit = (logit.clamp(-LARGEST_LOGIT, LARGEST_LOGIT) * STEPS_PER_LOGIT).round()
-                / STEPS_PER_LOGIT;
+        if self.rows > EXACT_ROWS {
+            for [logit, ..] in &mut self.points {
+                let steps = logit.clamp(-LARGEST_LOGIT, LARGEST_LOGIT) * STEPS_PER_LOGIT;
+                *logit = steps.round() / STEPS_PER_LOGIT;
+            }
         }
         self.points.sort_unstable_by(|a, b| a[0].total_cmp(&b[0]));
         self.points.dedup_by(|later, first| {
             let is_tie = later[0] == first[0];
-            (1..3).filter(|_| is_tie).for_each(|class| first[class] += later[class]);
+            if is_tie {
+                first[1] += later[1];
+                first[2] += later[2];
+            }
             is_tie
         });
         self.points_after_merging = self.points.len();
     }
 
     /// Ends the counting.
-    pub fn finish(mut self) -> Ranking {
+    pub fn finish(mut self) -> Evaluation {
         self.merge();
         let weight = [1, 2].map(|class| self.points.iter().map(|point| point[class]).sum());
-        Ranking { tally: self, weight }
+        Evaluation { accumulator: self, weight }
     }
 }
 
 /// All predictions, from the lowest to the highest.
-pub struct Ranking {
-    tally: Tally,
+pub struct Evaluation {
+    accumulator: Accumulator,
     /// Of the negative rows, and of the positive.
     pub weight: [f64; 2],
 }
 
-impl Ranking {
-    /// Whether every logit was.
-    pub fn is_finite(&self) -> bool {
-        self.tally.loss.is_finite()
+impl Evaluation {
+    /// Fails unless every logit is finite.
+    pub(crate) fn check_finite(self) -> Result<Self> {
+        if self.accumulator.loss.is_finite() { Ok(self) } else { Err(Error::Diverged) }
     }
 
     /// In the AUC, a tie counts half.
     pub fn scores(&self) -> Scores {
         let [negatives, positives] = self.weight;
-        let (mut below, mut ordered_pairs, total) = (0.0, 0.0, negatives + positives);
-        for [_, negative, positive] in &self.tally.points {
+        let total = negatives + positives;
+        let mut below = 0.0;
+        let mut ordered_pairs = 0.0;
+        for [_, negative, positive] in &self.accumulator.points {
             ordered_pairs += positive * (below + negative / 2.0);
             below += negative;
         }
         let ratio = |dividend: f64, divisor: f64| (divisor > 0.0).then(|| dividend / divisor);
-        let surprise =
-            |weight: f64| if weight > 0.0 { weight * (total / weight).ln() } else { 0.0 };
+        let entropy = |weight: f64| if weight > 0.0 { weight * (total / weight).ln() } else { 0.0 };
         Scores {
             auc: ratio(ordered_pairs, negatives * positives),
-            logloss: ratio(self.tally.loss, total),
-            constant_logloss: ratio(surprise(negatives) + surprise(positives), total),
-            predicted_over_actual: ratio(self.tally.predicted, positives),
+            logloss: ratio(self.accumulator.loss, total),
+            constant_logloss: ratio(entropy(negatives) + entropy(positives), total),
+            predicted_over_actual: ratio(self.accumulator.predicted, positives),
             positive_rate: ratio(positives, total),
-            test_rows: self.tally.rows,
+            test_rows: self.accumulator.rows,
         }
     }
 
@@ -144,8 +155,10 @@ impl Ranking {
         if self.weight.contains(&0.0) {
             return Vec::new();
         }
-        let (mut curve, mut rates, mut drawn) = (vec![[0.0; 2]], [0.0; 2], 0.0);
-        for [_, negative, positive] in self.tally.points.iter().rev() {
+        let mut curve = vec![[0.0; 2]];
+        let mut rates = [0.0; 2];
+        let mut drawn = 0.0;
+        for [_, negative, positive] in self.accumulator.points.iter().rev() {
             rates = [rates[0] + negative / self.weight[0], rates[1] + positive / self.weight[1]];
             if rates[0] + rates[1] - drawn >= 2.0 / ROC_SEGMENTS {
                 drawn = rates[0] + rates[1];
@@ -158,10 +171,11 @@ impl Ranking {
 
     /// The mean prediction and the actual rate in each tenth of the rows, by their prediction.
     pub fn calibration(&self) -> Vec<[f64; 2]> {
-        let (mut bins, mut below) = ([[0.0; 3]; CALIBRATION_BINS as usize], 0.0);
-        for &[logit, negative, positive] in &self.tally.points {
-            let (weight, bin) =
-                (negative + positive, below / (self.weight[0] + self.weight[1]) * CALIBRATION_BINS);
+        let mut bins = [[0.0; 3]; CALIBRATION_BINS as usize];
+        let mut below = 0.0;
+        for &[logit, negative, positive] in &self.accumulator.points {
+            let weight = negative + positive;
+            let bin = below / (self.weight[0] + self.weight[1]) * CALIBRATION_BINS;
             let bin = &mut bins[bin.min(CALIBRATION_BINS - 1.0) as usize];
             *bin = [bin[0] + weight, bin[1] + weight * probability(logit), bin[2] + positive];
             below += weight;
@@ -180,42 +194,46 @@ mod tests {
 
     use super::*;
 
-    fn rank(logits: &[f32], labels: &[f32]) -> Ranking {
-        let mut tally = Tally::default();
-        tally.add(logits, labels, &vec![1.0; labels.len()]);
-        tally.finish()
+    fn evaluate(logits: &[f32], labels: &[f32]) -> Evaluation {
+        let mut accumulator = Accumulator::default();
+        accumulator.add(logits, labels, &vec![1.0; labels.len()]);
+        accumulator.finish()
     }
 
     #[test]
     fn both_match_scikit_learn() {
         let logits = [0.5, -1.25, 2.0, 0.5, -0.75, 0.0, 3.5, -2.0, 0.5, -0.0];
-        let scores = rank(&logits, &[1.0, 0.0, 1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0, 1.0]).scores();
+        let scores =
+            evaluate(&logits, &[1.0, 0.0, 1.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0, 1.0]).scores();
         assert_eq!((scores.auc, scores.constant_logloss), (Some(0.62), Some(2f64.ln())));
         assert!((scores.logloss.unwrap() - 0.8480931841479048).abs() < 1e-14);
     }
 
     #[test]
     fn confident_logits_count_and_others_are_noticed() {
-        assert_eq!(rank(&[1000.0, -3000.0], &[0.0, 1.0]).scores().logloss, Some(2000.0));
+        assert_eq!(evaluate(&[1000.0, -3000.0], &[0.0, 1.0]).scores().logloss, Some(2000.0));
         for (bad, label) in [(f32::NAN, 0.0), (f32::INFINITY, 1.0), (f32::NEG_INFINITY, 0.0)] {
-            assert!(!rank(&[bad, 0.2], &[label, 0.0]).is_finite());
+            assert!(evaluate(&[bad, 0.2], &[label, 0.0]).check_finite().is_err());
         }
-        assert_eq!((auc(&[0.1, 0.2], &[1.0, 1.0]), rank(&[], &[]).scores().logloss), (None, None));
+        assert_eq!(
+            (auc(&[0.1, 0.2], &[1.0, 1.0]), evaluate(&[], &[]).scores().logloss),
+            (None, None)
+        );
     }
 
     #[test]
     fn many_rows_keep_their_auc_in_little_memory_on_any_number_of_ranks() {
         // Positives lie evenly in (-1, 3) and negatives in (-3, 1), so 7 of 8 pairs are in order.
         let scores = [1, 3].map(|ranks| {
-            let mut all = Tally::default();
+            let mut all = Accumulator::default();
             for rank in 0..ranks {
-                let mut own = Tally::default();
+                let mut own = Accumulator::default();
                 for row in (rank..300_000).step_by(ranks) {
                     let logit = (row as f32 + 0.5) / 75_000.0;
                     own.add(&[logit - 1.0, logit - 3.0], &[1.0, 0.0], &[1.0; 2]);
                 }
                 assert!(own.points.capacity() <= 1 << 17);
-                all.add_numbers(&own.into_numbers());
+                all.add_state(&own.into_state());
             }
             all.finish().scores().auc.unwrap()
         });

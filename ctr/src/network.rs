@@ -4,11 +4,11 @@ use std::path::{Path, PathBuf};
 
 use rowferry::internal::{bindings, state_when_declared, usable_memory};
 use rowferry::{Checkpoints, DType, Dense, Job, Optimizer, Rows, Table, WhenFull};
+use rowferry_dataset::Batch;
 
-use crate::card::Card;
-use crate::data::Batch;
 use crate::error::{Error, Result};
-use crate::finished;
+use crate::folder::completion::check_run_finished;
+use crate::folder::config::ModelConfig;
 use crate::model::{Input, Model};
 
 /// The table's name in checkpoints. Initial values and the digest go by it too, whatever the table
@@ -20,8 +20,8 @@ pub const TABLE: &str = "embeddings";
 pub struct ModelFolder {
     /// What `--out` was.
     pub path: PathBuf,
-    /// Whether a run that did not finish will do.
-    pub may_be_unfinished: bool,
+    /// Whether a run that did not finish is accepted.
+    pub allow_unfinished: bool,
 }
 
 pub(crate) struct Network {
@@ -45,13 +45,15 @@ impl Network {
     /// Declares the variables, for batches of up to so many `examples` on this rank.
     pub(crate) fn new(
         job: &Job,
-        card: &Card,
+        config: &ModelConfig,
         table: &str,
         wire: DType,
         examples: u64,
     ) -> Result<Network> {
-        let (architecture, settings) = (card.architecture(), &card.settings);
-        let (needed, usable) = (architecture.training_bytes(examples), usable_memory() as f64);
+        let architecture = config.architecture();
+        let settings = &config.settings;
+        let needed = architecture.training_bytes(examples);
+        let usable = usable_memory() as f64;
         if needed > usable {
             return Err(Error::TooLarge { needed, usable });
         }
@@ -62,10 +64,8 @@ impl Network {
             table = table.max_age(steps);
         }
         if let Some(bytes) = settings.max_memory {
-            table = table.max_memory(
-                bytes,
-                if settings.evicts { WhenFull::Evict } else { WhenFull::Refuse },
-            );
+            let when_full = if settings.evicts { WhenFull::Evict } else { WhenFull::Refuse };
+            table = table.max_memory(bytes, when_full);
         }
         let table = table.optimizer(Optimizer::adagrad(settings.row_lr)).build()?;
         let mut layers = Vec::new();
@@ -93,7 +93,7 @@ impl Network {
         }
         Err(Error::Refused(format!(
             "table {:?} already has {} rows of another run; give this one a table of its own with \
-             --table NAME, go on with that run with --out and --resume, or remove the rows with \
+             --table NAME, resume that run with --out and --resume, or remove the rows with \
              `rowferry tables drop`",
             self.table.name(),
             found.rows
@@ -105,8 +105,8 @@ impl Network {
         let mut checkpoints = job.checkpoints(&folder.path).read_only(true).open()?;
         self.attach(&mut checkpoints);
         let accept = |saved: Option<_>| match saved {
-            Some(_) if folder.may_be_unfinished => Ok(()),
-            Some(saved) => finished::check(&folder.path, &saved),
+            Some(_) if folder.allow_unfinished => Ok(()),
+            Some(saved) => check_run_finished(&folder.path, &saved),
             None => {
                 let why = "its training ended before the first checkpoint".to_owned();
                 Err(Error::NoModel { folder: folder.path.clone(), why })

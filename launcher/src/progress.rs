@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use rowferry::Plan;
 use rowferry::internal::variables;
-use rowferry_ctr::data::Dataset;
-use rowferry_ctr::train::{Epoch, Observer, Options};
+use rowferry_ctr::Epoch;
+use rowferry_ctr::train::{Observer, Options};
+use rowferry_dataset::Dataset;
 
 use crate::{inspect, say, scoring};
 
@@ -24,31 +25,36 @@ pub(crate) struct Progress {
     should_resume: bool,
     start: Instant,
     last_shown: Instant,
-    /// The sum and the count of the losses since then.
-    losses: (f64, u32),
+    /// Of the losses since then.
+    loss_sum: f64,
+    loss_count: u32,
 }
 
 impl Progress {
     pub(crate) fn new(is_shown: bool, options: &Options) -> Self {
-        let (bar, now) = (ProgressBar::hidden(), Instant::now());
+        let now = Instant::now();
         Self {
             is_shown,
             batch: options.settings.batch,
-            should_resume: options.saving.as_ref().is_some_and(|saving| saving.resume),
+            should_resume: options
+                .checkpoints
+                .as_ref()
+                .is_some_and(|checkpoints| checkpoints.resume),
             first: 0,
-            bar,
+            bar: ProgressBar::hidden(),
             steps: 0,
             done: 0,
             start: now,
             last_shown: now,
-            losses: (0.0, 0),
+            loss_sum: 0.0,
+            loss_count: 0,
         }
     }
 
     fn status(&self) -> String {
         let steps_per_second = (self.done - self.first) as f64 / self.start.elapsed().as_secs_f64();
-        let (sum, count) = self.losses;
-        let loss = (count > 0).then(|| format!("loss {:.4}, ", sum / f64::from(count)));
+        let loss = (self.loss_count > 0)
+            .then(|| format!("loss {:.4}, ", self.loss_sum / f64::from(self.loss_count)));
         let left = Duration::try_from_secs_f64((self.steps - self.done) as f64 / steps_per_second);
         format!(
             "step {}/{}, {}{:.0} examples/s, {:#} left",
@@ -70,13 +76,13 @@ impl Observer for Progress {
             if std::env::var_os(variables::SHOW_PLAN).is_none() {
                 say(plan);
             }
-            say(inspect::outline(data));
+            say(inspect::summary(data));
             match resumed {
                 Some((step, path)) => {
                     say(format_args!("resuming after step {step}, from {}", path.display()))
                 }
                 None if self.should_resume => {
-                    say("there is no checkpoint to resume, so this run starts afresh")
+                    say("there is no checkpoint to resume, so this run starts from step 0")
                 }
                 None => {}
             }
@@ -84,13 +90,16 @@ impl Observer for Progress {
             self.bar =
                 ProgressBar::new(steps).with_style(style.unwrap_or(ProgressStyle::default_bar()));
         }
-        (self.steps, self.start, self.last_shown) = (steps, Instant::now(), Instant::now());
+        self.steps = steps;
+        self.start = Instant::now();
+        self.last_shown = self.start;
     }
 
     fn stepped(&mut self, loss: Option<f32>) {
         self.done += 1;
         if let Some(loss) = loss {
-            self.losses = (self.losses.0 + f64::from(loss), self.losses.1 + 1);
+            self.loss_sum += f64::from(loss);
+            self.loss_count += 1;
         }
         let interval = if self.bar.is_hidden() { LOG_INTERVAL } else { BAR_INTERVAL };
         let is_due = self.last_shown.elapsed() >= interval || self.done == self.steps;
@@ -103,13 +112,15 @@ impl Observer for Progress {
             self.bar.set_position(self.done);
             self.bar.set_message(self.status());
         }
-        (self.last_shown, self.losses) = (Instant::now(), (0.0, 0));
+        self.last_shown = Instant::now();
+        self.loss_sum = 0.0;
+        self.loss_count = 0;
     }
 
     fn evaluated(&mut self, epoch: &Epoch) {
         // The last epoch's scores are the command's result.
         if self.is_shown && epoch.step < self.steps && epoch.scores.test_rows > 0 {
-            let scores = scoring::in_words(&epoch.scores, None);
+            let scores = scoring::describe(&epoch.scores, None);
             self.bar.suspend(|| say(format_args!("epoch {}: {scores}", epoch.epoch)));
         }
     }

@@ -3,10 +3,9 @@
 use anyhow::{Result, ensure};
 use rowferry::internal::variables;
 use rowferry::{Collective, DType};
-use rowferry_ctr::card::{Card, Settings};
-use rowferry_ctr::data::{self, Columns, Source};
-use rowferry_ctr::train::{Options, Report, Saving, train};
-use rowferry_ctr::{Error, ModelFolder};
+use rowferry_ctr::train::{CheckpointOptions, Options, Report, train};
+use rowferry_ctr::{Error, ModelConfig, ModelFolder, Settings};
+use rowferry_dataset::{Columns, Source};
 
 use crate::arguments::{JobFlags, Train, Wire};
 use crate::progress::Progress;
@@ -17,29 +16,29 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     let options = options(arguments)?;
     ensure!(
         arguments.job.collective != Some(Collective::Nccl),
-        "`train` computes on the CPU, so nccl has nothing to carry; drop --collective"
+        "`train` computes on the CPU, so it cannot use nccl; drop --collective"
     );
     if !invocation.is_rank {
-        data::check(&options.source)?;
+        rowferry_dataset::check(&options.source)?;
     }
     tuning::schedule_for_throughput();
     let flags = JobFlags { max_restarts: arguments.max_restarts, ..arguments.job.clone() };
-    let mut ending = None;
+    let mut rank_result = None;
     let status = on_every_rank(flags, 1, invocation, |job| {
-        let outcome = match train(job, &options, &mut Progress::new(job.rank() == 0, &options)) {
+        let result = match train(job, &options, &mut Progress::new(job.rank() == 0, &options)) {
             Err(Error::Stopped { step, signal }) => Err((step, signal)),
-            outcome => Ok(outcome?),
+            result => Ok(result?),
         };
-        ending = Some((job.rank() == 0, outcome));
+        rank_result = Some((job.rank() == 0, result));
         Ok(())
     })?;
     // Only a job that has finished has a result; one that has not may be started again.
-    match ending.filter(|_| status == 0) {
+    match rank_result.filter(|_| status == 0) {
         Some((true, Ok(report))) => {
             print(if arguments.json {
                 serde_json::to_string(&report)?
             } else {
-                in_words(&report)
+                describe(&report)
             })?;
             Ok(0)
         }
@@ -59,24 +58,25 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
 }
 
 fn options(arguments: &Train) -> Result<Options> {
-    let init = arguments.init.as_deref().map(Card::read).transpose()?;
-    let settings = arguments
-        .settings_over(init.as_ref().map_or_else(Settings::default, |card| card.settings.clone()));
-    init.iter().try_for_each(|card| settings.check_continues(&card.settings))?;
-    let files = arguments
-        .reading
-        .source(&arguments.data, init.map_or_else(Columns::default, |card| card.columns));
+    let mut settings = arguments.override_settings(Settings::default());
+    let mut columns = Columns::default();
+    let mut init = None;
+    if let Some(path) = &arguments.init {
+        let trained = ModelConfig::read(path)?;
+        settings = arguments.override_settings(trained.settings.clone());
+        settings.check_matches(&trained.settings)?;
+        columns = trained.columns;
+        init = Some(ModelFolder { path: path.clone(), allow_unfinished: arguments.unfinished });
+    }
+    let files = arguments.reading.source(&arguments.data, columns);
     Ok(Options {
         source: if arguments.demo { Source::Demo } else { files },
         settings,
         epochs: arguments.epochs,
         threads: arguments.threads,
         table: arguments.table.clone(),
-        init: arguments
-            .init
-            .clone()
-            .map(|path| ModelFolder { path, may_be_unfinished: arguments.unfinished }),
-        saving: arguments.out.clone().map(|out| Saving {
+        init,
+        checkpoints: arguments.out.clone().map(|out| CheckpointOptions {
             out,
             every: arguments.checkpoint_every,
             resume: arguments.resume,
@@ -90,9 +90,9 @@ fn options(arguments: &Train) -> Result<Options> {
     })
 }
 
-fn in_words(report: &Report) -> String {
+fn describe(report: &Report) -> String {
     let Report { examples_per_second, steps, rows, digest, .. } = report;
-    let scores = scoring::in_words(&report.scores, report.best_auc);
+    let scores = scoring::describe(&report.scores, report.best_auc);
     format!(
         "{scores}\n{steps} steps at {examples_per_second} examples/s, {rows} rows, digest {digest}"
     )

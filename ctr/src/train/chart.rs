@@ -15,36 +15,30 @@ pub(super) struct Series {
 }
 
 /// About five round numbers that enclose `values`, and the decimals that they need.
-fn ticks(values: impl Iterator<Item = f64>) -> (Vec<f64>, usize) {
-    let (low, high) =
-        values.fold((f64::MAX, f64::MIN), |(low, high), value| (low.min(value), high.max(value)));
+fn ticks(values: Vec<f64>) -> (Vec<f64>, usize) {
+    let low = values.iter().copied().fold(f64::MAX, f64::min);
+    let high = values.iter().copied().fold(f64::MIN, f64::max);
     let rough = (high - low).max(1e-6 * high.abs()).max(1e-9) / 5.0;
     let unit = 10f64.powf(rough.log10().floor());
-    let step = [1.0, 2.0, 5.0]
-        .into_iter()
-        .map(|factor| factor * unit)
-        .find(|&step| step >= 0.999 * rough)
-        .unwrap_or(10.0 * unit);
+    let steps = [1.0, 2.0, 5.0].map(|factor| factor * unit);
+    let step = steps.into_iter().find(|&step| step >= 0.999 * rough).unwrap_or(10.0 * unit);
     let first = (low / step + 1e-9).floor() as i64;
     let last = ((high / step - 1e-9).ceil() as i64).max(first + 1);
-    (
-        (first..=last).map(|count| count as f64 * step).collect(),
-        (-step.log10() - 1e-9).ceil().max(0.0) as usize,
-    )
+    let decimals = (-step.log10() - 1e-9).ceil().max(0.0) as usize;
+    ((first..=last).map(|count| count as f64 * step).collect(), decimals)
 }
 
 pub(super) fn chart(title: &str, [x_name, y_name]: [&str; 2], all: &[Series]) -> Markup {
     if all.iter().all(|series| series.class == "guide" || series.points.is_empty()) {
-        return html! { figure { figcaption { (title) } p { "The rows do not define this." } } };
+        return html! { figure { figcaption { (title) } p { "Not enough data for this chart." } } };
     }
-    let axes = [0, 1]
-        .map(|axis| ticks(all.iter().flat_map(|series| &series.points).map(|point| point[axis])));
+    let points = || all.iter().flat_map(|series| &series.points);
+    let axes = [0, 1].map(|axis| ticks(points().map(|point| point[axis]).collect()));
     let place = |axis: usize, value: f64| {
-        let (ticks, [start, end]) = (&axes[axis].0, PLOT[axis]);
-        format!(
-            "{:.1}",
-            start + (end - start) * (value - ticks[0]) / (ticks[ticks.len() - 1] - ticks[0])
-        )
+        let ticks = &axes[axis].0;
+        let [start, end] = PLOT[axis];
+        let offset = (end - start) * (value - ticks[0]) / (ticks[ticks.len() - 1] - ticks[0]);
+        format!("{:.1}", start + offset)
     };
     let label = |axis: usize, tick: f64| format!("{tick:.*}", axes[axis].1);
     let [[left, right], [bottom, top]] = PLOT;

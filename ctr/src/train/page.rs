@@ -4,58 +4,75 @@ use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::chart::{Series, chart};
-use super::history::{Epoch, Phase};
-use super::{Report, Run};
+use super::report::Report;
+use crate::folder::config::ModelConfig;
+use crate::folder::history::{Epoch, Phase};
 use crate::memory::table_bytes;
-use crate::metrics::Ranking;
+use crate::metrics::Evaluation;
+use crate::network::Network;
 
 pub(super) const FILE: &str = "report.html";
-const MOST_POINTS: usize = 500;
+const MAX_POINTS: usize = 500;
 
-fn figure(value: Option<f64>, decimals: usize) -> String {
+fn rounded(value: Option<f64>, decimals: usize) -> String {
     value.map_or("none".to_owned(), |value| format!("{value:.decimals$}"))
 }
 
-pub(super) fn render(run: &Run, report: &Report, ranking: &Ranking) -> String {
-    let (scores, epochs) = (&report.scores, &run.history.epochs);
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { "rowferry training report" }
-                style { (PreEscaped(include_str!("page.css"))) }
+/// What the page shows.
+pub(super) struct Page<'a> {
+    pub report: &'a Report,
+    pub evaluation: &'a Evaluation,
+    pub epochs: &'a [Epoch],
+    pub warnings: &'a [String],
+    pub train_rows: u64,
+    pub config: &'a ModelConfig,
+    pub network: &'a Network,
+    pub plan: String,
+}
+
+impl Page<'_> {
+    pub(super) fn render(&self) -> String {
+        let Page { report, evaluation, epochs, .. } = self;
+        let scores = &report.scores;
+        let page = html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    title { "rowferry training report" }
+                    style { (PreEscaped(include_str!("page.css"))) }
+                }
+                body {
+                    h1 { "Training report" }
+                    p {
+                        (self.train_rows) " training rows and " (scores.test_rows) " test rows; "
+                        (report.steps) " steps at " (report.examples_per_second) " examples/s."
+                    }
+                    @for warning in self.warnings { p.warning { "Warning: " (warning) } }
+                    div.grid3.headline {
+                        div { b { (rounded(scores.auc, 4)) } "AUC (random: 0.5)" }
+                        div { b { (rounded(scores.logloss, 4)) } "logloss (constant baseline: " (rounded(scores.constant_logloss, 4)) ")" }
+                        div { b { (rounded(scores.predicted_over_actual, 3)) } "predicted / actual rate (ideal: 1)" }
+                    }
+                    div.grid3 { (loss_chart(epochs, scores.constant_logloss)) (test_charts(evaluation)) }
+                    h2 { "Epochs" }
+                    (epoch_table(epochs))
+                    h2 { "Time per step" }
+                    (time_table(epochs))
+                    h2 { "Sizes" }
+                    (size_table(self.network, report.rows))
+                    h2 { "Plan" }
+                    pre { (self.plan) }
+                    div.grid3 {
+                        section { h2 { "Columns" } (pairs(&self.config.columns.roles())) }
+                        section { h2 { "Settings" } (pairs(&self.config.settings.flags())) }
+                    }
+                }
             }
-            body {
-                h1 { "Training report" }
-                p {
-                    (run.data.train_rows()) " training rows and " (scores.test_rows) " test rows; "
-                    (report.steps) " steps at " (report.examples_per_second) " examples/s."
-                }
-                @for warning in &run.warnings { p.warning { "Warning: " (warning) } }
-                div.grid3.headline {
-                    div { b { (figure(scores.auc, 4)) } "AUC; a guess has 0.5" }
-                    div { b { (figure(scores.logloss, 4)) } "logloss; a constant guess has " (figure(scores.constant_logloss, 4)) }
-                    div { b { (figure(scores.predicted_over_actual, 3)) } "predicted over actual rate; 1 is right" }
-                }
-                div.grid3 { (loss_chart(epochs, scores.constant_logloss)) (test_charts(ranking)) }
-                h2 { "Epochs" }
-                (epoch_table(epochs))
-                h2 { "Where a step's time went" }
-                (time_table(epochs))
-                h2 { "Sizes" }
-                (size_table(run, report.rows))
-                h2 { "Plan" }
-                pre { (run.job.plan()) }
-                div.grid3 {
-                    section { h2 { "Columns" } (pairs(&run.card.columns.roles())) }
-                    section { h2 { "Settings" } (pairs(&run.card.settings.flags())) }
-                }
-            }
-        }
-    };
-    page.into_string()
+        };
+        page.into_string()
+    }
 }
 
 fn guide(name: &'static str, points: Vec<[f64; 2]>) -> Series {
@@ -64,36 +81,35 @@ fn guide(name: &'static str, points: Vec<[f64; 2]>) -> Series {
 
 fn loss_chart(epochs: &[Epoch], constant: Option<f64>) -> Markup {
     let losses: Vec<_> = epochs.iter().flat_map(|epoch| &epoch.losses).collect();
-    let mean = |run: &[&(u64, f64)]| {
-        [
-            run[run.len() - 1].0 as f64,
-            run.iter().map(|point| point.1).sum::<f64>() / run.len() as f64,
-        ]
+    let mean = |chunk: &[&(u64, f64)]| {
+        let loss = chunk.iter().map(|point| point.1).sum::<f64>() / chunk.len() as f64;
+        [chunk[chunk.len() - 1].0 as f64, loss]
     };
     let points: Vec<_> =
-        losses.chunks(losses.len().div_ceil(MOST_POINTS).max(1)).map(mean).collect();
+        losses.chunks(losses.len().div_ceil(MAX_POINTS).max(1)).map(mean).collect();
     let tests = epochs.iter().filter_map(|epoch| Some([epoch.step as f64, epoch.scores.logloss?]));
     let ends = [0.0, epochs.last().map_or(0.0, |epoch| epoch.step as f64)];
+    let baseline = match constant {
+        Some(loss) => ends.map(|step| [step, loss]).to_vec(),
+        None => Vec::new(),
+    };
     let series = [
-        guide(
-            "constant guess",
-            constant.iter().flat_map(|&loss| ends.map(|step| [step, loss])).collect(),
-        ),
+        guide("constant baseline", baseline),
         Series { class: "main", name: "training", has_dots: points.len() == 1, points },
         Series { class: "second", name: "test", points: tests.collect(), has_dots: true },
     ];
     chart("Loss", ["step", "logloss"], &series)
 }
 
-fn test_charts(ranking: &Ranking) -> Markup {
-    let tenths = ranking.calibration();
-    let highest = tenths.as_flattened().iter().copied().fold(0.0, f64::max);
-    let roc = Series { class: "main", name: "model", points: ranking.roc(), has_dots: false };
-    let tenths =
-        Series { class: "main", name: "tenths of the test rows", points: tenths, has_dots: true };
+fn test_charts(evaluation: &Evaluation) -> Markup {
+    let deciles = evaluation.calibration();
+    let highest = deciles.as_flattened().iter().copied().fold(0.0, f64::max);
+    let roc = Series { class: "main", name: "model", points: evaluation.roc(), has_dots: false };
+    let deciles =
+        Series { class: "main", name: "deciles of the test rows", points: deciles, has_dots: true };
     html! {
-        (chart("ROC", ["false positive rate", "true positive rate"], &[guide("guess", vec![[0.0; 2], [1.0; 2]]), roc]))
-        (chart("Calibration", ["mean score", "actual rate"], &[guide("right", vec![[0.0; 2], [highest; 2]]), tenths]))
+        (chart("ROC", ["false positive rate", "true positive rate"], &[guide("random", vec![[0.0; 2], [1.0; 2]]), roc]))
+        (chart("Calibration", ["mean score", "actual rate"], &[guide("ideal", vec![[0.0; 2], [highest; 2]]), deciles]))
     }
 }
 
@@ -105,7 +121,7 @@ fn epoch_table(epochs: &[Epoch]) -> Markup {
                 tr {
                     td.number { (epoch) }
                     td.number { (step) }
-                    @for value in [*train_loss, scores.logloss, scores.auc, scores.predicted_over_actual] { td.number { (figure(value, 4)) } }
+                    @for value in [*train_loss, scores.logloss, scores.auc, scores.predicted_over_actual] { td.number { (rounded(value, 4)) } }
                 }
             }
         } }
@@ -122,31 +138,32 @@ fn time_table(epochs: &[Epoch]) -> Markup {
         Phase::WaitForRows => "Waiting for rows",
         Phase::Forward => "Forward",
         Phase::Backward => "Backward",
-        Phase::Update => "Sending, allreduce and updates",
-        Phase::Save => "Saving, and agreeing whether to",
+        Phase::Update => "Gradient exchange and update",
+        Phase::Save => "Checkpoints and signal checks",
     };
     html! {
-        p { (figure(Some(total), 3)) " ms a step in epoch " (epoch.epoch) ", as a mean over the workers." }
+        p { (rounded(Some(total), 3)) " ms per step in epoch " (epoch.epoch) ", averaged over the workers." }
         div.scroll { table {
             @for (phase, &ms) in &epoch.ms_per_step {
                 tr {
                     th { (name(phase)) }
-                    td.number { (figure(Some(ms), 3)) " ms" }
-                    td.number { (figure(Some(100.0 * ms / total), 0)) "%" }
-                    td { div.bar style={ "width: " (figure(Some(300.0 * ms / total), 0)) "px" } {} }
+                    td.number { (rounded(Some(ms), 3)) " ms" }
+                    td.number { (rounded(Some(100.0 * ms / total), 0)) "%" }
+                    td { div.bar style={ "width: " (rounded(Some(300.0 * ms / total), 0)) "px" } {} }
                 }
             }
         } }
     }
 }
 
-fn size_table(run: &Run, rows: u64) -> Markup {
-    let (table, width) = (&run.network.table, run.network.table.width());
+fn size_table(network: &Network, rows: u64) -> Markup {
+    let table = &network.table;
+    let width = table.width();
     html! {
         div.scroll { table {
             tr { th { "Variable" } th.number { "Size" } th.number { "Memory with optimizer state" } }
             tr { td { (table.name()) } td.number { (rows) " rows of " (width) } td.number { (ByteSize(table_bytes(rows, width))) } }
-            @for layer in &run.network.layers {
+            @for layer in &network.layers {
                 @let weights = layer.weights();
                 tr { td { (layer.name()) } td.number { (weights.len()) " weights" } td.number { (ByteSize(3 * size_of_val(weights) as u64)) } }
             }

@@ -4,23 +4,24 @@ use std::sync::mpsc::Receiver;
 
 use rowferry::internal::Selected;
 use rowferry::{Dense, Job, Prefetch, Rows};
+use rowferry_dataset::Batch;
 
-use super::feed::Fed;
-use super::history::{Phase, Recorder};
-use crate::data::Batch;
+use super::loader::LoadedBatch;
+use super::recorder::Recorder;
 use crate::error::Result;
+use crate::folder::history::Phase;
 use crate::network::{Network, input};
 
 /// Takes a step for each batch. `after_step` gets this rank's loss, if any of its examples counted.
 pub(super) fn fit(
     job: &Job,
     network: &mut Network,
-    feed: Receiver<Result<Fed>>,
+    loader: Receiver<Result<LoadedBatch>>,
     recorder: &mut Recorder,
     mut after_step: impl FnMut(Option<f32>, &[Dense]) -> Result<()>,
 ) -> Result<()> {
     // This waits only for the file, as a read on this thread would.
-    let take = || rowferry_timeline::wait("a batch", || feed.recv()).ok().transpose();
+    let take = || rowferry_timeline::wait("a batch", || loader.recv()).ok().transpose();
     let Some((mut batch, selected)) = take()? else { return Ok(()) };
     let mut fetching = selected.prefetch()?;
     loop {
@@ -49,7 +50,8 @@ fn step(
     next: Selected,
     recorder: &mut Recorder,
 ) -> Result<(Option<f32>, Prefetch)> {
-    let (input, weight) = (input(batch, rows), batch.weights.iter().copied().map(f64::from).sum());
+    let input = input(batch, rows);
+    let weight = batch.weights.iter().copied().map(f64::from).sum();
     network.forward(&input);
     let Network { model, layers, first_gradient, .. } = network;
     let loss = model.loss(&batch.labels, &batch.weights);
@@ -69,6 +71,6 @@ fn step(
     let next = next.prefetch_after(&mut step);
     step.commit(loss)?;
     recorder.lap(Phase::Update);
-    recorder.stepped(loss, weight);
+    recorder.record_step(loss, weight);
     Ok(((weight > 0.0).then_some(loss), next))
 }

@@ -9,11 +9,14 @@ use parquet::errors::ParquetError;
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
+use rowferry::{Dense, Table};
+use safetensors::SafeTensorError;
 use safetensors::tensor::{Dtype, TensorView};
 
-use super::Trained;
 use crate::error::{Error, Result};
+use crate::folder::config::{ModelConfig, Settings};
 use crate::model::Kind;
+use crate::network::Network;
 
 const DENSE: &str = "dense.safetensors";
 const ROWS: &str = "rows.parquet";
@@ -26,113 +29,112 @@ const ROWS_SCHEMA: &str = "message rows {
 }";
 const VALUES_PER_ROW_GROUP: usize = 1 << 22;
 
-impl Trained {
-    /// Writes the three files, which appear only once all are whole. Returns the number of rows.
-    /// What an export that was cut short has left is replaced.
-    pub fn export(&self, folder: &Path) -> Result<u64> {
-        let (partial, names) = (folder.join(PARTIAL), [DENSE, ROWS, CONFIG]);
-        let existing = || names.into_iter().find(|name| folder.join(name).exists());
-        let refuse = |why: String| {
-            Err(Error::Refused(format!("{} {why}; export to another folder", folder.display())))
-        };
-        if let Some(name) = existing().filter(|_| !partial.exists()) {
-            return refuse(format!("has a {name} already"));
-        }
-        let lock = fs::create_dir_all(&partial).and_then(|()| File::create(partial.join("lock")));
-        let lock = lock.map_err(Error::writing(folder))?;
-        // Some network file systems have no locks.
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return refuse("is being written by another export".to_owned());
-        }
-        let outcome = self.write_files(&partial).and_then(|rows| {
-            let show = |name| fs::rename(partial.join(name), folder.join(name));
-            names.into_iter().try_for_each(show).map_err(Error::writing(folder)).map(|()| rows)
-        });
-        if outcome.is_ok() || existing().is_none() {
-            // NFS cannot remove a folder with an open file.
-            drop(lock);
-            fs::remove_dir_all(&partial).map_err(Error::writing(&partial))?;
-        }
-        outcome
+/// Writes the three files, which appear only once all are whole. Returns the number of rows.
+/// What an export that was cut short has left is replaced.
+pub(super) fn export(config: &ModelConfig, network: &Network, folder: &Path) -> Result<u64> {
+    let partial = folder.join(PARTIAL);
+    let names = [DENSE, ROWS, CONFIG];
+    let existing = || names.into_iter().find(|name| folder.join(name).exists());
+    let refuse = |why: String| {
+        Err(Error::Refused(format!("{} {why}; export to another folder", folder.display())))
+    };
+    if let Some(name) = existing()
+        && !partial.exists()
+    {
+        return refuse(format!("has a {name} already"));
     }
-
-    fn write_files(&self, folder: &Path) -> Result<u64> {
-        let [dense, rows] = [DENSE, ROWS].map(|name| folder.join(name));
-        let bytes = self.dense_file().map_err(Error::writing(&dense))?;
-        fs::write(&dense, bytes).map_err(Error::writing(&dense))?;
-        let count = self.write_rows(&rows).map_err(Error::writing(&rows))?;
-        for path in [dense, rows] {
-            File::open(&path).and_then(|file| file.sync_all()).map_err(Error::writing(&path))?;
-        }
-        self.card.write(&folder.join(CONFIG)).map(|()| count)
+    let lock = fs::create_dir_all(&partial).and_then(|()| File::create(partial.join("lock")));
+    let lock = lock.map_err(Error::writing(folder))?;
+    // Some network file systems have no locks.
+    if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        return refuse("is being written by another export".to_owned());
     }
+    let result = write_files(config, network, &partial).and_then(|rows| {
+        for name in names {
+            fs::rename(partial.join(name), folder.join(name)).map_err(Error::writing(folder))?;
+        }
+        Ok(rows)
+    });
+    if result.is_ok() || existing().is_none() {
+        // NFS cannot remove a folder with an open file.
+        drop(lock);
+        fs::remove_dir_all(&partial).map_err(Error::writing(&partial))?;
+    }
+    result
+}
 
-    /// Each layer as `torch.nn.Linear` has it: weights as `[outputs, inputs]`, and a bias.
-    fn dense_file(&self) -> Result<Vec<u8>, safetensors::SafeTensorError> {
-        let (settings, mut tensors) = (&self.card.settings, Vec::new());
-        for (layer, &outputs) in self.network.layers.iter().zip(settings.hidden.iter().chain(&[1]))
+fn write_files(config: &ModelConfig, network: &Network, folder: &Path) -> Result<u64> {
+    let dense = folder.join(DENSE);
+    let rows = folder.join(ROWS);
+    let bytes = dense_file(&config.settings, &network.layers).map_err(Error::writing(&dense))?;
+    fs::write(&dense, bytes).map_err(Error::writing(&dense))?;
+    let count = write_rows(&network.table, &rows).map_err(Error::writing(&rows))?;
+    for path in [dense, rows] {
+        File::open(&path).and_then(|file| file.sync_all()).map_err(Error::writing(&path))?;
+    }
+    config.write(&folder.join(CONFIG))?;
+    Ok(count)
+}
+
+/// Each layer as `torch.nn.Linear` has it: weights as `[outputs, inputs]`, and a bias.
+fn dense_file(settings: &Settings, layers: &[Dense]) -> Result<Vec<u8>, SafeTensorError> {
+    let mut tensors = Vec::new();
+    for (layer, &outputs) in layers.iter().zip(settings.hidden.iter().chain(&[1])) {
+        let name = layer.name();
+        let values = layer.weights();
+        if settings.model != Kind::DeepFm {
+            tensors.push((name.to_owned(), vec![1], values.to_vec()));
+            continue;
+        }
+        let (weights, bias) = values.split_at(values.len() - outputs);
+        let transposed =
+            (0..outputs).flat_map(|output| weights.iter().skip(output).step_by(outputs));
+        let shape = vec![outputs, weights.len() / outputs];
+        tensors.push((format!("{name}.weight"), shape, transposed.copied().collect()));
+        tensors.push((format!("{name}.bias"), vec![outputs], bias.to_vec()));
+    }
+    let mut views = Vec::new();
+    for (name, shape, values) in &tensors {
+        let view = TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values))?;
+        views.push((name, view));
+    }
+    safetensors::serialize(views, None)
+}
+
+fn write_rows(table: &Table, path: &Path) -> parquet::errors::Result<u64> {
+    let properties = WriterProperties::builder().set_dictionary_enabled(false).build();
+    let schema = Arc::new(parse_message_type(ROWS_SCHEMA)?);
+    let mut file = SerializedFileWriter::new(File::create(path)?, schema, Arc::new(properties))?;
+    let width = table.width();
+    let mut pages = table.scan().peekable();
+    let mut rows = 0;
+    while pages.peek().is_some() {
+        let mut ids = Vec::new();
+        let mut values = Vec::new();
+        while values.len() < VALUES_PER_ROW_GROUP
+            && let Some(page) = pages.next()
         {
-            let (name, values) = (layer.name(), layer.weights());
-            if settings.model != Kind::DeepFm {
-                tensors.push((name.to_owned(), vec![1], values.to_vec()));
-                continue;
-            }
-            let (weights, bias) = values.split_at(values.len() - outputs);
-            let transposed =
-                (0..outputs).flat_map(|output| weights.iter().skip(output).step_by(outputs));
-            tensors.push((
-                format!("{name}.weight"),
-                vec![outputs, weights.len() / outputs],
-                transposed.copied().collect(),
-            ));
-            tensors.push((format!("{name}.bias"), vec![outputs], bias.to_vec()));
+            let page = page.map_err(|why| ParquetError::External(why.into()))?;
+            ids.extend(page.ids);
+            values.extend(page.values);
         }
-        let mut views = Vec::new();
-        for (name, shape, values) in &tensors {
-            views.push((
-                name,
-                TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values))?,
-            ));
+        let repetitions: Vec<i16> = (0..values.len()).map(|at| (at % width > 0).into()).collect();
+        let mut group = file.next_row_group()?;
+        if let Some(mut column) = group.next_column()? {
+            column.typed::<Int64Type>().write_batch(bytemuck::cast_slice(&ids), None, None)?;
+            column.close()?;
         }
-        safetensors::serialize(views, None)
+        if let Some(mut column) = group.next_column()? {
+            let definitions = vec![1; values.len()];
+            column.typed::<FloatType>().write_batch(
+                &values,
+                Some(&definitions),
+                Some(&repetitions),
+            )?;
+            column.close()?;
+        }
+        group.close()?;
+        rows += ids.len() as u64;
     }
-
-    fn write_rows(&self, path: &Path) -> parquet::errors::Result<u64> {
-        let properties = WriterProperties::builder().set_dictionary_enabled(false).build();
-        let mut file = SerializedFileWriter::new(
-            File::create(path)?,
-            Arc::new(parse_message_type(ROWS_SCHEMA)?),
-            Arc::new(properties),
-        )?;
-        let (mut pages, width, mut rows) =
-            (self.network.table.scan().peekable(), self.network.table.width(), 0);
-        while pages.peek().is_some() {
-            let (mut ids, mut values) = (Vec::new(), Vec::new());
-            while values.len() < VALUES_PER_ROW_GROUP
-                && let Some(page) = pages.next()
-            {
-                let page = page.map_err(|why| ParquetError::External(why.into()))?;
-                ids.extend(page.ids);
-                values.extend(page.values);
-            }
-            let repetitions: Vec<i16> =
-                (0..values.len()).map(|at| (at % width > 0).into()).collect();
-            let mut group = file.next_row_group()?;
-            if let Some(mut column) = group.next_column()? {
-                column.typed::<Int64Type>().write_batch(bytemuck::cast_slice(&ids), None, None)?;
-                column.close()?;
-            }
-            if let Some(mut column) = group.next_column()? {
-                column.typed::<FloatType>().write_batch(
-                    &values,
-                    Some(&vec![1; values.len()]),
-                    Some(&repetitions),
-                )?;
-                column.close()?;
-            }
-            group.close()?;
-            rows += ids.len() as u64;
-        }
-        file.close().map(|_| rows)
-    }
+    file.close().map(|_| rows)
 }

@@ -28,9 +28,8 @@ impl<'a> Predictions<'a> {
             )));
         }
         let mut predictions = Predictions(csv::Writer::from_writer(out));
-        predictions
-            .write_line(keep.iter().map(|name| name.trim().as_bytes()), SCORE)
-            .map(|()| predictions)
+        predictions.write_line(keep.iter().map(|name| name.trim().as_bytes()), SCORE)?;
+        Ok(predictions)
     }
 
     /// A row that was skipped has no logit.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use rowferry_ctr::ModelFolder;
-use rowferry_ctr::data::{Columns, Source};
+use rowferry_dataset::{Columns, Source};
 
 use super::train::ShapeFlags;
 
@@ -12,7 +12,7 @@ fn separator(text: &str) -> Result<char, &'static str> {
     let found = if matches!(text, "\\t" | "tab") { Some('\t') } else { text.parse().ok() };
     let is_usable =
         |found: &char| found.is_ascii() && !found.is_alphanumeric() && !"\0\"\r\n".contains(*found);
-    found.filter(is_usable).ok_or("expected one ASCII sign, such as ';' or '|', or `tab`")
+    found.filter(is_usable).ok_or("expected one ASCII symbol, such as ';' or '|', or `tab`")
 }
 
 #[derive(Args, Default)]
@@ -34,14 +34,14 @@ pub(crate) struct FileFlags {
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Columns")]
-pub(crate) struct OutcomeFlags {
+pub(crate) struct TargetFlags {
     /// The column to predict
     #[arg(long, value_name = "COLUMN")]
     pub label: Option<String>,
     /// The labels that mean a click [default: 1, yes, true]
     #[arg(long, value_name = "V,…", value_delimiter = ',', allow_negative_numbers = true)]
     pub positive: Vec<String>,
-    /// The column that says how much each row counts
+    /// The column with each row's weight
     #[arg(long, value_name = "COLUMN")]
     pub weight: Option<String>,
 }
@@ -50,7 +50,7 @@ pub(crate) struct OutcomeFlags {
 #[command(next_help_heading = "Columns")]
 pub(crate) struct DataFlags {
     #[command(flatten)]
-    pub outcome: OutcomeFlags,
+    pub target: TargetFlags,
     /// Columns to leave out
     #[arg(long, value_name = "C,…", value_delimiter = ',')]
     pub drop: Vec<String>,
@@ -72,8 +72,8 @@ fn given_or(given: &[String], otherwise: Vec<String>) -> Vec<String> {
 }
 
 impl FileFlags {
-    /// `base`, with what these flags say instead. So it is for the other flags too.
-    pub(crate) fn over(&self, base: Columns) -> Columns {
+    /// `base`, overridden by the flags that were given.
+    pub(crate) fn apply_to(&self, base: Columns) -> Columns {
         Columns {
             names: given_or(&self.columns, base.names),
             separator: self.sep.or(base.separator),
@@ -84,18 +84,16 @@ impl FileFlags {
     }
 }
 
-impl OutcomeFlags {
-    pub(crate) fn over(&self, mut base: Columns) -> Columns {
-        if self
-            .label
-            .as_ref()
-            .zip(base.label.as_ref())
-            .is_some_and(|(new, old)| new.to_lowercase() != old.to_lowercase())
+impl TargetFlags {
+    pub(crate) fn apply_to(&self, mut base: Columns) -> Columns {
+        if let Some(new) = &self.label
+            && let Some(old) = &base.label
+            && new.to_lowercase() != old.to_lowercase()
         {
             base.positive.clear();
         }
-        let (label, weight) =
-            (self.label.clone().or(base.label), self.weight.clone().or(base.weight));
+        let label = self.label.clone().or(base.label);
+        let weight = self.weight.clone().or(base.weight);
         Columns { label, positive: given_or(&self.positive, base.positive), weight, ..base }
     }
 }
@@ -103,7 +101,7 @@ impl OutcomeFlags {
 impl DataFlags {
     /// The table at `paths`, read as `base` says where these flags do not.
     pub(crate) fn source(&self, paths: &[PathBuf], base: Columns) -> Source {
-        let mut columns = self.outcome.over(self.files.over(base));
+        let mut columns = self.target.apply_to(self.files.apply_to(base));
         let more: Vec<_> =
             self.drop.iter().filter(|name| !columns.drop.contains(name)).cloned().collect();
         columns.drop.extend(more);
@@ -124,7 +122,7 @@ pub(crate) struct ModelFlags {
 
 impl ModelFlags {
     pub(crate) fn folder(&self) -> ModelFolder {
-        ModelFolder { path: self.model_dir.clone(), may_be_unfinished: self.unfinished }
+        ModelFolder { path: self.model_dir.clone(), allow_unfinished: self.unfinished }
     }
 }
 
@@ -153,7 +151,7 @@ pub(crate) struct Eval {
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
-    pub outcome: OutcomeFlags,
+    pub target: TargetFlags,
     #[command(flatten)]
     pub files: FileFlags,
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use rowferry_ctr::card::Settings;
+use rowferry_ctr::Settings;
 use rowferry_ctr::model::Kind;
 
 use super::{DataFlags, JobFlags, MemoryFlags, WhenFullName, positive, within};
@@ -43,14 +43,15 @@ pub(crate) struct ShapeFlags {
 }
 
 impl ShapeFlags {
-    /// `base`, with what these flags say instead.
-    pub(crate) fn over(&self, base: Settings) -> Settings {
+    /// `base`, overridden by the flags that were given.
+    pub(crate) fn apply_to(&self, base: Settings) -> Settings {
         let model = self.model.map_or(base.model, |name| match name {
             ModelName::Deepfm => Kind::DeepFm,
             ModelName::Fm => Kind::Fm,
             ModelName::Lr => Kind::Lr,
         });
-        let (dim, batch) = (self.dim.unwrap_or(base.dim), self.batch.unwrap_or(base.batch));
+        let dim = self.dim.unwrap_or(base.dim);
+        let batch = self.batch.unwrap_or(base.batch);
         Settings { model, dim, hidden: self.hidden.clone().unwrap_or(base.hidden), batch, ..base }
     }
 }
@@ -61,7 +62,7 @@ pub(crate) struct Train {
     #[arg(required_unless_present = "demo")]
     pub data: Vec<PathBuf>,
     /// Train on a generated log with a known signal
-    #[arg(long, conflicts_with_all = ["data", "drop", "numeric", "multi", "test", "init", "OutcomeFlags", "FileFlags"])]
+    #[arg(long, conflicts_with_all = ["data", "drop", "numeric", "multi", "test", "init", "TargetFlags", "FileFlags"])]
     pub demo: bool,
     /// Print the result as one JSON object
     #[arg(long)]
@@ -84,7 +85,7 @@ pub(crate) struct Train {
     /// Adam's learning rate, for dense weights [default: 0.001]
     #[arg(long, value_name = "RATE", value_parser = positive, help_heading = "Model")]
     pub dense_lr: Option<f64>,
-    /// Go on training this model, whose columns and settings become the defaults
+    /// Continue training this model, whose columns and settings become the defaults
     #[arg(long, value_name = "MODEL_DIR", help_heading = "Model")]
     pub init: Option<PathBuf>,
     /// Let --init take the newest good checkpoint of a run that did not finish
@@ -94,13 +95,13 @@ pub(crate) struct Train {
     /// The folder for the model, its metrics and its report; it is also saved after Ctrl-C or SIGTERM
     #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
     pub out: Option<PathBuf>,
-    /// Also save after every so many steps
+    /// Also save every STEPS steps
     #[arg(long, value_name = "STEPS", requires = "out", value_parser = clap::value_parser!(u64).range(1..), help_heading = "Checkpoints")]
     pub checkpoint_every: Option<u64>,
-    /// How many of the newest checkpoints stay
+    /// How many of the newest checkpoints to keep
     #[arg(long, value_name = "N", default_value_t = 3, requires = "out", value_parser = within(1..=1 << 20), help_heading = "Checkpoints")]
     pub keep_checkpoints: usize,
-    /// Go on from the newest good checkpoint in --out, if there is one
+    /// Continue from the newest good checkpoint in --out, if there is one
     #[arg(long, requires = "out", help_heading = "Checkpoints")]
     pub resume: bool,
     /// Start the job again after a failure, up to this many times
@@ -113,10 +114,10 @@ pub(crate) struct Train {
     )]
     pub max_restarts: u32,
 
-    /// Give an id a row only once this many steps have had it [default: 1]
+    /// Give an id a row only after it has appeared in this many steps [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 24), help_heading = "Memory")]
     pub min_count: Option<u32>,
-    /// Forget a row that this many steps in a row have not had
+    /// Remove a row whose id has not appeared for this many steps
     #[arg(long, value_name = "STEPS", value_parser = clap::value_parser!(u32).range(1..=1 << 30), help_heading = "Memory")]
     pub max_age: Option<u32>,
     #[command(flatten)]
@@ -130,15 +131,16 @@ pub(crate) struct Train {
     /// Compute threads for each worker [default: its share of the cores]
     #[arg(long, value_name = "PER_WORKER", value_parser = within(1..=1024))]
     pub threads: Option<usize>,
-    /// The type that gradients and rows travel as; 16 bits halve the traffic and round the values
+    /// The type in which gradients and rows are sent; 16 bits halve the traffic and round the values
     #[arg(long, value_enum, value_name = "TYPE", default_value = "f32")]
     pub wire: Wire,
 }
 
 impl Train {
-    /// `base`, with what the flags say instead.
-    pub(crate) fn settings_over(&self, base: Settings) -> Settings {
-        let (base, cap) = (self.shape.over(base), self.memory.max_memory.map(|size| size.as_u64()));
+    /// `base`, overridden by the flags that were given.
+    pub(crate) fn override_settings(&self, base: Settings) -> Settings {
+        let base = self.shape.apply_to(base);
+        let cap = self.memory.max_memory.map(|size| size.as_u64());
         Settings {
             seed: self.seed.unwrap_or(base.seed),
             row_lr: self.row_lr.unwrap_or(base.row_lr),

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use rowferry_ctr::data::{Dataset, Share};
+use rowferry_dataset::{Dataset, Worker};
 use serde_json::json;
 
 use super::report;
@@ -13,10 +13,12 @@ const BATCH: usize = 4096;
 
 /// Times all that `train` does with the data in its first epoch, on one thread.
 pub(crate) fn run(arguments: &BenchRead) -> Result<u8> {
-    let (start, alone) = (Instant::now(), Share { rank: 0, workers: 1 });
+    let start = Instant::now();
     let data = Dataset::open(&arguments.reading.source(&arguments.data, Default::default()))?;
-    let (counting, mut rows) = (start.elapsed().as_secs_f64(), 0);
-    for batch in data.train_batches(alone, BATCH, 0, 0).chain(data.test_batches(alone, BATCH)) {
+    let counting = start.elapsed().as_secs_f64();
+    let mut rows = 0;
+    let train = data.train_batches(Worker::ALONE, BATCH, 0, 0);
+    for batch in train.chain(data.test_batches(Worker::ALONE, BATCH)) {
         rows += std::hint::black_box(batch?).labels.len();
     }
     let seconds = start.elapsed().as_secs_f64();

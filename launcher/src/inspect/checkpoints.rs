@@ -12,22 +12,23 @@ use crate::print;
 pub(super) fn run(path: &Path, is_json: bool) -> Result<u8> {
     let found = inspect(path)?;
     for checkpoint in &found {
-        print(if is_json { serde_json::to_string(checkpoint)? } else { in_words(checkpoint) })?;
+        print(if is_json { serde_json::to_string(checkpoint)? } else { describe(checkpoint) })?;
     }
     Ok(found.iter().any(|checkpoint| !checkpoint.verified).into())
 }
 
-fn in_words(checkpoint: &Inspection) -> String {
+fn describe(checkpoint: &Inspection) -> String {
     let Inspection { name, step, base, bytes, tables, dense_weights, problem, .. } = checkpoint;
-    let verdict =
+    let status =
         problem.as_ref().map_or("verifies".to_owned(), |why| format!("does not verify: {why}"));
-    let Some(step) = step else { return format!("{name}: {verdict}") };
+    let Some(step) = step else { return format!("{name}: {status}") };
     let kind = base.as_ref().map_or("full".to_owned(), |base| format!("changes since {base}"));
-    let mut lines = vec![format!("{name}: step {step}, {kind}, {}, {verdict}", ByteSize(*bytes))];
-    lines.extend(tables.iter().map(|InspectedTable { name, width, optimizer, rows, shards, bytes }| {
-        let (bytes, plural) = (ByteSize(*bytes), if *shards == 1 { "" } else { "s" });
-        format!("  table {name:?}: {rows} rows of width {width}, {optimizer}, {bytes} from {shards} shard{plural}")
-    }));
+    let mut lines = vec![format!("{name}: step {step}, {kind}, {}, {status}", ByteSize(*bytes))];
+    for InspectedTable { name, width, optimizer, rows, shards, bytes } in tables {
+        let bytes = ByteSize(*bytes);
+        let plural = if *shards == 1 { "" } else { "s" };
+        lines.push(format!("  table {name:?}: {rows} rows of width {width}, {optimizer}, {bytes} from {shards} shard{plural}"));
+    }
     lines.push(format!("  dense: {dense_weights} weights"));
     lines.join("\n")
 }

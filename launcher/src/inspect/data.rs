@@ -2,35 +2,35 @@
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use rowferry_ctr::card::{Card, Settings};
-use rowferry_ctr::data::{Columns, Dataset, FieldKind};
 use rowferry_ctr::memory::Estimate;
+use rowferry_ctr::{ModelConfig, Settings};
+use rowferry_dataset::{Columns, Dataset, FieldKind};
 use serde_json::json;
 
 use crate::arguments::Inspect;
 use crate::{print, scoring};
 
 /// The counts of rows, and how each column is read.
-pub(crate) fn outline(data: &Dataset) -> String {
-    let roles =
-        data.columns().roles().into_iter().map(|(role, names)| format!("\n  {role:9}{names}"));
-    format!(
-        "{} rows to train on, {} to test on{}",
-        data.train_rows(),
-        data.test_rows(),
-        roles.collect::<String>()
-    )
+pub(crate) fn summary(data: &Dataset) -> String {
+    let mut text =
+        format!("{} rows to train on, {} to test on", data.train_rows(), data.test_rows());
+    for (role, names) in data.columns().roles() {
+        text += &format!("\n  {role:9}{names}");
+    }
+    text
 }
 
 pub(super) fn run(arguments: &Inspect) -> Result<u8> {
     let data = Dataset::open(&arguments.reading.source(&arguments.paths, Columns::default()))?;
     let profile = data.profile()?;
-    let card = Card::new(&arguments.shape.over(Settings::default()), data.columns());
-    let memory = Estimate::new(&card, &profile, data.train_rows());
-    data.warnings()
-        .into_iter()
-        .chain(data.drift_warning(profile.test_weight))
-        .for_each(scoring::warn);
+    let config = ModelConfig::new(&arguments.shape.apply_to(Settings::default()), data.columns());
+    let memory = Estimate::new(&config, &profile, data.train_rows());
+    for warning in data.warnings() {
+        scoring::warn(warning);
+    }
+    if let Some(warning) = data.drift_warning(profile.test_weight) {
+        scoring::warn(warning);
+    }
 
     let fields = data.fields().iter().zip(&profile.distinct);
     if arguments.json {
@@ -45,7 +45,7 @@ pub(super) fn run(arguments: &Inspect) -> Result<u8> {
         }))
         .map(|()| 0);
     }
-    print(format_args!("{}\n\n{:>12}  column", outline(&data), "distinct ids"))?;
+    print(format_args!("{}\n\n{:>12}  column", summary(&data), "distinct ids"))?;
     for (field, distinct) in fields {
         let note = if field.kind() == FieldKind::Numeric { " (buckets)" } else { "" };
         print(format_args!("{distinct:12}  {}{note}", field.name().escape_debug()))?;
@@ -53,7 +53,7 @@ pub(super) fn run(arguments: &Inspect) -> Result<u8> {
     let [table, window, worker, total] =
         [memory.table, memory.window, memory.worker, memory.total].map(ByteSize);
     print(format_args!(
-        "{:12}  in all\n\ntraining needs about {total}: {table} for the table, {window} to shuffle, and {worker} for each worker",
+        "{:12}  total\n\ntraining needs about {total}: {table} for the table, {window} for the shuffle buffer, and {worker} for each worker",
         profile.ids
     ))
     .map(|()| 0)

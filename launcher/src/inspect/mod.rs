@@ -3,10 +3,11 @@
 mod checkpoints;
 mod data;
 
+use std::ffi::OsStr;
 use std::path::Path;
 
 use anyhow::Result;
-pub(crate) use data::outline;
+pub(crate) use data::summary;
 
 use crate::arguments::Inspect;
 
@@ -19,11 +20,14 @@ pub(crate) fn run(arguments: &Inspect) -> Result<u8> {
 
 /// Whether it is a job's folder or one of its checkpoints, whole or not.
 fn holds_checkpoints(path: &Path) -> bool {
-    let entries = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let mut names = entries.chain(path.file_name().filter(|_| path.is_dir()).map(Into::into));
-    names.any(|name| {
+    let is_marker = |name: &OsStr| {
         name == "lock"
             || name == "dense.safetensors"
             || name.to_string_lossy().starts_with("checkpoint-")
-    })
+    };
+    if path.is_dir() && path.file_name().is_some_and(is_marker) {
+        return true;
+    }
+    path.read_dir()
+        .is_ok_and(|entries| entries.flatten().any(|entry| is_marker(&entry.file_name())))
 }

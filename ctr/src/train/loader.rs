@@ -1,0 +1,46 @@
+//! Reads batches and finds their distinct ids on a thread of its own, ahead of the steps.
+//!
+//! That is a fifth of a small model's work. It fills the time in which a core would wait for
+//! another rank, or for a part of the step that has one thread.
+
+use std::io;
+use std::sync::mpsc::{self, Receiver};
+use std::thread::{self, Scope};
+
+use rowferry::Table;
+use rowferry::internal::Selected;
+use rowferry_dataset::{Batch, Batches};
+use rowferry_timeline::{Track, span};
+
+use crate::error::Result;
+use crate::memory::batches_ahead;
+
+/// A batch whose ids have been taken out and deduplicated.
+pub(super) type LoadedBatch = (Batch, Selected);
+
+/// Starts to read global batches of `batch` rows. Dropping the receiver ends the thread.
+pub(super) fn start<'scope>(
+    scope: &'scope Scope<'scope, '_>,
+    mut batches: Batches<'scope>,
+    batch: usize,
+    table: Table,
+) -> io::Result<Receiver<Result<LoadedBatch>>> {
+    let (sender, receiver) = mpsc::sync_channel(batches_ahead(batch) as usize);
+    let mut load_next = move || {
+        let _span = span(Track::Reading, "read a batch");
+        batches.next().map(|batch| {
+            let mut batch = batch?;
+            let selected = Selected::new(&table, &std::mem::take(&mut batch.ids))?;
+            Ok((batch, selected))
+        })
+    };
+    let load_all = move || {
+        while let Some(loaded) = load_next() {
+            if sender.send(loaded).is_err() {
+                break;
+            }
+        }
+    };
+    thread::Builder::new().name("rf-read".to_owned()).spawn_scoped(scope, load_all)?;
+    Ok(receiver)
+}

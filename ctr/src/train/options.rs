@@ -1,0 +1,51 @@
+//! What a run is given: its options, and an observer of its progress.
+
+use std::path::{Path, PathBuf};
+
+use rowferry::{DType, Plan};
+use rowferry_dataset::{Dataset, Source};
+
+use crate::folder::config::Settings;
+use crate::folder::history::Epoch;
+use crate::network::ModelFolder;
+
+/// What to train, and on what.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Options {
+    pub source: Source,
+    pub settings: Settings,
+    pub epochs: u64,
+    /// Per worker. Without it, the job's budget.
+    pub threads: Option<usize>,
+    /// The type that gradients and rows travel as.
+    pub wire: DType,
+    /// The table's name on the servers.
+    pub table: String,
+    /// A model to start from.
+    pub init: Option<ModelFolder>,
+    pub checkpoints: Option<CheckpointOptions>,
+}
+
+/// Where and how often to save.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct CheckpointOptions {
+    pub out: PathBuf,
+    /// In steps. The last step is always saved.
+    pub every: Option<u64>,
+    pub resume: bool,
+    pub keep: usize,
+}
+
+/// Is told how training goes on this rank.
+pub trait Observer: Send {
+    /// Training is about to go on until step `steps`, from a checkpoint's step if it resumes one.
+    fn started(&mut self, plan: &Plan, data: &Dataset, steps: u64, resumed: Option<(u64, &Path)>);
+    /// A step is done. `loss` is the mean over this rank's examples, if it had any.
+    fn stepped(&mut self, loss: Option<f32>);
+    /// An epoch is done, and the test rows are scored.
+    fn evaluated(&mut self, epoch: &Epoch);
+    /// Something about the data looks wrong. Only rank 0 hears of it.
+    fn warned(&mut self, warning: &str);
+}

@@ -1,0 +1,240 @@
+//! Runs the epochs of one rank, each followed by an evaluation.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use rowferry::internal::bindings;
+use rowferry::{Dense, Job};
+use rowferry_dataset::{Dataset, MODEL_CONFIG_FILE, Worker};
+
+use super::checkpointer::Checkpointer;
+use super::options::{Observer, Options};
+use super::page::{self, Page};
+use super::recorder::Recorder;
+use super::report::Report;
+use super::{loader, steps};
+use crate::error::{Error, Result};
+use crate::folder::atomic::write_atomically;
+use crate::folder::config::{ModelConfig, Settings};
+use crate::folder::history::History;
+use crate::metrics::{Accumulator, Evaluation, Scores, auc};
+use crate::network::Network;
+
+/// The examples that one rank scores at a time.
+const EVALUATION_BATCH: usize = 2048;
+
+/// Trains and evaluates as one rank of `job`.
+pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Result<Report> {
+    let threads = options.threads.unwrap_or(job.threads());
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?;
+    pool.install(|| Trainer::new(job, options, observer)?.run(observer))
+}
+
+struct Trainer<'a> {
+    job: &'a Job,
+    options: &'a Options,
+    data: Dataset,
+    config: ModelConfig,
+    network: Network,
+    checkpointer: Option<Checkpointer>,
+    /// The folder to write to, on rank 0 alone.
+    out: Option<&'a Path>,
+    history: History,
+    warnings: Vec<String>,
+    steps_per_epoch: u64,
+    /// The steps that were taken before this run.
+    start_step: u64,
+    start: Instant,
+}
+
+impl<'a> Trainer<'a> {
+    fn new(job: &'a Job, options: &'a Options, observer: &mut dyn Observer) -> Result<Self> {
+        let start = Instant::now();
+        let batch = options.settings.batch as u64;
+        let mut checkpointer = match &options.checkpoints {
+            Some(checkpoints) => Some(Checkpointer::open(job, checkpoints)?),
+            None => None,
+        };
+        let data = Dataset::open(&options.source)?;
+        if let Some(checkpointer) = &mut checkpointer {
+            checkpointer.check(options, &data)?;
+        }
+        let config = ModelConfig::new(&options.settings, data.columns());
+        let examples = batch.min(data.train_rows()).div_ceil(job.size() as u64);
+        if options.init.is_some() {
+            bindings::expect_load(job);
+        }
+        let mut network = Network::new(job, &config, &options.table, options.wire, examples)?;
+        let steps_per_epoch = data.train_rows().div_ceil(batch).max(1);
+        let steps = steps_per_epoch.saturating_mul(options.epochs);
+        let resumed = match &mut checkpointer {
+            Some(checkpointer) => checkpointer.resume(&mut network, steps)?,
+            None => None,
+        };
+        if resumed.is_none() {
+            network.check_table_is_free(options.init.as_ref())?;
+            if let Some(folder) = &options.init {
+                network.load(job, folder)?;
+            }
+        }
+        let resumed = resumed.as_ref().map(|(step, path)| (*step, path.as_path()));
+        observer.started(&job.plan(), &data, steps, resumed);
+        let warnings = if job.rank() == 0 { data.warnings() } else { Vec::new() };
+        for warning in &warnings {
+            observer.warned(warning);
+        }
+
+        let start_step = resumed.map_or(0, |(step, _)| step);
+        let out = match &options.checkpoints {
+            Some(checkpoints) if job.rank() == 0 => Some(checkpoints.out.as_path()),
+            _ => None,
+        };
+        if let Some(out) = out {
+            config.write(&out.join(MODEL_CONFIG_FILE))?;
+        }
+        let history = History::open(out, start_step)?;
+        // The servers' rows outlive a crash, so a restart needs to know how they began.
+        if job.plan().is_connected()
+            && let Some(checkpointer) = &mut checkpointer
+        {
+            checkpointer.save(start_step, &network.layers)?;
+        }
+        Ok(Trainer {
+            job,
+            options,
+            data,
+            config,
+            network,
+            checkpointer,
+            out,
+            history,
+            warnings,
+            steps_per_epoch,
+            start_step,
+            start,
+        })
+    }
+
+    fn run(mut self, observer: &mut dyn Observer) -> Result<Report> {
+        let mut evaluation = Accumulator::default().finish();
+        let mut not_training = Duration::ZERO;
+        // An epoch whose last step was saved may not have been evaluated.
+        let first_epoch = self.start_step.saturating_sub(1) / self.steps_per_epoch;
+        for epoch in first_epoch..self.options.epochs {
+            let recorder = self.train_epoch(epoch, observer)?;
+            let pause = Instant::now();
+            if epoch + 1 == self.options.epochs
+                && let Some(checkpointer) = &mut self.checkpointer
+            {
+                checkpointer.save((epoch + 1) * self.steps_per_epoch, &self.network.layers)?;
+            }
+            evaluation = self.evaluate()?;
+            if epoch == first_epoch
+                && self.job.rank() == 0
+                && let Some(warning) = self.data.drift_warning(evaluation.weight)
+            {
+                observer.warned(&warning);
+                self.warnings.push(warning);
+            }
+            let done = recorder.finish(self.job, epoch + 1, evaluation.scores())?;
+            observer.evaluated(&done);
+            self.history.add(done)?;
+            not_training += pause.elapsed();
+        }
+        let report = self.report(evaluation.scores(), self.start.elapsed() - not_training)?;
+        if let Some(out) = self.out {
+            let page = Page {
+                report: &report,
+                evaluation: &evaluation,
+                epochs: &self.history.epochs,
+                warnings: &self.warnings,
+                train_rows: self.data.train_rows(),
+                config: &self.config,
+                network: &self.network,
+                plan: self.job.plan().to_string(),
+            };
+            write_atomically(&out.join(page::FILE), &page.render())?;
+        }
+        Ok(report)
+    }
+
+    fn worker(&self) -> Worker {
+        Worker { rank: self.job.rank(), world_size: self.job.size() }
+    }
+
+    fn train_epoch(&mut self, epoch: u64, observer: &mut dyn Observer) -> Result<Recorder> {
+        let Settings { batch, seed, .. } = self.options.settings;
+        let start = epoch * self.steps_per_epoch;
+        let mut step = self.start_step.max(start);
+        let batches =
+            self.data.train_batches(self.worker(), batch, seed, epoch).starting_at(step - start);
+        let mut recorder = Recorder::new(start..start + self.steps_per_epoch, step);
+        std::thread::scope(|scope| {
+            let loader = loader::start(scope, batches, batch, self.network.table.clone());
+            let loader = loader.map_err(Error::NoThread)?;
+            steps::fit(self.job, &mut self.network, loader, &mut recorder, |loss, layers| {
+                observer.stepped(loss);
+                step += 1;
+                match &mut self.checkpointer {
+                    Some(checkpointer) => checkpointer.after_step(step, layers),
+                    None => Ok(()),
+                }
+            })
+        })?;
+        Ok(recorder)
+    }
+
+    /// Scores the test rows of all ranks.
+    fn evaluate(&mut self) -> Result<Evaluation> {
+        let mut own = Accumulator::default();
+        for batch in self.data.test_batches(self.worker(), EVALUATION_BATCH * self.job.size()) {
+            let batch = batch?;
+            own.add(self.network.logits(&batch)?, &batch.labels, &batch.weights);
+        }
+        let gathered = self.job.named("test scores").allgather(&own.into_state())?;
+        let mut all = Accumulator::default();
+        for state in gathered.iter() {
+            all.add_state(state);
+        }
+        all.finish().check_finite()
+    }
+
+    fn report(&self, scores: Scores, training: Duration) -> Result<Report> {
+        let seen = |step: u64| {
+            (step / self.steps_per_epoch) as f64 * self.data.train_rows() as f64
+                + (step % self.steps_per_epoch) as f64 * self.options.settings.batch as f64
+        };
+        let steps = self.steps_per_epoch * self.options.epochs;
+        let plan = self.job.plan();
+        let (rows, digest) = self.rows_and_digest()?;
+        let examples = seen(steps) - seen(self.start_step);
+        let truth = self.data.true_test_logits();
+        Ok(Report {
+            scores,
+            examples_per_second: (examples / training.as_secs_f64()).round(),
+            steps,
+            workers: self.job.size(),
+            servers: plan.servers(),
+            collective: plan.collective().to_string(),
+            rows,
+            digest: format!("{digest:032x}"),
+            skipped_rows: self.data.skipped_rows(),
+            best_auc: truth.and_then(|(logits, labels)| auc(&logits, &labels)),
+        })
+    }
+
+    /// The number of rows, and a hash of all weights.
+    fn rows_and_digest(&self) -> Result<(u64, u128)> {
+        // One pass over the table is enough, so rank 0 makes it for all.
+        let mut words = [0; 3];
+        if self.job.rank() == 0 {
+            let table = self.network.table.summary()?;
+            let dense = self.network.layers.iter().map(Dense::digest);
+            let digest = dense.fold(table.digest, u128::wrapping_add);
+            words = [table.rows as i64, (digest >> 64) as i64, digest as i64];
+        }
+        self.job.named("digest").broadcast(&mut words, 0)?;
+        let [rows, high, low] = words.map(|word| word as u64);
+        Ok((rows, u128::from(high) << 64 | u128::from(low)))
+    }
+}

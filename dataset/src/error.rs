@@ -1,0 +1,252 @@
+//! What can be wrong with the input, where, and what to do about it.
+
+use std::fmt;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use crate::limits::{MAX_COLUMNS, MAX_ROW_BYTES, MAX_WEIGHT};
+
+/// What is wrong with the input, and as much of its place as is known: file, line and column.
+#[derive(Debug)]
+pub struct DataError(Box<Located>);
+
+/// Boxed, so that the results passed around for every row stay small.
+#[derive(Debug)]
+struct Located {
+    problem: Problem,
+    path: Option<PathBuf>,
+    /// The line on which the row starts, from 1, as an editor counts.
+    line: Option<u64>,
+    /// The cell's place in its row, from 1.
+    column: Option<usize>,
+    column_name: String,
+}
+
+/// The kinds of bad input. Each message ends with the way out.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Problem {
+    #[error("no training file was given; name one, or try --demo")]
+    NoFiles,
+    #[error("cannot read it: {0}; check the path and its permissions")]
+    Io(io::Error),
+    #[error(
+        "the folder has no files, besides any that are empty or whose names start with . or _; check the path"
+    )]
+    EmptyFolder,
+    #[error("this is a pipe or a device, which cannot be read twice; save the data to a file")]
+    NotAFile,
+    #[error("the file changed while it was being read; train on a copy that nothing writes to")]
+    Changed,
+    #[error("the {format} data is cut short or damaged ({why}); copy or write the file again")]
+    Damaged { format: &'static str, why: String },
+    #[error("the column holds records, maps or lists of lists; flatten it, or --drop it")]
+    Nested,
+    #[error("it is compressed with Brotli; write it with snappy, zstd, gzip or lz4")]
+    Brotli,
+    #[error(
+        "the file has no header, and where training had the label, this line has none: {}; name its \
+         columns with --columns",
+        list(.cells)
+    )]
+    LabelExpected { cells: Vec<String> },
+    #[error("{0}; all of the first rows are bad, so they are not skipped")]
+    AllBad(Box<Problem>),
+    #[error(
+        "this is not UTF-8 text (it has zero bytes, as UTF-16 and workbooks do); save it as UTF-8 \
+         CSV, plain, gzip or zstd, or as Parquet"
+    )]
+    NotText,
+    #[error("the file is empty; check the step that wrote it")]
+    Empty,
+    #[error("the file has a header but no rows; check the step that wrote it")]
+    NoRows,
+    #[error("the row is longer than the limit of {MAX_ROW_BYTES} bytes; check its line endings")]
+    RowTooLong,
+    #[error(
+        "a quote opens here and is not closed; close it, or quote the cell and double the quotes \
+         inside it"
+    )]
+    UnclosedQuote,
+    #[error("the header has {found} columns and the limit is {MAX_COLUMNS}; remove some")]
+    TooManyColumns { found: usize },
+    #[error(
+        "the row has {found} cells where {expected} were expected; give it one cell for each \
+         column, and quote any cell that contains {separator:?}"
+    )]
+    Width { found: usize, expected: usize, separator: char },
+    #[error(
+        "without --label the file must have Criteo's {expected} columns and no header, but \
+         this line has {}: {}; name the column to predict with --label, and if this is no header, \
+         all columns with --columns",
+        .cells.len(), list(.cells)
+    )]
+    NotCriteo { expected: usize, cells: Vec<String> },
+    #[error(
+        "--columns gives {names} names, but this line has {}: {}; give one name for each cell, and \
+         --sep if the separator is no comma, tab or semicolon",
+        .cells.len(), list(.cells)
+    )]
+    NamesDoNotFit { names: usize, cells: Vec<String> },
+    #[error(
+        "{flag} names {}, but the columns are {}; use one of those, or pass --columns if the file \
+         has no header, or --sep if its separator is no comma, tab or semicolon",
+        quote(.name), list(.columns)
+    )]
+    UnknownColumn { flag: &'static str, name: String, columns: Vec<String> },
+    #[error("column {first} has the same name (letter case is ignored); rename one of them")]
+    DuplicateColumn { first: usize },
+    #[error("{} is named by both {first} and {second}; take it out of one", quote(.name))]
+    ConflictingFlags { name: String, first: &'static str, second: &'static str },
+    #[error("{flag} names {}, but the model was trained to read it otherwise; take it out of {flag}", quote(.name))]
+    NotAsTrained { flag: &'static str, name: String },
+    #[error(
+        "the model reads the column {}, but this file has {}; add it, or pass --columns if the file \
+         has no header, or train with it in --drop",
+        quote(.name), list(.columns)
+    )]
+    MissingColumn { name: String, columns: Vec<String> },
+    #[error("the model, which has the first file's columns, has no such column; --drop it")]
+    ExtraColumn,
+    #[error("no column is left to learn from besides the label; add one, or --drop fewer")]
+    NoFields,
+    #[error(
+        "the label {} is not one of 1/0, 1/-1, yes/no or true/false; correct it, or list the \
+         labels that mean 1 with --positive (if this line is a header, pass --label)",
+        quote(.text)
+    )]
+    BadLabel { text: String },
+    #[error(
+        "no training row has a label in --positive {}; the first labels are {}",
+        list(.positive), list(.seen)
+    )]
+    PositiveNeverMatches { positive: Vec<String>, seen: Vec<String> },
+    #[error(
+        "{} is not a number; write it like -1234.5, with no unit or thousands separator, \
+         or leave the cell empty; --decimal-comma reads -1234,5 instead, and --decimal-comma=false undoes that",
+        quote(.text)
+    )]
+    BadNumber { text: String },
+    #[error("the weight {} is not a number from 0 to {MAX_WEIGHT:e}; correct it", quote(.text))]
+    BadWeight { text: String },
+    #[error("{} is not a feature; write it as INDEX:VALUE, like 17:0.5", quote(.text))]
+    BadFeature { text: String },
+}
+
+impl Problem {
+    pub(crate) fn in_file(self, path: &Path) -> DataError {
+        let mut error = DataError::from(self);
+        error.0.path = Some(path.to_owned());
+        error
+    }
+}
+
+impl From<Problem> for DataError {
+    fn from(problem: Problem) -> DataError {
+        let column_name = String::new();
+        DataError(Box::new(Located { problem, path: None, line: None, column: None, column_name }))
+    }
+}
+
+impl DataError {
+    /// Whether the rows after this one can still be read.
+    pub(crate) fn affects_one_row(&self) -> bool {
+        use Problem::*;
+        matches!(
+            self.0.problem,
+            Width { .. }
+                | BadLabel { .. }
+                | BadNumber { .. }
+                | BadWeight { .. }
+                | BadFeature { .. }
+        )
+    }
+
+    /// The message, without the advice to skip the row.
+    pub(crate) fn cause(&self) -> String {
+        self.0.to_string()
+    }
+
+    pub(crate) fn into_all_bad(mut self) -> DataError {
+        self.0.problem = Problem::AllBad(Box::new(self.0.problem));
+        self
+    }
+
+    pub(crate) fn at_line(mut self, line: u64) -> DataError {
+        self.0.line = Some(line);
+        self
+    }
+
+    /// `index` counts from 0, and `name` is empty when it is not known.
+    pub(crate) fn at_column(mut self, index: usize, name: &str) -> DataError {
+        self.0.column = Some(index + 1);
+        self.0.column_name = name.to_owned();
+        self
+    }
+}
+
+#[cfg(test)]
+impl DataError {
+    pub(crate) fn problem(&self) -> &Problem {
+        &self.0.problem
+    }
+
+    pub(crate) fn path(&self) -> Option<&Path> {
+        self.0.path.as_deref()
+    }
+
+    pub(crate) fn line(&self) -> Option<u64> {
+        self.0.line
+    }
+
+    pub(crate) fn column(&self) -> Option<usize> {
+        self.0.column
+    }
+}
+
+impl fmt::Display for DataError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let advice =
+            if self.affects_one_row() { " (--skip-bad-rows leaves such rows out)" } else { "" };
+        write!(f, "{}{advice}", self.0)
+    }
+}
+
+impl fmt::Display for Located {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Located { problem, path, line, column, column_name } = self;
+        if let Some(path) = path {
+            write!(f, "{}", path.to_string_lossy().escape_debug())?;
+            if let Some(line) = line {
+                write!(f, ", line {line}")?;
+            }
+            if let Some(column) = column {
+                write!(f, ", column {column}")?;
+            }
+            if !column_name.is_empty() {
+                write!(f, " ({})", quote(column_name))?;
+            }
+            write!(f, ": ")?;
+        }
+        write!(f, "{problem}")
+    }
+}
+
+impl std::error::Error for DataError {}
+
+/// Users' text, escaped and shortened so that it cannot flood or steer a terminal.
+pub(crate) fn quote(text: &str) -> String {
+    const SHOWN_CHARS: usize = 40;
+    match text.char_indices().nth(SHOWN_CHARS) {
+        Some((cut, _)) => format!("{:?}…", &text[..cut]),
+        None => format!("{text:?}"),
+    }
+}
+
+fn list(texts: &[String]) -> String {
+    const SHOWN_ITEMS: usize = 24;
+    let shown: Vec<String> = texts.iter().take(SHOWN_ITEMS).map(|text| quote(text)).collect();
+    match texts.len() - shown.len() {
+        0 => shown.join(", "),
+        hidden => format!("{} and {hidden} more", shown.join(", ")),
+    }
+}

@@ -1,0 +1,109 @@
+//! Matches a model's fields to the columns of one file.
+
+use std::ops::Range;
+use std::path::Path;
+
+use crate::columns::{Columns, Field, FieldKind, Purpose};
+use crate::error::{DataError, Problem};
+use crate::header::Header;
+
+/// Where one file keeps the columns that are read.
+#[derive(Debug)]
+pub(crate) struct Layout {
+    pub(crate) header: Header,
+    pub(crate) label: Option<usize>,
+    pub(crate) weight: Option<usize>,
+    pub(crate) kept: Vec<usize>,
+    /// All fields, in order.
+    pub(crate) runs: Vec<Run>,
+}
+
+/// Fields of one kind that are neighbours in both the model and the file, and so can be encoded
+/// in one tight loop. Criteo's layout is two runs.
+#[derive(Debug)]
+pub(crate) struct Run {
+    pub(crate) kind: FieldKind,
+    pub(crate) fields: Range<usize>,
+    pub(crate) columns: Range<usize>,
+}
+
+impl Layout {
+    /// Matches a file's columns by name, so their order may differ from file to file.
+    pub(crate) fn new(
+        path: &Path,
+        header: Header,
+        columns: &Columns,
+        purpose: Purpose,
+    ) -> Result<Layout, DataError> {
+        let find =
+            |flag, name: &str| header.column(name).ok_or_else(|| header.unknown(path, flag, name));
+        let label = match &columns.label {
+            Some(name) if purpose != Purpose::Predict => Some(find("--label", name)?),
+            _ => None,
+        };
+        let weight = match (columns.weight.as_deref(), purpose) {
+            (Some(name), _) if purpose == Purpose::Train || columns.needs_weight => {
+                Some(find("--weight", name)?)
+            }
+            (Some(name), Purpose::Evaluate) => header.column(name),
+            _ => None,
+        };
+        let kept =
+            columns.keep.iter().map(|name| find("--keep", name)).collect::<Result<_, _>>()?;
+        let of_field = |field: &Field| {
+            let missing = || Problem::MissingColumn {
+                name: field.name().to_owned(),
+                columns: header.names.clone(),
+            };
+            header.column(field.name()).ok_or_else(|| header.error(path, missing()))
+        };
+        let field_columns: Vec<usize> =
+            columns.fields.iter().map(of_field).collect::<Result<_, _>>()?;
+        let layout =
+            Layout { header, label, weight, kept, runs: runs(&columns.fields, &field_columns) };
+
+        let mut is_known = layout.wanted();
+        for column in columns.drop.iter().filter_map(|name| layout.header.column(name)) {
+            is_known[column] = true;
+        }
+        let is_extra = |&(column, name): &(usize, &String)| !is_known[column] && !name.is_empty();
+        match layout.header.names.iter().enumerate().find(is_extra) {
+            Some((column, name)) if purpose == Purpose::Train => {
+                Err(layout.header.error(path, Problem::ExtraColumn).at_column(column, name))
+            }
+            _ => Ok(layout),
+        }
+    }
+
+    /// For each column, whether it is the label or the weight.
+    pub(crate) fn wanted_for_counting(&self) -> Vec<bool> {
+        (0..self.header.names.len())
+            .map(|column| [self.label, self.weight].contains(&Some(column)))
+            .collect()
+    }
+
+    /// For each column, whether it is read.
+    pub(crate) fn wanted(&self) -> Vec<bool> {
+        let mut wanted = self.wanted_for_counting();
+        let fields = self.runs.iter().flat_map(|run| run.columns.clone());
+        for column in fields.chain(self.kept.iter().copied()) {
+            wanted[column] = true;
+        }
+        wanted
+    }
+}
+
+fn runs(fields: &[Field], field_columns: &[usize]) -> Vec<Run> {
+    let mut runs: Vec<Run> = Vec::new();
+    for (field, &column) in field_columns.iter().enumerate() {
+        let kind = fields[field].kind();
+        match runs.last_mut() {
+            Some(run) if run.kind == kind && run.columns.end == column => {
+                run.fields.end += 1;
+                run.columns.end += 1;
+            }
+            _ => runs.push(Run { kind, fields: field..field + 1, columns: column..column + 1 }),
+        }
+    }
+    runs
+}

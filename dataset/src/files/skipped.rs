@@ -1,0 +1,32 @@
+//! Counts and reports bad rows.
+
+use crate::error::DataError;
+
+/// The rows that `--skip-bad-rows` has left out.
+#[derive(Debug, Default)]
+pub struct SkippedRows {
+    /// How many.
+    pub rows: u64,
+    first_causes: Vec<String>,
+}
+
+impl SkippedRows {
+    const SHOWN: usize = 5;
+
+    pub(crate) fn add(&mut self, error: &DataError) {
+        self.rows += 1;
+        if self.first_causes.len() < Self::SHOWN {
+            self.first_causes.push(error.cause());
+        }
+    }
+
+    /// The count and the first causes, if there are any.
+    pub fn report(&self) -> Option<String> {
+        let rows = self.rows;
+        let plural = if rows == 1 { "" } else { "s" };
+        let which = if rows > Self::SHOWN as u64 { ", of which the first are" } else { "" };
+        (rows > 0).then(|| {
+            format!("skipped {rows} bad row{plural}{which}:\n  {}", self.first_causes.join("\n  "))
+        })
+    }
+}

@@ -1,0 +1,188 @@
+//! A Parquet file's rows, one row group after the other.
+
+use std::fs::File;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
+use parquet::basic::CompressionCodec;
+use parquet::errors::ParquetError;
+use parquet::file::metadata::RowGroupMetaData;
+use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::schema::types::SchemaDescriptor;
+
+use super::column::Column;
+use crate::error::{DataError, Problem};
+use crate::formats::cells::{CellWriter, Record};
+use crate::formats::delimited::open_with_magic;
+use crate::limits::MAX_ROW_BYTES;
+
+const DECODED_ROWS: usize = 1024;
+/// Fewer rows are decoded at a time where they have more values than this.
+const DECODED_VALUES: usize = 1 << 18;
+const PANDAS_INDEX: &str = "__index_level_";
+
+pub(crate) fn is_parquet(path: &Path) -> Result<bool, DataError> {
+    open_with_magic(path)
+        .map(|(_, magic)| magic == b"PAR1")
+        .map_err(|why| Problem::Io(why).in_file(path))
+}
+
+/// The library panics on some damaged pages.
+fn catching_panics<T>(
+    path: &Path,
+    work: impl FnOnce() -> parquet::errors::Result<T>,
+) -> Result<T, DataError> {
+    let result = catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or(Err(ParquetError::General("a bad page".into())));
+    result.map_err(|why| Problem::Damaged { format: "Parquet", why: why.to_string() }.in_file(path))
+}
+
+fn open_file(path: &Path) -> Result<SerializedFileReader<File>, DataError> {
+    catching_panics(path, || SerializedFileReader::new(File::open(path)?))
+}
+
+/// For each column, its leaf, if it has one value or one list of values a row.
+fn leaves(schema: &SchemaDescriptor) -> Vec<Option<usize>> {
+    let mut by_root = vec![Vec::new(); schema.root_schema().get_fields().len()];
+    for leaf in 0..schema.num_columns() {
+        by_root[schema.get_column_root_idx(leaf)].push(leaf);
+    }
+    let only = |leaves: &Vec<usize>| match leaves[..] {
+        [leaf] if schema.column(leaf).max_rep_level() <= 1 => Some(leaf),
+        _ => None,
+    };
+    by_root.iter().map(only).collect()
+}
+
+/// The names of the columns, and the numbers of those that hold lists.
+pub(crate) fn schema(path: &Path) -> Result<(Vec<String>, Vec<usize>), DataError> {
+    let file = open_file(path)?;
+    let schema = file.metadata().file_metadata().schema_descr();
+    let names = schema.root_schema().get_fields().iter().map(|field| field.name().trim());
+    let names = names.map(|name| if name.starts_with(PANDAS_INDEX) { "" } else { name }.to_owned());
+    let is_list =
+        |leaf: Option<usize>| leaf.is_some_and(|leaf| schema.column(leaf).max_rep_level() == 1);
+    let lists = leaves(schema).into_iter().enumerate().filter(|&(_, leaf)| is_list(leaf));
+    Ok((names.collect(), lists.map(|(column, _)| column).collect()))
+}
+
+fn values_per_row(group: &RowGroupMetaData, leaves: &[Option<usize>]) -> usize {
+    let values = leaves
+        .iter()
+        .flatten()
+        .fold(0i64, |sum, &leaf| sum.saturating_add(group.column(leaf).num_values()));
+    (values / group.num_rows().max(1)) as usize
+}
+
+pub(crate) struct Groups<'a> {
+    path: &'a Path,
+    file: SerializedFileReader<File>,
+    /// Of the columns that are wanted.
+    leaves: Vec<Option<usize>>,
+    columns: Vec<Option<Column>>,
+    next_group: usize,
+    /// The rows of this group that are not yet decoded, and those that are but were not given out.
+    undecoded: usize,
+    decoded: usize,
+    rows_at_a_time: usize,
+    row: u64,
+    cells: CellWriter,
+}
+
+impl<'a> Groups<'a> {
+    pub(crate) fn open(path: &'a Path, wanted: &[bool]) -> Result<Self, DataError> {
+        let file = open_file(path)?;
+        let schema = file.metadata().file_metadata().schema_descr();
+        let mut leaves = leaves(schema);
+        for (column, (leaf, &is_wanted)) in leaves.iter_mut().zip(wanted).enumerate() {
+            if !is_wanted {
+                *leaf = None;
+            } else if leaf.is_none() {
+                let name = schema.root_schema().get_fields()[column].name();
+                return Err(Problem::Nested.in_file(path).at_column(column, name));
+            }
+        }
+        for group in file.metadata().row_groups() {
+            let mut codecs = group.columns().iter().map(|column| column.compression_codec());
+            if codecs.any(|codec| codec == CompressionCodec::BROTLI) {
+                return Err(Problem::Brotli.in_file(path));
+            }
+            if values_per_row(group, &leaves) > MAX_ROW_BYTES {
+                return Err(Problem::RowTooLong.in_file(path));
+            }
+        }
+        Ok(Groups {
+            path,
+            file,
+            leaves,
+            columns: Vec::new(),
+            next_group: 0,
+            undecoded: 0,
+            decoded: 0,
+            rows_at_a_time: 0,
+            row: 0,
+            cells: CellWriter::default(),
+        })
+    }
+
+    fn decode_more(&mut self) -> parquet::errors::Result<()> {
+        while self.undecoded == 0 && self.next_group < self.file.num_row_groups() {
+            let group = self.file.get_row_group(self.next_group)?;
+            let metadata = group.metadata();
+            self.columns.clear();
+            for &leaf in &self.leaves {
+                self.columns.push(match leaf {
+                    Some(leaf) => Some(Column::new(
+                        group.get_column_reader(leaf)?,
+                        metadata.column(leaf).column_descr(),
+                    )),
+                    None => None,
+                });
+            }
+            self.undecoded = metadata.num_rows().try_into()?;
+            let values = values_per_row(metadata, &self.leaves).max(1);
+            self.rows_at_a_time = (DECODED_VALUES / values).clamp(1, DECODED_ROWS);
+            self.next_group += 1;
+        }
+        self.decoded = self.undecoded.min(self.rows_at_a_time);
+        self.undecoded -= self.decoded;
+        self.columns.iter_mut().flatten().try_for_each(|column| column.decode(self.decoded))
+    }
+
+    fn has_row(&mut self) -> Result<bool, DataError> {
+        if self.decoded == 0 {
+            catching_panics(self.path, || self.decode_more())?;
+        }
+        let has_row = self.decoded > 0;
+        self.decoded -= usize::from(has_row);
+        self.row += 1;
+        Ok(has_row)
+    }
+
+    pub(crate) fn skip(&mut self) -> Result<bool, DataError> {
+        if !self.has_row()? {
+            return Ok(false);
+        }
+        for column in self.columns.iter_mut().flatten() {
+            column.take_row(None);
+        }
+        Ok(true)
+    }
+
+    pub(crate) fn next(&mut self) -> Result<Option<Record<'_>>, DataError> {
+        if !self.has_row()? {
+            return Ok(None);
+        }
+        self.cells.start_row();
+        for column in &mut self.columns {
+            if let Some(column) = column {
+                column.take_row(Some(&mut self.cells.text));
+            }
+            self.cells.end_cell();
+        }
+        if self.cells.text.len() > MAX_ROW_BYTES {
+            return Err(Problem::RowTooLong.in_file(self.path).at_line(self.row));
+        }
+        Ok(Some(self.cells.record(self.row)))
+    }
+}

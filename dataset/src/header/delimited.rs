@@ -1,0 +1,144 @@
+//! Searches delimited text for its separator and its header, real or implied.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use super::implied::{IMPLIED_LABEL, implied_names};
+use crate::columns::{Columns, LabelRule, Purpose, normalize};
+use crate::error::{DataError, Problem};
+use crate::formats::{Format, Records};
+
+const SEPARATORS: [u8; 3] = *b",;\t";
+/// How many rows are searched for the header, which may have a title above it.
+const HEADER_SEARCH_ROWS: usize = 10;
+
+/// One of the first rows of delimited text.
+struct Row {
+    separator: u8,
+    /// The records up to this one, and with it.
+    preamble: usize,
+    cells: Vec<String>,
+    line: u64,
+    /// Whether it has more filled cells than any row above it.
+    is_widest: bool,
+    /// The records at the file's start that look like a title.
+    titles: usize,
+    is_implied: bool,
+}
+
+impl Row {
+    fn filled(&self) -> usize {
+        self.cells.iter().filter(|cell| !cell.is_empty()).count()
+    }
+
+    /// One cell of text, which a spreadsheet pads with empty ones.
+    fn may_be_title(&self) -> bool {
+        self.cells.len() == 1
+            || self.filled() == 1 && self.cells[0].starts_with(char::is_alphabetic)
+    }
+}
+
+/// The format, the names and their line. Where no header fits, the caller finds what it lacks.
+pub(crate) fn header(
+    path: &Path,
+    columns: &Columns,
+    purpose: Purpose,
+) -> Result<(Format, Vec<String>, u64), DataError> {
+    let Row { separator, preamble, cells, line, is_implied, .. } =
+        find_names(path, columns, purpose)?;
+    Ok((Format::Delimited { separator, preamble, has_header: !is_implied }, cells, line))
+}
+
+fn find_names(path: &Path, columns: &Columns, purpose: Purpose) -> Result<Row, DataError> {
+    let mut implied = implied_names(columns);
+    let label = normalize(columns.label.as_deref().unwrap_or(IMPLIED_LABEL));
+    let named =
+        implied.iter().map(String::as_str).chain(columns.fields.iter().map(|field| field.name()));
+    let known: HashSet<String> = named.map(normalize).chain([label.clone()]).collect();
+    let known_cells =
+        |row: &Row| row.cells.iter().filter(|cell| known.contains(&normalize(cell))).count();
+    if implied.is_empty() {
+        return best_separator(path, columns, |row| row.is_widest && known_cells(row) > 0);
+    }
+    let is_header = |row: &Row| {
+        let known = known_cells(row);
+        row.is_widest && (2 * known > row.filled() || (1..=known).contains(&columns.fields.len()))
+    };
+    if let Some(header) = best_separator(path, columns, is_header).ok().filter(is_header) {
+        return Ok(header);
+    }
+    let width = implied.len();
+    let fits = |row: &Row| {
+        // A separator at the end of every line adds a column, which gets no name.
+        let is_whole = row.cells.get(width..).is_some_and(|rest| rest.is_empty() || rest == [""]);
+        is_whole || purpose == Purpose::Predict && row.cells.len() + 1 == width
+    };
+    let first = best_separator(path, columns, fits)?;
+    if !fits(&first) {
+        let cells = first.cells;
+        let problem = match columns.names.is_empty() {
+            true => Problem::NotCriteo { expected: width, cells },
+            false => Problem::NamesDoNotFit { names: width, cells },
+        };
+        return Err(problem.in_file(path).at_line(first.line));
+    }
+    let rule = LabelRule::new(columns);
+    let at = implied.iter().position(|name| normalize(name) == label);
+    let is_no_label =
+        |cell: &String| !matches!(&**cell, "" | "?") && rule.is_positive(cell.as_bytes()).is_none();
+    if purpose == Purpose::Predict
+        && (first.cells.len() < width || at.is_some_and(|at| is_no_label(&first.cells[at])))
+    {
+        if first.cells.get(width - 1).is_some_and(|last| !last.is_empty()) {
+            return Err(Problem::LabelExpected { cells: first.cells }
+                .in_file(path)
+                .at_line(first.line));
+        }
+        implied.retain(|name| normalize(name) != label);
+    }
+    implied.resize(first.cells.len(), String::new());
+    Ok(Row { preamble: first.titles, is_implied: true, cells: implied, ..first })
+}
+
+/// Searches with each separator, and keeps the widest row that fits, or else the widest.
+fn best_separator(
+    path: &Path,
+    columns: &Columns,
+    fits: impl Fn(&Row) -> bool,
+) -> Result<Row, DataError> {
+    let given = columns.separator.and_then(|given| u8::try_from(given).ok());
+    // With the wrong separator good quotes can look bad, so an error counts only if nothing fits.
+    let score = |found: &Result<Row, DataError>| match found {
+        Ok(row) if fits(row) => {
+            (2 + u8::from(Some(row.separator) == given && row.filled() > 1), row.cells.len())
+        }
+        Err(_) => (1, 0),
+        Ok(row) => (0, row.cells.len()),
+    };
+    let found = SEPARATORS.into_iter().chain(given).map(|separator| search(path, separator, &fits));
+    found.max_by_key(score).expect("there is at least one separator")
+}
+
+/// The first row that `fits` and is no title, or else the widest.
+fn search(path: &Path, separator: u8, fits: impl Fn(&Row) -> bool) -> Result<Row, DataError> {
+    let mut records = Records::open(path, separator)?;
+    let mut widest: Option<Row> = None;
+    let mut titles = 0;
+    for preamble in 1..=HEADER_SEARCH_ROWS {
+        let Some(record) = records.next()? else { break };
+        let cells = record.to_strings();
+        let line = record.line;
+        let mut row =
+            Row { separator, preamble, cells, line, is_widest: false, titles, is_implied: false };
+        row.is_widest = widest.as_ref().is_none_or(|widest| row.filled() > widest.filled());
+        if row.may_be_title() {
+            titles += usize::from(titles + 1 == preamble);
+        } else if fits(&row) {
+            return Ok(row);
+        }
+        if row.is_widest {
+            widest = Some(row);
+        }
+    }
+    widest.ok_or_else(|| Problem::Empty.in_file(path))
+}

@@ -1,0 +1,277 @@
+use std::fs::OpenOptions;
+
+use proptest::prelude::*;
+
+use super::*;
+
+/// The whole message, without the temporary folder.
+fn message(log: Log) -> String {
+    let folder = format!("{}/", log.folder.path().display());
+    log.read().unwrap_err().to_string().replace(&folder, "")
+}
+
+#[track_caller]
+fn assert_fails(log: Log, start: &str) {
+    let message = message(log);
+    assert!(message.starts_with(start), "expected {start:?}, got {message:?}");
+}
+
+#[test]
+fn paths_that_are_not_files() {
+    let log = Log::new(numbered(0..1));
+    let socket = log.folder.path().join("socket");
+    let _listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
+    let error = |train| {
+        check(&Source::Files { train, test: None, columns: Columns::default() }).unwrap_err()
+    };
+    let missing = log.folder.path().join("missing.csv");
+    assert_eq!(error(vec![missing.clone()]).path(), Some(&*missing));
+    assert!(matches!(error(vec![missing]).problem(), Problem::Io(_)));
+    let empty = TempDir::new().unwrap();
+    assert!(matches!(error(vec![empty.path().into()]).problem(), Problem::EmptyFolder));
+    assert!(matches!(error(vec![socket]).problem(), Problem::NotAFile));
+    assert!(matches!(error(vec![]).problem(), Problem::NoFiles));
+}
+
+#[test]
+fn files_without_rows() {
+    assert_fails(Log::new(""), "part0.csv: the file is empty");
+    assert_fails(Log::criteo(gzip("\n\n")), "part0.csv: the file is empty");
+    assert_fails(
+        Log::new(numbered(0..5)).tested_on("click,row"),
+        "part1.csv: the file has a header but no rows",
+    );
+    let utf16: Vec<u8> = numbered(0..5).encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_fails(Log::new(utf16), "part0.csv: this is not UTF-8 text");
+}
+
+#[test]
+fn bad_rows_are_placed_by_line_and_column() {
+    // A blank line, CRLF and a cell of two lines come first, so the bad row is on line 5.
+    let log = |row: &str| {
+        Log::new(format!("click,a,n\r\n\r\n1,\"x\r\ny\",1\r\n{row}\n0,z,2\n0,\"z\",3\n"))
+            .flag("--numeric", "n")
+    };
+    for (row, start) in [
+        ("1,x", "column 3 (\"n\"): the row has 2 cells where 3 were expected"),
+        ("1,\"x\",2,3", "column 4: the row has 4 cells where 3 were expected"),
+        ("2,x,1", "column 1 (\"click\"): the label \"2\" is not one of"),
+        (",x,1", "column 1 (\"click\"): the label \"\" is not one of"),
+        ("1,x,\"1,5\"", "column 3 (\"n\"): \"1,5\" is not a number"),
+        ("1,\"x,1", "column 2: a quote opens here and is not closed"),
+        ("1,\"Weird Al,1\n0,y,2\r\n\n1,12\",3", "column 2: a quote opens here and is not closed"),
+    ] {
+        assert_fails(log(row), &format!("part0.csv, line 5, {start}"));
+    }
+}
+
+#[test]
+fn a_bad_held_out_row_is_found_by_counting_and_not_by_the_quick_check() {
+    for last_row in ["1", "maybe,7"] {
+        let log = Log::new(numbered(0..500) + last_row);
+        check(&log.source()).unwrap();
+        assert_eq!(Dataset::open(&log.source()).unwrap_err().line(), Some(502));
+    }
+}
+
+#[test]
+fn a_bad_number_is_met_by_its_rows_worker_alone_and_ends_the_pass() {
+    let log = Log::new(numbered(0..500)).tested_on(numbered(0..500) + "1,x\n1,2\n1,3\n");
+    let log = log.flag("--numeric", "row");
+    let data = log.open();
+    let mut owner = data.test_batches(Worker { rank: 0, world_size: 2 }, 2);
+    let error = owner.next().unwrap().unwrap_err();
+    assert_eq!((error.line(), error.column()), (Some(502), Some(2)));
+    assert!(owner.next().is_none());
+    assert!(data.test_batches(Worker { rank: 1, world_size: 2 }, 2).all(|batch| batch.is_ok()));
+}
+
+#[test]
+fn headers_and_flags_that_disagree() {
+    let log = || Log::new("click,a,b\n1,2,3\n");
+    let on_line_1 = |log, start: &str| assert_fails(log, &format!("part0.csv, line 1{start}"));
+    on_line_1(Log::new("y;a\n1;2\n"), r#": --label names "click", but the columns are "y", "a";"#);
+    on_line_1(Log::new("y,a\n1,click\n1,2"), ": --label names");
+    for flag in ["--drop", "--numeric", "--multi"] {
+        on_line_1(log().flag(flag, "a,c"), &format!(": {flag} names \"c\""));
+    }
+    on_line_1(Log::new("click,a,A\n1,2,3\n"), ", column 3 (\"A\"): column 2 has the same name");
+    on_line_1(log().flag("--drop", "a,b"), ": no column is left");
+    on_line_1(Log::criteo("click,a\n1,2\n"), ": without --label the file must have Criteo's 40");
+    assert_fails(log().flag("--drop", "click"), "\"click\" is named by both --label and --drop");
+    assert_fails(
+        log().and("click,a\n1,2\n"),
+        "part1.csv, line 1: the model reads the column \"b\"",
+    );
+    assert_fails(
+        log().and("click,a,b,c\n1,2,3,4\n"),
+        "part1.csv, line 1, column 4 (\"c\"): the model, which has the first",
+    );
+}
+
+#[test]
+fn positive_must_match_a_training_row_and_hides_no_second_header() {
+    let joined = Log::new(numbered(0..3).repeat(2)).flag("--positive", "1");
+    assert_fails(joined, "part0.csv, line 5, column 1 (\"click\"): the label \"click\"");
+    let only_held_out = format!("click,a\n{}won,x\n", "lost,x\ndrew,x\n".repeat(5));
+    assert_eq!(
+        message(Log::new(only_held_out).flag("--positive", "won")),
+        "part0.csv, column 1 (\"click\"): no training row has a label in --positive \"won\"; \
+         the first labels are \"lost\", \"drew\", \"won\""
+    );
+}
+
+#[test]
+fn a_compressed_stream_cut_anywhere() {
+    for whole in [gzip(numbered(0..30_000)), zstd(numbered(0..30_000))] {
+        for length in [4, 12, whole.len() / 2, whole.len() - 1] {
+            let error = Log::new(&whole[..length]).read().unwrap_err();
+            assert!(matches!(error.problem(), Problem::Damaged { .. }), "{length}: {error}");
+        }
+    }
+}
+
+#[test]
+fn skipped_rows_leave_the_batches_of_the_clean_file_on_every_worker() {
+    let clean: String = (0..300).map(|row| format!("{},{row},{}\n", row % 2, row % 3)).collect();
+    let bad = ["1,2", "maybe,2,1", "1,x,1", "1,2,-1", "1,2,", "1,2,3,4"];
+    let spoil = |(at, line): (usize, &str)| match at % 7 {
+        0 => format!("{}\n{}\n{line}\n", bad[at % 6], bad[at % 5]),
+        _ => format!("{line}\n"),
+    };
+    let dirty: String = clean.lines().enumerate().map(spoil).collect();
+    let [clean, dirty] = [clean, dirty + bad[0]].map(|rows| {
+        let text = format!("click,n,w\n{rows}");
+        let mut log = Log::new(&text).and(&text).flag("--numeric", "n");
+        log.columns.weight = Some("w".into());
+        log.columns.skips_bad_rows = true;
+        (log.open(), log)
+    });
+    for worker in (0..3).map(|rank| Worker { rank, world_size: 3 }) {
+        let read = |data: &Dataset| {
+            data.train_batches(worker, 50, 1, 0)
+                .chain(data.test_batches(worker, 50))
+                .map(Result::unwrap)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(read(&dirty.0), read(&clean.0));
+    }
+    assert_eq!((clean.0.skipped_rows(), dirty.0.skipped_rows()), (0, 2 * (2 * 43 + 1)));
+    let report = &dirty.0.warnings()[0];
+    assert!(
+        report.starts_with("skipped 174 bad rows")
+            && report.contains("part0.csv, line 2, column 3"),
+        "{report}"
+    );
+}
+
+#[test]
+fn suspicious_data_is_warned_of_and_distinct_ids_are_counted() {
+    let table = |label: fn(u64) -> bool| {
+        let row = |row: u64| format!("{},{row},{},0.{row}\n", u8::from(label(row)), row % 1000);
+        Log::new(format!("click,request,user,ratio\n{}", (0..20_000).map(row).collect::<String>()))
+            .flag("--numeric", "ratio")
+    };
+    let warnings = |log: Log| {
+        let data = log.open();
+        data.warnings()
+            .into_iter()
+            .chain(data.drift_warning(data.profile().unwrap().test_weight))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(warnings(Log::new(numbered(0..49))), [""; 0]);
+    let expected = [
+        "no training row is positive",
+        "column \"request\" is different in each",
+        "column \"ratio\" falls into one",
+        "100.00% of the test rows are positive, but 0.00%",
+    ];
+    let sorted = warnings(table(|row| row >= 18_000));
+    assert!(
+        sorted.len() == 4
+            && sorted.iter().zip(expected).all(|(found, start)| found.starts_with(start)),
+        "{sorted:?}"
+    );
+    assert_eq!(warnings(table(|row| row % 5 == 0)), sorted[1..3]);
+
+    let log = table(|row| row % 5 == 0);
+    let Profile { distinct, ids, .. } = log.open().profile().unwrap();
+    assert!(
+        distinct[0].abs_diff(18_000) < 900
+            && distinct[1..] == [1000, 1]
+            && ids.abs_diff(19_001) < 950,
+        "{distinct:?} {ids}"
+    );
+}
+
+#[test]
+fn ids_that_pandas_wrote_as_floats_are_warned_of() {
+    let log = Log::new("click,site,slot,version,unset\n1,7.0,1.0,2.0,\n0,,3.0,2.1,\n");
+    let warnings = log.open().warnings();
+    let is_about = |(warning, name): (&String, &str)| {
+        warning.contains(&format!("column {name:?} has ids like 7.0"))
+    };
+    assert!(
+        warnings.len() == 2 && warnings.iter().zip(["site", "slot"]).all(is_about),
+        "{warnings:?}"
+    );
+}
+
+#[test]
+fn limits_hold_to_the_byte_and_column() {
+    let row = |bytes: usize, quote: &str| {
+        Log::new(format!("click,a\n1,{quote}{}{quote}\n", "x".repeat(bytes - 2 - 2 * quote.len())))
+    };
+    for quote in ["", "\""] {
+        row(1 << 20, quote).read().unwrap();
+        let error = row((1 << 20) + 1, quote).read().unwrap_err();
+        assert!(matches!((error.problem(), error.line()), (Problem::RowTooLong, Some(2))));
+    }
+    for rows_after in [0, 400_000] {
+        let unclosed = format!("click,a\n1,\"x\n{}", "0,y\n".repeat(rows_after));
+        assert_fails(Log::new(unclosed), "part0.csv, line 2, column 2: a quote opens here");
+    }
+    let wide = |columns: usize| {
+        let names: String = (1..columns).map(|column| format!(",c{column}")).collect();
+        Log::new(format!("click{names}\n1{}\n", ",".repeat(columns - 1)))
+    };
+    wide(4096).read().unwrap();
+    assert_fails(
+        wide(4097),
+        "part0.csv, line 1: the header has 4097 columns and the limit is 4096",
+    );
+}
+
+#[test]
+fn a_file_that_changes_before_or_during_a_pass() {
+    let log = Log::new(numbered(0..5)).tested_on(numbered(0..10_000));
+    let data = log.open();
+    let mut during = data.test_batches(Worker::ALONE, 4096);
+    during.next().unwrap().unwrap();
+    let mut file = OpenOptions::new().append(true).open(log.test.as_ref().unwrap()).unwrap();
+    file.write_all(b"1,1\n").unwrap();
+    for mut pass in [during, data.test_batches(Worker::ALONE, 1)] {
+        assert!(matches!(pass.next().unwrap().unwrap_err().problem(), Problem::Changed));
+    }
+}
+
+#[test]
+fn users_text_is_escaped_and_shortened() {
+    let message = message(Log::new(format!("click,a\n\x1b[2J{},x\n", "é".repeat(9000))));
+    assert!(message.contains(r#"the label "\u{1b}[2Jéé"#) && message.len() < 400, "{message}");
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
+
+    #[test]
+    fn garbled_text_is_an_error_or_as_many_rows_as_were_counted(
+        body in "([01],[a1|\"]{0,3}[\r\n]|[01,;\"\t\r\n \u{feff}]){0,12}",
+    ) {
+        let log = Log::new(format!("click,a\n{body}")).flag("--multi", "a");
+        if let Ok(data) = Dataset::open(&log.source()) {
+            let rows: usize = log.read().unwrap().iter().map(|batch| batch.labels.len()).sum();
+            prop_assert_eq!(rows as u64, data.train_rows() + data.test_rows());
+        }
+    }
+}
