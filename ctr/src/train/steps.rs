@@ -2,34 +2,35 @@
 
 use std::sync::mpsc::Receiver;
 
-use rowferry::{Dense, Job, Prefetch, Rows};
+use rowferry::{Dense, Job, Prefetch, PreparedIds, Rows};
+use rowferry_dataset::Batch;
 
-use super::feed::Fed;
-use super::history::{Phase, Recorder};
-use crate::data::Batch;
+use super::loader::LoadedBatch;
+use super::recorder::Recorder;
 use crate::error::Result;
+use crate::folder::history::Phase;
 use crate::network::{Network, input};
 
 /// Takes a step for each batch. `after_step` gets this rank's loss, if any of its examples counted.
 pub(super) fn fit(
     job: &Job,
     network: &mut Network,
-    feed: Receiver<Result<Fed>>,
+    loader: Receiver<Result<LoadedBatch>>,
     recorder: &mut Recorder,
     mut after_step: impl FnMut(Option<f32>, &[Dense]) -> Result<()>,
 ) -> Result<()> {
     // This waits only for the file, as a read on this thread would.
-    let take = || rowferry_timeline::wait("a batch", || feed.recv()).ok().transpose();
-    let Some((mut batch, selected)) = take()? else { return Ok(()) };
-    let mut fetching = selected.prefetch()?;
+    let take = || rowferry_timeline::wait("a batch", || loader.recv()).ok().transpose();
+    let Some((mut batch, ids)) = take()? else { return Ok(()) };
+    let mut fetching = ids.prefetch()?;
     loop {
-        let (next, selected) = take()?.unzip();
+        let (next, ids) = take()?.unzip();
         recorder.lap(Phase::Read);
         let rows = fetching.wait()?;
         recorder.lap(Phase::WaitForRows);
-        let selected = selected.map_or_else(|| network.table.prepare(&[]), Ok)?;
+        let ids = ids.map_or_else(|| network.table.prepare(&[]), Ok)?;
         let loss;
-        (loss, fetching) = step(job, network, &batch, &rows, selected, recorder)?;
+        (loss, fetching) = step(job, network, &batch, &rows, ids, recorder)?;
         after_step(loss, &network.layers)?;
         recorder.lap(Phase::Save);
         match next {
@@ -45,10 +46,11 @@ fn step(
     network: &mut Network,
     batch: &Batch,
     rows: &Rows,
-    next: rowferry::PreparedIds,
+    next: PreparedIds,
     recorder: &mut Recorder,
 ) -> Result<(Option<f32>, Prefetch)> {
-    let (input, weight) = (input(batch, rows), batch.weights.iter().copied().map(f64::from).sum());
+    let input = input(batch, rows);
+    let weight = batch.weights.iter().copied().map(f64::from).sum();
     network.forward(&input);
     let Network { model, layers, first_gradient, .. } = network;
     let loss = model.loss(&batch.labels, &batch.weights);
@@ -68,6 +70,6 @@ fn step(
     let next = step.prefetch_prepared(next)?;
     step.commit(loss)?;
     recorder.lap(Phase::Update);
-    recorder.stepped(loss, weight);
+    recorder.record_step(loss, weight);
     Ok(((weight > 0.0).then_some(loss), next))
 }

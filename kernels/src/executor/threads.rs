@@ -47,7 +47,10 @@ impl Executor {
     /// That thread will wait for spawned tasks, and may be the only one. So the caller, which
     /// would be idle, runs those tasks in its place.
     pub fn install<T: Send>(&self, program: impl FnOnce() -> T + Send) -> T {
-        let Some(pool) = &self.pool else { return program() };
+        let Some(pool) = self.pool.as_ref().filter(|pool| pool.current_thread_index().is_none())
+        else {
+            return program();
+        };
         let (queue, tasks) = mpsc::channel::<Task>();
         let queue = Arc::new(queue);
         self.installers.lock().push(queue.clone());

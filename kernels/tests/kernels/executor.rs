@@ -42,7 +42,7 @@ fn any_executor_expands_and_merges_like_a_plain_loop() {
 fn a_program_on_the_only_thread_can_wait_for_a_spawned_task() {
     let executor = Executor::new(1).unwrap();
     let answer = executor.install(|| {
-        assert_eq!(rayon::current_num_threads(), 1);
+        assert_eq!(executor.install(rayon::current_num_threads), 1);
         let (sender, receiver) = mpsc::channel();
         executor.spawn(|| panic!("this must spare the next task"));
         executor.spawn(move || sender.send(7).unwrap());
