@@ -50,7 +50,8 @@ def collectives(rank, size):
 def training(rank):
     torch.manual_seed(rank)
     model = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.BatchNorm1d(4), nn.Linear(4, 1))
-    wrapped, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+    wrapped = DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(5):
         wrapped(torch.randint(9, (6,))).square().mean().backward()
         optimizer.step()

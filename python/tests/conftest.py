@@ -1,13 +1,36 @@
+import contextlib
+import gc
+import os
 import signal
 
 import pytest
+from support import fork_server
 
-import rowferry.torch as rf
+
+def pytest_configure(config):
+    """Starts the fork server this early so that it imports torch while pytest does."""
+    if "not launches" not in config.getoption("markexpr"):
+        stack = contextlib.ExitStack()
+        config.add_cleanup(stack.close)
+        stack.enter_context(fork_server())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """With garbage collections, importing torch and exiting take seconds longer."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
 def job():
     """A job of one, in the test runner's own process."""
+    import rowferry.torch as rf
+
     return rf.init()
 
 
@@ -15,3 +38,23 @@ def job():
 def children_obey_ctrl_c():
     """A shell's background job ignores SIGINT, and its children would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def fail_skip_in_ci(report):
+    """CI can install all that a test needs, except for a GPU."""
+    if os.environ.get("CI") == "true" and report.skipped and not hasattr(report, "wasxfail"):
+        _, _, reason = report.longrepr
+        if "GPU" not in reason:
+            report.outcome = "failed"
+            report.longrepr = f"{reason}; with CI=true, install what is missing"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_skip_in_ci((yield))

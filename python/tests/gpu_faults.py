@@ -1,4 +1,4 @@
-"""Has a collective fail on real GPUs, for scripts/run-gpu-checks. Rank 1 strays."""
+"""Has a collective fail on real GPUs, for scripts/run-gpu-checks. Rank 1 causes the fault."""
 
 import os
 import signal
@@ -10,7 +10,8 @@ import torch
 import rowferry.torch as rf
 
 if __name__ == "__main__":
-    job, fault = rf.init(), sys.argv[1]
+    job = rf.init()
+    fault = sys.argv[1]
     data = job.allreduce(torch.ones(1 << 20, device=job.device))
     assert float(data[0]) == job.size
     if job.rank == 1:

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -38,7 +39,8 @@ def scenario(error=None):
 
 
 def small(make=lambda parameters: optim.SGD(parameters, lr=0.1)):
-    job, model = rf.init(), nn.Sequential(nn.Linear(1, 1))
+    job = rf.init()
+    model = nn.Sequential(nn.Linear(1, 1))
     return job, *rf.distribute(model, make(model.parameters()))
 
 
@@ -62,7 +64,8 @@ def a_layer_that_is_attached_later_and_distributed():
 
 @scenario("every rank must step the same optimizers, in the same order")
 def the_optimizers_of_two_tables_in_another_order():
-    job, ids = rf.init(), torch.tensor([0])
+    job = rf.init()
+    ids = torch.tensor([0])
     model = nn.ModuleList(nn.Embedding(1, 1, sparse=True) for _ in range(2))
     _, optimizers = rf.distribute(model, [optim.SGD(table.parameters()) for table in model])
     (model[0](ids) + model[1](ids)).sum().backward()
@@ -99,7 +102,8 @@ def a_dense_embedding_that_renormalises_its_rows():
 def an_optimizer_whose_state_is_sharded():
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
-    job, model = rf.init(), nn.Linear(1, 1)
+    job = rf.init()
+    model = nn.Linear(1, 1)
     rf.distribute(model.apply(lambda module: [nn.init.zeros_(p) for p in module.parameters()]))
     optimizer = ZeroRedundancyOptimizer(model.parameters(), optim.SGD, lr=1)
     for _ in range(2):
@@ -128,7 +132,8 @@ def an_earlier_state_of_a_tables_optimizer():
 def a_large_buffer_is_sent_only_when_it_has_changed():
     job, model, optimizer = small()
     model.register_buffer("features", torch.full([1 << 19], float(job.rank)))
-    collectives, sent = job._team.collectives, []
+    collectives = job._team.collectives
+    sent = []
     broadcast = collectives.broadcast
     collectives.broadcast = lambda *arguments: (sent.append(step), broadcast(*arguments))
     for step in range(5):
@@ -282,7 +287,7 @@ def gathering_from_a_rank_that_does_not_count():
 def tensors_stay_readable_after_a_failed_sum():
     job, model, _ = small()
     model(ONE).backward()
-    # Rank 1 leaves after the roll call, as its gradients are about to be summed.
+    # Rank 1 leaves after the gradient presence, as its gradients are about to be summed.
     if job.rank == 1:
         rf._buckets.Bucket.start = lambda *_: job.barrier()
     try:
@@ -311,7 +316,10 @@ def the_default_group_is_the_job():
 @scenario("barrier.*backward after 0 equal steps")
 def a_call_of_torchs_against_a_backward():
     job, model, _ = small()
-    dist.barrier() if job.rank == 0 else model(ONE).backward()
+    if job.rank == 0:
+        dist.barrier()
+    else:
+        model(ONE).backward()
 
 
 @scenario()
@@ -337,7 +345,8 @@ def a_rank_that_is_slow_to_read_the_store():
 
 @scenario()
 def groups_of_ranks_that_take_themselves_to_be_on_two_hosts():
-    rf._meeting.network = rf._default_group.network = lambda: os.environ["RANK"]
+    for module in [rf._meeting, rf._default_group]:
+        patch.object(module, "network", lambda: os.environ["RANK"]).start()
     rf.init()
     dist.all_reduce(total := ONE.clone(), group=dist.new_group([0, 1]))
     assert total == 2
@@ -377,7 +386,8 @@ def as_rank(function, rank, port, results):
 
 
 def run(function):
-    fork, port = multiprocessing.get_context("fork"), free_port()
+    fork = multiprocessing.get_context("fork")
+    port = free_port()
     results = fork.SimpleQueue()
     ranks = [fork.Process(target=as_rank, args=(function, r, port, results)) for r in (0, 1)]
     for process in ranks:

@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import HERE, mpirun, rowferry_run, run, script, torchrun
 
+pytestmark = pytest.mark.launches
+
 
 def test_collectives_and_ddp_match_gloo(tmp_path):
     run(*torchrun(3), HERE / "backend_script.py", tmp_path)

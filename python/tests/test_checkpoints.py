@@ -15,7 +15,8 @@ class Model(nn.Module):
     def __init__(self, rows=4, outputs=1, device=None):
         super().__init__()
         self.sized = nn.Embedding(rows, 2, sparse=True, device=device)
-        self.unsized, self.head = rf.Embedding(2), nn.Linear(2, outputs)
+        self.unsized = rf.Embedding(2)
+        self.head = nn.Linear(2, outputs)
 
     def forward(self, ids):
         return self.head(self.sized(ids) * self.unsized(ids + 2**40))
@@ -33,11 +34,13 @@ def step(model, optimizer):
     return {**rf.full_state_dict(model), "unseen": model(torch.tensor([0]))}
 
 
+@pytest.mark.launches
 def test_a_checkpoint_loads_into_a_meta_model_and_into_a_frozen_one(tmp_path):
     first = built()
     saved = step(*first)
     rf.save(tmp_path, *first, extra={"epoch": 3, "random": torch.arange(2)})
-    second, (frozen, _) = built(device="meta"), rf.distribute(Model())
+    second = built(device="meta")
+    frozen, _ = rf.distribute(Model())
     assert rf.load(tmp_path, *second)["epoch"] == 3
     torch.testing.assert_close(step(*second), step(*first), atol=0, rtol=0)
     rf.load(tmp_path, frozen)

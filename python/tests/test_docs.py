@@ -2,7 +2,10 @@
 
 import re
 
-from support import PYTHON, ROOT, free_port, run, script
+import pytest
+from support import FORKED_PYTHON, PYTHON, ROOT, free_port, run, script
+
+pytestmark = pytest.mark.launches
 
 # Enough for `init_process_group`, without the seconds that torchrun takes to start.
 PLACE = """
@@ -39,7 +42,7 @@ def test_the_pytorch_snippets_run_in_their_order(tmp_path):
     own_group = "torch.distributed.init_process_group"
     pages = pages.replace(own_group, f"torch.distributed.destroy_process_group()\n{own_group}")
     path = script(tmp_path, PLACE.format(port=free_port()) + pages + "print(job.plan)")
-    assert run(PYTHON, path).stdout.count("2 values a row, for ids below 4") == 2
+    assert run(FORKED_PYTHON, path).stdout.count("2 values a row, for ids below 4") == 2
 
 
 def test_the_data_pages_id_is_right():

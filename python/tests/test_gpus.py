@@ -7,7 +7,9 @@ cases on real GPUs.
 import re
 
 import pytest
-from support import HERE, PYTHON, ROOT, rowferry_run, run
+from support import FORKED_PYTHON, HERE, ROOT, rowferry_run, run
+
+pytestmark = pytest.mark.launches
 
 
 @pytest.mark.slow
@@ -21,7 +23,6 @@ def test_simulated_gpus_match_one_process(tmp_path):
 
 
 def test_the_multi_gpu_example_says_that_it_runs_on_the_cpu():
-    said = run(
-        "env", "CUDA_VISIBLE_DEVICES=", PYTHON, ROOT / "examples/multi_gpu/multi_gpu.py"
-    ).stdout
+    example = ROOT / "examples/multi_gpu/multi_gpu.py"
+    said = run("env", "CUDA_VISIBLE_DEVICES=", FORKED_PYTHON, example).stdout
     assert "no GPU, and runs on the CPU" in said and float(said.split()[-1]) < 0.05

@@ -5,9 +5,20 @@ import signal
 import time
 
 import pytest
-from support import PYTHON, ROOT, finish, mpirun, rowferry_run, run, script, start, torchrun
+from support import (
+    FORKED_PYTHON,
+    PYTHON,
+    ROOT,
+    finish,
+    mpirun,
+    rowferry_run,
+    run,
+    script,
+    start,
+    torchrun,
+)
 
-import rowferry.torch as rf
+pytestmark = pytest.mark.launches
 
 
 def test_collectives_the_plan_and_a_mismatch(tmp_path):
@@ -64,7 +75,7 @@ def test_an_exception_on_one_rank_ends_the_job_and_shows_its_traceback(launcher,
         time.sleep(600)
         """,
     )
-    done = run(*launcher(2), path, fails=True)
+    done = run(*launcher(2, python=PYTHON), path, fails=True)
     assert time.time() - float(done.stdout.split()[-1]) < 10
     assert 'raise KeyError("out of cheese")' in done.stderr and "Traceback" in done.stderr
 
@@ -106,8 +117,8 @@ def test_other_ways_to_fail_end_the_job_too(failure, tmp_path):
         time.sleep(600)
         """,
     )
-    last_words = run(*rowferry_run(2), path, fails=True).stderr.splitlines()[-1]
-    assert re.search("rank 1 on .*: (SystemExit: bad config|ZeroDivisionError)", last_words)
+    final_message = run(*rowferry_run(2), path, fails=True).stderr.splitlines()[-1]
+    assert re.search("rank 1 on .*: (SystemExit: bad config|ZeroDivisionError)", final_message)
 
 
 def test_ranks_from_mp_spawn_form_one_job_and_an_exception_ends_it(tmp_path):
@@ -125,7 +136,7 @@ def test_ranks_from_mp_spawn_form_one_job_and_an_exception_ends_it(tmp_path):
         torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
         """,
     )
-    assert "KeyError: 'the sum is 3'" in run(PYTHON, path, fails=True).stderr
+    assert "KeyError: 'the sum is 3'" in run(FORKED_PYTHON, path, fails=True).stderr
 
 
 def test_a_rank_that_ends_early_is_named(tmp_path):
@@ -144,7 +155,7 @@ def test_a_rank_that_ends_early_is_named(tmp_path):
 @pytest.mark.slow
 def test_the_dlrm_example_learns_alike_on_one_rank_and_on_two():
     example = ROOT / "examples/dlrm/dlrm.py"
-    outputs = [run(PYTHON, example).stdout, run(*rowferry_run(2), example).stdout]
+    outputs = [run(FORKED_PYTHON, example).stdout, run(*rowferry_run(2), example).stdout]
     alone, together = ([float(x) for x in re.findall(r"loss (\S+)", out)] for out in outputs)
     assert together == pytest.approx(alone, abs=0.02) and alone[-1] < 0.5
 
@@ -153,7 +164,7 @@ def test_the_dlrm_example_learns_alike_on_one_rank_and_on_two():
 def test_the_two_tower_example_resumes_on_fewer_ranks(tmp_path):
     example = [ROOT / "examples/two_tower/two_tower.py", "--out", tmp_path]
     run(*rowferry_run(2), *example, "--steps", "100")
-    said = re.fullmatch(r"steps 101 to 150: .* (\d+)%\n", run(PYTHON, *example).stdout)
+    said = re.fullmatch(r"steps 101 to 150: .* (\d+)%\n", run(FORKED_PYTHON, *example).stdout)
     assert int(said[1]) > 90
 
 
@@ -165,8 +176,3 @@ def test_the_command_trains_without_importing_torch_and_obeys_ctrl_c():
     next(line for line in endless.stderr if "plan for" in line)
     endless.send_signal(signal.SIGINT)
     assert finish(endless, fails=True).returncode == -signal.SIGINT
-
-
-def test_a_job_comes_only_from_init():
-    with pytest.raises(ValueError, match=r"call rf\.init\(\)"):
-        rf.Job()

@@ -37,14 +37,18 @@ def embedding(device, kind=nn.Embedding):
 )
 def test_the_rows_follow_the_initialiser(initialise, kind):
     torch.manual_seed(0)
-    plain, ours = embedding("cpu", kind), embedding("meta", kind)
-    initialise(plain.weight), initialise(ours.weight)
+    plain = embedding("cpu", kind)
+    ours = embedding("meta", kind)
+    initialise(plain.weight)
+    initialise(ours.weight)
     ours, _ = rf.distribute(pickle.loads(pickle.dumps(copy.deepcopy(ours))))
-    due, found = plain.weight.detach(), rf.full_state_dict(ours)["weight"]
-    assert torch.equal(found.any(1), due.any(1))
-    levels, spread = torch.tensor([0.02, 0.25, 0.5, 0.75, 0.98]), float(due.std())
+    expected = plain.weight.detach()
+    found = rf.full_state_dict(ours)["weight"]
+    assert torch.equal(found.any(1), expected.any(1))
+    levels = torch.tensor([0.02, 0.25, 0.5, 0.75, 0.98])
+    spread = float(expected.std())
     torch.testing.assert_close(
-        found.quantile(levels), due.quantile(levels), atol=spread / 8, rtol=0
+        found.quantile(levels), expected.quantile(levels), atol=spread / 8, rtol=0
     )
 
 
@@ -75,7 +79,8 @@ def test_what_cannot_be_followed_is_refused(change, phrase):
 
 
 def test_a_module_that_was_moved_to_the_meta_device_starts_as_a_new_one():
-    moved, initialised = embedding("cpu").to("meta"), embedding("cpu").to("meta")
+    moved = embedding("cpu").to("meta")
+    initialised = embedding("cpu").to("meta")
     rows = rf.distribute(moved)[0](torch.arange(ROWS))
     assert not rows[1].any() and 0.9 < rows.std() < 1.1
     init.normal_(initialised.weight, std=0.1)
@@ -92,7 +97,8 @@ def test_a_table_with_no_size_refuses_an_initialiser_there_too():
 
 
 def test_embeddings_that_become_no_table_work_as_ever():
-    dense, sparse = nn.Embedding(3, 2, device="meta"), embedding("meta")
+    dense = nn.Embedding(3, 2, device="meta")
+    sparse = embedding("meta")
     assert type(copy.deepcopy(dense).weight) is type(dense.weight) is nn.Parameter
     assert type(pickle.loads(pickle.dumps(sparse.state_dict()))["weight"]) is torch.Tensor
     assert sparse(torch.zeros(3, dtype=torch.long, device="meta")).shape == (3, 8)

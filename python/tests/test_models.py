@@ -17,6 +17,7 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 from support import PYTHON, ROOT, run
 
+pytestmark = pytest.mark.launches
 GOLDEN = ROOT / "tests/golden/model-v1"
 FLAGS = (
     "--label click --numeric price --multi tags --drop request --weight weight --dim 4 --hidden 8,4"
@@ -43,10 +44,8 @@ def predict(words, *more):
 
 def table(rows, seed=0):
     random = np.random.default_rng(seed)
-    user, price = (
-        random.integers(0, 40, rows),
-        random.choice([np.nan, -3e9, -2.5, 0, 7, 1e300], rows),
-    )
+    user = random.integers(0, 40, rows)
+    price = random.choice([np.nan, -3e9, -2.5, 0, 7, 1e300], rows)
     return pd.DataFrame(
         {
             "request": [f"r{seed}-{row}" for row in range(rows)],
@@ -81,7 +80,8 @@ def test_predict_and_eval_reproduce_the_scores_of_train(report):
     unlabelled.iloc[:, ::-1].to_csv("new.csv", sep=";")
     found = predict("model new.csv --keep request,user")
     assert (list(found.request), list(found.user)) == (list(test.request), list(test.User))
-    rate, weighted = np.average(test.click, weights=test.weight), {"sample_weight": test.weight}
+    rate = np.average(test.click, weights=test.weight)
+    weighted = {"sample_weight": test.weight}
     expected = {
         "auc": roc_auc_score(test.click, found.score, **weighted),
         "logloss": log_loss(test.click, found.score, **weighted),
@@ -99,10 +99,8 @@ def test_a_weight_counts_like_copies_of_its_row():
     rows.to_csv("weighted.csv", index=False)
     rows.loc[rows.index.repeat(rows.weight)].assign(weight=1).to_csv("copied.csv", index=False)
     flags = f"{FLAGS} --test test.csv --batch 5000 --epochs 4"
-    weighted, copied = (
-        result(f"train weighted.csv {flags} -n 3"),
-        result(f"train copied.csv {flags}"),
-    )
+    weighted = result(f"train weighted.csv {flags} -n 3")
+    copied = result(f"train copied.csv {flags}")
     assert weighted["logloss"] == pytest.approx(copied["logloss"], abs=1e-5)
 
 
@@ -116,10 +114,8 @@ def test_the_exported_model_matches_predict_also_on_unseen_ids(flags, tmp_path):
     ours = predict("other new.csv").score
     rowferry("export other exported")
     assert pq.read_metadata("exported/rows.parquet").num_rows == report["rows"]
-    model, cells = (
-        Exported(tmp_path / "exported"),
-        pd.read_csv("new.csv", dtype=str, keep_default_na=False),
-    )
+    model = Exported(tmp_path / "exported")
+    cells = pd.read_csv("new.csv", dtype=str, keep_default_na=False)
     assert list(map(model.score, cells.to_dict("records"))) == pytest.approx(list(ours), abs=1e-6)
     assert "another folder" in rowferry("export other exported", fails=True).stderr
 
@@ -265,8 +261,8 @@ def test_what_is_no_model_or_does_not_fit_it_is_named(tmp_path):
     table(5).drop(columns="item").to_csv("new.csv")
     assert 'reads the column "item"' in rowferry("predict model new.csv", fails=True).stderr
     assert "holds no model" in rowferry("predict . test.csv", fails=True).stderr
-    card = tmp_path / "model/model.json"
-    card.write_text(card.read_text().replace('"version": 1', '"version": 2'))
+    config = tmp_path / "model/model.json"
+    config.write_text(config.read_text().replace('"version": 1', '"version": 2'))
     assert "upgrade" in rowferry("eval model test.csv", fails=True).stderr
 
 
@@ -279,7 +275,9 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path):
         and "numbers  price" in done.stderr
         and "is different in each" in done.stderr
     )
-    parser, tags, texts = HTMLParser(), [], []
+    parser = HTMLParser()
+    tags = []
+    texts = []
     parser.handle_starttag = lambda tag, attributes: tags.extend([tag, *dict(attributes)])
     parser.handle_data = texts.append
     parser.feed((tmp_path / "odd/report.html").read_text())
@@ -288,7 +286,8 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path):
 
 
 def test_inspect_counts_what_training_then_stores(report):
-    found, rows = result(f"inspect log.csv {FLAGS}"), table(3000)[:2700]
+    found = result(f"inspect log.csv {FLAGS}")
+    rows = table(3000)[:2700]
     distinct = {field["name"]: field["distinct"] for field in found["fields"]}
     assert distinct == {"User": 40, "item": rows.item.nunique(), "price": 6, "tags": 5}
     assert (found["rows"], found["train_rows"]) == (report["rows"], 2700)

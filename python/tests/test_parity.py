@@ -4,10 +4,21 @@ import shutil
 
 import pytest
 import torch
-from cases import CASES, Alone
-from support import HERE, PYTHON, finish, free_port, mpirun, rowferry_run, run, start, torchrun
+from parity import CASES, SingleProcess
+from support import (
+    FORKED_PYTHON,
+    HERE,
+    finish,
+    free_port,
+    mpirun,
+    rowferry_run,
+    run,
+    start,
+    torchrun,
+)
 
-SCRIPT = HERE / "cases.py"
+pytestmark = pytest.mark.launches
+SCRIPT = HERE / "parity_script.py"
 # The last loads what two ranks have saved.
 FEW = ["clipping", "uneven_step_counts", "forked_data_loader", "saved_and_loaded_at_another_size"]
 
@@ -17,7 +28,7 @@ def results(folder, size):
 
 
 def assert_matches(ranks, name):
-    expected = CASES[name](Alone(len(ranks)))
+    expected = CASES[name](SingleProcess(len(ranks)))
     torch.testing.assert_close(ranks[0][name], dict(expected), atol=1e-5, rtol=0)
     for other in ranks[1:]:
         assert all(torch.equal(value, ranks[0][name][key]) for key, value in other[name].items())
@@ -47,7 +58,7 @@ def test_under_other_launchers(launcher, tmp_path, folder, jobs):
     shutil.copytree(folder / "saved", tmp_path / "saved")
     size = 1 if launcher == "python" else 2
     if launcher == "python":
-        run(PYTHON, SCRIPT, tmp_path, *FEW)
+        run(FORKED_PYTHON, SCRIPT, tmp_path, *FEW)
     elif launcher == "mpirun over MPI":
         run("env", "ROWFERRY_COLLECTIVE=mpi", *mpirun(2), SCRIPT, tmp_path, *FEW)
     else:

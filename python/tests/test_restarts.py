@@ -4,7 +4,9 @@ import re
 import signal
 
 import pytest
-from support import PYTHON, ROOT, finish, free_port, rowferry_run, run, script, start
+from support import FORKED_PYTHON, PYTHON, ROOT, finish, free_port, rowferry_run, run, script, start
+
+pytestmark = pytest.mark.launches
 
 
 def test_torchrun_restarts_two_nodes_whose_counts_differ(tmp_path):
@@ -18,7 +20,7 @@ def test_torchrun_restarts_two_nodes_whose_counts_differ(tmp_path):
         (marks / f"started-{{rank}}-{{attempt}}").touch()
         job = rf.init(timeout=60, process_group=False)
         if attempt == 0 and rank == 1:
-            # Rank 0 is by then waiting for this rank in a second meeting.
+            # Rank 0 is by then waiting for this rank in a second rendezvous.
             time.sleep(1)
             os._exit(1)
         torch.distributed.init_process_group("rowferry")
@@ -26,9 +28,9 @@ def test_torchrun_restarts_two_nodes_whose_counts_differ(tmp_path):
         print("attempt", attempt, "sum", int(total), os.environ["TORCHELASTIC_RESTART_COUNT"])
         """,
     )
-    meeting = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    flags = ["--nnodes=2", "--max-restarts=1", "--local-addr=127.0.0.1", *meeting]
-    nodes = [start(PYTHON, "-m", "torch.distributed.run", *flags, path) for _ in range(2)]
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    flags = ["--nnodes=2", "--max-restarts=1", "--local-addr=127.0.0.1", *rendezvous]
+    nodes = [start(FORKED_PYTHON, "-m", "torch.distributed.run", *flags, path) for _ in range(2)]
     said = sorted(finish(node).stdout for node in nodes)
     assert said == ["attempt 1 sum 4 0\n", "attempt 1 sum 4 1\n"]
 

@@ -1,16 +1,22 @@
-"""What would let two ranks drift apart is right or refused. `scenarios.py` has the scripts."""
+"""What would let two ranks diverge is right or refused. `scenarios.py` has the scripts."""
 
 import json
 import re
 
 import pytest
 from scenarios import SCENARIOS
-from support import HERE, PYTHON, run
+from support import FORKED_PYTHON, HERE, finish, start
+
+pytestmark = pytest.mark.launches
 
 
 @pytest.fixture(scope="module")
 def endings():
-    return json.loads(run(PYTHON, HERE / "scenarios.py").stdout.splitlines()[-1])
+    """Two jobs run at a time, since each mostly waits."""
+    names = list(SCENARIOS)
+    halves = [start(FORKED_PYTHON, HERE / "scenarios.py", *names[first::2]) for first in (0, 1)]
+    first, second = (json.loads(finish(half).stdout.splitlines()[-1]) for half in halves)
+    return first | second
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -19,6 +25,5 @@ def test_two_ranks(endings, name):
     if error is None:
         assert endings[name] == ["fine", "fine"]
     else:
-        assert any(re.match(f"InvalidError: .*{error}", end) for end in endings[name]), endings[
-            name
-        ]
+        pattern = f"InvalidError: .*{error}"
+        assert any(re.match(pattern, end) for end in endings[name]), endings[name]

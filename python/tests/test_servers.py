@@ -4,7 +4,9 @@ import contextlib
 import json
 
 import pytest
-from support import PYTHON, finish, rowferry_run, run, script, start
+from support import FORKED_PYTHON, PYTHON, finish, rowferry_run, run, script, start
+
+pytestmark = pytest.mark.launches
 
 
 @contextlib.contextmanager
@@ -42,7 +44,7 @@ def test_a_load_mends_a_lost_shard_and_replaces_the_upload_of_a_start_that_faile
         print(model(torch.arange(4)).sum().item())
         """,
     )
-    run(PYTHON, source, tmp_path / "model")
+    run(FORKED_PYTHON, source, tmp_path / "model")
     for folders, total in [(["typo", "model"], -16), (["model"], -24)]:
         with serving("--checkpoint-root", tmp_path) as empty:
             launcher = rowferry_run(1, "--connect", f"{server},{empty}")

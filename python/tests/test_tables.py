@@ -37,7 +37,9 @@ def test_random_bags_match_torch(seed):
     def coin():
         return bool(torch.randint(2, ()))
 
-    mode, has_last, is_flat = ["sum", "mean"][coin()], coin(), seed % 4 > 0
+    mode = ["sum", "mean"][coin()]
+    has_last = coin()
+    is_flat = seed % 4 > 0
     options = {"mode": mode, "include_last_offset": has_last, "padding_idx": -2 if coin() else None}
     (plain, plain_optimizer), (ours, our_optimizer) = twins(
         nn.EmbeddingBag(7, 3, sparse=True, **options)
@@ -48,7 +50,8 @@ def test_random_bags_match_torch(seed):
         ids = torch.randint(7, (int(lengths.sum()),) if is_flat else (5, 2), dtype=index_type)
         offsets = torch.cat([lengths[:1] * 0, lengths.cumsum(0)])[: 5 + has_last].to(index_type)
         weights = torch.randn(ids.shape, requires_grad=coin()) if mode == "sum" and coin() else None
-        upstream, outcomes = torch.randn(5, 3), []
+        upstream = torch.randn(5, 3)
+        outcomes = []
         for module, optimizer in [(plain, plain_optimizer), (ours, our_optimizer)]:
             own_weights = copy.deepcopy(weights)
             outcomes.append(module(ids, offsets if is_flat else None, own_weights))
@@ -156,7 +159,8 @@ def test_settings_that_turn_inexact_later_are_refused_at_the_step():
     ],
 )
 def test_optimizer_state_that_does_not_fit_the_rows_is_refused(rows, make, gradient, phrase):
-    old, table = nn.Embedding(rows, 2, sparse=True), nn.Embedding(5, 2, sparse=True)
+    old = nn.Embedding(rows, 2, sparse=True)
+    table = nn.Embedding(5, 2, sparse=True)
     old_optimizer = make(old.parameters(), lr=0.5)
     (old(torch.tensor([1])).sum() * gradient).backward()
     old_optimizer.step()
@@ -196,7 +200,8 @@ def test_nothing_passes_over_the_rows_silently(misuse, phrase):
 
 
 def test_what_would_be_ignored_is_refused(job):
-    hooked, initialised = nn.Embedding(5, 2, sparse=True), rf.Embedding(2)
+    hooked = nn.Embedding(5, 2, sparse=True)
+    initialised = rf.Embedding(2)
     hooked.weight.register_hook(lambda gradient: gradient * 2)
     nn.init.ones_(initialised.weight)
     for module, phrase in [(hooked, "has a hook"), (initialised, "std=")]:
@@ -216,7 +221,8 @@ def test_what_would_be_ignored_is_refused(job):
 
 def test_a_lone_rank_with_weight_0_adds_to_no_gradient(job):
     model, optimizer = trained()
-    before, slope = rf.full_state_dict(model), model[1].weight.grad.clone()
+    before = rf.full_state_dict(model)
+    slope = model[1].weight.grad.clone()
     with job.weight(0):
         (model(torch.tensor([1, 3])).sum() * torch.nan).backward()
     optimizer.step()
@@ -226,10 +232,12 @@ def test_a_lone_rank_with_weight_0_adds_to_no_gradient(job):
     torch.testing.assert_close(moved["0.weight"], touched * before["1.weight"])
 
 
+@pytest.mark.launches
 def test_a_compiled_model_trains_its_tables():
     model, optimizer = trained()
     optimizer.zero_grad()
-    ids, slope = torch.tensor([4]), model[1].weight.detach().clone()
+    ids = torch.tensor([4])
+    slope = model[1].weight.detach().clone()
     before = model[0](ids)
     torch.compile(model, backend="eager")(ids).backward()
     optimizer.step()
@@ -278,10 +286,8 @@ def test_a_meta_table_of_terabytes_trains_and_a_tied_one_stays_dense(job):
 
 
 def test_a_table_with_no_size_stores_only_what_was_updated():
-    bags, ids = (
-        rf.EmbeddingBag(2, mode="sum", min_count=2),
-        torch.tensor([[-(2**63), 2**63 - 1, 5]]),
-    )
+    bags = rf.EmbeddingBag(2, mode="sum", min_count=2)
+    ids = torch.tensor([[-(2**63), 2**63 - 1, 5]])
     with pytest.raises(ValueError, match="rf.distribute"):
         bags(ids)
     _, optimizer = rf.distribute(bags, optim.SGD(bags.parameters(), lr=1))
@@ -292,6 +298,11 @@ def test_a_table_with_no_size_stores_only_what_was_updated():
         optimizer.zero_grad()
     state = rf.full_state_dict(bags)
     assert torch.equal(state["ids"], ids[0, :2]) and torch.equal(state["weight"], before[:2] - 1)
+
+
+def test_a_job_comes_only_from_init():
+    with pytest.raises(ValueError, match=r"call rf\.init\(\)"):
+        rf.Job()
 
 
 def test_a_forked_child_cannot_call_and_its_exit_harms_nothing(job):

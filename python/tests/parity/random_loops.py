@@ -7,9 +7,12 @@ PyTorch gives each rank's loss its share of the span's weight, and knows nothing
 import contextlib
 import random
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn, optim
+
+from . import harness
 
 EPOCHS = 12
 
@@ -29,8 +32,10 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.rows, self.dense = nn.Embedding(8, 2, sparse=True), nn.Embedding(8, 2)
-        self.rare, self.side = nn.Embedding(8, 2, sparse=True), nn.Linear(2, 2)
+        self.rows = nn.Embedding(8, 2, sparse=True)
+        self.dense = nn.Embedding(8, 2)
+        self.rare = nn.Embedding(8, 2, sparse=True)
+        self.side = nn.Linear(2, 2)
         self.head = nn.Linear(2, 1)
         self.dense.load_state_dict(self.rows.state_dict())
 
@@ -58,9 +63,11 @@ def draw_span(draw, size, is_last_of_join):
 
 def draw_epoch(draw, size):
     """Spans, and for each rank the span and the batch before which it runs dry, if it does."""
-    count, is_joined = draw.randint(1, 5), draw.random() < 0.7
+    count = draw.randint(1, 5)
+    is_joined = draw.random() < 0.7
     spans = [draw_span(draw, size, is_joined and at == count - 1) for at in range(count)]
-    places, end = [], (count, 0)
+    places = []
+    end = (count, 0)
     for at, span in enumerate(spans):
         # Until they are averaged, a rank's gradients are its own, and others cannot act on them.
         is_averaged_first = span.ends_in_sync or span.actions[:1] in ([], ["clip"], ["step"])
@@ -84,10 +91,8 @@ def backward_as_rank(world, model, span, at, end):
     for number, batch in enumerate(span.batches):
         if (at, number) >= end:
             return
-        is_synced, weight = (
-            span.ends_in_sync and number == len(span.batches) - 1,
-            span.weights[rank],
-        )
+        is_synced = span.ends_in_sync and number == len(span.batches) - 1
+        weight = span.weights[rank]
         with contextlib.ExitStack() as stack:
             scope = world.weight(weight)
             if not span.keeps_weight:
@@ -110,8 +115,10 @@ def act(world, model, optimizers, action):
             optimizer.zero_grad(set_to_none=action == "none")
 
 
-def run(world, seed, device):
-    draw, model, states = random.Random(seed), Model().to(device), {}
+def run(seed, world):
+    draw = random.Random(seed)
+    model = Model().to(harness.DEVICE)
+    states = {}
     others = [p for p in model.parameters() if p is not model.rare.weight]
     # SparseAdam shows which rows a gradient has, and whether there is one at all.
     optimizers = [optim.SGD(others, 0.03), optim.SparseAdam([model.rare.weight], 0.02, eps=1e-2)]
@@ -132,3 +139,7 @@ def run(world, seed, device):
         states |= {f"{key} after epoch {epoch}": value.clone() for key, value in state.items()}
     world.weight(1)
     return states
+
+
+for seed in range(4):
+    harness.CASES[f"random_loops_{seed}"] = partial(run, seed)
