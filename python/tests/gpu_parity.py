@@ -9,14 +9,14 @@ import torch
 from parity import CASES, Distributed, SingleProcess, harness
 
 import rowferry.torch as rf
-from rowferry.torch import _cuda
+from rowferry.torch._comm import cuda
 
 if __name__ == "__main__":
     job = rf.init()
     is_simulated = "--simulated" in sys.argv
     if is_simulated:
-        _cuda.holds = lambda _: True
-        _cuda.gpu_and_stream = lambda _: (job.rank, 0)
+        cuda.is_on_gpu = lambda _: True
+        cuda.gpu_and_stream = lambda _: (job.rank, 0)
     else:
         harness.DEVICE = job.device
         assert harness.DEVICE.type == "cuda", "this rank has no GPU"

@@ -132,7 +132,7 @@ def an_earlier_state_of_a_tables_optimizer():
 def a_large_buffer_is_sent_only_when_it_has_changed():
     job, model, optimizer = small()
     model.register_buffer("features", torch.full([1 << 19], float(job.rank)))
-    collectives = job._team.collectives
+    collectives = job._state.collectives
     sent = []
     broadcast = collectives.broadcast
     collectives.broadcast = lambda *arguments: (sent.append(step), broadcast(*arguments))
@@ -289,7 +289,7 @@ def tensors_stay_readable_after_a_failed_sum():
     model(ONE).backward()
     # Rank 1 leaves after the gradient presence, as its gradients are about to be summed.
     if job.rank == 1:
-        rf._buckets.Bucket.start = lambda *_: job.barrier()
+        rf._gradients.bucket.Bucket.start = lambda *_: job.barrier()
     try:
         model(ONE).backward()
     except rowferry.Error:
@@ -345,8 +345,8 @@ def a_rank_that_is_slow_to_read_the_store():
 
 @scenario()
 def groups_of_ranks_that_take_themselves_to_be_on_two_hosts():
-    for module in [rf._meeting, rf._default_group]:
-        patch.object(module, "network", lambda: os.environ["RANK"]).start()
+    for module in [rf._process.rendezvous, rf._default_group]:
+        patch.object(module, "network_id", lambda: os.environ["RANK"]).start()
     rf.init()
     dist.all_reduce(total := ONE.clone(), group=dist.new_group([0, 1]))
     assert total == 2

@@ -5,6 +5,8 @@
 
 The training loop stays as it was. Importing this also registers the `torch.distributed` backend
 "rowferry", and starts to note how sparse embeddings on the meta device are initialised.
+
+A training step passes through `_tables` in forward, `_gradients` in backward, and then `_step`.
 """
 
 from . import _backend, _meta
@@ -17,7 +19,7 @@ from ._optimizers import FTRL, RowwiseAdagrad
 
 _backend.register()
 offer_rendezvous()
-_meta.watch_new_embeddings()
+_meta.track_new_embeddings()
 
 __all__ = [
     "FTRL",

@@ -19,14 +19,14 @@ from torch._C._distributed_c10d import Store, _create_work_from_future
 
 from .. import _native
 from .._errors import InvalidError
-from . import _lifetime, _meeting
-from ._collectives import Collectives
+from ._comm.collectives import Collectives
+from ._process import lifetime, rendezvous
 
 NAME = "rowferry"
 _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "product"}
 
 # torch passes a backend's constructor nothing of ours.
-_lent: list[_native.Job] = []
+_existing_jobs: list[_native.Job] = []
 
 
 def register() -> None:
@@ -35,16 +35,16 @@ def register() -> None:
 
 
 @contextlib.contextmanager
-def lending(job: _native.Job) -> Iterator[None]:
+def running_on(job: _native.Job) -> Iterator[None]:
     """The group that is made within this runs on `job`."""
-    _lent.append(job)
+    _existing_jobs.append(job)
     try:
         yield
     finally:
-        _lent.pop()
+        _existing_jobs.pop()
 
 
-def _done(result: Any) -> Any:
+def _completed_work(result: Any) -> Any:
     future: torch.futures.Future[Any] = torch.futures.Future()
     future.set_result(result)
     return _create_work_from_future(future)
@@ -58,27 +58,28 @@ def _op(options: Any) -> str:
 
 
 def _fill(outputs: Sequence[Tensor], parts: Sequence[Tensor]) -> None:
-    sizes, due = [part.numel() for part in parts], [output.numel() for output in outputs]
-    if sizes != due:
-        raise InvalidError(f"the ranks sent {sizes} values, but the outputs have room for {due}")
+    sizes = [part.numel() for part in parts]
+    room = [output.numel() for output in outputs]
+    if sizes != room:
+        raise InvalidError(f"the ranks sent {sizes} values, but the outputs have room for {room}")
     for output, part in zip(outputs, parts, strict=True):
         output.detach().copy_(part.view(output.shape))
 
 
-def _joined(tensors: Sequence[Tensor]) -> Tensor:
+def _flatten(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
 
 
 class ProcessGroup(dist.ProcessGroup):
     def __init__(self, store: Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)
-        self._is_owner = not _lent
+        self._is_owner = not _existing_jobs
         if self._is_owner:
             joining = _native.Joining(None, timeout.total_seconds(), is_cpu_only=True)
-            _meeting.meet(joining, store, rank, size, timeout.total_seconds())
-            self._job = _lifetime.join(joining)
+            rendezvous.meet(joining, store, rank, size, timeout.total_seconds())
+            self._job = lifetime.join(joining)
         else:
-            self._job = _lent[-1]
+            self._job = _existing_jobs[-1]
         self._all = Collectives(self._job)
 
     def getBackendName(self) -> str:
@@ -86,14 +87,14 @@ class ProcessGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         if self._is_owner:
-            _lifetime.finish(self._job)
+            lifetime.finish(self._job)
 
     def abort(self) -> None:
         self._job.abort("the process group was aborted")
 
     def barrier(self, opts: Any = None) -> Any:
         self._job.barrier("")
-        return _done([])
+        return _completed_work([])
 
     def allreduce(self, tensors: list[Tensor], opts: Any = None) -> Any:
         for tensor in tensors:
@@ -101,16 +102,17 @@ class ProcessGroup(dist.ProcessGroup):
                 self._sum_sparse(tensor, _op(opts))
             else:
                 self._all.allreduce(tensor, _op(opts))
-        return _done(tensors)
+        return _completed_work(tensors)
 
     allreduce_coalesced = allreduce
 
     def _sum_sparse(self, tensor: Tensor, op: str) -> None:
         if op != "sum":
             raise InvalidError(f"sparse tensors have no {op}; use SUM")
-        own, name = tensor.coalesce(), f"sparse {list(tensor.shape)}"
-        indices = _joined(self._all.allgather(own.indices().t(), name)).view(-1, own.sparse_dim())
-        values = _joined(self._all.allgather(own.values(), name))
+        own = tensor.coalesce()
+        name = f"sparse {list(tensor.shape)}"
+        indices = _flatten(self._all.allgather(own.indices().t(), name)).view(-1, own.sparse_dim())
+        values = _flatten(self._all.allgather(own.values(), name))
         values = values.view(len(indices), *own.values().shape[1:])
         total = torch.sparse_coo_tensor(indices.t(), values, tensor.shape, check_invariants=False)
         with torch.no_grad():
@@ -119,21 +121,21 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce(self, tensors: list[Tensor], opts: Any) -> Any:
         is_root = opts.rootRank == self._all.rank
         self.allreduce(tensors if is_root else [tensor.clone() for tensor in tensors], opts)
-        return _done(tensors)
+        return _completed_work(tensors)
 
     def broadcast(self, tensors: list[Tensor], opts: Any) -> Any:
         for tensor in tensors:
             self._all.broadcast(tensor, opts.rootRank)
-        return _done(tensors)
+        return _completed_work(tensors)
 
     def allgather(self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None) -> Any:
         for gathered, own in zip(outputs, inputs, strict=True):
             _fill(gathered, self._all.allgather(own))
-        return _done(outputs)
+        return _completed_work(outputs)
 
     def _allgather_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
-        _fill([output], [_joined(self._all.allgather(input))])
-        return _done([output])
+        _fill([output], [_flatten(self._all.allgather(input))])
+        return _completed_work([output])
 
     all_gather_single = _allgather_base
 
@@ -141,23 +143,23 @@ class ProcessGroup(dist.ProcessGroup):
         parts = self._all.allgather(inputs[0])
         if opts.rootRank == self._all.rank:
             _fill(outputs[0], parts)
-        return _done(outputs)
+        return _completed_work(outputs)
 
     def scatter(self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any) -> Any:
         is_root = opts.rootRank == self._all.rank
-        whole = _joined(inputs[0] if is_root else outputs * self._all.size)
+        whole = _flatten(inputs[0] if is_root else outputs * self._all.size)
         self._all.broadcast(whole, opts.rootRank)
         _fill(outputs, [whole.tensor_split(self._all.size)[self._all.rank]])
-        return _done(outputs)
+        return _completed_work(outputs)
 
     def reduce_scatter(
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> Any:
         for output, parts in zip(outputs, inputs, strict=True):
-            whole = _joined(parts)
+            whole = _flatten(parts)
             self._all.allreduce(whole, _op(opts))
             _fill([output], [whole.split([part.numel() for part in parts])[self._all.rank]])
-        return _done(outputs)
+        return _completed_work(outputs)
 
     def _reduce_scatter_base(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         parts = input.reshape(-1).tensor_split(self._all.size)
@@ -170,12 +172,11 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Any:
         if not taken and not given:
             _fill([output], [self._all.all_to_all(input)])
-            return _done([output])
+            return _completed_work([output])
         size = self._all.size
         outputs = output.split(taken) if taken else output.tensor_split(size)
-        return self.alltoall(
-            list(outputs), list(input.split(given) if given else input.tensor_split(size))
-        )
+        inputs = input.split(given) if given else input.tensor_split(size)
+        return self.alltoall(list(outputs), list(inputs))
 
     all_to_all_single = alltoall_base
 
@@ -184,7 +185,7 @@ class ProcessGroup(dist.ProcessGroup):
             parts = self._all.allgather(part)
             if rank == self._all.rank:
                 _fill(outputs, parts)
-        return _done(outputs)
+        return _completed_work(outputs)
 
     def send(self, *_: Any) -> NoReturn:
         raise InvalidError(

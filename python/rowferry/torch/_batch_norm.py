@@ -7,11 +7,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._errors import InvalidError
-from . import _differentiable
+from ._gradients import differentiable
 from ._job import current
 
 
-def sync_batch_norms(model: nn.Module) -> None:
+def convert_sync_batch_norms(model: nn.Module) -> None:
     for module in model.modules():
         if not isinstance(module, nn.SyncBatchNorm) or isinstance(module, SyncBatchNorm):
             continue
@@ -64,11 +64,14 @@ def _statistics(values: Tensor) -> tuple[int, Tensor, Tensor]:
     if own:
         variance, mean = torch.var_mean(values, dimensions, correction=0)
     else:
-        variance = mean = values.sum(dimensions)
+        mean = values.sum(dimensions)
+        variance = mean
     # In float64, the mean's square can be added and taken away again without harm.
-    variance, mean = variance.double(), mean.double()
+    variance = variance.double()
+    mean = mean.double()
     moments = own * torch.cat([mean.new_ones(1), mean, variance + mean.square()])
-    moments = _differentiable.allreduce(current(), moments, "a SyncBatchNorm", is_empty=not own)
+    reducer = current().reducer
+    moments = differentiable.allreduce(reducer, moments, "a SyncBatchNorm", is_empty=not own)
     if (count := int(moments.detach()[0])) == 1:
         raise InvalidError("SyncBatchNorm got 1 value per channel on all ranks, and needs more")
     mean, squares = (moments[1:] / max(count, 1)).chunk(2)

@@ -11,11 +11,12 @@ from torch.optim import Optimizer
 
 from .. import _native
 from .._errors import InvalidError, NoCheckpointError
-from ._collectives import deserialize, from_bytes, serialize
-from ._distribute import listed
+from ._comm.collectives import deserialize, from_bytes, serialize
+from ._distribute import optimizer_list
 from ._job import current
-from ._stand_ins import TableParameter
-from ._table import Table
+from ._tables.proxies import TableParameter
+from ._tables.table import Table
+from ._tables.upload import row_chunks
 
 Folder = str | os.PathLike[str]
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -43,7 +44,9 @@ def save(
     and plain values, such as a step or a scheduler's `state_dict()`. A folder with the checkpoints
     of another run is refused, unless this job has loaded from it.
     """
-    team, path = current(), os.path.abspath(dir)
+    job = current()
+    path = os.path.abspath(dir)
+    optimizers = optimizer_list(optimizer)
     if keep < 1:
         raise InvalidError(f"keep is {keep}, but must be at least 1")
     try:
@@ -53,23 +56,23 @@ def save(
             "`extra` could not be loaded again; use tensors, numbers, strings, lists and dicts"
         ) from error
     # After `job.join()`, ranks have taken different numbers of steps.
-    counts = [team.streams[one].steps for one in listed(optimizer) if one in team.streams]
+    counts = [hook.steps for one, hook in job.optimizer_hooks.items() if one in optimizers]
     steps = torch.tensor(max(counts, default=0), device="cpu")
-    team.collectives.allreduce(steps, "max", team.history.describe("rf.save", []))
-    state = {
+    job.collectives.allreduce(steps, "max", job.checksum.call_name("rf.save", with_rates=False))
+    saved = {
         "rowferry_torch": _VERSION,
         "step": int(steps),
         "model": _dense_state(model),
-        "optimizers": [(type(one).__name__, one.state_dict()) for one in listed(optimizer)],
+        "optimizers": [(type(one).__name__, one.state_dict()) for one in optimizers],
         "extra": extra,
     }
-    if path not in team.folders:
-        resume = path in team.loaded_folders
-        team.folders[path] = team.native.checkpoints(path, resume=resume, read_only=False)
-    checkpoints = team.folders[path]
+    if path not in job.checkpoints:
+        resume = path in job.loaded_folders
+        job.checkpoints[path] = job.native.checkpoints(path, resume=resume, read_only=False)
+    checkpoints = job.checkpoints[path]
     checkpoints.select(_tables(model))
     checkpoints.set_keep(keep)
-    checkpoints.save(int(steps), serialize(state) if team.collectives.rank == 0 else b"")
+    checkpoints.save(int(steps), serialize(saved) if job.collectives.rank == 0 else b"")
 
 
 def load(
@@ -80,33 +83,36 @@ def load(
     All ranks must call this, after `distribute`; their number may have changed. A folder with no
     checkpoint is an error, or with `missing_ok` returns None.
     """
-    team, path, optimizers = current(), os.path.abspath(dir), listed(optimizer)
-    checkpoints = team.native.checkpoints(path, resume=True, read_only=True)
+    job = current()
+    path = os.path.abspath(dir)
+    optimizers = optimizer_list(optimizer)
+    checkpoints = job.native.checkpoints(path, resume=True, read_only=True)
     checkpoints.select(_tables(model))
-    if (saved := checkpoints.peek()) is not None:
-        _check(path, saved, model, optimizers)
-        saved = checkpoints.load()
-    if saved is None:
+    if (data := checkpoints.peek()) is not None:
+        _decode(path, data, model, optimizers)
+        data = checkpoints.load()
+    if data is None:
         if missing_ok:
             return None
         raise NoCheckpointError(f"{path} holds no checkpoint; pass missing_ok=True to start afresh")
-    state = _check(path, saved, model, optimizers)
-    model.load_state_dict(state["model"], strict=False)
-    for one, (_, own) in zip(optimizers, state["optimizers"], strict=False):
-        team.load_dense_state(one, own)
-    for one, stream in team.streams.items():
-        stream.forget_held()
-        stream.steps = state["step"] if one in optimizers else stream.steps
-    team.native.forget_wishes()
-    team.loaded_folders.add(path)
-    return state["extra"]
+    saved = _decode(path, data, model, optimizers)
+    model.load_state_dict(saved["model"], strict=False)
+    for one, (_, own) in zip(optimizers, saved["optimizers"], strict=False):
+        job.load_dense_state(one, own)
+    for one, hook in job.optimizer_hooks.items():
+        hook.discard_held()
+        if one in optimizers:
+            hook.steps = saved["step"]
+    job.native.forget_wishes()
+    job.loaded_folders.add(path)
+    return saved["extra"]
 
 
-def _check(path: str, saved: bytes, model: nn.Module, optimizers: list[Optimizer]) -> Any:
+def _decode(path: str, data: bytes, model: nn.Module, optimizers: list[Optimizer]) -> Any:
     """The saved state, if it fits the model and the optimizers."""
     try:
-        state = deserialize(saved)
-        version = state["rowferry_torch"]
+        saved = deserialize(data)
+        version = saved["rowferry_torch"]
     except Exception as error:
         raise InvalidError(f"{path} was not saved by rf.save") from error
     if version > _VERSION:
@@ -119,14 +125,14 @@ def _check(path: str, saved: bytes, model: nn.Module, optimizers: list[Optimizer
             facts.add(f"{kind} with groups of {sizes} parameters as optimizer {number}")
         return facts
 
-    then = describe(state["model"], state["optimizers"])
+    then = describe(saved["model"], saved["optimizers"])
     now = describe(_dense_state(model), [(type(o).__name__, o.state_dict()) for o in optimizers])
     if then != now:
         raise InvalidError(
             f"{path} has {min(then - now, default='nothing')}, where this job has "
             f"{min(now - then, default='nothing')}; build the model and optimizers as they were"
         )
-    return state
+    return saved
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -153,9 +159,6 @@ def _read_out(table: Table) -> dict[str, Tensor]:
         rows = from_bytes(value_bytes, torch.float32).view(-1, table.width)
         return {"weight": rows[order], "ids": ids}
     weight = torch.empty(table.height, table.width, dtype=torch.float32, device="cpu")
-    count = max(_READ_VALUES // table.width, 1)
-    for start in range(0, table.height, count):
-        part = weight[start : start + count]
-        ids = torch.arange(start, start + len(part), device="cpu")
-        current().native.look_up(table.native, ids, None).read(part)
+    for ids, rows in row_chunks(weight, _READ_VALUES):
+        current().native.look_up(table.native, ids, None).read(rows)
     return {"weight": weight}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._errors import InvalidError
 from ._job import current
-from ._stand_ins import TableParameter
+from ._tables.proxies import TableParameter
 
 
 @torch.no_grad()
@@ -19,19 +19,19 @@ def clip_grad_norm_(model: nn.Module | Iterable[Tensor], max_norm: float) -> Ten
     """
     if not max_norm >= 0:
         raise InvalidError(f"max_norm is {max_norm}, but must not be negative")
-    team = current()
-    team.reducer.catch_up()
+    job = current()
+    job.reducer.reduce_pending()
     given = [model] if isinstance(model, Tensor) else model
     parameters = list(given.parameters() if isinstance(given, nn.Module) else given)
     tables = {p.table for p in parameters if isinstance(p, TableParameter)}
     dense = [p.grad for p in parameters if not isinstance(p, TableParameter) and p.grad is not None]
 
-    squares = sum(stream.hold(tables) for stream in team.streams.values())
+    squares = sum(hook.hold(tables) for hook in job.optimizer_hooks.values())
     squares += sum(float(torch.linalg.vector_norm(g, dtype=torch.float64)) ** 2 for g in dense)
     norm = math.sqrt(squares)
     if not (scale := max_norm / (norm + 1e-6)) >= 1:
         for gradient in dense:
             gradient.mul_(scale)
         for table in tables:
-            table.scale(scale)
+            table.gradient.factors.mul_(scale)
     return torch.tensor(norm)

@@ -14,22 +14,23 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore, Store, TCPStore
 
 from . import _backend
-from ._meeting import network
-from ._team import Team
+from ._comm.collectives import Collectives
+from ._process.rendezvous import network_id
 
 _stores: list[Store] = []
 _made: list[dist.ProcessGroup | None] = []
 
 
-def keep(store: Store) -> None:
+def keep_alive(store: Store) -> None:
     """Other ranks may still read a store that this one hosts, or reach it again for a new group."""
     _stores.append(store)
 
 
-def make(team: Team, timeout: timedelta) -> None:
-    rank, size, local_rank = team.native.identity
-    store, hook = new_store(team, timeout), sys.excepthook
-    with _backend.lending(team.native):
+def make(collectives: Collectives, timeout: timedelta) -> None:
+    rank, size, local_rank = collectives.native.identity
+    store = new_store(collectives, timeout)
+    hook = sys.excepthook
+    with _backend.running_on(collectives.native):
         dist.init_process_group(
             _backend.NAME, store=store, rank=rank, world_size=size, timeout=timeout
         )
@@ -47,15 +48,14 @@ def destroy() -> None:
         dist.destroy_process_group()
 
 
-def new_store(team: Team, timeout: timedelta) -> Store:
+def new_store(collectives: Collectives, timeout: timedelta) -> Store:
     """An empty store that all ranks share, for the groups that a script makes later."""
-    collectives = team.collectives
     if collectives.size == 1:
         return HashStore()
-    networks = collectives.allgather_bytes(network().encode(), "rf.init")
+    networks = collectives.allgather_bytes(network_id().encode(), "rf.init")
     if collectives.rank == 0:
         is_one_host = all(other == networks[0] for other in networks)
-        host = "127.0.0.1" if is_one_host else team.native.outward_address()
+        host = "127.0.0.1" if is_one_host else collectives.native.outward_address()
         # Left to itself, a store listens on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family)
@@ -72,5 +72,5 @@ def new_store(team: Team, timeout: timedelta) -> Store:
     else:
         host, port = json.loads(collectives.allgather_bytes(b"", "rf.init")[0])
         store = TCPStore(host, port, timeout=timeout)
-    keep(store)
+    keep_alive(store)
     return store

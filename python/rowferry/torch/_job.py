@@ -16,17 +16,22 @@ from torch.distributed.rendezvous import _rendezvous_handlers, rendezvous
 
 from .. import _native
 from .._errors import InvalidError
-from . import _default_group, _differentiable, _lifetime, _loader_workers, _meeting
-from ._join import Stateful
-from ._lookup import flat_ids
-from ._stand_ins import TableParameter
-from ._team import Team
+from . import _default_group
+from ._gradients import differentiable
+from ._process import lifetime, loader_workers
+from ._process.rendezvous import meet
+from ._step import join
+from ._step.global_hook import GlobalHook
+from ._step.job_state import JobState, Stateful
+from ._tables.proxies import TableParameter
+from ._tables.table import flat_ids
 
 # The process that has joined, and its numbers. Its children inherit this, and must not join again.
 _JOINED = "ROWFERRY_JOINED"
 
 # In seconds, as in torch. Its stores cannot count much further than the second.
-_DEFAULT_TIMEOUT, _LONGEST_TIMEOUT = 1800.0, 1e6
+_DEFAULT_TIMEOUT = 1800.0
+_LONGEST_TIMEOUT = 1e6
 
 _job: "Job | None" = None
 
@@ -34,7 +39,7 @@ _job: "Job | None" = None
 class Job:
     """One rank of a training job, from `init`. It finishes when the process exits."""
 
-    _joined: Team | None
+    _joined: JobState | None
     _process: int
     _identity: Sequence[int]
 
@@ -42,13 +47,15 @@ class Job:
         raise InvalidError("a Job cannot be made by hand; call rf.init()")
 
     @classmethod
-    def _of(cls, team: Team | None, identity: Sequence[int]) -> "Job":
+    def _of(cls, state: JobState | None, identity: Sequence[int]) -> "Job":
         job = object.__new__(cls)
-        job._joined, job._process, job._identity = team, os.getpid(), identity
+        job._joined = state
+        job._process = os.getpid()
+        job._identity = identity
         return job
 
     @property
-    def _team(self) -> Team:
+    def _state(self) -> JobState:
         if self._joined is None or os.getpid() != self._process:
             raise InvalidError(
                 f"this process is a child of rank {self.rank}, such as a DataLoader worker, and "
@@ -74,7 +81,7 @@ class Job:
     @property
     def device(self) -> torch.device:
         """This rank's GPU, which this also makes torch's current one, or the CPU if it has none."""
-        gpu = self._team.native.gpu
+        gpu = self._state.native.gpu
         if gpu is None or not torch.cuda.is_available():
             return torch.device("cpu")
         torch.cuda.set_device(gpu)
@@ -83,14 +90,14 @@ class Job:
     @property
     def plan(self) -> str:
         """The route of every variable, and why, as text for people."""
-        return self._team.native.plan()
+        return self._state.native.plan()
 
     def __repr__(self) -> str:
         return f"Job(rank {self.rank} of {self.size})"
 
     def barrier(self, *, name: str = "") -> None:
         """Returns once every rank has called it."""
-        self._team.native.barrier(name)
+        self._state.native.barrier(name)
 
     def allreduce(
         self,
@@ -100,12 +107,12 @@ class Job:
         name: str = "",
     ) -> Tensor:
         """Replaces `tensor` with `op` over all ranks' tensors, and returns it."""
-        self._team.collectives.allreduce(tensor, op, name)
+        self._state.collectives.allreduce(tensor, op, name)
         return tensor
 
     def broadcast(self, tensor: Tensor, *, root: int = 0, name: str = "") -> Tensor:
         """Replaces `tensor` with that of rank `root`, and returns it."""
-        self._team.collectives.broadcast(tensor, root, name)
+        self._state.collectives.broadcast(tensor, root, name)
         return tensor
 
     def allgather(self, tensor: Tensor, *, name: str = "") -> Tensor:
@@ -113,13 +120,14 @@ class Job:
 
         Each rank's tensor gets the gradients of all ranks' losses, so all must run that backward.
         """
-        return _differentiable.allgather(self._team, tensor, name)
+        return differentiable.allgather(self._state.reducer, tensor, name)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Within this, backward only adds to this rank's gradients, and waits for nobody."""
-        reducer = self._team.reducer
-        before, reducer.is_syncing = reducer.is_syncing, False
+        reducer = self._state.reducer
+        before = reducer.is_syncing
+        reducer.is_syncing = False
         try:
             yield
         finally:
@@ -131,7 +139,8 @@ class Job:
         With a mean loss and the number of examples as the weight, uneven batches give the gradient
         of the joined batch. It holds until the next call or, if used in `with`, until that ends.
         """
-        reducer, weight = self._team.reducer, float(weight)
+        reducer = self._state.reducer
+        weight = float(weight)
         if not 0 <= weight < math.inf:
             raise InvalidError(f"the weight is {weight}, but must be finite and not negative")
         reducer.check_weight(weight)
@@ -148,13 +157,13 @@ class Job:
         the end, all get the dense weights, the gradients and the optimizers' state of a rank that
         took the last step. Pass schedulers and scalers, and they get their state too.
         """
-        join = self._team.join
-        join.open(stateful)
+        state = self._state
+        join.enter(state, stateful)
         try:
             yield
         finally:
-            join.is_open = False
-        join.close(stateful)
+            state.ranks.is_in_join = False
+        join.leave(state, stateful)
 
     def prefetch(self, ids: Mapping[nn.Module, Tensor | Sequence[Tensor]]) -> None:
         """Says which ids each table's module will be called with, to fetch them in one call.
@@ -162,7 +171,7 @@ class Job:
         Before `optimizer.step()`, the ids travel with the gradients and the rows come back while
         the loop goes on. It changes only the timing, never a result.
         """
-        native = self._team.native
+        native = self._state.native
         for module, batches in ids.items():
             weight = getattr(module, "weight", None)
             if not isinstance(weight, TableParameter):
@@ -179,13 +188,13 @@ class Job:
         They get the same answer, and so can save at the same step. From the first call on, a first
         signal no longer ends the process or raises KeyboardInterrupt. A second one ends it.
         """
-        return self._team.should_stop()
+        return self._state.should_stop()
 
     def finish(self) -> None:
         """Ends this rank's part now, and not at exit. It returns once all ranks have finished."""
-        _lifetime.finish(self._team.native)
+        lifetime.finish(self._state.native)
         _default_group.destroy()
-        _lifetime.release_ctrl_c()
+        lifetime.restore_ctrl_c()
 
 
 def init(
@@ -205,9 +214,9 @@ def init(
     global _job
     if _job is None:
         _job = _inherited() or _join(collective, timeout)
-        _loader_workers.shield()
+        loader_workers.protect_from_signals()
         if process_group and _job._joined and not dist.is_initialized():
-            _default_group.make(_job._joined, _patience(timeout))
+            _default_group.make(_job._joined.collectives, _store_timeout(timeout))
     return _job
 
 
@@ -220,23 +229,23 @@ def offer_rendezvous() -> None:
             yield from from_variables(url, **options)
             return
         job = init(process_group=False)
-        store = _default_group.new_store(job._team, options.get("timeout") or _patience(None))
-        yield store, job.rank, job.size
+        timeout = options.get("timeout") or _store_timeout(None)
+        yield _default_group.new_store(job._state.collectives, timeout), job.rank, job.size
 
     _rendezvous_handlers["env"] = from_job
 
 
-def _patience(timeout: float | None) -> timedelta:
+def _store_timeout(timeout: float | None) -> timedelta:
     return timedelta(seconds=min(timeout or _DEFAULT_TIMEOUT, _LONGEST_TIMEOUT))
 
 
-def current() -> Team:
+def current() -> JobState:
     if _job is None:
         raise InvalidError("there is no job yet; call rf.init() first")
-    return _job._team
+    return _job._state
 
 
-def _launch() -> list[str | None]:
+def _rank_variables() -> list[str | None]:
     """Differs in a child that a launcher has made a rank of another job."""
     names = ["ROWFERRY_LAUNCHER", "ROWFERRY_RANK", "RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"]
     return [os.environ.get(name) for name in names]
@@ -245,27 +254,31 @@ def _launch() -> list[str | None]:
 def _inherited() -> Job | None:
     """A spawned DataLoader worker runs its parent's `init` again, and gets only its numbers."""
     joined = json.loads(os.environ.get(_JOINED, "null"))
-    is_child = joined and joined["process"] != os.getpid() and joined["launch"] == _launch()
-    return Job._of(None, joined["identity"]) if is_child else None
+    if joined and joined["process"] != os.getpid() and joined["launch"] == _rank_variables():
+        return Job._of(None, joined["identity"])
+    return None
 
 
 def _join(collective: str | None, timeout: float | None) -> Job:
     joining = _native.Joining(collective, timeout)
-    launcher, patience = _native.launcher(), _patience(timeout)
-    seconds = patience.total_seconds()
+    launcher = _native.launcher()
+    store_timeout = _store_timeout(timeout)
+    seconds = store_timeout.total_seconds()
     store: Store
     if launcher in (None, "torchrun across hosts") and dist.is_initialized():
         # As under mp.spawn, where only the process group knows the ranks.
         store = PrefixStore("job", dist.distributed_c10d._get_default_store())
-        _meeting.meet(joining, store, dist.get_rank(), dist.get_world_size(), seconds)
+        meet(joining, store, dist.get_rank(), dist.get_world_size(), seconds)
     elif launcher == "torchrun across hosts":
-        store, rank, size = next(rendezvous("env://", timeout=patience))
-        _default_group.keep(store)
-        _meeting.meet(joining, store, rank, size, seconds)
-    native = _lifetime.join(joining)
+        store, rank, size = next(rendezvous("env://", timeout=store_timeout))
+        _default_group.keep_alive(store)
+        meet(joining, store, rank, size, seconds)
+    native = lifetime.join(joining)
     if native.identity[1] > 1:
-        joined = {"process": os.getpid(), "launch": _launch(), "identity": native.identity}
+        joined = {"process": os.getpid(), "launch": _rank_variables(), "identity": native.identity}
         os.environ[_JOINED] = json.dumps(joined)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(min(torch.get_num_threads(), native.threads))
-    return Job._of(Team(native), native.identity)
+    state = JobState(native)
+    GlobalHook(state).register()
+    return Job._of(state, native.identity)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from .._errors import InvalidError
-from ._stand_ins import TableParameter
+from ._tables.proxies import TableParameter
 
 
 class Unsized(nn.Module):
@@ -27,8 +27,13 @@ class Unsized(nn.Module):
             raise InvalidError(f"dim is {dim}, but must be at least 1")
         if padding_idx is not None and max_age is not None:
             raise InvalidError("with max_age, the padding row would be forgotten; drop one of them")
-        self.embedding_dim, self.name, self.padding_idx = dim, name, padding_idx
-        self.std, self.seed, self.min_count, self.max_age = std, seed, min_count, max_age
+        self.embedding_dim = dim
+        self.name = name
+        self.padding_idx = padding_idx
+        self.std = std
+        self.seed = seed
+        self.min_count = min_count
+        self.max_age = max_age
         # On the meta device, an initialiser that must be refused would leave no trace.
         device = "cpu" if torch.get_default_device().type == "meta" else None
         self.weight = nn.Parameter(torch.zeros(1, dim, dtype=torch.float32, device=device))
@@ -83,7 +88,8 @@ class EmbeddingBag(Unsized):
             min_count=min_count,
             max_age=max_age,
         )
-        self.mode, self.include_last_offset = mode, include_last_offset
+        self.mode = mode
+        self.include_last_offset = include_last_offset
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None

@@ -9,6 +9,9 @@ from torch.optim.optimizer import Optimizer, ParamsT
 
 from .._errors import InvalidError
 
+State = dict[str, Any]
+Group = dict[str, Any]
+
 
 class RowOptimizer(Optimizer):
     def __init__(self, params: ParamsT, **defaults: float) -> None:
@@ -17,17 +20,10 @@ class RowOptimizer(Optimizer):
                 raise InvalidError(f"{name} is {value}, but must not be negative")
         super().__init__(params, defaults)
 
-    def _new_state(self, weights: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+    def _new_state(self, weights: Tensor, group: Group) -> State:
         raise NotImplementedError
 
-    def _update(
-        self,
-        weights: Tensor,
-        rows: Any,
-        gradient: Tensor,
-        state: dict[str, Any],
-        group: dict[str, Any],
-    ) -> None:
+    def _update(self, weights: Tensor, rows: Any, grad: Tensor, state: State, group: Group) -> None:
         raise NotImplementedError
 
     @torch.no_grad()
@@ -36,15 +32,17 @@ class RowOptimizer(Optimizer):
             loss = None if closure is None else closure()
         for group in self.param_groups:
             for weights in group["params"]:
-                if (gradient := weights.grad) is None:
+                if (grad := weights.grad) is None:
                     continue
                 rows: Any = ...
-                if gradient.is_sparse:
-                    gradient = gradient.coalesce()
-                    rows, gradient = tuple(gradient.indices()), gradient.values()
+                if grad.is_sparse:
+                    grad = grad.coalesce()
+                    rows = tuple(grad.indices())
+                    grad = grad.values()
                 state = self.state[weights]
-                state.update(state or self._new_state(weights, group))
-                self._update(weights, rows, gradient, state, group)
+                if not state:
+                    state.update(self._new_state(weights, group))
+                self._update(weights, rows, grad, state, group)
         return loss
 
 
@@ -68,22 +66,15 @@ class RowwiseAdagrad(RowOptimizer):
             eps=eps,
         )
 
-    def _new_state(self, weights: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+    def _new_state(self, weights: Tensor, group: Group) -> State:
         first = group["initial_accumulator_value"]
         return {"step": 0, "sum": torch.full_like(weights.sum(-1, keepdim=True), first)}
 
-    def _update(
-        self,
-        weights: Tensor,
-        rows: Any,
-        gradient: Tensor,
-        state: dict[str, Any],
-        group: dict[str, Any],
-    ) -> None:
+    def _update(self, weights: Tensor, rows: Any, grad: Tensor, state: State, group: Group) -> None:
         lr = group["lr"] / (1 + state["step"] * group["lr_decay"])
         state["step"] += 1
-        state["sum"][rows] += gradient.square().mean(-1, keepdim=True)
-        weights[rows] -= lr * gradient / (state["sum"][rows].sqrt() + group["eps"])
+        state["sum"][rows] += grad.square().mean(-1, keepdim=True)
+        weights[rows] -= lr * grad / (state["sum"][rows].sqrt() + group["eps"])
 
 
 class FTRL(RowOptimizer):
@@ -113,24 +104,19 @@ class FTRL(RowOptimizer):
             initial_accumulator_value=initial_accumulator_value,
         )
 
-    def _new_state(self, weights: Tensor, group: dict[str, Any]) -> dict[str, Any]:
+    def _new_state(self, weights: Tensor, group: Group) -> State:
         squares = torch.full_like(weights, group["initial_accumulator_value"])
         return {"squares": squares, "linear": torch.zeros_like(weights)}
 
-    def _update(
-        self,
-        weights: Tensor,
-        rows: Any,
-        gradient: Tensor,
-        state: dict[str, Any],
-        group: dict[str, Any],
-    ) -> None:
+    def _update(self, weights: Tensor, rows: Any, grad: Tensor, state: State, group: Group) -> None:
         if group["lr"] == 0:
             return
-        lr, old_root = group["lr"], state["squares"][rows].sqrt()
-        state["squares"][rows] += gradient.square()
+        lr = group["lr"]
+        old_root = state["squares"][rows].sqrt()
+        state["squares"][rows] += grad.square()
         root = state["squares"][rows].sqrt()
-        state["linear"][rows] += gradient - (root - old_root) / lr * weights[rows]
-        linear, curvature = state["linear"][rows], (root + group["beta"]) / lr + 2 * group["l2"]
+        state["linear"][rows] += grad - (root - old_root) / lr * weights[rows]
+        linear = state["linear"][rows]
+        curvature = (root + group["beta"]) / lr + 2 * group["l2"]
         pull = linear.clamp(-group["l1"], group["l1"]) - linear
         weights[rows] = torch.where(curvature > 0, pull / curvature, 0)

@@ -1,13 +1,12 @@
 """Gives all ranks one rank's buffers after each step."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from ._team import Team
+from .._comm.active_ranks import ActiveRanks
 
 # Larger buffers are mostly constants, such as features, and are sent only when they have changed.
 _ALWAYS_SENT_VALUES = 1 << 18
@@ -16,7 +15,8 @@ _SAMPLES = 1 << 10
 
 def _buffers(models: list[nn.Module]) -> list[Tensor]:
     """Runs at every step, for which `Module.buffers`, which names each module, is too slow."""
-    modules, seen = list(models), set(models)
+    modules = list(models)
+    seen = set(models)
     buffers: list[Tensor] = []
     for module in modules:
         if module._buffers:
@@ -28,28 +28,29 @@ def _buffers(models: list[nn.Module]) -> list[Tensor]:
     return buffers
 
 
-def _stamp(buffer: Tensor) -> tuple[Any, ...]:
+def _fingerprint(buffer: Tensor) -> tuple[Any, ...]:
     """Writing through `data` leaves the version as it was, so some values are looked at too."""
     places = torch.linspace(0, buffer.numel() - 1, _SAMPLES, dtype=torch.float64, device="cpu")
     samples = buffer.data.take(places.long().to(buffer.device)).cpu().view(torch.uint8)
     return buffer.data_ptr(), 0 if buffer.is_inference() else buffer._version, samples.tolist()
 
 
-class Buffers:
-    def __init__(self, team: "Team") -> None:
-        self._team = team
+class BufferSync:
+    def __init__(self, ranks: ActiveRanks, models: list[nn.Module]) -> None:
+        self._ranks = ranks
+        self._collectives = ranks.collectives
+        self._models = models
         # Of the large buffers, in order, when they were last the same on all ranks.
-        self._stamps: dict[int, tuple[Any, ...]] = {}
+        self._fingerprints: dict[int, tuple[Any, ...]] = {}
 
-    def share(self) -> None:
-        """Ends a step: all buffers take the values of the first rank at work."""
-        team = self._team
-        if team.collectives.size == 1:
+    def broadcast(self) -> None:
+        """Ends a step: all buffers take the values of the first active rank."""
+        if self._collectives.size == 1:
             return
-        team.join.announce("step")
+        self._ranks.announce("step")
         kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
         large = []
-        for buffer in _buffers(team.models):
+        for buffer in _buffers(self._models):
             if buffer.numel() > _ALWAYS_SENT_VALUES:
                 large.append(buffer)
             else:
@@ -60,20 +61,20 @@ class Buffers:
             self._send_changed(large)
 
     def _send_changed(self, buffers: list[Tensor]) -> None:
-        own = [self._stamps.get(number) != _stamp(one) for number, one in enumerate(buffers)]
+        own = [self._fingerprints.get(n) != _fingerprint(one) for n, one in enumerate(buffers)]
         changes = torch.tensor(own, dtype=torch.int64, device="cpu")
-        self._team.collectives.allreduce(changes, "max", "the buffers that have changed")
+        self._collectives.allreduce(changes, "max", "the buffers that have changed")
         for number, has_changed in enumerate(changes.tolist()):
             if has_changed:
                 self._send([buffers[number]])
-                self._stamps[number] = _stamp(buffers[number])
+                self._fingerprints[number] = _fingerprint(buffers[number])
 
     def _send(self, buffers: list[Tensor]) -> None:
-        collectives, root = self._team.collectives, self._team.join.leader
+        root = self._ranks.first
         # Through `data`, autograd does not take a graph that has saved the buffer for stale.
         joined = torch.cat([buffer.data.reshape(-1) for buffer in buffers])
-        collectives.broadcast(joined, root, "the buffers after a step")
-        if collectives.rank != root:
+        self._collectives.broadcast(joined, root, "the buffers after a step")
+        if self._collectives.rank != root:
             parts = joined.split([buffer.numel() for buffer in buffers])
             for buffer, part in zip(buffers, parts, strict=True):
                 buffer.data.copy_(part.view(buffer.shape))

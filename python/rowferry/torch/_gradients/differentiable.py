@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from .._errors import InvalidError
-from ._team import Team
+from ..._errors import InvalidError
+from .reducer import Reducer
 
 
-def _gradient_of_all(team: Team, gradient: Tensor, own: slice, name: str) -> Tensor:
+def _gradient_of_all(reducer: Reducer, gradient: Tensor, own: slice, name: str) -> Tensor:
     """The rows `own` of the sum of the ranks' gradients."""
-    weight = team.reducer.weight
+    weight = reducer.weight
     wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-    total = team.sum(wide * weight if weight else torch.zeros_like(wide), name)[own]
+    weighted = wide * weight if weight else torch.zeros_like(wide)
+    total = reducer.ranks.allreduce(weighted, "sum", name)[own]
     if weight == 0 and total.any():
         raise InvalidError(
-            f"rank {team.collectives.rank} has weight 0, which would drop {name} that the other "
+            f"rank {reducer.collectives.rank} has weight 0, which would drop {name} that the other "
             "ranks send it; give it an empty batch, or a weight"
         )
     return (total / (weight or 1)).to(gradient.dtype)
@@ -30,11 +31,13 @@ def _gradient_of_all(team: Team, gradient: Tensor, own: slice, name: str) -> Ten
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor, team: Team, name: str) -> Tensor:
-        row, rank = list(tensor.shape[1:]), team.collectives.rank
-        parts = team.collectives.allgather(tensor, f"{name} rows of {row}".lstrip())
+    def forward(context: Any, tensor: Tensor, reducer: Reducer, name: str) -> Tensor:
+        row = list(tensor.shape[1:])
+        rank = reducer.collectives.rank
+        parts = reducer.collectives.allgather(tensor, f"{name} rows of {row}".lstrip())
         start = sum(len(part) for part in parts[:rank])
-        context.team, context.shape = team, tensor.shape
+        context.reducer = reducer
+        context.shape = tensor.shape
         context.own = slice(start, start + len(parts[rank]))
         # A view that is made here could not be changed in place later.
         rows = [part.view(len(part) // max(math.prod(row), 1), *row) for part in parts]
@@ -44,33 +47,37 @@ class _Gather(torch.autograd.Function):
     @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         name = "the gradient of an allgather"
-        own = _gradient_of_all(context.team, gradient.reshape(-1), context.own, name)
+        own = _gradient_of_all(context.reducer, gradient.reshape(-1), context.own, name)
         return own.view(context.shape), None, None
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor, team: Team, name: str, is_empty: bool) -> Tensor:
-        context.team, context.name, context.is_empty = team, name, is_empty
-        return team.sum(tensor, name)
+    def forward(
+        context: Any, tensor: Tensor, reducer: Reducer, name: str, is_empty: bool
+    ) -> Tensor:
+        context.reducer = reducer
+        context.name = name
+        context.is_empty = is_empty
+        return reducer.ranks.allreduce(tensor, "sum", name)
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         own = slice(0 if context.is_empty else None)
-        total = _gradient_of_all(context.team, gradient, own, f"the gradient of {context.name}")
+        total = _gradient_of_all(context.reducer, gradient, own, f"the gradient of {context.name}")
         return torch.zeros_like(gradient) if context.is_empty else total, None, None, None
 
 
-def allgather(team: Team, tensor: Tensor, name: str) -> Tensor:
+def allgather(reducer: Reducer, tensor: Tensor, name: str) -> Tensor:
     if tensor.requires_grad and torch.is_grad_enabled():
-        team.reducer.overlaps = False
-    gathered: Tensor = _Gather.apply(tensor, team, name)
+        reducer.overlaps = False
+    gathered: Tensor = _Gather.apply(tensor, reducer, name)
     return gathered
 
 
-def allreduce(team: Team, tensor: Tensor, name: str, is_empty: bool) -> Tensor:
+def allreduce(reducer: Reducer, tensor: Tensor, name: str, is_empty: bool) -> Tensor:
     """Sums vectors. One that `is_empty` stands for no examples, and needs no gradient."""
-    team.reducer.overlaps = False
-    total: Tensor = _Sum.apply(tensor, team, name, is_empty)
+    reducer.overlaps = False
+    total: Tensor = _Sum.apply(tensor, reducer, name, is_empty)
     return total

@@ -12,21 +12,21 @@ from typing import Any
 
 from torch.utils.data._utils import worker
 
-_plain_loop = worker._worker_loop
+_original_loop = worker._worker_loop
 _SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
-def shield() -> None:
-    worker._worker_loop = _shielded_loop
+def protect_from_signals() -> None:
+    worker._worker_loop = _protected_loop
 
 
-def _shielded_loop(*args: Any, **kwargs: Any) -> None:
+def _protected_loop(*args: Any, **kwargs: Any) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    threading.Thread(target=_obey_only_the_parent, daemon=True).start()
-    _plain_loop(*args, **kwargs)
+    threading.Thread(target=_exit_on_signal_from_parent, daemon=True).start()
+    _original_loop(*args, **kwargs)
 
 
-def _obey_only_the_parent() -> None:
+def _exit_on_signal_from_parent() -> None:
     parent = multiprocessing.parent_process()
     while signal.sigwaitinfo(_SIGNALS).si_pid != (parent and parent.pid):
         pass

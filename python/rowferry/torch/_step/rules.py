@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import optim
 
-from .._errors import InvalidError
-from ._optimizers import FTRL, RowwiseAdagrad
+from ..._errors import InvalidError
+from .._optimizers import FTRL, RowwiseAdagrad
 
 Rule = tuple[str, dict[str, float]]
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from torch._C._distributed_c10d import Store
 
-from .. import _native
-from .._errors import StalledError
+from ... import _native
+from ..._errors import StalledError
 
 _LONGEST_PAUSE = 0.1
 
@@ -22,10 +22,10 @@ def meet(joining: _native.Joining, store: Store, rank: int, size: int, timeout: 
     if rank == 0:
         _host(joining, store, size, timeout)
     else:
-        joining.accept(rank, size, _ask_for_invitation(store, rank, timeout))
+        joining.accept(rank, size, _request_credentials(store, rank, timeout))
 
 
-def network() -> str:
+def network_id() -> str:
     """Equal for processes that reach each other on loopback."""
     with open("/proc/sys/kernel/random/boot_id") as boot:
         return boot.read().strip() + os.readlink("/proc/self/ns/net")
@@ -44,22 +44,23 @@ def _host(joining: _native.Joining, store: Store, size: int, timeout: float) -> 
     keys = {rank: f"rowferry/{name}/{rank}" for rank in range(1, size)}
     for _ in _polls(timeout):
         if not keys or store.check(list(keys.values())):
-            guests = [store.get(key).decode().split() for key in keys.values()]
-            invitation = joining.host(size, {place for _, place in guests} <= {network()})
-            for guest, _ in guests:
-                store.set(f"rowferry/{guest}", invitation)
+            peers = [store.get(key).decode().split() for key in keys.values()]
+            credentials = joining.host(size, {network for _, network in peers} <= {network_id()})
+            for peer, _ in peers:
+                store.set(f"rowferry/{peer}", credentials)
             return
     missing = [rank for rank, key in keys.items() if not store.check([key])]
     raise StalledError(f"ranks {missing} did not join within {timeout:g} s; read their output")
 
 
-def _ask_for_invitation(store: Store, rank: int, timeout: float) -> str:
-    name, asked = secrets.token_hex(), None
+def _request_credentials(store: Store, rank: int, timeout: float) -> str:
+    name = secrets.token_hex()
+    asked = None
     for _ in _polls(timeout):
         if store.check([f"rowferry/{name}"]):
             return store.get(f"rowferry/{name}").decode()
         # The first host found may be one of an earlier attempt, which will never answer.
         if store.check(["rowferry/host"]) and (host := store.get("rowferry/host")) != asked:
-            store.set(f"rowferry/{host.decode()}/{rank}", f"{name} {network()}")
+            store.set(f"rowferry/{host.decode()}/{rank}", f"{name} {network_id()}")
             asked = host
     raise StalledError(f"rank 0 did not gather the ranks within {timeout:g} s; read its output")

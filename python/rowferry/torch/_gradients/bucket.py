@@ -5,13 +5,14 @@ import ctypes
 import torch
 from torch import Tensor, nn
 
-from .. import _native
-from . import _cuda
+from ... import _native
+from .._comm import cuda
 
 
 class Bucket:
     def __init__(self, name: str, parameters: dict[int, nn.Parameter]) -> None:
-        self._name, self.parameters = name, parameters
+        self._name = name
+        self.parameters = parameters
         self._on_host: _native.Bucket | None = None
         self._views: list[Tensor] = []
         self._on_gpu: _native.CudaSum | None = None
@@ -19,10 +20,10 @@ class Bucket:
     def start(self, job: _native.Job, share: float) -> None:
         """Starts to sum the gradients, each rank's times its share."""
         parameters = self.parameters.values()
-        if all(_cuda.holds(p) and p.dtype != torch.float64 for p in parameters):
+        if all(cuda.is_on_gpu(p) and p.dtype != torch.float64 for p in parameters):
             gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
             gradients = [gradient.contiguous() for gradient in gradients]
-            described = [_cuda.describe(gradient) for gradient in gradients]
+            described = [cuda.describe(gradient) for gradient in gradients]
             self._on_gpu = job.start_sum_cuda(self._name, described, share)
             return
         if not self._on_host or self._views[0].dtype != self._dtype():
@@ -45,7 +46,8 @@ class Bucket:
 
     def _allocate(self, job: _native.Job) -> _native.Bucket:
         sizes = [parameter.numel() for parameter in self.parameters.values()]
-        dtype, length = self._dtype(), max(sum(sizes), 1)
+        dtype = self._dtype()
+        length = max(sum(sizes), 1)
         native = job.bucket(self._name, length, dtype == torch.float64)
         memory = (ctypes.c_char * (length * dtype.itemsize)).from_address(native.address)
         # Each tensor holds on to `memory`, and so to the mapping.
@@ -71,7 +73,7 @@ class Bucket:
                 target if target is not None and target.is_contiguous() else p.new_empty(p.shape)
                 for target, p in zip(targets, self.parameters.values(), strict=True)
             ]
-            self._on_gpu.finish([_cuda.describe(tensor) for tensor in sums])
+            self._on_gpu.finish([cuda.describe(tensor) for tensor in sums])
         elif self._on_host:
             self._on_host.wait()
         for target, tensor in zip(targets, sums, strict=True):

@@ -1,37 +1,34 @@
-"""The tensors that stand in for a table's weight and its gradient, which no rank holds.
+"""The proxy tensors for a table's weight and its gradient, which no rank holds.
 
 Each allows just the operations that it can carry out exactly, and refuses all others by name.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
 from torch.nn import functional
 
-from .._errors import InvalidError
-
-if TYPE_CHECKING:
-    from ._table import Table
-
-plainly = torch._C.DisableTorchFunctionSubclass
+from ..._errors import InvalidError
+from .table import Table
 
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-_FACTS = _words(
+_METADATA = _words(
     """device dtype layout ndim requires_grad grad grad_fn is_leaf is_sparse is_cpu is_cuda
     is_meta is_quantized is_nested is_mkldnn is_xla is_mps _version dim
     element_size is_floating_point is_complex is_contiguous get_device requires_grad_ grad_dtype
     _has_compatible_shallow_copy_type __hash__ __dir__ _is_view type_as new_zeros new_ones
     new_empty new_full new_tensor backward"""
 )
-_PLACES = _words("device is_cpu is_cuda get_device")
+_DEVICE_QUERIES = _words("device is_cpu is_cuda get_device")
 _SIZES = _words("shape size numel nelement __len__")
-_ITSELF = _words("data detach detach_ contiguous")
+_IDENTITIES = _words("data detach detach_ contiguous")
 _MOVES = _words("to cpu cuda float")
 _UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
 _SCALINGS = _words(
@@ -54,15 +51,11 @@ def _are_scalars(factors: Sequence[Any]) -> bool:
     return all(not isinstance(item, Tensor) or item.numel() == 1 for item in _flat(factors))
 
 
-def _first(kind: type["StandIn"], arguments: Sequence[Any]) -> "StandIn":
-    return next(item for item in _flat(arguments) if isinstance(item, kind))
-
-
-class StandIn(Tensor):
-    table: "Table"
+class Proxy(Tensor):
+    table: Table
     _also_allowed: frozenset[str] = frozenset()
 
-    def _refusal(self, operation: str) -> str:
+    def _error_message(self, operation: str) -> str:
         raise NotImplementedError
 
     @classmethod
@@ -74,29 +67,27 @@ class StandIn(Tensor):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        name, kwargs = name_of(func), kwargs or {}
-        with plainly():
-            if name in _PLACES and isinstance(args[0], TableParameter):
+        name = name_of(func)
+        kwargs = kwargs or {}
+        with DisableTorchFunctionSubclass():
+            if name in _DEVICE_QUERIES and isinstance(args[0], TableParameter):
                 return func(torch.empty(0, device=args[0].table.device))
             if name == _UNSCALING and torch.cuda.is_initialized():
                 # GradScaler has started to copy its scale to the host, and does not wait for it.
                 torch.cuda.current_stream().synchronize()
-            if name in _FACTS or (name in cls._also_allowed and _are_scalars(args[1:])):
+            if name in _METADATA or (name in cls._also_allowed and _are_scalars(args[1:])):
                 return func(*args, **kwargs)
             if func is functional.embedding and isinstance(args[1], TableParameter):
                 return args[1].table.embedding(args[0], *args[2:], **kwargs)
             if func is functional.embedding_bag and isinstance(args[1], TableParameter):
                 return args[1].table.embedding_bag(args[0], *args[2:], **kwargs)
-            own = _first(cls, [*args, *kwargs.values()])
+            own = next(item for item in _flat([*args, *kwargs.values()]) if isinstance(item, cls))
             if name in _SIZES and own.table.height is not None:
-                return func(
-                    torch.empty(own.table.height, own.table.width, device="meta"),
-                    *args[1:],
-                    **kwargs,
-                )
+                full_size = torch.empty(own.table.height, own.table.width, device="meta")
+                return func(full_size, *args[1:], **kwargs)
             if name in _SIZES:
                 return func(*args, **kwargs)
-            if name in _ITSELF and all(argument is own for argument in args):
+            if name in _IDENTITIES and all(argument is own for argument in args):
                 # A module moves a weight with `weight.data = weight.to(device)`.
                 if name == "data" and len(args) == 2:
                     own.table.device = own.table.last_copied_to
@@ -108,22 +99,22 @@ class StandIn(Tensor):
                 if moved.dtype == torch.float32:
                     own.table.last_copied_to = moved.device
                     return own
-        raise InvalidError(own._refusal(name))
+        raise InvalidError(own._error_message(name))
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise InvalidError(self._refusal("saving"))
+        raise InvalidError(self._error_message("saving"))
 
     def __deepcopy__(self, memo: Any) -> NoReturn:
-        raise InvalidError(self._refusal("copying"))
+        raise InvalidError(self._error_message("copying"))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({self.table.name!r})"
 
 
-class TableParameter(StandIn, nn.Parameter):
+class TableParameter(Proxy, nn.Parameter):
     """The weight of a table whose rows are on the servers."""
 
-    def _refusal(self, operation: str) -> str:
+    def _error_message(self, operation: str) -> str:
         return (
             f"{operation} cannot work on {self.table.name}, whose rows are on the servers; call "
             "its module to read rows, rf.save and rf.load to keep them, or rf.full_state_dict for "
@@ -132,7 +123,7 @@ class TableParameter(StandIn, nn.Parameter):
         )
 
 
-class RowGradient(StandIn):
+class RowGradient(Proxy):
     """The `grad` of a table: the factor by which its rows' gradients will be multiplied.
 
     It starts as 1, or as infinity if one of them is not finite on some rank. So scaling it, zeroing
@@ -141,9 +132,25 @@ class RowGradient(StandIn):
 
     _also_allowed = _SCALINGS | _CHECKS
 
-    def _refusal(self, operation: str) -> str:
+    def _error_message(self, operation: str) -> str:
         return (
             f"{operation} cannot work on the gradient of {self.table.name}, whose rows are merged "
             "on the servers. It can be scaled by a number, zeroed and checked with isfinite; to "
             "clip it or get its norm, use rf.clip_grad_norm_(model, max_norm)"
         )
+
+
+def install_proxies(table: Table, parameter: nn.Parameter) -> None:
+    """Turns `parameter` into the table's proxy, and frees its memory."""
+    parameter.grad = None
+    empty = nn.Parameter(torch.zeros_like(table.gradient.factors), parameter.requires_grad)
+    if parameter.is_meta:
+        torch.utils.swap_tensors(parameter, empty)
+    else:
+        parameter.data = empty.data
+    parameter.__class__ = TableParameter
+    assert isinstance(parameter, TableParameter)
+    parameter.table = table
+    gradient = table.gradient.factors.as_subclass(RowGradient)
+    gradient.table = table
+    table.gradient.proxy = gradient

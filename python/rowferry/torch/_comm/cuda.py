@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .. import _native
+from ... import _native
 
 TYPES = {
     torch.float32: "f32",
@@ -15,7 +15,7 @@ TYPES = {
 }
 
 
-def holds(tensor: Tensor) -> bool:
+def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda
 
 

@@ -1,20 +1,20 @@
 """Makes an optimizer's `step` update its tables' rows. Each optimizer has its own rounds."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from .. import _native
-from .._errors import InvalidError, NonFiniteError
-from . import _row_state
-from ._rules import Rule, is_paused, rule_of
-from ._stand_ins import TableParameter
-from ._table import Table
-from ._team import Team
+from ... import _native
+from ..._errors import InvalidError, NonFiniteError
+from .._gradients.reducer import Reducer
+from .._tables.proxies import TableParameter
+from .._tables.table import Table
+from .._tables.upload import RowState, read_row_state
+from .rules import Rule, is_paused, rule_of
 
 # The key, in a `state_dict`, of the step whose state the rows had when it was made.
 _ROWS_AT = "rowferry_rows_at_step"
@@ -27,9 +27,12 @@ class Update:
     is_paused: bool
 
 
-class Stream:
-    def __init__(self, team: Team, optimizer: Optimizer) -> None:
-        self._team, self._optimizer, self._number = team, optimizer, len(team.streams)
+class OptimizerHook:
+    def __init__(self, optimizer: Optimizer, number: int, reducer: Reducer) -> None:
+        self._optimizer = optimizer
+        self._number = number
+        self._reducer = reducer
+        self._collectives = reducer.collectives
         # Each table with the hyperparameters that the bindings have for it.
         self.tables: dict[Table, Rule] = {}
         # Whether merged gradients wait on the servers, and what they were made of.
@@ -39,12 +42,12 @@ class Stream:
         self.steps = 0
         self._trained: set[Table] = set()
         self._hidden: list[Table] = []
-        self._loaded: dict[Table, _row_state.RowState] = {}
+        self._loaded: dict[Table, RowState] = {}
         self._hooks = (
             optimizer.register_step_pre_hook(self._before_step).id,
             optimizer.register_step_post_hook(self._after_step).id,
         )
-        optimizer.register_state_dict_post_hook(lambda _, state: self.with_own_rows(state))
+        optimizer.register_state_dict_post_hook(lambda _, state: self.mark_as_current(state))
         optimizer.register_load_state_dict_pre_hook(self._before_load)
         optimizer.register_load_state_dict_post_hook(self._after_load)
 
@@ -57,23 +60,25 @@ class Stream:
                 if table not in self.tables:
                     continue
                 rule = rule or rule_of(self._optimizer, group, table.name)
-                if (factor := table.mean_factor()) is not None:
+                if (factor := table.gradient.mean_factor()) is not None:
                     factor = -factor if group.get("maximize") else factor
                     updates[table] = Update(factor, rule, is_paused(self._optimizer, group))
         return updates
 
-    def _listed(self, updates: dict[Table, Update]) -> Iterator[tuple[int, float, Rule]]:
-        for number, table in enumerate(self.tables):
-            if update := updates.get(table):
-                yield number, update.factor, update.rule
+    def _numbered(self, updates: dict[Table, Update]) -> list[tuple[int, float, Rule]]:
+        """In a form that can be announced to inactive ranks."""
+        found = enumerate(map(updates.get, self.tables))
+        return [(number, update.factor, update.rule) for number, update in found if update]
 
     def send(self, updates: Sequence[tuple[int, float, Rule]], hold: bool) -> float:
         """Sends this rank's part of some tables' gradients, each times a factor.
 
         With `hold`, the servers only merge them, and this returns their sum of squares.
         """
-        self._team.join.announce("rows", self._number, updates, hold)
-        native, tables, gradients = self._team.native, list(self.tables), []
+        self._reducer.ranks.announce("rows", self._number, updates, hold)
+        native = self._collectives.native
+        tables = list(self.tables)
+        gradients = []
         for number, factor, (rule, settings) in updates:
             table = tables[number]
             if self.tables[table] != (rule, settings):
@@ -86,9 +91,9 @@ class Stream:
         return native.send(str(self._number), gradients, hold)
 
     def commit(self, scale: float) -> None:
-        self._team.join.announce("commit", self._number, scale)
+        self._reducer.ranks.announce("commit", self._number, scale)
         self._is_holding = False
-        self._team.native.decide(str(self._number), scale)
+        self._collectives.native.decide(str(self._number), scale)
 
     def hold(self, tables: Collection[Table]) -> float:
         """Has the servers merge and hold these tables' gradients. Returns their sum of squares."""
@@ -97,16 +102,18 @@ class Stream:
             return math.inf
         if not updates:
             return 0.0
-        self._held, self._held_after = updates, self._team.reducer.passes
-        return self.send(list(self._listed(updates)), hold=True)
+        self._held = updates
+        self._held_after = self._reducer.reduction_count
+        return self.send(self._numbered(updates), hold=True)
 
-    def forget_held(self) -> None:
+    def discard_held(self) -> None:
         self._held = {}
 
     def _scale_of_held(self, updates: dict[Table, Update]) -> float | None:
         """The one factor by which `updates` differ from what the servers hold, if there is one."""
-        held, self._held = self._held, {}
-        if held.keys() != updates.keys() or self._held_after != self._team.reducer.passes:
+        held = self._held
+        self._held = {}
+        if held.keys() != updates.keys() or self._held_after != self._reducer.reduction_count:
             return None
         if any(old.factor == 0 or old.rule != updates[table].rule for table, old in held.items()):
             return None
@@ -114,7 +121,7 @@ class Stream:
         # A zeroed gradient has no rows, and the held one has.
         return scales.pop() if len(scales) == 1 and 0 not in scales else None
 
-    def _follow_moves(self) -> None:
+    def _move_state_to_devices(self) -> None:
         """Adagrad makes its state at once, and a model with big tables moves to its GPU later."""
         for parameter, state in self._optimizer.state.items():
             for key, value in state.items():
@@ -129,7 +136,7 @@ class Stream:
 
     def _before_step(self, *_: Any) -> None:
         if self.steps == 0:
-            self._follow_moves()
+            self._move_state_to_devices()
         updates = self._updates()
         for table, update in updates.items():
             if not math.isfinite(update.factor):
@@ -140,38 +147,40 @@ class Stream:
             if update.is_paused:
                 update.factor = 0.0
         # Two digits tell a rank that has scaled or zeroed alone, and not how CPUs round.
-        self._team.history.record([f"{update.factor:.2g}" for update in updates.values()])
+        self._reducer.checksum.record([f"{update.factor:.2g}" for update in updates.values()])
         if updates and (scale := self._scale_of_held(updates)) is not None:
             self.commit(scale)
         elif updates:
-            self.send(list(self._listed(updates)), hold=False)
+            self.send(self._numbered(updates), hold=False)
         # torch's own step passes over a parameter with no gradient.
         self._hidden = list(updates)
         self._trained.update(updates)
         for table in self._hidden:
-            table.show_gradient(False)
+            table.gradient.set_visible(False)
 
     def _after_step(self, *_: Any) -> None:
         for table in self._hidden:
-            table.show_gradient(True)
+            table.gradient.set_visible(True)
         self._hidden = []
         self.steps += 1
 
-    def with_own_rows(self, state: dict[str, Any]) -> dict[str, Any]:
+    def mark_as_current(self, state: dict[str, Any]) -> dict[str, Any]:
         """Marks a `state_dict` as one that goes with the state that the rows have now."""
         return {**state, _ROWS_AT: self.steps} if self.tables else state
 
     def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         """Takes the tables' state out of a `state_dict` of plain PyTorch."""
-        self._loaded, state = {}, dict(saved["state"])
+        self._loaded = {}
+        state = dict(saved["state"])
         is_of_other_rows = saved.get(_ROWS_AT) != self.steps
         # torch refuses groups that do not match, before it changes anything.
         for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=False):
             for parameter, key in zip(group["params"], theirs["params"], strict=False):
                 if isinstance(parameter, TableParameter) and parameter.table in self.tables:
-                    table, own = parameter.table, state.pop(key, {})
+                    table = parameter.table
+                    own = state.pop(key, {})
                     rule, _ = self.tables[table]
-                    if found := _row_state.read(own, rule, table.name, table.height, table.width):
+                    if found := read_row_state(own, rule, table.name, table.height, table.width):
                         self._loaded[table] = found
                     elif is_of_other_rows and rule != "sgd" and table in self._trained:
                         raise InvalidError(
@@ -181,10 +190,11 @@ class Stream:
         return {**saved, "state": state}
 
     def _after_load(self, _: Optimizer) -> None:
-        loaded, self._loaded = self._loaded, {}
+        loaded = self._loaded
+        self._loaded = {}
         for table, state in loaded.items():
             # Ranks that have not loaded it would go on with other dense state.
-            self._team.native.barrier(f"loading the optimizer state of {table.name}")
-            if self._team.collectives.rank == 0:
+            self._collectives.native.barrier(f"loading the optimizer state of {table.name}")
+            if self._collectives.rank == 0:
                 state.upload(table.native)
-            self._team.native.barrier(f"loading the optimizer state of {table.name}")
+            self._collectives.native.barrier(f"loading the optimizer state of {table.name}")

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _native
-from .._errors import InvalidError
-from . import _cuda
-from ._cuda import TYPES
+from ... import _native
+from ..._errors import InvalidError
+from . import cuda
+from .cuda import TYPES
 
 
 def from_bytes(data: bytearray, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
 
 
-def _portable(tensor: Tensor) -> Tensor:
+def _to_supported(tensor: Tensor) -> Tensor:
     """The tensor's own memory if a collective can work on that, and otherwise a copy."""
     if tensor.layout is not torch.strided:
         raise InvalidError(
@@ -29,68 +29,68 @@ def _portable(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg().contiguous()
 
 
-def _like(portable: Tensor, original: Tensor) -> Tensor:
+def _like(data: Tensor, original: Tensor) -> Tensor:
     if original.is_complex():
-        portable = torch.view_as_complex(portable.view(-1, 2))
-    return portable.to(original.device, original.dtype)
+        data = torch.view_as_complex(data.view(-1, 2))
+    return data.to(original.device, original.dtype)
 
 
-def _write_back(portable: Tensor, tensor: Tensor) -> None:
-    if portable is tensor:
+def _write_back(data: Tensor, tensor: Tensor) -> None:
+    if data is tensor:
         torch.autograd.graph.increment_version(tensor)
     else:
-        tensor.copy_(_like(portable, tensor).view(tensor.shape))
+        tensor.copy_(_like(data, tensor).view(tensor.shape))
 
 
 class Collectives:
     def __init__(self, native: _native.Job) -> None:
-        self._native = native
+        self.native = native
         self.rank, self.size, _ = native.identity
 
     def allreduce(self, tensor: Tensor, op: str, name: str = "") -> None:
         if tensor.is_complex() and op not in ("sum", "mean"):
             raise InvalidError(f"complex numbers have no {op}; use sum or mean")
         tensor = tensor.detach() if tensor.requires_grad else tensor
-        data = _portable(tensor)
-        if _cuda.holds(data):
-            self._native.allreduce_cuda(name, _cuda.describe(data), op)
+        data = _to_supported(tensor)
+        if cuda.is_on_gpu(data):
+            self.native.allreduce_cuda(name, cuda.describe(data), op)
         else:
-            self._native.allreduce(name, data, TYPES[data.dtype], op)
+            self.native.allreduce(name, data, TYPES[data.dtype], op)
         _write_back(data, tensor)
 
     def broadcast(self, tensor: Tensor, root: int, name: str = "") -> None:
         if not 0 <= root < self.size:
             raise InvalidError(f"the root is {root}, but the job has ranks 0 to {self.size - 1}")
         tensor = tensor.detach()
-        data = _portable(tensor)
-        if _cuda.holds(data):
-            self._native.broadcast_cuda(name, _cuda.describe(data), root)
+        data = _to_supported(tensor)
+        if cuda.is_on_gpu(data):
+            self.native.broadcast_cuda(name, cuda.describe(data), root)
         else:
-            self._native.broadcast(name, data, TYPES[data.dtype], root)
+            self.native.broadcast(name, data, TYPES[data.dtype], root)
         if self.rank != root:
             _write_back(data, tensor)
 
     def allgather(self, tensor: Tensor, name: str = "") -> list[Tensor]:
         """Every rank's values, flat. Their numbers may differ."""
-        data = _portable(tensor.detach().cpu())
-        parts = self._native.allgather(name, data, TYPES[data.dtype])
+        data = _to_supported(tensor.detach().cpu())
+        parts = self.native.allgather(name, data, TYPES[data.dtype])
         return [_like(from_bytes(part, data.dtype), tensor) for part in parts]
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
         """The equal part that each rank has for this one, flat."""
-        data = _portable(tensor.detach().cpu())
+        data = _to_supported(tensor.detach().cpu())
         out = data.new_empty(data.numel())
-        self._native.all_to_all("", data, TYPES[data.dtype], out)
+        self.native.all_to_all("", data, TYPES[data.dtype], out)
         return _like(out, tensor)
 
     def allgather_bytes(self, data: bytes, name: str) -> list[bytearray]:
         padding = 4 - len(data) % 4
         words = from_bytes(bytearray(data) + bytes([padding]) * padding, torch.int32)
-        return [part[: -part[-1]] for part in self._native.allgather(name, words, "i32")]
+        return [part[: -part[-1]] for part in self.native.allgather(name, words, "i32")]
 
-    def state_of(self, root: int, state: Any, name: str) -> Any:
-        """The root's `state`, which is tensors and plain values."""
-        own = serialize(state) if self.rank == root else b""
+    def broadcast_object(self, root: int, value: Any, name: str) -> Any:
+        """The root's `value`, which is tensors and plain values."""
+        own = serialize(value) if self.rank == root else b""
         return deserialize(bytes(self.allgather_bytes(own, name)[root]))
 
 

@@ -1,27 +1,27 @@
 """Averages gradients over the ranks during backward.
 
-One backward pass makes three kinds of collective call. The *roll call* shares the ranks' weights
-and which parameters get a gradient anywhere. Each *bucket* with such a parameter is then summed, in
-a fixed order, as soon as this rank has its gradients. The *closing* shares what only the end of
-backward shows: which tables have a gradient, whether it is finite, and which buckets got more after
-they had left.
+One backward pass is one `Reduction`, which makes three kinds of collective call:
+
+1. The *gradient presence* shares the ranks' weights, and which parameters get a gradient anywhere.
+2. Each *bucket* with such a parameter is summed in a fixed order, once this rank has its gradients.
+3. The *final status* shares what only the end of backward shows: which tables have a gradient,
+   whether it is finite, and which buckets got more after their sum had started.
 """
 
 import threading
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from .._errors import InvalidError
-from ._buckets import Bucket
-
-if TYPE_CHECKING:
-    from ._table import Table
-    from ._team import Team
+from ..._errors import InvalidError
+from .._comm.active_ranks import ActiveRanks
+from .._comm.step_checksum import StepChecksum
+from .bucket import Bucket
+from .table_gradient import TableGradient
 
 _BUCKET_VALUES = 1 << 20
 
@@ -35,17 +35,19 @@ def _accumulator_of(parameter: nn.Parameter) -> torch.autograd.graph.Node:
 
 
 class Reducer:
-    def __init__(self, team: "Team") -> None:
-        self.team = team
+    def __init__(self, ranks: ActiveRanks, checksum: StepChecksum) -> None:
+        self.ranks = ranks
+        self.collectives = ranks.collectives
+        self.checksum = checksum
         self.parameters: list[nn.Parameter] = []
         self.buckets: list[Bucket] = []
-        self.tables: list[Table] = []
+        self.tables: list[TableGradient] = []
         self.weight = 1.0
         self.is_syncing = True
         # Whether sums may start before backward ends. If it has collectives of its own, ranks whose
         # graphs differ would start them on different sides of those.
         self.overlaps = True
-        self.passes = 0
+        self.reduction_count = 0
         # Autograd has a thread for each device.
         self.lock = threading.RLock()
         # The parameters with gradients that the other ranks have not seen, and those gradients'
@@ -55,28 +57,31 @@ class Reducer:
         self._averaged: dict[int, weakref.ref[Tensor]] = {}
         self._accumulators: list[torch.autograd.graph.Node] = []
         self._kinds: list[tuple[torch.device, torch.dtype]] = []
-        self._guards: list[RemovableHandle] = []
-        # Autograd holds the only strong reference, so a backward that raises leaves no pass behind.
-        self._running: weakref.ref[Pass] | None = None
+        self._weight_hooks: list[RemovableHandle] = []
+        # Autograd holds the only strong reference, so a backward that raises leaves none behind.
+        self._running: weakref.ref[Reduction] | None = None
 
     def add(self, parameters: dict[str, nn.Parameter]) -> None:
         """Takes on parameters, given in the order in which forward uses them."""
         members: dict[int, nn.Parameter] = {}
-        values, last_kind = 0, None
+        values = 0
+        last_kind = None
         for name, parameter in reversed(parameters.items()):
-            if self.team.collectives.size > 1:
+            if self.collectives.size > 1:
                 kind = (parameter.dtype == torch.float64, parameter.requires_grad, parameter.device)
                 if kind != last_kind or values >= _BUCKET_VALUES:
-                    members, values, last_kind = {}, 0, kind
+                    members = {}
+                    values = 0
+                    last_kind = kind
                     self.buckets.append(Bucket(f"gradients from {name}", members))
                 members[len(self.parameters)] = parameter
                 values += parameter.numel()
-                self._watch(name, parameter, len(self.parameters))
+                self._register_hook(name, parameter, len(self.parameters))
             self.parameters.append(parameter)
         self.set_weight(self.weight)
 
-    def _watch(self, name: str, parameter: nn.Parameter, number: int) -> None:
-        def arrive(parameter: Tensor) -> None:
+    def _register_hook(self, name: str, parameter: nn.Parameter, number: int) -> None:
+        def on_accumulated(parameter: Tensor) -> None:
             if parameter.grad is not None and parameter.grad.layout is not torch.strided:
                 raise InvalidError(
                     f"{name} has a sparse gradient, but is no table; make it an nn.Embedding with "
@@ -84,30 +89,33 @@ class Reducer:
                 )
             with self.lock:
                 self.local.add(number)
-                if running := self.note_gradient():
-                    running.arrive(number)
+                if running := self.on_gradient():
+                    running.mark_ready(number)
 
         # A frozen parameter may be thawed later, and hooks can only be put on a thawed one.
         was_trainable = parameter.requires_grad
-        parameter.requires_grad_(True).register_post_accumulate_grad_hook(arrive)
+        parameter.requires_grad_(True).register_post_accumulate_grad_hook(on_accumulated)
         parameter.requires_grad_(was_trainable)
 
-    def _follow_moves(self) -> None:
+    def _refresh_accumulators(self) -> None:
         """A parameter gets a new accumulator when its device or its type changes."""
         kinds = [(parameter.device, parameter.dtype) for parameter in self.parameters]
         if kinds != self._kinds:
-            self._kinds, self._accumulators = kinds, [_accumulator_of(p) for p in self.parameters]
+            self._kinds = kinds
+            self._accumulators = [_accumulator_of(p) for p in self.parameters]
 
     def set_weight(self, weight: float) -> None:
         self.weight = weight
-        while self._guards:
-            self._guards.pop().remove()
+        while self._weight_hooks:
+            self._weight_hooks.pop().remove()
         # A second hook on every parameter costs time, so it is there only while it has work.
         if weight == 0 or self.local_weight not in (None, weight):
-            self._follow_moves()
-            self._guards = [node.register_prehook(self._guard) for node in self._accumulators]
+            self._refresh_accumulators()
+            self._weight_hooks = [
+                node.register_prehook(self._check_incoming) for node in self._accumulators
+            ]
 
-    def _guard(self, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    def _check_incoming(self, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
         """Sees a gradient before it is added to `grad`. At weight 0, it adds nothing."""
         with self.lock:
             self.check_weight(self.weight)
@@ -127,19 +135,19 @@ class Reducer:
             )
         self.local_weight = None
 
-    def note_gradient(self) -> "Pass | None":
+    def on_gradient(self) -> "Reduction | None":
         """From within backward: sees to it that the gradients are averaged before it returns."""
         self.local_weight = self.weight
         if not self.is_syncing:
             return None
         running = self._running and self._running()
-        if not running or running.is_over:
-            coming: set[int] = set()
+        if not running or running.is_finished:
+            expected: set[int] = set()
             if self.buckets:
-                self._follow_moves()
+                self._refresh_accumulators()
                 will_run = torch._C._will_engine_execute_node
-                coming = {n for n, node in enumerate(self._accumulators) if will_run(node)}
-            running = Pass(self, self.weight, coming)
+                expected = {n for n, node in enumerate(self._accumulators) if will_run(node)}
+            running = Reduction(self, self.weight, expected)
             self._running = weakref.ref(running)
             running.finish_with_backward()
         return running
@@ -149,7 +157,7 @@ class Reducer:
         gradients = (self.parameters[number].grad for number in self.local)
         if any(gradient is not None and gradient.any() for gradient in gradients):
             return True
-        has_rows = any(table.has_local_gradient() and table.factor() for table in self.tables)
+        has_rows = any(table.has_local() and table.factor() for table in self.tables)
         return has_rows and self.local_weight != 0
 
     def drop_local_gradients(self) -> None:
@@ -158,48 +166,52 @@ class Reducer:
         self.local.clear()
         self.local_weight = None
         for table in self.tables:
-            table.drop_local_gradient()
+            table.drop_local()
 
     def mark_averaged(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             if (gradient := self.parameters[number].grad) is not None:
                 self._averaged[number] = weakref.ref(gradient)
 
-    def catch_up(self) -> None:
+    def reduce_pending(self) -> None:
         """Averages the gradients now, if some are from `no_sync` or were assigned to `grad`."""
-        is_behind = any(table.has_local_gradient() for table in self.tables)
-        for number, parameter in enumerate(self.parameters if self.buckets else ()):
-            if (gradient := parameter.grad) is None:
-                continue
-            averaged = self._averaged.get(number)
-            if number in self.local or averaged is None or averaged() is not gradient:
-                self.local.add(number)
-                is_behind = True
-        if is_behind:
+        is_pending = any(table.has_local() for table in self.tables)
+        if self.buckets:
+            for number, parameter in enumerate(self.parameters):
+                if (gradient := parameter.grad) is None:
+                    continue
+                averaged = self._averaged.get(number)
+                if number in self.local or averaged is None or averaged() is not gradient:
+                    self.local.add(number)
+                    is_pending = True
+        if is_pending:
             weight = self.weight if self.local_weight is None else self.local_weight
-            Pass(self, weight, set()).finish()
+            Reduction(self, weight, set()).finish()
 
-    def stand_in(self, name: str) -> None:
-        """Takes part in the pass of the ranks still at work, with any gradients that wait here."""
+    def shadow(self, name: str) -> None:
+        """For an inactive rank: joins the others' reduction, with any gradients that wait here."""
         if not self.has_local_values():
             self.drop_local_gradients()
-        Pass(self, self.local_weight or 0.0, set(), name, is_at_work=False).finish()
+        Reduction(self, self.local_weight or 0.0, set(), name, is_active=False).finish()
 
 
-class Pass:
+class Reduction:
     def __init__(
         self,
         reducer: Reducer,
         weight: float,
-        coming: set[int],
+        expected: set[int],
         name: str | None = None,
-        is_at_work: bool = True,
+        is_active: bool = True,
     ) -> None:
-        """A pass with a `name` is one that the other ranks already know of."""
-        self._reducer, self._weight, self._coming = reducer, weight, coming
-        self._name, self._is_at_work = name, is_at_work
-        self.is_over = False
-        # Known after the roll call.
+        """A reduction with a `name` is one that the other ranks already know of."""
+        self._reducer = reducer
+        self._weight = weight
+        self._expected = expected
+        self._name = name
+        self._is_active = is_active
+        self.is_finished = False
+        # Known once the gradient presence has been exchanged.
         self._used: set[int] | None = None
         self._share = 0.0
         self._mean_factors: list[float] = []
@@ -215,82 +227,82 @@ class Pass:
         if (outer := torch._C._current_autograd_node()) is None:
             return self.finish()
 
-        def hand_over(*_: Any) -> None:
+        def finish_with_outer(*_: Any) -> None:
             hook.remove()
             self.finish_with_backward()
 
-        hook = outer.register_hook(hand_over)
+        hook = outer.register_hook(finish_with_outer)
 
-    def arrive(self, number: int) -> None:
-        if self._used is not None and number not in self._coming:
-            # It belongs to another backward, around or inside the one that began this pass.
+    def mark_ready(self, number: int) -> None:
+        if self._used is not None and number not in self._expected:
+            # It belongs to another backward, around or inside the one that began this reduction.
             self._late.add(number)
-        self._coming.discard(number)
+        self._expected.discard(number)
         if self._used is None:
-            is_ready = self._coming.isdisjoint(self._bucket_of(number).parameters)
+            is_ready = self._expected.isdisjoint(self._bucket_of(number).parameters)
             if not is_ready or not self._reducer.overlaps:
                 return
-            self._call_roll()
+            self._exchange_presence()
         self._start_ready_buckets()
 
     def _bucket_of(self, number: int) -> Bucket:
         return next(bucket for bucket in self._reducer.buckets if number in bucket.parameters)
 
-    def _exchange(self, name: str, values: Sequence[float], op: str) -> list[float]:
+    def _allreduce(self, name: str, values: Sequence[float], op: str) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        self._reducer.team.native.allreduce(name, tensor, "f64", op)
+        self._reducer.collectives.native.allreduce(name, tensor, "f64", op)
         return tensor.tolist()
 
-    def _call_roll(self) -> set[int]:
-        reducer, team = self._reducer, self._reducer.team
+    def _exchange_presence(self) -> set[int]:
+        reducer = self._reducer
         if self._name is None:
-            # The calls of ranks that have drifted apart then mismatch.
-            self._name = team.history.describe("backward", team.streams)
-            team.join.announce("gradients", self._name)
-        team.native.show_plan()
+            # The calls of ranks that have diverged then mismatch.
+            self._name = reducer.checksum.call_name("backward")
+            reducer.ranks.announce("gradients", self._name)
+        reducer.collectives.native.show_plan()
         own = [0.0] * len(reducer.parameters)
-        for number in self._coming | reducer.local:
-            own[number] = number in self._coming or reducer.parameters[number].grad is not None
+        for number in self._expected | reducer.local:
+            own[number] = number in self._expected or reducer.parameters[number].grad is not None
         factors = [table.mean_factor() or 0.0 for table in reducer.tables]
-        # If all weights are 0, nothing was added, and the ranks at work keep what they had.
-        for weight in (self._weight, float(self._is_at_work)):
+        # If all weights are 0, nothing was added, and the active ranks keep what they had.
+        for weight in (self._weight, float(self._is_active)):
             weighted = [weight * factor if weight else 0.0 for factor in factors]
-            *sums, total = self._exchange(self._name, [*own, *weighted, weight], "sum")
+            *sums, total = self._allreduce(self._name, [*own, *weighted, weight], "sum")
             if total:
                 break
         self._share = weight / total
         self._mean_factors = [factor / total for factor in sums[len(own) :]]
-        self._used = used = {number for number in range(len(own)) if sums[number]}
+        used = {number for number in range(len(own)) if sums[number]}
+        self._used = used
         self._waiting = [b for b in reducer.buckets if not used.isdisjoint(b.parameters)]
         return used
 
     @torch.no_grad()
     def _start_ready_buckets(self) -> None:
-        while self._waiting and self._coming.isdisjoint(self._waiting[0].parameters):
+        while self._waiting and self._expected.isdisjoint(self._waiting[0].parameters):
             self._started.append(self._waiting.pop(0))
-            self._started[-1].start(self._reducer.team.native, self._share)
+            self._started[-1].start(self._reducer.collectives.native, self._share)
 
     @torch.no_grad()
     def finish(self) -> None:
-        reducer, self.is_over = self._reducer, True
-        reducer.passes += 1
-        self._coming.clear()
-        used = self._call_roll() if self._used is None else self._used
+        reducer = self._reducer
+        self.is_finished = True
+        reducer.reduction_count += 1
+        self._expected.clear()
+        used = self._exchange_presence() if self._used is None else self._used
         self._start_ready_buckets()
         own: list[float] = [not self._late.isdisjoint(b.parameters) for b in reducer.buckets]
-        own += [table.report() for table in reducer.tables]
-        closing = self._exchange("the end of backward", own, "max")
-        late = [b for b, is_late in zip(reducer.buckets, closing, strict=False) if is_late]
-        again = {number for bucket in late for number in bucket.parameters}
+        own += [table.local_status() for table in reducer.tables]
+        final_status = self._allreduce("the end of backward", own, "max")
+        late = [b for b, is_late in zip(reducer.buckets, final_status, strict=False) if is_late]
+        repeated = {number for bucket in late for number in bucket.parameters}
         for bucket in self._started:
-            bucket.finish(used - again)
-        reducer.mark_averaged(used - again)
-        verdicts, size = closing[len(reducer.buckets) :], reducer.team.collectives.size
-        for table, verdict, factor in zip(
-            reducer.tables, verdicts, self._mean_factors, strict=True
-        ):
-            table.settle(int(verdict), factor, self._share * size)
-        reducer.local &= again
+            bucket.finish(used - repeated)
+        reducer.mark_averaged(used - repeated)
+        statuses = final_status[len(reducer.buckets) :]
+        for table, status, factor in zip(reducer.tables, statuses, self._mean_factors, strict=True):
+            table.average(int(status), factor, self._share * reducer.collectives.size)
+        reducer.local &= repeated
         reducer.local_weight = None
         if late:
-            Pass(reducer, self._weight, set(), self._name, self._is_at_work).finish()
+            Reduction(reducer, self._weight, set(), self._name, self._is_active).finish()

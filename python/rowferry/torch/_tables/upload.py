@@ -1,13 +1,15 @@
-"""Carries the state that a plain optimizer has for a weight over to the rows of its table."""
+"""Sends a table the rows of a plain weight, and the state that a plain optimizer has for it."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _native
-from .._errors import InvalidError
+from ... import _native
+from ..._errors import InvalidError
+from .._comm.collectives import from_bytes
 
 # Each rule's tensors, in the order in which a row keeps them.
 _KEYS = {
@@ -17,7 +19,33 @@ _KEYS = {
     "adam": ["exp_avg", "exp_avg_sq"],
     "ftrl": ["squares", "linear"],
 }
-_UPLOAD_VALUES = 1 << 20
+_CHUNK_VALUES = 1 << 20
+
+
+def row_chunks(tensor: Tensor, values: int = _CHUNK_VALUES) -> Iterator[tuple[Tensor, Tensor]]:
+    """The ids and a view of the rows, about `values` values at a time."""
+    count = max(values // tensor.shape[1], 1)
+    for start in range(0, len(tensor), count):
+        rows = tensor.detach()[start : start + count]
+        yield torch.arange(start, start + len(rows), device="cpu"), rows
+
+
+def upload_rows(table: _native.Table, chunks: Iterable[tuple[Tensor, Tensor]], stored: int) -> None:
+    """Fills a table that has taken no step, and has `stored` rows already.
+
+    Those stay. The others are still sent, since an earlier job may have ended during its upload.
+    """
+    kept = None
+    for ids, rows in chunks:
+        rows = rows.cpu().contiguous()
+        if stored:
+            if kept is None:
+                kept = from_bytes(table.scan()[0], torch.int64).sort().values
+            is_new = kept[torch.searchsorted(kept, ids).clamp(max=len(kept) - 1)] != ids
+            ids = ids[is_new]
+            rows = rows[is_new]
+        if len(ids):
+            table.set_initial(ids, rows)
 
 
 @dataclass
@@ -26,15 +54,13 @@ class RowState:
     steps: int
 
     def upload(self, table: _native.Table) -> None:
-        height, width = self.tensors[0].shape
-        count = max(_UPLOAD_VALUES // width, 1)
-        for start in range(0, height, count):
-            parts = [tensor.detach()[start : start + count] for tensor in self.tensors]
-            values = torch.cat(parts, 1).to("cpu", torch.float32).contiguous()
-            ids = torch.arange(start, start + len(values), device="cpu")
+        # A rule's tensors have the same shape.
+        for chunks in zip(*map(row_chunks, self.tensors), strict=True):
+            ids, _ = chunks[0]
+            values = torch.cat([rows for _, rows in chunks], 1).to("cpu", torch.float32)
             # A later job carries on with a table that has taken steps, so they come last.
-            is_last = start + count >= height
-            table.set_optimizer_state(ids, values, self.steps if is_last else 0)
+            is_last = ids[-1] == len(self.tensors[0]) - 1
+            table.set_optimizer_state(ids, values.contiguous(), self.steps if is_last else 0)
 
 
 def is_fresh(state: dict[str, Any]) -> bool:
@@ -42,7 +68,7 @@ def is_fresh(state: dict[str, Any]) -> bool:
     return not state or state.get("step", 1) == 0
 
 
-def read(
+def read_row_state(
     state: dict[str, Any], rule: str, name: str, height: int | None, width: int
 ) -> RowState | None:
     """Checks one weight's entry in an optimizer's state. Returns None if it has no values."""
@@ -56,11 +82,11 @@ def read(
             "on the meta device; load it into a sized table after rf.distribute, or use rf.load"
         )
     shapes = {key: list(getattr(value, "shape", [])) for key, value in found.items()}
-    due = {key: [height, 1 if rule == "rowwise_adagrad" else width] for key in _KEYS[rule]}
-    if shapes != due:
+    expected = {key: [height, 1 if rule == "rowwise_adagrad" else width] for key in _KEYS[rule]}
+    if shapes != expected:
         raise InvalidError(
             f"the optimizer's state for {name} has {shapes}, but {rule} on this table keeps "
-            f"{due or 'nothing'}; load the state of the same kind of optimizer and model"
+            f"{expected or 'nothing'}; load the state of the same kind of optimizer and model"
         )
     for key, value in found.items():
         # Unlike isfinite, this needs no second tensor of the table's size.

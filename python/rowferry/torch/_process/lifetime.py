@@ -9,13 +9,15 @@ import threading
 from types import FrameType, TracebackType
 from typing import Any, NoReturn
 
-from .. import _native
-from .._errors import Error
+from ... import _native
+from ..._errors import Error
 
 
 def join(joining: _native.Joining) -> _native.Job:
     """Joins, and sees to it that a failure ends the job and a normal exit finishes it."""
-    job, earlier_hook, earlier_exit = joining.join(), sys.excepthook, sys.exit
+    job = joining.join()
+    earlier_hook = sys.excepthook
+    earlier_exit = sys.exit
     last_exit: list[tuple[SystemExit, FrameType]] = []
 
     def abort(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
@@ -45,7 +47,8 @@ def join(joining: _native.Joining) -> _native.Job:
             # Nothing else can change the exit status this late.
             os._exit(1)
 
-    sys.excepthook, sys.exit = abort, exit
+    sys.excepthook = abort
+    sys.exit = exit
     # Unlike atexit, this also runs in a process that multiprocessing has started.
     multiprocessing.util.Finalize(None, at_exit, exitpriority=0)
     return job
@@ -55,20 +58,21 @@ def finish(job: _native.Job) -> None:
     """Waits for the other ranks, unless an exception is on its way out, as in a `finally`."""
     error = sys.exception()
     if error is not None and _is_failure(error):
-        job.abort(_describe(error.__context__ or error if isinstance(error, SystemExit) else error))
+        cause = error.__context__ if isinstance(error, SystemExit) else None
+        job.abort(_describe(cause or error))
     job.finish()
 
 
-def hold_ctrl_c() -> None:
+def ignore_ctrl_c() -> None:
     """Keeps SIGINT from raising, since the job notes it. A script's own handler stays."""
-    _replace_handler(signal.default_int_handler, _leave_to_the_job)
+    _replace_handler(signal.default_int_handler, _ignore_signal)
 
 
-def release_ctrl_c() -> None:
-    _replace_handler(_leave_to_the_job, signal.default_int_handler)
+def restore_ctrl_c() -> None:
+    _replace_handler(_ignore_signal, signal.default_int_handler)
 
 
-def _leave_to_the_job(*_: Any) -> None:
+def _ignore_signal(*_: Any) -> None:
     """Unlike the default action, this also keeps a DataLoader's forked workers alive."""
 
 

@@ -1,0 +1,1 @@
+"""The backward pass: averaging dense and row gradients over the ranks. Start at `reducer`."""

@@ -1,0 +1,94 @@
+"""A table's gradient so far, as one rank sees it. The bindings have the rows, and this the factors.
+
+The gradient is the *mean* from the ranks' last average, of which each rank holds its own part, plus
+what this rank has added since, which is *local*. It follows the arithmetic of a dense gradient.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
+
+from ... import _native
+from ..._errors import InvalidError
+
+# The statuses of a local gradient. The highest among the ranks counts.
+_UNUSED, _FINITE, _NOT_FINITE = range(3)
+
+
+class TableGradient:
+    # What the script sees as the parameter's `grad`. It shares the memory of `factors`.
+    proxy: Tensor
+
+    def __init__(self, name: str, native: _native.Table, parameter: nn.Parameter) -> None:
+        self._name = name
+        self._native = native
+        self._parameter = parameter
+        self.factors = torch.ones(1, parameter.shape[1], dtype=torch.float32, device="cpu")
+        self._first_factor = self.factors[0, 0]
+        # What the mean was multiplied by before `factors` last started again from 1.
+        self._mean_factor = 0.0
+        self._has_local = False
+
+    def factor(self) -> float | None:
+        """What the gradient has been multiplied by since backward, or None if there is none."""
+        with DisableTorchFunctionSubclass():
+            gradient = self._parameter.grad
+        if gradient is not None and gradient is not self.proxy:
+            raise InvalidError(f"the grad of {self._name} was replaced; change it only in place")
+        return None if gradient is None else float(self._first_factor)
+
+    def set_visible(self, is_visible: bool) -> None:
+        with DisableTorchFunctionSubclass():
+            self._parameter.grad = self.proxy if is_visible else None
+
+    def mean_factor(self) -> float | None:
+        """What the mean has been multiplied by on this rank, or None if there is no gradient."""
+        factor = self.factor()
+        return None if factor is None else self._mean_factor * factor
+
+    def set_mean_factor(self, factor: float | None) -> None:
+        """Makes the gradient that of a rank with this `mean_factor` and nothing local."""
+        self.drop_local()
+        self._mean_factor = 1.0
+        self.factors.fill_(factor or 0.0)
+        self.set_visible(factor is not None)
+
+    def drop_local(self) -> None:
+        self._native.scale_local_gradient(0.0)
+        self._has_local = False
+
+    def prepare_to_add(self) -> None:
+        """Carries out the scaling or zeroing that the script has done, before more is added."""
+        factor = self.factor()
+        if factor is None or (factor != 1 and math.isfinite(factor)):
+            self._native.scale_local_gradient(factor or 0.0)
+            self._mean_factor *= factor or 0.0
+            self.factors.fill_(1)
+            self.set_visible(True)
+        self._has_local = True
+
+    def has_local(self) -> bool:
+        return self._has_local and self.factor() is not None
+
+    def local_status(self) -> int:
+        """What this rank has added since the last average."""
+        if not self.has_local():
+            return _UNUSED
+        is_finite = self._native.local_gradient_is_finite() or self.factor() == 0
+        return _FINITE if is_finite else _NOT_FINITE
+
+    def average(self, status: int, mean_factor: float, share: float) -> None:
+        """Makes the new mean.
+
+        It takes the ranks' highest `local_status`, the average of their `mean_factor`, and this
+        rank's share of the mean times the number of ranks.
+        """
+        if status == _UNUSED:
+            return
+        self.prepare_to_add()
+        self._native.share_gradient(mean_factor, share)
+        self._mean_factor = 1.0
+        self._has_local = False
+        self.factors.fill_(1 if status == _FINITE and math.isfinite(mean_factor) else math.inf)
