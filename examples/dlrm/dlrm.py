@@ -12,7 +12,9 @@ from torch import Tensor, nn
 
 import rowferry.torch as rf
 
-NUMBERS, TABLES, DIM = 13, 26, 16
+NUMBERS = 13
+TABLES = 26
+DIM = 16
 
 
 def mlp(*widths: int) -> nn.Sequential:

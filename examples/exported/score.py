@@ -54,7 +54,8 @@ def untrained_row(id_: int, seed: int, width: int) -> Tensor:
 class Exported:
     def __init__(self, folder: Path) -> None:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        self.fields, self.seed = config["columns"]["fields"], config["settings"]["seed"]
+        self.fields = config["columns"]["fields"]
+        self.seed = config["settings"]["seed"]
         self.dense = load_file(folder / "dense.safetensors")
         table = pq.read_table(folder / "rows.parquet")
         self.places = {id_: place for place, id_ in enumerate(table["id"].to_pylist())}
@@ -68,11 +69,13 @@ class Exported:
         return untrained_row(id_, self.seed, self.rows.shape[1])
 
     def score(self, example: dict[str, str]) -> float:
-        cells, rows = {name.strip().lower(): cell for name, cell in example.items()}, []
+        cells = {name.strip().lower(): cell for name, cell in example.items()}
+        rows = []
         for field in self.fields:
             members = tokens(cells[field["name"].lower()], field["kind"])
             rows.append(torch.stack([self.row(one, field["hashed_as"]) for one in members]).mean(0))
-        linear, vectors = torch.stack(rows)[:, 0], torch.stack(rows)[:, 1:]
+        linear = torch.stack(rows)[:, 0]
+        vectors = torch.stack(rows)[:, 1:]
         pairs = 0.5 * (vectors.sum(0).square().sum() - vectors.square().sum())
         return float(torch.sigmoid(linear.sum() + pairs + self.deep(vectors.flatten())))
 
@@ -80,7 +83,8 @@ class Exported:
         if "bias" in self.dense:
             return self.dense["bias"]
         for layer in range(len(self.dense) // 2):
-            weight, bias = self.dense[f"mlp.{layer}.weight"], self.dense[f"mlp.{layer}.bias"]
+            weight = self.dense[f"mlp.{layer}.weight"]
+            bias = self.dense[f"mlp.{layer}.bias"]
             values = nn.functional.linear(values.relu() if layer else values, weight, bias)
         return values
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
 from paddle import fluid
 
 MODES = ["sync", "async", "async", "geo"]
@@ -33,12 +34,16 @@ def write_config(program: Any, startup: Any, folder: str, saved: str | None = No
     With `saved`, the folder of a `save_persistables`, the server starts from that instead.
     """
     serve = next(op for op in program.global_block().ops if op.type == "listen_and_serv")
-    mode, trainers = MODES[serve.attr("distributed_mode")], serve.attr("Fanin")
-    executor, scope, saving = fluid.Executor(fluid.CPUPlace()), fluid.Scope(), fluid.Program()
+    mode = MODES[serve.attr("distributed_mode")]
+    trainers = serve.attr("Fanin")
+    executor = fluid.Executor(fluid.CPUPlace())
+    scope = fluid.Scope()
+    saving = fluid.Program()
     executor.run(startup, scope=scope)
 
     def save(name: str, file: str) -> None:
-        block, path = saving.global_block(), str(Path(folder, "values", file))
+        block = saving.global_block()
+        path = str(Path(folder, "values", file))
         variable = block.create_var(name=name, persistable=True)
         block.append_op(type="save", inputs={"X": variable}, attrs={"file_path": path})
 
@@ -47,7 +52,8 @@ def write_config(program: Any, startup: Any, folder: str, saved: str | None = No
         if mode == "geo":
             name, gradient = op.input("X")
         elif op.type in SETTINGS:
-            (name,), (gradient,) = op.input("Param"), op.input("Grad")
+            (name,) = op.input("Param")
+            (gradient,) = op.input("Grad")
         else:
             check_is_plumbing(op, trainers)
             continue

@@ -17,7 +17,8 @@ import numpy as np
 sys.path.append(str(Path(__file__).resolve().parents[2] / "proto"))
 messages, services = grpc.protos_and_services("rowferry.proto")
 
-INT64, VALUES_FIELD = 3, 8
+INT64 = 3
+VALUES_FIELD = 8
 RECORD_HEADER = struct.Struct("<IQ")
 
 
@@ -56,7 +57,8 @@ def main() -> None:
     parser.add_argument("ids", type=int, nargs="+")
     arguments = parser.parse_args()
     token = arguments.token_file.read_text("utf-8-sig").strip() if arguments.token_file else ""
-    addresses, rows = arguments.connect.split(","), dict[int, list[float]]()
+    addresses = arguments.connect.split(",")
+    rows = dict[int, list[float]]()
     for shard, address in enumerate(addresses):
         ids = [i for i in arguments.ids if shard_of(i % 2**64, len(addresses)) == shard]
         found = read_rows(address, token, arguments.table, [i % 2**64 for i in ids])

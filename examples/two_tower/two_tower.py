@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 import rowferry.torch as rf
 
-DIM, TOPICS, ITEMS_PER_TOPIC = 16, 40, 10
+DIM = 16
+TOPICS = 40
+ITEMS_PER_TOPIC = 10
 
 
 class TwoTower(nn.Module):
@@ -34,7 +36,8 @@ def batch(seed: int) -> tuple[Tensor, Tensor, Tensor]:
         picks = torch.randint(ITEMS_PER_TOPIC, topics.shape, generator=random)
         return (topics * ITEMS_PER_TOPIC + picks) * 0x2545F4914F6CDD1D  # any 64-bit id will do
 
-    topics, lengths = torch.arange(TOPICS), torch.randint(1, 6, (TOPICS,), generator=random)
+    topics = torch.arange(TOPICS)
+    lengths = torch.randint(1, 6, (TOPICS,), generator=random)
     seen = items_of(topics.repeat_interleave(lengths))
     return seen, lengths.cumsum(0) - lengths, items_of(topics)
 

@@ -44,7 +44,8 @@ def members(file: Path, node: ast.ClassDef) -> tuple[list[str], dict[str, str]]:
         match find(file, base):
             case (source, ast.ClassDef() as parent):
                 outer, inherited = members(source, parent)
-                bases, methods = bases + outer, inherited | methods
+                bases = bases + outer
+                methods = inherited | methods
             case _:
                 bases.append(base)
     own = [member for member in node.body if isinstance(member, ast.FunctionDef)]
