@@ -17,12 +17,11 @@ def pytest_configure(config):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
-    """With garbage collections, importing torch and exiting take seconds longer."""
+    """With garbage collections, importing torch takes seconds longer."""
     gc.disable()
     try:
         return (yield)
     finally:
-        gc.freeze()
         gc.enable()
 
 
