@@ -16,13 +16,16 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection():
-    """With garbage collections, importing torch takes seconds longer."""
+def pytest_collection(session):
+    """Garbage collections that walk over all of torch would add seconds to the run."""
     gc.disable()
     try:
         return (yield)
     finally:
+        gc.freeze()
         gc.enable()
+        # triton would report frozen objects as leaks at exit.
+        session.config.add_cleanup(gc.unfreeze)
 
 
 @pytest.fixture
