@@ -7,7 +7,9 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::serve::{Fleet, python};
-use crate::support::{Finished, Running, command, rowferry, run, skip, with_rowferry, workspace};
+use crate::support::{
+    Finished, Running, command, rowferry, run, skip_unavailable, with_rowferry, workspace,
+};
 use crate::train::{Log, auc};
 
 fn train(log: &Log, out: impl AsRef<Path>, flags: &str) -> Finished {
@@ -41,7 +43,8 @@ fn a_run_resumes_within_an_epoch_on_other_servers_and_other_workers() {
 
 #[test]
 fn a_damaged_checkpoint_is_named_by_inspect_and_passed_over_by_resume() {
-    let (log, out) = (Log::new(), TempDir::new().unwrap());
+    let log = Log::new();
+    let out = TempDir::new().unwrap();
     let report = train(&log, &out, "--model lr --checkpoint-every 10").json().remove(0);
     let found = inspect(&out).json();
     assert_eq!(found.iter().map(|c| c["step"].as_u64().unwrap()).collect::<Vec<_>>(), [10, 20, 24]);
@@ -53,7 +56,8 @@ fn a_damaged_checkpoint_is_named_by_inspect_and_passed_over_by_resume() {
     let verdict = format!("does not verify: {}: it has 100 bytes", file.display());
     assert!(shown.contains(&verdict) && shown.matches("verifies").count() == 2, "{shown}");
     inspect(out.path().join("checkpoint-000002")).succeeded();
-    let (elsewhere, one) = (TempDir::new().unwrap(), out.path().join("checkpoint-000001"));
+    let elsewhere = TempDir::new().unwrap();
+    let one = out.path().join("checkpoint-000001");
     run(command("cp -rT").arg(one).arg(elsewhere.path())).succeeded();
     train(&log, &elsewhere, "--model lr --resume").failed_with(&["is one checkpoint"]);
     inspect(log.path().parent().unwrap()).failed_with(&["log.csv", "--label"]);
@@ -66,7 +70,8 @@ fn a_damaged_checkpoint_is_named_by_inspect_and_passed_over_by_resume() {
 
 #[test]
 fn an_old_folder_other_flags_and_other_data_are_refused_without_restarts() {
-    let (log, out) = (Log::new(), TempDir::new().unwrap());
+    let log = Log::new();
+    let out = TempDir::new().unwrap();
     let first = train(&log, &out, "--model fm --resume");
     assert!(first.succeeded().stderr.contains("no checkpoint to resume"));
     let before = inspect(&out).json();
@@ -101,9 +106,10 @@ fn two_jobs_cannot_share_a_folder() {
 #[test]
 fn a_full_disk_leaves_the_earlier_checkpoint_whole() {
     if run(&mut command("unshare --mount true")).code != Some(0) {
-        return skip("mounting a small file system needs root");
+        return skip_unavailable("mounting a small file system needs root");
     }
-    let (log, out) = (Log::new(), TempDir::new().unwrap());
+    let log = Log::new();
+    let out = TempDir::new().unwrap();
     // The dense weights fit a second time, and the rows do not.
     let script = r#"mount -t tmpfs -o size=120k tmpfs "$0" || exit
         "$@" --out "$0" --checkpoint-every 10 && exit
@@ -119,9 +125,11 @@ fn a_full_disk_leaves_the_earlier_checkpoint_whole() {
 
 #[test]
 fn running_servers_save_only_under_their_root_and_a_restarted_one_is_refilled() {
-    let (log, root, elsewhere) = (Log::new(), TempDir::new().unwrap(), TempDir::new().unwrap());
-    let (rooted, out) =
-        (format!("--checkpoint-root {}", root.path().display()), root.path().join("out"));
+    let log = Log::new();
+    let root = TempDir::new().unwrap();
+    let elsewhere = TempDir::new().unwrap();
+    let rooted = format!("--checkpoint-root {}", root.path().display());
+    let out = root.path().join("out");
     let flags = |fleet: &Fleet, more| format!("--model fm {} {more}", fleet.flags());
     train(&log, &out, &flags(&Fleet::start(&[""]), "")).failed_with(&["--checkpoint-root DIR"]);
     let mut fleet = Fleet::start(&[&rooted, &rooted]);
@@ -142,7 +150,8 @@ fn running_servers_save_only_under_their_root_and_a_restarted_one_is_refilled() 
 #[test]
 fn the_golden_checkpoints_match_the_manual_and_still_resume() {
     run(&mut python("tests/golden_format.py")).succeeded();
-    let (golden, out) = (workspace().join("tests/golden/train-v1"), TempDir::new().unwrap());
+    let golden = workspace().join("tests/golden/train-v1");
+    let out = TempDir::new().unwrap();
     run(command("cp -r").arg(golden.join("checkpoint-000001")).arg(out.path())).succeeded();
     let mut resume =
         rowferry("train --label click --dim 2 --hidden 3 --batch 4 --resume --json -n 2 --out");

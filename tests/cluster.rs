@@ -127,7 +127,8 @@ fn two_hosts_with_two_ranks_each_train_like_one_host() {
 #[test]
 fn the_command_starts_open_mpi_itself_when_asked_for_mpi() {
     let log = Log::new();
-    let (shared, by_mpi) = (log.train("-n 3"), log.train("-n 3 --servers 1 --collective mpi"));
+    let shared = log.train("-n 3");
+    let by_mpi = log.train("-n 3 --servers 1 --collective mpi");
     assert_eq!((&by_mpi["collective"], &by_mpi["servers"]), (&"mpi".into(), &1.into()));
     assert!((auc(&by_mpi) - auc(&shared)).abs() < 0.002, "{by_mpi} {shared}");
 }
@@ -162,8 +163,8 @@ fn a_launcher_with_the_library_of_another_mpi_is_refused() {
 
 #[test]
 fn a_process_that_mpi_sees_as_alone_does_not_train_as_one_of_four() {
-    let mut impostor = command("env MPI_LOCALRANKID=0 MPI_LOCALNRANKS=4 PMI_RANK=0 PMI_SIZE=4");
-    run(with_rowferry(&mut impostor, "train --demo")).failed_with(&[
+    let mut lone_rank = command("env MPI_LOCALRANKID=0 MPI_LOCALNRANKS=4 PMI_RANK=0 PMI_SIZE=4");
+    run(with_rowferry(&mut lone_rank, "train --demo")).failed_with(&[
         "rank 0 of 4",
         "MPICH",
         "a job of 1",
@@ -217,7 +218,7 @@ fn open_mpi_that_the_program_started_is_joined_and_left_running() {
 #[test]
 fn a_dry_run_prints_the_plan_and_starts_nothing() {
     let folder = tempfile::tempdir().unwrap();
-    let witness = folder.path().join("ran");
+    let marker = folder.path().join("ran");
     let cases = [
         ("auto", ["over shared memory", "3 × [\"touch\""]),
         ("mpi", ["over MPI", "\"--bind-to\", \"none\""]),
@@ -225,13 +226,13 @@ fn a_dry_run_prints_the_plan_and_starts_nothing() {
     for (collective, phrases) in cases {
         let mut command =
             rowferry(&format!("run -n 3 --servers 2 --collective {collective} --dry-run -- touch"));
-        let output = run(command.arg(&witness)).succeeded().stdout;
+        let output = run(command.arg(&marker)).succeeded().stdout;
         assert!(
             phrases.iter().chain(&["3 workers", "2 servers"]).all(|phrase| output.contains(phrase)),
             "{output}"
         );
     }
-    assert!(!witness.exists());
+    assert!(!marker.exists());
 }
 
 #[test]
@@ -240,7 +241,8 @@ fn the_doctor_warns_only_when_mpirun_has_pinned_a_rank() {
         let mut launcher = command(&format!("{OPEN_MPI} -n 1 --bind-to {binding}"));
         run(with_rowferry(&mut launcher, "doctor")).succeeded().stdout
     };
-    let (pinned, free) = (doctor("hwthread"), doctor("none"));
+    let pinned = doctor("hwthread");
+    let free = doctor("none");
     assert!(
         pinned.contains("rank 0 is pinned to one core") && pinned.contains("--bind-to none"),
         "{pinned}"

@@ -7,7 +7,9 @@ use rowferry::{Collective, Job, ReduceOp};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
-use crate::support::{command, is_rank, rowferry, run, skip, this_test_as_ranks, with_rowferry};
+use crate::support::{
+    command, is_rank, rowferry, run, skip_unavailable, this_test_as_ranks, with_rowferry,
+};
 
 fn sum_without_shared_memory() {
     let job = Job::init().unwrap();
@@ -27,7 +29,7 @@ fn ranks_in_user_namespaces_of_their_own_share_their_hosts_cores() {
         return sum_without_shared_memory();
     }
     if run(&mut command("unshare --map-root-user true")).code != Some(0) {
-        return skip("this user may not make user namespaces");
+        return skip_unavailable("this user may not make user namespaces");
     }
     let mut launcher = rowferry("run -n 2 -- unshare --map-root-user");
     let said = run(this_test_as_ranks(&mut launcher)).succeeded().stderr;
@@ -57,7 +59,7 @@ fn auto_falls_back_where_a_ranks_descriptors_cannot_be_opened() {
 #[test]
 fn a_model_that_fits_the_host_but_not_the_cgroup_is_refused() {
     if run(&mut command("unshare --map-root-user --mount true")).code != Some(0) {
-        return skip("this user may not make mount namespaces");
+        return skip_unavailable("this user may not make mount namespaces");
     }
     let is_first_version = Path::new("/sys/fs/cgroup/memory").is_dir();
     let file = if is_first_version { "memory/memory.limit_in_bytes" } else { "memory.max" };

@@ -27,7 +27,9 @@ fn saved_steps(out: &TempDir) -> Vec<u64> {
 
 #[test]
 fn an_object_store_ends_up_with_the_same_files_as_a_local_disk() {
-    let (log, local, mounted) = (Log::new(), TempDir::new().unwrap(), TempDir::new().unwrap());
+    let log = Log::new();
+    let local = TempDir::new().unwrap();
+    let mounted = TempDir::new().unwrap();
     let flags = "-n 2 --checkpoint-every 2";
     let digest = train(&log, &local, flags, &[]).json()[0]["digest"].take();
     assert_eq!(train(&log, &mounted, flags, &OBJECT_STORE).json()[0]["digest"], digest);
@@ -59,7 +61,8 @@ fn a_checkpoint_that_is_half_moved_does_not_show_and_a_resume_takes_it_up() {
     let log = Log::new();
     let digest = log.train("--model lr")["digest"].take();
     for file in ["manifest.json", "dense.safetensors", "table-0"] {
-        let (out, moved) = (TempDir::new().unwrap(), format!("checkpoint-000002/{file}"));
+        let out = TempDir::new().unwrap();
+        let moved = format!("checkpoint-000002/{file}");
         let quirks = [Quirk::NoFolderRename, Quirk::KillAtRename(&moved)];
         train(&log, &out, "--checkpoint-every 10", &quirks).failed_with(&[]);
         assert_eq!(saved_steps(&out), [10]);
@@ -85,7 +88,8 @@ fn a_folder_that_cannot_take_a_checkpoint_is_refused_before_the_first_step() {
 
 #[test]
 fn a_last_save_that_fails_keeps_what_it_wrote() {
-    let (log, out) = (Log::new(), TempDir::new().unwrap());
+    let log = Log::new();
+    let out = TempDir::new().unwrap();
     let partial = out.path().join("checkpoint-000001.partial");
     let kept = format!("stays in {}", partial.display());
     train(&log, &out, "", &[Quirk::FailSync("table-0")]).failed_with(&[&kept]);
@@ -103,7 +107,8 @@ fn a_last_save_that_fails_keeps_what_it_wrote() {
 fn a_file_that_cannot_be_looked_at_stops_pruning_and_nothing_else() {
     let log = Log::new();
     for file in ["manifest.json", "dense.safetensors", "table-0"] {
-        let (out, last) = (TempDir::new().unwrap(), format!("checkpoint-000003/{file}"));
+        let out = TempDir::new().unwrap();
+        let last = format!("checkpoint-000003/{file}");
         let flags = "--checkpoint-every 10 --keep-checkpoints 1";
         let said = train(&log, &out, flags, &[Quirk::FailStat(&last)]).succeeded().stderr;
         assert!(said.contains("old checkpoints stay"), "{said}");
@@ -121,13 +126,16 @@ fn a_save_looks_at_no_more_files_when_more_checkpoints_are_kept() {
         assert!((keep..keep + 18).contains(&saved_steps(&out).len()));
         said.rsplit_once("stats: ").unwrap().1.trim().parse().unwrap()
     };
-    let (few, many) = (stats(3), stats(100));
+    let few = stats(3);
+    let many = stats(100);
     assert!(few > 171 && many <= few, "{few} {many}");
 }
 
 #[test]
 fn an_export_that_is_killed_can_be_repeated_and_a_whole_one_is_never_replaced() {
-    let (log, model, whole) = (Log::new(), TempDir::new().unwrap(), TempDir::new().unwrap());
+    let log = Log::new();
+    let model = TempDir::new().unwrap();
+    let whole = TempDir::new().unwrap();
     train(&log, &model, "", &[]).succeeded();
     let export = |to: &TempDir, quirks: &[Quirk]| {
         run(with_quirks(rowferry("export").arg(model.path()).arg(to.path()), quirks))

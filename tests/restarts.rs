@@ -41,9 +41,12 @@ fn a_job_that_is_killed_at_random_ends_with_the_digest_of_an_unbroken_one() {
     let start = Instant::now();
     let unbroken = run(&mut log.saving_to(TempDir::new().unwrap().path(), model)).json().remove(0);
     let whole = start.elapsed();
-    let (mut span, mut restarted, mut in_saves) = (whole, 0, 0);
+    let mut span = whole;
+    let mut restarted = 0;
+    let mut in_saves = 0;
     for seed in 0.. {
-        let (mut random, out) = (SmallRng::seed_from_u64(seed), TempDir::new().unwrap());
+        let mut random = SmallRng::seed_from_u64(seed);
+        let out = TempDir::new().unwrap();
         let servers = random.random_range(0..3);
         let route = ["shm", "pserver"][random.random_range(0..2)];
         let flags = format!("{model} --servers {servers} --collective {route} --max-restarts 2");
@@ -54,7 +57,9 @@ fn a_job_that_is_killed_at_random_ends_with_the_digest_of_an_unbroken_one() {
             let processes = launcher.descendants();
             let victim = processes.get(random.random_range(0..2 + servers));
             is_in_save |= seed % 2 == 1 && victim.is_some() && catch_a_save(out.path(), span);
-            let _ = victim.map(|&victim| kill_process(victim, Signal::KILL));
+            if let Some(&victim) = victim {
+                let _ = kill_process(victim, Signal::KILL);
+            }
         }
         let finished = launcher.finish();
         let has_restarted = finished.stderr.contains("restart 1 of 2");
@@ -94,7 +99,8 @@ fn a_signal_saves_and_prints_a_command_that_resumes() {
         ("-n 2 --collective mpi", Signal::TERM, true),
     ];
     for (job, signal, is_for_all) in cases {
-        let (folder, flags) = (TempDir::new().unwrap(), format!("{job} --model fm --batch 4"));
+        let folder = TempDir::new().unwrap();
+        let flags = format!("{job} --model fm --batch 4");
         let mut train = log.saving_to(&folder.path().join("it's out"), &flags);
         let launcher = Running::start(train.process_group(0));
         launcher.wait_for("plan for");
@@ -151,8 +157,8 @@ fn a_program_that_panics_is_restarted_as_often_as_allowed_and_resumes() {
         let table = table.optimizer(Optimizer::sgd(1.0)).build().unwrap();
         let first = checkpoints.load(&mut []).unwrap().map_or(0, |saved| saved.step);
         for number in first + 1..=5 {
-            let (rows, mut step) =
-                (table.prefetch(&[7]).unwrap().wait().unwrap(), job.step(1.0).unwrap());
+            let rows = table.prefetch(&[7]).unwrap().wait().unwrap();
+            let mut step = job.step(1.0).unwrap();
             step.rows(&rows, &[-(number as f32)]).unwrap();
             step.commit(0.0).unwrap();
             assert!(job.rank() == 0 || number < first + 3, "out of cheese");

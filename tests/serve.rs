@@ -66,7 +66,9 @@ impl Fleet {
 
     /// Ends all the servers, and returns how each did.
     pub fn stop(self, signal: Signal) -> Vec<Finished> {
-        self.processes.iter().for_each(|server| kill_process(server.pid(), signal).unwrap());
+        for server in &self.processes {
+            kill_process(server.pid(), signal).unwrap();
+        }
         self.processes.into_iter().map(Running::finish).collect()
     }
 
@@ -104,9 +106,11 @@ pub fn python(script: &str) -> Command {
 
 #[test]
 fn training_on_running_servers_gives_the_same_digest() {
-    let (fleet, log) = (Fleet::start(&["", "", ""]), Log::new());
+    let fleet = Fleet::start(&["", "", ""]);
+    let log = Log::new();
     let flags = "-n 2 --model fm --min-count 2 --max-age 6";
-    let (inside, first) = (log.train(flags), log.train(&format!("{flags} {}", fleet.flags())));
+    let inside = log.train(flags);
+    let first = log.train(&format!("{flags} {}", fleet.flags()));
     assert_eq!((&first["digest"], &first["servers"]), (&inside["digest"], &3.into()));
     assert!(
         first["rows"].as_u64() < log.train("--model fm")["rows"].as_u64() && auc(&first) > 0.7,
@@ -153,8 +157,10 @@ fn a_table_cannot_be_declared_again_with_another_optimizer() {
 #[test]
 fn a_reader_sees_whole_rows_while_a_job_trains_and_python_sees_the_same() {
     let fleet = Fleet::start(&["", ""]);
-    let (reader, job) = (Reader::connect(&fleet.servers()).unwrap(), fleet.job());
-    let (table, ids) = (table(&job, "w", 64).unwrap(), (0..2000).collect::<Vec<u64>>());
+    let reader = Reader::connect(&fleet.servers()).unwrap();
+    let job = fleet.job();
+    let table = table(&job, "w", 64).unwrap();
+    let ids = (0..2000).collect::<Vec<u64>>();
     std::thread::scope(|scope| {
         let training = scope.spawn(|| (0..100).try_for_each(|_| increment(&job, &table, &ids)));
         let mut newest = 0.0;
@@ -266,7 +272,8 @@ fn tls_works_only_with_the_right_authority() {
     openssl(
         "-subj /CN=server -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE",
     );
-    let (path, log) = (folder.path().display(), Log::new());
+    let path = folder.path().display();
+    let log = Log::new();
     let fleet = Fleet::start(&[&format!("--tls-cert {path}/cert.pem --tls-key {path}/key.pem")]);
 
     let flags = format!("-n 2 --model fm {}", fleet.flags());
@@ -321,7 +328,9 @@ fn a_killed_or_frozen_server_is_named_and_an_empty_replacement_is_refused() {
         let fleet = Fleet::start(&["", ""]);
         let job = fleet.job();
         let trained = table(&job, "w", 1).unwrap();
-        (0..2).for_each(|_| increment(&job, &trained, &[1, 2, 3]).unwrap());
+        for _ in 0..2 {
+            increment(&job, &trained, &[1, 2, 3]).unwrap();
+        }
         kill_process(fleet.processes[1].pid(), signal).unwrap();
         // A signal takes effect some time after it is sent, in which a step can still succeed.
         let has_effect = WaitIdOptions::EXITED | WaitIdOptions::STOPPED | WaitIdOptions::NOWAIT;
@@ -345,7 +354,8 @@ fn a_killed_or_frozen_server_is_named_and_an_empty_replacement_is_refused() {
 
 #[test]
 fn a_mistyped_list_of_servers_or_a_tight_cap_can_be_put_right() {
-    let (fleet, log) = (Fleet::start(&[""]), Log::new());
+    let fleet = Fleet::start(&[""]);
+    let log = Log::new();
     let train =
         |flags: String| run(&mut rowferry(&format!("{} --model fm {flags}", log.arguments())));
     let twice = fleet.flags().replace("--connect ", &format!("--connect {},", fleet.addresses[0]));
@@ -357,7 +367,8 @@ fn a_mistyped_list_of_servers_or_a_tight_cap_can_be_put_right() {
 #[test]
 fn a_read_only_token_reads_rows_and_changes_nothing() {
     let folder = TempDir::new().unwrap();
-    let (root, file) = (folder.path().display(), folder.path().join("read"));
+    let root = folder.path().display();
+    let file = folder.path().join("read");
     std::fs::write(&file, "peek").unwrap();
     let flags = format!("--read-token-file {} --checkpoint-root {root}", file.display());
     let fleet = Fleet::start(&[&flags]);
@@ -409,7 +420,8 @@ fn silent_connections_make_room_and_are_dropped_and_a_server_out_of_files_does_n
 
     let (server, address) = serve_with_few_files(128);
     let job = Job::builder().connect(Servers::at([&address])).init().unwrap();
-    let (table, mut silent) = (table(&job, "w", 1).unwrap(), connect_silently(&address, 200));
+    let table = table(&job, "w", 1).unwrap();
+    let mut silent = connect_silently(&address, 200);
     run(&mut rowferry(&format!("tables list --connect {address}"))).succeeded();
     server.wait_for("do not authenticate");
     let mut newest = silent.pop().unwrap();

@@ -22,7 +22,8 @@ const STEP: Duration = Duration::from_millis(10);
 
 /// Like Intel's, this `mpirun` is a shell script that waits for the real one.
 fn scripted_mpirun(folder: &Path) -> PathBuf {
-    let (path, text) = (folder.join("mpirun"), format!("#!/bin/sh\n{MPICH} \"$@\"\nexit $?\n"));
+    let path = folder.join("mpirun");
+    let text = format!("#!/bin/sh\n{MPICH} \"$@\"\nexit $?\n");
     // Written by a child, because a file that this process holds open cannot be executed.
     run(command("sh -c").args(["printf %s \"$0\" > \"$1\"; chmod +x \"$1\"", &text]).arg(&path))
         .succeeded();
@@ -94,7 +95,8 @@ fn through(mpirun: impl AsRef<Path>) -> Command {
 #[test]
 fn a_program_with_a_handler_of_its_own_gets_the_signal_and_the_time_to_save() {
     if is_rank() {
-        let (job, flag) = (Job::init().unwrap(), own_handler());
+        let job = Job::init().unwrap();
+        let flag = own_handler();
         // This is longer than the ranks of a failed job get.
         return train_until(job, Duration::from_millis(2500), |job| {
             let mut count = [i32::from(flag.load(SeqCst))];
@@ -137,7 +139,7 @@ fn should_stop_tells_all_ranks_at_the_same_step() {
 
 #[test]
 #[allow(unsafe_code)]
-fn should_stop_shares_the_signal_with_a_handler_set_later_and_leaves_forks_mortal() {
+fn should_stop_shares_the_signal_with_a_handler_set_later_and_lets_it_end_a_fork() {
     static IS_HANDLED: AtomicBool = AtomicBool::new(false);
     extern "C" fn handle(_: i32) {
         IS_HANDLED.store(true, SeqCst);
@@ -150,7 +152,8 @@ fn should_stop_shares_the_signal_with_a_handler_set_later_and_leaves_forks_morta
     assert!(!job.should_stop().unwrap());
     // SAFETY: the child makes only system calls, and the handler only stores to an atomic.
     unsafe {
-        let (child, mut status) = (libc::fork(), 0);
+        let child = libc::fork();
+        let mut status = 0;
         if child == 0 {
             libc::raise(SIGTERM);
             libc::_exit(0);
@@ -174,9 +177,9 @@ fn a_program_with_no_handler_ends_at_once() {
         let job = Job::init().unwrap();
         return train_until(job, Duration::ZERO, |job| job.barrier().is_err());
     }
-    let mut no_member = rowferry("run -n 2 -- bash -c");
-    no_member.args(["echo rank $RANK trains >&2; sleep 600; true", "bash"]);
-    for mut launcher in [rowferry("run -n 2 --"), behind_a_shell(), through(MPICH), no_member] {
+    let mut never_joins = rowferry("run -n 2 -- bash -c");
+    never_joins.args(["echo rank $RANK trains >&2; sleep 600; true", "bash"]);
+    for mut launcher in [rowferry("run -n 2 --"), behind_a_shell(), through(MPICH), never_joins] {
         let running = Running::start(this_test_as_ranks(&mut launcher));
         running.wait_for("rank 1 trains");
         let processes = running.descendants();
@@ -197,16 +200,18 @@ fn a_program_that_goes_on_is_ended_by_the_timeout_or_a_second_signal() {
         running.wait_for("noted");
         running
     };
-    let (timed, patient) = (start("--timeout 1"), start(""));
-    patient.wait_for("up to 1800 s to end; a second signal");
-    kill_process(patient.pid(), Signal::INT).unwrap();
-    patient.finish_within(SOON).failed_with(&["interrupted by SIGINT"]);
+    let timed = start("--timeout 1");
+    let waiting = start("");
+    waiting.wait_for("up to 1800 s to end; a second signal");
+    kill_process(waiting.pid(), Signal::INT).unwrap();
+    waiting.finish_within(SOON).failed_with(&["interrupted by SIGINT"]);
     timed.finish_within(SOON).failed_with(&["had not ended 1 s later"]);
 }
 
 #[test]
 fn train_saves_when_the_group_of_a_scripted_mpirun_is_signalled() {
-    let (log, folder) = (Log::new(), TempDir::new().unwrap());
+    let log = Log::new();
+    let folder = TempDir::new().unwrap();
     let flags = "-n 2 --collective mpi --model fm --batch 2";
     let mut train = log.saving_to(&folder.path().join("out"), flags);
     train.env("ROWFERRY_MPIRUN", scripted_mpirun(folder.path()));

@@ -29,7 +29,9 @@ fn rows(fleet: &Fleet) -> Vec<f32> {
 }
 
 fn stop(fleet: Fleet) {
-    fleet.stop(Signal::TERM).into_iter().for_each(|server| drop(server.succeeded()));
+    for server in fleet.stop(Signal::TERM) {
+        server.succeeded();
+    }
 }
 
 fn adam(job: &Job, cap: u64) -> Table {
@@ -38,7 +40,8 @@ fn adam(job: &Job, cap: u64) -> Table {
 }
 
 fn step(job: &Job, table: &Table, ids: &[u64], gradients: &[f32]) -> Vec<f32> {
-    let (rows, mut step) = (table.prefetch(ids).unwrap().wait().unwrap(), job.step(1.0).unwrap());
+    let rows = table.prefetch(ids).unwrap().wait().unwrap();
+    let mut step = job.step(1.0).unwrap();
     step.rows(&rows, gradients).and_then(|()| step.commit(0.0)).unwrap();
     table.prefetch(&[0, 1]).unwrap().wait().unwrap().expand()
 }
@@ -169,7 +172,9 @@ fn a_server_with_no_root_logs_the_rows_that_it_evicts_and_loses() {
     let fleet = Fleet::start(&["--max-memory 1kB --when-full evict"]);
     let job = fleet.job();
     let table = table(&job, "w", 1).unwrap();
-    (0..10).for_each(|n| increment(&job, &table, &Vec::from_iter(n * 10..n * 10 + 10)).unwrap());
+    for n in 0..10 {
+        increment(&job, &table, &Vec::from_iter(n * 10..n * 10 + 10)).unwrap();
+    }
     let said = fleet.stop(Signal::TERM).remove(0).succeeded().stderr;
     assert!(said.contains("evicted rows") && said.contains("lost rows"), "{said}");
 }

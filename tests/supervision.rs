@@ -1,4 +1,4 @@
-//! Whatever dies, every process of the job ends soon, and the last words name the cause.
+//! Whatever dies, every process of the job ends soon, and the final error message names the cause.
 
 use std::time::Duration;
 

@@ -11,7 +11,7 @@ use crate::support::{Finished, Running, rowferry, run};
 use crate::train::Log;
 
 /// Two servers that may save below the folder.
-fn rooted() -> (Fleet, TempDir) {
+fn servers_with_root() -> (Fleet, TempDir) {
     let root = TempDir::new().unwrap();
     let flags = format!("--checkpoint-root {}", root.path().display());
     (Fleet::start(&[&flags, &flags]), root)
@@ -27,7 +27,8 @@ fn row_7(fleet: &Fleet) -> f32 {
 
 #[test]
 fn a_new_run_needs_a_table_of_its_own_and_gets_the_same_model_there() {
-    let ((fleet, root), log) = (rooted(), Log::new());
+    let (fleet, root) = servers_with_root();
+    let log = Log::new();
     let first = train(&log, &fleet, "").json().remove(0);
     let out = root.path().join("out");
     for flags in ["-n 2".to_owned(), format!("--out {} --resume", out.display())] {
@@ -62,7 +63,8 @@ fn a_new_run_needs_a_table_of_its_own_and_gets_the_same_model_there() {
 
 #[test]
 fn a_live_job_keeps_its_table_and_the_run_of_a_killed_one_takes_it_back() {
-    let ((fleet, root), log) = (rooted(), Log::new());
+    let (fleet, root) = servers_with_root();
+    let log = Log::new();
     let out = format!("--batch 16 --out {}", root.path().join("out").display());
     let endless = log.arguments().replace("--epochs 3", "--epochs 100000");
     let mut endless = rowferry(&format!("{endless} --model fm {} {out}", fleet.flags()));
@@ -84,8 +86,9 @@ fn a_live_job_keeps_its_table_and_the_run_of_a_killed_one_takes_it_back() {
 
 #[test]
 fn jobs_share_a_frozen_table_and_nobody_changes_it_under_another() {
-    let (fleet, root) = rooted();
-    let (first, second) = (fleet.job(), fleet.job());
+    let (fleet, root) = servers_with_root();
+    let first = fleet.job();
+    let second = fleet.job();
     let one = first.table("w", 1).build().unwrap();
     one.set(&[7], &[3.0]).unwrap();
     first.checkpoints(root.path().join("out")).open().unwrap().save(0, &[], b"").unwrap();
@@ -103,7 +106,7 @@ fn jobs_share_a_frozen_table_and_nobody_changes_it_under_another() {
 
 #[test]
 fn a_job_that_finishes_without_saving_keeps_what_it_made_of_a_shared_model() {
-    let (fleet, root) = rooted();
+    let (fleet, root) = servers_with_root();
     let base = root.path().join("base");
     resume(Job::init().unwrap(), &base, 5).unwrap();
     let tune = |has_finished: bool| -> Result<()> {
@@ -132,7 +135,7 @@ fn resume(job: Job, folder: &Path, saved: usize) -> Result<()> {
 
 #[test]
 fn a_load_replaces_only_rows_of_its_own_run_or_rows_that_a_checkpoint_has() {
-    let (fleet, root) = rooted();
+    let (fleet, root) = servers_with_root();
     let [own, other, copy] = ["own", "other", "copy"].map(|name| root.path().join(name));
     resume(Job::init().unwrap(), &other, 50).unwrap();
     for _ in 0..3 {
@@ -170,7 +173,8 @@ fn a_load_replaces_only_rows_of_its_own_run_or_rows_that_a_checkpoint_has() {
 
 #[test]
 fn init_takes_a_table_that_is_empty_or_has_just_the_rows_of_its_model() {
-    let ((fleet, root), log) = (rooted(), Log::new());
+    let (fleet, root) = servers_with_root();
+    let log = Log::new();
     let model = root.path().join("model");
     train(&log, &fleet, &format!("--out {}", model.display())).succeeded();
     let init = format!("--init {}", model.display());

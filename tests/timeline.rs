@@ -58,16 +58,18 @@ fn times(span: &Value) -> (u64, u64) {
 
 #[test]
 fn every_step_of_every_rank_and_server_is_there_on_one_clock() {
-    let (log, folder) = (Log::new(), TempDir::new().unwrap());
-    let (path, golden) =
-        (folder.path().join("trace.json"), workspace().join("tests/golden/timeline-v1.json"));
+    let log = Log::new();
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("trace.json");
+    let golden = workspace().join("tests/golden/timeline-v1.json");
     std::fs::copy(&golden, &path).unwrap();
     let train = || rowferry(&format!("{} -n 2 --servers 1 --hidden 8", log.arguments()));
     let [traced, plain] = [train().arg("--timeline").arg(&path), &mut train()]
         .map(|command| run(command).succeeded().json()[0]["digest"].clone());
     assert_eq!(traced, plain);
 
-    let (trace, golden) = (Trace::read(&path), Trace::read(&golden));
+    let trace = Trace::read(&path);
+    let golden = Trace::read(&golden);
     assert_eq!(trace.forms(), golden.forms());
     assert_eq!(trace.0[0]["args"]["version"], golden.0[0]["args"]["version"]);
     let updates = trace.spans("server 0", "shard", "update embeddings");
@@ -88,7 +90,8 @@ fn every_step_of_every_rank_and_server_is_there_on_one_clock() {
 
 #[test]
 fn the_variable_traces_any_program_and_a_running_server_can_join_in() {
-    let (folder, address) = (TempDir::new().unwrap(), free_address());
+    let folder = TempDir::new().unwrap();
+    let address = free_address();
     let path = folder.path().join("trace.json");
     let server =
         Running::start(rowferry(&format!("serve --listen {address} --timeline")).arg(&path));
@@ -144,7 +147,8 @@ fn the_flag_beats_the_variable_and_only_training_replaces_the_file() {
 
 #[test]
 fn all_processes_share_the_file_with_no_locks_and_no_renames_or_syncs_of_folders() {
-    let (log, folder) = (Log::new(), TempDir::new().unwrap());
+    let log = Log::new();
+    let folder = TempDir::new().unwrap();
     let path = folder.path().join("trace.json");
     let mut train = rowferry(&format!("{} -n 3 --servers 1 --hidden 8", log.arguments()));
     with_quirks(&mut train, &OBJECT_STORE).arg("--timeline").arg(&path);

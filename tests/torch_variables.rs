@@ -10,7 +10,8 @@ use crate::support::{MPICH, OPEN_MPI, is_rank, rowferry, run, this_test_as_ranks
 #[test]
 fn every_rank_has_them_directly_and_through_either_mpirun() {
     if is_rank() {
-        let (job, read) = (Job::init().unwrap(), |name| std::env::var(name).unwrap());
+        let job = Job::init().unwrap();
+        let read = |name| std::env::var(name).unwrap();
         let found = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(read);
         assert_eq!(found, [job.rank(), job.local_rank(), 2, 2].map(|number| number.to_string()));
         let wanted: Collective = read("ROWFERRY_COLLECTIVE").parse().unwrap();

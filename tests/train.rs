@@ -26,7 +26,8 @@ impl Log {
         let mut text = "click,user,item,tags\n".to_owned();
         for row in 0..Self::ROWS {
             let noise = row.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20;
-            let (user, item) = (noise % 23, noise / 23 % 11);
+            let user = noise % 23;
+            let item = noise / 23 % 11;
             let click = u8::from(user % 5 + item % 3 + noise / 253 % 4 > 4);
             let line = format!("{click},u{user},i{item},t{}|t{}", row % 7, row % 300);
             writeln!(text, "{}", edit(row + 2, line)).unwrap();

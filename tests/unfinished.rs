@@ -10,7 +10,9 @@ use crate::train::Log;
 
 /// What each command that reads a model makes of it.
 fn uses(model: &Path, data: &Path, flag: &str) -> [Finished; 4] {
-    let (model, data, to) = (model.display(), data.display(), TempDir::new().unwrap());
+    let model = model.display();
+    let data = data.display();
+    let to = TempDir::new().unwrap();
     [
         format!("predict {model} {data}"),
         format!("eval {model} {data}"),
@@ -21,7 +23,9 @@ fn uses(model: &Path, data: &Path, flag: &str) -> [Finished; 4] {
 }
 
 fn assert_opens(model: &Path, data: &Path, flag: &str) {
-    uses(model, data, flag).into_iter().for_each(|used| drop(used.succeeded()));
+    for used in uses(model, data, flag) {
+        used.succeeded();
+    }
 }
 
 fn assert_is_unfinished(model: &Path, data: &Path, step: &str) {
@@ -33,8 +37,10 @@ fn assert_is_unfinished(model: &Path, data: &Path, step: &str) {
 
 #[test]
 fn a_model_opens_only_at_the_last_step_of_its_run_unless_asked() {
-    let (log, folder) = (Log::new(), TempDir::new().unwrap());
-    let (out, data) = (folder.path(), log.path());
+    let log = Log::new();
+    let folder = TempDir::new().unwrap();
+    let out = folder.path();
+    let data = log.path();
     run(&mut log.saving_to(out, "--model lr --checkpoint-every 8")).succeeded();
     assert_opens(out, &data, "");
     // The checkpoint before is at the end of an epoch, but not of the run.
@@ -48,8 +54,10 @@ fn a_model_opens_only_at_the_last_step_of_its_run_unless_asked() {
 
 #[test]
 fn a_folder_of_the_first_release_opens_if_its_run_finished() {
-    let (golden, folder) = (workspace().join("tests/golden/model-v1"), TempDir::new().unwrap());
-    let (model, data) = (folder.path(), folder.path().join("new.csv"));
+    let golden = workspace().join("tests/golden/model-v1");
+    let folder = TempDir::new().unwrap();
+    let model = folder.path();
+    let data = folder.path().join("new.csv");
     run(command("cp -rT").arg(&golden).arg(model)).succeeded();
     let rows = fs::read_to_string(golden.join("rows.csv")).unwrap();
     let without_scores: Vec<&str> = rows.lines().map(|it| it.rsplit_once(',').unwrap().0).collect();

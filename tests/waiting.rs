@@ -24,7 +24,7 @@ fn on_two_ranks(
     scope(|scope| ranks.map(|rank| scope.spawn(|| run(rank))).map(|rank| rank.join().unwrap()))
 }
 
-fn patient() -> JobBuilder {
+fn builder() -> JobBuilder {
     Job::builder().cpu_only(true).timeout(Duration::from_secs(60))
 }
 
@@ -62,7 +62,7 @@ fn rows_against_a_collective_are_an_error_long_before_the_timeout() {
     scope(|scope| {
         for (route, first, second) in cases {
             scope.spawn(move || {
-                let outcomes = on_two_ranks(patient().collective(route), |job| {
+                let outcomes = on_two_ranks(builder().collective(route), |job| {
                     let table = table(job)?;
                     step(job, &table)?.wait()?;
                     [first, second][job.rank()](job, &table)
@@ -78,7 +78,7 @@ fn rows_against_a_collective_are_an_error_long_before_the_timeout() {
 }
 
 #[test]
-fn slow_ranks_background_calls_and_second_threads_raise_no_alarm() {
+fn slow_ranks_background_calls_and_second_threads_are_no_deadlock() {
     let with_a_slow_rank_and_a_background_call = |job: &Job| {
         let table = table(job)?;
         let summing = (job.rank() == 1).then(|| job.start_allreduce(vec![1], Sum));
@@ -88,7 +88,8 @@ fn slow_ranks_background_calls_and_second_threads_raise_no_alarm() {
     };
     // Rank 0's first thread waits for rows, which rank 1 sends only after a barrier.
     let with_a_thread_for_collectives = |job: &Job| {
-        let (table, has_begun) = (table(job)?, Barrier::new(2));
+        let table = table(job)?;
+        let has_begun = Barrier::new(2);
         if job.rank() == 1 {
             (0..2).try_for_each(|_| job.barrier())?;
             return step(job, &table)?.wait().map(drop);
@@ -126,28 +127,28 @@ fn slow_ranks_background_calls_and_second_threads_raise_no_alarm() {
     ];
     scope(|scope| {
         for program in programs {
-            scope.spawn(move || on_two_ranks(patient(), program).map(Result::unwrap));
+            scope.spawn(move || on_two_ranks(builder(), program).map(Result::unwrap));
         }
     });
 }
 
 #[test]
 fn a_late_rank_cannot_write_to_a_buffer_whose_allreduce_has_timed_out() {
-    let turns = Barrier::new(2);
-    let outcomes = on_two_ranks(patient().timeout(Duration::from_secs(2)), |job| {
+    let handover = Barrier::new(2);
+    let outcomes = on_two_ranks(builder().timeout(Duration::from_secs(2)), |job| {
         let mut buffer = job.buffer::<i32>(10_000)?;
         buffer.fill(1);
         if job.rank() == 1 {
-            turns.wait();
+            handover.wait();
             let late = job.start_allreduce(buffer, Sum).wait();
-            turns.wait();
+            handover.wait();
             return late.map(drop);
         }
         let outcome = job.allreduce(&mut buffer, Sum);
         let is_kept = buffer.iter().all(|&value| value == 1);
         buffer.fill(7);
-        turns.wait();
-        turns.wait();
+        handover.wait();
+        handover.wait();
         assert!(is_kept && buffer.iter().all(|&value| value == 7));
         outcome
     });
@@ -156,14 +157,14 @@ fn a_late_rank_cannot_write_to_a_buffer_whose_allreduce_has_timed_out() {
 
 #[test]
 fn a_panic_in_a_background_collective_fails_later_calls_on_all_ranks() {
-    struct Brittle(Vec<i32>);
-    impl Deref for Brittle {
+    struct Panicking(Vec<i32>);
+    impl Deref for Panicking {
         type Target = [i32];
         fn deref(&self) -> &[i32] {
             &self.0
         }
     }
-    impl DerefMut for Brittle {
+    impl DerefMut for Panicking {
         fn deref_mut(&mut self) -> &mut [i32] {
             panic!("out of cheese")
         }
@@ -171,9 +172,9 @@ fn a_panic_in_a_background_collective_fails_later_calls_on_all_ranks() {
     // A hang must fail the test, so it cannot wait for this thread.
     let (done, outcomes) = std::sync::mpsc::channel();
     std::thread::spawn(move || {
-        done.send(on_two_ranks(patient(), |job| {
+        done.send(on_two_ranks(builder(), |job| {
             if job.rank() == 0 {
-                drop(job.start_allreduce(Brittle(vec![1]), Sum));
+                drop(job.start_allreduce(Panicking(vec![1]), Sum));
             }
             job.allreduce(&mut [1], Sum)
         }))

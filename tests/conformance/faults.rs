@@ -1,36 +1,39 @@
-//! What goes wrong when the last of three ranks strays, and what every rank must then be told.
+//! What goes wrong when the last of three ranks is at fault, and the error that every rank must get.
 
-use std::time::Duration;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use rowferry::ReduceOp::{Max, Sum};
 use rowferry::{Job, Result, f16};
+use tempfile::TempDir;
 
 use super::Route;
 use crate::support::{Running, is_rank, this_test_as_ranks};
 
 struct Fault {
-    /// Gets whether this is the rank that strays.
+    /// Its second argument says whether this is the faulty rank.
     act: fn(&Job, bool) -> Result<()>,
     phrases: &'static [&'static str],
 }
 
 const FAULTS: [Fault; 10] = [
     Fault {
-        act: |job, strays| {
-            job.allreduce(&mut vec![1f32; if strays { 409_598 } else { 409_600 }], Sum)
+        act: |job, is_faulty| {
+            job.allreduce(&mut vec![1f32; if is_faulty { 409_598 } else { 409_600 }], Sum)
         },
         phrases: &["rank 0 called", "409600 × f32", "rank 2 called", "409598 × f32"],
     },
     Fault {
-        act: |job, strays| match strays {
+        act: |job, is_faulty| match is_faulty {
             true => job.allreduce(&mut [f16::ONE; 8], Sum),
             false => job.allreduce(&mut [1f32; 4], Sum),
         },
         phrases: &["4 × f32", "8 × f16"],
     },
     Fault {
-        act: |job, strays| {
-            if strays {
+        act: |job, is_faulty| {
+            if is_faulty {
                 job.allreduce(&mut [1i32; 4], Sum)
             } else {
                 job.allreduce(&mut [1f32; 4], Sum)
@@ -39,32 +42,34 @@ const FAULTS: [Fault; 10] = [
         phrases: &["4 × f32", "4 × i32"],
     },
     Fault {
-        act: |job, strays| job.allreduce(&mut [1f32], if strays { Max } else { Sum }),
+        act: |job, is_faulty| job.allreduce(&mut [1f32], if is_faulty { Max } else { Sum }),
         phrases: &["(sum)", "(max)"],
     },
     Fault {
-        act: |job, strays| {
-            let (name, value) = if strays { ("B", 10f32) } else { ("A", 1.0) };
-            job.named(name).start_allreduce(vec![value], Sum).wait().map(drop)
+        act: |job, is_faulty| {
+            let name = if is_faulty { "B" } else { "A" };
+            job.named(name).start_allreduce(vec![1f32], Sum).wait().map(drop)
         },
         phrases: &["`A`", "`B`"],
     },
     Fault {
-        act: |job, strays| if strays { job.barrier() } else { job.allgather(&[1]).map(drop) },
+        act: |job, is_faulty| if is_faulty { job.barrier() } else { job.allgather(&[1]).map(drop) },
         phrases: &["allgather", "barrier"],
     },
     Fault {
-        act: |job, strays| job.broadcast(&mut [1], strays.into()),
+        act: |job, is_faulty| job.broadcast(&mut [1], is_faulty.into()),
         phrases: &["from rank 0", "from rank 1"],
     },
     Fault { act: |job, _| job.all_to_all(&[1; 4]).map(drop), phrases: &["into 3 equal parts"] },
     Fault {
-        act: |job, strays| if strays { panic!("out of cheese") } else { job.barrier() },
+        act: |job, is_faulty| if is_faulty { panic!("out of cheese") } else { job.barrier() },
         phrases: &["rank 2", "panicked"],
     },
     Fault {
-        act: |job, strays| {
-            std::thread::sleep(if strays { 2 * TIMEOUT } else { Duration::ZERO });
+        act: |job, is_faulty| {
+            if is_faulty {
+                wait_for_errors(2);
+            }
             job.named("late").barrier()
         },
         phrases: &["barrier `late`", "no word from rank 2 after"],
@@ -73,62 +78,78 @@ const FAULTS: [Fault; 10] = [
 
 const TIMEOUT: Duration = Duration::from_secs(4);
 const WHICH: &str = "TEST_FAULT";
+/// Each rank writes its error to a file here, since launchers may drop a failing job's output.
+const ERROR_FOLDER: &str = "TEST_ERRORS";
+/// The fault that waits out [`TIMEOUT`].
+const LATE: usize = FAULTS.len() - 1;
 
 pub fn check_all(route: impl FnOnce() -> Option<Route>) {
     if is_rank() {
-        return suffer(std::env::var(WHICH).unwrap().parse().unwrap());
+        return run_rank(std::env::var(WHICH).unwrap().parse().unwrap());
     }
     let Some(route) = route() else { return };
-    for (number, fault) in FAULTS.iter().enumerate() {
-        let verdicts = tempfile::tempdir().unwrap();
+    let start = |number: usize| {
+        let errors = TempDir::new().unwrap();
         let mut command = (route.launch)(3);
-        this_test_as_ranks(&mut command)
-            .env(WHICH, number.to_string())
-            .env(VERDICTS, verdicts.path());
-        let finished =
-            Running::start(&mut command).finish_within(Duration::from_secs(60)).failed_with(&[]);
-        for rank in 0..ranks_told(number) {
-            let told = std::fs::read_to_string(verdicts.path().join(rank.to_string()));
-            let told = told.unwrap_or_else(|_| {
-                panic!("fault {number}: rank {rank} got no error: {finished:#?}")
-            });
-            assert!(
-                fault.phrases.iter().all(|phrase| told.contains(phrase)),
-                "rank {rank}: {told}"
-            );
+        this_test_as_ranks(&mut command).env(WHICH, number.to_string());
+        (Running::start(command.env(ERROR_FOLDER, errors.path())), errors)
+    };
+    // The other faults take their turns during its wait.
+    let (late, late_errors) = start(LATE);
+    for number in 0..LATE {
+        let (job, errors) = start(number);
+        assert_fails(number, job, errors.path());
+    }
+    assert_fails(LATE, late, late_errors.path());
+}
+
+fn assert_fails(number: usize, job: Running, errors: &Path) {
+    let finished = job.finish_within(Duration::from_secs(60)).failed_with(&[]);
+    for rank in 0..ranks_with_an_error(number) {
+        let Ok(error) = fs::read_to_string(errors.join(rank.to_string())) else {
+            panic!("fault {number}: rank {rank} got no error: {finished:#?}")
+        };
+        for phrase in FAULTS[number].phrases {
+            assert!(error.contains(phrase), "fault {number}, rank {rank}: {error}");
         }
     }
 }
 
-/// In the last two faults, the rank that strays gets no error.
-fn ranks_told(fault: usize) -> usize {
+/// In the last two faults, the faulty rank gets no error.
+fn ranks_with_an_error(fault: usize) -> usize {
     if fault < FAULTS.len() - 2 { 3 } else { 2 }
 }
 
-/// Each rank writes its error to a file here, since launchers may drop a failing job's output.
-const VERDICTS: &str = "TEST_VERDICTS";
+fn error_folder() -> PathBuf {
+    std::env::var(ERROR_FOLDER).unwrap().into()
+}
 
-fn suffer(number: usize) {
-    // A launcher kills all ranks when one exits, so each waits until the others have been told.
-    struct Linger(usize);
-    impl Drop for Linger {
+/// Returns once the first `ranks` ranks have written their errors, or well after they should have.
+fn wait_for_errors(ranks: usize) {
+    let has_written = |rank: usize| {
+        fs::metadata(error_folder().join(rank.to_string())).is_ok_and(|file| file.len() > 0)
+    };
+    let start = Instant::now();
+    while !(0..ranks).all(has_written) && start.elapsed() < 3 * TIMEOUT {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+fn run_rank(number: usize) {
+    // A launcher kills all ranks when one exits, so each waits until the others have their errors.
+    struct WaitOnExit(usize);
+    impl Drop for WaitOnExit {
         fn drop(&mut self) {
-            std::thread::sleep(Duration::from_millis(200));
-            let told = || std::fs::read_dir(std::env::var(VERDICTS).unwrap()).unwrap().count();
-            for _ in (0..200).take_while(|_| told() < self.0) {
-                std::thread::sleep(Duration::from_millis(50));
-            }
+            wait_for_errors(self.0);
         }
     }
-    let _linger = Linger(ranks_told(number));
-    let timeout = if number == FAULTS.len() - 1 { TIMEOUT } else { 10 * TIMEOUT };
+    let _wait = WaitOnExit(ranks_with_an_error(number));
+    let timeout = if number == LATE { TIMEOUT } else { 10 * TIMEOUT };
     let job = Job::builder().timeout(timeout).init().unwrap();
     // The route is at work before the fault, of which a slow rank may hear while it is still in here.
     // Starting NCCL can take longer than the short timeout.
-    let warmed = if timeout == TIMEOUT { job.barrier() } else { job.allreduce(&mut [1], Sum) };
+    let warmed = if number == LATE { job.barrier() } else { job.allreduce(&mut [1], Sum) };
     let error = warmed.and_then(|()| (FAULTS[number].act)(&job, job.rank() == 2)).unwrap_err();
-    let verdict =
-        std::path::Path::new(&std::env::var(VERDICTS).unwrap()).join(job.rank().to_string());
-    std::fs::write(verdict, error.to_string()).unwrap();
+    fs::write(error_folder().join(job.rank().to_string()), error.to_string()).unwrap();
     panic!("{error}");
 }

@@ -16,11 +16,11 @@ pub struct Route {
     launch: Box<dyn Fn(usize) -> Command>,
     /// What the plan must say from three ranks on.
     plan: &'static str,
-    most_ranks: usize,
+    max_ranks: usize,
 }
 
 fn route(plan: &'static str, launch: impl Fn(usize) -> Command + 'static) -> Option<Route> {
-    Some(Route { launch: Box::new(launch), plan, most_ranks: 5 })
+    Some(Route { launch: Box::new(launch), plan, max_ranks: 5 })
 }
 
 fn by_mpi(launcher: &'static str) -> Option<Route> {
@@ -32,7 +32,7 @@ fn by_mpi(launcher: &'static str) -> Option<Route> {
 /// On a machine with no GPU, this is a simulation.
 fn by_nccl() -> Option<Route> {
     let launch = |ranks| run_on_nccl(ranks, "--collective nccl");
-    route("allreduce over NCCL", launch).map(|route| Route { most_ranks: 3, ..route })
+    route("allreduce over NCCL", launch).map(|route| Route { max_ranks: 3, ..route })
 }
 
 const TWO_LEVELS: &str = "shared memory within a host and MPI between hosts";
@@ -99,7 +99,7 @@ fn right_values(route: impl FnOnce() -> Option<Route>) {
         return check_values();
     }
     let Some(route) = route() else { return };
-    for ranks in 1..=route.most_ranks {
+    for ranks in 1..=route.max_ranks {
         let finished = run(this_test_as_ranks(&mut (route.launch)(ranks))).succeeded();
         assert!(
             finished.stderr.contains(&format!("plan for {ranks} worker")),

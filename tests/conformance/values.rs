@@ -35,11 +35,22 @@ fn value(rank: usize, at: usize) -> f64 {
     ((at * (rank + 1) + at / 251 + rank * rank) % 5) as f64 - 2.0
 }
 
-fn values<T>(rank: usize, len: usize, convert: impl Fn(f64) -> T) -> Vec<T> {
-    (0..len).map(|at| convert(value(rank, at))).collect()
+/// `value` repeats after this many elements. It is odd, unlike the sizes at which routes cut data.
+const PERIOD: usize = 5 * 251;
+
+/// Computes one period and copies it, since this code is not optimized.
+fn periodic<T: Copy>(len: usize, element: impl Fn(usize) -> T) -> Vec<T> {
+    let period: Vec<T> = (0..PERIOD.min(len)).map(element).collect();
+    let mut all = period.repeat(len.div_ceil(PERIOD));
+    all.truncate(len);
+    all
 }
 
-fn folded(op: ReduceOp, ranks: usize, at: usize) -> f64 {
+fn values<T: Copy>(rank: usize, len: usize, convert: impl Fn(f64) -> T) -> Vec<T> {
+    periodic(len, |at| convert(value(rank, at)))
+}
+
+fn reduced_value(op: ReduceOp, ranks: usize, at: usize) -> f64 {
     let all = (0..ranks).map(|rank| value(rank, at));
     match op {
         ReduceOp::Sum => all.sum(),
@@ -54,7 +65,7 @@ fn folded(op: ReduceOp, ranks: usize, at: usize) -> f64 {
 fn reductions<T: Number + PartialEq>(job: &Job, convert: impl Fn(f64) -> T + Copy) {
     for &op in ReduceOp::ALL {
         for len in LENGTHS.into_iter().filter(|&len| len < 2000 || op == ReduceOp::Sum) {
-            let expected: Vec<T> = (0..len).map(|at| convert(folded(op, job.size(), at))).collect();
+            let expected = periodic(len, |at| convert(reduced_value(op, job.size(), at)));
             let mut data = values(job.rank(), len, convert);
             job.allreduce(&mut data, op).unwrap();
             assert!(data == expected, "allreduce {op} of {len} × {}", T::DTYPE);
@@ -84,24 +95,23 @@ fn nan_reaches_every_rank(job: &Job) {
 }
 
 fn rounding(job: &Job) {
-    let folds_in_rank_order =
-        !matches!(job.plan().collective(), Collective::Mpi | Collective::Nccl);
-    let ragged =
+    let sums_in_rank_order = !matches!(job.plan().collective(), Collective::Mpi | Collective::Nccl);
+    let inexact =
         |rank: usize, at: usize| ((at * 31 + rank * 17) as f32).sin() * 10f32.powi(rank as i32 % 3);
     for len in LENGTHS {
-        let mut data: Vec<f32> = (0..len).map(|at| ragged(job.rank(), at)).collect();
+        let mut data = periodic(len, |at| inexact(job.rank(), at));
         job.allreduce(&mut data, ReduceOp::Sum).unwrap();
         assert!(job.allgather(&data).unwrap().iter().all(|other| *other == data), "ranks differ");
-        for (at, sum) in data.into_iter().enumerate() {
-            let in_order = (0..job.size()).fold(0.0, |sum, rank| sum + ragged(rank, at));
-            assert!(sum == in_order || (!folds_in_rank_order && (sum - in_order).abs() < 1e-4));
+        let in_order =
+            periodic(len, |at| (0..job.size()).fold(0.0, |sum, rank| sum + inexact(rank, at)));
+        for (sum, in_order) in data.into_iter().zip(in_order) {
+            assert!(sum == in_order || (!sums_in_rank_order && (sum - in_order).abs() < 1e-4));
         }
     }
 }
 
 fn allocated_buffers(job: &Job) {
-    let sums =
-        |len| (0..len).map(|at| folded(ReduceOp::Sum, job.size(), at) as f32).collect::<Vec<_>>();
+    let sums = |len| periodic(len, |at| reduced_value(ReduceOp::Sum, job.size(), at) as f32);
     for len in LENGTHS {
         let own = values(job.rank(), len, |x| x as f32);
         let mut buffers = [job.buffer::<f32>(len + 8).unwrap(), job.buffer(len + 8).unwrap()];
@@ -125,8 +135,8 @@ fn allocated_buffers(job: &Job) {
 }
 
 fn broadcasts(job: &Job) {
-    for (turn, len) in LENGTHS.into_iter().enumerate() {
-        let root = turn % job.size();
+    for (case, len) in LENGTHS.into_iter().enumerate() {
+        let root = case % job.size();
         let mut data = values(job.rank(), len, |x| x);
         job.broadcast(&mut data, root).unwrap();
         assert!(data == values(root, len, |x| x), "broadcast of {len} from {root}");
@@ -138,7 +148,7 @@ fn more_than_one_mpi_call(job: &Job) {
     for op in [ReduceOp::Sum, ReduceOp::Max] {
         let mut data = values(job.rank(), len, |x| x as f32);
         job.allreduce(&mut data, op).unwrap();
-        assert!(data.into_iter().eq((0..len).map(|at| folded(op, job.size(), at) as f32)), "{op}");
+        assert!(data == periodic(len, |at| reduced_value(op, job.size(), at) as f32), "{op}");
     }
     let mut data = values(job.rank(), len, |x| x as f32);
     job.broadcast(&mut data, 0).unwrap();
@@ -146,11 +156,11 @@ fn more_than_one_mpi_call(job: &Job) {
 }
 
 fn allgathers(job: &Job) {
-    for turn in 0..LENGTHS.len() {
+    for case in 0..LENGTHS.len() {
         let of_rank =
-            |rank: usize| values(rank, LENGTHS[(turn + rank) % LENGTHS.len()], |x| x as i32);
+            |rank: usize| values(rank, LENGTHS[(case + rank) % LENGTHS.len()], |x| x as i32);
         let gathered = job.allgather(&of_rank(job.rank())).unwrap();
-        assert!(gathered.into_iter().eq((0..job.size()).map(of_rank)), "allgather {turn}");
+        assert!(gathered.into_iter().eq((0..job.size()).map(of_rank)), "allgather {case}");
     }
 }
 
@@ -171,22 +181,20 @@ fn variables(job: &Job) {
 fn exchanges_of_parts(job: &Job) {
     for part in LENGTHS {
         let data = values(job.rank(), part * job.size(), |x| x as f32);
-        let own = job.rank() * part..(job.rank() + 1) * part;
-        let meant =
-            (0..job.size()).flat_map(|rank| own.clone().map(move |at| value(rank, at) as f32));
-        assert!(job.all_to_all(&data).unwrap().into_iter().eq(meant), "all-to-all of {part}");
+        let start = job.rank() * part;
+        let from = |rank| periodic(part, |at| value(rank, start + at) as f32);
+        let parts: Vec<Vec<f32>> = (0..job.size()).map(from).collect();
+        assert!(job.all_to_all(&data).unwrap() == parts.concat(), "all-to-all of {part}");
         for op in [ReduceOp::Sum, ReduceOp::Min] {
-            let expected = own.clone().map(|at| folded(op, job.size(), at) as f32);
-            assert!(
-                job.reduce_scatter(&data, op).unwrap().into_iter().eq(expected),
-                "{op} of {part}"
-            );
+            let expected = periodic(part, |at| reduced_value(op, job.size(), start + at) as f32);
+            assert!(job.reduce_scatter(&data, op).unwrap() == expected, "{op} of {part}");
         }
     }
 }
 
 fn background_calls(job: &Job) {
-    let (rank, size) = (job.rank() as i64, job.size() as i64);
+    let rank = job.rank() as i64;
+    let size = job.size() as i64;
     let mut buffer = job.buffer::<i64>(100_000).unwrap();
     buffer.fill(rank + 1);
     let reduced = job.start_allreduce(buffer, ReduceOp::Sum);
@@ -222,8 +230,11 @@ fn weighted_gradients(job: &Job, wire: DType, tolerance: f64) {
     step.dense(&mut dense, |_, gradient| gradient.copy_from_slice(&own)).unwrap();
     step.commit(0.0).unwrap();
     let total: f64 = (0..job.size()).map(weight).sum();
+    let means = periodic(len, |at| {
+        (0..job.size()).map(|rank| weight(rank) * value(rank, at)).sum::<f64>() / total
+    });
     for (at, &found) in dense.weights().iter().enumerate() {
-        let mean = (0..job.size()).map(|rank| weight(rank) * value(rank, at)).sum::<f64>() / total;
+        let mean = means[at];
         assert!((f64::from(found) + mean).abs() < tolerance, "{found} at {at}, expected -{mean}");
         assert!(
             wire != DType::BF16 || bf16::from_f32(found).to_f32() == found,

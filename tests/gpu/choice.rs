@@ -4,7 +4,7 @@ use std::process::Command;
 
 use crate::support::{
     command, example, is_rank, is_simulated, python_environment, rowferry, rowferry_on_gpus, run,
-    run_on_nccl, this_test_as_ranks,
+    run_on_nccl, this_test_as_ranks, with_real_nvrtc,
 };
 
 #[test]
@@ -112,7 +112,7 @@ fn the_example_learns_the_same_on_gpus_and_on_the_cpu() {
         rowferry("run -n 2 --").env("ROWFERRY_CUDA_LIBRARY", "none"),
         "has no GPU, and runs on the CPU",
     );
-    let on_gpus = learn(&mut run_on_nccl(2, ""), "rank 0 runs on Cuda(0)");
+    let on_gpus = learn(with_real_nvrtc(&mut run_on_nccl(2, "")), "rank 0 runs on Cuda(0)");
     assert!(on_cpu.len() == 2 && on_cpu[0] < 0.01, "{on_cpu:?}");
     assert!(
         on_cpu.iter().zip(&on_gpus).all(|(a, b)| (a - b).abs() < 2e-4),

@@ -1,4 +1,4 @@
-//! GPUs and NCCL. On a machine with none, these run on the simulation in `support/stand_in.cpp`.
+//! GPUs and NCCL. On a machine with none, these run on the simulation in `support/gpu_simulator.cpp`.
 
 mod choice;
 mod streams;

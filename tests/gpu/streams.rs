@@ -6,20 +6,21 @@ use rowferry::{Gpu, Job, Optimizer, Place, ReduceOp::Sum};
 
 use super::upload;
 use crate::support::{
-    Finished, StandIn, is_rank, is_simulated, rowferry_on_gpus, run, this_test_as_ranks,
+    Finished, Simulator, is_rank, is_simulated, rowferry_on_gpus, run, this_test_as_ranks,
 };
 
 /// Runs `rank_main` on two ranks with a variable set, and returns how the job ended, unless this is one of them.
 fn simulate(
-    (variable, value): (&str, &str),
-    rank_main: impl FnOnce(&Job, Gpu, StandIn),
+    variable: &str,
+    value: &str,
+    rank_main: impl FnOnce(&Job, Gpu, Simulator),
 ) -> Option<Finished> {
     if is_rank() {
         let job = Job::init().unwrap();
         let gpu = Gpu::new(job.place()).unwrap();
         job.allreduce_cuda(&mut upload(gpu, &[1]), Sum).unwrap();
         upload(gpu, &[1]).to_vec::<i32>().and(job.barrier()).unwrap();
-        rank_main(&job, gpu, StandIn::get());
+        rank_main(&job, gpu, Simulator::get());
         job.finish().unwrap();
         return None;
     }
@@ -29,9 +30,9 @@ fn simulate(
 
 #[test]
 fn calls_return_while_the_gpu_is_busy_and_their_memory_lives_just_long_enough() {
-    let finished = simulate(("CASE", ""), |job, gpu, stand_in| {
-        let before = stand_in.count("nccl_operations");
-        stand_in.stall(true);
+    let finished = simulate("CASE", "", |job, gpu, simulator| {
+        let before = simulator.count("nccl_operations");
+        simulator.stall(true);
         let mut sums: Vec<_> =
             (0..20).map(|n| upload(gpu, &[(n * (job.rank() + 1)) as f32; 9])).collect();
         for sum in &mut sums {
@@ -42,45 +43,51 @@ fn calls_return_while_the_gpu_is_busy_and_their_memory_lives_just_long_enough() 
             job.start_sum_cuda(&[sum], 1.0).unwrap().finish(&mut [sum]).unwrap();
         }
         job.barrier().unwrap();
-        assert_eq!(stand_in.count("nccl_operations"), before, "NCCL ran ahead of its input");
-        stand_in.stall(false);
+        assert_eq!(simulator.count("nccl_operations"), before, "NCCL ran ahead of its input");
+        simulator.stall(false);
         for (n, sum) in sums.into_iter().enumerate() {
             assert_eq!(sum.to_vec::<f32>().unwrap(), [6.0 * n as f32; 9]);
         }
         let last = upload(gpu, &[1]);
         last.to_vec::<i32>().unwrap();
         assert_eq!(
-            (stand_in.count("live_allocations"), stand_in.count("nccl_operations")),
+            (simulator.count("live_allocations"), simulator.count("nccl_operations")),
             (1, before + 100)
         );
     });
-    finished.map(Finished::succeeded);
+    if let Some(finished) = finished {
+        finished.succeeded();
+    }
 }
 
 #[test]
 fn only_distinct_rows_cross_the_bus() {
-    let finished = simulate(("CASE", ""), |job, gpu, stand_in| {
+    let finished = simulate("CASE", "", |job, gpu, simulator| {
         let table = job.table("w", 256).optimizer(Optimizer::sgd(1.0)).build().unwrap();
         let rows = table.prefetch(&[7, 8, 9].repeat(1000)).unwrap().wait().unwrap();
-        let traffic = || [stand_in.count("uploaded_bytes"), stand_in.count("downloaded_bytes")];
-        let (before, mut step) = (traffic(), job.step(1.0).unwrap());
+        let traffic = || [simulator.count("uploaded_bytes"), simulator.count("downloaded_bytes")];
+        let before = traffic();
+        let mut step = job.step(1.0).unwrap();
         step.rows_cuda(&rows, &rows.to_gpus(&[gpu]).unwrap()[0].expand().unwrap()).unwrap();
         step.commit(0.0).unwrap();
         // Three rows each way. Up there also go 3,000 positions twice, and 4 offsets.
         assert_eq!(traffic(), [before[0] + 3 * 1024 + 2 * 12_000 + 16, before[1] + 3 * 1024]);
     });
-    finished.map(Finished::succeeded);
+    if let Some(finished) = finished {
+        finished.succeeded();
+    }
 }
 
 /// Rank 0 is blocked on its GPU, outside any call on the job, when the watchdog must act.
-fn assert_is_aborted(job: &Job, gpu: Gpu, stand_in: &StandIn) {
-    let (mut data, start) = (upload(gpu, &[1.0f32]), Instant::now());
+fn assert_is_aborted(job: &Job, gpu: Gpu, simulator: &Simulator) {
+    let mut data = upload(gpu, &[1.0f32]);
+    let start = Instant::now();
     let _ = job.named("stuck").allreduce_cuda(&mut data, Sum);
-    while stand_in.count("aborts") == 0 {
+    while simulator.count("aborts") == 0 {
         assert!(start.elapsed() < Duration::from_secs(30));
         std::thread::sleep(Duration::from_millis(10));
     }
-    stand_in.stall(false);
+    simulator.stall(false);
     data.to_vec::<f32>().unwrap();
     job.barrier().unwrap_err();
     eprintln!("rank {} got its GPU back", job.rank());
@@ -88,11 +95,11 @@ fn assert_is_aborted(job: &Job, gpu: Gpu, stand_in: &StandIn) {
 
 #[test]
 fn a_network_error_aborts_the_communicator_and_ends_the_job() {
-    let finished = simulate(("CASE", ""), |job, gpu, stand_in| {
+    let finished = simulate("CASE", "", |job, gpu, simulator| {
         if job.rank() == 0 {
-            stand_in.cause("break_network");
+            simulator.cause("break_network");
         }
-        assert_is_aborted(job, gpu, &stand_in);
+        assert_is_aborted(job, gpu, &simulator);
     });
     let phrases = [
         "error: rank 0 on ",
@@ -101,33 +108,38 @@ fn a_network_error_aborts_the_communicator_and_ends_the_job() {
         "rank 0 got its",
         "rank 1 got its",
     ];
-    finished.map(|finished| finished.failed_with(&phrases));
+    if let Some(finished) = finished {
+        finished.failed_with(&phrases);
+    }
 }
 
 #[test]
 fn a_collective_that_is_overdue_is_aborted_and_named() {
-    let finished = simulate(("ROWFERRY_TIMEOUT", "8"), |job, gpu, stand_in| {
-        stand_in.stall(job.rank() == 1);
-        assert_is_aborted(job, gpu, &stand_in);
+    let finished = simulate("ROWFERRY_TIMEOUT", "4", |job, gpu, simulator| {
+        simulator.stall(job.rank() == 1);
+        assert_is_aborted(job, gpu, &simulator);
     });
     let phrases =
-        ["on the GPU: stuck", "did not finish it in 8s", "rank 0 got its", "rank 1 got its"];
-    finished.map(|finished| finished.failed_with(&phrases));
+        ["on the GPU: stuck", "did not finish it in 4s", "rank 0 got its", "rank 1 got its"];
+    if let Some(finished) = finished {
+        finished.failed_with(&phrases);
+    }
 }
 
 #[test]
 fn a_call_that_nccl_never_returns_from_is_aborted_and_named() {
-    let finished = simulate(("ROWFERRY_TIMEOUT", "8"), |job, gpu, stand_in| {
-        stand_in.cause("block_calls");
-        assert_is_aborted(job, gpu, &stand_in);
+    let finished = simulate("ROWFERRY_TIMEOUT", "4", |job, gpu, simulator| {
+        simulator.cause("block_calls");
+        assert_is_aborted(job, gpu, &simulator);
     });
-    finished
-        .map(|finished| finished.failed_with(&["on the GPU: stuck", "did not finish it in 8s"]));
+    if let Some(finished) = finished {
+        finished.failed_with(&["on the GPU: stuck", "did not finish it in 4s"]);
+    }
 }
 
 #[test]
 fn calls_that_differ_in_length_or_place_are_errors_before_nccl_sees_them() {
-    let stray = |job: &Job, gpu, _| {
+    let mismatch = |job: &Job, gpu, _| {
         let outcome = match (job.rank(), &*std::env::var("CASE").unwrap()) {
             (0, _) => job.allreduce_cuda(&mut upload(gpu, &[1; 4]), Sum),
             (_, "length") => job.allreduce_cuda(&mut upload(gpu, &[1; 3]), Sum),
@@ -142,7 +154,7 @@ fn calls_that_differ_in_length_or_place_are_errors_before_nccl_sees_them() {
         ("gpu", "on GPU 5, but rank 1 has GPU 1"),
     ];
     for (case, phrase) in cases {
-        let Some(finished) = simulate(("CASE", case), stray) else { return };
-        assert!(!finished.failed_with(&["4 × i32", phrase]).stderr.contains("stand-in:"));
+        let Some(finished) = simulate("CASE", case, mismatch) else { return };
+        assert!(!finished.failed_with(&["4 × i32", phrase]).stderr.contains("simulator:"));
     }
 }

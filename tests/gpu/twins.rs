@@ -38,7 +38,8 @@ fn collectives_match_on_nccl_and_on_ranks_that_share_a_gpu() {
 /// The host's own route is the twin. Sums of these values are exact in any order, or wrap.
 fn collectives<T: Number>(job: &Job, gpu: Gpu, convert: impl Fn(f64) -> T) {
     let same = |found: &CudaTensor, expected: &[T]| {
-        let (found, place) = (found.to_vec::<T>().unwrap(), found.place());
+        let place = found.place();
+        let found = found.to_vec::<T>().unwrap();
         assert!(
             place == job.place() && format!("{found:?}") == format!("{expected:?}"),
             "{}",
@@ -56,7 +57,8 @@ fn collectives<T: Number>(job: &Job, gpu: Gpu, convert: impl Fn(f64) -> T) {
         };
         let own: Vec<T> = (0..len).map(|at| convert(value(at))).collect();
         for &op in ReduceOp::ALL {
-            let (mut data, mut expected) = (upload(gpu, &own), own.clone());
+            let mut data = upload(gpu, &own);
+            let mut expected = own.clone();
             same(
                 &job.reduce_scatter_cuda(&data, op).unwrap(),
                 &job.reduce_scatter(&own, op).unwrap(),
@@ -64,7 +66,9 @@ fn collectives<T: Number>(job: &Job, gpu: Gpu, convert: impl Fn(f64) -> T) {
             job.allreduce_cuda(&mut data, op).and(job.allreduce(&mut expected, op)).unwrap();
             same(&data, &expected);
         }
-        let (mut data, mut expected, root) = (upload(gpu, &own), own.clone(), job.size() - 1);
+        let mut data = upload(gpu, &own);
+        let mut expected = own.clone();
+        let root = job.size() - 1;
         same(&job.all_to_all_cuda(&data).unwrap(), &job.all_to_all(&own).unwrap());
         job.broadcast_cuda(&mut data, root).and(job.broadcast(&mut expected, root)).unwrap();
         same(&data, &expected);
@@ -72,7 +76,9 @@ fn collectives<T: Number>(job: &Job, gpu: Gpu, convert: impl Fn(f64) -> T) {
         let gathered = job.allgather_cuda(&upload(gpu, part)).unwrap();
         let expected = job.allgather(part).unwrap();
         assert_eq!(gathered.len(), expected.len());
-        gathered.iter().zip(&expected).for_each(|(found, expected)| same(found, expected));
+        for (found, expected) in gathered.iter().zip(&expected) {
+            same(found, expected);
+        }
     }
 }
 
@@ -92,7 +98,8 @@ fn buckets(job: &Job, gpu: Gpu) {
     };
     for len in [1, 4, 4099] {
         let own: Vec<f32> = (0..len).map(|at| value(job.rank(), at)).collect();
-        let (mut wide, mut empty) = (upload(gpu, &own), upload::<f32>(gpu, &[]));
+        let mut wide = upload(gpu, &own);
+        let mut empty = upload::<f32>(gpu, &[]);
         let mut half = upload(gpu, &own.iter().map(|&x| f16::from_f32(x)).collect::<Vec<_>>());
         let mut brain = upload(gpu, &own.iter().map(|&x| bf16::from_f32(x)).collect::<Vec<_>>());
         let around = upload(gpu, &[&[5.0], &own[..], &[5.0]].concat());
@@ -132,7 +139,8 @@ fn rows_are_expanded_pooled_and_merged_with_the_bits_of_the_cpu() {
                 .build()
                 .unwrap()
         };
-        let (on_cpu, on_gpu) = (declare("cpu"), declare("gpu"));
+        let on_cpu = declare("cpu");
+        let on_gpu = declare("gpu");
         let lengths: Vec<usize> = (0..60 * number).map(|_| random.random_range(0..6)).collect();
         let offsets: Vec<usize> =
             (0..=lengths.len()).map(|bag| lengths[..bag].iter().sum()).collect();
@@ -141,8 +149,10 @@ fn rows_are_expanded_pooled_and_merged_with_the_bits_of_the_cpu() {
         let mut floats = |count: usize| -> Vec<f32> {
             (0..count).map(|_| random.random_range(-9.0..9.0)).collect()
         };
-        let (initial, weights) = (floats(40 * width), floats(count));
-        let (each, pooled) = (floats(count * width), floats(lengths.len() * width));
+        let initial = floats(40 * width);
+        let weights = floats(count);
+        let each = floats(count * width);
+        let pooled = floats(lengths.len() * width);
         let all: Vec<u64> = (0..40).collect();
         on_cpu.set(&all, &initial).and(on_gpu.set(&all, &initial)).unwrap();
 

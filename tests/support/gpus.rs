@@ -7,10 +7,10 @@ use std::sync::LazyLock;
 
 use libloading::Library;
 
-use super::{rowferry, run, skip, workspace};
+use super::{rowferry, run, skip_unavailable, workspace};
 
-static STAND_IN: LazyLock<String> = LazyLock::new(|| {
-    let mut build = Command::new(workspace().join("tests/support/stand_in.sh"));
+static SIMULATOR: LazyLock<String> = LazyLock::new(|| {
+    let mut build = Command::new(workspace().join("tests/support/gpu_simulator.sh"));
     run(&mut build).succeeded().stdout.trim().to_owned()
 });
 
@@ -18,12 +18,22 @@ fn real_gpus() -> Option<usize> {
     std::env::var("TEST_GPUS").ok().map(|count| count.parse().unwrap())
 }
 
-/// The `rowferry` command, on a machine with GPUs. NVRTC is the real one in any case.
+/// The `rowferry` command, on a machine with GPUs.
 pub fn rowferry_on_gpus(arguments: &str) -> Command {
     let mut command = rowferry(arguments);
     if real_gpus().is_none() {
-        command.env("ROWFERRY_CUDA_LIBRARY", &*STAND_IN).env("ROWFERRY_NCCL_LIBRARY", &*STAND_IN);
+        for library in ["CUDA", "NCCL", "NVRTC"] {
+            command.env(format!("ROWFERRY_{library}_LIBRARY"), &*SIMULATOR);
+        }
         command.env("VIRTUAL_ENV", python_environment()).env_remove("CUDA_VISIBLE_DEVICES");
+    }
+    command
+}
+
+/// Makes a command on simulated GPUs compile its kernels, which takes seconds in each process.
+pub fn with_real_nvrtc(command: &mut Command) -> &mut Command {
+    if real_gpus().is_none() {
+        command.env_remove("ROWFERRY_NVRTC_LIBRARY");
     }
     command
 }
@@ -45,16 +55,16 @@ pub fn python_environment() -> PathBuf {
 /// Skips the test on real GPUs.
 pub fn is_simulated() -> bool {
     if real_gpus().is_some() {
-        skip("it works the controls of the simulated GPUs");
+        skip_unavailable("it needs the controls of the GPU simulator");
     }
     real_gpus().is_none()
 }
 
 /// The controls of the simulation, inside a rank.
-pub struct StandIn(Library);
+pub struct Simulator(Library);
 
 #[allow(unsafe_code)]
-impl StandIn {
+impl Simulator {
     pub fn get() -> Self {
         // SAFETY: it is our own library.
         Self(unsafe { Library::new(std::env::var("ROWFERRY_CUDA_LIBRARY").unwrap()) }.unwrap())
@@ -62,19 +72,20 @@ impl StandIn {
 
     /// Stops or resumes the default streams.
     pub fn stall(&self, stalls: bool) {
-        // SAFETY: this is its signature in `stand_in.cpp`.
-        unsafe { self.0.get::<extern "C" fn(c_int)>(b"stand_in_stall") }.unwrap()(stalls.into());
+        // SAFETY: this is its signature in `gpu_simulator.cpp`.
+        unsafe { self.0.get::<extern "C" fn(c_int)>(b"simulator_stall") }.unwrap()(stalls.into());
     }
 
     /// Starts the fault `break_network` or `block_calls`.
     pub fn cause(&self, fault: &str) {
         // SAFETY: as above, for each fault.
-        unsafe { self.0.get::<extern "C" fn()>(format!("stand_in_{fault}").as_bytes()) }.unwrap()();
+        unsafe { self.0.get::<extern "C" fn()>(format!("simulator_{fault}").as_bytes()) }.unwrap()(
+        );
     }
 
     pub fn count(&self, what: &str) -> c_long {
         // SAFETY: as above, for every counter.
-        unsafe { self.0.get::<extern "C" fn() -> c_long>(format!("stand_in_{what}").as_bytes()) }
+        unsafe { self.0.get::<extern "C" fn() -> c_long>(format!("simulator_{what}").as_bytes()) }
             .unwrap()()
     }
 }

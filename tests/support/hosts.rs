@@ -1,4 +1,4 @@
-//! Two pretend hosts, each with its own network, address, host name and `/dev/shm`.
+//! Two simulated hosts, each with its own network, address, host name and `/dev/shm`.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use super::{MPICH, OPEN_MPI, command, run, skip};
+use super::{MPICH, OPEN_MPI, command, run, skip_unavailable};
 
-/// Stands in for ssh: `enter HOST WORDS…` runs a shell command on that host.
+/// Replaces ssh: `enter HOST WORDS…` runs a shell command on that host.
 const ENTER: &str = r#"#!/bin/sh
 here=$(dirname "$0") host=$1
 shift
@@ -38,7 +38,7 @@ impl Hosts {
         let hosts = Self { folder: folder.unwrap() };
         let [north, south] = Self::NAMES.map(|name| hosts.namespace(name));
         if run(&mut command(&format!("ip netns add {north}"))).code != Some(0) {
-            skip("making network namespaces needs root");
+            skip_unavailable("making network namespaces needs root");
             return None;
         }
         let ip = |words: String| run(&mut command(&format!("ip {words}"))).succeeded();

@@ -5,11 +5,15 @@ mod gpus;
 mod hosts;
 mod process;
 
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub use file_system::{OBJECT_STORE, Quirk, with_quirks};
-pub use gpus::{StandIn, is_simulated, python_environment, rowferry_on_gpus, run_on_nccl};
+pub use gpus::Simulator as StandIn;
+pub use gpus::{
+    Simulator, is_simulated, python_environment, rowferry_on_gpus, run_on_nccl, with_real_nvrtc,
+};
 pub use hosts::Hosts;
 pub use process::{Finished, Running, assert_all_end};
 
@@ -27,10 +31,11 @@ pub fn rowferry(arguments: &str) -> Command {
 }
 
 /// Keeps MPI's own traffic on loopback, and lets it run as root on few cores.
-pub const MPI_SETTINGS: [(&str, &str); 7] = [
+pub const MPI_SETTINGS: [(&str, &str); 8] = [
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+    ("OMPI_MCA_mpi_yield_when_idle", "1"),
     ("OMPI_MCA_oob_tcp_if_include", "lo"),
     ("OMPI_MCA_pml", "ob1"),
     ("OMPI_MCA_btl", "self,vader"),
@@ -77,14 +82,21 @@ pub fn example(name: &str) -> PathBuf {
 pub fn public_data(name: &str) -> Option<PathBuf> {
     let path = workspace().join("../shared/data").join(name);
     if !path.exists() {
-        skip(&format!("{name} is not in shared/data beside the checkout"));
+        skip_unavailable(&format!("{name} is not in shared/data beside the checkout"));
+        return None;
     }
-    path.exists().then_some(path)
+    Some(path)
 }
 
-/// Says so past the test runner's capture of output.
+/// Skips for want of something that `scripts/install-test-tools` installs. In CI, that is a failure.
 pub fn skip(why: &str) {
-    use std::io::Write;
+    assert!(!std::env::var("CI").is_ok_and(|ci| ci == "true"), "CI must run this test: {why}");
+    skip_unavailable(why);
+}
+
+/// Skips for want of something that cannot be installed, such as a GPU or privileges.
+pub fn skip_unavailable(why: &str) {
+    // `eprintln!` would be captured by the test runner.
     std::io::stderr().write_all(format!("SKIPPED {}: {why}\n", test_name()).as_bytes()).unwrap();
 }
 

@@ -79,7 +79,8 @@ fn is_full(checkpoint: &Path) -> bool {
 }
 
 fn assert_resumes(optimizer: Optimizer, declare: Declare, shards: [usize; 3]) {
-    let (unbroken, broken) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let unbroken = TempDir::new().unwrap();
+    let broken = TempDir::new().unwrap();
     let expected = train(unbroken.path(), shards[0], 14, optimizer, declare);
     train(broken.path(), shards[0], 6, optimizer, declare);
     assert!(!is_full(checkpoints_in(broken.path()).last().unwrap()));
@@ -90,7 +91,8 @@ fn assert_resumes(optimizer: Optimizer, declare: Declare, shards: [usize; 3]) {
 #[test]
 fn every_optimizer_resumes_with_the_same_bits_on_other_numbers_of_shards() {
     let adagrad = Optimizer::adagrad(0.1).lr_decay(0.1);
-    let (rowwise, ftrl) = (Optimizer::rowwise_adagrad(0.1), Optimizer::ftrl(0.1).l1(0.01));
+    let rowwise = Optimizer::rowwise_adagrad(0.1);
+    let ftrl = Optimizer::ftrl(0.1).l1(0.01);
     for optimizer in [Optimizer::sgd(0.01), adagrad, rowwise, Optimizer::adam(0.1), ftrl] {
         assert_resumes(optimizer, |table| table, [2, 1, 3]);
     }
@@ -119,8 +121,8 @@ fn a_cap_evicts_the_same_rows_after_a_load_on_as_many_shards() {
 fn sparse_adam_reaches_the_reference_values_across_a_load() {
     let folder = TempDir::new().unwrap();
     succeed(2, |job| {
-        let (table, weight) =
-            (table_of(job, 2, 1.0, Optimizer::adam(0.1))?, f64::from(job.rank() == 0));
+        let table = table_of(job, 2, 1.0, Optimizer::adam(0.1))?;
+        let weight = f64::from(job.rank() == 0);
         push(job, &table, weight, &[0, 0], &[1.0, 2.0, 3.0, -2.0])?;
         push(job, &table, weight, &[1], &[0.5, -1.0])?;
         job.checkpoints(&folder).open()?.save(2, &[], b"")
@@ -217,7 +219,8 @@ fn any_damage_to_any_file_is_named_and_the_checkpoint_before_loads() {
 
 #[test]
 fn a_run_goes_on_exactly_when_the_base_of_its_increments_is_lost() {
-    let (folder, unbroken) = (TempDir::new().unwrap(), TempDir::new().unwrap());
+    let folder = TempDir::new().unwrap();
+    let unbroken = TempDir::new().unwrap();
     plainly(folder.path(), 2, 7);
     let base = checkpoints_in(folder.path()).into_iter().rfind(|path| is_full(path)).unwrap();
     fs::remove_file(base.join("table-0.shard-1-of-2.safetensors")).unwrap();
@@ -290,7 +293,8 @@ fn other_variables_and_a_newer_format_are_refused_with_no_fallback() {
 #[test]
 fn a_folder_belongs_to_one_run_and_one_job_at_a_time() {
     let folder = TempDir::new().unwrap();
-    let (first, second) = (Job::init().unwrap(), Job::init().unwrap());
+    let first = Job::init().unwrap();
+    let second = Job::init().unwrap();
     let mut checkpoints = first.checkpoints(&folder).open().unwrap();
     let open = |resume| vec![second.checkpoints(&folder).resume(resume).open().map(drop)];
     assert_all_fail_with(open(true), &["another job is using"]);
@@ -315,8 +319,8 @@ fn the_golden_checkpoint_of_version_1_loads_whole() {
         Ok((table, job.dense("head", &[0.0; 2], Optimizer::adagrad(0.5))?))
     };
     let step = |job: &Job, (table, head): &mut (Table, Dense), ids: &[u64], gradient: f32| {
-        let (rows, mut step) =
-            (table.prefetch(ids)?.wait()?, job.step(f64::from(job.rank() == 0))?);
+        let rows = table.prefetch(ids)?.wait()?;
+        let mut step = job.step(f64::from(job.rank() == 0))?;
         step.distinct_rows(&rows, |rows| rows.fill(gradient))?;
         step.dense(head, |_, dense| dense.fill(gradient))?;
         step.commit(0.0)
@@ -378,7 +382,8 @@ fn a_load_counts_the_rows_of_its_increments_against_a_cap() {
     let folder = TempDir::new().unwrap();
     let declare = |job: &Job, bytes| job.table("w", 1).max_memory(bytes, WhenFull::Refuse).build();
     succeed(1, |job| {
-        let (table, mut checkpoints) = (declare(job, 1 << 20)?, job.checkpoints(&folder).open()?);
+        let table = declare(job, 1 << 20)?;
+        let mut checkpoints = job.checkpoints(&folder).open()?;
         checkpoints.save(1, &[], b"")?;
         table.set(&(0..10_000).collect::<Vec<_>>(), &[0.0; 10_000])?;
         checkpoints.save(2, &[], b"")

@@ -57,8 +57,8 @@ fn the_norm_has_the_same_bits_at_any_shard_count() {
             held.skip().map(|()| norm)
         })
     };
-    let (alone, plain) =
-        (norm(1)[0], (0..15_000).map(|n| f64::from((n as f32).tan()).powi(2)).sum::<f64>());
+    let alone = norm(1)[0];
+    let plain = (0..15_000).map(|n| f64::from((n as f32).tan()).powi(2)).sum::<f64>();
     assert!((alone - plain.sqrt()).abs() < 1e-9 * alone);
     assert_eq!([norm(2), norm(5)].concat(), [alone; 7]);
 }

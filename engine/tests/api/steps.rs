@@ -176,7 +176,8 @@ fn several_tables_share_one_prefetch_and_one_step() {
         let table = |name, width| {
             job.table(name, width).initializer(zeros).optimizer(Optimizer::sgd(1.0)).build()
         };
-        let (narrow, wide) = (table("narrow", 1)?, table("wide", 2)?);
+        let narrow = table("narrow", 1)?;
+        let wide = table("wide", 2)?;
         let mut step = job.step(1.0)?;
         for fetching in job.prefetch(&[(&narrow, &[4]), (&wide, &[4]), (&narrow, &[4, 5])])? {
             step.distinct_rows(&fetching.wait()?, |gradient| gradient.fill(1.0))?;

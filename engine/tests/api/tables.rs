@@ -94,8 +94,8 @@ fn bags_pool_and_train_as_an_embedding_bag_does() {
     ];
     for (pooling, weights, pooled, trained) in cases {
         succeed(1, |job| {
-            let (table, known) =
-                (table_of(job, 1, 0.0, Optimizer::sgd(1.0))?, [1, -2i64 as u64, 3]);
+            let table = table_of(job, 1, 0.0, Optimizer::sgd(1.0))?;
+            let known = [1, -2i64 as u64, 3];
             table.set(&known, &[1.0, 2.0, 4.0])?;
             let bags = Bags::new(&ids, pooling)?;
             let bags = weights.as_ref().map_or(Ok(bags), |weights| bags.weighted(weights))?;
@@ -116,7 +116,8 @@ fn rows_travel_in_16_bits_but_are_kept_in_32() {
     for (wire, third) in [(DType::BF16, 0.333_984_38), (DType::F16, 0.333_251_95)] {
         succeed(2, |job| {
             let table = job.table("w", 1).initializer(Initializer::constant(0.0)).wire(wire);
-            let (table, ids) = (table.optimizer(Optimizer::sgd(1.0)).build()?, [1, 2, 3, 4]);
+            let table = table.optimizer(Optimizer::sgd(1.0)).build()?;
+            let ids = [1, 2, 3, 4];
             push(job, &table, 1.0, &ids, &[-1.0 / 3.0; 4])?;
             push(job, &table, 1.0, &ids, &[-1.0 / 65_536.0; 4])?;
             assert_eq!(pull(&table, &ids)?, [third; 4]);

@@ -1,8 +1,8 @@
-// A stand-in for the CUDA driver and NCCL, for tests on a machine with no GPU. It is a simulation.
+// A simulator of the CUDA driver, NCCL and NVRTC, for tests on a machine with no GPU.
 //
 // Each stream is a thread that runs its work late, and memory comes and goes in a stream's order. A
 // kernel is its own source, built for the host. Whatever the real libraries forbid or leave undefined
-// aborts the process with "stand-in:". Nothing here can wait for a whole device, so code that tries
+// aborts the process with "simulator:". Nothing here can wait for a whole device, so code that tries
 // does not load. The functions are declared by NVIDIA's own headers.
 
 #include <cuda.h>
@@ -30,7 +30,7 @@
 #include <utility>
 #include <vector>
 
-// nccl.h needs only two types from the runtime's headers, which stand_in.sh leaves empty.
+// nccl.h needs only two types from the runtime's headers, which gpu_simulator.sh leaves empty.
 typedef CUstream cudaStream_t;
 typedef CUevent cudaEvent_t;
 #include <nccl.h>
@@ -53,16 +53,16 @@ using Lock = std::unique_lock<std::mutex>;
 
 static void require(bool holds, const char* rule) {
   if (holds) return;
-  fprintf(stderr, "stand-in: %s\n", rule);
+  fprintf(stderr, "simulator: %s\n", rule);
   abort();
 }
 
-static void nap(int microseconds) { std::this_thread::sleep_for(std::chrono::microseconds(microseconds)); }
+static void sleep_us(int microseconds) { std::this_thread::sleep_for(std::chrono::microseconds(microseconds)); }
 
 static int setting(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 // With this, the host plays the default stream and its memory the GPU's, as torch's CPU tensors need.
-static const bool host_is_gpu = setting("STAND_IN_HOST_IS_GPU", 0);
+static const bool host_is_gpu = setting("SIMULATOR_HOST_IS_GPU", 0);
 
 // What tests set and read.
 static std::atomic<bool> is_stalled, is_network_broken, are_calls_stuck;
@@ -94,8 +94,8 @@ struct CUstream_st {
       Work work = std::move(queue.front());
       queue.pop_front();
       lock.unlock();
-      if (random() % 8 == 0) nap(300);
-      while (is_default && is_stalled) nap(100);
+      if (random() % 8 == 0) sleep_us(300);
+      while (is_default && is_stalled) sleep_us(100);
       work();
     }
   }
@@ -118,7 +118,7 @@ static thread_local std::vector<CUcontext> contexts;
 
 static std::vector<int> visible_gpus() {
   std::vector<int> gpus;
-  int count = setting("STAND_IN_GPUS", 8);
+  int count = setting("SIMULATOR_GPUS", 8);
   std::stringstream list(getenv("CUDA_VISIBLE_DEVICES") ? getenv("CUDA_VISIBLE_DEVICES") : "0,1,2,3,4,5,6,7");
   for (std::string gpu; getline(list, gpu, ',') && atoi(gpu.c_str()) < count;) gpus.push_back(atoi(gpu.c_str()));
   return gpus;
@@ -212,7 +212,7 @@ struct ncclComm {
       ssize_t moved = is_network_broken ? 0 : sends ? send(socket, bytes, count, MSG_NOSIGNAL | MSG_DONTWAIT) : recv(socket, bytes, count, 0);
       if (moved <= 0) {
         state = ncclRemoteError;
-        nap(1000);
+        sleep_us(1000);
       } else {
         bytes += moved, count -= moved;
       }
@@ -293,7 +293,7 @@ static thread_local struct {
 } group;
 
 static ncclResult_t join_group(ncclComm_t comm, CUstream stream, Work work) {
-  require(group.is_open, "this stand-in takes NCCL calls only in a group");
+  require(group.is_open, "this simulator takes NCCL calls only in a group");
   require(!comm->is_aborted, "the communicator was aborted");
   require(checked(stream)->gpu == comm->gpu, "the stream is not of the communicator's GPU");
   group.comm = comm, group.stream = checked(stream);
@@ -318,15 +318,15 @@ extern "C" {
 // NVRTC asks a loaded driver for its private tables.
 CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_FOUND; }
 
-void stand_in_stall(int stalls) { is_stalled = stalls; }
-void stand_in_break_network() { is_network_broken = true; }
-void stand_in_block_calls() { are_calls_stuck = true; }
-long stand_in_uploaded_bytes() { return uploaded_bytes; }
-long stand_in_downloaded_bytes() { return downloaded_bytes; }
-long stand_in_nccl_operations() { return nccl_operations; }
-long stand_in_aborts() { return aborts; }
+void simulator_stall(int stalls) { is_stalled = stalls; }
+void simulator_break_network() { is_network_broken = true; }
+void simulator_block_calls() { are_calls_stuck = true; }
+long simulator_uploaded_bytes() { return uploaded_bytes; }
+long simulator_downloaded_bytes() { return downloaded_bytes; }
+long simulator_nccl_operations() { return nccl_operations; }
+long simulator_aborts() { return aborts; }
 
-long stand_in_live_allocations() {
+long simulator_live_allocations() {
   Lock lock(memory_mutex);
   return std::count_if(blocks.begin(), blocks.end(), [](auto& block) { return block.second.is_live && block.second.gpu != PINNED; });
 }
@@ -374,7 +374,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   OK(checked(stream)->add([has_happened = event->has_happened] {
-    while (!*has_happened) nap(20);
+    while (!*has_happened) sleep_us(20);
   }))
 }
 
@@ -427,19 +427,30 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_
   OK(checked(stream)->add([=, thread = function->bind(arguments)] {
     using namespace kernels;
     // Fewer blocks than were asked for make the threads loop, as they do over a big input.
-    gridDim = {std::min(blocks_x, 3u), blocks_y}, blockDim = {threads, 1};
+    gridDim = {std::min(blocks_x, blocks_x / 16 | 3), blocks_y}, blockDim = {threads, 1};
     for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
       for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)
         for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) thread();
   }))
 }
 
+// No cubin ever runs here, so a test need not wait seconds for the real NVRTC in each process.
+static const char CUBIN[] = "\177ELF";
+int nvrtcVersion(int* major, int* minor) OK(*major = 13, *minor = 0)
+int nvrtcCreateProgram(void**, const char*, const char*, int, const char**, const char**) OK()
+int nvrtcCompileProgram(void*, int, const char**) OK()
+int nvrtcGetProgramLogSize(void*, size_t* size) OK(*size = 1)
+int nvrtcGetProgramLog(void*, char* log) OK(*log = 0)
+int nvrtcGetCUBINSize(void*, size_t* size) OK(*size = sizeof CUBIN)
+int nvrtcGetCUBIN(void*, char* cubin) OK(memcpy(cubin, CUBIN, sizeof CUBIN))
+int nvrtcDestroyProgram(void**) OK()
+
 ncclResult_t ncclGetVersion(int* version) { return *version = 23007, ncclSuccess; }
 const char* ncclGetErrorString(ncclResult_t error) { return error == ncclRemoteError ? "remote process exited or there was a network error" : "invalid usage"; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   *id = {};
-  snprintf(id->internal, 64, "rowferry-stand-in-%d-%u", getpid(), std::random_device()());
+  snprintf(id->internal, 64, "rowferry-simulator-%d-%u", getpid(), std::random_device()());
   sockaddr_un address = address_of(*id);
   listener = socket(AF_UNIX, SOCK_STREAM, 0);
   return bind(listener, (sockaddr*)&address, sizeof address) || listen(listener, 64) ? ncclSystemError : ncclSuccess;
@@ -447,7 +458,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, int rank, ncclConfig_t* settings) {
   require(settings->magic == NCCL_API_MAGIC && settings->size <= sizeof *settings && settings->maxCTAs == NCCL_CONFIG_UNDEF_INT, "the settings are malformed");
-  require(settings->blocking == 1, "this stand-in has only communicators that block");
+  require(settings->blocking == 1, "this simulator has only communicators that block");
   ncclComm_t comm = *out = new ncclComm{rank, size, current()->gpu};
   comm->connect_all(id);
   return comm->state;
@@ -470,7 +481,7 @@ ncclResult_t ncclGroupEnd() {
   ncclComm_t comm = ended.comm;
   require(comm && ended.sends.size() == ended.receives.size(), "the group is empty, or a send has no receive");
   if (comm->state != ncclSuccess) return comm->state;
-  while (are_calls_stuck && !comm->is_aborted) nap(1000);
+  while (are_calls_stuck && !comm->is_aborted) sleep_us(1000);
   if (comm->is_aborted) return ncclInternalError;
   ended.stream->add([=] {
     for (const Work& collective : ended.collectives) collective();
@@ -507,7 +518,7 @@ ncclResult_t ncclAllReduce(const void* in, void* out, size_t count, ncclDataType
 }
 
 ncclResult_t ncclBroadcast(const void* in, void* out, size_t bytes, ncclDataType_t type, int root, ncclComm_t comm, CUstream stream) {
-  require(type == ncclUint8 && root < comm->size, "this stand-in broadcasts only bytes, from a rank");
+  require(type == ncclUint8 && root < comm->size, "this simulator broadcasts only bytes, from a rank");
   return join_group(comm, stream, [=] {
     auto all = comm->exchange("broadcast " + std::to_string(bytes) + " from " + std::to_string(root), in, comm->rank == root ? bytes : 0);
     if (!all.empty()) comm->deliver(all[root], out);
@@ -515,7 +526,7 @@ ncclResult_t ncclBroadcast(const void* in, void* out, size_t bytes, ncclDataType
 }
 
 ncclResult_t ncclAllGather(const void* in, void* out, size_t bytes, ncclDataType_t type, ncclComm_t comm, CUstream stream) {
-  require(type == ncclUint8, "this stand-in gathers only bytes");
+  require(type == ncclUint8, "this simulator gathers only bytes");
   return join_group(comm, stream, [=] {
     auto all = comm->exchange("allgather " + std::to_string(bytes), in, bytes);
     for (size_t rank = 0; rank < all.size(); rank++) comm->deliver(all[rank], (char*)out + rank * bytes);
