@@ -3,12 +3,13 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::io::{self, Write};
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
 use rowferry_tensor::Number;
 
-use crate::shm::Segment;
+use crate::segment::Segment;
 
 /// One buffer of every rank on this host, all mapped into this process.
 pub struct Region {
@@ -24,28 +25,36 @@ impl Region {
     }
 
     /// Comes before the peers are told that they may use `range` of this rank's buffer.
-    pub(crate) fn lend(&self, range: Range<usize>) -> Loan<'_> {
-        Loan { segment: self.own(), range }
+    pub(crate) fn grant_access(&self, range: Range<usize>) -> PeerAccess<'_> {
+        PeerAccess { segment: self.own(), range }
     }
 }
 
 /// Memory that peers may write to. If the call fails, a late or frozen peer may do so at any later
-/// time, so dropping the loan leaves them the shared pages, and gives the buffer a private copy.
-pub(crate) struct Loan<'a> {
+/// time, so dropping this leaves them the shared pages, and gives the buffer a private copy.
+pub(crate) struct PeerAccess<'a> {
     segment: &'a Segment,
     range: Range<usize>,
 }
 
-impl Loan<'_> {
+impl PeerAccess<'_> {
     /// All peers are known to be done with the memory.
     pub(crate) fn end(self) {
         std::mem::forget(self);
     }
 }
 
-impl Drop for Loan<'_> {
+impl Drop for PeerAccess<'_> {
     fn drop(&mut self) {
-        self.segment.unshare(self.range.clone());
+        if let Err(error) = self.segment.unshare(self.range.clone()) {
+            // To return would hand out memory that a peer may still write to.
+            let why = format!(
+                "cannot take {} bytes back from a failed allreduce: {error}",
+                self.range.len()
+            );
+            let _ = writeln!(io::stderr(), "error: {why}");
+            std::process::abort();
+        }
     }
 }
 
@@ -74,7 +83,7 @@ impl<T: Number> Deref for Buffer<T> {
             Storage::Private(values) => values,
             Storage::Shared { region, bytes } => {
                 // SAFETY: peers touch this memory only during an allreduce, which borrows it
-                // mutably, and whose `Loan` shuts them out if it fails.
+                // mutably, and whose `PeerAccess` shuts them out if it fails.
                 bytemuck::cast_slice(unsafe { region.own().bytes(0..*bytes) })
             }
         }

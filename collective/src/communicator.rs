@@ -17,12 +17,13 @@ type Task = Box<dyn FnOnce() + Send>;
 ///
 /// Waits here need no deadline of their own: they wait for earlier calls, which all have one.
 pub struct Communicator {
-    line: Arc<Line>,
+    sequencer: Arc<Sequencer>,
     started: AtomicU64,
     background: Mutex<Option<mpsc::Sender<Task>>>,
 }
 
-struct Line {
+/// Hands the backend to one call at a time, by sequence number.
+struct Sequencer {
     rank: usize,
     size: usize,
     cancellation: Arc<dyn Cancellation>,
@@ -36,9 +37,9 @@ struct State {
     failure: Option<CollectiveError>,
 }
 
-impl Line {
-    /// The state, once the number of finished calls `is_enough`.
-    fn once(&self, is_enough: impl Fn(u64) -> bool) -> MutexGuard<'_, State> {
+impl Sequencer {
+    /// Locks the state when the number of finished calls `is_enough`.
+    fn wait_until(&self, is_enough: impl Fn(u64) -> bool) -> MutexGuard<'_, State> {
         loop {
             if let Some(mut state) = self.state.try_lock_for(WaitPolicy::POLL) {
                 self.advanced.wait_while_for(
@@ -60,7 +61,7 @@ impl Line {
         sequence: u64,
         call: impl FnOnce(Turn<'_>) -> Result<T>,
     ) -> thread::Result<Result<T>> {
-        let mut state = self.once(|finished| finished + 1 == sequence);
+        let mut state = self.wait_until(|finished| finished + 1 == sequence);
         self.cancellation.note_reached(sequence);
         // The backend is not used again after a panic.
         let outcome = catch_unwind(AssertUnwindSafe(|| match state.failure.clone() {
@@ -82,8 +83,12 @@ fn start_background() -> Result<mpsc::Sender<Task>> {
     let (background, tasks) = mpsc::channel::<Task>();
     let thread = thread::Builder::new().name("rf-collective".to_owned());
     // A result that nobody waits for is dropped here, and even that may panic.
-    let run = |task: Task| drop(catch_unwind(AssertUnwindSafe(task)));
-    thread.spawn(move || tasks.into_iter().for_each(run)).map_err(CollectiveError::no_thread)?;
+    let run = move || {
+        for task in tasks {
+            drop(catch_unwind(AssertUnwindSafe(task)));
+        }
+    };
+    thread.spawn(run).map_err(CollectiveError::no_thread)?;
     Ok(background)
 }
 
@@ -95,10 +100,17 @@ impl Communicator {
         size: usize,
         cancellation: Arc<dyn Cancellation>,
     ) -> Result<Self> {
-        let background = backend.runs_on_any_thread().then(start_background).transpose()?;
+        let background =
+            if backend.runs_on_any_thread() { Some(start_background()?) } else { None };
         let state = Mutex::new(State { backend, finished: 0, failure: None });
         Ok(Self {
-            line: Arc::new(Line { rank, size, cancellation, state, advanced: Condvar::new() }),
+            sequencer: Arc::new(Sequencer {
+                rank,
+                size,
+                cancellation,
+                state,
+                advanced: Condvar::new(),
+            }),
             started: AtomicU64::new(0),
             background: Mutex::new(background),
         })
@@ -110,7 +122,7 @@ impl Communicator {
 
     /// Makes one collective call on this thread, after all that were started before it.
     pub fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> Result<T>) -> Result<T> {
-        timeline::wait("a collective", || self.line.run(self.next_sequence(), call))
+        timeline::wait("a collective", || self.sequencer.run(self.next_sequence(), call))
             .unwrap_or_else(|panic| resume_unwind(panic))
     }
 
@@ -122,12 +134,12 @@ impl Communicator {
         let (done, result) = mpsc::sync_channel(1);
         // Held while the sequence number is taken, so that the queue is in that order.
         let background = self.background.lock();
-        let (line, sequence) = (self.line.clone(), self.next_sequence());
+        let sequence = self.next_sequence();
+        let sequencer = self.sequencer.clone();
         let task = move || {
-            let outcome = line.run(sequence, call);
-            drop(
-                done.send(outcome.unwrap_or_else(|panic| Err(CollectiveError::panicked(&*panic)))),
-            );
+            let outcome = sequencer.run(sequence, call);
+            let outcome = outcome.unwrap_or_else(|panic| Err(CollectiveError::panicked(&*panic)));
+            drop(done.send(outcome));
         };
         match &*background {
             // A failed send shows as a closed channel in `wait`.
@@ -140,13 +152,17 @@ impl Communicator {
     /// Waits for every call started so far, and returns how many there were.
     pub fn drain(&self) -> Result<u64> {
         let started = self.started.load(Ordering::Relaxed);
-        let mut state = self.line.once(|finished| finished >= started);
-        state.failure.clone().map_or_else(|| state.backend.drain().map(|()| started), Err)
+        let mut state = self.sequencer.wait_until(|finished| finished >= started);
+        if let Some(failure) = &state.failure {
+            return Err(failure.clone());
+        }
+        state.backend.drain()?;
+        Ok(started)
     }
 
     /// Ends the backend. Call it only once all ranks have finished.
     pub fn leave(&self) -> Result<()> {
-        let mut state = self.line.state.lock();
+        let mut state = self.sequencer.state.lock();
         state.failure = Some(CollectiveError::Interrupted {
             reason: "the job has finished".to_owned(),
             call: "a collective".to_owned(),
@@ -162,7 +178,7 @@ pub struct Pending<T>(mpsc::Receiver<Result<T>>);
 impl<T> Pending<T> {
     /// Waits for the result.
     pub fn wait(self) -> Result<T> {
-        let lost = |_| CollectiveError::Transport("the collective thread has stopped".to_owned());
+        let lost = |_| CollectiveError::transport("the collective thread has stopped");
         timeline::wait("a collective", || crate::receive(&self.0, Duration::MAX)).map_err(lost)?
     }
 }

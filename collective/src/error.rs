@@ -52,6 +52,14 @@ impl CollectiveError {
         Self::Transport(format!("a collective panicked: {why}"))
     }
 
+    pub(crate) fn transport(why: impl std::fmt::Display) -> Self {
+        Self::Transport(why.to_string())
+    }
+
+    pub(crate) fn no_shared_memory(why: std::io::Error) -> Self {
+        Self::Transport(format!("{why}; free some memory, or use `--collective pserver`"))
+    }
+
     pub(crate) fn no_thread(why: impl std::fmt::Display) -> Self {
         Self::Transport(format!("cannot start a thread: {why}"))
     }

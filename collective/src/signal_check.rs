@@ -1,4 +1,4 @@
-//! Lets a thread do something now and then while it waits, as Python must to notice Ctrl-C.
+//! Lets a thread check for signals while it waits, as Python must to notice Ctrl-C.
 
 use std::cell::Cell;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -11,24 +11,24 @@ struct SignalCheck {
     last: Instant,
 }
 
-thread_local!(static CURRENT: Cell<Option<SignalCheck>> = const { Cell::new(None) });
+thread_local!(static SIGNAL_CHECK: Cell<Option<SignalCheck>> = const { Cell::new(None) });
 
 /// Runs `work`, whose long waits on this thread call `check`. To end a wait, `check` ends the job.
 pub fn with_signal_check<T>(check: impl Fn() + 'static, work: impl FnOnce() -> T) -> T {
-    CURRENT.set(Some(SignalCheck { check: Box::new(check), last: Instant::now() }));
+    SIGNAL_CHECK.set(Some(SignalCheck { check: Box::new(check), last: Instant::now() }));
     let outcome = work();
-    CURRENT.set(None);
+    SIGNAL_CHECK.set(None);
     outcome
 }
 
 /// Every wait calls this at least every few tens of milliseconds.
 pub fn check_signals() {
-    if let Some(mut current) = CURRENT.take() {
-        if current.last.elapsed() >= INTERVAL {
-            (current.check)();
-            current.last = Instant::now();
+    if let Some(mut installed) = SIGNAL_CHECK.take() {
+        if installed.last.elapsed() >= INTERVAL {
+            (installed.check)();
+            installed.last = Instant::now();
         }
-        CURRENT.set(Some(current));
+        SIGNAL_CHECK.set(Some(installed));
     }
 }
 

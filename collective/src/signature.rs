@@ -65,7 +65,7 @@ pub struct Signature {
     wire: u8,
     weight: f64,
     /// Private to the backend, and free to differ between ranks.
-    pub(crate) note: [u64; 2],
+    pub(crate) backend_data: [u64; 2],
     /// The start of the name, for messages.
     name: [u8; 64],
 }
@@ -105,8 +105,8 @@ impl Signature {
         Self { wire: code(DType::ALL, wire), ..self }
     }
 
-    pub(crate) fn with_note(self, note: [u64; 2]) -> Self {
-        Self { note, ..self }
+    pub(crate) fn with_backend_data(self, backend_data: [u64; 2]) -> Self {
+        Self { backend_data, ..self }
     }
 
     /// The call's place among all collectives of the job, from 1.

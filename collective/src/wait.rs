@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::{CollectiveError, Result, Signature};
 
-/// Knows when waiting has become pointless, such as after a peer's death.
+/// Ends waits that have become pointless, such as after a peer's death.
 pub trait Cancellation: Send + Sync {
     /// The reason to stop waiting for the collective with this sequence number, if there is one.
     fn interruption(&self, sequence: u64) -> Option<String>;
@@ -29,12 +29,12 @@ pub struct WaitPolicy {
 }
 
 impl WaitPolicy {
-    /// The longest sleep between two looks at the cancellation.
+    /// The longest sleep before a wait checks whether it is cancelled.
     pub const POLL: Duration = Duration::from_millis(20);
 
     /// Starts the clock on one wait within `call`.
     pub fn deadline<'a>(&'a self, call: &'a Signature) -> Deadline<'a> {
-        Deadline { wait_policy: self, call, start: Instant::now() }
+        Deadline { policy: self, call, start: Instant::now() }
     }
 }
 
@@ -42,8 +42,8 @@ const SPIN: Duration = Duration::from_micros(5);
 /// Waking a sleeper takes about 50 µs, and the rank that waits for that then falls asleep in turn.
 const YIELD: Duration = Duration::from_micros(400);
 
-/// How to pass the next moment of a wait.
-pub(crate) enum Posture {
+/// What a wait does before it looks again.
+pub(crate) enum Backoff {
     Spin,
     /// Lets anything else run, the awaited rank included if it is queued on this core.
     Yield,
@@ -52,7 +52,7 @@ pub(crate) enum Posture {
 
 /// One running wait.
 pub struct Deadline<'a> {
-    wait_policy: &'a WaitPolicy,
+    policy: &'a WaitPolicy,
     call: &'a Signature,
     start: Instant,
 }
@@ -63,22 +63,21 @@ impl Deadline<'_> {
         self.start.elapsed()
     }
 
-    pub(crate) fn posture(&self) -> Posture {
+    pub(crate) fn backoff(&self) -> Backoff {
         match self.waited() {
-            waited if waited < SPIN && self.wait_policy.may_spin => Posture::Spin,
-            waited if waited < YIELD => Posture::Yield,
-            _ => Posture::Sleep,
+            waited if waited < SPIN && self.policy.may_spin => Backoff::Spin,
+            waited if waited < YIELD => Backoff::Yield,
+            _ => Backoff::Sleep,
         }
     }
 
     /// Fails if the wait must end. `missing` lists the ranks that are still awaited.
     pub fn check(&self, missing: impl FnOnce() -> Vec<usize>) -> Result<()> {
         crate::check_signals();
-        if let Some(reason) = self.wait_policy.cancellation.interruption(self.call.sequence()) {
+        if let Some(reason) = self.policy.cancellation.interruption(self.call.sequence()) {
             return Err(CollectiveError::Interrupted { reason, call: self.call.to_string() });
         }
-        let waited = self.waited();
-        if waited < self.wait_policy.timeout {
+        if self.waited() < self.policy.timeout {
             return Ok(());
         }
         Err(self.expired(missing()))
@@ -86,7 +85,12 @@ impl Deadline<'_> {
 
     /// The error for a wait that took too long.
     pub fn expired(&self, missing: Vec<usize>) -> CollectiveError {
-        let (call, sequence) = (self.call.to_string(), self.call.sequence());
-        CollectiveError::Stalled { call, sequence, missing, waited: self.waited() }
+        let call = self.call.to_string();
+        CollectiveError::Stalled {
+            call,
+            sequence: self.call.sequence(),
+            missing,
+            waited: self.waited(),
+        }
     }
 }

@@ -34,15 +34,15 @@ impl fmt::Display for MpiFamily {
 
 /// Which ranks take part in a sum.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Among {
+pub(super) enum Group {
     All,
-    /// The ranks that passed `true` to [`Binding::elect_leaders`].
+    /// The ranks that passed `true` to [`Binding::split_leaders`].
     Leaders,
 }
 
 /// How far the program has come with MPI by itself.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Stage {
+pub(super) enum MpiState {
     NotStarted,
     Running { allows_any_thread: bool },
     Finalized,
@@ -53,7 +53,7 @@ pub(super) enum Stage {
 pub(super) trait Binding: Send {
     fn version(&self) -> String;
 
-    fn stage(&self) -> Stage;
+    fn state(&self) -> MpiState;
 
     /// Starts MPI for calls from this thread alone.
     fn initialize(&mut self) -> Result<()>;
@@ -61,18 +61,18 @@ pub(super) trait Binding: Send {
     /// Copies the world, and returns this process's rank and the size.
     fn join(&mut self) -> Result<(usize, usize)>;
 
-    fn elect_leaders(&mut self, is_leader: bool) -> Result<()>;
+    fn split_leaders(&mut self, is_leader: bool) -> Result<()>;
 
     /// An allgather that calls `pause` whenever it is not yet done. If `pause` fails, the call is
     /// abandoned, and MPI must not be used again.
-    fn allgather_politely(
+    fn allgather_polling(
         &mut self,
         data: &[u8],
         pause: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<u8>>;
 
     /// Sums f32, f64, i32 or i64 in place.
-    fn sum(&mut self, among: Among, dtype: DType, data: &mut [u8]) -> Result<()>;
+    fn sum(&mut self, group: Group, dtype: DType, data: &mut [u8]) -> Result<()>;
 
     fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Result<()>;
 

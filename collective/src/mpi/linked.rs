@@ -13,7 +13,7 @@ use ::mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 use bytemuck::{Pod, cast_slice_mut};
 use rowferry_tensor::DType;
 
-use super::binding::{Among, Binding, Stage};
+use super::binding::{Binding, Group, MpiState};
 use crate::{CollectiveError, Result};
 
 /// Dropping any of these is a collective call, which a failed job must not make.
@@ -50,21 +50,21 @@ impl Binding for Linked {
         environment::library_version().unwrap_or_default()
     }
 
-    fn stage(&self) -> Stage {
+    fn state(&self) -> MpiState {
         if environment::is_finalized() {
-            Stage::Finalized
+            MpiState::Finalized
         } else if environment::is_initialized() {
-            Stage::Running {
+            MpiState::Running {
                 allows_any_thread: environment::threading_support() == Threading::Multiple,
             }
         } else {
-            Stage::NotStarted
+            MpiState::NotStarted
         }
     }
 
     fn initialize(&mut self) -> Result<()> {
         let started = ::mpi::initialize_with_threading(Threading::Funneled);
-        let refusal = || CollectiveError::Transport("MPI was started twice at once".to_owned());
+        let refusal = || CollectiveError::transport("MPI was started twice at once");
         self.0.universe = Some(started.ok_or_else(refusal)?.0);
         Ok(())
     }
@@ -74,13 +74,13 @@ impl Binding for Linked {
         Ok((world.rank() as usize, world.size() as usize))
     }
 
-    fn elect_leaders(&mut self, is_leader: bool) -> Result<()> {
+    fn split_leaders(&mut self, is_leader: bool) -> Result<()> {
         let color = if is_leader { Color::with_value(0) } else { Color::undefined() };
         self.0.leaders = self.world().split_by_color(color);
         Ok(())
     }
 
-    fn allgather_politely(
+    fn allgather_polling(
         &mut self,
         data: &[u8],
         pause: &mut dyn FnMut() -> Result<()>,
@@ -88,10 +88,11 @@ impl Binding for Linked {
         // MPI keeps using the buffers of an abandoned call, so they are freed only once it is done.
         let gathered = vec![0u8; data.len() * self.world().size() as usize];
         let mut buffers = ManuallyDrop::new((data.to_vec(), gathered));
-        let (input, output) = (&raw const buffers.0[..], &raw mut buffers.1[..]);
+        let input = &raw const buffers.0[..];
+        let output = &raw mut buffers.1[..];
         // SAFETY: the buffers never move, and are freed only after the request is done with them.
-        let (input, output) = unsafe { (&*input, &mut *output) };
-        let mut request = self.world().immediate_all_gather_into(StaticScope, input, output);
+        let mut request =
+            unsafe { self.world().immediate_all_gather_into(StaticScope, &*input, &mut *output) };
         while let Err(unfinished) = request.test() {
             if let Err(error) = pause() {
                 std::mem::forget(unfinished);
@@ -102,8 +103,8 @@ impl Binding for Linked {
         Ok(ManuallyDrop::into_inner(buffers).1)
     }
 
-    fn sum(&mut self, among: Among, dtype: DType, data: &mut [u8]) -> Result<()> {
-        let ranks = if among == Among::All { &self.0.world } else { &self.0.leaders };
+    fn sum(&mut self, group: Group, dtype: DType, data: &mut [u8]) -> Result<()> {
+        let ranks = if group == Group::All { &self.0.world } else { &self.0.leaders };
         let Some(ranks) = ranks else { return Ok(()) };
         match dtype {
             DType::F32 => sum::<f32>(ranks, data),

@@ -6,12 +6,13 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr::{null_mut, without_provenance};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use rowferry_tensor::DType;
 
-use super::binding::{Among, Binding, Stage};
+use super::binding::{Binding, Group, MpiState};
 use crate::{CollectiveError, Result};
 
 const UNDEFINED: c_int = -32766;
@@ -178,11 +179,10 @@ impl<H: Copy + Default + Send + 'static> Loaded<H> {
         library: &Library,
         constants: Constants<H>,
     ) -> Result<Box<dyn Binding>, libloading::Error> {
-        let (functions, world) = (Functions::find(library)?, H::default());
         Ok(Box::new(Self {
-            functions,
+            functions: Functions::find(library)?,
             constants,
-            world,
+            world: H::default(),
             leaders: None,
             rank: 0,
             size: 0,
@@ -219,16 +219,16 @@ impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
         text(|buffer, len| unsafe { (self.functions.library_version)(buffer, len) })
     }
 
-    fn stage(&self) -> Stage {
+    fn state(&self) -> MpiState {
         if self.flag(self.functions.finalized) != 0 {
-            Stage::Finalized
+            MpiState::Finalized
         } else if self.flag(self.functions.initialized) != 0 {
-            Stage::Running {
+            MpiState::Running {
                 allows_any_thread: self.flag(self.functions.query_thread)
                     == self.constants.thread_multiple,
             }
         } else {
-            Stage::NotStarted
+            MpiState::NotStarted
         }
     }
 
@@ -245,41 +245,42 @@ impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
         Ok((self.rank as usize, self.size as usize))
     }
 
-    fn elect_leaders(&mut self, is_leader: bool) -> Result<()> {
-        let (mut leaders, color) = (H::default(), if is_leader { 0 } else { UNDEFINED });
+    fn split_leaders(&mut self, is_leader: bool) -> Result<()> {
+        let color = if is_leader { 0 } else { UNDEFINED };
+        let mut leaders = H::default();
         call!(self.comm_split(self.world, color, self.rank, &mut leaders))?;
         self.leaders = is_leader.then_some(leaders);
         Ok(())
     }
 
-    fn allgather_politely(
+    fn allgather_polling(
         &mut self,
         data: &[u8],
         pause: &mut dyn FnMut() -> Result<()>,
     ) -> Result<Vec<u8>> {
         // MPI keeps using the buffers of an abandoned call, so they are freed only once it is done.
-        let mut buffers = std::mem::ManuallyDrop::new((
-            data.to_vec(),
-            vec![0u8; data.len() * self.size as usize],
-        ));
-        let (input, output) = (buffers.0.as_ptr().cast(), buffers.1.as_mut_ptr().cast());
-        let (count, byte) = (data.len() as c_int, self.constants.byte);
-        let (mut request, mut is_done, mut status) = (H::default(), 0, [0u64; 8]);
+        let gathered = vec![0u8; data.len() * self.size as usize];
+        let mut buffers = ManuallyDrop::new((data.to_vec(), gathered));
+        let input = buffers.0.as_ptr().cast();
+        let output = buffers.1.as_mut_ptr().cast();
+        let count = data.len() as c_int;
+        let byte = self.constants.byte;
+        let mut request = H::default();
+        let mut is_done = 0;
+        let mut status = [0u64; 8];
         call!(self.iallgather(input, count, byte, output, count, byte, self.world, &mut request))?;
         loop {
             call!(self.test(&mut request, &mut is_done, status.as_mut_ptr().cast()))?;
             if is_done != 0 {
-                return Ok(std::mem::ManuallyDrop::into_inner(buffers).1);
+                return Ok(ManuallyDrop::into_inner(buffers).1);
             }
             pause()?;
         }
     }
 
-    fn sum(&mut self, among: Among, dtype: DType, data: &mut [u8]) -> Result<()> {
-        let Some(ranks) = (if among == Among::All { Some(self.world) } else { self.leaders })
-        else {
-            return Ok(());
-        };
+    fn sum(&mut self, group: Group, dtype: DType, data: &mut [u8]) -> Result<()> {
+        let ranks = if group == Group::All { Some(self.world) } else { self.leaders };
+        let Some(ranks) = ranks else { return Ok(()) };
         let [f32, f64, i32, i64] = self.constants.numbers;
         let number = match dtype {
             DType::F32 => f32,
@@ -288,47 +289,41 @@ impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
             DType::I64 => i64,
             other => unreachable!("MPI cannot sum {other}"),
         };
-        let (in_place, count) =
-            (without_provenance(self.constants.in_place), (data.len() / dtype.size()) as c_int);
-        call!(self.allreduce(
-            in_place,
-            data.as_mut_ptr().cast(),
-            count,
-            number,
-            self.constants.sum,
-            ranks
-        ))
+        let in_place = without_provenance(self.constants.in_place);
+        let count = (data.len() / dtype.size()) as c_int;
+        let data = data.as_mut_ptr().cast();
+        call!(self.allreduce(in_place, data, count, number, self.constants.sum, ranks))
     }
 
     fn broadcast(&mut self, root: usize, data: &mut [u8]) -> Result<()> {
         let count = data.len() as c_int;
-        call!(self.bcast(
-            data.as_mut_ptr().cast(),
-            count,
-            self.constants.byte,
-            root as c_int,
-            self.world
-        ))
+        let data = data.as_mut_ptr().cast();
+        call!(self.bcast(data, count, self.constants.byte, root as c_int, self.world))
     }
 
     fn allgather(&mut self, data: &[u8], output: &mut [u8]) -> Result<()> {
         assert_eq!(output.len(), data.len() * self.size as usize);
-        let (count, byte) = (data.len() as c_int, self.constants.byte);
-        let (input, output) = (data.as_ptr().cast(), output.as_mut_ptr().cast());
+        let count = data.len() as c_int;
+        let byte = self.constants.byte;
+        let input = data.as_ptr().cast();
+        let output = output.as_mut_ptr().cast();
         call!(self.allgather(input, count, byte, output, count, byte, self.world))
     }
 
     fn all_to_all(&mut self, data: &[u8], output: &mut [u8]) -> Result<()> {
         assert_eq!(output.len(), data.len());
-        let (count, byte) = (data.len() as c_int / self.size, self.constants.byte);
-        let (input, output) = (data.as_ptr().cast(), output.as_mut_ptr().cast());
+        let count = data.len() as c_int / self.size;
+        let byte = self.constants.byte;
+        let input = data.as_ptr().cast();
+        let output = output.as_mut_ptr().cast();
         call!(self.alltoall(input, count, byte, output, count, byte, self.world))
     }
 
     fn leave(&mut self) -> Result<()> {
-        for mut communicator in self.leaders.take().into_iter().chain([self.world]) {
-            call!(self.comm_free(&mut communicator))?;
+        if let Some(mut leaders) = self.leaders.take() {
+            call!(self.comm_free(&mut leaders))?;
         }
+        call!(self.comm_free(&mut self.world))?;
         if self.is_started_here { call!(self.finalize()) } else { Ok(()) }
     }
 }

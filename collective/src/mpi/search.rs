@@ -35,10 +35,10 @@ pub(super) fn find(
         return Ok(binding);
     }
     for &family in families {
-        let is_of_family =
-            |found: &dyn Binding| MpiFamily::named_in(&found.version()) == Some(family);
         for path in candidates(family) {
-            if let Some(binding) = open(path.as_os_str(), 0).ok().filter(|b| is_of_family(&**b)) {
+            if let Ok(binding) = open(path.as_os_str(), 0)
+                && MpiFamily::named_in(&binding.version()) == Some(family)
+            {
                 return Ok(binding);
             }
         }
@@ -61,14 +61,18 @@ fn candidates(family: MpiFamily) -> Vec<PathBuf> {
     // An MPI from conda or a tarball keeps its library beside its `bin`, unknown to the loader.
     let beside_launcher = folders_in("PATH").into_iter().find(|bin| bin.join("mpiexec").exists());
     let beside_launcher = beside_launcher.map(|folder| folder.join("../lib"));
-    let mut folders: Vec<PathBuf> = beside_launcher.iter().cloned().collect();
+    let mut folders = Vec::new();
+    let mut standard = Vec::new();
+    if let Some(folder) = beside_launcher {
+        standard.push(folder.join(STANDARD_ABI));
+        folders.push(folder);
+    }
     if family == MpiFamily::Mpich {
         folders.extend(folders_in("LD_LIBRARY_PATH"));
         folders.extend(folders_in("CRAY_LD_LIBRARY_PATH"));
     }
     // With an empty folder, the loader searches.
     folders.extend([PathBuf::new(), CRAY_DEFAULTS.into()]);
-    let standard = beside_launcher.map(|folder| folder.join(STANDARD_ABI));
     let own = folders.iter().flat_map(|folder| within(folder));
     own.chain(standard).chain([STANDARD_ABI.into()]).collect()
 }

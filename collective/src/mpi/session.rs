@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::binding::{Binding, MpiFamily, Stage};
+use super::binding::{Binding, MpiFamily, MpiState};
 use super::watchdog::Watchdog;
 use crate::{CollectiveError, Result};
 
@@ -48,31 +48,30 @@ impl MpiLibrary {
 
     /// Starts MPI, or joins it if the program has. Every rank must call this.
     pub fn start(self, timeout: Duration) -> Result<Mpi> {
-        let stage = self.binding.stage();
-        if stage == Stage::Finalized {
+        let state = self.binding.state();
+        if state == MpiState::Finalized {
             return Err(CollectiveError::Invalid(
                 "MPI has ended in this process and cannot start again; run one job in each \
                  process, or start MPI yourself before the first"
                     .to_owned(),
             ));
         }
-        let has_own_thread = stage != Stage::Running { allows_any_thread: false };
-        let thread = ThreadPoolBuilder::new().num_threads(1).thread_name(|_| "rf-mpi".to_owned());
-        let thread = has_own_thread
-            .then(|| thread.build().map(Arc::new))
-            .transpose()
-            .map_err(CollectiveError::no_thread)?;
+        let mut thread = None;
+        if state != (MpiState::Running { allows_any_thread: false }) {
+            let pool = ThreadPoolBuilder::new().num_threads(1).thread_name(|_| "rf-mpi".to_owned());
+            thread = Some(Arc::new(pool.build().map_err(CollectiveError::no_thread)?));
+        }
         let watchdog = Watchdog::start(timeout)?;
         let mut mpi = Mpi {
             binding: self.binding,
             thread,
-            home: std::thread::current().id(),
+            joining_thread: std::thread::current().id(),
             watchdog,
             rank: 0,
             size: 0,
         };
         (mpi.rank, mpi.size) = mpi.guarded("starting MPI", |binding| {
-            if stage == Stage::NotStarted {
+            if state == MpiState::NotStarted {
                 binding.initialize()?;
             }
             binding.join()
@@ -89,8 +88,7 @@ pub struct Mpi {
     /// Absent when the program started MPI for its own threads only. Calls then stay on the
     /// caller's thread.
     thread: Option<Arc<ThreadPool>>,
-    /// The thread that joined MPI.
-    home: ThreadId,
+    joining_thread: ThreadId,
     pub(super) watchdog: Arc<Watchdog>,
     rank: usize,
     size: usize,
@@ -140,7 +138,7 @@ impl Mpi {
 
     /// Refuses a call that MPI's threading level may not allow.
     pub(super) fn check_thread(&self) -> Result<()> {
-        if self.thread.is_some() || std::thread::current().id() == self.home {
+        if self.thread.is_some() || std::thread::current().id() == self.joining_thread {
             return Ok(());
         }
         Err(CollectiveError::Invalid(

@@ -7,16 +7,16 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use rowferry_kernels::{Part, reduce};
 use rowferry_tensor::DType;
 
-use super::binding::{Among, Binding};
+use super::binding::{Binding, Group};
 use crate::schedule::clip;
-use crate::wait::Posture;
+use crate::wait::Backoff;
 use crate::{Fold, Result, Signature, WaitPolicy, chunks};
 
 /// The most bytes in one MPI call. Counts are 32-bit, and MPIs allocate scratch of the full size.
 const CALL_BYTES: usize = 4 << 20;
 
-/// MPI cannot wake a sleeper, so naps are a small part of the time waited so far, up to this.
-const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// MPI cannot wake a sleeper, so sleeps are a small part of the time waited so far, up to this.
+const MAX_SLEEP: Duration = Duration::from_millis(1);
 
 /// Waits for all ranks without burning a core, as a blocking MPI call would.
 pub(super) fn agree(
@@ -25,13 +25,13 @@ pub(super) fn agree(
     call: &Signature,
 ) -> Result<Vec<Signature>> {
     let deadline = wait_policy.deadline(call);
-    let gathered = binding.allgather_politely(bytemuck::bytes_of(call), &mut || {
-        match deadline.posture() {
-            Posture::Spin => {}
-            Posture::Yield => std::thread::yield_now(),
-            Posture::Sleep => {
+    let gathered = binding.allgather_polling(bytemuck::bytes_of(call), &mut || {
+        match deadline.backoff() {
+            Backoff::Spin => {}
+            Backoff::Yield => std::thread::yield_now(),
+            Backoff::Sleep => {
                 deadline.check(Vec::new)?;
-                std::thread::sleep(LONGEST_NAP.min(deadline.waited() / 16));
+                std::thread::sleep(MAX_SLEEP.min(deadline.waited() / 16));
             }
         }
         Ok(())
@@ -42,19 +42,19 @@ pub(super) fn agree(
 
 pub(super) fn sum(
     binding: &mut dyn Binding,
-    among: Among,
+    group: Group,
     dtype: DType,
     data: &mut [u8],
 ) -> Result<()> {
-    data.chunks_mut(CALL_BYTES).try_for_each(|chunk| binding.sum(among, dtype, chunk))
+    data.chunks_mut(CALL_BYTES).try_for_each(|chunk| binding.sum(group, dtype, chunk))
 }
 
 pub(super) fn broadcast(binding: &mut dyn Binding, root: usize, data: &mut [u8]) -> Result<()> {
     data.chunks_mut(CALL_BYTES).try_for_each(|chunk| binding.broadcast(root, chunk))
 }
 
-/// The runs in which `len` bytes for or from each of `ranks` fit into one call.
-fn runs(len: usize, ranks: usize) -> impl Iterator<Item = Range<usize>> {
+/// The ranges in which `len` bytes for or from each of `ranks` fit into one call.
+fn call_ranges(len: usize, ranks: usize) -> impl Iterator<Item = Range<usize>> {
     chunks(len, (CALL_BYTES / ranks).next_multiple_of(8).max(8))
 }
 
@@ -64,13 +64,13 @@ pub(super) fn allgather(
     outputs: &mut [&mut [u8]],
 ) -> Result<()> {
     let longest = outputs.iter().map(|output| output.len()).max().unwrap_or(0);
-    for run in runs(longest, outputs.len()) {
-        let mut padded = data[clip(&run, data.len())].to_vec();
-        padded.resize(run.len(), 0);
-        let mut gathered = vec![0; run.len() * outputs.len()];
+    for range in call_ranges(longest, outputs.len()) {
+        let mut padded = data[clip(&range, data.len())].to_vec();
+        padded.resize(range.len(), 0);
+        let mut gathered = vec![0; range.len() * outputs.len()];
         binding.allgather(&padded, &mut gathered)?;
-        for (output, received) in outputs.iter_mut().zip(gathered.chunks(run.len())) {
-            let part = clip(&run, output.len());
+        for (output, received) in outputs.iter_mut().zip(gathered.chunks(range.len())) {
+            let part = clip(&range, output.len());
             output[part.clone()].copy_from_slice(&received[..part.len()]);
         }
     }
@@ -84,13 +84,13 @@ pub(super) fn all_to_all(
     output: &mut [u8],
 ) -> Result<()> {
     let part_len = data.len() / ranks;
-    for run in runs(part_len, ranks) {
+    for range in call_ranges(part_len, ranks) {
         let outgoing =
-            data.chunks(part_len).map(|part| &part[run.clone()]).collect::<Vec<_>>().concat();
+            data.chunks(part_len).map(|part| &part[range.clone()]).collect::<Vec<_>>().concat();
         let mut incoming = vec![0; outgoing.len()];
         binding.all_to_all(&outgoing, &mut incoming)?;
-        for (part, received) in output.chunks_mut(part_len).zip(incoming.chunks(run.len())) {
-            part[run.clone()].copy_from_slice(received);
+        for (part, received) in output.chunks_mut(part_len).zip(incoming.chunks(range.len())) {
+            part[range.clone()].copy_from_slice(received);
         }
     }
     Ok(())
@@ -101,14 +101,15 @@ pub(super) fn all_to_all(
 pub(super) fn reduce_by_exchange(
     binding: &mut dyn Binding,
     ranks: usize,
-    (dtype, fold): (DType, &Fold),
+    dtype: DType,
+    fold: &Fold,
     data: &mut [u8],
 ) -> Result<()> {
     for chunk in data.chunks_mut(CALL_BYTES) {
         // Words keep every element aligned.
         let slice_words = chunk.len().div_ceil(size_of::<u64>() * ranks);
-        let (mut padded, mut slices) =
-            (vec![0u64; slice_words * ranks], vec![0u64; slice_words * ranks]);
+        let mut padded = vec![0u64; slice_words * ranks];
+        let mut slices = vec![0u64; slice_words * ranks];
         cast_slice_mut(&mut padded)[..chunk.len()].copy_from_slice(chunk);
         binding.all_to_all(cast_slice(&padded), cast_slice_mut(&mut slices))?;
 

@@ -11,9 +11,9 @@ use parking_lot::Mutex;
 
 use crate::{Cancellation, CollectiveError, Result};
 
-const ROUND: Duration = Duration::from_millis(100);
-/// How many rounds a call gets to return by itself once the job has failed.
-const GRACE_ROUNDS: u32 = 10;
+const POLL: Duration = Duration::from_millis(100);
+/// For how many polls a call may still return by itself once the job has failed.
+const GRACE_POLLS: u32 = 10;
 
 pub(super) struct Watchdog {
     timeout: Duration,
@@ -27,11 +27,11 @@ impl Watchdog {
             Arc::new(Self { timeout, cancellation: OnceLock::new(), call: Mutex::new(None) });
         let watched = Arc::downgrade(&watchdog);
         let thread = std::thread::Builder::new().name("rf-mpi-watchdog".to_owned());
-        thread.spawn(move || patrol(&watched)).map_err(CollectiveError::no_thread)?;
+        thread.spawn(move || watch(&watched)).map_err(CollectiveError::no_thread)?;
         Ok(watchdog)
     }
 
-    pub(super) fn listen_to(&self, cancellation: Arc<dyn Cancellation>) {
+    pub(super) fn set_cancellation(&self, cancellation: Arc<dyn Cancellation>) {
         self.cancellation.get_or_init(|| cancellation);
     }
 
@@ -42,31 +42,30 @@ impl Watchdog {
         result
     }
 
-    fn reason_to_give_up(&self) -> Option<String> {
+    fn reason_to_exit(&self) -> Option<String> {
         let (what, start) = (*self.call.lock())?;
-        let cause =
-            self.cancellation.get().and_then(|cancellation| cancellation.failure()).or_else(
-                || {
-                    (start.elapsed() > self.timeout).then(|| {
-                        format!(
-                            "no result after {:.0?}; check that every rank runs and joins the job",
-                            self.timeout
-                        )
-                    })
-                },
-            )?;
+        let cause = match self.cancellation.get().and_then(|cancellation| cancellation.failure()) {
+            Some(failure) => failure,
+            None if start.elapsed() > self.timeout => format!(
+                "no result after {:.0?}; check that every rank runs and joins the job",
+                self.timeout
+            ),
+            None => return None,
+        };
         Some(format!("{what} cannot be cancelled, so this process ends: {cause}"))
     }
 }
 
-fn patrol(watchdog: &Weak<Watchdog>) {
-    let mut rounds_stuck = 0;
-    while let Some(reason) = watchdog.upgrade().map(|watchdog| watchdog.reason_to_give_up()) {
-        rounds_stuck = if reason.is_some() { rounds_stuck + 1 } else { 0 };
-        if let Some(reason) = reason.filter(|_| rounds_stuck > GRACE_ROUNDS) {
+fn watch(watchdog: &Weak<Watchdog>) {
+    let mut polls_stuck = 0;
+    while let Some(reason) = watchdog.upgrade().map(|watchdog| watchdog.reason_to_exit()) {
+        polls_stuck = if reason.is_some() { polls_stuck + 1 } else { 0 };
+        if let Some(reason) = reason
+            && polls_stuck > GRACE_POLLS
+        {
             let _ = writeln!(std::io::stderr(), "error: {reason}");
             std::process::exit(1);
         }
-        std::thread::sleep(ROUND);
+        std::thread::sleep(POLL);
     }
 }

@@ -50,11 +50,12 @@ impl NcclLibrary {
     pub fn get() -> Result<&'static Self> {
         static LIBRARY: LazyLock<Result<NcclLibrary>> = LazyLock::new(|| {
             let loaded = Loaded::open("ROWFERRY_NCCL_LIBRARY", &["libnccl.so.2"])?;
-            let (functions, mut version) = (Functions::resolve(&loaded)?, 0);
+            let functions = Functions::resolve(&loaded)?;
+            let mut version = 0;
             // SAFETY: it writes one value.
             unsafe { (functions.ncclGetVersion)(&mut version) };
-            let (major, minor, patch) = (version / 10_000, version / 100 % 100, version % 100);
-            let description = format!("{major}.{minor}.{patch} ({})", loaded.path.display());
+            let number = format!("{}.{}.{}", version / 10_000, version / 100 % 100, version % 100);
+            let description = format!("{number} ({})", loaded.path.display());
             if (version as u32) < OLDEST {
                 return Err(CudaError(format!(
                     "NCCL {description} is older than 2.18.3; install a newer one"
@@ -78,8 +79,8 @@ impl NcclLibrary {
     pub fn unique_id(&self) -> Result<UniqueId> {
         let mut id = ncclUniqueId { internal: [0; 128] };
         // SAFETY: it writes one value.
-        self.check(unsafe { (self.functions.ncclGetUniqueId)(&mut id) })
-            .map(|()| bytemuck::cast(id.internal))
+        self.check(unsafe { (self.functions.ncclGetUniqueId)(&mut id) })?;
+        Ok(bytemuck::cast(id.internal))
     }
 }
 
@@ -103,8 +104,9 @@ pub(super) struct Communicator {
 
 impl Communicator {
     pub(super) fn start(id: UniqueId, rank: usize, size: usize, stream: Stream) -> Result<Self> {
-        let (library, mut raw, id) =
-            (NcclLibrary::get()?, null_mut(), ncclUniqueId { internal: bytemuck::cast(id) });
+        let library = NcclLibrary::get()?;
+        let id = ncclUniqueId { internal: bytemuck::cast(id) };
+        let mut raw = null_mut();
         let mut settings = ncclConfig_t {
             size: size_of::<ncclConfig_t>(),
             magic: 0xcafe_beef,
@@ -117,16 +119,10 @@ impl Communicator {
             netName: null(),
             splitShare: c_int::MIN,
         };
+        let init = library.functions.ncclCommInitRankConfig;
         // SAFETY: the settings say their own size and version, and NCCL copies them.
-        let status = stream.enter(|| unsafe {
-            (library.functions.ncclCommInitRankConfig)(
-                &mut raw,
-                size as c_int,
-                id,
-                rank as c_int,
-                &mut settings,
-            )
-        });
+        let status = stream
+            .enter(|| unsafe { init(&mut raw, size as c_int, id, rank as c_int, &mut settings) });
         library.check(status?)?;
         Ok(Self { library, stream, raw: raw as usize, is_aborted: false.into() })
     }
@@ -140,39 +136,37 @@ impl Communicator {
 
     /// Fails if NCCL has met an error in the background.
     pub(super) fn poll(&self) -> Result<()> {
-        let (own, mut state) = (self.handle()?, 0);
+        let comm = self.handle()?;
+        let mut state = 0;
         // SAFETY: the handle is live, and it writes one value.
-        let status = unsafe { (self.library.functions.ncclCommGetAsyncError)(own, &mut state) };
+        let status = unsafe { (self.library.functions.ncclCommGetAsyncError)(comm, &mut state) };
         self.library.check(status).and(self.library.check(state))
     }
 
     /// Queues `operations` as one group.
     pub(super) fn issue(&self, operations: &[Operation]) -> Result<()> {
-        let (nccl, own, stream) = (&self.library.functions, self.handle()?, self.stream.raw());
+        let nccl = &self.library.functions;
+        let comm = self.handle()?;
+        let stream = self.stream.raw();
         let at = |span: Span| span.address() as *mut c_void;
         // SAFETY: each span is GPU memory of the length given, and `transfer` sizes the gathered one.
         let issue = |operation: &Operation| unsafe {
             self.library.check(match *operation {
                 Operation::Allreduce { data, count, dtype, op } => {
-                    (nccl.ncclAllReduce)(at(data), at(data), count, dtype, op, own, stream)
+                    (nccl.ncclAllReduce)(at(data), at(data), count, dtype, op, comm, stream)
                 }
-                Operation::Broadcast { data, root } => (nccl.ncclBroadcast)(
-                    at(data),
-                    at(data),
-                    data.bytes(),
-                    BYTE,
-                    root as c_int,
-                    own,
-                    stream,
-                ),
+                Operation::Broadcast { data, root } => {
+                    let root = root as c_int;
+                    (nccl.ncclBroadcast)(at(data), at(data), data.bytes(), BYTE, root, comm, stream)
+                }
                 Operation::Allgather { own: part, all } => {
-                    (nccl.ncclAllGather)(at(part), at(all), part.bytes(), BYTE, own, stream)
+                    (nccl.ncclAllGather)(at(part), at(all), part.bytes(), BYTE, comm, stream)
                 }
                 Operation::Send { data, peer } => {
-                    (nccl.ncclSend)(at(data), data.bytes(), BYTE, peer as c_int, own, stream)
+                    (nccl.ncclSend)(at(data), data.bytes(), BYTE, peer as c_int, comm, stream)
                 }
                 Operation::Receive { data, peer } => {
-                    (nccl.ncclRecv)(at(data), data.bytes(), BYTE, peer as c_int, own, stream)
+                    (nccl.ncclRecv)(at(data), data.bytes(), BYTE, peer as c_int, comm, stream)
                 }
             })
         };

@@ -4,19 +4,19 @@ use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t};
 use rowferry_kernels::cuda::{Allocation, Span, Stream, fold};
 use rowferry_tensor::{DType, ReduceOp};
 
-use super::NcclSeat;
+use super::config::NcclSeat;
 use super::library::Operation;
-use super::watchdog::Watched;
+use super::watchdog::WatchedCommunicator;
 use crate::{Result, Signature, chunks};
 
 /// The most scratch memory for a reduction that goes through our own fold.
 const GATHERED_BYTES: usize = 64 << 20;
 
-/// The right to queue one collective on NCCL's stream. All ranks have agreed on the lengths.
+/// Queues one collective on NCCL's stream. All ranks have agreed on the lengths.
 pub(crate) struct Transfer<'a> {
-    pub(super) seat: &'a NcclSeat,
+    pub(super) config: &'a NcclSeat,
     pub(super) stream: Stream,
-    pub(super) watched: &'a Watched,
+    pub(super) watched: &'a WatchedCommunicator,
     pub(super) call: &'a Signature,
 }
 
@@ -45,19 +45,21 @@ impl Transfer<'_> {
     }
 
     pub(crate) fn allreduce(&self, data: Span, dtype: DType, op: ReduceOp) -> Result<()> {
-        let (data, size) = (data.on(self.stream), self.seat.size);
-        if let Some((own, reduction)) = native(dtype, op).filter(|_| data.bytes() > 0) {
+        let data = data.on(self.stream);
+        let size = self.config.size;
+        if data.bytes() > 0
+            && let Some((own, reduction)) = native(dtype, op)
+        {
             let count = data.bytes() / dtype.size();
             self.issue(&[Operation::Allreduce { data, count, dtype: own, op: reduction }])?;
-            return if op == ReduceOp::Mean {
-                Ok(fold(data, dtype, op, size, data)?)
-            } else {
-                Ok(())
-            };
+            if op == ReduceOp::Mean {
+                fold(data, dtype, op, size, data)?;
+            }
+            return Ok(());
         }
         for chunk in chunks(data.bytes(), (GATHERED_BYTES / size).next_multiple_of(8)) {
-            let (own, all) =
-                (data.slice(chunk.clone()), Allocation::new(self.stream, chunk.len() * size)?);
+            let own = data.slice(chunk.clone());
+            let all = Allocation::new(self.stream, chunk.len() * size)?;
             self.issue(&[Operation::Allgather { own, all: all.span() }])?;
             fold(all.span(), dtype, op, size, own)?;
         }
@@ -65,11 +67,11 @@ impl Transfer<'_> {
     }
 
     pub(crate) fn broadcast(&self, data: Span, root: usize) -> Result<()> {
-        self.issue((data.bytes() > 0).then_some(Operation::Broadcast { data, root }).as_slice())
+        if data.bytes() == 0 { Ok(()) } else { self.issue(&[Operation::Broadcast { data, root }]) }
     }
 
     pub(crate) fn allgather(&self, own: Span, outputs: &[Span]) -> Result<()> {
-        outputs[self.seat.rank].on(self.stream).copy_from(own)?;
+        outputs[self.config.rank].on(self.stream).copy_from(own)?;
         let parts = outputs.iter().enumerate().filter(|(_, part)| part.bytes() > 0);
         self.issue(
             &parts.map(|(root, &data)| Operation::Broadcast { data, root }).collect::<Vec<_>>(),
@@ -77,14 +79,19 @@ impl Transfer<'_> {
     }
 
     pub(crate) fn all_to_all(&self, data: Span, output: Span) -> Result<()> {
-        let bytes = data.bytes() / self.seat.size;
-        let swap = |peer: usize| {
+        let bytes = data.bytes() / self.config.size;
+        let send_and_receive = |peer: usize| {
             let part = |whole: Span| whole.slice(peer * bytes..(peer + 1) * bytes);
             [
                 Operation::Send { data: part(data), peer },
                 Operation::Receive { data: part(output), peer },
             ]
         };
-        self.issue(&(0..self.seat.size).filter(|_| bytes > 0).flat_map(swap).collect::<Vec<_>>())
+        self.issue(
+            &(0..self.config.size)
+                .filter(|_| bytes > 0)
+                .flat_map(send_and_receive)
+                .collect::<Vec<_>>(),
+        )
     }
 }

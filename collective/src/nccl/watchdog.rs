@@ -10,14 +10,15 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock};
 use rowferry_kernels::cuda::{Event, Stream};
 
-use super::NcclSeat;
+use super::config::NcclSeat;
 use super::library::{Communicator, Operation};
 use crate::{CollectiveError, Result, Signature, WaitPolicy};
 
 /// An abort frees the communicator, so it lets a call return first, unless that is stuck too.
 const GRACE: Duration = Duration::from_secs(2);
 
-pub(super) struct Watched {
+/// A communicator, with a thread that watches it.
+pub(super) struct WatchedCommunicator {
     communicator: Communicator,
     /// Every call on the communicator holds this for reading.
     calls: RwLock<()>,
@@ -30,12 +31,13 @@ pub(super) struct Watched {
 }
 
 /// Nothing can end NCCL's wait for the other ranks, so a thread waits that can be left behind.
-fn connect(seat: &NcclSeat, stream: Stream, call: &Signature) -> Result<Communicator> {
-    let (&NcclSeat { id, rank, size, .. }, (sender, outcome)) = (seat, mpsc::channel());
+fn connect(config: &NcclSeat, stream: Stream, call: &Signature) -> Result<Communicator> {
+    let &NcclSeat { id, rank, size, .. } = config;
+    let (sender, outcome) = mpsc::channel();
     let start = move || drop(sender.send(Communicator::start(id, rank, size, stream)));
     let thread = Builder::new().name("rf-nccl-start".to_owned());
     thread.spawn(start).map_err(CollectiveError::no_thread)?;
-    let deadline = seat.wait_policy.deadline(call);
+    let deadline = config.wait_policy.deadline(call);
     loop {
         match outcome.recv_timeout(WaitPolicy::POLL) {
             Ok(communicator) => return communicator.map_err(|why| failed(call, why)),
@@ -48,18 +50,19 @@ fn failed(call: &Signature, why: impl std::fmt::Display) -> CollectiveError {
     CollectiveError::Transport(format!("{call}: {why}; NCCL_DEBUG=WARN shows more"))
 }
 
-impl Watched {
+impl WatchedCommunicator {
     /// Returns once all ranks have connected.
-    pub(super) fn start(seat: &NcclSeat, stream: Stream, call: &Signature) -> Result<Arc<Self>> {
+    pub(super) fn start(config: &NcclSeat, stream: Stream, call: &Signature) -> Result<Arc<Self>> {
         let watched = Arc::new(Self {
-            communicator: connect(seat, stream, call)?,
+            communicator: connect(config, stream, call)?,
             calls: RwLock::default(),
             issuing: Mutex::default(),
             in_flight: Mutex::default(),
             failure: OnceLock::new(),
-            wait_policy: seat.wait_policy.clone(),
+            wait_policy: config.wait_policy.clone(),
         });
-        let (weak, fail) = (Arc::downgrade(&watched), seat.fail.clone());
+        let weak = Arc::downgrade(&watched);
+        let fail = config.fail.clone();
         let thread = Builder::new().name("rf-nccl".to_owned());
         thread.spawn(move || watch(&weak, &*fail)).map_err(CollectiveError::no_thread)?;
         Ok(watched)
@@ -75,12 +78,15 @@ impl Watched {
         self.check().and(outcome.map_err(|why| failed(call, why)))
     }
 
-    pub(super) fn expect(&self, call: &Signature, done: Arc<Event>) {
+    pub(super) fn track(&self, call: &Signature, done: Arc<Event>) {
         self.in_flight.lock().push_back((*call, done, Instant::now()));
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.failure.get().cloned().map_or(Ok(()), Err)
+        match self.failure.get() {
+            Some(failure) => Err(failure.clone()),
+            None => Ok(()),
+        }
     }
 
     pub(super) fn abort(&self) {
@@ -91,13 +97,17 @@ impl Watched {
     /// Waits for all collectives that are in flight.
     pub(super) fn drain(&self) -> Result<()> {
         let last = self.in_flight.lock().back().map(|(_, done, _)| done.clone());
-        last.map_or(Ok(()), |done| done.wait())?;
+        if let Some(done) = last {
+            done.wait()?;
+        }
         self.check()
     }
 
     fn inspect(&self) -> Result<()> {
         let mut in_flight = self.in_flight.lock();
-        while in_flight.front().map(|(_, done, _)| done.has_happened()).transpose()? == Some(true) {
+        while let Some((_, done, _)) = in_flight.front()
+            && done.has_happened()?
+        {
             in_flight.pop_front();
         }
         let oldest = in_flight.front().map(|&(call, _, since)| (call, since));
@@ -119,7 +129,7 @@ impl Watched {
     }
 }
 
-fn watch(watched: &Weak<Watched>, fail: &dyn Fn(&str)) {
+fn watch(watched: &Weak<WatchedCommunicator>, fail: &dyn Fn(&str)) {
     loop {
         std::thread::sleep(WaitPolicy::POLL);
         let Some(watched) = watched.upgrade() else { return };

@@ -4,7 +4,7 @@
 
 use rowferry_kernels::{Part, copy, reduce};
 
-use super::board::{Board, TRAY_DATA};
+use super::mailbox::{Mailboxes, SLOT_DATA};
 use crate::buffer::Region;
 use crate::{Fold, Result, Signature, chunks, slice_of};
 
@@ -12,34 +12,34 @@ use crate::{Fold, Result, Signature, chunks, slice_of};
 const SMALL_TOTAL: usize = 16 << 10;
 
 /// Posts the start of `data` along with the signature, so that agreeing costs no extra barrier.
-pub(super) fn post_first(board: &mut Board, call: &Signature, data: &[u8]) -> Result<()> {
-    if is_small(board, data) {
-        board.post(call, |tray| tray[..data.len()].copy_from_slice(data))
+pub(super) fn post_first(mailboxes: &mut Mailboxes, call: &Signature, data: &[u8]) -> Result<()> {
+    if is_small(mailboxes, data) {
+        mailboxes.post(call, |slot| slot[..data.len()].copy_from_slice(data))
     } else {
-        post_chunk(board, call, &data[..data.len().min(TRAY_DATA)])
+        post_chunk(mailboxes, call, &data[..data.len().min(SLOT_DATA)])
     }
 }
 
-/// Reduces the caller's own memory through the trays, after [`post_first`].
-pub(super) fn through_trays(
-    board: &mut Board,
+/// Reduces the caller's own memory through the slots, after [`post_first`].
+pub(super) fn through_slots(
+    mailboxes: &mut Mailboxes,
     call: &Signature,
     fold: &Fold,
     data: &mut [u8],
 ) -> Result<()> {
-    if is_small(board, data) {
-        everyone_folds_all(board, call, fold, data);
+    if is_small(mailboxes, data) {
+        reduce_all_slots(mailboxes, call, fold, data);
         return Ok(());
     }
-    for range in chunks(data.len(), TRAY_DATA) {
+    for range in chunks(data.len(), SLOT_DATA) {
         let is_posted = range.start == 0;
         let chunk = &mut data[range];
         if !is_posted {
-            post_chunk(board, call, chunk)?;
+            post_chunk(mailboxes, call, chunk)?;
         }
-        fold_own_slice(board, call, fold, chunk);
-        board.barrier(call)?;
-        collect_other_slices(board, chunk);
+        reduce_own_slice(mailboxes, call, fold, chunk);
+        mailboxes.barrier(call)?;
+        collect_other_slices(mailboxes, chunk);
     }
     Ok(())
 }
@@ -47,77 +47,80 @@ pub(super) fn through_trays(
 /// Reduces buffers that every rank has mapped: each rank folds its slice and stores the result in
 /// all of them. `offsets` says where each rank's data starts in its segment.
 pub(super) fn in_place(
-    board: &mut Board,
+    mailboxes: &mut Mailboxes,
     call: &Signature,
     fold: &Fold,
     region: &Region,
     offsets: impl Iterator<Item = usize>,
     data: &mut [u8],
 ) -> Result<()> {
-    let slice = slice_of(data.len(), board.rank, board.size());
+    let slice = slice_of(data.len(), mailboxes.rank, mailboxes.size());
     let mut own = Some(&mut data[slice.clone()]);
-    let mut parts: Vec<Part<'_>> = Vec::with_capacity(board.size());
+    let mut parts: Vec<Part<'_>> = Vec::with_capacity(mailboxes.size());
     for (rank, offset) in offsets.enumerate() {
-        parts.push(Part::Update(own.take_if(|_| rank == board.rank).unwrap_or_else(|| {
-            // SAFETY: each rank lends its buffer until the barrier below, and slices are disjoint.
+        parts.push(Part::Update(own.take_if(|_| rank == mailboxes.rank).unwrap_or_else(|| {
+            // SAFETY: each rank grants access to its buffer until the barrier below, and slices are disjoint.
             // A rank that gives up before then stops using these pages.
             unsafe { region.segments[rank].bytes_mut(offset + slice.start..offset + slice.end) }
         })));
     }
     reduce(call.wire_dtype(), fold.reduction(), &mut parts);
-    board.barrier(call)
+    mailboxes.barrier(call)
 }
 
-fn is_small(board: &Board, data: &[u8]) -> bool {
-    data.len() <= SMALL_TOTAL / board.size()
+fn is_small(mailboxes: &Mailboxes, data: &[u8]) -> bool {
+    data.len() <= SMALL_TOTAL / mailboxes.size()
 }
 
-fn everyone_folds_all(board: &Board, call: &Signature, fold: &Fold, data: &mut [u8]) {
+fn reduce_all_slots(mailboxes: &Mailboxes, call: &Signature, fold: &Fold, data: &mut [u8]) {
     let len = data.len();
     let mut own = Some(data);
-    let part = |rank| match own.take_if(|_| rank == board.rank) {
+    let part = |rank| match own.take_if(|_| rank == mailboxes.rank) {
         Some(own) => Part::Update(own),
-        // SAFETY: on this path no rank writes to a posted tray.
-        None => Part::Read(unsafe { board.posted(rank, 0..len) }),
+        // SAFETY: on this path no rank writes to a posted slot.
+        None => Part::Read(unsafe { mailboxes.posted(rank, 0..len) }),
     };
-    let mut parts: Vec<Part<'_>> = (0..board.size()).map(part).collect();
+    let mut parts: Vec<Part<'_>> = (0..mailboxes.size()).map(part).collect();
     reduce(call.wire_dtype(), fold.reduction(), &mut parts);
 }
 
 /// Posts the slices of `chunk` that other ranks will fold.
-fn post_chunk(board: &mut Board, call: &Signature, chunk: &[u8]) -> Result<()> {
-    let kept = slice_of(chunk.len(), board.rank, board.size());
-    board.post(call, |tray| {
-        copy(&chunk[..kept.start], &mut tray[..kept.start]);
-        copy(&chunk[kept.end..], &mut tray[kept.end..chunk.len()]);
+fn post_chunk(mailboxes: &mut Mailboxes, call: &Signature, chunk: &[u8]) -> Result<()> {
+    let kept = slice_of(chunk.len(), mailboxes.rank, mailboxes.size());
+    mailboxes.post(call, |slot| {
+        copy(&chunk[..kept.start], &mut slot[..kept.start]);
+        copy(&chunk[kept.end..], &mut slot[kept.end..chunk.len()]);
     })
 }
 
 /// A slice's result overwrites one of its inputs, whose cache lines the folding rank holds anyway.
-fn keeper_of_result(owner: usize, size: usize) -> usize {
+fn rank_with_result(owner: usize, size: usize) -> usize {
     (owner + 1) % size
 }
 
-fn fold_own_slice(board: &Board, call: &Signature, fold: &Fold, chunk: &mut [u8]) {
-    let slice = slice_of(chunk.len(), board.rank, board.size());
-    let keeper = keeper_of_result(board.rank, board.size());
+fn reduce_own_slice(mailboxes: &Mailboxes, call: &Signature, fold: &Fold, chunk: &mut [u8]) {
+    let slice = slice_of(chunk.len(), mailboxes.rank, mailboxes.size());
+    let result_rank = rank_with_result(mailboxes.rank, mailboxes.size());
     let mut own = Some(&mut chunk[slice.clone()]);
-    let part = |rank| match own.take_if(|_| rank == board.rank) {
+    let part = |rank| match own.take_if(|_| rank == mailboxes.rank) {
         Some(own) => Part::Update(own),
-        // SAFETY: until the next barrier, this slice of every tray is this rank's alone.
-        None if rank == keeper => Part::Update(unsafe { board.posted_mut(rank, slice.clone()) }),
+        None if rank == result_rank => {
+            // SAFETY: until the next barrier, this slice of every slot is this rank's alone.
+            Part::Update(unsafe { mailboxes.posted_mut(rank, slice.clone()) })
+        }
         // SAFETY: as above.
-        None => Part::Read(unsafe { board.posted(rank, slice.clone()) }),
+        None => Part::Read(unsafe { mailboxes.posted(rank, slice.clone()) }),
     };
-    let mut parts: Vec<Part<'_>> = (0..board.size()).map(part).collect();
+    let mut parts: Vec<Part<'_>> = (0..mailboxes.size()).map(part).collect();
     reduce(call.wire_dtype(), fold.reduction(), &mut parts);
 }
 
-fn collect_other_slices(board: &Board, chunk: &mut [u8]) {
-    for owner in (0..board.size()).filter(|&owner| owner != board.rank) {
-        let slice = slice_of(chunk.len(), owner, board.size());
+fn collect_other_slices(mailboxes: &Mailboxes, chunk: &mut [u8]) {
+    for owner in (0..mailboxes.size()).filter(|&owner| owner != mailboxes.rank) {
+        let slice = slice_of(chunk.len(), owner, mailboxes.size());
         // SAFETY: all folding ended before the last barrier.
-        let result = unsafe { board.posted(keeper_of_result(owner, board.size()), slice.clone()) };
+        let result =
+            unsafe { mailboxes.posted(rank_with_result(owner, mailboxes.size()), slice.clone()) };
         copy(result, &mut chunk[slice]);
     }
 }

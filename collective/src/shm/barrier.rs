@@ -8,30 +8,30 @@ use std::time::{Duration, Instant};
 use rustix::thread::futex::{self, Flags, Timespec};
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
-use super::segment::Segment;
-use crate::wait::Posture;
+use crate::segment::Segment;
+use crate::wait::Backoff;
 use crate::{Result, Signature, WaitPolicy};
 
 /// What different ranks write lies this far apart, since CPUs fetch cache lines in pairs.
-pub(super) const LINE_PAIR: usize = 128;
+pub(super) const CACHE_LINE_PAIR: usize = 128;
 /// The barrier's part of a mailbox.
-pub(super) const COUNTER_BYTES: usize = 2 * LINE_PAIR;
+pub(super) const COUNTER_BYTES: usize = 2 * CACHE_LINE_PAIR;
 
 const SPINS_PER_CLOCK_READ: usize = 32;
-const BETWEEN_MOVES: Duration = Duration::from_millis(1);
+const CORE_CHANGE_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(super) struct Barrier {
     rank: usize,
     mailboxes: Arc<[Segment]>,
     /// The number of barriers that this rank has entered, wrapping.
     phase: u32,
-    last_move: Cell<Option<Instant>>,
+    last_core_change: Cell<Option<Instant>>,
     wait_policy: WaitPolicy,
 }
 
 impl Barrier {
     pub(super) fn new(rank: usize, mailboxes: Arc<[Segment]>, wait_policy: WaitPolicy) -> Self {
-        Self { rank, mailboxes, phase: 0, last_move: Cell::new(None), wait_policy }
+        Self { rank, mailboxes, phase: 0, last_core_change: Cell::new(None), wait_policy }
     }
 
     fn phase_of(&self, rank: usize) -> &AtomicU32 {
@@ -44,7 +44,7 @@ impl Barrier {
     }
 
     fn sleepers_on(&self, rank: usize) -> &AtomicU32 {
-        self.mailboxes[rank].counter(LINE_PAIR)
+        self.mailboxes[rank].counter(CACHE_LINE_PAIR)
     }
 
     fn has_arrived(&self, rank: usize) -> bool {
@@ -68,12 +68,12 @@ impl Barrier {
         let deadline = self.wait_policy.deadline(call);
         for rank in awaited {
             while !self.has_arrived(rank) {
-                match deadline.posture() {
-                    Posture::Spin => self.spin_on(rank),
-                    Posture::Yield if self.is_crowding(rank) => self.step_aside(),
-                    Posture::Yield => std::thread::yield_now(),
-                    Posture::Sleep if self.sleep_on(rank) => {}
-                    Posture::Sleep => deadline.check(|| {
+                match deadline.backoff() {
+                    Backoff::Spin => self.spin_on(rank),
+                    Backoff::Yield if self.should_change_core(rank) => self.change_core(),
+                    Backoff::Yield => std::thread::yield_now(),
+                    Backoff::Sleep if self.sleep_on(rank) => {}
+                    Backoff::Sleep => deadline.check(|| {
                         (0..self.mailboxes.len()).filter(|&r| !self.has_arrived(r)).collect()
                     })?,
                 }
@@ -84,16 +84,19 @@ impl Barrier {
 
     /// Whether this rank should leave its core to `rank`. Ranks that wake each other end up on one
     /// core, and the kernel can take a tenth of a second to part them.
-    fn is_crowding(&self, rank: usize) -> bool {
+    fn should_change_core(&self, rank: usize) -> bool {
         self.wait_policy.may_spin
             && rank < self.rank
             && self.cpu_of(rank).load(Relaxed) == sched_getcpu() as u32
-            && self.last_move.get().is_none_or(|moved| moved.elapsed() > BETWEEN_MOVES)
+            && self
+                .last_core_change
+                .get()
+                .is_none_or(|moved| moved.elapsed() > CORE_CHANGE_INTERVAL)
     }
 
     /// Moves this thread to another of its cores, and leaves its affinity as it was.
-    fn step_aside(&self) {
-        self.last_move.set(Some(Instant::now()));
+    fn change_core(&self) {
+        self.last_core_change.set(Some(Instant::now()));
         let Ok(allowed) = sched_getaffinity(None) else { return };
         let mut others = allowed;
         others.unset(sched_getcpu());
@@ -103,22 +106,21 @@ impl Barrier {
     }
 
     fn spin_on(&self, rank: usize) {
-        for _ in (0..SPINS_PER_CLOCK_READ).take_while(|_| !self.has_arrived(rank)) {
+        for _ in 0..SPINS_PER_CLOCK_READ {
+            if self.has_arrived(rank) {
+                return;
+            }
             std::hint::spin_loop();
         }
     }
 
     /// Sleeps for a moment, or until `rank` arrives; returns whether it has.
     fn sleep_on(&self, rank: usize) -> bool {
-        let nap = Timespec { tv_sec: 0, tv_nsec: WaitPolicy::POLL.subsec_nanos().into() };
+        let previous = self.phase.wrapping_sub(1);
+        let timeout = Timespec { tv_sec: 0, tv_nsec: WaitPolicy::POLL.subsec_nanos().into() };
         self.sleepers_on(rank).fetch_add(1, SeqCst);
         // Timeouts, signals and a changed word all mean the same: look again.
-        let _ = futex::wait(
-            self.phase_of(rank),
-            Flags::empty(),
-            self.phase.wrapping_sub(1),
-            Some(&nap),
-        );
+        let _ = futex::wait(self.phase_of(rank), Flags::empty(), previous, Some(&timeout));
         self.sleepers_on(rank).fetch_sub(1, SeqCst);
         self.has_arrived(rank)
     }

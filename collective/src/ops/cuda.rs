@@ -7,12 +7,12 @@ use std::sync::Arc;
 use rowferry_kernels::cuda::{Allocation, Event, Pinned, Span, fold};
 use rowferry_tensor::{DType, ReduceOp};
 
-use super::Turn;
+use super::host::Turn;
 use crate::signature::Kind;
 use crate::{Result, Signature};
 
 impl Turn<'_> {
-    fn on_gpu(&self, kind: Kind, data: Span, dtype: DType) -> Signature {
+    fn gpu_signature(&self, kind: Kind, data: Span, dtype: DType) -> Signature {
         // Ranks with their data in different places would wait for each other on different routes.
         let name =
             format!("on the GPU{}{}", if self.name.is_empty() { "" } else { ": " }, self.name);
@@ -26,25 +26,24 @@ impl Turn<'_> {
         dtype: DType,
         op: ReduceOp,
     ) -> Result<Option<Arc<Event>>> {
-        let call = self.on_gpu(Kind::Allreduce, data, dtype).with_op(op);
+        let call = self.gpu_signature(Kind::Allreduce, data, dtype).with_op(op);
         if self.backend.nccl().is_none() {
             let mut staged = Pinned::receive(data)?;
             self.backend.allreduce(&call, &mut staged)?;
-            return Ok(staged.send(&[data]).map(|()| None)?);
+            staged.send(&[data])?;
+            return Ok(None);
         }
         self.backend.agree(&call)?;
-        let queue = |nccl: &mut crate::Nccl| {
-            nccl.queue(&call, data.stream(), |all| all.allreduce(data, dtype, op))
-        };
-        self.backend.nccl().map(queue).transpose()
+        let Some(nccl) = self.backend.nccl() else { return Ok(None) };
+        nccl.queue(&call, data.stream(), |transfer| transfer.allreduce(data, dtype, op)).map(Some)
     }
 
     /// Replaces `data` with the root's.
     pub fn broadcast_cuda(mut self, data: Span, dtype: DType, root: usize) -> Result<()> {
-        let call = self.on_gpu(Kind::Broadcast, data, dtype).with_root(root);
+        let call = self.gpu_signature(Kind::Broadcast, data, dtype).with_root(root);
         self.agree_on_root(&call, root)?;
         if let Some(nccl) = self.backend.nccl() {
-            return nccl.run(&call, data.stream(), |all| all.broadcast(data, root));
+            return nccl.run(&call, data.stream(), |transfer| transfer.broadcast(data, root));
         }
         let mut staged = Pinned::receive(data)?;
         self.backend.broadcast(&call, root, &mut staged)?;
@@ -53,25 +52,29 @@ impl Turn<'_> {
 
     /// Returns every rank's data, in rank order. The lengths may differ.
     pub fn allgather_cuda(self, data: Span, dtype: DType) -> Result<Vec<Allocation>> {
-        let (call, stream) = (self.on_gpu(Kind::Allgather, data, dtype), data.stream());
+        let call = self.gpu_signature(Kind::Allgather, data, dtype);
+        let stream = data.stream();
         let allocate = |rank: &Signature| Ok(Allocation::new(stream, rank.len() * dtype.size())?);
         let parts: Vec<Allocation> =
             self.backend.agree(&call)?.iter().map(allocate).collect::<Result<_>>()?;
         let spans: Vec<Span> = parts.iter().map(Allocation::span).collect();
         if let Some(nccl) = self.backend.nccl() {
-            return nccl.run(&call, stream, |all| all.allgather(data, &spans)).map(|()| parts);
+            nccl.run(&call, stream, |transfer| transfer.allgather(data, &spans))?;
+            return Ok(parts);
         }
         let staged = spans.iter().map(|span| Ok(Pinned::new(stream, span.bytes())?));
         let mut staged: Vec<Pinned> = staged.collect::<Result<_>>()?;
         let mut outputs: Vec<&mut [u8]> = staged.iter_mut().map(|part| &mut **part).collect();
         self.backend.allgather(&call, &Pinned::receive(data)?, &mut outputs)?;
-        staged.into_iter().zip(spans).try_for_each(|(part, span)| part.send(&[span]))?;
+        for (part, span) in staged.into_iter().zip(spans) {
+            part.send(&[span])?;
+        }
         Ok(parts)
     }
 
     /// Sends the `r`-th of `size` equal parts to rank `r`, and returns the parts received.
     pub fn all_to_all_cuda(mut self, data: Span, dtype: DType) -> Result<Allocation> {
-        self.exchange_parts_cuda(&self.on_gpu(Kind::AllToAll, data, dtype), data)
+        self.exchange_parts_cuda(&self.gpu_signature(Kind::AllToAll, data, dtype), data)
     }
 
     /// Returns this rank's part, of `size` equal ones, of `op` over all ranks' data.
@@ -81,22 +84,24 @@ impl Turn<'_> {
         dtype: DType,
         op: ReduceOp,
     ) -> Result<Allocation> {
-        let call = self.on_gpu(Kind::ReduceScatter, data, dtype).with_op(op);
+        let call = self.gpu_signature(Kind::ReduceScatter, data, dtype).with_op(op);
         let received = self.exchange_parts_cuda(&call, data)?;
         let reduced = Allocation::new(data.stream(), data.bytes() / self.size)?;
-        Ok(fold(received.span(), dtype, op, self.size, reduced.span()).map(|()| reduced)?)
+        fold(received.span(), dtype, op, self.size, reduced.span())?;
+        Ok(reduced)
     }
 
     fn exchange_parts_cuda(&mut self, call: &Signature, data: Span) -> Result<Allocation> {
         self.agree_on_parts(call)?;
-        let (stream, received) = (data.stream(), Allocation::new(data.stream(), data.bytes())?);
+        let stream = data.stream();
+        let received = Allocation::new(stream, data.bytes())?;
         if let Some(nccl) = self.backend.nccl() {
-            return nccl
-                .run(call, stream, |all| all.all_to_all(data, received.span()))
-                .map(|()| received);
+            nccl.run(call, stream, |transfer| transfer.all_to_all(data, received.span()))?;
+            return Ok(received);
         }
         let mut staged = Pinned::new(stream, data.bytes())?;
         self.backend.all_to_all(call, &Pinned::receive(data)?, &mut staged)?;
-        Ok(staged.send(&[received.span()]).map(|()| received)?)
+        staged.send(&[received.span()])?;
+        Ok(received)
     }
 }

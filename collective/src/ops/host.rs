@@ -1,6 +1,4 @@
-//! The typed collectives, each made from a backend's operations on bytes.
-
-mod cuda;
+//! The collectives on host memory, each made from a backend's operations on bytes.
 
 use std::cell::OnceCell;
 
@@ -14,14 +12,14 @@ use rowferry_timeline::{Span, Track, span};
 use crate::signature::Kind;
 use crate::{Backend, Buffer, CollectiveError, Fold, Result, Signature};
 
-/// The right to make one collective call.
+/// Makes one collective call, at its place in the communicator's order.
 pub struct Turn<'a> {
-    backend: &'a mut (dyn Backend + 'static),
+    pub(super) backend: &'a mut (dyn Backend + 'static),
     rank: usize,
-    size: usize,
+    pub(super) size: usize,
     sequence: u64,
-    name: &'a str,
-    /// Begins once the call is known, and ends with the turn.
+    pub(super) name: &'a str,
+    /// Begins once the call is known, and ends when it returns.
     span: OnceCell<Span>,
 }
 
@@ -40,7 +38,7 @@ impl<'a> Turn<'a> {
         Self { name, ..self }
     }
 
-    fn begin(&self, kind: Kind, name: &str) -> Signature {
+    pub(super) fn begin(&self, kind: Kind, name: &str) -> Signature {
         let gap = if self.name.is_empty() { "" } else { ": " };
         self.span
             .get_or_init(|| span(Track::Collectives, format_args!("{kind}{gap}{}", self.name)));
@@ -99,7 +97,7 @@ impl<'a> Turn<'a> {
         self.backend.broadcast(&call, root, cast_slice_mut(data))
     }
 
-    fn agree_on_root(&mut self, call: &Signature, root: usize) -> Result<()> {
+    pub(super) fn agree_on_root(&mut self, call: &Signature, root: usize) -> Result<()> {
         self.backend.agree(call)?;
         if root >= self.size {
             return Err(invalid(call, &format!("the job has ranks 0 to {}", self.size - 1)));
@@ -153,11 +151,13 @@ impl<'a> Turn<'a> {
         Ok(reduced)
     }
 
-    fn agree_on_parts(&mut self, call: &Signature) -> Result<()> {
+    pub(super) fn agree_on_parts(&mut self, call: &Signature) -> Result<()> {
         self.backend.agree(call)?;
         if !call.len().is_multiple_of(self.size) {
-            let (rank, size) = (self.rank, self.size);
-            let why = format!("rank {rank} cannot cut that into {size} equal parts; pad the data");
+            let why = format!(
+                "rank {} cannot cut that into {} equal parts; pad the data",
+                self.rank, self.size
+            );
             return Err(invalid(call, &why));
         }
         Ok(())

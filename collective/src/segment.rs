@@ -6,7 +6,7 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
@@ -15,8 +15,6 @@ use std::sync::atomic::AtomicU32;
 use libc::{MAP_FAILED, MREMAP_FIXED, MREMAP_MAYMOVE};
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
-
-use crate::{CollectiveError, Result};
 
 /// Where a peer on the same host finds a segment: the owner's process id and file descriptor in
 /// one word, then the inode. A failed owner may have reused the descriptor for another file.
@@ -27,17 +25,14 @@ pub(crate) struct SegmentFile(File);
 
 impl SegmentFile {
     /// Takes all pages now, so that a lack of memory shows here and not in the middle of a step.
-    pub(crate) fn create(bytes: usize) -> Result<Self> {
-        let create = || -> io::Result<File> {
+    pub(crate) fn create(bytes: usize) -> io::Result<Self> {
+        let create = || {
             let file = memfd_create("rowferry", MemfdFlags::CLOEXEC)?;
             fallocate(&file, FallocateFlags::empty(), 0, bytes.max(1) as u64)?;
-            Ok(file.into())
+            Ok(Self(file.into()))
         };
-        create().map(Self).map_err(|error| {
-            CollectiveError::Transport(format!(
-                "cannot allocate {bytes} bytes of shared memory: {error}; free some memory, or \
-                 use `--collective pserver`"
-            ))
+        create().map_err(|error| {
+            context(error, format!("cannot allocate {bytes} bytes of shared memory"))
         })
     }
 
@@ -51,23 +46,19 @@ impl SegmentFile {
 pub(crate) struct Segment(MmapRaw);
 
 impl Segment {
-    pub(crate) fn open([place, inode]: SegmentAddress) -> Result<Self> {
-        let (process, descriptor) = (place >> 32, place as u32);
-        let path = format!("/proc/{process}/fd/{descriptor}");
-        let file = File::options().read(true).write(true).open(&path).and_then(|file| {
-            if file.metadata()?.ino() == inode {
-                Ok(file)
-            } else {
-                Err(io::ErrorKind::NotFound.into())
+    pub(crate) fn open([process_and_descriptor, inode]: SegmentAddress) -> io::Result<Self> {
+        let process = process_and_descriptor >> 32;
+        let path = format!("/proc/{process}/fd/{}", process_and_descriptor as u32);
+        let map = || {
+            let file = File::options().read(true).write(true).open(&path)?;
+            if file.metadata()?.ino() != inode {
+                return Err(io::ErrorKind::NotFound.into());
             }
-        });
-        file.and_then(|file| MmapOptions::new().populate().map_raw(&file)).map(Self).map_err(
-            |error| {
-                CollectiveError::Transport(format!(
-                    "cannot map the shared memory of process {process} at {path}: {error}"
-                ))
-            },
-        )
+            MmapOptions::new().populate().map_raw(&file).map(Self)
+        };
+        map().map_err(|error| {
+            context(error, format!("cannot map the shared memory of process {process} at {path}"))
+        })
     }
 
     pub(crate) fn addresses(&self) -> Range<usize> {
@@ -77,38 +68,30 @@ impl Segment {
 
     /// Gives the pages of `range` to this process alone, at the same address and with the values
     /// that they hold. What peers write to the segment from now on does not show here.
-    pub(crate) fn unshare(&self, range: Range<usize>) {
+    pub(crate) fn unshare(&self, range: Range<usize>) -> io::Result<()> {
         if range.is_empty() {
-            return;
+            return Ok(());
         }
         // SAFETY: this only reads a setting.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         let start = range.start / page * page;
         let len = range.end.next_multiple_of(page) - start;
         let shared = self.pointer(&(start..range.end)).cast::<u64>();
-        let replace = || -> io::Result<()> {
-            let mut private = MmapMut::map_anon(len)?;
-            for (at, word) in
-                bytemuck::cast_slice_mut::<u8, u64>(&mut private).iter_mut().enumerate()
-            {
-                // SAFETY: a mapping covers whole pages. A peer may be writing, but any bits will do.
-                *word = unsafe { shared.add(at).read_volatile() };
-            }
-            let (from, flags) = (private.as_mut_ptr().cast(), MREMAP_MAYMOVE | MREMAP_FIXED);
-            // SAFETY: the pages are replaced in one step, so references to them stay valid.
-            if unsafe { libc::mremap(from, len, len, flags, shared) } == MAP_FAILED {
-                return Err(io::Error::last_os_error());
-            }
-            // Its pages are now a part of this mapping.
-            std::mem::forget(private);
-            Ok(())
-        };
-        if let Err(error) = replace() {
-            // To return would hand out memory that a peer may still write to.
-            let why = format!("cannot take {len} bytes back from a failed allreduce: {error}");
-            let _ = writeln!(io::stderr(), "error: {why}");
-            std::process::abort();
+        let mut private = MmapMut::map_anon(len)?;
+        for (at, word) in bytemuck::cast_slice_mut::<u8, u64>(&mut private).iter_mut().enumerate() {
+            // SAFETY: a mapping covers whole pages. A peer may be writing, but any bits will do.
+            *word = unsafe { shared.add(at).read_volatile() };
         }
+        let flags = MREMAP_MAYMOVE | MREMAP_FIXED;
+        // SAFETY: the pages are replaced in one step, so references to them stay valid.
+        if unsafe { libc::mremap(private.as_mut_ptr().cast(), len, len, flags, shared) }
+            == MAP_FAILED
+        {
+            return Err(io::Error::last_os_error());
+        }
+        // Its pages are now a part of this mapping.
+        std::mem::forget(private);
+        Ok(())
     }
 
     /// The address of the first byte of `range`, which must lie inside the segment.
@@ -118,7 +101,7 @@ impl Segment {
     }
 
     /// The word at `offset`, which must be a multiple of its size.
-    pub(super) fn counter(&self, offset: usize) -> &AtomicU32 {
+    pub(crate) fn counter(&self, offset: usize) -> &AtomicU32 {
         let pointer = self.pointer(&(offset..offset + size_of::<u32>())).cast::<u32>();
         assert!(pointer.is_aligned());
         // SAFETY: the word lives as long as the mapping, and whoever takes it as plain bytes must
@@ -140,4 +123,8 @@ impl Segment {
         // SAFETY: `pointer` checked the bounds, and the caller rules out other access.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(&range), range.len()) }
     }
+}
+
+fn context(error: io::Error, what: String) -> io::Error {
+    io::Error::new(error.kind(), format!("{what}: {error}"))
 }

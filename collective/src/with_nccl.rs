@@ -7,9 +7,9 @@ use rowferry_kernels::cuda::{Allocation, Pinned, Span, Stream};
 use rowferry_kernels::{narrow, scale, widen};
 use rowferry_tensor::{DType, ReduceOp};
 
-use super::{Nccl, NcclSeat, Transfer};
 use crate::buffer::Region;
-use crate::{Backend, Fold, Result, Signature, chunks};
+use crate::nccl::{Nccl, NcclSeat, Transfer};
+use crate::{Backend, Fold, Result, Signature};
 
 /// Host data goes through a GPU this much at a time.
 const STAGED_BYTES: usize = 16 << 20;
@@ -23,12 +23,12 @@ pub struct WithNccl {
 
 impl WithNccl {
     /// `host` always carries the ranks' comparison of their calls.
-    pub fn new(host: Box<dyn Backend>, seat: NcclSeat, carries_host_data: bool) -> Self {
-        Self { host, nccl: Nccl { seat, running: None }, carries_host_data }
+    pub fn new(host: Box<dyn Backend>, config: NcclSeat, carries_host_data: bool) -> Self {
+        Self { host, nccl: Nccl::new(config), carries_host_data }
     }
 
     fn stream(&self) -> Result<Stream> {
-        Ok(Stream::default_of(self.nccl.seat.gpu)?)
+        Ok(Stream::default_of(self.nccl.config.gpu)?)
     }
 
     fn receive(&self, source: Span, out: &mut [u8]) -> Result<()> {
@@ -43,11 +43,12 @@ impl WithNccl {
         work: impl Fn(&Transfer<'_>, Span) -> Result<()>,
     ) -> Result<()> {
         let stream = self.stream()?;
-        chunks(data.len(), STAGED_BYTES).try_for_each(|chunk| {
-            let staged = Allocation::of(stream, &data[chunk.clone()])?;
+        for chunk in data.chunks_mut(STAGED_BYTES) {
+            let staged = Allocation::of(stream, chunk)?;
             self.nccl.run(call, stream, |transfer| work(transfer, staged.span()))?;
-            self.receive(staged.span(), &mut data[chunk])
-        })
+            self.receive(staged.span(), chunk)?;
+        }
+        Ok(())
     }
 
     fn weighted_sum(&mut self, call: &Signature, values: &mut [f32], share: f32) -> Result<()> {
@@ -64,7 +65,8 @@ impl WithNccl {
 
 impl Backend for WithNccl {
     fn agree(&mut self, call: &Signature) -> Result<Vec<Signature>> {
-        self.nccl.check().and_then(|()| self.host.agree(call))
+        self.nccl.check()?;
+        self.host.agree(call)
     }
 
     fn allreduce(&mut self, call: &Signature, data: &mut [u8]) -> Result<Fold> {
@@ -76,7 +78,8 @@ impl Backend for WithNccl {
     }
 
     fn reduce(&mut self, call: &Signature, fold: &Fold, data: &mut [u8]) -> Result<()> {
-        let (dtype, rank) = (call.wire_dtype(), self.nccl.seat.rank);
+        let dtype = call.wire_dtype();
+        let rank = self.nccl.config.rank;
         match fold {
             _ if !self.carries_host_data => self.host.reduce(call, fold, data),
             &Fold::Plain(op) => {
@@ -88,8 +91,9 @@ impl Backend for WithNccl {
             Fold::Weighted { shares, .. } => {
                 let mut wide = vec![0.0; data.len() / dtype.size()];
                 widen(dtype, data, &mut wide);
-                self.weighted_sum(call, &mut wide, shares[rank])
-                    .map(|()| narrow(dtype, &wide, data))
+                self.weighted_sum(call, &mut wide, shares[rank])?;
+                narrow(dtype, &wide, data);
+                Ok(())
             }
         }
     }
@@ -124,8 +128,8 @@ impl Backend for WithNccl {
             return self.host.all_to_all(call, data, output);
         }
         let stream = self.stream()?;
-        let (sent, received) =
-            (Allocation::of(stream, data)?, Allocation::new(stream, data.len())?);
+        let sent = Allocation::of(stream, data)?;
+        let received = Allocation::new(stream, data.len())?;
         self.nccl
             .run(call, stream, |transfer| transfer.all_to_all(sent.span(), received.span()))?;
         self.receive(received.span(), output)
@@ -144,11 +148,11 @@ impl Backend for WithNccl {
     }
 
     fn drain(&mut self) -> Result<()> {
-        self.nccl.running.as_ref().map_or(Ok(()), |(_, watched)| watched.drain())
+        self.nccl.drain()
     }
 
     fn leave(&mut self) -> Result<()> {
-        self.nccl.running.take().into_iter().for_each(|(_, watched)| watched.abort());
+        self.nccl.leave();
         self.host.leave()
     }
 }

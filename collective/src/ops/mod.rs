@@ -1,0 +1,6 @@
+//! The typed collectives, on `host` memory and on `cuda` memory.
+
+mod cuda;
+mod host;
+
+pub use host::Turn;
