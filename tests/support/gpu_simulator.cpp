@@ -173,7 +173,9 @@ static void set_live(CUdeviceptr address, bool is_live) {
   Block& block = blocks[address];
   block.is_live = is_live;
   mmap((void*)address, block.bytes, is_live ? PROT_READ | PROT_WRITE : PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
-  if (is_live) memset((void*)address, 0xff, block.bytes);
+  if (!is_live) return;
+  madvise((void*)address, block.bytes, MADV_HUGEPAGE);
+  memset((void*)address, 0xff, block.bytes);
 }
 
 static CUresult copy(CUdeviceptr to, int to_gpu, CUdeviceptr from, int from_gpu, size_t bytes, CUstream stream) {
@@ -230,13 +232,14 @@ struct ncclComm {
   // Every rank's message, or none after an abort.
   std::vector<std::string> exchange(std::string own) {
     std::vector<std::string> all(size);
-    all[rank] = own;
-    bool is_fine = !is_aborted && (rank == 0 || move(sockets[0], own, true));
+    all[rank] = std::move(own);
+    bool is_fine = !is_aborted && (rank == 0 || move(sockets[0], all[rank], true));
     for (int peer = 1; rank == 0 && peer < size; peer++) is_fine = is_fine && move(sockets[peer], all[peer], false);
     for (int peer = rank == 0; peer < (rank == 0 ? size : 1); peer++) {
       for (std::string& message : all) is_fine = is_fine && move(sockets[peer], message, rank == 0);
     }
-    return is_fine ? all : std::vector<std::string>();
+    if (!is_fine) all.clear();
+    return all;
   }
 
   std::vector<std::string> exchange(const std::string& call, const void* data, size_t bytes) {
@@ -374,7 +377,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   OK(checked(stream)->add([has_happened = event->has_happened] {
-    while (!*has_happened) sleep_us(20);
+    for (int pause = 20; !*has_happened; pause = std::min(2 * pause, 1000)) sleep_us(pause);
   }))
 }
 
