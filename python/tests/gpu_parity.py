@@ -34,5 +34,5 @@ if __name__ == "__main__":
         count = ""
         if is_simulated:
             library = ctypes.CDLL(os.environ["ROWFERRY_CUDA_LIBRARY"])
-            count = f", after {library.stand_in_nccl_operations()} operations of NCCL"
+            count = f", after {library.simulator_nccl_operations()} operations of NCCL"
         print(f"{len(names)} cases match{count}")

@@ -1,4 +1,4 @@
-"""The package's path for CUDA tensors, on the simulated GPUs of tests/support/stand_in.cpp.
+"""The package's path for CUDA tensors, on the simulated GPUs of tests/support/gpu_simulator.cpp.
 
 torch has no part in the simulation: CPU tensors pose as CUDA ones. `gpu_parity.py` runs the same
 cases on real GPUs.
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.launches
 
 @pytest.mark.slow
 def test_simulated_gpus_match_one_process(tmp_path):
-    library = run(ROOT / "tests/support/stand_in.sh").stdout.strip()
+    library = run(ROOT / "tests/support/gpu_simulator.sh").stdout.strip()
     simulated = [f"ROWFERRY_{name}_LIBRARY={library}" for name in ["CUDA", "NCCL"]]
-    settings = ["env", "--unset=CUDA_VISIBLE_DEVICES", "STAND_IN_HOST_IS_GPU=1", *simulated]
+    settings = ["env", "--unset=CUDA_VISIBLE_DEVICES", "SIMULATOR_HOST_IS_GPU=1", *simulated]
     done = run(*settings, *rowferry_run(2), HERE / "gpu_parity.py", tmp_path, "--simulated")
     assert "on GPUs: allreduce over NCCL" in done.stderr
     assert re.search(r"\d\d cases match, after [1-9]\d\d+ operations of NCCL", done.stdout), done

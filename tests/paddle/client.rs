@@ -7,7 +7,7 @@ use rowferry::{ErrorKind, Gpu, Place, Tensor};
 
 use super::{Server, floats, small};
 use crate::support::{
-    StandIn, free_address, is_rank, is_simulated, rowferry_on_gpus, run, this_test_as_ranks,
+    Simulator, free_address, is_rank, is_simulated, rowferry_on_gpus, run, this_test_as_ranks,
 };
 
 fn pair(value: f32) -> Tensor {
@@ -75,11 +75,11 @@ fn only_a_send_from_a_busy_gpu_waits_for_it_and_the_fetch_barrier_delivers_to_ev
     let server = Server::start(&small("sync", 1));
     let mut client = server.client(0);
     let mut scope = Scope::new();
-    let stand_in = StandIn::get();
+    let simulator = Simulator::get();
     let gpu = Gpu::new(Place::Cuda(0)).unwrap();
     let places = [Place::Cpu, Place::Cuda(0), Place::Cuda(1)];
     client.fetch_barrier(&mut scope, &[]).unwrap();
-    stand_in.stall(true);
+    simulator.stall(true);
     scope.set_cuda("w@GRAD", gpu.upload(&pair(0.25)).unwrap());
     scope.set("emb@GRAD", Tensor::from_vec(&[4, 2], vec![0.5f32; 8]).unwrap());
     client.send(0, &scope, "emb@GRAD").and(client.wait()).unwrap();
@@ -93,7 +93,7 @@ fn only_a_send_from_a_busy_gpu_waits_for_it_and_the_fetch_barrier_delivers_to_ev
     std::thread::sleep(Duration::from_millis(200));
     assert_eq!(server.raw().peek("emb"), [1.0; 8], "the barrier overtook a send");
 
-    stand_in.stall(false);
+    simulator.stall(false);
     assert_eq!(floats(scope.get("w").unwrap()), [0.75; 2]);
     for (name, expected) in [("w", 0.75f32), ("row", 1.0)] {
         for &place in &places[1..] {

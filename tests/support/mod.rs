@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 pub use file_system::{OBJECT_STORE, Quirk, with_quirks};
-pub use gpus::Simulator as StandIn;
 pub use gpus::{
     Simulator, is_simulated, python_environment, rowferry_on_gpus, run_on_nccl, with_real_nvrtc,
 };
