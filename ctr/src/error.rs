@@ -7,7 +7,6 @@ use rowferry_dataset::DataError;
 
 /// Each message ends with the way out.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs)]
 pub enum Error {
     #[error("cannot start the data loader thread: {0}")]
     NoThread(std::io::Error),

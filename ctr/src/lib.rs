@@ -3,6 +3,8 @@
 //! `model` computes, `network` gives it weights in a job, and `train` runs it as one rank. `folder`
 //! has the files that a run writes, and `trained` loads them to score or export.
 
+#![allow(missing_docs)]
+
 mod error;
 mod folder;
 pub mod memory;

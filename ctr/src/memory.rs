@@ -27,7 +27,6 @@ pub struct Estimate {
     pub window: u64,
     /// Dense weights, their optimizer and a batch's activations, in each worker.
     pub worker: u64,
-    /// The sum of these.
     pub total: u64,
 }
 

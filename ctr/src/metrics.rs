@@ -27,7 +27,6 @@ pub struct Accumulator {
 
 /// Each is absent where the rows do not define it. docs/models.md says what they mean.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct Scores {
     pub auc: Option<f64>,
     pub logloss: Option<f64>,
@@ -107,7 +106,6 @@ impl Accumulator {
         self.points_after_merging = self.points.len();
     }
 
-    /// Ends the counting.
     pub fn finish(mut self) -> Evaluation {
         self.merge();
         let weight = [1, 2].map(|class| self.points.iter().map(|point| point[class]).sum());

@@ -14,7 +14,6 @@ use crate::model::{Input, Model};
 /// is called on the servers.
 pub const TABLE: &str = "embeddings";
 
-/// The folder of a trained model.
 #[derive(Clone, Debug)]
 pub struct ModelFolder {
     /// What `--out` was.

@@ -9,7 +9,6 @@ use crate::demo::{self, Demo};
 use crate::error::DataError;
 use crate::files::{FileSet, RowIndex};
 
-/// Where the rows come from.
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "a run has one")]
 pub enum Source {
@@ -19,7 +18,6 @@ pub enum Source {
         train: Vec<PathBuf>,
         /// Without it, the last tenth of `train` is held out.
         test: Option<PathBuf>,
-        /// How to read the columns.
         columns: Columns,
     },
     /// A generated log with a known signal.

@@ -5,6 +5,8 @@
 //! an id, `files` applies those to a table of many files, and `batching` shuffles the rows and
 //! divides them among the workers. `docs/data.md` is the manual.
 
+#![allow(missing_docs)]
+
 mod batching;
 mod columns;
 mod dataset;

@@ -22,7 +22,6 @@ pub struct Chunk {
     pub rows: Vec<InputRow>,
 }
 
-/// A row of the input.
 pub struct InputRow {
     /// Whether it is in the batch.
     pub is_good: bool,
@@ -32,7 +31,6 @@ pub struct InputRow {
 
 /// What a scan has passed over.
 #[derive(Default)]
-#[allow(missing_docs)]
 pub struct IgnoredRows {
     pub skipped: SkippedRows,
     /// Lines with separators and nothing else.
@@ -45,7 +43,6 @@ impl Scan {
         FileSet::open(paths, purpose, None, columns).map(Scan)
     }
 
-    /// Format warnings.
     pub fn warnings(&self) -> impl Iterator<Item = &String> {
         self.0.warnings.values()
     }

@@ -11,6 +11,8 @@
 //!
 //! This crate is internal and makes no compatibility promise.
 
+#![allow(missing_docs)]
+
 mod buffers;
 #[allow(unsafe_code)]
 pub mod cuda;

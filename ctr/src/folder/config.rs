@@ -14,7 +14,6 @@ const VERSION: u32 = 1;
 
 /// The flags that decide a model and its steps.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct Settings {
     pub model: Kind,
     pub dim: usize,
@@ -93,7 +92,6 @@ impl Settings {
 
 /// A model without its weights. docs/models.md has the format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct ModelConfig {
     version: u32,
     pub settings: Settings,
@@ -138,7 +136,6 @@ impl ModelConfig {
         write_atomically(path, &serde_json::to_string_pretty(self).map_err(Error::writing(path))?)
     }
 
-    /// The shape of the model.
     pub fn architecture(&self) -> Architecture {
         let multi_fields = self.columns.fields_of(FieldKind::Multi).count();
         Architecture {

@@ -27,7 +27,6 @@ pub(crate) enum Phase {
 
 /// One line of the file. docs/models.md says what the fields mean.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct Epoch {
     pub(crate) version: u32,
     pub epoch: u64,

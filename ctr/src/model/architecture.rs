@@ -14,10 +14,8 @@ pub enum Kind {
     Lr,
 }
 
-/// The shape of a model.
 #[derive(Clone, Debug)]
 pub struct Architecture {
-    /// Which terms make up the logit.
     pub kind: Kind,
     /// Fields that hold one id in every example.
     pub single_fields: usize,

@@ -7,7 +7,6 @@ use rowferry_kernels::mix64;
 pub struct Layer {
     /// Unique within the model.
     pub name: String,
-    /// The values before training.
     pub initial: Vec<f32>,
 }
 

@@ -9,9 +9,7 @@ use crate::folder::config::Settings;
 use crate::folder::history::Epoch;
 use crate::network::ModelFolder;
 
-/// What to train, and on what.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct Options {
     pub source: Source,
     pub settings: Settings,
@@ -25,9 +23,7 @@ pub struct Options {
     pub checkpoints: Option<CheckpointOptions>,
 }
 
-/// Where and how often to save.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct CheckpointOptions {
     pub out: PathBuf,
     /// In steps. The last step is always saved.

@@ -18,7 +18,6 @@ fn rounded(value: Option<f64>, decimals: usize) -> String {
     value.map_or("none".to_owned(), |value| format!("{value:.decimals$}"))
 }
 
-/// What the page shows.
 pub(super) struct Page<'a> {
     pub report: &'a Report,
     pub evaluation: &'a Evaluation,

@@ -6,7 +6,6 @@ use crate::metrics::Scores;
 
 /// How a run went. Every rank gets the same scores.
 #[derive(Clone, Debug, Serialize)]
-#[allow(missing_docs)]
 pub struct Report {
     #[serde(flatten)]
     pub scores: Scores,

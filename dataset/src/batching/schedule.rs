@@ -17,9 +17,7 @@ const READ_AHEAD_WINDOW: u64 = 1 << 12;
 /// One worker's place among those that share each global batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Worker {
-    /// This worker, from 0.
     pub rank: usize,
-    /// The number of workers.
     pub world_size: usize,
 }
 

@@ -67,7 +67,6 @@ impl Field {
         &self.name
     }
 
-    /// How its cells are read.
     pub fn kind(&self) -> FieldKind {
         self.kind
     }

@@ -35,7 +35,6 @@ pub struct Columns {
     /// Whether rows that are only scored must have the weight too.
     #[serde(skip)]
     pub needs_weight: bool,
-    /// `--skip-bad-rows`.
     #[serde(skip)]
     pub skips_bad_rows: bool,
 }
@@ -52,7 +51,6 @@ pub enum Purpose {
 }
 
 impl Columns {
-    /// The fields of one kind.
     pub fn fields_of(&self, kind: FieldKind) -> impl Iterator<Item = &Field> {
         self.fields.iter().filter(move |field| field.kind() == kind)
     }

@@ -5,7 +5,6 @@ use crate::error::DataError;
 /// The rows that `--skip-bad-rows` has left out.
 #[derive(Debug, Default)]
 pub struct SkippedRows {
-    /// How many.
     pub rows: u64,
     first_causes: Vec<String>,
 }

@@ -37,7 +37,6 @@ pub fn widen(dtype: DType, values: &[u8], out: &mut [f32]) {
     }
 }
 
-/// Multiplies every value by `factor`.
 pub fn scale(values: &mut [f32], factor: f32) {
     dispatch!(move |_| {
         for value in values {

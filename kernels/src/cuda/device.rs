@@ -107,7 +107,6 @@ impl Stream {
         Ok(Self { raw: raw as usize, ..self })
     }
 
-    /// The GPU's number.
     pub fn ordinal(self) -> usize {
         self.device.ordinal
     }

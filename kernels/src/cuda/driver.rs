@@ -96,9 +96,7 @@ impl Driver {
     }
 }
 
-/// One GPU.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct Description {
     pub name: String,
     /// The same in every process that sees this GPU, whatever number it has there.

@@ -22,17 +22,14 @@ impl Span {
         Self { stream, address, bytes }
     }
 
-    /// The stream on which it is used.
     pub fn stream(self) -> Stream {
         self.stream
     }
 
-    /// Its first byte, on the GPU.
     pub fn address(self) -> u64 {
         self.address
     }
 
-    /// Its length.
     pub fn bytes(self) -> usize {
         self.bytes
     }
@@ -42,7 +39,6 @@ impl Span {
         Self { stream, ..self }
     }
 
-    /// Some of the bytes.
     pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.bytes, "{range:?} is out of bounds");
         Self { address: self.address + range.start as u64, bytes: range.len(), ..self }
@@ -85,7 +81,6 @@ impl Allocation {
         Ok(Self(Span { address, ..empty }))
     }
 
-    /// All its bytes.
     pub fn span(&self) -> Span {
         self.0
     }

@@ -72,7 +72,6 @@ impl Pinned {
         Ok(())
     }
 
-    /// A copy of `values`.
     pub fn copy_of<T: Pod>(stream: Stream, values: &[T]) -> Result<Self> {
         let mut pinned = Self::new(stream, size_of_val(values))?;
         pinned.copy_from_slice(bytemuck::cast_slice(values));
@@ -121,7 +120,6 @@ impl Span {
 }
 
 impl Allocation {
-    /// A copy of `values`.
     pub fn of<T: Pod>(stream: Stream, values: &[T]) -> Result<Self> {
         let allocation = Self::new(stream, size_of_val(values))?;
         allocation.span().upload(values).map(|()| allocation)

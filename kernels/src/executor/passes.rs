@@ -35,7 +35,6 @@ impl Executor {
         })
     }
 
-    /// A new array of `rows` rows of zeros.
     pub fn zeros(&self, rows: usize, width: usize) -> Vec<f32> {
         self.rows(rows, width, |_, part| {
             part.zeroed();

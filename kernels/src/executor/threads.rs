@@ -26,7 +26,6 @@ impl Executor {
         Self { pool: None, installers: Mutex::new(Vec::new()) }
     }
 
-    /// Starts so many threads.
     pub fn new(threads: usize) -> io::Result<Self> {
         let builder = ThreadPoolBuilder::new().thread_name(|_| "rf-compute".to_owned());
         let pool = builder.num_threads(threads.max(1)).build().map_err(io::Error::other)?;

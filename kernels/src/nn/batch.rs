@@ -6,9 +6,7 @@ use crate::simd::{add_scaled, assign, dispatch, dispatch_dim};
 
 /// The examples, as numbers of rows. A row is a linear term, and then a vector.
 pub struct Batch<'a> {
-    /// The number of examples.
     pub examples: usize,
-    /// The number of fields in each.
     pub fields: usize,
     /// The leading fields that are not bags: only their rows can occur more than once.
     pub single_fields: usize,
@@ -24,9 +22,7 @@ pub struct Batch<'a> {
 
 /// The gradients of a [`Batch`]'s rows, under the same numbers.
 pub struct RowGradients<'a> {
-    /// Of [`Batch::rows`].
     pub rows: &'a mut [f32],
-    /// Of [`Batch::pooled`].
     pub pooled: &'a mut [f32],
 }
 

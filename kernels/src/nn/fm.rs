@@ -19,7 +19,6 @@ pub fn fm_forward(batch: &Batch<'_>, examples: Range<usize>, sums: &mut [f32], l
 /// for its vector, both times the gradient of the logit. It takes the perceptron's gradients along,
 /// so that each row is visited once. Any two fields may share a row, so it runs on one thread.
 pub struct FmBackward<'a> {
-    /// The batch of the forward pass.
     pub batch: &'a Batch<'a>,
     /// What [`fm_forward`] left, for all examples.
     pub sums: &'a [f32],

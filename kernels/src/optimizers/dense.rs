@@ -3,12 +3,10 @@
 use crate::executor::{Executor, block_rows};
 use crate::simd::{dispatch, update};
 
-/// One step of SGD on dense weights.
 pub fn sgd(executor: &Executor, weights: &mut [f32], gradient: &[f32], lr: f32) {
     update_dense(executor, [weights], gradient, sgd_rule(lr));
 }
 
-/// One step of Adagrad on dense weights.
 pub fn adagrad(
     executor: &Executor,
     weights: &mut [f32],
@@ -23,7 +21,6 @@ pub fn adagrad(
 /// The hyperparameters of [`adam`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Adam {
-    /// The learning rate.
     pub lr: f32,
     /// The share of the first moment that survives a step.
     pub beta1: f32,

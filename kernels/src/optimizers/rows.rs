@@ -7,7 +7,6 @@ use crate::simd::{dispatch_rows, update};
 /// How a row `w` follows its gradient `g`. A rate `lr` is the one for this step, after any decay,
 /// and `eps` keeps a divisor above zero.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub enum RowRule {
     /// `w -= lr * g`, with no state.
     Sgd { lr: f32 },

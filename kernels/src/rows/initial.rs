@@ -53,22 +53,9 @@ const LANES: usize = BLOCK_ROWS;
 /// What the values of new rows are drawn from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Distribution {
-    /// Always this value.
     Constant(f32),
-    /// Evenly from an interval.
-    Uniform {
-        /// The least value.
-        low: f32,
-        /// The greatest value.
-        high: f32,
-    },
-    /// From a bell curve.
-    Normal {
-        /// The centre.
-        mean: f32,
-        /// The standard deviation.
-        std: f32,
-    },
+    Uniform { low: f32, high: f32 },
+    Normal { mean: f32, std: f32 },
 }
 
 /// Writes the initial row of `ids[i]` to row `i` of `out`.

@@ -23,7 +23,6 @@ pub struct Bagging<'a> {
     pub offsets: &'a [usize],
     /// One for each entry.
     pub weights: Option<&'a [f32]>,
-    /// How a bag's rows become one.
     pub pooling: Pooling,
 }
 
