@@ -4,9 +4,7 @@ mod accumulator;
 mod convert;
 mod copy;
 mod reduce;
-mod shares;
 
 pub use convert::{first_beyond, first_non_finite, narrow, scale, widen};
 pub use copy::copy;
-pub use reduce::{Part, Reduction, reduce};
-pub use shares::shares;
+pub use reduce::{Part, Reduction, reduce, shares};

@@ -29,19 +29,15 @@ fn launch(kernel: Kernel, tensors: &[(Span, DType)], bucket: Span, scale: f32) -
     assert!(bucket.bytes() == 4 * bucket_len(tensors) && bucket.address().is_multiple_of(16));
     let mut start = 0;
     for tensors in tensors.chunks(u16::MAX.into()) {
-        let describe = |tensor @ &(span, dtype): &(Span, DType)| {
-            assert!(
-                matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
-                "a bucket takes no {dtype}"
-            );
-            let own = start;
+        let mut entries = Vec::new();
+        for tensor @ &(span, dtype) in tensors {
+            let is_float = matches!(dtype, DType::F32 | DType::F16 | DType::BF16);
+            assert!(is_float, "a bucket takes no {dtype}");
+            let count = (span.bytes() / dtype.size()) as u64;
+            entries.push([span.address(), type_code(dtype)?, start, count]);
             start += padded_len(tensor) as u64;
-            Ok([span.address(), type_code(dtype)?, own, (span.bytes() / dtype.size()) as u64])
-        };
-        let list = Allocation::of(
-            bucket.stream(),
-            &tensors.iter().map(describe).collect::<Result<Vec<_>>>()?,
-        )?;
+        }
+        let list = Allocation::of(bucket.stream(), &entries)?;
         let items = tensors.iter().map(padded_len).max().unwrap_or(0) / 4;
         let arguments = &mut [list.span().address(), bucket.address(), scale.to_bits().into()];
         // SAFETY: the list describes spans, and places within the bucket.
@@ -67,10 +63,8 @@ pub fn fold(parts: Span, dtype: DType, op: ReduceOp, ranks: usize, out: Span) ->
     let count = out.bytes() / dtype.size();
     let op = code(&[Sum, Mean, Min, Max, Product], op)?;
     let part_count = parts.bytes().checked_div(out.bytes()).unwrap_or(1);
-    assert!(
-        part_count > 0 && parts.bytes() == part_count * out.bytes(),
-        "`parts` is not whole parts"
-    );
+    let is_whole = part_count > 0 && parts.bytes() == part_count * out.bytes();
+    assert!(is_whole, "`parts` is not whole parts");
     let arguments = &mut [
         parts.address(),
         part_count as u64,

@@ -45,10 +45,8 @@ impl Device {
         unsafe {
             driver.check("open a GPU", (driver.cuDevicePrimaryCtxRetain)(&mut context, handle))?;
             driver.check("pool memory", (driver.cuDeviceGetDefaultMemPool)(&mut pool, handle))?;
-            driver.check(
-                "pool memory",
-                (driver.cuMemPoolSetAttribute)(pool, threshold, (&raw mut kept).cast()),
-            )?;
+            let status = (driver.cuMemPoolSetAttribute)(pool, threshold, (&raw mut kept).cast());
+            driver.check("pool memory", status)?;
         }
         let architecture = driver.architecture(handle)?;
         let context = context as usize;
@@ -60,14 +58,12 @@ impl Device {
     fn enter<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         let driver = self.driver;
         // SAFETY: the context is retained for good.
-        driver.check("use a GPU", unsafe {
-            (driver.cuCtxPushCurrent_v2)(self.context as CUcontext)
-        })?;
+        let status = unsafe { (driver.cuCtxPushCurrent_v2)(self.context as CUcontext) };
+        driver.check("use a GPU", status)?;
         let outcome = work();
         // SAFETY: it writes one value.
-        driver
-            .check("use a GPU", unsafe { (driver.cuCtxPopCurrent_v2)(&mut null_mut()) })
-            .map(|()| outcome)
+        driver.check("use a GPU", unsafe { (driver.cuCtxPopCurrent_v2)(&mut null_mut()) })?;
+        Ok(outcome)
     }
 
     pub(super) fn call(&self, what: &str, call: impl FnOnce(&Driver) -> u32) -> Result<()> {
@@ -129,9 +125,8 @@ impl Stream {
         self.device.call("create an event", |d| unsafe { (d.cuEventCreate)(&mut raw, flags) })?;
         let event = Event { device: self.device, raw: raw as usize };
         // SAFETY: both handles are live.
-        self.device
-            .call("record an event", |d| unsafe { (d.cuEventRecord)(raw, self.raw()) })
-            .map(|()| event)
+        self.device.call("record an event", |d| unsafe { (d.cuEventRecord)(raw, self.raw()) })?;
+        Ok(event)
     }
 
     /// Has later work on this stream start only after `event`. The host does not wait.
@@ -174,10 +169,9 @@ impl Event {
                 waited if waited < YIELD => std::thread::yield_now(),
                 waited if waited < LONGEST_WAIT => std::thread::sleep(Duration::from_micros(50)),
                 _ => {
-                    let ordinal = self.device.ordinal;
-                    return Err(CudaError(format!(
-                        "GPU {ordinal} has been stuck for an hour; see nvidia-smi"
-                    )));
+                    let gpu = self.device.ordinal;
+                    let why = format!("GPU {gpu} has been stuck for an hour; see nvidia-smi");
+                    return Err(CudaError(why));
                 }
             }
         }

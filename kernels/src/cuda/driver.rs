@@ -116,17 +116,13 @@ pub fn devices() -> Result<Vec<Description>> {
         let mut uuid = CUuuid { bytes: [0; 16] };
         // SAFETY: each writes no more than it is given.
         unsafe {
-            driver.check(
-                "name a GPU",
-                (driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 255, device),
-            )?;
+            let status = (driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 255, device);
+            driver.check("name a GPU", status)?;
             driver.check("name a GPU", (driver.cuDeviceGetUuid_v2)(&mut uuid, device))?;
         }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         Ok(Description {
-            name: CStr::from_bytes_until_nul(&name)
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned(),
+            name: name.to_string_lossy().into_owned(),
             uuid: format!("{:032x}", u128::from_be_bytes(bytemuck::cast(uuid.bytes))),
             architecture: driver.architecture(device)?,
         })

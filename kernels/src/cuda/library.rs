@@ -43,26 +43,19 @@ impl Loaded {
         let open = |path: &Path, flags| {
             // SAFETY: these are NVIDIA's libraries, or one that the user named.
             let library = unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL | flags) };
-            library.map(|library| Self {
-                library: Box::leak(Box::new(library)),
-                path: path.to_owned(),
-            })
+            let library = library.map(|library| &*Box::leak(Box::new(library)));
+            library.map(|library| Self { library, path: path.to_owned() })
         };
-        match env::var_os(variable).filter(|value| !value.is_empty()) {
-            Some(value) if value == "none" => {
+        if let Some(path) = env::var_os(variable).filter(|value| !value.is_empty()) {
+            if path == "none" {
                 return Err(CudaError(format!("{variable} is `none`")));
             }
-            Some(path) => {
-                return open(path.as_ref(), 0)
-                    .map_err(|why| CudaError(format!("{variable}: {why}")));
-            }
-            None => {}
+            return open(path.as_ref(), 0).map_err(|why| CudaError(format!("{variable}: {why}")));
         }
         let by_name = |flags| names.iter().find_map(|name| open(name.as_ref(), flags).ok());
         let by_pip = || {
-            let paths = wheels::folders()
-                .into_iter()
-                .flat_map(|at| names.iter().map(move |name| at.join(name)));
+            let folders = wheels::folders();
+            let paths = folders.iter().flat_map(|at| names.iter().map(move |name| at.join(name)));
             paths.filter(|path| path.exists()).find_map(|path| open(&path, 0).ok())
         };
         let missing =

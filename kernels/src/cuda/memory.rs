@@ -39,6 +39,7 @@ impl Span {
         Self { stream, ..self }
     }
 
+    /// `range` counts bytes.
     pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.bytes, "{range:?} is out of bounds");
         Self { address: self.address + range.start as u64, bytes: range.len(), ..self }

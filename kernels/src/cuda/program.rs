@@ -71,14 +71,8 @@ pub fn compile(architecture: u32) -> Result<Vec<u8>> {
     let options = [target.as_ptr(), c"--fmad=false".as_ptr()];
     // SAFETY: all strings end in NUL, and each output gets as much room as NVRTC has asked for.
     let (status, mut output) = unsafe {
-        (nvrtc.nvrtcCreateProgram)(
-            &mut program,
-            SOURCE.as_ptr().cast(),
-            c"kernels.cu".as_ptr(),
-            0,
-            null(),
-            null(),
-        );
+        let source = SOURCE.as_ptr().cast();
+        (nvrtc.nvrtcCreateProgram)(&mut program, source, c"kernels.cu".as_ptr(), 0, null(), null());
         let status = (nvrtc.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
         let (get_size, get) = match status {
             0 => (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
@@ -148,15 +142,12 @@ impl Stream {
             return Ok(());
         }
         let function = self.kernels()?[kernel as usize] as CUfunction;
-        let blocks = items
-            .div_ceil(THREADS_PER_BLOCK as usize)
-            .min(MOST_BLOCKS.div_ceil(layers.into())) as u32;
+        let most_blocks = MOST_BLOCKS.div_ceil(layers.into());
+        let blocks = items.div_ceil(THREADS_PER_BLOCK as usize).min(most_blocks) as u32;
         let mut pointers: Vec<*mut c_void> =
             arguments.iter_mut().map(|at| std::ptr::from_mut(at).cast()).collect();
         // SAFETY: the caller vouches for the arguments, which the driver copies.
         self.device.call("launch a kernel", |d| unsafe {
-            let pointers = pointers.as_mut_ptr();
-            let stream = self.raw();
             (d.cuLaunchKernel)(
                 function,
                 blocks,
@@ -166,8 +157,8 @@ impl Stream {
                 1,
                 1,
                 0,
-                stream,
-                pointers,
+                self.raw(),
+                pointers.as_mut_ptr(),
                 null_mut(),
             )
         })

@@ -10,11 +10,8 @@ use crate::rows::{Bagging, Pooling};
 
 /// The values that one thread moves: 4 where that keeps them aligned.
 fn step(width: usize, spans: [Span; 2]) -> usize {
-    if width.is_multiple_of(4) && spans.iter().all(|span| span.address().is_multiple_of(16)) {
-        4
-    } else {
-        1
-    }
+    let is_aligned = spans.iter().all(|span| span.address().is_multiple_of(16));
+    if width.is_multiple_of(4) && is_aligned { 4 } else { 1 }
 }
 
 /// A list of row numbers on a GPU.
@@ -37,14 +34,9 @@ impl Index {
         assert!(source.bytes() >= 4 * self.end * width && out.bytes() == 4 * self.len * width);
         let step = step(width, [source, out]);
         let index = self.rows.span().address();
-        let arguments = &mut [
-            source.address(),
-            width as u64,
-            step as u64,
-            index,
-            self.len as u64,
-            out.address(),
-        ];
+        let len = self.len as u64;
+        let arguments =
+            &mut [source.address(), width as u64, step as u64, index, len, out.address()];
         // SAFETY: the lengths were checked above.
         unsafe { out.stream().launch(Kernel::GatherRows, self.len * width / step, 1, arguments) }
     }
@@ -127,9 +119,8 @@ impl Sums {
 
     /// Queues the sums over the rows of `source`.
     pub fn run(&self, source: Span, width: usize, out: Span) -> Result<()> {
-        assert!(
-            source.bytes() >= 4 * self.terms.end * width && out.bytes() == 4 * self.rows * width
-        );
+        assert!(source.bytes() >= 4 * self.terms.end * width);
+        assert!(out.bytes() == 4 * self.rows * width);
         let step = step(width, [source, out]);
         let arguments = &mut [
             source.address(),

@@ -25,19 +25,14 @@ pub(super) fn folders() -> Vec<PathBuf> {
         env::split_paths(&path).find(|bin| bin.join("python3").exists()).map(|bin| bin.join(".."));
     let active =
         ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    let is_python = |lib: &PathBuf| {
+        lib.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python3"))
+    };
     for prefix in active.chain(python) {
-        let is_python = |lib: &PathBuf| {
-            lib.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python3"))
-        };
-        sites.extend(
-            children(prefix.join("lib"))
-                .filter(is_python)
-                .flat_map(|lib| SITES.map(|site| lib.join(site))),
-        );
+        for lib in children(prefix.join("lib")).filter(is_python) {
+            sites.extend(SITES.map(|site| lib.join(site)));
+        }
     }
-    sites
-        .into_iter()
-        .flat_map(|site| children(site.join("nvidia")))
-        .map(|wheel| wheel.join("lib"))
-        .collect()
+    let wheels = sites.into_iter().flat_map(|site| children(site.join("nvidia")));
+    wheels.map(|wheel| wheel.join("lib")).collect()
 }

@@ -14,7 +14,7 @@ const BLOCK_COLUMNS: usize = 64;
 pub fn multiply(
     left: ArrayView2<'_, f32>,
     right: ArrayView2<'_, f32>,
-    target: ArrayViewMut2<'_, f32>,
+    mut target: ArrayViewMut2<'_, f32>,
     mode: Mode,
 ) {
     let (rows, columns) = target.dim();
@@ -28,7 +28,11 @@ pub fn multiply(
         let (first, second) = target.split_at(Axis(1), middle);
         join(|| multiply(left, near, first, mode), || multiply(left, far, second, mode));
     } else {
-        multiply_block(left, right, target, mode);
+        #[cfg(target_arch = "x86_64")]
+        if super::microkernel::try_multiply(left, right, &mut target, mode) {
+            return;
+        }
+        general_mat_mul(1.0, &left, &right, if mode == Mode::Add { 1.0 } else { 0.0 }, &mut target);
     }
 }
 
@@ -53,17 +57,4 @@ fn join(first: impl FnOnce() + Send, second: impl FnOnce() + Send) {
         first();
         second();
     }
-}
-
-fn multiply_block(
-    left: ArrayView2<'_, f32>,
-    right: ArrayView2<'_, f32>,
-    mut target: ArrayViewMut2<'_, f32>,
-    mode: Mode,
-) {
-    #[cfg(target_arch = "x86_64")]
-    if super::microkernel::try_multiply(left, right, &mut target, mode) {
-        return;
-    }
-    general_mat_mul(1.0, &left, &right, if mode == Mode::Add { 1.0 } else { 0.0 }, &mut target);
 }

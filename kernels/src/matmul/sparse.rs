@@ -102,6 +102,20 @@ impl<'a> Left<'a> {
         mark_columns(values, rows, &mut pattern);
         Some(Left { values, rows, row_stride: 1, step_stride: rows, pattern })
     }
+
+    /// Asks for the part of a block that the rows soon after `row` need.
+    #[inline(always)]
+    fn prefetch_ahead(&self, block: &[f32], row: usize) {
+        if self.step_stride == 1 {
+            prefetch_lines(block, (row + 2) * self.row_stride, DEPTH);
+        } else {
+            // A line of each column serves `LINE` rows, so each row asks for its share of the next.
+            for step in 0..DEPTH / LINE {
+                let step = row % LINE * (DEPTH / LINE) + step;
+                prefetch_lines(block, step * self.step_stride + row / LINE * LINE + LINE, 1);
+            }
+        }
+    }
 }
 
 fn mark_rows(values: &[f32], depth: usize, pattern: &mut [u64]) {
@@ -212,22 +226,6 @@ impl Product<'_> {
                     }
                 }
             });
-        }
-    }
-}
-
-impl Left<'_> {
-    /// Asks for the part of a block that the rows soon after `row` need.
-    #[inline(always)]
-    fn prefetch_ahead(&self, block: &[f32], row: usize) {
-        if self.step_stride == 1 {
-            prefetch_lines(block, (row + 2) * self.row_stride, DEPTH);
-        } else {
-            // A line of each column serves `LINE` rows, so each row asks for its share of the next.
-            for step in 0..DEPTH / LINE {
-                let step = row % LINE * (DEPTH / LINE) + step;
-                prefetch_lines(block, step * self.step_stride + row / LINE * LINE + LINE, 1);
-            }
         }
     }
 }

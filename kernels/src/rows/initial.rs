@@ -69,26 +69,22 @@ pub fn initial_rows(
     assert_eq!(out.len(), ids.len() * width, "`out` needs one row for each id");
     match distribution {
         Distribution::Constant(value) => out.fill(value),
-        Distribution::Uniform { low, high } => {
-            draw(
-                table_key,
-                ids,
-                width,
-                out,
-                #[inline(always)]
-                move |bits| map(bits, |bits| uniform(bits, low, high)),
-            );
-        }
-        Distribution::Normal { mean, std } => {
-            draw(
-                table_key,
-                ids,
-                width,
-                out,
-                #[inline(always)]
-                move |bits| map(standard_normals(bits), |z| mean + std * z),
-            );
-        }
+        Distribution::Uniform { low, high } => draw(
+            table_key,
+            ids,
+            width,
+            out,
+            #[inline(always)]
+            move |bits| map(bits, |bits| uniform(bits, low, high)),
+        ),
+        Distribution::Normal { mean, std } => draw(
+            table_key,
+            ids,
+            width,
+            out,
+            #[inline(always)]
+            move |bits| map(standard_normals(bits), |z| mean + std * z),
+        ),
     }
 }
 

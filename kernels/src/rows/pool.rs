@@ -29,14 +29,12 @@ pub struct Bagging<'a> {
 impl Bagging<'_> {
     pub(crate) fn count(&self, index: &[u32]) -> usize {
         let offsets = self.offsets;
+        let entries = index.len();
         assert!(
-            offsets.first() == Some(&0)
-                && offsets.last() == Some(&index.len())
-                && offsets.is_sorted(),
-            "`offsets` must rise from 0 to the {} entries of `index`",
-            index.len(),
+            offsets.first() == Some(&0) && offsets.last() == Some(&entries) && offsets.is_sorted(),
+            "`offsets` must rise from 0 to the {entries} entries of `index`",
         );
-        let is_weighted_alike = self.weights.is_none_or(|weights| weights.len() == index.len());
+        let is_weighted_alike = self.weights.is_none_or(|weights| weights.len() == entries);
         assert!(is_weighted_alike, "each entry needs a weight");
         offsets.len() - 1
     }
@@ -77,11 +75,8 @@ pub fn pool_backward(
     bags: Bagging<'_>,
     row_gradients: &mut [f32],
 ) {
-    assert_eq!(
-        bag_gradients.len(),
-        bags.count(index) * width,
-        "`bag_gradients` needs a row per bag"
-    );
+    let needed = bags.count(index) * width;
+    assert_eq!(bag_gradients.len(), needed, "`bag_gradients` needs a row per bag");
     let Bagging { offsets, weights, pooling } = bags;
     if bag_gradients.is_empty() {
         return;
