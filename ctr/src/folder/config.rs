@@ -114,12 +114,11 @@ impl ModelConfig {
             .map_err(|why| refuse(format!("cannot be read ({why})")))?;
         let damaged = |why: serde_json::Error| refuse(format!("is damaged ({why})"));
         let found: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
-        if let Some(version) = found["version"].as_u64().filter(|&version| version > VERSION.into())
-        {
-            let path = folder.join(FILE);
+        let version = found["version"].as_u64().unwrap_or_default();
+        if version > VERSION.into() {
             return Err(Error::Refused(format!(
                 "{} has version {version}, and this rowferry reads {VERSION}; upgrade it",
-                path.display()
+                folder.join(FILE).display()
             )));
         }
         let config: ModelConfig = serde_json::from_value(found).map_err(damaged)?;

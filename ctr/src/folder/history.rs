@@ -13,6 +13,7 @@ use crate::metrics::Scores;
 
 const FILE: &str = "metrics.jsonl";
 pub(crate) const VERSION: u32 = 1;
+
 /// The parts of a step, in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -51,7 +51,7 @@ impl Model {
     /// The dense variables, input layer first. Without a perceptron there is one: the bias.
     pub fn layers(&self, seed: u64) -> Vec<Layer> {
         match &self.mlp {
-            Some(mlp) => init::perceptron(mlp.widths(), seed),
+            Some(mlp) => init::perceptron(&mlp.widths, seed),
             None => vec![Layer { name: "bias".to_owned(), initial: vec![0.0] }],
         }
     }

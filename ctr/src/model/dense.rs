@@ -88,26 +88,17 @@ pub fn backward(
     earlier_deltas.reshape(examples, width);
     // Both products read the same tile, which is thus fetched into the cache once.
     let targets = earlier_deltas.values_mut().chunks_mut(TILE * width);
-    for (examples, target) in matrix::tiles(examples).zip(targets) {
+    for (examples, target) in matrix::ranges(examples, TILE).zip(targets) {
         let tile = s![examples, ..];
         let inputs = inputs.view().slice_move(tile);
         let deltas = deltas.slice(tile);
-        rayon::join(
-            || propagate(deltas, transposed_weights, inputs, target),
-            || sum.add(inputs, deltas),
-        );
+        let propagate = || {
+            let product = matrix::view_mut(target, inputs.nrows(), inputs.ncols());
+            multiply_sparse(deltas, transposed_weights.view(), product, Mode::Overwrite);
+            nn::relu_backward(matrix::values(inputs), target);
+        };
+        rayon::join(propagate, || sum.add(inputs, deltas));
     }
     let (weights, bias) = gradient.split_at_mut(gradient.len() - deltas.ncols());
     sum.write(weights, bias);
-}
-
-fn propagate(
-    deltas: ArrayView2<'_, f32>,
-    transposed_weights: &Matrix,
-    inputs: ArrayView2<'_, f32>,
-    earlier_deltas: &mut [f32],
-) {
-    let target = matrix::view_mut(earlier_deltas, inputs.nrows(), inputs.ncols());
-    multiply_sparse(deltas, transposed_weights.view(), target, Mode::Overwrite);
-    nn::relu_backward(matrix::values(inputs), earlier_deltas);
 }

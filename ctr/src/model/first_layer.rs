@@ -67,17 +67,13 @@ impl FirstLayer {
         let (weights, bias) = dense::split(variable, width);
         self.choose_grouped_fields(batch);
         self.direct.gather_weights(weights, batch.dim);
-        self.single_fields
-            .par_iter_mut()
-            .enumerate()
-            .filter(|(_, field)| field.is_grouped)
-            .for_each(|(number, field)| {
-                field.multiply(batch, field_weights(weights, number, batch.dim))
-            });
+        let fields = self.single_fields.par_iter_mut().enumerate();
+        fields.filter(|(_, field)| field.is_grouped).for_each(|(number, field)| {
+            field.multiply(batch, field_weights(weights, number, batch.dim))
+        });
         let mut scratch = std::mem::take(&mut self.direct.vectors);
-        for (examples, outputs) in
-            chunks(batch.examples).zip(outputs.values_mut().chunks_mut(chunk_size() * width))
-        {
+        let outputs = outputs.values_mut().chunks_mut(chunk_size() * width);
+        for (examples, outputs) in matrix::ranges(batch.examples, chunk_size()).zip(outputs) {
             // A layer with no direct field still needs a slice for each tile.
             let inputs = self.direct.fields.len() * batch.dim;
             scratch.reshape(examples.len(), inputs.max(1));
@@ -191,12 +187,8 @@ impl GroupedField {
             self.outputs.values_mut().fill(0.0);
         }
         let groups = &self.groups.of_example[examples];
-        nn::add_to_groups(
-            matrix::values(deltas),
-            deltas.ncols(),
-            groups,
-            self.outputs.values_mut(),
-        );
+        let sums = self.outputs.values_mut();
+        nn::add_to_groups(matrix::values(deltas), deltas.ncols(), groups, sums);
     }
 }
 
@@ -223,7 +215,7 @@ fn sum_over_examples(
 ) {
     let inputs = fields.len() * batch.dim;
     sum.reset(inputs, deltas.ncols());
-    for examples in matrix::tiles(deltas.nrows()) {
+    for examples in matrix::ranges(deltas.nrows(), TILE) {
         let deltas = deltas.slice(s![examples.clone(), ..]);
         rayon::join(
             || {
@@ -248,7 +240,7 @@ fn propagate(
     fm: &mut FmBackward<'_>,
 ) {
     let weights = transposed_weights.view();
-    for examples in chunks(deltas.nrows()) {
+    for examples in matrix::ranges(deltas.nrows(), chunk_size()) {
         gradients.reshape(examples.len(), weights.ncols());
         gradients.par_tiles_mut().for_each(|(rows, tile)| {
             let deltas = deltas.slice(s![examples.clone(), ..]).slice_move(s![rows, ..]);
@@ -262,10 +254,6 @@ fn propagate(
 /// The examples that are worked on at once: a tile for each thread.
 fn chunk_size() -> usize {
     TILE * rayon::current_num_threads()
-}
-
-fn chunks(examples: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..examples).step_by(chunk_size()).map(move |start| start..examples.min(start + chunk_size()))
 }
 
 /// The rows of the layer's weights that one field's vector meets.

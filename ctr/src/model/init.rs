@@ -14,14 +14,13 @@ pub struct Layer {
 /// SplitMix64 stream, started at `seed`, fills the layers in order.
 pub fn perceptron(widths: &[usize], seed: u64) -> Vec<Layer> {
     let mut stream = SplitMix64(seed);
-    let layer = |(number, pair): (usize, &[usize])| {
-        let inputs = pair[0];
-        let outputs = pair[1];
+    let mut layers = Vec::new();
+    for (number, &[inputs, outputs]) in widths.array_windows().enumerate() {
         let bound = 1.0 / (inputs as f32).sqrt();
         let initial = (0..(inputs + 1) * outputs).map(|_| bound * stream.next_signed()).collect();
-        Layer { name: format!("mlp.{number}"), initial }
-    };
-    widths.windows(2).enumerate().map(layer).collect()
+        layers.push(Layer { name: format!("mlp.{number}"), initial });
+    }
+    layers
 }
 
 struct SplitMix64(u64);

@@ -10,16 +10,13 @@ pub fn cross_entropy(
     weights: &[f32],
     gradients: &mut [f32],
 ) -> f32 {
-    assert!(
-        logits.len() == labels.len() && logits.len() == weights.len(),
-        "every example has one label and weight"
-    );
+    let is_complete = logits.len() == labels.len() && logits.len() == weights.len();
+    assert!(is_complete, "every example has one label and weight");
     let total_weight =
         (weights.iter().copied().map(f64::from).sum::<f64>() as f32).max(f32::MIN_POSITIVE);
     let mut total = 0.0;
-    for (((&logit, &label), &weight), gradient) in
-        logits.iter().zip(labels).zip(weights).zip(gradients)
-    {
+    let examples = logits.iter().zip(labels).zip(weights);
+    for (((&logit, &label), &weight), gradient) in examples.zip(gradients) {
         let odds = (-logit.abs()).exp(); // of the less likely label, so it cannot overflow
         total += f64::from(weight) * f64::from(logit.max(0.0) - logit * label + odds.ln_1p());
         let probability = if logit >= 0.0 { 1.0 } else { odds } / (1.0 + odds);

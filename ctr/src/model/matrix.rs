@@ -68,9 +68,9 @@ impl Matrix {
     }
 }
 
-/// The row numbers of each [`TILE`] rows.
-pub fn tiles(rows: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..rows).step_by(TILE).map(move |start| start..rows.min(start + TILE))
+/// Cuts `0..rows` into ranges of `size`.
+pub fn ranges(rows: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..rows).step_by(size).map(move |start| start..rows.min(start + size))
 }
 
 pub fn view(values: &[f32], rows: usize, columns: usize) -> ArrayView2<'_, f32> {

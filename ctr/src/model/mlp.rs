@@ -9,9 +9,10 @@ use super::dense::{self, Activation, GradientSum};
 use super::first_layer::FirstLayer;
 use super::matrix::{self, Matrix};
 
+#[derive(Default)]
 pub struct Mlp {
     /// The width of the input, and then of each layer.
-    widths: Vec<usize>,
+    pub widths: Vec<usize>,
     first: FirstLayer,
     /// Each layer's outputs.
     outputs: Vec<Matrix>,
@@ -25,18 +26,9 @@ impl Mlp {
     pub fn new(inputs: usize, hidden: &[usize]) -> Mlp {
         let widths = [&[inputs], hidden, &[1]].concat();
         assert!(!widths.contains(&0), "a layer is empty: the widths are {widths:?}");
-        Mlp {
-            first: FirstLayer::default(),
-            outputs: widths[1..].iter().map(|_| Matrix::default()).collect(),
-            deltas: hidden.iter().map(|_| Matrix::default()).collect(),
-            transposed_weights: Matrix::default(),
-            gradient_sum: GradientSum::default(),
-            widths,
-        }
-    }
-
-    pub fn widths(&self) -> &[usize] {
-        &self.widths
+        let outputs = widths[1..].iter().map(|_| Matrix::default()).collect();
+        let deltas = hidden.iter().map(|_| Matrix::default()).collect();
+        Mlp { widths, outputs, deltas, ..Mlp::default() }
     }
 
     pub fn forward(&mut self, variables: &[&[f32]], batch: &Batch<'_>) -> &[f32] {

@@ -15,11 +15,6 @@ use crate::network::Network;
 /// extra bytes, as JSON, so a key's name and form are part of the format.
 type RunConfig = BTreeMap<String, String>;
 
-fn run_config(options: &Options, data: &Dataset) -> RunConfig {
-    let flags = options.settings.flags().into_iter().chain([("--wire", options.wire.to_string())]);
-    flags.chain(data.identity()).map(|(key, value)| (key.to_owned(), value)).collect()
-}
-
 pub(super) struct Checkpointer {
     checkpoints: Checkpoints,
     every: Option<u64>,
@@ -32,18 +27,15 @@ impl Checkpointer {
     pub(super) fn open(job: &Job, options: &CheckpointOptions) -> Result<Self> {
         let builder = job.checkpoints(&options.out).resume(options.resume).keep(options.keep);
         let checkpoints = builder.stop_on_signal(true).open()?;
-        Ok(Self {
-            checkpoints,
-            every: options.every,
-            run_config: RunConfig::new(),
-            saved_step: None,
-            last_step: 0,
-        })
+        let run_config = RunConfig::new();
+        Ok(Self { checkpoints, every: options.every, run_config, saved_step: None, last_step: 0 })
     }
 
     /// Refuses to resume a run that had other data or flags.
     pub(super) fn check(&mut self, options: &Options, data: &Dataset) -> Result<()> {
-        self.run_config = run_config(options, data);
+        let flags = options.settings.flags().into_iter();
+        let entries = flags.chain([("--wire", options.wire.to_string())]).chain(data.identity());
+        self.run_config = entries.map(|(key, value)| (key.to_owned(), value)).collect();
         let Some(saved) = self.checkpoints.peek()? else { return Ok(()) };
         let refuse = |why| Error::CannotResume { checkpoint: saved.path.clone(), why };
         let then: RunConfig = serde_json::from_slice(&saved.extra)

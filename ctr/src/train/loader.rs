@@ -3,7 +3,6 @@
 //! That is a fifth of a small model's work. It fills the time in which a core would wait for
 //! another rank, or for a part of the step that has one thread.
 
-use std::io;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, Scope};
 
@@ -11,7 +10,7 @@ use rowferry::{PreparedIds, Table};
 use rowferry_dataset::{Batch, Batches};
 use rowferry_timeline::{Track, span};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::batches_ahead;
 
 /// A batch whose ids have been taken out and deduplicated.
@@ -23,7 +22,7 @@ pub(super) fn start<'scope>(
     mut batches: Batches<'scope>,
     batch: usize,
     table: Table,
-) -> io::Result<Receiver<Result<LoadedBatch>>> {
+) -> Result<Receiver<Result<LoadedBatch>>> {
     let (sender, receiver) = mpsc::sync_channel(batches_ahead(batch) as usize);
     let mut load_next = move || {
         let _span = span(Track::Reading, "read a batch");
@@ -40,6 +39,7 @@ pub(super) fn start<'scope>(
             }
         }
     };
-    thread::Builder::new().name("rf-read".to_owned()).spawn_scoped(scope, load_all)?;
+    let thread = thread::Builder::new().name("rf-read".to_owned());
+    thread.spawn_scoped(scope, load_all).map_err(Error::NoThread)?;
     Ok(receiver)
 }

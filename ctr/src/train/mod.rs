@@ -5,7 +5,6 @@ mod chart;
 mod checkpointer;
 mod loader;
 mod options;
-mod page;
 mod recorder;
 mod report;
 mod steps;

@@ -68,6 +68,7 @@ impl Recorder {
         let steps = (self.seen.end - self.seen.start) * job.size() as u64;
         let times = seconds.iter().filter_map(|seconds| mean(&[1e3 * seconds, steps as f64]));
         let total = [0, 1].map(|part| intervals.iter().map(|sums| sums[part]).sum());
+        let point = |(interval, sums)| Some((last_step(interval), mean(sums)?));
         Ok(Epoch {
             version: VERSION,
             epoch,
@@ -75,10 +76,7 @@ impl Recorder {
             train_loss: mean(&total),
             scores,
             ms_per_step: PHASES.into_iter().zip(times).collect(),
-            losses: (1..)
-                .zip(intervals)
-                .filter_map(|(interval, sums)| Some((last_step(interval), mean(sums)?)))
-                .collect(),
+            losses: (1..).zip(intervals).filter_map(point).collect(),
         })
     }
 }

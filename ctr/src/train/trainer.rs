@@ -8,11 +8,10 @@ use rowferry_dataset::{Dataset, MODEL_CONFIG_FILE, Worker};
 
 use super::checkpointer::Checkpointer;
 use super::options::{Observer, Options};
-use super::page::{self, Page};
 use super::recorder::Recorder;
-use super::report::Report;
+use super::report::{PAGE_FILE, Page, Report};
 use super::{loader, steps};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::folder::atomic::write_atomically;
 use crate::folder::config::{ModelConfig, Settings};
 use crate::folder::history::History;
@@ -149,7 +148,7 @@ impl<'a> Trainer<'a> {
                 network: &self.network,
                 plan: self.job.plan().to_string(),
             };
-            write_atomically(&out.join(page::FILE), &page.render())?;
+            write_atomically(&out.join(PAGE_FILE), &page.render())?;
         }
         Ok(report)
     }
@@ -166,8 +165,7 @@ impl<'a> Trainer<'a> {
             self.data.train_batches(self.worker(), batch, seed, epoch).starting_at(step - start);
         let mut recorder = Recorder::new(start..start + self.steps_per_epoch, step);
         std::thread::scope(|scope| {
-            let loader = loader::start(scope, batches, batch, self.network.table.clone());
-            let loader = loader.map_err(Error::NoThread)?;
+            let loader = loader::start(scope, batches, batch, self.network.table.clone())?;
             steps::fit(self.job, &mut self.network, loader, &mut recorder, |loss, layers| {
                 observer.stepped(loss);
                 step += 1;

@@ -126,11 +126,8 @@ fn write_rows(table: &Table, path: &Path) -> parquet::errors::Result<u64> {
         }
         if let Some(mut column) = group.next_column()? {
             let definitions = vec![1; values.len()];
-            column.typed::<FloatType>().write_batch(
-                &values,
-                Some(&definitions),
-                Some(&repetitions),
-            )?;
+            let writer = column.typed::<FloatType>();
+            writer.write_batch(&values, Some(&definitions), Some(&repetitions))?;
             column.close()?;
         }
         group.close()?;

@@ -2,6 +2,5 @@
 
 mod export;
 mod model;
-mod predictions;
 
 pub use model::TrainedModel;

@@ -1,17 +1,19 @@
 //! Loads a model into a job of its own, and scores rows with it.
 
-use std::io::Write;
+use std::borrow::Cow;
+use std::io::{self, Write};
 use std::path::Path;
 
 use rowferry::{DType, Job};
 use rowferry_dataset::{IgnoredRows, Scan};
 
 use super::export::export;
-use super::predictions::Predictions;
 use crate::error::{Error, Result};
 use crate::folder::config::ModelConfig;
-use crate::metrics::{Accumulator, Scores};
+use crate::metrics::{Accumulator, Scores, probability};
 use crate::network::{ModelFolder, Network, TABLE};
+
+const SCORE: &str = "score";
 
 /// The weights of a model's newest good checkpoint.
 pub struct TrainedModel<'a> {
@@ -50,16 +52,28 @@ impl TrainedModel<'_> {
         keep: &[String],
         out: &mut dyn Write,
     ) -> Result<IgnoredRows> {
-        let mut predictions = Predictions::start(out, keep)?;
+        if keep.iter().any(|name| name.trim().eq_ignore_ascii_case(SCORE)) {
+            return Err(Error::Refused(format!(
+                "--keep names \"{SCORE}\", which is the column of the results; rename it in the data"
+            )));
+        }
+        let mut out = csv::Writer::from_writer(out);
+        write_line(&mut out, keep.iter().map(|name| name.trim().as_bytes()), SCORE)?;
         let ignored = scan.for_each(|chunk| {
-            let mut logits =
-                self.job.install(|| self.network.logits(&chunk.batch))?.iter().copied();
+            let mut logits = self.job.install(|| self.network.logits(&chunk.batch))?.iter();
             for row in &chunk.rows {
-                predictions.write(&row.kept, if row.is_good { logits.next() } else { None })?;
+                // A row that was skipped has no logit.
+                let logit = if row.is_good { logits.next() } else { None };
+                let score = match logit {
+                    Some(logit) if !logit.is_finite() => return Err(Error::Diverged),
+                    Some(&logit) => (probability(logit.into()) as f32).to_string(),
+                    None => String::new(),
+                };
+                write_line(&mut out, row.kept.iter().map(Vec::as_slice), &score)?;
             }
-            Ok::<_, Error>(())
+            Ok(())
         })?;
-        predictions.finish()?;
+        out.flush().map_err(Error::Output)?;
         Ok(ignored)
     }
 
@@ -67,12 +81,8 @@ impl TrainedModel<'_> {
     pub fn evaluate(&mut self, scan: &Scan) -> Result<(Scores, IgnoredRows)> {
         let mut accumulator = Accumulator::default();
         let ignored = scan.for_each(|chunk| {
-            let batch = chunk.batch;
-            accumulator.add(
-                self.job.install(|| self.network.logits(&batch))?,
-                &batch.labels,
-                &batch.weights,
-            );
+            let logits = self.job.install(|| self.network.logits(&chunk.batch))?;
+            accumulator.add(logits, &chunk.batch.labels, &chunk.batch.weights);
             Ok::<_, Error>(())
         })?;
         Ok((accumulator.finish().check_finite()?.scores(), ignored))
@@ -81,5 +91,27 @@ impl TrainedModel<'_> {
     /// Writes the model in formats that other tools read, and returns the number of rows.
     pub fn export(&self, folder: &Path) -> Result<u64> {
         export(&self.config, &self.network, folder)
+    }
+}
+
+fn write_line<'a>(
+    out: &mut csv::Writer<impl Write>,
+    kept: impl Iterator<Item = &'a [u8]>,
+    last: &'a str,
+) -> Result<()> {
+    let written = out.write_record(kept.map(as_text).chain([last.as_bytes().into()]));
+    written.map_err(|why| match why.into_kind() {
+        csv::ErrorKind::Io(why) => Error::Output(why),
+        other => Error::Output(io::Error::other(format!("{other:?}"))),
+    })
+}
+
+/// A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
+fn as_text(cell: &[u8]) -> Cow<'_, [u8]> {
+    let is_number =
+        || str::from_utf8(cell).is_ok_and(|text| text.parse().is_ok_and(f64::is_finite));
+    match cell.first() {
+        Some(b'=' | b'@' | b'+' | b'-') if !is_number() => [b"'", cell].concat().into(),
+        _ => cell.into(),
     }
 }
