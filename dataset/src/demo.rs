@@ -60,11 +60,8 @@ impl Demo {
         let features = (0..FIELDS.len())
             .map(|field| (0..FIELDS[field].1).map(|value| feature(field, value)).collect())
             .collect();
-        let columns = Columns {
-            label: Some("click".to_owned()),
-            fields: fields.into(),
-            ..Columns::default()
-        };
+        let label = Some("click".to_owned());
+        let columns = Columns { label, fields: fields.into(), ..Columns::default() };
         Demo { columns, features }
     }
 

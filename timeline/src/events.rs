@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 /// The most lanes of one track. Further spans share the last, where viewers may hide them.
 const LANES: usize = 10_000;
 
-/// A kind of span. Each has rows of its own in the viewer, in this order.
+/// A kind of span. Each has rows of its own in the viewer, in this order. Its name in lower
+/// case is its category in the file, and so part of the format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Track {
     /// The parts of a step of `rowferry train`.
@@ -27,21 +28,6 @@ pub enum Track {
     Answers,
     /// A shard's own work on rows.
     Shard,
-}
-
-impl Track {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Phases => "phases",
-            Self::Reading => "reading",
-            Self::Compute => "compute",
-            Self::Waits => "waits",
-            Self::Collectives => "collectives",
-            Self::Calls => "calls",
-            Self::Answers => "answers",
-            Self::Shard => "shard",
-        }
-    }
 }
 
 /// Who records.
@@ -92,12 +78,12 @@ impl Encoder {
             let end = self.microseconds(*end);
             let tid = (*track as usize + 1) * LANES + self.take_lane(*track, start, end);
             let name = json!(name);
-            let category = track.name();
+            let category = format!("{track:?}").to_lowercase();
             let length = end - start;
-            used.insert(tid, category);
             records.push(format!(
                 r#"{{"ph":"X","cat":"{category}","name":{name},"pid":{pid},"tid":{tid},"ts":{start},"dur":{length}}}"#
             ));
+            used.insert(tid, category);
         }
         records.extend(used.iter().map(|(&tid, name)| label("thread_name", tid, name).to_string()));
         records

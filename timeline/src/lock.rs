@@ -3,7 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
 /// Far longer than any write takes.
@@ -34,8 +34,7 @@ fn held() -> io::Error {
 /// The lock is a file beside `path`, which only one process can create. One that stays the same
 /// for long is that of a process that was killed.
 fn with_lock_file(path: &Path, work: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-    let mut lock = PathBuf::from(path);
-    lock.as_mut_os_string().push(".lock");
+    let lock = path.with_added_extension("lock");
     let start = Instant::now();
     let mut holder = None;
     let mut held_since = start;

@@ -34,13 +34,8 @@ impl BatchBuilder {
         BatchBuilder::with_shape(fields.len() - multi_fields, multi_fields)
     }
 
-    fn with_shape(single_fields: usize, multi_fields: usize) -> BatchBuilder {
-        BatchBuilder {
-            single_fields,
-            multi_fields,
-            bag_offsets: vec![0],
-            ..BatchBuilder::default()
-        }
+    fn with_shape(single_fields: usize, multi_fields: usize) -> Self {
+        Self { single_fields, multi_fields, bag_offsets: vec![0], ..Self::default() }
     }
 
     pub(super) fn empty_like(&self) -> BatchBuilder {

@@ -14,19 +14,14 @@ impl DecimalMark {
         match self {
             DecimalMark::Point => parse_number(text),
             // There a point would separate thousands, or be a mistake.
-            DecimalMark::Comma => str::from_utf8(text)
-                .ok()
-                .filter(|text| !text.contains('.'))?
-                .replace(',', ".")
-                .parse()
-                .ok(),
+            DecimalMark::Comma if text.contains(&b'.') => None,
+            DecimalMark::Comma => str::from_utf8(text).ok()?.replace(',', ".").parse().ok(),
         }
     }
 
     pub(crate) fn weight(self, text: &[u8]) -> Option<f32> {
-        self.parse(text)
-            .filter(|weight| (0.0..=MAX_WEIGHT).contains(weight))
-            .map(|weight| weight as f32)
+        let weight = self.parse(text)?;
+        (0.0..=MAX_WEIGHT).contains(&weight).then_some(weight as f32)
     }
 }
 

@@ -111,21 +111,19 @@ impl DataFile {
     fn check_width(&self, record: &Record, found: usize) -> Result<(), DataError> {
         let expected = self.layout.header.names.len();
         match self.layout.header.format {
-            Format::Delimited { separator, .. } if found != expected => Err(self.error(
-                record,
-                found.min(expected),
-                Problem::Width { found, expected, separator: separator.into() },
-            )),
+            Format::Delimited { separator, .. } if found != expected => {
+                let problem = Problem::Width { found, expected, separator: separator.into() };
+                Err(self.error(record, found.min(expected), problem))
+            }
             _ => Ok(()),
         }
     }
 
     pub(crate) fn check_unchanged(&self) -> Result<(), DataError> {
-        if FileVersion::of(&self.path)? == self.version {
-            Ok(())
-        } else {
-            Err(Problem::Changed.in_file(&self.path))
+        if FileVersion::of(&self.path)? != self.version {
+            return Err(Problem::Changed.in_file(&self.path));
         }
+        Ok(())
     }
 
     #[cold]

@@ -39,15 +39,12 @@ impl FileSet {
         let data = expand(data)?;
         let test = expand(test.cloned().as_slice())?;
         let first = data.first().ok_or(Problem::NoFiles)?;
-        let paths = || {
-            data.iter()
-                .map(|path| (path, purpose))
-                .chain(test.iter().map(|path| (path, Purpose::Evaluate)))
-        };
+        let data_paths = data.iter().map(|path| (path, purpose));
+        let paths = data_paths.chain(test.iter().map(|path| (path, Purpose::Evaluate)));
         let versions: Vec<FileVersion> =
-            paths().map(|(path, _)| FileVersion::of(path)).collect::<Result<_, _>>()?;
+            paths.clone().map(|(path, _)| FileVersion::of(path)).collect::<Result<_, _>>()?;
         let mut headers = Vec::new();
-        for (path, purpose) in paths() {
+        for (path, purpose) in paths.clone() {
             headers.push(Header::read(path, given, purpose, headers.first())?);
         }
         let mut table = FileSet {
@@ -57,7 +54,7 @@ impl FileSet {
             warnings: BTreeMap::new(),
         };
         let mut has_rows = Vec::new();
-        for (((path, purpose), version), header) in paths().zip(versions).zip(headers) {
+        for (((path, purpose), version), header) in paths.zip(versions).zip(headers) {
             let layout = Layout::new(path, header, &table.columns, purpose)?;
             let file = DataFile::new(path.clone(), version, layout, &table.columns);
             let mut floats = WholeFloats::new(&file);

@@ -139,13 +139,8 @@ impl RowSource for Pass<'_> {
                 let file = &table.files[number];
                 let FileRows { rows, bad_rows } = &file_rows[number];
                 file.check_unchanged()?;
-                self.open.insert(OpenFile {
-                    file,
-                    reader: file.rows()?,
-                    rows: rows.clone(),
-                    bad_rows,
-                    passed: 0,
-                })
+                let reader = file.rows()?;
+                self.open.insert(OpenFile { file, reader, rows: rows.clone(), bad_rows, passed: 0 })
             }
         };
         let changed = || Problem::Changed.in_file(&open.file.path);

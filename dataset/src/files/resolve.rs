@@ -32,8 +32,8 @@ pub(crate) fn resolve(
             if !is_trained && searched.iter().all(|header| header.column(name).is_none()) {
                 return Err(first.unknown(path, flag, name));
             }
-            if let Some(other) =
-                flag_of.insert(normalize(name), flag).filter(|&other| other != flag)
+            if let Some(other) = flag_of.insert(normalize(name), flag)
+                && other != flag
             {
                 let name = name.clone();
                 return Err(Problem::ConflictingFlags { name, first: other, second: flag }.into());
@@ -41,7 +41,14 @@ pub(crate) fn resolve(
         }
     }
     if is_trained {
-        return check_agrees_with_fields(&flag_of, &given.fields).map(|()| given.clone());
+        let kinds: HashMap<_, _> =
+            given.fields.iter().map(|field| (normalize(field.name()), field.kind())).collect();
+        let differing =
+            flag_of.into_iter().filter(|(name, flag)| kinds.get(name).copied() != kind_of(flag));
+        return match differing.min() {
+            Some((name, flag)) => Err(Problem::NotAsTrained { flag, name }.into()),
+            None => Ok(given.clone()),
+        };
     }
     let is_libsvm = matches!(first.format, Format::LibSvm { .. });
     if criteo_fields().all(|name| first.column(&name).is_some()) {
@@ -72,19 +79,5 @@ fn kind_of(flag: &str) -> Option<FieldKind> {
         "--numeric" => Some(FieldKind::Numeric),
         "--multi" => Some(FieldKind::Multi),
         _ => None,
-    }
-}
-
-fn check_agrees_with_fields(
-    flag_of: &HashMap<String, &'static str>,
-    fields: &[Field],
-) -> Result<(), DataError> {
-    let kinds: HashMap<_, _> =
-        fields.iter().map(|field| (normalize(field.name()), field.kind())).collect();
-    let differing =
-        flag_of.iter().filter(|&(name, flag)| kinds.get(name).copied() != kind_of(flag));
-    match differing.min() {
-        Some((name, &flag)) => Err(Problem::NotAsTrained { flag, name: name.clone() }.into()),
-        None => Ok(()),
     }
 }

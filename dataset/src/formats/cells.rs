@@ -15,11 +15,8 @@ pub(crate) struct Record<'a> {
 
 enum Form<'a> {
     /// `padded` is the row's `length` bytes and at least a [`BLOCK`] of whatever follows.
-    Plain {
-        padded: &'a [u8],
-        length: usize,
-        separator: u8,
-    },
+    Plain { padded: &'a [u8], length: usize, separator: u8 },
+    /// A row whose reader had to find its cells anyway.
     Split(Cells<'a>),
 }
 

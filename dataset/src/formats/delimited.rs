@@ -143,9 +143,8 @@ impl<'a> Records<'a> {
                     if let (Some(format), None) = (self.compression, error.raw_os_error()) =>
                 {
                     let line = self.line + line_breaks(&self.buffer[self.unread.clone()]);
-                    return Err(Problem::Damaged { format, why: error.to_string() }
-                        .in_file(self.path)
-                        .at_line(line));
+                    let problem = Problem::Damaged { format, why: error.to_string() };
+                    return Err(problem.in_file(self.path).at_line(line));
                 }
                 Err(error) => return Err(Problem::Io(error).in_file(self.path)),
             }
@@ -203,9 +202,8 @@ struct QuotedRow {
 
 enum Parsed {
     /// `length` leaves out the final line break.
-    Row {
-        length: usize,
-    },
+    Row { length: usize },
+    /// The input ends inside the row.
     Incomplete,
     /// A quote ran over lines until one that was meant to open another cell.
     RunawayQuote,

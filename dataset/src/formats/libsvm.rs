@@ -46,14 +46,8 @@ impl<'a> Lines<'a> {
         let records = Records::open(path, b' ')?;
         let labels = usize::from(has_label);
         let wants_features = wanted[labels..].contains(&true);
-        Ok(Lines {
-            path,
-            records,
-            has_label,
-            list: labels + slots,
-            wants_features,
-            cells: CellWriter::default(),
-        })
+        let cells = CellWriter::default();
+        Ok(Lines { path, records, has_label, list: labels + slots, wants_features, cells })
     }
 
     pub(super) fn skip(&mut self) -> Result<bool, DataError> {
@@ -83,12 +77,10 @@ impl<'a> Lines<'a> {
             }
             let mut is_listing = false;
             for word in words.take_while(|_| self.wants_features) {
-                let bad = || {
-                    Problem::BadFeature { text: to_string(word) }
-                        .in_file(self.path)
-                        .at_line(record.line)
+                let Some((index, value)) = feature(word) else {
+                    let problem = Problem::BadFeature { text: to_string(word) };
+                    return Err(problem.in_file(self.path).at_line(record.line));
                 };
-                let (index, value) = feature(word).ok_or_else(bad)?;
                 if value == 0.0 || value.is_nan() {
                     continue;
                 }

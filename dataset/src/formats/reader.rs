@@ -10,19 +10,11 @@ use crate::error::DataError;
 #[derive(Debug)]
 pub(crate) enum Format {
     /// `preamble` records come before the first row.
-    Delimited {
-        separator: u8,
-        preamble: usize,
-        has_header: bool,
-    },
+    Delimited { separator: u8, preamble: usize, has_header: bool },
     /// libSVM and libFM. The label's column, if there is one, is followed by the `slots` and a list.
-    LibSvm {
-        has_label: bool,
-        slots: usize,
-    },
-    Parquet {
-        lists: Vec<usize>,
-    },
+    LibSvm { has_label: bool, slots: usize },
+    /// `lists` are the columns that hold lists.
+    Parquet { lists: Vec<usize> },
 }
 
 impl Format {

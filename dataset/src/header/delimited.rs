@@ -90,9 +90,8 @@ fn find_names(path: &Path, columns: &Columns, purpose: Purpose) -> Result<Row, D
         && (first.cells.len() < width || at.is_some_and(|at| is_no_label(&first.cells[at])))
     {
         if first.cells.get(width - 1).is_some_and(|last| !last.is_empty()) {
-            return Err(Problem::LabelExpected { cells: first.cells }
-                .in_file(path)
-                .at_line(first.line));
+            let problem = Problem::LabelExpected { cells: first.cells };
+            return Err(problem.in_file(path).at_line(first.line));
         }
         implied.retain(|name| normalize(name) != label);
     }

@@ -48,8 +48,8 @@ impl Header {
         };
         let is_header = !columns.fields.is_empty() || header.names.iter().any(is_label);
         for (column, name) in header.names.iter().enumerate().filter(|(_, name)| !name.is_empty()) {
-            if let Some(first) =
-                header.by_name.insert(normalize(name), column).filter(|_| is_header)
+            if let Some(first) = header.by_name.insert(normalize(name), column)
+                && is_header
             {
                 let problem = Problem::DuplicateColumn { first: first + 1 };
                 return Err(header.error(path, problem).at_column(column, name));

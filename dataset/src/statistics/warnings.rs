@@ -42,9 +42,8 @@ impl Dataset {
         for batch in self.in_order(0..sample).map_while(Result::ok) {
             rows += batch.labels.len();
             candidates.retain_mut(|(field, seen)| {
-                seen.extend(
-                    batch.ids.iter().skip(*field).step_by(singles).take(batch.labels.len()),
-                );
+                let ids = batch.ids.iter().skip(*field).step_by(singles);
+                seen.extend(ids.take(batch.labels.len()));
                 match &fields[*field] {
                     field if field.kind() == FieldKind::Id => seen.len() == rows,
                     field => seen.len() == 1 && seen.contains(&field.bucket_id(0.0)),

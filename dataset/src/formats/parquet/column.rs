@@ -33,6 +33,7 @@ impl ValueType {
             TimeUnit::MICROS => 1_000_000,
             TimeUnit::NANOS => NANOSECONDS,
         };
+        let utc = |per_second| ValueType::Time { per_second, is_utc: true };
         match (column.converted_type(), column.logical_type_ref()) {
             (ConvertedType::UINT_32 | ConvertedType::UINT_64, _) => ValueType::Unsigned,
             (ConvertedType::DATE, _) => ValueType::Days,
@@ -47,12 +48,8 @@ impl ValueType {
                 ValueType::TimeOfDay { per_second: per_second(&time.unit) }
             }
             (_, Some(LogicalType::Float16)) => ValueType::Float16,
-            (ConvertedType::TIMESTAMP_MILLIS, _) => {
-                ValueType::Time { per_second: 1000, is_utc: true }
-            }
-            (ConvertedType::TIMESTAMP_MICROS, _) => {
-                ValueType::Time { per_second: 1_000_000, is_utc: true }
-            }
+            (ConvertedType::TIMESTAMP_MILLIS, _) => utc(1000),
+            (ConvertedType::TIMESTAMP_MICROS, _) => utc(1_000_000),
             _ => ValueType::Plain,
         }
     }
@@ -81,10 +78,8 @@ impl ValueType {
             ValueType::Decimal { scale: scale @ 1.. } => {
                 let digits = format!("{:0width$}", value.unsigned_abs(), width = scale + 1);
                 let (whole, fraction) = digits.split_at(digits.len() - scale);
-                write_text(
-                    format_args!("{}{whole}.{fraction}", if value < 0 { "-" } else { "" }),
-                    out,
-                );
+                let sign = if value < 0 { "-" } else { "" };
+                write_text(format_args!("{sign}{whole}.{fraction}"), out);
             }
             _ => write_text(value, out),
         }
@@ -93,10 +88,8 @@ impl ValueType {
     fn write_bytes(self, bytes: &[u8], out: &mut Vec<u8>) {
         match (self, bytes) {
             (ValueType::Decimal { .. }, [first, rest @ ..]) if rest.len() < 16 => {
-                let value = rest
-                    .iter()
-                    .fold(i128::from(*first as i8), |value, &byte| value << 8 | i128::from(byte));
-                self.write_integer(value, 0, out);
+                let append = |value, &byte| value << 8 | i128::from(byte);
+                self.write_integer(rest.iter().fold(i128::from(*first as i8), append), 0, out);
             }
             (ValueType::Float16, &[low, high]) => {
                 write_float(half::f16::from_le_bytes([low, high]), out)
@@ -120,15 +113,17 @@ fn write_float(value: impl Debug, out: &mut Vec<u8>) {
     }
 }
 
+/// For each entry; empty in a column that has no nulls, or no lists.
+#[derive(Default)]
+struct Levels {
+    definitions: Vec<i16>,
+    repetitions: Vec<i16>,
+}
+
 /// A reader of any physical type, with its latest values.
 trait Values: Send {
     /// Returns how many rows there were.
-    fn decode(
-        &mut self,
-        rows: usize,
-        definitions: &mut Vec<i16>,
-        repetitions: &mut Vec<i16>,
-    ) -> Result<usize>;
+    fn decode(&mut self, rows: usize, levels: &mut Levels) -> Result<usize>;
     fn write(&self, index: usize, value_type: ValueType, out: &mut Vec<u8>);
 }
 
@@ -141,17 +136,13 @@ struct Typed<T: DataType> {
 }
 
 impl<T: DataType> Values for Typed<T> {
-    fn decode(
-        &mut self,
-        rows: usize,
-        definitions: &mut Vec<i16>,
-        repetitions: &mut Vec<i16>,
-    ) -> Result<usize> {
-        self.values.clear();
-        Ok(self
-            .reader
-            .read_records(rows, Some(definitions), Some(repetitions), &mut self.values)?
-            .0)
+    fn decode(&mut self, rows: usize, levels: &mut Levels) -> Result<usize> {
+        let Levels { definitions, repetitions } = levels;
+        let Typed { reader, values, .. } = self;
+        definitions.clear();
+        repetitions.clear();
+        values.clear();
+        Ok(reader.read_records(rows, Some(definitions), Some(repetitions), values)?.0)
     }
 
     fn write(&self, index: usize, value_type: ValueType, out: &mut Vec<u8>) {
@@ -170,9 +161,7 @@ pub(super) struct Column {
     value_type: ValueType,
     /// The definition level of an entry that has a value.
     present: i16,
-    /// For each entry; empty in a column that has no nulls, or no lists.
-    definitions: Vec<i16>,
-    repetitions: Vec<i16>,
+    levels: Levels,
     next_entry: usize,
     next_value: usize,
 }
@@ -203,23 +192,16 @@ impl Column {
                 typed(r, |value, value_type, out| value_type.write_bytes(value.data(), out))
             }
         };
-        Column {
-            values,
-            value_type: ValueType::of(descriptor),
-            present: descriptor.max_def_level(),
-            definitions: Vec::new(),
-            repetitions: Vec::new(),
-            next_entry: 0,
-            next_value: 0,
-        }
+        let value_type = ValueType::of(descriptor);
+        let present = descriptor.max_def_level();
+        let levels = Levels::default();
+        Column { values, value_type, present, levels, next_entry: 0, next_value: 0 }
     }
 
     pub(super) fn decode(&mut self, rows: usize) -> Result<()> {
-        self.definitions.clear();
-        self.repetitions.clear();
         self.next_entry = 0;
         self.next_value = 0;
-        match self.values.decode(rows, &mut self.definitions, &mut self.repetitions)? == rows {
+        match self.values.decode(rows, &mut self.levels)? == rows {
             true => Ok(()),
             false => Err(ParquetError::EOF("a column has too few rows".into())),
         }
@@ -227,11 +209,12 @@ impl Column {
 
     /// Moves past the next row, and writes it: nothing for a null, and a list's members with `|`.
     pub(super) fn take_row(&mut self, mut out: Option<&mut Vec<u8>>) {
+        let Levels { definitions, repetitions } = &self.levels;
         loop {
             let has_value =
-                self.definitions.get(self.next_entry).is_none_or(|&level| level == self.present);
+                definitions.get(self.next_entry).is_none_or(|&level| level == self.present);
             self.next_entry += 1;
-            let has_more = self.repetitions.get(self.next_entry).is_some_and(|&level| level > 0);
+            let has_more = repetitions.get(self.next_entry).is_some_and(|&level| level > 0);
             if let Some(out) = out.as_mut().filter(|out| out.len() <= MAX_ROW_BYTES) {
                 if has_value {
                     self.values.write(self.next_value, self.value_type, out);

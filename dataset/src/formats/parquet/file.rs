@@ -22,9 +22,8 @@ const DECODED_VALUES: usize = 1 << 18;
 const PANDAS_INDEX: &str = "__index_level_";
 
 pub(crate) fn is_parquet(path: &Path) -> Result<bool, DataError> {
-    open_with_magic(path)
-        .map(|(_, magic)| magic == b"PAR1")
-        .map_err(|why| Problem::Io(why).in_file(path))
+    let (_, magic) = open_with_magic(path).map_err(|why| Problem::Io(why).in_file(path))?;
+    Ok(magic == b"PAR1")
 }
 
 /// The library panics on some damaged pages.
@@ -67,11 +66,8 @@ pub(crate) fn schema(path: &Path) -> Result<(Vec<String>, Vec<usize>), DataError
 }
 
 fn values_per_row(group: &RowGroupMetaData, leaves: &[Option<usize>]) -> usize {
-    let values = leaves
-        .iter()
-        .flatten()
-        .fold(0i64, |sum, &leaf| sum.saturating_add(group.column(leaf).num_values()));
-    (values / group.num_rows().max(1)) as usize
+    let values = leaves.iter().flatten().map(|&leaf| group.column(leaf).num_values());
+    (values.fold(0, i64::saturating_add) / group.num_rows().max(1)) as usize
 }
 
 pub(crate) struct Groups<'a> {
@@ -129,15 +125,13 @@ impl<'a> Groups<'a> {
         while self.undecoded == 0 && self.next_group < self.file.num_row_groups() {
             let group = self.file.get_row_group(self.next_group)?;
             let metadata = group.metadata();
+            let column = |leaf| {
+                let descriptor = metadata.column(leaf).column_descr();
+                group.get_column_reader(leaf).map(|reader| Column::new(reader, descriptor))
+            };
             self.columns.clear();
-            for &leaf in &self.leaves {
-                self.columns.push(match leaf {
-                    Some(leaf) => Some(Column::new(
-                        group.get_column_reader(leaf)?,
-                        metadata.column(leaf).column_descr(),
-                    )),
-                    None => None,
-                });
+            for leaf in &self.leaves {
+                self.columns.push(leaf.map(column).transpose()?);
             }
             self.undecoded = metadata.num_rows().try_into()?;
             let values = values_per_row(metadata, &self.leaves).max(1);
