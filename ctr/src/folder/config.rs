@@ -14,7 +14,6 @@ const VERSION: u32 = 1;
 
 /// The flags that decide a model and its steps.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct Settings {
     pub model: Kind,
     pub dim: usize,
@@ -93,7 +92,6 @@ impl Settings {
 
 /// A model without its weights. docs/models.md has the format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct ModelConfig {
     version: u32,
     pub settings: Settings,
@@ -116,12 +114,11 @@ impl ModelConfig {
             .map_err(|why| refuse(format!("cannot be read ({why})")))?;
         let damaged = |why: serde_json::Error| refuse(format!("is damaged ({why})"));
         let found: serde_json::Value = serde_json::from_str(&text).map_err(damaged)?;
-        if let Some(version) = found["version"].as_u64().filter(|&version| version > VERSION.into())
-        {
-            let path = folder.join(FILE);
+        let version = found["version"].as_u64().unwrap_or_default();
+        if version > VERSION.into() {
             return Err(Error::Refused(format!(
                 "{} has version {version}, and this rowferry reads {VERSION}; upgrade it",
-                path.display()
+                folder.join(FILE).display()
             )));
         }
         let config: ModelConfig = serde_json::from_value(found).map_err(damaged)?;
@@ -138,7 +135,6 @@ impl ModelConfig {
         write_atomically(path, &serde_json::to_string_pretty(self).map_err(Error::writing(path))?)
     }
 
-    /// The shape of the model.
     pub fn architecture(&self) -> Architecture {
         let multi_fields = self.columns.fields_of(FieldKind::Multi).count();
         Architecture {

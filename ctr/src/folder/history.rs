@@ -13,6 +13,7 @@ use crate::metrics::Scores;
 
 const FILE: &str = "metrics.jsonl";
 pub(crate) const VERSION: u32 = 1;
+
 /// The parts of a step, in their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -27,7 +28,6 @@ pub(crate) enum Phase {
 
 /// One line of the file. docs/models.md says what the fields mean.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct Epoch {
     pub(crate) version: u32,
     pub epoch: u64,

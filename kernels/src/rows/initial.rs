@@ -53,22 +53,9 @@ const LANES: usize = BLOCK_ROWS;
 /// What the values of new rows are drawn from.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Distribution {
-    /// Always this value.
     Constant(f32),
-    /// Evenly from an interval.
-    Uniform {
-        /// The least value.
-        low: f32,
-        /// The greatest value.
-        high: f32,
-    },
-    /// From a bell curve.
-    Normal {
-        /// The centre.
-        mean: f32,
-        /// The standard deviation.
-        std: f32,
-    },
+    Uniform { low: f32, high: f32 },
+    Normal { mean: f32, std: f32 },
 }
 
 /// Writes the initial row of `ids[i]` to row `i` of `out`.
@@ -82,26 +69,22 @@ pub fn initial_rows(
     assert_eq!(out.len(), ids.len() * width, "`out` needs one row for each id");
     match distribution {
         Distribution::Constant(value) => out.fill(value),
-        Distribution::Uniform { low, high } => {
-            draw(
-                table_key,
-                ids,
-                width,
-                out,
-                #[inline(always)]
-                move |bits| map(bits, |bits| uniform(bits, low, high)),
-            );
-        }
-        Distribution::Normal { mean, std } => {
-            draw(
-                table_key,
-                ids,
-                width,
-                out,
-                #[inline(always)]
-                move |bits| map(standard_normals(bits), |z| mean + std * z),
-            );
-        }
+        Distribution::Uniform { low, high } => draw(
+            table_key,
+            ids,
+            width,
+            out,
+            #[inline(always)]
+            move |bits| map(bits, |bits| uniform(bits, low, high)),
+        ),
+        Distribution::Normal { mean, std } => draw(
+            table_key,
+            ids,
+            width,
+            out,
+            #[inline(always)]
+            move |bits| map(standard_normals(bits), |z| mean + std * z),
+        ),
     }
 }
 
