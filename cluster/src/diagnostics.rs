@@ -9,7 +9,6 @@ use crate::error::Result;
 use crate::host::{Gpus, HostInfo, MpiState, network};
 use crate::launcher::Placement;
 use crate::plan::Routes;
-use crate::variables::Environment;
 
 /// The plan of a job on this host, whose ranks `mpirun` of `family` starts if there is one.
 pub fn dry_run(
@@ -31,42 +30,35 @@ pub fn dry_run(
 /// Topics, and what this process found for each.
 pub fn findings() -> Result<Vec<(&'static str, String)>> {
     let info = HostInfo::probe(Collective::Auto);
-    let placement = Placement::read(Environment::REAL)?;
-    let launched = placement.as_ref().map(|placement| placement.families);
-    let mpi =
-        MpiState::find(launched.unwrap_or(&[MpiFamily::OpenMpi, MpiFamily::Mpich]))?.describe();
+    let mut families: &[MpiFamily] = &[MpiFamily::OpenMpi, MpiFamily::Mpich];
+    let mut launcher = "none".to_owned();
+    if let Some(placement) = Placement::detect()? {
+        families = placement.families;
+        launcher = format!("{}, for a job of {}", placement.launcher, placement.size);
+    }
+    let mpi = MpiState::find(families)?.describe();
     let interface = network::outward_interface()?;
-    let found = vec![
+    let mailbox = Mailbox::create().map(|_| "works".to_owned());
+    let driver = cuda::driver_version().map(|(major, minor)| format!("{major}.{minor}"));
+    let mut found = vec![
         ("host", info.host),
-        (
-            "launcher",
-            placement
-                .map_or("none".to_owned(), |p| format!("{}, for a job of {}", p.launcher, p.size)),
-        ),
+        ("launcher", launcher),
         ("cores", format!("{} usable, of {} in the affinity mask", info.cores, info.cpus.len())),
         ("SIMD", rowferry_kernels::simd_level().to_owned()),
-        (
-            "shared memory",
-            Mailbox::create().map_or_else(|error| error.to_string(), |_| "works".to_owned()),
-        ),
-        ("MPI library", mpi.unwrap_or_else(|why| format!("none: {why}"))),
+        ("shared memory", mailbox.unwrap_or_else(|why| why.to_string())),
+        ("MPI library", or_none(mpi)),
         ("network", format!("{} ({})", interface.name, interface.address)),
+        ("CUDA driver", or_none(driver)),
     ];
-    Ok([found, gpu_findings()].concat())
+    for (ordinal, gpu) in cuda::devices().unwrap_or_default().into_iter().enumerate() {
+        let description = format!("{ordinal}: {}, sm_{}, {}", gpu.name, gpu.architecture, gpu.uuid);
+        found.push(("GPU", description));
+    }
+    found.push(("NVRTC", or_none(cuda::nvrtc_version())));
+    found.push(("NCCL", or_none(NcclLibrary::get().map(|nccl| nccl.description.clone()))));
+    Ok(found)
 }
 
-fn gpu_findings() -> Vec<(&'static str, String)> {
-    let or_none =
-        |found: Result<String, cuda::CudaError>| found.unwrap_or_else(|why| format!("none: {why}"));
-    let driver = cuda::driver_version().map(|(major, minor)| format!("{major}.{minor}"));
-    let mut lines = vec![("CUDA driver", or_none(driver))];
-    for (ordinal, gpu) in cuda::devices().unwrap_or_default().into_iter().enumerate() {
-        lines.push((
-            "GPU",
-            format!("{ordinal}: {}, sm_{}, {}", gpu.name, gpu.architecture, gpu.uuid),
-        ));
-    }
-    lines.push(("NVRTC", or_none(cuda::nvrtc_version())));
-    lines.push(("NCCL", or_none(NcclLibrary::get().map(|nccl| nccl.description.clone()))));
-    lines
+fn or_none(found: Result<String, impl std::fmt::Display>) -> String {
+    found.unwrap_or_else(|why| format!("none: {why}"))
 }

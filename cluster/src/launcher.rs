@@ -1,9 +1,10 @@
 //! Which launcher started this process, and as which rank.
 
 use std::fmt;
+use std::os::unix::process::parent_id;
 
 use rowferry_collective::MpiFamily;
-use rowferry_pserver::limits;
+use rowferry_pserver::limits::WORKERS;
 
 use crate::error::{Error, Result};
 use crate::variables::{self, Environment};
@@ -13,11 +14,9 @@ use crate::variables::{self, Environment};
 pub enum Launcher {
     /// The `rowferry` command, or whatever else set `ROWFERRY_RANK`.
     Rowferry,
-    /// PyTorch's.
     Torchrun,
     /// `mpirun` or `mpiexec`.
     Mpi(MpiFamily),
-    /// Slurm's `srun`.
     Srun,
 }
 
@@ -99,7 +98,7 @@ const CONVENTIONS: [Convention; 7] = [
 
 /// This process's place in its job, as its launcher tells it.
 #[derive(Debug, PartialEq)]
-pub(crate) struct Placement {
+pub struct Placement {
     pub launcher: Launcher,
     pub rank: usize,
     pub size: usize,
@@ -109,38 +108,27 @@ pub(crate) struct Placement {
     pub families: &'static [MpiFamily],
 }
 
-impl Launcher {
-    /// The launcher that started this process, and how many ranks it started.
-    pub fn detect() -> Result<Option<(Self, usize)>> {
-        Ok(Placement::read(Environment::REAL)?
-            .map(|placement| (placement.launcher, placement.size)))
-    }
-
-    /// The rank that a launcher has made of this process.
-    pub fn rank() -> Result<Option<usize>> {
-        Ok(Placement::read(Environment::REAL)?.map(|placement| placement.rank))
+impl Placement {
+    /// None if no launcher has started this process.
+    pub fn detect() -> Result<Option<Self>> {
+        Self::read(Environment::REAL)
     }
 
     /// Whether torchrun started the job on several hosts, and nothing else says where rank 0 is.
-    pub fn needs_torch_store() -> Result<bool> {
-        let Some(placement) = Placement::read(Environment::REAL)? else { return Ok(false) };
-        Ok(placement.launcher == Self::Torchrun
-            && !placement.is_one_host
-            && !Environment::REAL.has(variables::RENDEZVOUS))
+    pub fn needs_torch_store(&self) -> bool {
+        let has_rendezvous = Environment::REAL.has(variables::RENDEZVOUS);
+        self.launcher == Launcher::Torchrun && !self.is_one_host && !has_rendezvous
     }
-}
 
-impl Placement {
-    pub(crate) fn read(environment: Environment<'_>) -> Result<Option<Self>> {
+    fn read(environment: Environment<'_>) -> Result<Option<Self>> {
         let marker = |row: &Convention| row.markers.iter().find(|name| environment.has(name));
         // Container platforms set torchrun's variables for every process, and `rowferry run` sets
         // them for torch's sake. Neither must hide an `mpirun`.
+        let is_torchrun = environment.has("TORCHELASTIC_RUN_ID");
         let is_set_for_all = environment.has(variables::LAUNCHER)
-            || (environment.0("WORLD_SIZE").as_deref() == Some("1")
-                && !environment.has("TORCHELASTIC_RUN_ID"));
-        let mut rows = CONVENTIONS
-            .iter()
-            .filter(|row| !(row.launcher == Launcher::Torchrun && is_set_for_all));
+            || (environment.0("WORLD_SIZE").as_deref() == Some("1") && !is_torchrun);
+        let is_ignored = |row: &Convention| row.launcher == Launcher::Torchrun && is_set_for_all;
+        let mut rows = CONVENTIONS.iter().filter(|row| !is_ignored(row));
         let Some((row, &marker)) = rows.find_map(|row| Some((row, marker(row)?))) else {
             if environment.has("PMIX_RANK") {
                 return Err(Error::invalid(
@@ -151,16 +139,12 @@ impl Placement {
         };
         let rank: usize = environment.require(row.rank, marker)?;
         let size: usize = environment.require(row.size, marker)?;
-        if !(1..=limits::WORKERS).contains(&size) {
-            return Err(Error::invalid(format!(
-                "{} is {size}, but a job has 1 to {} ranks",
-                row.size,
-                limits::WORKERS
-            )));
+        if !(1..=WORKERS).contains(&size) {
+            let why = format!("{} is {size}, but a job has 1 to {} ranks", row.size, WORKERS);
+            return Err(Error::invalid(why));
         }
         // Scripts that start their own ranks set only these two of torchrun's variables.
-        let is_by_hand =
-            row.launcher == Launcher::Torchrun && !environment.has("TORCHELASTIC_RUN_ID");
+        let is_by_hand = row.launcher == Launcher::Torchrun && !is_torchrun;
         let local_size = row.local_size.filter(|name| {
             environment.has(name) || !(is_by_hand || environment.has(variables::RENDEZVOUS))
         });
@@ -168,11 +152,7 @@ impl Placement {
         let is_one_host = size == 1 || local_size.transpose()? == Some(size.to_string());
         let job: Vec<String> = row.job.iter().filter_map(|name| environment.0(name)).collect();
         // With nothing else to go by, the ranks of a job are the children of one process.
-        let job = if job.is_empty() {
-            std::os::unix::process::parent_id().to_string()
-        } else {
-            job.join(" ")
-        };
+        let job = if job.is_empty() { parent_id().to_string() } else { job.join(" ") };
         let families: &[MpiFamily] = match row.launcher {
             Launcher::Mpi(MpiFamily::OpenMpi) => &[MpiFamily::OpenMpi],
             Launcher::Mpi(MpiFamily::Mpich) => &[MpiFamily::Mpich],

@@ -2,13 +2,14 @@
 
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rowferry_collective::{CollectiveError, WaitPolicy};
 use rowferry_pserver::PendingCall;
 use rowferry_timeline as timeline;
 
-use crate::control::{Participant, Progress, Waits};
+use crate::control::{Participant, Progress, ToCoordinator, Waits};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::network;
 use crate::stop_signals::SignalWatch;
@@ -28,9 +29,8 @@ impl Monitor {
         Self { participant, rank, process: std::process::id() }
     }
 
-    /// What this rank has started, and what it waits for.
     pub fn waits(&self) -> &Waits {
-        self.participant.waits()
+        &self.participant.waits
     }
 
     /// An address of this host that ranks on other hosts can reach.
@@ -43,7 +43,6 @@ impl Monitor {
         std::process::id() != self.process
     }
 
-    /// Fails in a fork.
     pub fn check_is_not_forked(&self) -> Result<()> {
         if !self.is_forked() {
             return Ok(());
@@ -56,13 +55,13 @@ impl Monitor {
 
     /// Whether the job has finished or failed.
     pub fn has_ended(&self) -> bool {
-        self.participant.failure().cause().is_some()
+        self.participant.failure.cause().is_some()
     }
 
     /// Fails `call` if the job has ended.
     pub fn check_running(&self, call: &str) -> Result<()> {
         self.check_is_not_forked()?;
-        match self.participant.failure().cause() {
+        match self.participant.failure.cause() {
             Some(cause) => Err(self.interrupted(cause, call)),
             None => Ok(()),
         }
@@ -71,8 +70,8 @@ impl Monitor {
     /// The error for a `call` that the job's end has cut short. The coordinator is told of it too.
     fn interrupted(&self, cause: &str, call: &str) -> Error {
         let call = format!("rank {} was in {call}", self.rank);
-        self.participant.report_interrupted(&call);
-        Error::new(self.participant.failure().kind(), format!("{cause}; {call}"))
+        self.participant.send(&ToCoordinator::Interrupted(call.clone()));
+        Error::new(self.participant.failure.kind(), format!("{cause}; {call}"))
     }
 
     /// Ends the job, unless this process is a fork.
@@ -94,7 +93,7 @@ impl Monitor {
     fn fail_in(&self, call: &str, error: Error) -> Error {
         let cause = match error.kind() {
             ErrorKind::System => self.participant.await_cause(CAUSE_TIMEOUT),
-            ErrorKind::Aborted => self.participant.failure().cause(),
+            ErrorKind::Aborted => self.participant.failure.cause(),
             _ => None,
         };
         match cause {
@@ -136,10 +135,8 @@ impl Monitor {
     fn poll<T>(&self, pending: &PendingCall<T>) -> Result<T> {
         let call = pending.call();
         loop {
-            match pending
-                .wait_for(WaitPolicy::POLL)
-                .map(|result| result.map_err(Error::from_client))
-            {
+            let outcome = pending.wait_for(WaitPolicy::POLL);
+            match outcome.map(|result| result.map_err(Error::from_client)) {
                 Some(Err(error)) if !error.spares_the_job() => {
                     let error = Error::new(error.kind(), format!("in {call}, {error}"));
                     return Err(self.fail_in(call, error));
@@ -148,7 +145,7 @@ impl Monitor {
                 None => rowferry_collective::check_signals(),
             }
             let needed = Progress { collectives: 0, ..self.waits().started() };
-            if let Some(why) = self.participant.failure().why_unreachable(needed) {
+            if let Some(why) = self.participant.failure.why_unreachable(needed) {
                 return Err(self.fail_in(call, Error::aborted(why)));
             }
         }
@@ -157,7 +154,7 @@ impl Monitor {
     /// Turns this process's first SIGINT or SIGTERM into a request to stop, and tells the launcher.
     pub fn watch_signals(&self) -> SignalWatch {
         let watch = SignalWatch::start();
-        self.participant.report_stops_on_signal();
+        self.participant.send(&ToCoordinator::StopsOnSignal);
         watch
     }
 
@@ -167,13 +164,13 @@ impl Monitor {
         watch: &SignalWatch,
         max: impl FnOnce(&mut [i32]) -> Result<()>,
     ) -> Result<Option<i32>> {
-        let mut signal = [watch.signal().max(self.participant.failure().stop_signal())];
+        let mut signal = [watch.signal().max(self.participant.failure.stop_signal.load(Relaxed))];
         max(&mut signal)?;
         let [signal] = signal;
         if signal == 0 {
             return Ok(None);
         }
-        self.participant.report_stopping(signal);
+        self.participant.send(&ToCoordinator::Stopping(signal));
         Ok(Some(signal))
     }
 }

@@ -12,14 +12,13 @@ use crate::error::{Error, Result};
 use crate::variables::{CONNECT, Environment, SERVER_TOKEN, TLS_CA};
 
 /// Where running servers are, and how to get in.
-#[derive(Clone, Default)]
-pub struct RunningServers {
-    /// Each as `host:port`, in shard order.
-    pub addresses: Vec<String>,
+#[derive(Clone)]
+#[must_use]
+pub struct Servers {
+    pub(crate) addresses: Vec<String>,
     /// Empty if they have none.
-    pub token: String,
-    /// The PEM file of the authority that signed their certificates, if they use TLS.
-    pub authority: Option<PathBuf>,
+    pub(crate) token: String,
+    pub(crate) authority: Option<PathBuf>,
 }
 
 /// A token without the line break, spaces or byte-order mark that editors add to its file.
@@ -27,17 +26,36 @@ pub fn trim_token(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
 }
 
-impl RunningServers {
+impl Servers {
+    /// The servers at these `host:port` addresses. Each holds one shard of every table, so all
+    /// their users must list them in the same order.
+    pub fn at(addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let addresses = addresses.into_iter().map(Into::into).collect();
+        Self { addresses, token: String::new(), authority: None }
+    }
+
+    /// The servers' token. White space around it is ignored, as the servers do in their file.
+    pub fn token(self, token: &str) -> Self {
+        Self { token: trim_token(token).to_owned(), ..self }
+    }
+
+    /// Uses TLS, and trusts the certificates that the authority in this PEM file has signed.
+    pub fn tls_ca(self, path: impl Into<PathBuf>) -> Self {
+        Self { authority: Some(path.into()), ..self }
+    }
+}
+
+/// For rowferry's own crates.
+#[doc(hidden)]
+impl Servers {
     /// The servers that the environment names, or else `fallback`.
     pub fn from_environment_or(fallback: Option<Self>) -> Result<Option<Self>> {
         let environment = Environment::REAL;
-        let listed = environment.read::<String>(CONNECT)?.map(|list| Self {
-            addresses: list.split(',').map(|address| address.trim().to_owned()).collect(),
-            ..Self::default()
-        });
+        let list: Option<String> = environment.read(CONNECT)?;
+        let listed = list.map(|list| Self::at(list.split(',').map(str::trim)));
         let Some(mut servers) = listed.or(fallback) else { return Ok(None) };
         if let Some(token) = environment.read::<String>(SERVER_TOKEN)? {
-            servers.token = trim_token(&token).to_owned();
+            servers = servers.token(&token);
         }
         servers.authority = environment.read(TLS_CA)?.or(servers.authority);
         Ok(Some(servers))
@@ -47,8 +65,7 @@ impl RunningServers {
     pub fn over_environment(mut self) -> Result<Self> {
         let environment = Environment::REAL;
         if self.token.is_empty() {
-            let token: String = environment.read(SERVER_TOKEN)?.unwrap_or_default();
-            self.token = trim_token(&token).to_owned();
+            self = self.token(&environment.read::<String>(SERVER_TOKEN)?.unwrap_or_default());
         }
         self.authority = self.authority.or(environment.read(TLS_CA)?);
         Ok(self)
@@ -90,7 +107,7 @@ fn name_of_process() -> String {
 }
 
 /// Leaves the token out.
-impl fmt::Debug for RunningServers {
+impl fmt::Debug for Servers {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Servers({})", self.addresses.join(", "))
     }

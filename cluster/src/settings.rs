@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::collective::Collective;
 use crate::error::{Error, Result};
-use crate::servers::RunningServers;
+use crate::servers::Servers;
 use crate::variables::{self, Environment};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -16,14 +16,13 @@ const MOST_THREADS: usize = 1024;
 
 /// `rowferry::JobBuilder` explains each of these.
 #[derive(Clone, Debug, Default)]
-#[allow(missing_docs)]
 pub struct Settings {
     pub collective: Option<Collective>,
     /// In seconds.
     pub timeout: Option<f64>,
     pub threads: Option<usize>,
     pub is_cpu_only: bool,
-    pub servers: Option<RunningServers>,
+    pub servers: Option<Servers>,
     pub timeline: Option<PathBuf>,
 }
 
@@ -39,7 +38,7 @@ impl Settings {
             timeout: environment.read(variables::TIMEOUT)?.or(self.timeout),
             threads: threads.map(NonZero::get).or(self.threads),
             is_cpu_only: self.is_cpu_only,
-            servers: RunningServers::from_environment_or(self.servers)?,
+            servers: Servers::from_environment_or(self.servers)?,
             timeline: timeline.map(PathBuf::from).or(self.timeline),
         })
     }

@@ -33,7 +33,6 @@ mod optimizer;
 pub mod paddle;
 mod reader;
 mod rows;
-mod servers;
 mod step;
 mod table;
 mod wire;
@@ -43,7 +42,7 @@ pub use cuda::{CudaRows, CudaSum, CudaTensor, Gpu};
 pub use job::{Group, Job, JobBuilder, Pending, Plan};
 pub use optimizer::Optimizer;
 pub use reader::Reader;
-pub use rowferry_cluster::{Collective, Error, ErrorKind, Result};
+pub use rowferry_cluster::{Collective, Error, ErrorKind, Result, Servers};
 pub use rowferry_collective::Buffer;
 pub use rowferry_kernels::Pooling;
 pub use rowferry_tensor::{
@@ -51,7 +50,6 @@ pub use rowferry_tensor::{
     Variable, bf16, f16,
 };
 pub use rows::{Bags, Prefetch, PreparedIds, Rows};
-pub use servers::Servers;
 pub use step::{Dense, HeldStep, Step};
 pub use table::{Initializer, Page, Table, TableBuilder, TableState, TableSummary, WhenFull};
 

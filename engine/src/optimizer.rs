@@ -132,9 +132,8 @@ impl Optimizer {
     pub fn check(&self, name: &str) -> Result<()> {
         let refuse = |why| Error::invalid(format!("the optimizer of {name:?}: {why}"));
         if !(0.0..=f32::MAX.into()).contains(&self.initial_accumulator) {
-            return Err(refuse(
-                "the initial accumulator must be finite and not negative".to_owned(),
-            ));
+            let why = "the initial accumulator must be finite and not negative";
+            return Err(refuse(why.to_owned()));
         }
         if let Some(stray) = self.stray_hyperparameter() {
             let kind = self.kind;
@@ -146,14 +145,11 @@ impl Optimizer {
     /// One that was set, and that the rule would ignore.
     fn stray_hyperparameter(&self) -> Option<&'static str> {
         use Kind::{Adagrad, Adam, Ftrl, RowwiseAdagrad};
+        let accumulates = self.initial_accumulator != 0.0;
         let uses: [(_, _, &[Kind]); _] = [
             ("eps", self.eps != 0.0, &[Adagrad, RowwiseAdagrad, Adam]),
             ("lr_decay", self.lr_decay != 0.0, &[Adagrad, RowwiseAdagrad]),
-            (
-                "initial_accumulator",
-                self.initial_accumulator != 0.0,
-                &[Adagrad, RowwiseAdagrad, Ftrl],
-            ),
+            ("initial_accumulator", accumulates, &[Adagrad, RowwiseAdagrad, Ftrl]),
             ("betas", self.betas != BETAS, &[Adam]),
             ("l1", self.l1 != 0.0, &[Ftrl]),
             ("l2", self.l2 != 0.0, &[Ftrl]),

@@ -36,7 +36,7 @@ impl Reader {
     /// Connects to all the servers. A call that gets no answer fails after about 30 seconds.
     pub fn connect(servers: &Servers) -> Result<Self> {
         let threads = start_threads(1)?;
-        let client = servers.0.client(None, TIMEOUT, &threads)?;
+        let client = servers.client(None, TIMEOUT, &threads)?;
         let reader = Self { client, tables: Mutex::default(), threads };
         reader.refresh()?;
         Ok(reader)
@@ -44,10 +44,8 @@ impl Reader {
 
     fn refresh(&self) -> Result<()> {
         let tables = self.client.describe().wait().map_err(Error::from_client)?;
-        *self.tables.lock() = tables
-            .into_iter()
-            .map(|Listed { table, .. }| (table.name.clone(), Arc::new(table)))
-            .collect();
+        let named = |Listed { table, .. }| (table.name.clone(), Arc::new(table));
+        *self.tables.lock() = tables.into_iter().map(named).collect();
         Ok(())
     }
 

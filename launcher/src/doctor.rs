@@ -12,10 +12,8 @@ use crate::{Invocation, print};
 pub(crate) fn run(invocation: &Invocation) -> Result<u8> {
     let mut found = findings()?;
     if is_launcher(&JobFlags::default())? {
-        found.push((
-            "mpirun",
-            Mpirun::find().map_or("none".to_owned(), |mpirun| mpirun.to_string()),
-        ));
+        let mpirun = Mpirun::find().map_or("none".to_owned(), |mpirun| mpirun.to_string());
+        found.push(("mpirun", mpirun));
     }
     let flags = JobFlags { seeks_gpus: true, has_no_timeline: true, ..JobFlags::default() };
     on_every_rank(flags, 1, invocation, |job| {

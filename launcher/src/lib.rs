@@ -19,9 +19,10 @@ mod tuning;
 use std::ffi::OsString;
 use std::io::Write;
 
-use anyhow::Context;
-use arguments::{Arguments, Bench, Command, JobFlags};
+use anyhow::{Context, Result};
+use arguments::{Arguments, Command, JobFlags};
 use clap::{CommandFactory, Parser};
+use rowferry_cluster::JobSize;
 use rowferry_cluster::supervisor::{self, Launch, Output, log as say};
 
 /// How this process was started, so that it can start more of itself.
@@ -46,14 +47,11 @@ impl Invocation {
     }
 
     /// The job that `flags` describe, whose ranks run `program`.
-    fn launch(
-        &self,
-        flags: &JobFlags,
-        program: Vec<OsString>,
-        output: Output,
-    ) -> anyhow::Result<Launch> {
+    fn launch(&self, flags: &JobFlags, program: Vec<OsString>, output: Output) -> Result<Launch> {
+        let size =
+            JobSize { workers: flags.workers.unwrap_or(1), servers: flags.servers.unwrap_or(0) };
         Ok(Launch {
-            size: flags.size(),
+            size,
             settings: flags.settings()?,
             program,
             rowferry: self.itself.clone(),
@@ -88,7 +86,7 @@ pub fn main(arguments: Vec<OsString>, itself: Vec<OsString>) -> u8 {
     })
 }
 
-fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
+fn dispatch(command: Command, invocation: &Invocation) -> Result<u8> {
     match command {
         Command::Train(arguments) => train::run(&arguments, invocation),
         Command::Predict(arguments) => scoring::predict(&arguments),
@@ -102,15 +100,9 @@ fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
         Command::Run(arguments) => run::run(arguments, invocation),
         Command::Serve(arguments) => serve::run(&arguments),
         Command::Tables(arguments) => tables::run(&arguments).map(|()| 0),
-        Command::Bench(Bench::Rows(arguments)) => bench::rows::run(&arguments, invocation),
-        Command::Bench(Bench::Checkpoint(arguments)) => bench::checkpoint::run(&arguments),
-        Command::Bench(Bench::Read(arguments)) => bench::read::run(&arguments),
-        Command::Bench(Bench::Kernels(arguments)) => bench::kernels::run(&arguments),
+        Command::Bench(benchmark) => bench::run(&benchmark, invocation),
         Command::Inspect(arguments) => inspect::run(&arguments),
         Command::Doctor => doctor::run(invocation),
-        Command::Bench(Bench::Allreduce(arguments)) => {
-            bench::allreduce::run(&arguments, invocation)
-        }
         Command::Rank { program } => Ok(supervisor::exec_as_rank(&program)?),
         // The launcher reports why a job failed.
         Command::Shard => Ok(rowferry_cluster::serve_shard().is_err().into()),
@@ -118,6 +110,11 @@ fn dispatch(command: Command, invocation: &Invocation) -> anyhow::Result<u8> {
 }
 
 /// Writes a line of the command's result to stdout.
-fn print(line: impl std::fmt::Display) -> anyhow::Result<()> {
+fn print(line: impl std::fmt::Display) -> Result<()> {
     std::io::stdout().write_all(format!("{line}\n").as_bytes()).context("cannot print the result")
+}
+
+/// Prints a result on one line of JSON, or else in `words`.
+fn print_as(is_json: bool, result: &impl serde::Serialize, words: String) -> Result<()> {
+    print(if is_json { serde_json::to_string(result)? } else { words })
 }

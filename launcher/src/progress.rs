@@ -36,10 +36,7 @@ impl Progress {
         Self {
             is_shown,
             batch: options.settings.batch,
-            should_resume: options
-                .checkpoints
-                .as_ref()
-                .is_some_and(|checkpoints| checkpoints.resume),
+            should_resume: options.checkpoints.as_ref().is_some_and(|saving| saving.resume),
             first: 0,
             bar: ProgressBar::hidden(),
             steps: 0,

@@ -1,9 +1,9 @@
 //! Runs one of rowferry's own commands on every rank of a job, starting the ranks if need be.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use rowferry::{Collective, ErrorKind, Job};
 use rowferry_cluster::supervisor::{self, Output};
-use rowferry_cluster::{Launcher, variables};
+use rowferry_cluster::{Launcher, Placement, variables};
 
 use crate::Invocation;
 use crate::arguments::JobFlags;
@@ -25,11 +25,8 @@ pub(crate) fn on_every_rank(
         {
             let program =
                 [&invocation.itself, &["--as-rank".into()][..], &invocation.arguments].concat();
-            return Ok(supervisor::run(&invocation.launch(
-                &flags,
-                program,
-                Output::FirstRankDirect,
-            )?)?);
+            let launch = invocation.launch(&flags, program, Output::FirstRankDirect)?;
+            return Ok(supervisor::run(&launch)?);
         }
     }
     let job = join(flags)?;
@@ -62,19 +59,22 @@ fn may_be_transient(error: &anyhow::Error) -> bool {
 
 /// Whether starting processes is up to this one. If another launcher did it, `flags` must not ask.
 pub(crate) fn is_launcher(flags: &JobFlags) -> Result<bool> {
-    match Launcher::detect()? {
-        // A shell or a script in a Slurm step of one task may use its cores as it likes.
-        None | Some((Launcher::Srun, 1)) => Ok(true),
-        Some((launcher, _)) if flags.workers.or(flags.servers).is_some() => bail!(
-            "{launcher} has started this job's processes already, so -n and --servers have no \
-             place; for servers of their own, start them with `rowferry serve` and pass --connect"
-        ),
-        Some((launcher, _)) if flags.max_restarts > 0 => bail!(
-            "{launcher} has started this job's processes, so only it can start them again; drop \
-             --max-restarts, and have it repeat the command with --resume"
-        ),
-        Some(_) => Ok(false),
+    let Some(Placement { launcher, size, .. }) = Placement::detect()? else { return Ok(true) };
+    // A shell or a script in a Slurm step of one task may use its cores as it likes.
+    if launcher == Launcher::Srun && size == 1 {
+        return Ok(true);
     }
+    ensure!(
+        flags.workers.or(flags.servers).is_none(),
+        "{launcher} has started this job's processes already, so -n and --servers have no \
+         place; for servers of their own, start them with `rowferry serve` and pass --connect"
+    );
+    ensure!(
+        flags.max_restarts == 0,
+        "{launcher} has started this job's processes, so only it can start them again; drop \
+         --max-restarts, and have it repeat the command with --resume"
+    );
+    Ok(false)
 }
 
 fn join(mut flags: JobFlags) -> Result<Job> {

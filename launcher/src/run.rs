@@ -1,6 +1,6 @@
 //! `rowferry run`.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use rowferry_cluster::diagnostics::dry_run;
 use rowferry_cluster::supervisor::{self, Output};
 
@@ -9,11 +9,10 @@ use crate::rank::is_launcher;
 use crate::{Invocation, print};
 
 pub(crate) fn run(arguments: Run, invocation: &Invocation) -> Result<u8> {
-    if !is_launcher(&arguments.job)? {
-        bail!(
-            "another launcher has started this job's processes already; give it the program itself"
-        );
-    }
+    ensure!(
+        is_launcher(&arguments.job)?,
+        "another launcher has started this job's processes already; give it the program itself"
+    );
     let flags =
         JobFlags { max_restarts: arguments.max_restarts, ..arguments.job.with_environment()? };
     let launch = invocation.launch(&flags, arguments.program, Output::Prefixed)?;

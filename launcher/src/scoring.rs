@@ -3,11 +3,10 @@
 use std::io::ErrorKind;
 
 use anyhow::Result;
-use rowferry_ctr::Error;
-use rowferry_ctr::ModelConfig;
 use rowferry_ctr::metrics::Scores;
 use rowferry_ctr::trained::TrainedModel;
-use rowferry_dataset::{Columns, Purpose, Scan};
+use rowferry_ctr::{Error, ModelConfig};
+use rowferry_dataset::{Purpose, Scan};
 
 use crate::arguments::{Eval, Export, Predict};
 use crate::{print, say};
@@ -18,10 +17,8 @@ pub(crate) fn warn(warning: impl std::fmt::Display) {
 
 pub(crate) fn predict(arguments: &Predict) -> Result<u8> {
     let config = ModelConfig::read(&arguments.model.model_dir)?;
-    let columns = Columns {
-        keep: arguments.keep.clone(),
-        ..arguments.files.apply_to(config.columns.clone())
-    };
+    let mut columns = arguments.files.apply_to(config.columns.clone());
+    columns.keep = arguments.keep.clone();
     let scan = Scan::open(&arguments.data, &columns, Purpose::Predict)?;
     for warning in scan.warnings() {
         warn(warning);

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rowferry_cluster::supervisor::ending_signals;
 use rowferry_paddle as paddle;
 use rowferry_pserver::proto::WhenFull;
 use rowferry_pserver::{
@@ -17,7 +18,6 @@ use signal_hook::iterator::Signals;
 
 use crate::arguments::{Serve, WhenFullName};
 use crate::{token, tuning};
-use rowferry_cluster::supervisor::ending_signals;
 
 /// With a server's name, its own folder in its `--checkpoint-root`.
 const SERVER_FOLDER: &str = "server-";

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rowferry_cluster::{RunningServers, trim_token};
+use rowferry_cluster::{Servers, trim_token};
 
 const LONGEST: usize = 1024;
 
@@ -27,14 +27,14 @@ pub(crate) fn servers(
     addresses: &[String],
     token_file: Option<&Path>,
     tls_ca: Option<&Path>,
-) -> Result<Option<RunningServers>> {
+) -> Result<Option<Servers>> {
     if addresses.is_empty() {
         ensure!(token_file.or(tls_ca).is_none(), "--token-file and --tls-ca need --connect");
         return Ok(None);
     }
-    Ok(Some(RunningServers {
-        addresses: addresses.iter().map(|address| address.trim().to_owned()).collect(),
-        token: token_file.map(read).transpose()?.unwrap_or_default(),
-        authority: tls_ca.map(Path::to_owned),
-    }))
+    let mut servers = Servers::at(addresses.iter().map(|address| address.trim()));
+    if let Some(path) = token_file {
+        servers = servers.token(&read(path)?);
+    }
+    Ok(Some(if let Some(path) = tls_ca { servers.tls_ca(path) } else { servers }))
 }

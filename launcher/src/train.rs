@@ -10,7 +10,7 @@ use rowferry_dataset::{Columns, Source};
 use crate::arguments::{JobFlags, Train, Wire};
 use crate::progress::Progress;
 use crate::rank::on_every_rank;
-use crate::{Invocation, print, say, scoring, tuning};
+use crate::{Invocation, print_as, say, scoring, tuning};
 
 pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     let options = options(arguments)?;
@@ -35,12 +35,7 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
     // Only a job that has finished has a result; one that has not may be started again.
     match rank_result.filter(|_| status == 0) {
         Some((true, Ok(report))) => {
-            print(if arguments.json {
-                serde_json::to_string(&report)?
-            } else {
-                describe(&report)
-            })?;
-            Ok(0)
+            print_as(arguments.json, &report, describe(&report)).map(|()| 0)
         }
         Some((is_first, Err((step, signal)))) => {
             if is_first {

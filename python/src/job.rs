@@ -3,31 +3,66 @@
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use rowferry::framework::PrefetchQueue;
-use rowferry::{Initializer, Place};
+use rowferry::framework::{self, PrefetchQueue, Round};
+use rowferry::{Initializer, Place, ReduceOp, bf16, f16};
 
 use crate::bucket::Bucket;
 use crate::checkpoints::Checkpoints;
-use crate::collectives::{Call, reduce_op};
 use crate::cuda::{self, CudaSum, OnGpu};
 use crate::lookup::Lookup;
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
 use crate::rank::{Rank, invalid, to_exception};
-use crate::round::{self, HeldRound};
 use crate::table::Table;
+
+/// Evaluates `$body` with `$T` as the type called `$dtype`.
+macro_rules! with_type {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        with_type!($dtype, $T => $body; f32 f64 f16 bf16 i32 i64)
+    };
+    ($dtype:expr, $T:ident => $body:expr; $($known:ident)*) => {
+        match $dtype {
+            $(stringify!($known) => {
+                type $T = $known;
+                $body
+            })*
+            other => Err(invalid(format!("a collective cannot carry {other}"))),
+        }
+    };
+}
+
+fn reduce_op(name: &str) -> PyResult<ReduceOp> {
+    let op = ReduceOp::ALL.iter().find(|op| op.to_string() == name).copied();
+    op.ok_or_else(|| invalid(format!("op is {name:?}; choose sum, mean, min, max or product")))
+}
+
+/// A round with these tables' gradients, each times its factor.
+fn new_round(
+    job: &rowferry::Job,
+    optimizer: &str,
+    tables: &[(Py<Table>, f32)],
+) -> rowferry::Result<Round> {
+    // All ranks count alike, since each has scaled its gradients by its own weight.
+    let mut round = job.round(optimizer, 1.0)?;
+    for (table, factor) in tables {
+        table.get().gradient.lock().add_to(&mut round, *factor)?;
+    }
+    Ok(round)
+}
+
+/// Gradients that the servers have merged, and hold until `Job.commit`.
+#[pyclass(frozen)]
+pub(crate) struct HeldRound {
+    #[pyo3(get)]
+    squared_norm: f64,
+    round: Mutex<Option<framework::HeldRound>>,
+}
 
 #[pyclass(frozen)]
 pub(crate) struct Job {
-    rank: Rank,
+    pub rank: Rank,
     /// Locked only without the GIL.
-    prefetches: Mutex<PrefetchQueue>,
-}
-
-impl Job {
-    pub(crate) fn new(rank: Rank) -> Self {
-        Self { rank, prefetches: Mutex::default() }
-    }
+    pub prefetches: Mutex<PrefetchQueue>,
 }
 
 #[pymethods]
@@ -86,22 +121,29 @@ impl Job {
         &self,
         py: Python<'_>,
         name: &str,
-        data: Memory,
+        mut data: Memory,
         dtype: &str,
         op: &str,
     ) -> PyResult<()> {
-        Call { py, rank: &self.rank, name, data, dtype }.allreduce(op)
+        let op = reduce_op(op)?;
+        with_type!(dtype, T => {
+            let values = data.values_mut::<T>()?;
+            self.rank.call(py, |job| job.named(name).allreduce(values, op))
+        })
     }
 
     fn broadcast(
         &self,
         py: Python<'_>,
         name: &str,
-        data: Memory,
+        mut data: Memory,
         dtype: &str,
         root: usize,
     ) -> PyResult<()> {
-        Call { py, rank: &self.rank, name, data, dtype }.broadcast(root)
+        with_type!(dtype, T => {
+            let values = data.values_mut::<T>()?;
+            self.rank.call(py, |job| job.named(name).broadcast(values, root))
+        })
     }
 
     fn allgather<'py>(
@@ -111,7 +153,12 @@ impl Job {
         data: Memory,
         dtype: &str,
     ) -> PyResult<Vec<Bound<'py, PyByteArray>>> {
-        Call { py, rank: &self.rank, name, data, dtype }.allgather()
+        with_type!(dtype, T => {
+            let values = data.values::<T>()?;
+            let parts = self.rank.call(py, |job| job.named(name).allgather(values))?;
+            let bytes = |part: Vec<T>| PyByteArray::new(py, bytemuck::cast_slice(&part));
+            Ok(parts.into_iter().map(bytes).collect())
+        })
     }
 
     fn all_to_all(
@@ -120,9 +167,15 @@ impl Job {
         name: &str,
         data: Memory,
         dtype: &str,
-        out: Memory,
+        mut out: Memory,
     ) -> PyResult<()> {
-        Call { py, rank: &self.rank, name, data, dtype }.all_to_all(out)
+        with_type!(dtype, T => {
+            let values = data.values::<T>()?;
+            let out = out.values_mut::<T>()?;
+            self.rank.call(py, |job| {
+                job.named(name).all_to_all(values).map(|all| out.copy_from_slice(&all))
+            })
+        })
     }
 
     fn allreduce_cuda(&self, py: Python<'_>, name: &str, data: OnGpu, op: &str) -> PyResult<()> {
@@ -225,7 +278,7 @@ impl Job {
 
     fn send(&self, py: Python<'_>, optimizer: &str, tables: Vec<(Py<Table>, f32)>) -> PyResult<()> {
         self.rank.call(py, |job| {
-            let mut round = round::collect(job, optimizer, &tables)?;
+            let mut round = new_round(job, optimizer, &tables)?;
             let mut prefetches = self.prefetches.lock();
             prefetches.refetch(|ids| round.prefetch(ids))?;
             round.send()
@@ -238,7 +291,7 @@ impl Job {
         optimizer: &str,
         tables: Vec<(Py<Table>, f32)>,
     ) -> PyResult<HeldRound> {
-        let round = self.rank.call(py, |job| round::collect(job, optimizer, &tables)?.hold())?;
+        let round = self.rank.call(py, |job| new_round(job, optimizer, &tables)?.hold())?;
         Ok(HeldRound { squared_norm: round.squared_norm(), round: Mutex::new(Some(round)) })
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use rowferry_cluster::{Credentials, Launcher, Settings};
+use rowferry_cluster::{Credentials, Placement, Settings};
 
 use crate::job::Job;
 use crate::rank::{Rank, exception, to_exception};
@@ -21,10 +21,11 @@ pub(crate) struct Joining {
 /// What started this process. With `torchrun across hosts`, only torch's store can join the ranks.
 #[pyfunction]
 pub(crate) fn launcher() -> PyResult<Option<String>> {
-    if Launcher::needs_torch_store().map_err(to_exception)? {
+    let Some(placement) = Placement::detect().map_err(to_exception)? else { return Ok(None) };
+    if placement.needs_torch_store() {
         return Ok(Some("torchrun across hosts".to_owned()));
     }
-    Ok(Launcher::detect().map_err(to_exception)?.map(|(launcher, _)| launcher.to_string()))
+    Ok(Some(placement.launcher.to_string()))
 }
 
 #[pymethods]
@@ -56,14 +57,15 @@ impl Joining {
         let join = move || drop(sender.send(rowferry::internal::join(credentials, &settings)));
         std::thread::Builder::new().spawn(join)?;
         let receiver = Mutex::new(receiver);
-        loop {
+        let job = loop {
             match py.detach(|| receiver.lock().recv_timeout(SIGNAL_POLL)) {
-                Ok(job) => return Ok(Job::new(Rank::new(job.map_err(to_exception)?))),
+                Ok(job) => break job.map_err(to_exception)?,
                 Err(RecvTimeoutError::Timeout) => py.check_signals()?,
                 Err(RecvTimeoutError::Disconnected) => {
                     return Err(exception("Error", "joining the job panicked"));
                 }
             }
-        }
+        };
+        Ok(Job { rank: Rank::new(job), prefetches: Mutex::default() })
     }
 }

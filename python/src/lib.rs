@@ -3,7 +3,6 @@
 
 mod bucket;
 mod checkpoints;
-mod collectives;
 mod cuda;
 mod job;
 mod joining;
@@ -12,7 +11,6 @@ mod lookup;
 mod memory;
 mod optimizer;
 mod rank;
-mod round;
 mod table;
 
 #[pyo3::pymodule]
@@ -23,9 +21,9 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        bucket::Bucket, checkpoints::Checkpoints, cuda::CudaSum, job::Job, joining::Joining,
-        joining::launcher, lookup::Lookup, memory::keep_only_used_memory, optimizer::Optimizer,
-        round::HeldRound, table::Table,
+        bucket::Bucket, checkpoints::Checkpoints, cuda::CudaSum, job::HeldRound, job::Job,
+        joining::Joining, joining::launcher, lookup::Lookup, memory::keep_only_used_memory,
+        optimizer::Optimizer, table::Table,
     };
 
     #[pymodule_export]

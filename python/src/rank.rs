@@ -15,9 +15,8 @@ thread_local!(static IS_IN_CALL: Cell<bool> = const { Cell::new(false) });
 /// An instance of a class in `rowferry._errors`.
 pub(crate) fn exception(class: &str, message: impl Display) -> PyErr {
     Python::attach(|py| {
-        let made = py
-            .import("rowferry._errors")
-            .and_then(|all| all.call_method1(class, (message.to_string(),)));
+        let errors = py.import("rowferry._errors");
+        let made = errors.and_then(|errors| errors.call_method1(class, (message.to_string(),)));
         made.map_or_else(|failure| failure, PyErr::from_value)
     })
 }
@@ -51,11 +50,8 @@ struct Shared {
 
 impl Rank {
     pub(crate) fn new(job: rowferry::Job) -> Self {
-        Self(Arc::new(Shared {
-            job,
-            is_over: AtomicBool::new(false),
-            interruption: Mutex::default(),
-        }))
+        let is_over = AtomicBool::new(false);
+        Self(Arc::new(Shared { job, is_over, interruption: Mutex::default() }))
     }
 
     pub(crate) fn job(&self) -> &rowferry::Job {
@@ -99,10 +95,9 @@ impl Rank {
 
     pub(crate) fn finish(&self, py: Python<'_>) -> PyResult<()> {
         if self.0.is_over.swap(true, Relaxed) {
-            Ok(())
-        } else {
-            self.call(py, rowferry::Job::finish_shared)
+            return Ok(());
         }
+        self.call(py, rowferry::Job::finish_shared)
     }
 
     pub(crate) fn abort(&self, cause: &str) {

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use subtle::ConstantTimeEq;
 
 use super::heartbeat::{Heartbeat, MISSED_HEARTBEATS};
-use super::membership::{JobSize, Membership};
+use super::membership::{JobSize, Membership, Status};
 use super::message::{self, Cause, FromCoordinator, Hello, Inbox, REPLY_TIMEOUT, ToCoordinator};
 use crate::error::{Error, Result};
 
@@ -19,8 +19,10 @@ const LONGEST_LINE: usize = 1 << 20;
 
 /// It serves for as long as this value lives.
 pub(crate) struct Coordinator {
-    address: SocketAddr,
-    token: String,
+    /// Where participants connect.
+    pub address: SocketAddr,
+    /// What participants must show.
+    pub token: String,
     state: Arc<Mutex<State>>,
 }
 
@@ -58,11 +60,8 @@ impl Coordinator {
     pub(crate) fn start(listener: TcpListener, size: JobSize, token: String) -> Result<Self> {
         let heartbeat = Heartbeat::from_environment()?;
         let membership = Membership::new(size, heartbeat);
-        let state = Arc::new(Mutex::new(State {
-            token: token.clone(),
-            membership,
-            connections: Vec::new(),
-        }));
+        let state = State { token: token.clone(), membership, connections: Vec::new() };
+        let state = Arc::new(Mutex::new(state));
         let served = Arc::downgrade(&state);
         let start = || -> io::Result<SocketAddr> {
             let address = listener.local_addr()?;
@@ -73,26 +72,12 @@ impl Coordinator {
             thread.spawn(move || serve(&listener, &served, heartbeat))?;
             Ok(address)
         };
-        Ok(Self {
-            address: start().map_err(Error::cannot("start the job's coordinator"))?,
-            token,
-            state,
-        })
+        let address = start().map_err(Error::cannot("start the job's coordinator"))?;
+        Ok(Self { address, token, state })
     }
 
-    /// Where participants connect.
-    pub(crate) fn address(&self) -> SocketAddr {
-        self.address
-    }
-
-    /// What participants must show.
-    pub(crate) fn token(&self) -> &str {
-        &self.token
-    }
-
-    /// Why the job ended early, if it has.
-    pub(crate) fn cause(&self) -> Option<Cause> {
-        self.state.lock().membership.cause().cloned()
+    pub(crate) fn status(&self) -> Status {
+        self.state.lock().membership.status.clone()
     }
 
     /// Whether this participant has ever connected.
@@ -106,21 +91,6 @@ impl Coordinator {
         let state = self.state.lock();
         state.announce(Some(FromCoordinator::Stop { signal, reached }));
         state.membership.listening_ranks()
-    }
-
-    /// Whether the ranks ask after their steps whether to stop.
-    pub(crate) fn stops_on_signal(&self) -> bool {
-        self.state.lock().membership.stops_on_signal
-    }
-
-    /// Whether all ranks have finished.
-    pub(crate) fn is_released(&self) -> bool {
-        self.state.lock().membership.is_released
-    }
-
-    /// The signal because of which the ranks stopped early, if they did.
-    pub(crate) fn stopped_by(&self) -> Option<i32> {
-        self.state.lock().membership.stopped_by
     }
 
     /// Ends the job, unless it has ended already.
@@ -182,8 +152,7 @@ impl State {
         let connection = &mut self.connections[at];
         let Ok(messages) = connection.inbox.read(&connection.stream, LONGEST_LINE) else {
             connection.is_closed = true;
-            let announcement =
-                connection.participant.and_then(|participant| self.membership.lose(participant));
+            let announcement = connection.participant.and_then(|lost| self.membership.lose(lost));
             return self.announce(announcement);
         };
         for message in messages {
@@ -198,26 +167,21 @@ impl State {
 
     fn admit(&mut self, at: usize, hello: Hello) -> Option<FromCoordinator> {
         let connection = &mut self.connections[at];
-        let refuse = |connection: &Connection, message| {
-            let _ = message::write(
-                &connection.stream,
-                &FromCoordinator::Failed(Cause { lost: None, message, interrupted_call: None }),
-            );
+        let refuse = |why: &str| {
+            let cause = Cause { message: why.to_owned(), ..Cause::default() };
+            let _ = message::write(&connection.stream, &FromCoordinator::Failed(cause));
         };
         if !bool::from(hello.token.as_bytes().ct_eq(self.token.as_bytes())) {
-            refuse(
-                connection,
-                "the job refused this token; give every rank the same ROWFERRY_TOKEN".into(),
-            );
+            refuse("the job refused this token; give every rank the same ROWFERRY_TOKEN");
             return None;
         }
-        if let Some(cause) = self.membership.cause() {
-            refuse(connection, cause.message.clone());
+        if let Some(cause) = &self.membership.status.cause {
+            refuse(&cause.message);
             return None;
         }
         let participant = hello.participant;
         if let Err(why) = self.membership.admit(hello) {
-            refuse(connection, why.clone());
+            refuse(&why);
             return self.membership.fail(None, why);
         }
         connection.participant = Some(participant);
@@ -236,10 +200,8 @@ impl State {
     /// Rank 0 hears last: this thread may live in its process, which may then exit.
     fn announce(&self, announcement: Option<FromCoordinator>) {
         let Some(line) = announcement.as_ref().map(message::line) else { return };
-        let participants =
-            self.connections.iter().filter(|connection| connection.participant.is_some());
-        let (first_rank, others): (Vec<_>, Vec<_>) =
-            participants.partition(|c| c.participant == Some(0));
+        let joined = self.connections.iter().filter(|connection| connection.participant.is_some());
+        let (first_rank, others): (Vec<_>, Vec<_>) = joined.partition(|c| c.participant == Some(0));
         for connection in others.into_iter().chain(first_rank) {
             // A participant that cannot be written to is found by its silence or its closed socket.
             let _ = (&*connection.stream).write_all(&line);
@@ -259,8 +221,8 @@ mod tests {
     fn join(workers: usize) -> (Coordinator, Vec<BufReader<TcpStream>>) {
         let coordinator = Coordinator::on_loopback(JobSize { workers, servers: 0 }).unwrap();
         let join = |participant| {
-            let stream = TcpStream::connect(coordinator.address()).unwrap();
-            let token = coordinator.token().into();
+            let stream = TcpStream::connect(coordinator.address).unwrap();
+            let token = coordinator.token.clone();
             let version = env!("CARGO_PKG_VERSION").into();
             let hello = Hello {
                 token,
@@ -285,7 +247,7 @@ mod tests {
     }
 
     #[test]
-    fn an_allgather_of_infos_brings_each_member_under_16_bytes_a_rank() {
+    fn an_allgather_of_host_info_brings_each_participant_under_16_bytes_a_rank() {
         let info = |rank: usize| {
             let host = format!("node{}", rank / 8);
             let machine = format!("{:016x}", rank / 8);
@@ -299,7 +261,7 @@ mod tests {
         }
         for participant in &mut participants {
             let (FromCoordinator::Gathered(parts), bytes) = receive(participant) else {
-                panic!("no infos came")
+                panic!("nothing was gathered")
             };
             assert_eq!(message::restore(parts), infos);
             assert!(bytes < 16 * infos.len(), "{bytes}");
@@ -310,7 +272,7 @@ mod tests {
     fn a_busy_coordinator_has_room_for_256_callers() {
         let coordinator = Coordinator::on_loopback(JobSize { workers: 256, servers: 0 }).unwrap();
         let _busy = coordinator.state.lock();
-        let call = |_| TcpStream::connect_timeout(&coordinator.address(), 5 * REPLY_TIMEOUT).ok();
+        let call = |_| TcpStream::connect_timeout(&coordinator.address, 5 * REPLY_TIMEOUT).ok();
         assert_eq!((0..256).map_while(call).count(), 256);
     }
 }

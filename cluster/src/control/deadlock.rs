@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 
 /// How many collectives and rounds a rank has started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[allow(missing_docs)]
 pub struct Progress {
     pub collectives: u64,
     pub rounds: u64,
@@ -19,7 +18,7 @@ pub struct Progress {
 
 /// A rank whose threads that start collectives and rounds are all waiting.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Blocked {
+pub(crate) struct Blocked {
     pub started: Progress,
     /// The optimizer of its last round.
     pub optimizer: String,
@@ -59,23 +58,25 @@ pub(super) fn find<'a>(ranks: impl Iterator<Item = Option<&'a Blocked>>) -> Opti
 /// A rank starts a round only once its last has ended, so two that differ in one can end neither.
 fn in_different_rounds(stuck: &[(usize, &Blocked)]) -> Option<String> {
     let mut firsts = HashMap::new();
-    stuck.iter().find_map(|&(rank, own)| {
+    for &(rank, own) in stuck {
         let (other, theirs) = *firsts.entry(own.started.rounds).or_insert((rank, &own.optimizer));
-        (*theirs != own.optimizer).then(|| {
-            format!(
+        if *theirs != own.optimizer {
+            return Some(format!(
                 "ranks disagree: row update {} is that of optimizer {theirs:?} on rank {other}, but \
                  of {:?} on rank {rank}; every rank must step the same optimizers, in the same order",
                 own.started.rounds, own.optimizer
-            )
-        })
-    })
+            ));
+        }
+    }
+    None
 }
 
 /// Decides at each heartbeat what a rank tells the coordinator. Short waits are not reported.
 #[derive(Default)]
 pub(super) struct Reporter {
     seen: Option<Blocked>,
-    heartbeats_unchanged: u32,
+    /// In heartbeats.
+    unchanged_for: u32,
     is_reported: bool,
 }
 
@@ -89,9 +90,8 @@ impl Reporter {
             *self = Self { seen: now, ..Self::default() };
             return was_reported.then_some(None);
         }
-        self.heartbeats_unchanged = self.heartbeats_unchanged.saturating_add(1);
-        if now.is_none() || self.is_reported || self.heartbeats_unchanged < Self::STEADY_HEARTBEATS
-        {
+        self.unchanged_for = self.unchanged_for.saturating_add(1);
+        if now.is_none() || self.is_reported || self.unchanged_for < Self::STEADY_HEARTBEATS {
             return None;
         }
         self.is_reported = true;

@@ -13,38 +13,23 @@ use crate::error::ErrorKind;
 pub(crate) struct FailureState {
     /// With the kind of error that a call gets for it.
     cause: OnceLock<(String, ErrorKind)>,
-    departure: Mutex<Option<(usize, Progress)>>,
+    /// The rank that has left earliest, and how far it had got.
+    pub(super) departure: Mutex<Option<(usize, Progress)>>,
     /// The last collective that this rank has reached. Heartbeats tell the coordinator.
-    reached: AtomicU64,
+    pub(super) reached: AtomicU64,
     /// The signal that the launcher got, or 0.
-    pub(super) stop_signal: AtomicI32,
+    pub stop_signal: AtomicI32,
 }
 
 impl FailureState {
     /// Ends every wait, now and later. The first cause stands.
-    pub(super) fn set(&self, cause: String) {
-        self.set_with_kind(ErrorKind::Aborted, cause);
-    }
-
-    pub(super) fn set_with_kind(&self, kind: ErrorKind, cause: String) {
+    pub(super) fn set(&self, kind: ErrorKind, cause: String) {
         self.cause.get_or_init(|| (cause, kind));
     }
 
     /// The kind of error for a call that the end of the job cuts short.
     pub(crate) fn kind(&self) -> ErrorKind {
         self.cause.get().map_or(ErrorKind::Aborted, |&(_, kind)| kind)
-    }
-
-    pub(super) fn note_departure(&self, rank: usize, progress: Progress) {
-        *self.departure.lock() = Some((rank, progress));
-    }
-
-    pub(super) fn reached(&self) -> u64 {
-        self.reached.load(Relaxed)
-    }
-
-    pub(crate) fn stop_signal(&self) -> i32 {
-        self.stop_signal.load(Relaxed)
     }
 
     /// Why the job has ended, if it has.

@@ -10,7 +10,6 @@ use crate::variables::HEARTBEAT;
 /// Who takes part in a job. Participants are numbered workers first, then dedicated servers.
 #[derive(Clone, Copy, Debug)]
 pub struct JobSize {
-    /// The ranks.
     pub workers: usize,
     /// The server processes that were started with the job.
     pub servers: usize,
@@ -34,11 +33,25 @@ impl JobSize {
 struct Entry {
     /// Known once the participant has joined.
     host: Option<String>,
-    allgather_part: Option<Value>,
+    /// Of the allgather that is under way.
+    part: Option<Value>,
     has_left: bool,
     missed_heartbeats: u32,
     reached: u64,
     blocked: Option<Blocked>,
+}
+
+/// How a job is ending, if it is.
+#[derive(Clone, Default)]
+pub(crate) struct Status {
+    /// Why the job ended early.
+    pub cause: Option<Cause>,
+    /// Whether all ranks have finished.
+    pub is_released: bool,
+    /// Whether the ranks ask after their steps whether to stop.
+    pub stops_on_signal: bool,
+    /// The signal because of which the ranks stopped early.
+    pub stopped_by: Option<i32>,
 }
 
 pub(super) struct Membership {
@@ -47,10 +60,7 @@ pub(super) struct Membership {
     entries: Vec<Entry>,
     earliest_departure: Option<Progress>,
     has_answered_who_is_behind: bool,
-    pub is_released: bool,
-    cause: Option<Cause>,
-    pub stops_on_signal: bool,
-    pub stopped_by: Option<i32>,
+    pub status: Status,
 }
 
 impl Membership {
@@ -62,15 +72,8 @@ impl Membership {
             entries,
             earliest_departure: None,
             has_answered_who_is_behind: false,
-            is_released: false,
-            cause: None,
-            stops_on_signal: false,
-            stopped_by: None,
+            status: Status::default(),
         }
-    }
-
-    pub(super) fn cause(&self) -> Option<&Cause> {
-        self.cause.as_ref()
     }
 
     pub(super) fn has_joined(&self, participant: usize) -> bool {
@@ -79,16 +82,14 @@ impl Membership {
 
     /// Whether each rank hears what the coordinator says.
     pub(super) fn listening_ranks(&self) -> Vec<bool> {
-        let is_running = self.cause.is_none() && !self.is_released;
+        let is_running = self.status.cause.is_none() && !self.status.is_released;
         (0..self.size.workers).map(|rank| is_running && self.has_joined(rank)).collect()
     }
 
     fn describe(&self, participant: usize) -> String {
         let name = self.size.name(participant);
-        self.entries[participant]
-            .host
-            .as_ref()
-            .map_or(name.clone(), |host| format!("{name} on {host}"))
+        let Some(host) = &self.entries[participant].host else { return name };
+        format!("{name} on {host}")
     }
 
     /// Admits a participant that knows the token, or says why the job cannot run with it.
@@ -125,60 +126,49 @@ impl Membership {
         participant: usize,
         message: ToCoordinator,
     ) -> Option<FromCoordinator> {
-        self.entries[participant].missed_heartbeats = 0;
+        let entry = &mut self.entries[participant];
+        entry.missed_heartbeats = 0;
         match message {
-            ToCoordinator::Hello(_) => None,
-            ToCoordinator::Heartbeat(reached) => {
-                self.entries[participant].reached = reached;
-                None
+            ToCoordinator::Hello(_) => {}
+            ToCoordinator::Heartbeat(reached) => entry.reached = reached,
+            ToCoordinator::StopsOnSignal => self.status.stops_on_signal = true,
+            ToCoordinator::Stopping(signal) => self.status.stopped_by = Some(signal),
+            ToCoordinator::Interrupted(call) => {
+                self.status.cause.as_mut()?.interrupted_call.get_or_insert(call);
             }
             ToCoordinator::Blocked(blocked) => {
-                self.entries[participant].blocked = blocked;
+                entry.blocked = blocked;
                 let why = deadlock::find(self.entries.iter().map(|entry| entry.blocked.as_ref()))?;
-                self.fail(None, why.clone()).and(Some(FromCoordinator::Deadlocked(why)))
+                return self.fail(None, why.clone()).and(Some(FromCoordinator::Deadlocked(why)));
             }
-            ToCoordinator::WhoIsBehind(_) if self.has_answered_who_is_behind => None,
+            ToCoordinator::WhoIsBehind(_) if self.has_answered_who_is_behind => {}
             ToCoordinator::WhoIsBehind(sequence) => {
                 self.has_answered_who_is_behind = true;
-                self.entries[participant].reached = sequence;
-                let ranks = 0..self.size.workers;
-                Some(FromCoordinator::Behind(
-                    ranks.filter(|&rank| self.entries[rank].reached < sequence).collect(),
-                ))
+                entry.reached = sequence;
+                let behind = (0..self.size.workers).filter(|&r| self.entries[r].reached < sequence);
+                return Some(FromCoordinator::Behind(behind.collect()));
             }
             ToCoordinator::Allgather(value) => {
-                self.entries[participant].allgather_part = Some(value);
-                if self.entries.iter().any(|entry| entry.allgather_part.is_none()) {
-                    return None;
+                entry.part = Some(value);
+                if self.entries.iter().all(|entry| entry.part.is_some()) {
+                    let parts = self.entries.iter_mut().filter_map(|entry| entry.part.take());
+                    return Some(FromCoordinator::Gathered(condense(parts.collect())));
                 }
-                let parts = self.entries.iter_mut().filter_map(|entry| entry.allgather_part.take());
-                Some(FromCoordinator::Gathered(condense(parts.collect())))
             }
             ToCoordinator::Failed(why) => {
-                self.fail(None, format!("{}: {why}", self.describe(participant)))
+                return self.fail(None, format!("{}: {why}", self.describe(participant)));
             }
-            ToCoordinator::Interrupted(interrupted_call) => {
-                self.cause.as_mut()?.interrupted_call.get_or_insert(interrupted_call);
-                None
-            }
-            ToCoordinator::StopsOnSignal => {
-                self.stops_on_signal = true;
-                None
-            }
-            ToCoordinator::Stopping(signal) => {
-                self.stopped_by = Some(signal);
-                None
-            }
-            ToCoordinator::TimedOut { seconds } => self.time_out(participant, seconds),
-            ToCoordinator::Leave(progress) => self.leave(participant, progress),
+            ToCoordinator::TimedOut { seconds } => return self.time_out(participant, seconds),
+            ToCoordinator::Leave(progress) => return self.leave(participant, progress),
         }
+        None
     }
 
     fn time_out(&mut self, participant: usize, seconds: f64) -> Option<FromCoordinator> {
         let is_leaving = self.entries[participant].has_left;
         let is_missing = |&other: &usize| match is_leaving {
             true => other < self.size.workers && !self.entries[other].has_left,
-            false => self.entries[other].allgather_part.is_none(),
+            false => self.entries[other].part.is_none(),
         };
         let missing = (0..self.entries.len()).filter(is_missing).take(8);
         let missing = missing.map(|other| self.describe(other)).collect::<Vec<_>>().join(", ");
@@ -188,8 +178,9 @@ impl Membership {
 
     fn leave(&mut self, rank: usize, progress: Progress) -> Option<FromCoordinator> {
         self.entries[rank].has_left = true;
-        if self.cause.is_none() && self.entries[..self.size.workers].iter().all(|s| s.has_left) {
-            self.is_released = true;
+        let have_all_left = self.entries[..self.size.workers].iter().all(|entry| entry.has_left);
+        if have_all_left && self.status.cause.is_none() {
+            self.status.is_released = true;
             return Some(FromCoordinator::Released);
         }
         // Ranks normally leave at one point, so only the first is announced.
@@ -205,11 +196,8 @@ impl Membership {
 
     /// A participant's process or connection is gone.
     pub(super) fn lose(&mut self, participant: usize) -> Option<FromCoordinator> {
-        let when = if self.has_joined(participant) {
-            "before the job did"
-        } else {
-            "without joining the job"
-        };
+        let has_joined = self.has_joined(participant);
+        let when = if has_joined { "before the job did" } else { "without joining the job" };
         self.fail(Some(participant), format!("{} ended {when}", self.describe(participant)))
     }
 
@@ -218,17 +206,16 @@ impl Membership {
         for entry in self.entries.iter_mut().filter(|entry| entry.host.is_some()) {
             entry.missed_heartbeats += 1;
         }
-        let participant =
-            self.entries.iter().position(|entry| entry.missed_heartbeats > MISSED_HEARTBEATS)?;
-        self.fail(Some(participant), self.heartbeat.describe_silence(&self.describe(participant)))
+        let silent = self.entries.iter().position(|it| it.missed_heartbeats > MISSED_HEARTBEATS)?;
+        self.fail(Some(silent), self.heartbeat.describe_silence(&self.describe(silent)))
     }
 
     /// Only the first cause counts: the later ones follow from it.
     pub(super) fn fail(&mut self, lost: Option<usize>, message: String) -> Option<FromCoordinator> {
-        if self.cause.is_some() || self.is_released {
+        if self.status.cause.is_some() || self.status.is_released {
             return None;
         }
-        let cause = self.cause.insert(Cause { lost, message, interrupted_call: None });
+        let cause = self.status.cause.insert(Cause { lost, message, interrupted_call: None });
         Some(FromCoordinator::Failed(cause.clone()))
     }
 }
@@ -276,13 +263,13 @@ mod tests {
         assert!(membership.lose(2).is_some());
         assert_eq!(membership.handle(0, ToCoordinator::Failed("connection refused".into())), None);
         assert_eq!(
-            membership.cause().unwrap().message,
+            membership.status.cause.unwrap().message,
             "server 0 on host2 ended before the job did"
         );
     }
 
     #[test]
-    fn only_the_silent_member_is_called_frozen() {
+    fn only_the_silent_participant_is_called_frozen() {
         let mut membership = two_ranks_and_a_server();
         for _ in 0..MISSED_HEARTBEATS {
             assert_eq!(membership.tick(), None);
@@ -290,11 +277,11 @@ mod tests {
             membership.handle(2, ToCoordinator::Heartbeat(0));
         }
         membership.tick();
-        assert_eq!(membership.cause().unwrap().lost, Some(1));
+        assert_eq!(membership.status.cause.unwrap().lost, Some(1));
     }
 
     #[test]
-    fn members_may_go_once_all_ranks_have_left() {
+    fn participants_may_go_once_all_ranks_have_left() {
         let mut membership = two_ranks_and_a_server();
         let progress = Progress { collectives: 3, rounds: 1 };
         assert_eq!(
@@ -306,7 +293,7 @@ mod tests {
             Some(FromCoordinator::Released)
         );
         assert_eq!(membership.lose(1), None);
-        assert_eq!(membership.cause(), None);
+        assert_eq!(membership.status.cause, None);
     }
 
     #[test]
@@ -316,13 +303,8 @@ mod tests {
         membership.admit(hello(0, 2)).unwrap();
         membership.handle(0, ToCoordinator::Allgather(Value::Null));
         membership.handle(0, ToCoordinator::TimedOut { seconds: 3.0 });
-        assert!(
-            membership
-                .cause()
-                .unwrap()
-                .message
-                .starts_with("rank 1 did not join the job within 3 s")
-        );
+        let message = membership.status.cause.unwrap().message;
+        assert!(message.starts_with("rank 1 did not join the job within 3 s"));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! What participants and the coordinator send each other: one JSON value a line.
 
+use std::io::ErrorKind::{Interrupted, InvalidData, UnexpectedEof, WouldBlock};
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use super::heartbeat::Heartbeat;
 pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Why a job ended early.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Cause {
     /// The participant whose process went away or silent, if that is what happened.
     pub lost: Option<usize>,
@@ -26,7 +27,7 @@ pub(crate) struct Cause {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Hello {
+pub(crate) struct Hello {
     pub token: String,
     pub version: String,
     pub participant: usize,
@@ -36,7 +37,7 @@ pub(super) struct Hello {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) enum ToCoordinator {
+pub(crate) enum ToCoordinator {
     Hello(Hello),
     /// This participant's part of an allgather.
     Allgather(Value),
@@ -130,8 +131,8 @@ impl Inbox {
     ) -> io::Result<Vec<M>> {
         let mut chunk = [0; 16 << 10];
         let read = match stream.read(&mut chunk) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Err(error) if is_retryable(&error) => 0,
+            Ok(0) => return Err(UnexpectedEof.into()),
+            Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => 0,
             other => other?,
         };
         let known = self.0.len();
@@ -142,12 +143,8 @@ impl Inbox {
         let messages = messages.collect::<Result<_, _>>()?;
         self.0.drain(..whole);
         if self.0.len() > longest_line {
-            return Err(io::ErrorKind::InvalidData.into());
+            return Err(InvalidData.into());
         }
         Ok(messages)
     }
-}
-
-fn is_retryable(error: &io::Error) -> bool {
-    matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted)
 }

@@ -18,6 +18,6 @@ pub(crate) use coordinator::Coordinator;
 pub use deadlock::Progress;
 pub(crate) use heartbeat::Heartbeat;
 pub use membership::JobSize;
-pub(crate) use message::Cause;
-pub(crate) use participant::{CoordinatorSite, Login, Participant};
+pub(crate) use message::{Cause, ToCoordinator};
+pub(crate) use participant::{Login, Participant};
 pub use waits::Waits;

@@ -1,10 +1,11 @@
 //! One process's connection to the coordinator.
 
+use std::io;
 use std::net::{IpAddr, Shutdown, TcpStream, ToSocketAddrs};
+use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -23,29 +24,18 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// How long a process outlives its launcher, so that it can report the error itself.
 const ORPHAN_GRACE: Duration = Duration::from_secs(2);
 
-/// Which process holds the coordinator.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum CoordinatorSite {
-    Launcher,
-    FirstRank,
-}
-
-impl fmt::Display for CoordinatorSite {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Launcher { "the launcher" } else { "rank 0" })
-    }
-}
-
 /// Who a process is, and where its coordinator listens.
 #[derive(Clone)]
 pub(crate) struct Login {
     pub participant: usize,
     pub workers: usize,
-    pub site: CoordinatorSite,
+    /// Whether the launcher holds the coordinator. Otherwise rank 0 does.
+    pub is_supervised: bool,
     pub address: String,
     pub token: String,
 }
 
+/// Owns a [`Connection`], and dereferences to it.
 pub(crate) struct Participant {
     connection: Arc<Connection>,
     /// Closes once the job has ended, in whichever way.
@@ -53,29 +43,32 @@ pub(crate) struct Participant {
     timeout: Duration,
 }
 
-struct Connection {
+/// What a participant shares with the thread that listens to the coordinator.
+pub(crate) struct Connection {
     stream: TcpStream,
     writing: Mutex<()>,
-    failure: Arc<FailureState>,
-    waits: Waits,
+    pub failure: Arc<FailureState>,
+    pub waits: Waits,
 }
 
 impl Connection {
-    fn send(&self, message: &ToCoordinator) {
+    pub(crate) fn send(&self, message: &ToCoordinator) {
         let _writing = self.writing.lock();
         // The listening thread learns of a broken connection, and what was said before it broke.
         let _ = message::write(&self.stream, message);
     }
 
-    fn fail(&self, why: &str) {
+    /// Ends the job. Returns once the coordinator has told everyone, so the process may then exit.
+    pub(crate) fn fail(&self, why: &str) {
         if self.failure.cause().is_none() {
             self.send(&ToCoordinator::Failed(why.chars().take(4000).collect()));
             self.await_cause(REPLY_TIMEOUT);
-            self.failure.set(why.to_owned());
+            self.failure.set(ErrorKind::Aborted, why.to_owned());
         }
     }
 
-    fn await_cause(&self, timeout: Duration) -> Option<&str> {
+    /// Gives the coordinator a moment to say why the job has ended.
+    pub(crate) fn await_cause(&self, timeout: Duration) -> Option<&str> {
         let start = Instant::now();
         while self.failure.cause().is_none() && start.elapsed() < timeout {
             std::thread::sleep(Duration::from_millis(1));
@@ -103,7 +96,7 @@ impl Connection {
                         self.failure.stop_signal.store(signal, Relaxed);
                     }
                     FromCoordinator::Departed { rank, progress } => {
-                        self.failure.note_departure(rank, progress)
+                        *self.failure.departure.lock() = Some((rank, progress));
                     }
                     FromCoordinator::Gathered(_) | FromCoordinator::Behind(_) => {
                         drop(answers.send(message))
@@ -113,11 +106,11 @@ impl Connection {
                         return Ok(());
                     }
                     FromCoordinator::Deadlocked(why) => {
-                        self.failure.set_with_kind(ErrorKind::Mismatch, why);
+                        self.failure.set(ErrorKind::Mismatch, why);
                         return Ok(());
                     }
                     FromCoordinator::Failed(cause) => {
-                        self.failure.set(cause.message);
+                        self.failure.set(ErrorKind::Aborted, cause.message);
                         return Ok(());
                     }
                 }
@@ -125,7 +118,7 @@ impl Connection {
             if last_heartbeat.elapsed() >= heartbeat.0 {
                 last_heartbeat = Instant::now();
                 missed_heartbeats += 1;
-                self.send(&ToCoordinator::Heartbeat(self.failure.reached()));
+                self.send(&ToCoordinator::Heartbeat(self.failure.reached.load(Relaxed)));
                 if let Some(announcement) = reporter.on_heartbeat(self.waits.blocked()) {
                     self.send(&ToCoordinator::Blocked(announcement));
                 }
@@ -139,12 +132,14 @@ impl Connection {
 
 impl Participant {
     pub(crate) fn join(login: &Login, host: &str, timeout: Duration) -> Result<Self> {
-        let Login { participant, workers, site, .. } = *login;
+        let Login { participant, workers, is_supervised, .. } = *login;
+        let holder = if is_supervised { "the launcher" } else { "rank 0" };
+        let coordinator = format!("{holder} at {}", login.address);
         let heartbeat = Heartbeat::from_environment()?;
         // A launcher listens before it starts anyone; rank 0 may simply be late.
-        let retry_for = if site == CoordinatorSite::Launcher { Duration::ZERO } else { timeout };
+        let retry_for = if is_supervised { Duration::ZERO } else { timeout };
         let stream = connect(&login.address, retry_for, heartbeat)
-            .map_err(Error::cannot(format!("reach {site} at {}", login.address)))?;
+            .map_err(Error::cannot(format!("reach {coordinator}")))?;
         let connection = Arc::new(Connection {
             stream,
             writing: Mutex::new(()),
@@ -162,18 +157,16 @@ impl Participant {
 
         let (sender, answers) = mpsc::channel();
         let listening = connection.clone();
-        let address = login.address.clone();
         let listen = move || {
             let Err(loss) = listening.listen(&sender, heartbeat) else { return };
             let was_running = listening.failure.cause().is_none();
-            listening.failure.set(match loss.kind() {
-                io::ErrorKind::TimedOut => {
-                    heartbeat.describe_silence(&format!("{site} at {address}"))
-                }
-                _ => format!("{site} at {address} ended before the job did"),
-            });
+            let cause = match loss.kind() {
+                io::ErrorKind::TimedOut => heartbeat.describe_silence(&coordinator),
+                _ => format!("{coordinator} ended before the job did"),
+            };
+            listening.failure.set(ErrorKind::Aborted, cause);
             drop(sender);
-            if site == CoordinatorSite::Launcher && was_running {
+            if is_supervised && was_running {
                 // Nobody else is left to end this process.
                 std::thread::sleep(ORPHAN_GRACE);
                 std::process::exit(1);
@@ -184,28 +177,15 @@ impl Participant {
         Ok(Self { connection, answers: Mutex::new(answers), timeout })
     }
 
-    pub(crate) fn failure(&self) -> &Arc<FailureState> {
-        &self.connection.failure
-    }
-
-    pub(crate) fn waits(&self) -> &Waits {
-        &self.connection.waits
-    }
-
     /// The address of the interface by which this host reaches the coordinator.
     pub(crate) fn own_address(&self) -> Result<IpAddr> {
-        let address = self
-            .connection
-            .stream
-            .local_addr()
-            .map_err(Error::cannot("find this host's address"))?;
-        Ok(address.ip())
+        Ok(self.stream.local_addr().map_err(Error::cannot("find this host's address"))?.ip())
     }
 
     /// Every participant's `value`, workers first.
     pub(crate) fn allgather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         let value = serde_json::to_value(value).map_err(Error::cannot("describe this process"))?;
-        self.connection.send(&ToCoordinator::Allgather(value));
+        self.send(&ToCoordinator::Allgather(value));
         let FromCoordinator::Gathered(values) = self.answer(self.timeout)? else {
             return Err(Error::aborted("the job ended while this process was joining it"));
         };
@@ -215,49 +195,28 @@ impl Participant {
 
     /// The ranks that had not reached this collective at their last heartbeat.
     pub(crate) fn ranks_behind(&self, sequence: u64) -> Vec<usize> {
-        self.connection.send(&ToCoordinator::WhoIsBehind(sequence));
+        self.send(&ToCoordinator::WhoIsBehind(sequence));
         match self.answers.lock().recv_timeout(REPLY_TIMEOUT) {
             Ok(FromCoordinator::Behind(ranks)) => ranks,
             _ => Vec::new(),
         }
     }
 
-    pub(crate) fn report_interrupted(&self, interrupted_call: &str) {
-        self.connection.send(&ToCoordinator::Interrupted(interrupted_call.to_owned()));
-    }
-
-    pub(crate) fn report_stops_on_signal(&self) {
-        self.connection.send(&ToCoordinator::StopsOnSignal);
-    }
-
-    pub(crate) fn report_stopping(&self, signal: i32) {
-        self.connection.send(&ToCoordinator::Stopping(signal));
-    }
-
     /// Says that this rank is done, and waits until all are.
     pub(crate) fn leave(&self, progress: Progress) -> Result<()> {
-        self.connection.send(&ToCoordinator::Leave(progress));
+        self.send(&ToCoordinator::Leave(progress));
         self.await_release(self.timeout)
     }
 
     /// Makes every later call fail.
     pub(crate) fn close(&self) {
-        self.failure().set("the job has finished".to_owned());
+        self.failure.set(ErrorKind::Aborted, "the job has finished".to_owned());
     }
 
-    fn await_release(&self, timeout: Duration) -> Result<()> {
+    /// Waits until all ranks are done.
+    pub(crate) fn await_release(&self, timeout: Duration) -> Result<()> {
         while self.answer(timeout)? != FromCoordinator::Released {}
         Ok(())
-    }
-
-    /// Waits until all ranks are done, which only the heartbeats bound.
-    pub(crate) fn wait_for_all_ranks(&self) -> Result<()> {
-        self.await_release(Duration::MAX)
-    }
-
-    /// Ends the job. Returns once the coordinator has told everyone, so the process may then exit.
-    pub(crate) fn fail(&self, why: &str) {
-        self.connection.fail(why);
     }
 
     /// `fail`, for a thread that may outlive this value.
@@ -266,31 +225,32 @@ impl Participant {
         Arc::new(move |why| connection.fail(why))
     }
 
-    /// Gives the coordinator a moment to say why the job has ended.
-    pub(crate) fn await_cause(&self, timeout: Duration) -> Option<&str> {
-        self.connection.await_cause(timeout)
-    }
-
     fn answer(&self, timeout: Duration) -> Result<FromCoordinator> {
         let answer = rowferry_collective::receive(&self.answers.lock(), timeout);
         answer.map_err(|error| {
             let mut kind = ErrorKind::Aborted;
             if error == mpsc::RecvTimeoutError::Timeout {
-                self.connection.send(&ToCoordinator::TimedOut { seconds: timeout.as_secs_f64() });
+                self.send(&ToCoordinator::TimedOut { seconds: timeout.as_secs_f64() });
                 kind = ErrorKind::Timeout;
             }
-            Error::new(
-                kind,
-                self.await_cause(REPLY_TIMEOUT).unwrap_or("the job's coordinator does not answer"),
-            )
+            let cause = self.await_cause(REPLY_TIMEOUT);
+            Error::new(kind, cause.unwrap_or("the job's coordinator does not answer"))
         })
+    }
+}
+
+impl Deref for Participant {
+    type Target = Connection;
+
+    fn deref(&self) -> &Connection {
+        &self.connection
     }
 }
 
 impl Drop for Participant {
     fn drop(&mut self) {
         self.close();
-        let _ = self.connection.stream.shutdown(Shutdown::Both);
+        let _ = self.stream.shutdown(Shutdown::Both);
     }
 }
 

@@ -51,7 +51,6 @@ impl Waits {
         Progress { rounds: 0, ..state.started }
     }
 
-    /// Counts a round of `optimizer`.
     pub fn start_round(&self, optimizer: &str) {
         let mut state = self.0.lock();
         state.note_caller();
@@ -59,7 +58,6 @@ impl Waits {
         optimizer.clone_into(&mut state.optimizer);
     }
 
-    /// What this rank has started so far.
     pub fn started(&self) -> Progress {
         self.0.lock().started
     }

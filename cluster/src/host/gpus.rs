@@ -11,7 +11,7 @@ const FIRST_TO_SHARE: u32 = 23000;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Gpus {
-    /// Whether the program requested to know.
+    /// False for a program that computes only on the CPU.
     pub was_probed: bool,
     pub uuids: Vec<String>,
     pub why_none: String,
@@ -24,10 +24,8 @@ pub(crate) struct Gpus {
 impl Gpus {
     pub(crate) fn probe(is_cpu_only: bool) -> Self {
         if is_cpu_only {
-            return Self {
-                why_none: "this program computes on the CPU".to_owned(),
-                ..Self::default()
-            };
+            let why_none = "this program computes on the CPU".to_owned();
+            return Self { why_none, ..Self::default() };
         }
         let probed = Self { was_probed: true, ..Self::default() };
         let uuids: Vec<String> = match cuda::devices() {

@@ -21,10 +21,8 @@ impl MpiState {
     pub(crate) fn find(families: &[MpiFamily]) -> Result<Self> {
         let path: Option<PathBuf> = Environment::REAL.read(MPI_LIBRARY)?;
         if families.is_empty() {
-            return Ok(Self::Absent(
-                "it was not started by mpirun, or by srun with `--mpi pmix` or `--mpi pmi2`"
-                    .to_owned(),
-            ));
+            let why = "it was not started by mpirun, or by srun with `--mpi pmix` or `--mpi pmi2`";
+            return Ok(Self::Absent(why.to_owned()));
         }
         if path.as_deref() == Some("none".as_ref()) {
             return Ok(Self::Absent(format!("{MPI_LIBRARY} is `none`")));

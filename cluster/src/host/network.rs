@@ -48,20 +48,13 @@ fn choose(interfaces: Vec<Interface>, requested: Option<&str>) -> Result<Interfa
         None => Some(0),
     };
     let drawbacks = |interface: &&Interface| {
-        let is_local_only = LOCAL_ONLY.iter().any(|prefix| interface.name.starts_with(prefix));
-        let Interface { address, has_default_route, is_hardware, .. } = interface;
-        (
-            preference(interface),
-            address.is_loopback(),
-            is_local_only,
-            !has_default_route,
-            !is_hardware,
-            address.is_ipv6(),
-        )
+        let Interface { name, address, has_default_route, is_hardware } = interface;
+        let is_local_only = LOCAL_ONLY.iter().any(|prefix| name.starts_with(prefix));
+        let worst_first = [address.is_loopback(), is_local_only, !has_default_route, !is_hardware];
+        (preference(interface), worst_first, address.is_ipv6())
     };
-    let best =
-        interfaces.iter().filter(|interface| preference(interface).is_some()).min_by_key(drawbacks);
-    best.cloned().ok_or_else(|| {
+    let allowed = interfaces.iter().filter(|interface| preference(interface).is_some());
+    allowed.min_by_key(drawbacks).cloned().ok_or_else(|| {
         let names: Vec<&str> = interfaces.iter().map(|interface| interface.name.as_str()).collect();
         let requested = requested.unwrap_or_default();
         let names = names.join(", ");

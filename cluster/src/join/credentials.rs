@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::local_socket;
-use crate::control::{Coordinator, CoordinatorSite, JobSize, Login};
+use crate::control::{Coordinator, JobSize, Login};
 use crate::error::{Error, Result};
 use crate::host::{MpiState, network};
 use crate::launcher::{Launcher, Placement};
@@ -42,7 +42,7 @@ impl Credentials {
         if let Some(address) = environment.read(LAUNCHER)? {
             let token = environment.require(TOKEN, LAUNCHER)?;
             let mut credentials = Self::remote(placement.rank, placement.size, address, token);
-            credentials.login.site = CoordinatorSite::Launcher;
+            credentials.login.is_supervised = true;
             return Ok((credentials, mpi));
         }
         if let Some(address) = environment.read(RENDEZVOUS)? {
@@ -51,18 +51,15 @@ impl Credentials {
         }
         match mpi.describe() {
             // A site's MPI may not suit srun's plug-in, so it is not started without need.
-            Ok(_) if placement.launcher == Launcher::Srun && placement.is_one_host => {
-                Ok((Self::through_local_socket(placement, timeout)?, mpi))
+            Ok(_) if placement.launcher != Launcher::Srun || !placement.is_one_host => {
+                Self::through_mpi(placement, mpi, timeout)
             }
-            Ok(_) => Self::through_mpi(placement, mpi, timeout),
-            Err(_) if placement.is_one_host => {
-                Ok((Self::through_local_socket(placement, timeout)?, mpi))
-            }
-            Err(why) => Err(Error::invalid(format!(
+            Err(why) if !placement.is_one_host => Err(Error::invalid(format!(
                 "the {} ranks from {} cannot find each other without MPI ({why}); give each the \
                  same {RENDEZVOUS}=HOST:PORT, on rank 0's host, and the same secret {TOKEN}",
                 placement.size, placement.launcher
             ))),
+            _ => Ok((Self::through_local_socket(placement, timeout)?, mpi)),
         }
     }
 
@@ -93,32 +90,26 @@ impl Credentials {
         timeout: Duration,
     ) -> Result<(Self, MpiState)> {
         let (name, mut mpi) = mpi.start(placement, timeout)?;
-        let own = (placement.rank == 0)
-            .then(|| Self::for_first_rank(placement.size, placement.is_one_host))
-            .transpose()?;
+        let Placement { rank, size, is_one_host, .. } = *placement;
+        let own = if rank == 0 { Some(Self::for_first_rank(size, is_one_host)?) } else { None };
         let mut invitation = own.as_ref().map(Self::invitation).unwrap_or_default().into_bytes();
         invitation.resize(INVITATION_BYTES, b' ');
         mpi.announce(&mut invitation).map_err(Error::from_collective)?;
-        let credentials = own.unwrap_or_else(|| {
-            Self::invited(placement.rank, placement.size, &String::from_utf8_lossy(&invitation))
-        });
-        Ok((credentials, MpiState::Running(name, mpi)))
+        let invited = || Self::invited(rank, size, &String::from_utf8_lossy(&invitation));
+        Ok((own.unwrap_or_else(invited), MpiState::Running(name, mpi)))
     }
 
     fn through_local_socket(placement: &Placement, timeout: Duration) -> Result<Self> {
-        if placement.rank > 0 {
-            let invitation = local_socket::fetch(&placement.job, timeout);
-            let advice =
+        let Placement { rank, size, is_one_host, ref job, .. } = *placement;
+        if rank > 0 {
+            let what =
                 format!("find rank 0 on this host (if it runs, set {RENDEZVOUS} and {TOKEN})");
-            return Ok(Self::invited(
-                placement.rank,
-                placement.size,
-                &invitation.map_err(Error::cannot(advice))?,
-            ));
+            let invitation = local_socket::fetch(job, timeout).map_err(Error::cannot(what))?;
+            return Ok(Self::invited(rank, size, &invitation));
         }
-        let own = Self::for_first_rank(placement.size, placement.is_one_host)?;
-        if let Some(coordinator) = own.coordinator.as_ref().filter(|_| placement.size > 1) {
-            local_socket::offer(&placement.job, own.invitation(), placement.size - 1, coordinator)
+        let own = Self::for_first_rank(size, is_one_host)?;
+        if let Some(coordinator) = own.coordinator.as_ref().filter(|_| size > 1) {
+            local_socket::offer(job, own.invitation(), size - 1, coordinator)
                 .map_err(Error::cannot("wait for the other ranks"))?;
         }
         Ok(own)
@@ -136,13 +127,10 @@ impl Credentials {
     fn start_coordinator(at: SocketAddr, workers: usize, token: String) -> Result<Self> {
         let listener =
             TcpListener::bind(at).map_err(Error::cannot(format!("listen on {at} as rank 0")))?;
-        let coordinator =
-            Coordinator::start(listener, JobSize { workers, servers: 0 }, token.clone())?;
-        let address = coordinator.address().to_string();
-        Ok(Self {
-            coordinator: Some(Arc::new(coordinator)),
-            ..Self::remote(0, workers, address, token)
-        })
+        let size = JobSize { workers, servers: 0 };
+        let coordinator = Arc::new(Coordinator::start(listener, size, token.clone())?);
+        let address = coordinator.address.to_string();
+        Ok(Self { coordinator: Some(coordinator), ..Self::remote(0, workers, address, token) })
     }
 
     /// What the other ranks need from rank 0 for [`invited`](Self::invited).
@@ -157,7 +145,7 @@ impl Credentials {
     }
 
     fn remote(participant: usize, workers: usize, address: String, token: String) -> Self {
-        let site = CoordinatorSite::FirstRank;
-        Self { login: Login { participant, workers, site, address, token }, coordinator: None }
+        let login = Login { participant, workers, is_supervised: false, address, token };
+        Self { login, coordinator: None }
     }
 }

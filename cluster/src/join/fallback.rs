@@ -53,11 +53,8 @@ fn transport_error(why: impl ToString) -> CollectiveError {
 
 /// Copies a shard's reply from `source` over `target`.
 fn unpack(reply: &[Envelope], source: usize, target: &mut [u8]) -> Result<()> {
-    reply
-        .get(source)
-        .ok_or_else(|| transport_error("a shard's reply is incomplete"))?
-        .copy_values(target)
-        .map_err(transport_error)
+    let part = reply.get(source).ok_or_else(|| transport_error("a shard's reply is incomplete"));
+    part?.copy_values(target).map_err(transport_error)
 }
 
 fn pack(dtype: DType, bytes: Bytes) -> Result<Envelope> {
@@ -112,10 +109,8 @@ impl Fallback {
                 let offers =
                     slices.iter().map(|slice| pack(dtype, offer(data, slice.clone()).into()));
                 let offers = offers.collect::<Result<_>>()?;
-                in_flight.push_back((
-                    slices,
-                    self.channels[number % CHANNELS].exchange(combine, share, offers),
-                ));
+                let pending = self.channels[number % CHANNELS].exchange(combine, share, offers);
+                in_flight.push_back((slices, pending));
             }
             let Some((slices, pending)) = in_flight.pop_front() else { return Ok(()) };
             for (slice, reply) in slices.into_iter().zip(self.wait(call, &pending)?) {
@@ -156,13 +151,8 @@ impl Backend for Fallback {
                 return Err(transport_error(format!("the servers cannot take the {other}")));
             }
         };
-        let method = Method {
-            combine,
-            share,
-            dtype: call.wire_dtype(),
-            len: data.len(),
-            slice_bytes: SLICE_BYTES,
-        };
+        let dtype = call.wire_dtype();
+        let method = Method { combine, share, dtype, len: data.len(), slice_bytes: SLICE_BYTES };
         let offer = |data: &[u8], slice: Range<usize>| data[slice].to_vec();
         self.exchange(call, method, data, offer, |data, slice, reply| {
             unpack(reply, 0, &mut data[slice])
@@ -209,13 +199,8 @@ impl Backend for Fallback {
             let mut parts = output.chunks_mut(part_len).enumerate();
             parts.try_for_each(|(rank, part)| unpack(reply, rank, &mut part[slice.clone()]))
         };
-        self.exchange(
-            call,
-            self.method_for_bytes(Combine::Scatter, part_len),
-            output,
-            offer,
-            accept,
-        )
+        let method = self.method_for_bytes(Combine::Scatter, part_len);
+        self.exchange(call, method, output, offer, accept)
     }
 }
 

@@ -15,4 +15,4 @@ mod worker;
 pub use credentials::Credentials;
 pub use rendezvous::start_threads;
 pub use server::serve_shard;
-pub use worker::{Identity, Worker, join};
+pub use worker::{Worker, join};

@@ -1,6 +1,7 @@
 //! One of the dedicated servers that `--servers` starts.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 
@@ -10,7 +11,6 @@ use crate::error::{Error, Result};
 use crate::host::{HostInfo, MpiState};
 use crate::launcher::Placement;
 use crate::settings::Settings;
-use crate::variables::Environment;
 
 /// Runs this process as one of a job's dedicated servers, until the job ends.
 pub fn serve_shard() -> Result<()> {
@@ -21,7 +21,7 @@ pub fn serve_shard() -> Result<()> {
     }
     let settings = Settings::default().with_environment()?;
     let timeout = settings.checked_timeout()?;
-    let placement = Placement::read(Environment::REAL)?;
+    let placement = Placement::detect()?;
     let placement = placement.ok_or_else(|| Error::invalid("only `--servers` starts a shard"))?;
     let (credentials, _) = Credentials::find(&placement, MpiState::find(&[])?, timeout)?;
     let info = HostInfo::probe(settings.collective.unwrap_or_default());
@@ -37,5 +37,6 @@ fn serve(rendezvous: &Rendezvous<'_>) -> Result<()> {
     let threads = start_threads(rendezvous.own().thread_budget(servers))?;
     let shard = Some(rendezvous.listen(new_shard(&threads), &threads)?);
     rendezvous.participant.allgather(&Endpoints { shard, nccl: None })?;
-    rendezvous.participant.wait_for_all_ranks()
+    // Only the heartbeats bound this wait.
+    rendezvous.participant.await_release(Duration::MAX)
 }

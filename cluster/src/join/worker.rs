@@ -16,7 +16,7 @@ use super::credentials::Credentials;
 use super::fallback::Fallback;
 use super::rendezvous::{Endpoints, Rendezvous, new_shard, start_threads};
 use crate::collective::Collective;
-use crate::control::{Coordinator, CoordinatorSite, Login, Progress};
+use crate::control::{Coordinator, Login, Progress};
 use crate::error::{Error, Result};
 use crate::host::{Gpus, HostInfo, MpiState};
 use crate::launcher::Placement;
@@ -27,22 +27,13 @@ use crate::variables::{self, Environment};
 
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// A rank's place in its job.
-#[derive(Clone, Copy)]
-#[allow(missing_docs)]
-pub struct Identity {
+/// A rank that has joined its job. The fields are dropped in this order.
+pub struct Worker {
     pub rank: usize,
     pub size: usize,
     pub local_rank: usize,
-    pub gpu: Option<usize>,
     /// The same on all ranks, and in all restarts of the job.
     pub run: u64,
-}
-
-/// A rank that has joined its job. The fields end in this order.
-#[allow(missing_docs)]
-pub struct Worker {
-    pub identity: Identity,
     pub routes: Routes,
     pub communicator: Communicator,
     pub client: Client,
@@ -58,7 +49,7 @@ pub struct Worker {
 pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Worker> {
     let timeout = settings.checked_timeout()?;
     let budget = settings.checked_threads()?;
-    let placement = if credentials.is_some() { None } else { Placement::read(Environment::REAL)? };
+    let placement = if credentials.is_some() { None } else { Placement::detect()? };
     let (credentials, mpi) = match (credentials, &placement) {
         (None, Some(Placement { launcher, rank, size, .. })) if rank >= size => {
             return Err(Error::invalid(format!(
@@ -82,37 +73,38 @@ pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Wor
     };
     let set_up = |rendezvous: &Rendezvous<'_>| {
         let routes = Routes::decide(rendezvous.workers(), rendezvous.size().servers)?;
-        let needs_mpi = routes.route().uses_mpi() || matches!(mpi, MpiState::Running(..));
+        let needs_mpi = routes.route.uses_mpi() || matches!(mpi, MpiState::Running(..));
         let mut mpi = match &placement {
             Some(placement) if needs_mpi => Some(mpi.start(placement, timeout)?.1),
             _ => None,
         };
         let share = rendezvous.own().thread_budget(rendezvous.workers());
         let threads = start_threads(budget.unwrap_or(share))?;
-        let shard = (routes.servers() == 0).then(|| new_shard(&threads));
+        let shard = (routes.servers == 0).then(|| new_shard(&threads));
         let endpoints = rendezvous.share_endpoints(&routes, shard.as_ref(), &threads)?;
         let client = match &settings.servers {
             Some(servers) => servers.client(Some(rendezvous.caller()), timeout, &threads)?,
             None => rendezvous.connect_to_shards(shard, &endpoints, &threads)?,
         };
-        let transport = mpi.take_if(|_| routes.route().uses_mpi());
+        let transport = mpi.take_if(|_| routes.route.uses_mpi());
         let mut backend = rendezvous.host_backend(&routes, mailbox.ok(), transport, &client)?;
         if let Some(nccl) = rendezvous.nccl_seat(&routes, &endpoints) {
-            backend = Box::new(WithNccl::new(
-                backend,
-                nccl,
-                settings.collective == Some(Collective::Nccl),
-            ));
+            let is_for_all = settings.collective == Some(Collective::Nccl);
+            backend = Box::new(WithNccl::new(backend, nccl, is_for_all));
         }
-        let identity = rendezvous.identity(&routes);
-        let failure = rendezvous.participant.failure().clone();
-        let communicator = Communicator::new(backend, identity.rank, identity.size, failure);
+        let Login { participant: rank, workers: size, .. } = credentials.login;
+        let is_local = |info: &&HostInfo| info.machine == rendezvous.own().machine;
+        let failure = rendezvous.participant.failure.clone();
+        let communicator = Communicator::new(backend, rank, size, failure);
         Ok(Worker {
-            identity,
+            rank,
+            size,
+            local_rank: rendezvous.infos[..rank].iter().filter(is_local).count(),
+            run: rendezvous.infos[0].run,
             routes,
             communicator: communicator.map_err(Error::from_collective)?,
             client,
-            monitor: Monitor::new(rendezvous.participant.clone(), identity.rank),
+            monitor: Monitor::new(rendezvous.participant.clone(), rank),
             idle_mpi: Mutex::new(mpi),
             threads,
             has_finished: AtomicBool::new(false),
@@ -122,8 +114,8 @@ pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Wor
     let timeline = settings.timeline.as_deref();
     let worker = Rendezvous::run(&credentials.login, &info, timeout, timeline, set_up)?;
     worker.monitor.wait_or_fail(&worker.client.join())?;
-    if worker.identity.rank == 0 {
-        let failure = worker.monitor.participant.failure().clone();
+    if worker.rank == 0 {
+        let failure = worker.monitor.participant.failure.clone();
         worker.client.keep_alive(move || failure.cause().is_none());
     }
     Ok(worker)
@@ -138,7 +130,7 @@ fn probe(login: &Login, settings: &Settings) -> Result<HostInfo> {
     if login.participant == 0 {
         info.run = getrandom::u64().unwrap_or_default();
     }
-    if login.participant == 0 && login.site == CoordinatorSite::Launcher {
+    if login.participant == 0 && login.is_supervised {
         info.run = Environment::REAL.read(variables::RUN)?.unwrap_or(info.run);
         info.restarts = Environment::REAL.read(variables::RESTARTS)?.unwrap_or(0);
     }
@@ -149,9 +141,9 @@ impl Worker {
     /// Completes the collectives in flight, then serves this rank's shard until all ranks are done.
     pub fn leave(&self) -> Result<()> {
         let participant = &self.monitor.participant;
-        let started = participant.waits().started();
+        let started = participant.waits.started();
         let need = Progress { rounds: 0, ..started };
-        let drained = participant.waits().during(need, || self.communicator.drain());
+        let drained = participant.waits.during(need, || self.communicator.drain());
         let collectives = drained.map_err(|error| self.monitor.fail_collective(error))?;
         rowferry_timeline::flush();
         participant.leave(Progress { collectives, ..started })?;
@@ -167,25 +159,13 @@ impl Worker {
 
     /// Lets servers that outlive the job forget it. If they miss this, they do so by themselves.
     pub fn release_servers(&self) {
-        if self.identity.rank == 0 && self.routes.is_connected() {
+        if self.rank == 0 && self.routes.is_connected {
             self.client.leave(self.has_finished.load(Relaxed)).wait_for(RELEASE_TIMEOUT);
         }
     }
 }
 
 impl Rendezvous<'_> {
-    fn identity(&self, routes: &Routes) -> Identity {
-        let rank = self.login.participant;
-        let is_local = |info: &&HostInfo| info.machine == self.own().machine;
-        Identity {
-            rank,
-            size: self.login.workers,
-            local_rank: self.infos[..rank].iter().filter(is_local).count(),
-            gpu: routes.gpu_of(rank),
-            run: self.infos[0].run,
-        }
-    }
-
     /// This worker, as the shards know it.
     fn caller(&self) -> (Caller, usize, usize) {
         let job = Caller { job: self.infos[0].run, incarnation: self.infos[0].restarts };
@@ -196,7 +176,7 @@ impl Rendezvous<'_> {
         WaitPolicy {
             timeout: self.timeout,
             may_spin: self.own().competitors(self.workers()) <= self.own().cores,
-            cancellation: self.participant.failure().clone(),
+            cancellation: self.participant.failure.clone(),
         }
     }
 
@@ -210,7 +190,7 @@ impl Rendezvous<'_> {
         if let Some(shard) = shard.filter(|_| self.login.workers > 1) {
             own.shard = Some(self.listen(shard.clone(), threads)?);
         }
-        if self.login.participant == 0 && routes.uses_nccl() {
+        if self.login.participant == 0 && routes.uses_nccl {
             let id = NcclLibrary::get().and_then(|nccl| nccl.unique_id());
             own.nccl = Some(id.map_err(Error::from_cuda)?.into());
         }
@@ -223,10 +203,8 @@ impl Rendezvous<'_> {
         endpoints: &[Endpoints],
         threads: &Threads,
     ) -> Result<Client> {
-        let address = |(participant, endpoints): (usize, &Endpoints)| match &own {
-            Some(shard) if participant == self.login.participant => {
-                Some(Address::Local(shard.clone()))
-            }
+        let address = |(number, endpoints): (usize, &Endpoints)| match &own {
+            Some(shard) if number == self.login.participant => Some(Address::Local(shard.clone())),
             _ => endpoints.shard.clone().map(Address::Remote),
         };
         let addresses = endpoints.iter().enumerate().filter_map(address).collect();
@@ -245,9 +223,9 @@ impl Rendezvous<'_> {
         mpi: Option<Mpi>,
         client: &Client,
     ) -> Result<Box<dyn Backend>> {
-        let rank = self.login.participant;
+        let Login { participant: rank, workers: size, .. } = *self.login;
         let mut shared_memory = None;
-        if let (Some(own), Route::SharedMemory | Route::TwoLevel) = (mailbox, routes.route()) {
+        if let (Some(own), Route::SharedMemory | Route::TwoLevel) = (mailbox, routes.route) {
             let all: Vec<_> =
                 self.neighbours().filter_map(|rank| self.infos[rank].mailbox).collect();
             let position = self.neighbours().filter(|&neighbour| neighbour < rank).count();
@@ -260,9 +238,7 @@ impl Rendezvous<'_> {
                 Box::new(backend.map_err(Error::from_collective)?)
             }
             (None, Some(shared_memory)) => Box::new(shared_memory),
-            (None, None) => {
-                Box::new(Fallback::new(client, rank, self.login.workers, self.wait_policy()))
-            }
+            (None, None) => Box::new(Fallback::new(client, rank, size, self.wait_policy())),
         })
     }
 
@@ -271,7 +247,7 @@ impl Rendezvous<'_> {
             id: endpoints[0].nccl.as_deref()?.try_into().ok()?,
             rank: self.login.participant,
             size: self.login.workers,
-            gpu: routes.gpu_of(self.login.participant)?,
+            gpu: routes.gpus[self.login.participant]?,
             wait_policy: self.wait_policy(),
             fail: self.participant.fail_callback(),
         })

@@ -9,12 +9,11 @@ use crate::host::HostInfo;
 /// Each rank's GPU, by its number in that rank's process. The ranks of a host take its GPUs in turn.
 pub(super) fn assign(infos: &[HostInfo]) -> Vec<Option<usize>> {
     let mut seen = HashMap::new();
-    let mut gpu_of = |info: &HostInfo| {
-        let local_rank: usize =
-            *seen.entry(info.machine.clone()).and_modify(|n| *n += 1).or_default();
+    let gpu_of = |info: &HostInfo| {
+        let local_rank = seen.entry(info.machine.clone()).and_modify(|n| *n += 1).or_insert(0usize);
         local_rank.checked_rem(info.gpus.uuids.len())
     };
-    infos.iter().map(&mut gpu_of).collect()
+    infos.iter().map(gpu_of).collect()
 }
 
 fn why_not_nccl(infos: &[HostInfo]) -> Option<String> {

@@ -13,14 +13,15 @@ use crate::host::HostInfo;
 pub struct Routes {
     workers: usize,
     hosts: usize,
-    servers: usize,
+    /// The parameter servers in processes of their own: 0 when each worker holds a shard.
+    pub servers: usize,
     /// Whether the servers were running before the job, and outlive it.
-    is_connected: bool,
-    route: Route,
+    pub is_connected: bool,
+    pub(crate) route: Route,
     reason: String,
     /// By rank.
-    gpus: Vec<Option<usize>>,
-    uses_nccl: bool,
+    pub gpus: Vec<Option<usize>>,
+    pub(crate) uses_nccl: bool,
     /// Why or why not, if any rank has looked for a GPU.
     gpu_reason: Option<String>,
     is_nccl_for_all: bool,
@@ -67,28 +68,6 @@ impl Routes {
             Route::Mpi | Route::TwoLevel => Collective::Mpi,
             Route::Fallback => Collective::Pserver,
         }
-    }
-
-    pub(crate) fn uses_nccl(&self) -> bool {
-        self.uses_nccl
-    }
-
-    pub(crate) fn gpu_of(&self, rank: usize) -> Option<usize> {
-        self.gpus[rank]
-    }
-
-    pub(crate) fn route(&self) -> Route {
-        self.route
-    }
-
-    /// The number of parameter servers in processes of their own: 0 when each worker holds a shard.
-    pub fn servers(&self) -> usize {
-        self.servers
-    }
-
-    /// Whether the servers were running before the job, so that their rows outlive it.
-    pub fn is_connected(&self) -> bool {
-        self.is_connected
     }
 
     /// Writes the plan, with the lines that list its `dense` variables and its `tables`.

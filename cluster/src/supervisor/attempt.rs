@@ -90,11 +90,8 @@ impl<'a> Attempt<'a> {
             return Ok(());
         };
         let size = self.launch.size;
-        let label = if participant < size.workers {
-            participant.to_string()
-        } else {
-            size.name(participant)
-        };
+        let is_rank = participant < size.workers;
+        let label = if is_rank { participant.to_string() } else { size.name(participant) };
         let relayed = self.relays.add(stdout, &label, io::stdout());
         let relayed = relayed.and_then(|()| self.relays.add(stderr, &label, io::stderr()));
         relayed.map_err(Error::cannot("start a thread"))
@@ -150,13 +147,12 @@ impl<'a> Attempt<'a> {
             None => "the ranks ended before the job did".to_owned(),
         };
         self.processes.wait_for_all(ANNOUNCE_AFTER);
-        if let Some(cause) =
-            self.coordinator.cause().filter(|_| !self.processes.have_ended(usize::MAX))
-        {
+        let are_slow = !self.processes.have_ended(usize::MAX);
+        if are_slow && let Some(cause) = self.coordinator.status().cause {
             log(format_args!("ending the job: {}", cause.message));
         }
         self.processes.wait_for_all(EXIT_GRACE - ANNOUNCE_AFTER);
-        let (lost, mut message, interrupted_call) = match self.coordinator.cause() {
+        let (lost, mut message, interrupted_call) = match self.coordinator.status().cause {
             Some(Cause { lost, message, interrupted_call }) => {
                 (lost.map(Role::Participant), message, interrupted_call.filter(|_| lost.is_some()))
             }
@@ -173,7 +169,7 @@ impl<'a> Attempt<'a> {
             status.code() == Some(DO_NOT_RESTART.into())
                 || matches!(status.signal(), Some(SIGINT | SIGTERM))
         };
-        let may_restart = self.coordinator.stopped_by().is_none()
+        let may_restart = self.coordinator.status().stopped_by.is_none()
             && !self.roles.iter().filter_map(|&role| self.status(role)).any(is_final);
         let code =
             status.or(failed.and_then(|role| self.status(role))).and_then(|status| status.code());

@@ -23,7 +23,6 @@ pub enum Output {
 
 /// A job to start on this host.
 pub struct Launch {
-    /// How many processes it has.
     pub size: JobSize,
     /// Those that are set reach the processes as variables.
     pub settings: Settings,
@@ -31,7 +30,6 @@ pub struct Launch {
     pub program: Vec<OsString>,
     /// The command line that runs `rowferry` itself.
     pub rowferry: Vec<OsString>,
-    /// Where the ranks' output goes.
     pub output: Output,
     /// How often a job that has failed is started again.
     pub max_restarts: u32,
@@ -93,8 +91,8 @@ impl Launch {
         let mut command = Command::new(&words[0]);
         command
             .args(&words[1..])
-            .env(variables::LAUNCHER, coordinator.address().to_string())
-            .env(variables::TOKEN, coordinator.token())
+            .env(variables::LAUNCHER, coordinator.address.to_string())
+            .env(variables::TOKEN, &coordinator.token)
             .env(variables::RUN, start.run.to_string())
             .env(variables::RESTARTS, start.restarts.to_string());
         self.pass_settings(&mut command)?;

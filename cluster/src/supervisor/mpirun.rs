@@ -56,10 +56,9 @@ impl Mpirun {
             None => {}
         }
         flags += &format!(" -n {workers}");
-        [self.program.clone()]
-            .into_iter()
-            .chain(flags.split_whitespace().map(OsString::from))
-            .collect()
+        let mut words = vec![self.program.clone()];
+        words.extend(flags.split_whitespace().map(OsString::from));
+        words
     }
 }
 

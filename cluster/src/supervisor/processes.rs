@@ -57,7 +57,7 @@ impl Processes {
         }
     }
 
-    /// The processes that have ended and how, the first first.
+    /// The processes that have ended and how, in the order in which they ended.
     pub(super) fn ended(&self) -> impl Iterator<Item = (usize, ExitStatus)> {
         self.ended.iter().filter_map(|&child| Some((child, self.status(child)?)))
     }

@@ -13,10 +13,8 @@ use crate::error::{Error, Result};
 
 enum Ending {
     Finished,
-    /// The ranks stopped early because a signal asked them to.
-    Stopped {
-        signal: i32,
-    },
+    /// The ranks stopped early because this signal asked them to.
+    Stopped(i32),
     Failed(Failure),
 }
 
@@ -32,13 +30,11 @@ pub fn run(launch: &Launch) -> Result<u8> {
         }
         match attempt(launch, start, &mut signals)? {
             Ending::Finished => return Ok(0),
-            Ending::Stopped { signal } => {
+            Ending::Stopped(signal) => {
                 // `train` says this itself, since it knows the step and the flag.
                 if launch.output == Output::Prefixed {
-                    log(format_args!(
-                        "stopped on request; to resume, run:\n  {}",
-                        launch.resume_command
-                    ));
+                    let command = &launch.resume_command;
+                    log(format_args!("stopped on request; to resume, run:\n  {command}"));
                 }
                 return Ok(128 + signal as u8);
             }
@@ -77,10 +73,11 @@ fn attempt(launch: &Launch, start: Start, signals: &mut Signals) -> Result<Endin
     }
     let failure = failure.or_else(|| outside_failure(signals, &relays));
     // Once the ranks have saved and left, it no longer matters how the processes end.
-    let has_saved = coordinator.stopped_by().is_some() && coordinator.is_released();
-    Ok(match (failure, coordinator.stopped_by().or(stopped_by)) {
+    let status = coordinator.status();
+    let has_saved = status.stopped_by.is_some() && status.is_released;
+    Ok(match (failure, status.stopped_by.or(stopped_by)) {
         (Some(failure), _) if !has_saved => Ending::Failed(failure),
-        (_, Some(signal)) => Ending::Stopped { signal },
+        (_, Some(signal)) => Ending::Stopped(signal),
         (_, None) => Ending::Finished,
     })
 }

@@ -42,9 +42,8 @@ impl Signals {
 /// Under `nohup`, SIGHUP stays ignored, here and in the processes started.
 pub fn ending_signals() -> Vec<i32> {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status
-        .lines()
-        .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let ignored = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
     let ignores_hang_up = ignored.unwrap_or(0) >> (SIGHUP - 1) & 1 == 1;
     if ignores_hang_up { vec![SIGINT, SIGTERM] } else { vec![SIGINT, SIGTERM, SIGHUP] }
 }

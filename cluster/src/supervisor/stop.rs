@@ -25,7 +25,7 @@ impl Attempt<'_> {
                 return Some(self.end_with(failure));
             }
             let failed = self.failed().next();
-            if failed.is_some() || self.coordinator.cause().is_some() {
+            if failed.is_some() || self.coordinator.status().cause.is_some() {
                 return Some(self.diagnose(failed));
             }
             if self.have_ranks_ended() {
@@ -42,7 +42,7 @@ impl Attempt<'_> {
         };
         let start = Instant::now();
         let timeout = self.launch.timeout();
-        let mut has_logged = self.coordinator.stops_on_signal();
+        let mut has_logged = self.coordinator.status().stops_on_signal;
         if has_logged {
             log("stopping at the next step; a second signal ends the job at once");
         } else {
@@ -93,7 +93,8 @@ impl Attempt<'_> {
     /// wrappers, containers and `mpirun`. There is no answer if the ranks can make no use of it.
     fn pass_on(&mut self, signal: Received) -> Option<Vec<bool>> {
         let is_own_command = self.launch.output == Output::FirstRankDirect;
-        if signal.number == SIGHUP || (is_own_command && !self.coordinator.stops_on_signal()) {
+        if signal.number == SIGHUP || (is_own_command && !self.coordinator.status().stops_on_signal)
+        {
             return None;
         }
         let reached = signal.is_from_terminal.then(|| rustix::process::getpgrp().as_raw_pid());
@@ -110,15 +111,17 @@ impl Attempt<'_> {
 
     /// What the job's end was, once the ranks have ended by themselves.
     fn outcome_of_stop(&mut self, signal: i32, failed: Option<Role>) -> Option<Failure> {
-        if failed.is_none() && (self.coordinator.is_released() || !self.has_any_rank_joined()) {
+        if failed.is_none()
+            && (self.coordinator.status().is_released || !self.has_any_rank_joined())
+        {
             return None;
         }
-        if self.coordinator.stops_on_signal() {
+        if self.coordinator.status().stops_on_signal {
             return Some(Failure { may_restart: false, ..self.diagnose(failed) });
         }
         let mut failure = interrupted(signal);
         // That a rank has died of the signal needs no mention.
-        if let Some(cause) = self.coordinator.cause().filter(|cause| cause.lost.is_none()) {
+        if let Some(cause) = self.coordinator.status().cause.filter(|cause| cause.lost.is_none()) {
             failure.message += &format!("; {}", cause.message);
         }
         Some(failure)

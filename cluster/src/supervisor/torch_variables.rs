@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use crate::error::{Error, Result};
-use crate::launcher::Launcher;
+use crate::launcher::Placement;
 
 /// Below the ports that Linux hands out, one of which a rank might get before torch listens.
 const PORTS: Range<u16> = 20_000..30_000;
@@ -38,11 +38,9 @@ pub(super) fn free_port(run: u64, restarts: u32) -> Result<u16> {
 
 /// Becomes `program`, as the rank that `mpirun` has made of this process. Only here is it known.
 pub fn exec_as_rank(program: &[OsString]) -> Result<u8> {
-    let rank = Launcher::rank()?.ok_or_else(|| {
-        Error::invalid(
-            "mpirun has not told this process its rank; use the mpirun of Open MPI or of an MPICH",
-        )
-    })?;
+    let why =
+        "mpirun has not told this process its rank; use the mpirun of Open MPI or of an MPICH";
+    let rank = Placement::detect()?.ok_or_else(|| Error::invalid(why))?.rank;
     let error = Command::new(&program[0]).args(&program[1..]).envs(of_rank(rank)).exec();
     Err(Error::cannot(format!("start {:?}", program[0]))(error))
 }

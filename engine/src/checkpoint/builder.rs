@@ -75,7 +75,7 @@ impl<'job> CheckpointsBuilder<'job> {
         let group = job.named("checkpoints");
         let mut lock = None;
         let mut numbers = Vec::new();
-        let own_run = job.state.worker.identity.run;
+        let own_run = job.state.worker.run;
         let (path, has_checkpoints, run) = group.by_first_rank(|| {
             let folder = Folder::at(&path)?;
             let check_run = || if resumes { Ok(()) } else { folder.check_is_of_run(own_run) };
@@ -91,7 +91,7 @@ impl<'job> CheckpointsBuilder<'job> {
         })?;
         let next_number = numbers.first().map_or(1, |newest| newest + 1);
         let mut retention = Retention::default();
-        retention.add(numbers);
+        retention.unread.extend(numbers);
         if has_checkpoints {
             job.state.expects_load.store(true, std::sync::atomic::Ordering::Relaxed);
         }

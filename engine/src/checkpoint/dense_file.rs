@@ -5,7 +5,7 @@ use std::path::Path;
 use safetensors::tensor::{Dtype, SafeTensors, TensorView};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::files::{damaged, read_file, write_file};
+use super::files::{check_length, damaged, read_file, write_file};
 use super::manifest::{DENSE_FILE, Manifest, SavedDense};
 use crate::step::Dense;
 use crate::{Error, Result};
@@ -50,13 +50,7 @@ impl DenseFile {
     pub(super) fn read(folder: &Path, manifest: &Manifest) -> Result<Self> {
         let path = folder.join(DENSE_FILE);
         let bytes = read_file(&path)?;
-        let expected = manifest.dense_bytes;
-        if bytes.len() as u64 != expected {
-            return Err(damaged(
-                &path,
-                format_args!("it has {} bytes, but had {expected}", bytes.len()),
-            ));
-        }
+        check_length(&path, bytes.len() as u64, manifest.dense_bytes)?;
         if xxh3_64(&bytes) != manifest.dense_checksum {
             return Err(damaged(&path, "it was altered"));
         }
@@ -68,12 +62,8 @@ impl DenseFile {
     }
 
     pub(super) fn extra(&self) -> Result<Vec<u8>> {
-        Ok(self
-            .tensors()?
-            .tensor(EXTRA)
-            .map_err(|why| damaged(DENSE_FILE.as_ref(), why))?
-            .data()
-            .to_vec())
+        let tensors = self.tensors()?;
+        Ok(tensors.tensor(EXTRA).map_err(|why| damaged(DENSE_FILE.as_ref(), why))?.data().to_vec())
     }
 
     /// The bytes of each of each variable's arrays, which all have the right length.
@@ -85,9 +75,8 @@ impl DenseFile {
                 let key = key(dense, array);
                 let found = tensors.tensor(&key).ok().map(|view| view.data());
                 let found = found.filter(|bytes| bytes.len() == size_of_val(values));
-                arrays.push(found.ok_or_else(|| {
-                    damaged(DENSE_FILE.as_ref(), format_args!("it lacks {key:?}"))
-                })?);
+                let lacking = || damaged(DENSE_FILE.as_ref(), format_args!("it lacks {key:?}"));
+                arrays.push(found.ok_or_else(lacking)?);
             }
         }
         Ok(arrays)

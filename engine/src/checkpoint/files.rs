@@ -13,16 +13,20 @@ pub(super) fn damaged(path: &Path, why: impl Display) -> Error {
     Error::damage(format!("{}: {why}", path.display()))
 }
 
+/// Checks that a file is as long as it was when it was saved.
+pub(super) fn check_length(path: &Path, found: u64, expected: u64) -> Result<()> {
+    if found != expected {
+        return Err(damaged(path, format_args!("it has {found} bytes, but had {expected}")));
+    }
+    Ok(())
+}
+
 pub(super) fn read_file(path: &Path) -> Result<Vec<u8>> {
     // Opening a pipe could block for ever.
-    let read = || {
-        if path.metadata()?.is_file() {
-            fs::read(path)
-        } else {
-            Err(io::Error::new(io::ErrorKind::InvalidData, "it is no file"))
-        }
-    };
-    read().map_err(unreadable(path))
+    if !path.metadata().map_err(unreadable(path))?.is_file() {
+        return Err(damaged(path, "it is no file"));
+    }
+    fs::read(path).map_err(unreadable(path))
 }
 
 /// For `map_err`.
@@ -40,7 +44,6 @@ pub(super) fn sync(folder: &Path) -> Result<()> {
     sync_folder(folder).map_err(Error::on_disk("sync", folder))
 }
 
-/// Says so on stderr, where a closed pipe is no reason to fail.
 pub(super) fn warn(warning: impl Display) {
-    let _ = io::stderr().write_all(format!("warning: {warning}\n").as_bytes());
+    rowferry_cluster::supervisor::log(format_args!("warning: {warning}"));
 }

@@ -8,25 +8,9 @@ use crate::{Error, ErrorKind, Result};
 
 /// An error that spares the job.
 #[derive(Serialize, Deserialize)]
-enum Refusal {
-    Invalid(String),
-    Checkpoint(String),
-}
-
-impl Refusal {
-    fn of(error: Error) -> Self {
-        match error.kind() {
-            ErrorKind::Checkpoint => Self::Checkpoint(error.to_string()),
-            _ => Self::Invalid(error.to_string()),
-        }
-    }
-
-    fn into_error(self) -> Error {
-        match self {
-            Self::Invalid(message) => Error::invalid(message),
-            Self::Checkpoint(message) => Error::new(ErrorKind::Checkpoint, message),
-        }
-    }
+struct Refusal {
+    is_invalid: bool,
+    message: String,
 }
 
 impl Group {
@@ -49,10 +33,12 @@ impl Group {
         let mut message = Vec::new();
         if self.rank() == 0 {
             let outcome = match work() {
-                Err(error) if !error.spares_the_job() => {
-                    return Err(self.state.monitor().fail(error));
+                Ok(value) => Ok(value),
+                Err(error) if error.spares_the_job() => {
+                    let is_invalid = error.kind() == ErrorKind::Invalid;
+                    Err(Refusal { is_invalid, message: error.to_string() })
                 }
-                outcome => outcome.map_err(Refusal::of),
+                Err(error) => return Err(self.state.monitor().fail(error)),
             };
             message =
                 serde_json::to_vec(&outcome).map_err(Error::cannot("tell the other ranks"))?;
@@ -60,6 +46,8 @@ impl Group {
         let outcome: Result<T, Refusal> =
             serde_json::from_slice(&self.bytes_of_first_rank(&message)?)
                 .map_err(Error::cannot("understand rank 0"))?;
-        outcome.map_err(Refusal::into_error)
+        outcome.map_err(|Refusal { is_invalid, message }| {
+            Error::new(if is_invalid { ErrorKind::Invalid } else { ErrorKind::Checkpoint }, message)
+        })
     }
 }

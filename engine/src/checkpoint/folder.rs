@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rowferry_pserver::FolderLock;
 
 use super::directory::{Directory, INCOMPLETE, PARTIAL};
-use super::files::{damaged, unreadable};
+use super::files::{check_length, damaged, unreadable};
 use super::manifest::Manifest;
 use crate::{Error, Result};
 
@@ -127,13 +127,7 @@ impl Folder {
         let folder = self.path_of(number);
         for (name, expected) in Manifest::read(&folder)?.files() {
             let path = folder.join(name);
-            let found = path.metadata().map_err(unreadable(&path))?.len();
-            if found != expected {
-                return Err(damaged(
-                    &path,
-                    format_args!("it has {found} bytes, but had {expected}"),
-                ));
-            }
+            check_length(&path, path.metadata().map_err(unreadable(&path))?.len(), expected)?;
         }
         Ok(())
     }
@@ -151,8 +145,6 @@ pub(super) fn name_of(number: u64) -> String {
 
 pub(super) fn number_of(path: &Path) -> Option<u64> {
     let name = path.file_name()?.to_str()?;
-    name.strip_prefix(PREFIX)?
-        .parse()
-        .ok()
-        .filter(|&number| number < 1 << 62 && name_of(number) == name)
+    let number: u64 = name.strip_prefix(PREFIX)?.parse().ok()?;
+    (number < 1 << 62 && name_of(number) == name).then_some(number)
 }

@@ -1,5 +1,7 @@
 //! What a folder's checkpoints hold, and whether they are whole, found without a job.
 
+#![allow(missing_docs)]
+
 use std::collections::{HashMap, HashSet};
 use std::num::NonZero;
 use std::path::Path;
@@ -15,7 +17,6 @@ use crate::{Error, ErrorKind, Result};
 
 /// One checkpoint. If its manifest cannot be read, only the name and the problem are known.
 #[derive(Default, Serialize)]
-#[allow(missing_docs)]
 pub struct Inspection {
     pub name: String,
     pub step: Option<u64>,
@@ -30,7 +31,6 @@ pub struct Inspection {
 
 /// One table of a checkpoint. `rows` counts the whole table, also in an increment.
 #[derive(Serialize)]
-#[allow(missing_docs)]
 pub struct InspectedTable {
     pub name: String,
     pub width: u32,
@@ -43,12 +43,9 @@ pub struct InspectedTable {
 /// Reads all of the checkpoint at `path`, or of each in the folder at `path`, oldest first.
 pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
     let whole = path.canonicalize().map_err(Error::cannot(format!("read {}", path.display())))?;
-    let (folder, numbers) = match number_of(&whole).zip(whole.parent()) {
-        Some((number, parent)) => (Folder::at(parent)?, vec![number]),
-        None => {
-            Folder::at(path).and_then(|folder| folder.numbers().map(|numbers| (folder, numbers)))?
-        }
-    };
+    let single = number_of(&whole).zip(whole.parent());
+    let folder = Folder::at(single.map_or(path, |(_, parent)| parent))?;
+    let numbers = if let Some((number, _)) = single { vec![number] } else { folder.numbers()? };
     if numbers.is_empty() {
         return Err(Error::invalid(format!("{} holds no checkpoint", path.display())));
     }
@@ -59,12 +56,11 @@ pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
         let mut verify = || {
             let chain = folder.chain(number)?;
             DenseFile::read(&folder.path_of(number), &chain[chain.len() - 1])?;
-            chain.iter().try_for_each(|link| {
-                results
-                    .entry(link.number)
-                    .or_insert_with(|| verify_rows(&folder, link, &executor))
-                    .clone()
-            })
+            for link in &chain {
+                let verify = || verify_rows(&folder, link, &executor);
+                results.entry(link.number).or_insert_with(verify).clone()?;
+            }
+            Ok::<_, Error>(())
         };
         let problem = verify().err().map(|error| error.to_string());
         let found = Manifest::read(&folder.path_of(number)).map(describe).unwrap_or_default();
@@ -80,12 +76,11 @@ pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
 
 fn verify_rows(folder: &Folder, manifest: &Manifest, executor: &Executor) -> Result<()> {
     let path = folder.path_of(manifest.number);
-    let verify = |table: &SavedTable| verify_files(&path, &table.declared, &table.files, executor);
-    manifest
-        .tables
-        .iter()
-        .try_for_each(verify)
-        .map_err(|why| Error::new(ErrorKind::Checkpoint, why.to_string()))
+    for table in &manifest.tables {
+        verify_files(&path, &table.declared, &table.files, executor)
+            .map_err(|why| Error::new(ErrorKind::Checkpoint, why.to_string()))?;
+    }
+    Ok(())
 }
 
 fn describe(manifest: Manifest) -> Inspection {

@@ -18,9 +18,7 @@ impl Checkpoints {
     /// The newest checkpoint whose own files can be read, if the folder has any. Nothing is loaded,
     /// and rows are not checked. Use it to compare settings before declaring variables.
     pub fn peek(&mut self) -> Result<Option<Saved>> {
-        self.found_by_first_rank(|this| {
-            this.newest(|_, _, _| Ok(())).map(|found| found.map(|found| found.0))
-        })
+        self.found_by_first_rank(|this| Ok(this.newest(|_, _, _| Ok(()))?.map(|(saved, ..)| saved)))
     }
 
     /// Replaces all rows, dense weights and optimizer state with those of the newest checkpoint
@@ -31,7 +29,9 @@ impl Checkpoints {
         self.synchronize("load", dense.iter().map(|dense| &**dense))?;
         let saved = self.found_by_first_rank(|this| this.read(dense))?;
         if saved.is_some() {
-            dense.iter_mut().try_for_each(|dense| dense.copy_first_rank())?;
+            for dense in dense {
+                dense.copy_first_rank()?;
+            }
             for (_, table) in self.tables() {
                 self.state.lost_rows.lock().remove(&table.name);
             }
@@ -84,13 +84,10 @@ impl Checkpoints {
                 Err(error) => return Err(error),
             }
         }
-        match skipped.is_empty() {
-            true => Ok(None),
-            false => Err(damaged(
-                self.path(),
-                format_args!("no checkpoint is whole: {}", skipped.join("; ")),
-            )),
+        if skipped.is_empty() {
+            return Ok(None);
         }
+        Err(damaged(self.path(), format_args!("no checkpoint is whole: {}", skipped.join("; "))))
     }
 
     fn read(&mut self, dense: &mut [&mut Dense]) -> Result<Option<Saved>> {
@@ -138,27 +135,23 @@ impl Checkpoints {
                 (None, Some(now)) => format!("lacks {now}"),
             };
         let path = self.folder.path_of(manifest.number);
-        Err(Error::invalid(format!(
-            "{} {difference}; declare the variables as they were",
-            path.display()
-        )))
+        let why = format!("{} {difference}; declare the variables as they were", path.display());
+        Err(Error::invalid(why))
     }
 
     fn load_tables(&self, chain: &[Manifest], only_verify: bool) -> Result<()> {
         for (name, own) in &self.tables() {
             let saved = chain[chain.len() - 1].table(name).map(|saved| saved.declared.clone());
             // Under another name, it still has the initial values of the one that it was saved with.
-            let origin = |saved: &proto::Table| saved.origin().to_owned();
             let table = saved.map(|saved| proto::Table {
                 name: own.name.clone(),
-                origin: origin(&saved),
+                origin: saved.origin().to_owned(),
                 ..saved
             });
             let layer = |manifest: &Manifest| {
                 let folder = self.folder.path_of(manifest.number);
-                let saved = manifest
-                    .table(name)
-                    .ok_or_else(|| damaged(&folder, format_args!("it lacks table {name:?}")))?;
+                let lacking = || damaged(&folder, format_args!("it lacks table {name:?}"));
+                let saved = manifest.table(name).ok_or_else(lacking)?;
                 Ok(Layer { folder: folder.display().to_string(), files: saved.files.clone() })
             };
             let layers = chain.iter().map(layer).collect::<Result<_>>()?;

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::folder::Folder;
-use super::manifest::Manifest;
+use super::manifest::{Base, Manifest};
 use crate::Result;
 
 /// Before anything is removed, up to this many of the newest are looked at again.
@@ -20,16 +20,12 @@ struct Known {
 /// Every checkpoint of the folder is in one of these, by its number.
 #[derive(Default)]
 pub(super) struct Retention {
-    unread: BTreeSet<u64>,
+    pub unread: BTreeSet<u64>,
     good: BTreeMap<u64, Known>,
     damaged: BTreeSet<u64>,
 }
 
 impl Retention {
-    pub(super) fn add(&mut self, numbers: impl IntoIterator<Item = u64>) {
-        self.unread.extend(numbers);
-    }
-
     /// The checkpoints that build on a damaged one count as damaged too.
     pub(super) fn note_damage(&mut self, number: u64) {
         self.unread.remove(&number);
@@ -66,13 +62,11 @@ impl Retention {
                 Err(error) if error.is_damage() => None,
                 outcome => Some(outcome?),
             };
-            let has_base = |manifest: &Manifest| {
-                let id_of = |number| self.good.get(&number).map(|known| known.id);
-                manifest
-                    .base
-                    .is_none_or(|base| base.number < number && id_of(base.number) == Some(base.id))
+            let is_good = |base: Base| {
+                let known = self.good.get(&base.number);
+                base.number < number && known.is_some_and(|known| known.id == base.id)
             };
-            match manifest.filter(has_base) {
+            match manifest.filter(|manifest| manifest.base.is_none_or(is_good)) {
                 Some(Manifest { id, base, .. }) => {
                     self.good.insert(number, Known { id, base: base.map(|base| base.number) });
                     self.unread.remove(&number);

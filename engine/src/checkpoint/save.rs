@@ -80,12 +80,11 @@ impl Checkpoints {
                 return Err(error);
             }
         };
-        directory
-            .publish()
-            .map_err(|error| kept(error, ", and is whole: a job that resumes takes it up"))?;
+        let advice = ", and is whole: a job that resumes takes it up";
+        directory.publish().map_err(|error| kept(error, advice))?;
         self.discard_unpublished(0);
-        self.retention.add([number]);
-        if self.state.worker.routes.is_connected() {
+        self.retention.unread.insert(number);
+        if self.state.worker.routes.is_connected {
             let path = self.folder.path_of(number).display().to_string();
             self.state.monitor().wait(&self.state.client().publish(manifest.id, path))?;
         }
@@ -130,8 +129,8 @@ impl Checkpoints {
         let id = getrandom::u64().map_err(Error::cannot("name the checkpoint"))?;
         let declared = self.tables();
         let tables: Vec<String> = declared.iter().map(|(_, table)| table.name.clone()).collect();
-        let mut base =
-            self.base(&declared.iter().map(|(name, _)| name.clone()).collect::<Vec<_>>());
+        let names: Vec<String> = declared.iter().map(|(name, _)| name.clone()).collect();
+        let mut base = self.base(&names);
         let (dense_bytes, dense_checksum) = dense_file::write(folder, dense, extra)?;
         let files = loop {
             let request = SaveRequest {

@@ -39,10 +39,8 @@ impl Group {
 
     /// [`all_to_all`](Self::all_to_all) on a GPU. The tensor is flat.
     pub fn all_to_all_cuda(&self, data: &CudaTensor) -> Result<CudaTensor> {
-        Ok(CudaTensor::flat(
-            self.run(|turn| turn.all_to_all_cuda(data.span, data.dtype))?,
-            data.dtype,
-        ))
+        let parts = self.run(|turn| turn.all_to_all_cuda(data.span, data.dtype))?;
+        Ok(CudaTensor::flat(parts, data.dtype))
     }
 
     /// Starts to sum `share` times each of `tensors` over the ranks, as one bucket of f32, while

@@ -42,12 +42,7 @@ impl Rows {
         written.map_err(Error::from_cuda)
     }
 
-    fn expand_on_gpu(
-        &self,
-        distinct: Span,
-        layout: Layout<'_>,
-        out: Span,
-    ) -> Result<(), CudaError> {
+    fn expand_on_gpu(&self, distinct: Span, layout: Layout, out: Span) -> Result<(), CudaError> {
         let width = self.table.width();
         match layout.bagging() {
             None => Index::new(out.stream(), self.index())?.gather(distinct, width, out),
@@ -114,7 +109,7 @@ impl CudaRows {
 impl Step<'_> {
     /// [`rows`](Self::rows), from a GPU.
     pub fn rows_cuda(&mut self, rows: &Rows, gradient: &CudaTensor) -> Result<()> {
-        self.merge_on_gpu(rows, Layout::Each, gradient)
+        self.add_from_gpu(rows, Layout::Each, gradient)
     }
 
     /// [`pooled_rows`](Self::pooled_rows), from a GPU.
@@ -124,15 +119,10 @@ impl Step<'_> {
         bags: &Bags<'_>,
         gradient: &CudaTensor,
     ) -> Result<()> {
-        self.merge_on_gpu(rows, rows.layout_of(bags)?, gradient)
+        self.add_from_gpu(rows, rows.layout_of(bags)?, gradient)
     }
 
-    fn merge_on_gpu(
-        &mut self,
-        rows: &Rows,
-        layout: Layout<'_>,
-        gradient: &CudaTensor,
-    ) -> Result<()> {
+    fn add_from_gpu(&mut self, rows: &Rows, layout: Layout, gradient: &CudaTensor) -> Result<()> {
         match rows.merge_cuda(layout, gradient) {
             Err(error) if error.kind() == ErrorKind::System => {
                 Err(rows.table.state.monitor().fail(error))

@@ -130,11 +130,8 @@ impl CudaTensor {
     /// only once a later call on the job has succeeded.
     pub fn to_vec<T: Number>(&self) -> Result<Vec<T>> {
         if T::DTYPE != self.dtype {
-            return Err(Error::invalid(format!(
-                "the tensor is of {}, not of {}",
-                self.dtype,
-                T::DTYPE
-            )));
+            let why = format!("the tensor is of {}, not of {}", self.dtype, T::DTYPE);
+            return Err(Error::invalid(why));
         }
         Ok(bytemuck::cast_slice(&Pinned::receive(self.span).map_err(Error::from_cuda)?).to_vec())
     }

@@ -7,8 +7,7 @@ use std::time::Duration;
 use rowferry_cluster::{Credentials, Settings};
 
 use super::handle::Job;
-use crate::servers::Servers;
-use crate::{Collective, Result};
+use crate::{Collective, Result, Servers};
 
 /// Options for joining a job. A launcher's flags and `ROWFERRY_*` variables override them.
 ///
@@ -83,7 +82,7 @@ impl JobBuilder {
 
     /// Keeps the tables on servers that are running already, where they outlive the job.
     pub fn connect(mut self, servers: Servers) -> Self {
-        self.settings.servers = Some(servers.0);
+        self.settings.servers = Some(servers);
         self
     }
 

@@ -32,7 +32,7 @@ use crate::{Buffer, Number, ReduceOp, Result, Variable};
 #[derive(Clone)]
 pub struct Group {
     pub(crate) state: Arc<JobState>,
-    name: Arc<str>,
+    pub(super) name: Arc<str>,
 }
 
 /// A collective that is running in the background.
@@ -53,18 +53,14 @@ impl<T> Pending<T> {
 }
 
 impl Group {
-    pub(crate) fn new(state: Arc<JobState>) -> Self {
-        Self { state, name: Arc::default() }
-    }
-
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.state.worker.identity.rank
+        self.state.worker.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.state.worker.identity.size
+        self.state.worker.size
     }
 
     /// The same group, whose calls carry `name`. Names catch ranks that make look-alike calls in
@@ -86,9 +82,9 @@ impl Group {
         call: impl FnOnce(Turn<'_>) -> collective::Result<T> + Send + 'static,
     ) -> Pending<T> {
         let name = self.name.clone();
+        let monitor = self.state.monitor();
         // A fork may have inherited the lock while it was held. It fails in `wait`.
-        let need = (!self.state.monitor().is_forked())
-            .then(|| self.state.monitor().waits().start_collective());
+        let need = (!monitor.is_forked()).then(|| monitor.waits().start_collective());
         let call = self.state.worker.communicator.start(move |turn| call(turn.named(&name)));
         Pending { state: self.state.clone(), call, need: need.unwrap_or_default() }
     }

@@ -18,7 +18,6 @@ use crate::{Place, Result};
 /// ends the whole job at once, so that no rank is left waiting.
 pub struct Job {
     group: Group,
-    pub(crate) state: Arc<JobState>,
     plan_shown: Once,
     /// From the first `should_stop` to the end of the job.
     watch: Mutex<Option<Arc<SignalWatch>>>,
@@ -26,19 +25,18 @@ pub struct Job {
 
 impl Job {
     pub(super) fn new(worker: Worker) -> Self {
-        let state = Arc::new(JobState::new(worker));
-        let group = Group::new(state.clone());
-        Self { group, state, plan_shown: Once::new(), watch: Mutex::default() }
+        let group = Group { state: Arc::new(JobState::new(worker)), name: Arc::default() };
+        Self { group, plan_shown: Once::new(), watch: Mutex::default() }
     }
 
     /// This rank's number among the ranks on its host, from 0.
     pub fn local_rank(&self) -> usize {
-        self.state.worker.identity.local_rank
+        self.state.worker.local_rank
     }
 
     /// This rank's GPU, or the CPU if it sees none. The ranks of a host take its GPUs in turn.
     pub fn place(&self) -> Place {
-        self.state.worker.identity.gpu.map_or(Place::Cpu, Place::Cuda)
+        self.state.worker.routes.gpus[self.rank()].map_or(Place::Cpu, Place::Cuda)
     }
 
     /// How many compute threads this rank has. Unless set, they take no cores from another rank.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use rowferry_cluster::{Routes, count};
+use rowferry_pserver::proto;
 
 use crate::{Collective, Error, Result};
 
@@ -15,7 +16,7 @@ const LISTED: usize = 8;
 pub struct Plan {
     routes: Routes,
     /// Names and sizes.
-    dense: Vec<(String, String)>,
+    pub(crate) dense: Vec<(String, String)>,
     /// Dense weights that a framework holds.
     foreign: Vec<(String, String)>,
     tables: Vec<(String, String)>,
@@ -34,16 +35,12 @@ impl Plan {
 
     /// The number of parameter servers in processes of their own: 0 when each worker holds a shard.
     pub fn servers(&self) -> usize {
-        self.routes.servers()
+        self.routes.servers
     }
 
     /// Whether the servers were running before the job, so that their rows outlive it.
     pub fn is_connected(&self) -> bool {
-        self.routes.is_connected()
-    }
-
-    pub(crate) fn dense_count(&self) -> usize {
-        self.dense.len()
+        self.routes.is_connected
     }
 
     fn claim(&mut self, name: &str) -> Result<String> {
@@ -65,15 +62,11 @@ impl Plan {
         self.foreign.push((name.escape_debug().to_string(), description.to_owned()));
     }
 
-    pub(crate) fn add_table(
-        &mut self,
-        name: &str,
-        width: usize,
-        height: Option<u64>,
-    ) -> Result<()> {
-        let name = self.claim(name)?;
-        let ids = height.map_or("any id".to_owned(), |height| format!("ids below {height}"));
-        self.tables.push((name, format!("{} a row, for {ids}", count(width, "value"))));
+    pub(crate) fn add_table(&mut self, table: &proto::Table) -> Result<()> {
+        let name = self.claim(&table.name)?;
+        let ids = table.height.map_or("any id".to_owned(), |height| format!("ids below {height}"));
+        let width = count(table.width as usize, "value");
+        self.tables.push((name, format!("{width} a row, for {ids}")));
         Ok(())
     }
 }

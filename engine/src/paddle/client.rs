@@ -82,20 +82,14 @@ pub struct Client {
 impl Client {
     /// A client of the servers at these `HOST:PORT`s.
     pub fn builder(addresses: impl IntoIterator<Item = impl Into<String>>) -> ClientBuilder {
-        ClientBuilder {
-            addresses: addresses.into_iter().map(Into::into).collect(),
-            trainer: 0,
-            timeout: TIMEOUT,
-        }
+        let addresses = addresses.into_iter().map(Into::into).collect();
+        ClientBuilder { addresses, trainer: 0, timeout: TIMEOUT }
     }
 
     fn server(&self, server: usize) -> Result<Connection> {
-        let unknown = || {
-            Error::invalid(format!(
-                "there is no server {server}: the client has {}",
-                self.servers.len()
-            ))
-        };
+        let count = self.servers.len();
+        let unknown =
+            || Error::invalid(format!("there is no server {server}: the client has {count}"));
         self.servers.get(server).cloned().ok_or_else(unknown)
     }
 
@@ -195,10 +189,8 @@ impl Client {
                 let upload = move |variable: Variable| {
                     wait_for_gpu(executor, move || gpu.upload(variable.values()).map(Arc::new))
                 };
-                scope.delivered.insert(
-                    (name.clone(), gpu.0.ordinal()),
-                    self.start(received.clone().and_then(upload)),
-                );
+                let delivery = self.start(received.clone().and_then(upload));
+                scope.delivered.insert((name.clone(), gpu.0.ordinal()), delivery);
             }
         }
         Ok(())

@@ -19,11 +19,8 @@ pub struct RowGradient {
 impl RowGradient {
     /// A gradient of no rows. In a round, it still counts as a step of the table.
     pub fn empty(table: &Table) -> Result<Self> {
-        Ok(Self {
-            table: table.clone(),
-            selection: Arc::new(table.select(&[])?),
-            values: Vec::new(),
-        })
+        let selection = Arc::new(table.select(&[])?);
+        Ok(Self { table: table.clone(), selection, values: Vec::new() })
     }
 
     /// Leaves one id out, such as the padding. Even a gradient of zeros would update its row.

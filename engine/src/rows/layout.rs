@@ -60,10 +60,8 @@ pub struct Bags<'a> {
 impl<'a> Bags<'a> {
     /// The innermost sequences of an i64 tensor with one id in each row. Ids are bit-cast to u64.
     pub fn new(ids: &'a LoDTensor, pooling: Pooling) -> Result<Self> {
-        let values: &[i64] = ids
-            .tensor()
-            .as_slice()
-            .map_err(|error| Error::invalid(format!("bags of ids: {error}")))?;
+        let values = ids.tensor().as_slice::<i64>();
+        let values = values.map_err(|error| Error::invalid(format!("bags of ids: {error}")))?;
         let offsets = ids.lod().last().filter(|offsets| offsets.last() == Some(&values.len()));
         let offsets = offsets.ok_or_else(|| {
             Error::invalid(format!(
@@ -77,11 +75,9 @@ impl<'a> Bags<'a> {
     /// Multiplies each id's row by its weight. A mean still divides by the number of ids.
     pub fn weighted(self, weights: &'a [f32]) -> Result<Self> {
         if weights.len() != self.ids.len() {
-            return Err(Error::invalid(format!(
-                "the bags have {} ids, but {} weights",
-                self.ids.len(),
-                weights.len()
-            )));
+            let why =
+                format!("the bags have {} ids, but {} weights", self.ids.len(), weights.len());
+            return Err(Error::invalid(why));
         }
         Ok(Self { weights: Some(weights), ..self })
     }

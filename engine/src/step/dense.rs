@@ -137,15 +137,11 @@ impl Dense {
         let mut gradient = self.gradient.take().ok_or_else(lost)?;
         gradient.fill(0.0);
         backward(&self.weights, &mut gradient);
-        if weight > 0.0
-            && let Some(at) = first_non_finite(&gradient)
-        {
-            return Err(Error::non_finite(
-                format_args!("element {at} of the gradient of {name:?}"),
-                gradient[at],
-            ));
-        }
         if weight > 0.0 {
+            if let Some(at) = first_non_finite(&gradient) {
+                let what = format_args!("element {at} of the gradient of {name:?}");
+                return Err(Error::non_finite(what, gradient[at]));
+            }
             wire::check_range(&gradient, self.wire, name)?;
         }
         let wire = self.wire.dtype();
@@ -170,33 +166,21 @@ impl Dense {
 
     fn apply(&mut self, gradient: &[f32]) {
         self.steps += 1;
-        let Optimizer { kind, lr, eps, lr_decay, betas, .. } = self.optimizer;
-        let weights = &mut self.weights[..];
+        let Optimizer { kind, lr, eps, lr_decay, betas: (beta1, beta2), .. } = self.optimizer;
+        let Self { weights, first_moment, squares, .. } = self;
         let eps = eps as f32;
         let executor = self.state.executor();
         match kind {
-            Kind::RowwiseAdagrad | Kind::Ftrl => unreachable!("`new` refuses optimizers for rows"),
+            Kind::RowwiseAdagrad | Kind::Ftrl => unreachable!("`Job::dense` refuses these"),
             Kind::Sgd => kernels::sgd(executor, weights, gradient, lr as f32),
             Kind::Adagrad => {
                 let lr = lr / (1.0 + (self.steps - 1) as f64 * lr_decay);
-                kernels::adagrad(executor, weights, &mut self.squares, gradient, lr as f32, eps);
+                kernels::adagrad(executor, weights, squares, gradient, lr as f32, eps);
             }
             Kind::Adam => {
-                let rule = kernels::Adam {
-                    lr: lr as f32,
-                    beta1: betas.0 as f32,
-                    beta2: betas.1 as f32,
-                    eps,
-                };
-                kernels::adam(
-                    executor,
-                    rule,
-                    self.steps,
-                    weights,
-                    &mut self.first_moment,
-                    &mut self.squares,
-                    gradient,
-                );
+                let rule =
+                    kernels::Adam { lr: lr as f32, beta1: beta1 as f32, beta2: beta2 as f32, eps };
+                kernels::adam(executor, rule, self.steps, weights, first_moment, squares, gradient);
             }
         }
     }

@@ -53,9 +53,8 @@ impl<'a> Step<'a> {
         if !Arc::ptr_eq(&dense.state, &self.job.state) {
             return Err(Error::invalid(format!("{dense:?} belongs to another job")));
         }
-        let reducing = dense
-            .reduce(self.round.weight, backward)
-            .map_err(|e| self.job.state.monitor().fail(e))?;
+        let reducing = dense.reduce(self.round.weight, backward);
+        let reducing = reducing.map_err(|error| self.job.state.monitor().fail(error))?;
         self.dense.push((dense, reducing));
         Ok(())
     }

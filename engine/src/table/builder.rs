@@ -9,7 +9,7 @@ use rowferry_pserver::proto::initializer::{Distribution, Normal, Uniform};
 use rowferry_pserver::{Listed, proto};
 
 use super::handle::{Table, TableState};
-use crate::job::{Job, JobState};
+use crate::job::Job;
 use crate::optimizer::Optimizer;
 use crate::{DType, Error, Result, wire};
 
@@ -62,7 +62,7 @@ impl Initializer {
 /// ```
 #[must_use = "a table exists only after `build`"]
 pub struct TableBuilder<'job> {
-    state: &'job Arc<JobState>,
+    job: &'job Job,
     spec: proto::Table,
     optimizer: Option<Optimizer>,
     wire: DType,
@@ -74,14 +74,8 @@ impl Job {
     pub fn table(&self, name: &str, width: usize) -> TableBuilder<'_> {
         let width = width.try_into().unwrap_or(u32::MAX);
         let spec = proto::Table { name: name.to_owned(), width, ..proto::Table::default() };
-        TableBuilder {
-            state: &self.state,
-            spec,
-            optimizer: None,
-            wire: DType::F32,
-            expects_load: false,
-        }
-        .initializer(Initializer::normal(0.0, 0.01))
+        TableBuilder { job: self, spec, optimizer: None, wire: DType::F32, expects_load: false }
+            .initializer(Initializer::normal(0.0, 0.01))
     }
 }
 
@@ -165,7 +159,8 @@ impl<'job> TableBuilder<'job> {
     /// Creates the table on the servers, or checks that the one there is the same. Running servers
     /// refuse a table with an optimizer while another job has it.
     pub fn build(self) -> Result<Table> {
-        let Self { state, spec, optimizer, wire, expects_load } = self;
+        let Self { job, spec, optimizer, wire, expects_load } = self;
+        let state = job.state.clone();
         state.monitor().check_running("a table's declaration")?;
         if let Some(optimizer) = optimizer {
             optimizer.check(&spec.name)?;
@@ -180,19 +175,13 @@ impl<'job> TableBuilder<'job> {
                 state.check_no_rows_are_lost()?;
             }
         }
-        state.plan.lock().add_table(&spec.name, spec.width as usize, spec.height)?;
+        state.plan.lock().add_table(&spec)?;
         let spec = Arc::new(spec);
         state.tables.lock().push(spec.clone());
         let proto::TableState { rows, steps, is_empty, saved_in, .. } = found;
         let when_declared =
             Arc::new(TableState { rows, steps, is_empty, saved_in: saved_in.map(Into::into) });
-        Ok(Table {
-            state: state.clone(),
-            spec,
-            optimizer: Arc::new(Mutex::new(optimizer)),
-            wire,
-            when_declared,
-        })
+        Ok(Table { state, spec, optimizer: Arc::new(Mutex::new(optimizer)), wire, when_declared })
     }
 }
 

@@ -132,19 +132,12 @@ impl Table {
         self.check_length("values", values, ids.len())?;
         if let Some(at) = first_non_finite(values) {
             let id = ids[at / self.width()];
-            return Err(Error::invalid(format!(
-                "table {:?}: a value for id {id} is {}",
-                self.name(),
-                values[at]
-            )));
+            let why = format!("table {:?}: a value for id {id} is {}", self.name(), values[at]);
+            return Err(Error::invalid(why));
         }
         let (selection, distinct) = self.last_of_each_id(ids, values, self.width())?;
-        self.state.monitor().wait(&self.state.client().set(
-            self.spec.clone(),
-            selection,
-            distinct,
-            is_initial,
-        ))
+        let call = self.state.client().set(self.spec.clone(), selection, distinct, is_initial);
+        self.state.monitor().wait(&call)
     }
 
     /// Overwrites the optimizer's state of some rows, in the order that checkpoints have it, and the
@@ -164,12 +157,8 @@ impl Table {
             return Ok(());
         }
         let (selection, distinct) = self.last_of_each_id(ids, state, width)?;
-        self.state.monitor().wait(&self.state.client().set_state(
-            self.spec.clone(),
-            selection,
-            distinct,
-            steps,
-        ))
+        let call = self.state.client().set_state(self.spec.clone(), selection, distinct, steps);
+        self.state.monitor().wait(&call)
     }
 
     fn last_of_each_id(

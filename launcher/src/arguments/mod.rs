@@ -17,7 +17,7 @@ pub(crate) use bench::{
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 pub(crate) use data::{DataFlags, Eval, Export, Inspect, Predict};
-use rowferry_cluster::{Collective, JobSize, Settings};
+use rowferry_cluster::{Collective, Settings};
 pub(crate) use serve::{MemoryFlags, Serve, WhenFullName};
 pub(crate) use tables::{Tables, TablesAction};
 pub(crate) use train::{Train, Wire};
@@ -101,10 +101,8 @@ fn within(range: RangeInclusive<u64>) -> RangedU64ValueParser<usize> {
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|value: &f64| value.is_finite() && *value > 0.0)
-        .ok_or("expected a number above 0")
+    let number: Option<f64> = text.parse().ok();
+    number.filter(|number| number.is_finite() && *number > 0.0).ok_or("expected a number above 0")
 }
 
 #[derive(Args, Clone, Default)]
@@ -149,21 +147,14 @@ pub(crate) struct JobFlags {
 }
 
 impl JobFlags {
-    pub(crate) fn size(&self) -> JobSize {
-        JobSize { workers: self.workers.unwrap_or(1), servers: self.servers.unwrap_or(0) }
-    }
-
     pub(crate) fn settings(&self) -> anyhow::Result<Settings> {
+        let Self { connect, token_file, tls_ca, .. } = self;
         Ok(Settings {
             collective: self.collective,
             timeout: self.timeout,
             threads: self.threads,
             is_cpu_only: !self.seeks_gpus,
-            servers: token::servers(
-                &self.connect,
-                self.token_file.as_deref(),
-                self.tls_ca.as_deref(),
-            )?,
+            servers: token::servers(connect, token_file.as_deref(), tls_ca.as_deref())?,
             timeline: self.timeline.clone(),
         })
     }

@@ -8,10 +8,10 @@ use anyhow::{Result, ensure};
 use rowferry::{Job, ReduceOp};
 use serde::Serialize;
 
-use super::{median, report};
-use crate::Invocation;
+use super::median;
 use crate::arguments::BenchAllreduce;
 use crate::rank::on_every_rank;
+use crate::{Invocation, print_as};
 
 const MIB: usize = 1 << 20;
 const SIZES: [usize; 5] = [4 << 10, 64 << 10, MIB, 16 * MIB, 64 * MIB];
@@ -29,19 +29,18 @@ struct Measurement {
     collective: String,
 }
 
-pub(crate) fn run(arguments: &BenchAllreduce, invocation: &Invocation) -> Result<u8> {
+pub(super) fn run(arguments: &BenchAllreduce, invocation: &Invocation) -> Result<u8> {
     on_every_rank(arguments.job.clone(), 2, invocation, |job| {
         for bytes in SIZES {
             let len = bytes / size_of::<f32>();
             let mut private = vec![0f32; len + CACHE_LINE];
             let start = private.as_ptr().align_offset(CACHE_LINE);
             let mut shared = job.buffer(len)?;
-            for (buffers, data) in
-                [("private", &mut private[start..start + len]), ("shared", &mut shared[..])]
-            {
+            let private = &mut private[start..start + len];
+            for (buffers, data) in [("private", private), ("shared", &mut shared[..])] {
                 let found = measure(job, buffers, data)?;
                 if job.rank() == 0 {
-                    report(&found, arguments.json, in_words)?;
+                    print_as(arguments.json, &found, in_words(&found))?;
                 }
                 ensure!(found.correct, "the sum of {bytes} bytes is wrong; please report this");
             }
@@ -51,7 +50,8 @@ pub(crate) fn run(arguments: &BenchAllreduce, invocation: &Invocation) -> Result
 }
 
 fn measure(job: &Job, buffers: &'static str, data: &mut [f32]) -> Result<Measurement> {
-    let (bytes, ranks) = (size_of_val(data), job.size());
+    let bytes = size_of_val(data);
+    let ranks = job.size();
     let samples = if bytes >= 16 * MIB { 15 } else { 101 };
     // A short call is timed back to back, as often as the growing sums still fit an f32.
     let calls = if bytes >= MIB { 1 } else { 16.min(112 / (ranks.ilog2() + 1)) };
@@ -73,24 +73,19 @@ fn measure(job: &Job, buffers: &'static str, data: &mut [f32]) -> Result<Measure
             ((ranks + 1) as f64 / 2.0 + (at % 8) as f64) * (ranks as f64).powi(calls as i32);
         (f64::from(sum) - expected).abs() <= 1e-4 * expected
     };
-    let mut correct = [i32::from(data.iter().enumerate().all(is_right))];
-    job.allreduce(&mut correct, ReduceOp::Min)?;
+    let mut is_correct = [i32::from(data.iter().enumerate().all(is_right))];
+    job.allreduce(&mut is_correct, ReduceOp::Min)?;
     job.allreduce(&mut seconds, ReduceOp::Max)?;
     let median_us = (median(&mut seconds[WARM_UP..]) * 1e8).round() / 100.0;
     let collective = job.plan().collective().to_string();
-    Ok(Measurement {
-        bytes,
-        buffers,
-        median_us,
-        correct: correct == [1],
-        workers: ranks,
-        collective,
-    })
+    let correct = is_correct == [1];
+    Ok(Measurement { bytes, buffers, median_us, correct, workers: ranks, collective })
 }
 
 fn in_words(found: &Measurement) -> String {
     let Measurement { bytes, buffers, median_us, workers, collective, .. } = found;
-    let (kib, speed) = (bytes >> 10, *bytes as f64 / median_us / 1e3);
+    let kib = bytes >> 10;
+    let speed = *bytes as f64 / median_us / 1e3;
     format!(
         "{workers} ranks by {collective}, {buffers:<7} buffers, {kib:>5} KiB: {median_us:>9.2} µs, {speed:>5.2} GB/s"
     )

@@ -10,8 +10,8 @@ use rowferry::{Job, Optimizer, Table};
 use rustix::fs::{Advice, fadvise};
 use serde::Serialize;
 
-use super::report;
 use crate::arguments::BenchCheckpoint;
+use crate::print_as;
 
 const WIDTH: usize = 16;
 /// Weights and Adagrad's state.
@@ -34,14 +34,14 @@ struct Measurement {
     increment_s: f64,
 }
 
-pub(crate) fn run(arguments: &BenchCheckpoint) -> Result<u8> {
+pub(super) fn run(arguments: &BenchCheckpoint) -> Result<u8> {
     let folder = tempfile::tempdir_in(&arguments.dir);
     let folder = folder.with_context(|| format!("cannot write in {}", arguments.dir.display()))?;
     let job = Job::init()?;
     ensure!(job.size() == 1, "this benchmark is one process; start it with no launcher");
     let found = measure(&job, folder.path(), arguments.size.as_u64().div_ceil(ROW_BYTES))?;
     job.finish()?;
-    report(&found, arguments.json, in_words).map(|()| 0)
+    print_as(arguments.json, &found, in_words(&found)).map(|()| 0)
 }
 
 fn update(job: &Job, table: &Table, ids: impl Iterator<Item = u64>) -> Result<()> {
@@ -71,23 +71,26 @@ fn memory(field: &str) -> Result<f64> {
 
 /// Drops the files of a folder from the page cache, and returns their size.
 fn uncache(folder: &Path) -> Result<u64> {
-    let files = fs::read_dir(folder)?.map(|entry| {
+    let mut bytes = 0;
+    for entry in fs::read_dir(folder)? {
         let file = File::open(entry?.path())?;
         fadvise(&file, 0, None, Advice::DontNeed)?;
-        Ok(file.metadata()?.len())
-    });
-    files.sum()
+        bytes += file.metadata()?.len();
+    }
+    Ok(bytes)
 }
 
 fn measure(job: &Job, folder: &Path, rows: u64) -> Result<Measurement> {
     let table = job.table("bench", WIDTH).optimizer(Optimizer::adagrad(0.01)).build()?;
     update(job, &table, 0..rows)?;
-    let (summary, resident) = (table.summary()?, memory("VmRSS:")?);
+    let summary = table.summary()?;
+    let resident = memory("VmRSS:")?;
     let mut checkpoints = job.checkpoints(folder.join("out")).open()?;
     let saved = |number: u64| uncache(&folder.join(format!("out/checkpoint-{number:06}")));
 
     let (save_s, save_extra_memory) = timed(resident, || Ok(checkpoints.save(1, &[], b"")?))?;
-    let (bytes, plain) = (saved(1)?, folder.join("plain"));
+    let bytes = saved(1)?;
+    let plain = folder.join("plain");
     let block: Vec<u8> =
         (0..1u32 << 20).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect();
     let (plain_write_s, _) = timed(resident, || {
@@ -126,7 +129,8 @@ fn measure(job: &Job, folder: &Path, rows: u64) -> Result<Measurement> {
 
 fn in_words(found: &Measurement) -> String {
     let line = |what: &str, seconds: f64, plain: f64, extra: f64| {
-        let (ratio, percent) = (seconds / plain, 100.0 * extra);
+        let ratio = seconds / plain;
+        let percent = 100.0 * extra;
         format!(
             "{what}: {seconds:.2} s, {ratio:.2}× plain I/O ({plain:.2} s), {percent:.1}% more memory"
         )

@@ -11,8 +11,9 @@ use rowferry_kernels::Bagging;
 use rowferry_kernels::cuda::{self, Allocation, CudaError, Index, Stream, Sums};
 use serde::Serialize;
 
-use super::{median, report};
+use super::median;
 use crate::arguments::BenchKernels;
+use crate::print_as;
 
 const BAG: usize = 4;
 const CALLS: usize = 5;
@@ -26,13 +27,16 @@ struct Measurement {
     share_of_copy: f64,
 }
 
-pub(crate) fn run(arguments: &BenchKernels) -> Result<u8> {
-    let (stream, width) = (Stream::default_of(0)?, arguments.dim);
+pub(super) fn run(arguments: &BenchKernels) -> Result<u8> {
+    let stream = Stream::default_of(0)?;
+    let width = arguments.dim;
     let rows = (arguments.size.as_u64() as usize / (4 * width)).max(1).next_multiple_of(BAG);
     anyhow::ensure!(rows <= 1 << 30, "that is {rows} rows, and the most is 2^30; lower --size");
     let bytes = 4 * rows * width;
-    let (source, target) = (Allocation::new(stream, bytes)?, Allocation::new(stream, bytes)?);
-    let (from, to) = (source.span(), target.span());
+    let source = Allocation::new(stream, bytes)?;
+    let target = Allocation::new(stream, bytes)?;
+    let from = source.span();
+    let to = target.span();
     from.zero()?;
     // Every row is read once, so that no cache helps.
     let mut order: Vec<u32> = (0..rows as u32).collect();
@@ -40,9 +44,10 @@ pub(crate) fn run(arguments: &BenchKernels) -> Result<u8> {
     let offsets: Vec<usize> = (0..=rows).step_by(BAG).collect();
     let repeated: Vec<u32> = order.iter().map(|row| row / BAG as u32).collect();
     let bags = Bagging { offsets: &offsets, weights: None, pooling: Pooling::Mean };
-    let (index, pooling) = (Index::new(stream, &order)?, Sums::pooling(stream, &order, bags)?);
-    let (merging, fewer) =
-        (Sums::merging(stream, &repeated, rows / BAG, None)?, to.slice(0..bytes / BAG));
+    let index = Index::new(stream, &order)?;
+    let pooling = Sums::pooling(stream, &order, bags)?;
+    let merging = Sums::merging(stream, &repeated, rows / BAG, None)?;
+    let fewer = to.slice(0..bytes / BAG);
 
     type Case<'a> = (&'static str, usize, &'a dyn Fn() -> Result<(), CudaError>);
     let cases: [Case<'_>; 7] = [
@@ -58,17 +63,20 @@ pub(crate) fn run(arguments: &BenchKernels) -> Result<u8> {
     ];
     let mut copy = None;
     for (kernel, moved, queue) in cases {
-        let sample = |_| {
+        let mut seconds = [0.0; SAMPLES];
+        for sample in &mut seconds {
             let start = Instant::now();
-            (0..CALLS).try_for_each(|_| queue())?;
-            stream.record()?.wait().map(|()| start.elapsed().as_secs_f64() / CALLS as f64)
-        };
-        let mut seconds = (0..SAMPLES).map(sample).collect::<Result<Vec<_>, _>>()?;
+            for _ in 0..CALLS {
+                queue()?;
+            }
+            stream.record()?.wait()?;
+            *sample = start.elapsed().as_secs_f64() / CALLS as f64;
+        }
         let gb_per_s = moved as f64 / median(&mut seconds) / 1e9;
         let share_of_copy = gb_per_s / *copy.get_or_insert(gb_per_s);
-        report(&Measurement { kernel, gb_per_s, share_of_copy }, arguments.json, |_| {
-            format!("{kernel:<15} {gb_per_s:>7.1} GB/s, {:>3.0}% of a copy", 100.0 * share_of_copy)
-        })?;
+        let percent = 100.0 * share_of_copy;
+        let words = format!("{kernel:<15} {gb_per_s:>7.1} GB/s, {percent:>3.0}% of a copy");
+        print_as(arguments.json, &Measurement { kernel, gb_per_s, share_of_copy }, words)?;
     }
     Ok(0)
 }

@@ -1,18 +1,22 @@
 //! `rowferry bench`. Each benchmark follows the method of its peer in `benches/peers`.
 
-pub(crate) mod allreduce;
-pub(crate) mod checkpoint;
-pub(crate) mod kernels;
-pub(crate) mod read;
-pub(crate) mod rows;
+mod allreduce;
+mod checkpoint;
+mod kernels;
+mod read;
+mod rows;
 
-/// Prints a measurement on one line of JSON, or else in words.
-fn report<T: serde::Serialize>(
-    found: &T,
-    is_json: bool,
-    in_words: impl FnOnce(&T) -> String,
-) -> anyhow::Result<()> {
-    crate::print(if is_json { serde_json::to_string(found)? } else { in_words(found) })
+use crate::Invocation;
+use crate::arguments::Bench;
+
+pub(crate) fn run(benchmark: &Bench, invocation: &Invocation) -> anyhow::Result<u8> {
+    match benchmark {
+        Bench::Allreduce(arguments) => allreduce::run(arguments, invocation),
+        Bench::Rows(arguments) => rows::run(arguments, invocation),
+        Bench::Checkpoint(arguments) => checkpoint::run(arguments),
+        Bench::Kernels(arguments) => kernels::run(arguments),
+        Bench::Read(arguments) => read::run(arguments),
+    }
 }
 
 /// The middle of `samples`, or the upper of the two in the middle.

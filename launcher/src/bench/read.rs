@@ -6,13 +6,13 @@ use anyhow::Result;
 use rowferry_dataset::{Dataset, Worker};
 use serde_json::json;
 
-use super::report;
 use crate::arguments::BenchRead;
+use crate::print_as;
 
 const BATCH: usize = 4096;
 
 /// Times all that `train` does with the data in its first epoch, on one thread.
-pub(crate) fn run(arguments: &BenchRead) -> Result<u8> {
+pub(super) fn run(arguments: &BenchRead) -> Result<u8> {
     let start = Instant::now();
     let data = Dataset::open(&arguments.reading.source(&arguments.data, Default::default()))?;
     let counting = start.elapsed().as_secs_f64();
@@ -24,8 +24,7 @@ pub(crate) fn run(arguments: &BenchRead) -> Result<u8> {
     let seconds = start.elapsed().as_secs_f64();
     let speed = (rows as f64 / seconds).round();
     let found = json!({"rows": rows, "rows_per_s": speed, "counting_s": counting});
-    report(&found, arguments.json, |_| {
-        format!("{rows} rows at {speed} rows/s; of {seconds:.3} s, counting took {counting:.3} s")
-    })
-    .map(|()| 0)
+    let words =
+        format!("{rows} rows at {speed} rows/s; of {seconds:.3} s, counting took {counting:.3} s");
+    print_as(arguments.json, &found, words).map(|()| 0)
 }

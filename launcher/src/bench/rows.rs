@@ -13,10 +13,10 @@ use rand_distr::{StandardNormal, Zipf};
 use rowferry::{Initializer, Job, Optimizer, ReduceOp, Table};
 use serde::Serialize;
 
-use super::{median, report};
-use crate::Invocation;
-use crate::arguments::{BenchRows, JobFlags};
+use super::median;
+use crate::arguments::BenchRows;
 use crate::rank::{is_launcher, on_every_rank};
+use crate::{Invocation, print_as};
 
 const IDS_PER_STEP: usize = 4096 * 26;
 const ZIPF_EXPONENT: f64 = 1.05;
@@ -42,17 +42,15 @@ struct Measurement {
     servers: usize,
 }
 
-pub(crate) fn run(arguments: &BenchRows, invocation: &Invocation) -> Result<u8> {
-    let starts_server =
-        arguments.job.connect.is_empty() && is_launcher(&arguments.job).unwrap_or(false);
-    let flags = JobFlags {
-        servers: arguments.job.servers.or(starts_server.then_some(1)),
-        ..arguments.job.clone()
-    };
+pub(super) fn run(arguments: &BenchRows, invocation: &Invocation) -> Result<u8> {
+    let mut flags = arguments.job.clone();
+    if flags.connect.is_empty() && is_launcher(&flags).unwrap_or(false) {
+        flags.servers.get_or_insert(1);
+    }
     on_every_rank(flags, 1, invocation, |job| {
         let found = measure(job, arguments)?;
         if job.rank() == 0 {
-            report(&found, arguments.json, in_words)?;
+            print_as(arguments.json, &found, in_words(&found))?;
         }
         Ok(())
     })
@@ -70,10 +68,8 @@ fn step(job: &Job, table: &Table, ids: &[u64], gradients: &[f32]) -> Result<(f64
     Ok((start.elapsed().as_secs_f64() * 1e3, rows.distinct_ids().len()))
 }
 
-fn measure(
-    job: &Job,
-    &BenchRows { dim, rows, steps, bounded, .. }: &BenchRows,
-) -> Result<Measurement> {
+fn measure(job: &Job, arguments: &BenchRows) -> Result<Measurement> {
+    let BenchRows { dim, rows, steps, bounded, .. } = *arguments;
     let table = job.table(&format!("bench-{dim}"), dim).initializer(Initializer::constant(0.0));
     let table = if bounded { table.height(rows as u64) } else { table };
     let table = table.optimizer(Optimizer::adagrad(0.01).eps(1e-8)).build()?;
@@ -84,8 +80,8 @@ fn measure(
     let mut creating = Vec::new();
     for first in (0..rows).step_by(NEW_ROWS_PER_STEP) {
         let own = (first..rows.min(first + NEW_ROWS_PER_STEP)).skip(job.rank()).step_by(job.size());
-        creating
-            .push(step(job, &table, &own.map(|id| id as u64).collect::<Vec<_>>(), &gradients)?.0);
+        let ids: Vec<u64> = own.map(|id| id as u64).collect();
+        creating.push(step(job, &table, &ids, &gradients)?.0);
     }
 
     let zipf = Zipf::new(rows as f64, ZIPF_EXPONENT)?;
@@ -97,10 +93,8 @@ fn measure(
     let timed = batches.iter().map(|ids| step(job, &table, ids, &gradients));
     let (mut times, distinct): (Vec<f64>, Vec<usize>) = timed.collect::<Result<_>>()?;
     let after = table.prefetch(&batches[0])?.wait()?;
-    ensure!(
-        after.iter().zip(before.chunks(dim)).all(|(new, old)| dim < 4 || new != old),
-        "rows were not updated"
-    );
+    let have_changed = after.iter().zip(before.chunks(dim)).all(|(new, old)| dim < 4 || new != old);
+    ensure!(have_changed, "rows were not updated");
 
     job.allreduce(&mut times, ReduceOp::Max)?;
     let step_ms = median(&mut times[WARM_UP..]);
@@ -118,18 +112,10 @@ fn measure(
 }
 
 fn in_words(found: &Measurement) -> String {
-    let Measurement {
-        step_ms,
-        ids_per_s,
-        created_rows_per_s,
-        longest_creating_step_ms,
-        distinct_ids,
-        rows,
-        dim,
-        ..
-    } = found;
+    let Measurement { step_ms, ids_per_s, distinct_ids, rows, dim, .. } = found;
     format!(
-        "{rows} rows of width {dim}: created at {created_rows_per_s} rows/s, longest step {longest_creating_step_ms} ms\n\
-         {IDS_PER_STEP} ids a worker, {distinct_ids} distinct: {step_ms} ms a step, {ids_per_s} ids/s"
+        "{rows} rows of width {dim}: created at {} rows/s, longest step {} ms\n\
+         {IDS_PER_STEP} ids a worker, {distinct_ids} distinct: {step_ms} ms a step, {ids_per_s} ids/s",
+        found.created_rows_per_s, found.longest_creating_step_ms
     )
 }

@@ -29,7 +29,7 @@ from ._tables.table import flat_ids
 # The process that has joined, and its numbers. Its children inherit this, and must not join again.
 _JOINED = "ROWFERRY_JOINED"
 
-# In seconds, as in torch. Its stores cannot count much further than the second.
+# In seconds. The default is torch's, whose stores cannot count much further than the longest.
 _DEFAULT_TIMEOUT = 1800.0
 _LONGEST_TIMEOUT = 1e6
 
