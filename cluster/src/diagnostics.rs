@@ -8,7 +8,7 @@ use crate::control::JobSize;
 use crate::error::Result;
 use crate::host::{Gpus, HostInfo, MpiState, network};
 use crate::launcher::Placement;
-use crate::plan::Routes;
+use crate::plan::Plan;
 
 /// The plan of a job on this host, whose ranks `mpirun` of `family` starts if there is one.
 pub fn dry_run(
@@ -16,7 +16,7 @@ pub fn dry_run(
     running: Vec<String>,
     requested: Collective,
     family: Option<MpiFamily>,
-) -> Result<Routes> {
+) -> Result<Plan> {
     let info = HostInfo {
         no_shared_memory: Mailbox::create().err().map(|error| error.to_string()),
         no_mpi: MpiState::find(family.as_slice())?.describe().err(),
@@ -24,7 +24,7 @@ pub fn dry_run(
         gpus: Gpus::probe(false),
         ..HostInfo::probe(requested)
     };
-    Routes::decide(&vec![info; size.workers], size.servers)
+    Plan::decide(&vec![info; size.workers], size.servers)
 }
 
 /// Topics, and what this process found for each.

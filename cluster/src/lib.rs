@@ -28,7 +28,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use join::{Credentials, Worker, join, serve_shard, start_threads};
 pub use launcher::{Launcher, Placement};
 pub use monitor::Monitor;
-pub use plan::{Routes, count};
+pub use plan::{Plan, count};
 pub use servers::{Servers, trim_token};
 pub use settings::Settings;
 pub use stop_signals::SignalWatch;

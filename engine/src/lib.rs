@@ -39,10 +39,10 @@ mod wire;
 
 pub use checkpoint::{Checkpoints, CheckpointsBuilder, Saved};
 pub use cuda::{CudaRows, CudaSum, CudaTensor, Gpu};
-pub use job::{Group, Job, JobBuilder, Pending, Plan};
+pub use job::{Group, Job, JobBuilder, Pending};
 pub use optimizer::Optimizer;
 pub use reader::Reader;
-pub use rowferry_cluster::{Collective, Error, ErrorKind, Result, Servers};
+pub use rowferry_cluster::{Collective, Error, ErrorKind, Plan, Result, Servers};
 pub use rowferry_collective::Buffer;
 pub use rowferry_kernels::Pooling;
 pub use rowferry_tensor::{

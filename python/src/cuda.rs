@@ -5,7 +5,7 @@ use rowferry::{CudaTensor, DType, Gpu, Place};
 
 use crate::rank::{Rank, invalid, to_exception};
 
-/// What `_comm.cuda.describe` says of a contiguous tensor: its GPU, stream, address, type and length.
+/// What `describe` in `_comm/cuda.py` says of a tensor: its GPU, stream, address, type and length.
 #[derive(FromPyObject)]
 pub(crate) struct OnGpu(usize, usize, u64, String, usize);
 

@@ -3,13 +3,13 @@
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use rowferry::framework::{self, PrefetchQueue, Round};
+use rowferry::framework::{self, GradientAccumulator, PrefetchQueue, Round};
 use rowferry::{Initializer, Place, ReduceOp, bf16, f16};
 
 use crate::bucket::Bucket;
 use crate::checkpoints::Checkpoints;
 use crate::cuda::{self, CudaSum, OnGpu};
-use crate::lookup::Lookup;
+use crate::lookup::{Lookup, OwnedLayout};
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
 use crate::rank::{Rank, invalid, to_exception};
@@ -249,7 +249,8 @@ impl Job {
             }
             table.build()
         })?;
-        Ok(Table::new(self.rank.clone(), table, height))
+        let gradient = Mutex::new(GradientAccumulator::new(&table));
+        Ok(Table { rank: self.rank.clone(), table, gradient, height })
     }
 
     fn prefetch(&self, py: Python<'_>, table: &Table, ids: Memory) -> PyResult<()> {
@@ -273,7 +274,7 @@ impl Job {
             job.check_running()?;
             self.prefetches.lock().take(&table.get().table, ids)
         })?;
-        Ok(Lookup::new(table, rows, padding.map(|id| id as u64)))
+        Ok(Lookup { table, rows, padding: padding.map(|id| id as u64), layout: OwnedLayout::Each })
     }
 
     fn send(&self, py: Python<'_>, optimizer: &str, tables: Vec<(Py<Table>, f32)>) -> PyResult<()> {

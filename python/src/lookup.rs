@@ -10,7 +10,7 @@ use crate::rank::to_exception;
 use crate::table::Table;
 
 /// A [`Layout`] that owns its arrays.
-enum OwnedLayout {
+pub(crate) enum OwnedLayout {
     Each,
     Distinct,
     Bags { offsets: Vec<usize>, weights: Option<Vec<f32>>, pooling: Pooling },
@@ -30,17 +30,13 @@ impl OwnedLayout {
 
 #[pyclass]
 pub(crate) struct Lookup {
-    table: Py<Table>,
-    rows: Rows,
-    padding: Option<u64>,
-    layout: OwnedLayout,
+    pub table: Py<Table>,
+    pub rows: Rows,
+    pub padding: Option<u64>,
+    pub layout: OwnedLayout,
 }
 
 impl Lookup {
-    pub(crate) fn new(table: Py<Table>, rows: Rows, padding: Option<u64>) -> Self {
-        Self { table, rows, padding, layout: OwnedLayout::Each }
-    }
-
     fn accumulate(
         &self,
         py: Python<'_>,

@@ -14,14 +14,10 @@ pub(crate) struct Table {
     pub rank: Rank,
     pub table: rowferry::Table,
     pub gradient: Mutex<GradientAccumulator>,
-    height: Option<u64>,
+    pub height: Option<u64>,
 }
 
 impl Table {
-    pub(crate) fn new(rank: Rank, table: rowferry::Table, height: Option<u64>) -> Self {
-        Self { rank, gradient: Mutex::new(GradientAccumulator::new(&table)), table, height }
-    }
-
     /// The ids in `memory`. Past the height, they are an `IndexError` as in torch.
     pub(crate) fn ids<'a>(&self, memory: &'a Memory) -> PyResult<&'a [u64]> {
         let ids: &[u64] = memory.values()?;

@@ -21,7 +21,7 @@ use crate::error::{Error, Result};
 use crate::host::{Gpus, HostInfo, MpiState};
 use crate::launcher::Placement;
 use crate::monitor::Monitor;
-use crate::plan::{Route, Routes};
+use crate::plan::{Plan, Route};
 use crate::settings::Settings;
 use crate::variables::{self, Environment};
 
@@ -32,9 +32,10 @@ pub struct Worker {
     pub rank: usize,
     pub size: usize,
     pub local_rank: usize,
+    pub gpu: Option<usize>,
     /// The same on all ranks, and in all restarts of the job.
     pub run: u64,
-    pub routes: Routes,
+    pub plan: Mutex<Plan>,
     pub communicator: Communicator,
     pub client: Client,
     pub monitor: Monitor,
@@ -72,23 +73,23 @@ pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Wor
         ..probe(&credentials.login, settings)?
     };
     let set_up = |rendezvous: &Rendezvous<'_>| {
-        let routes = Routes::decide(rendezvous.workers(), rendezvous.size().servers)?;
-        let needs_mpi = routes.route.uses_mpi() || matches!(mpi, MpiState::Running(..));
+        let plan = Plan::decide(rendezvous.workers(), rendezvous.size().servers)?;
+        let needs_mpi = plan.route.uses_mpi() || matches!(mpi, MpiState::Running(..));
         let mut mpi = match &placement {
             Some(placement) if needs_mpi => Some(mpi.start(placement, timeout)?.1),
             _ => None,
         };
         let share = rendezvous.own().thread_budget(rendezvous.workers());
         let threads = start_threads(budget.unwrap_or(share))?;
-        let shard = (routes.servers == 0).then(|| new_shard(&threads));
-        let endpoints = rendezvous.share_endpoints(&routes, shard.as_ref(), &threads)?;
+        let shard = (plan.servers() == 0).then(|| new_shard(&threads));
+        let endpoints = rendezvous.share_endpoints(&plan, shard.as_ref(), &threads)?;
         let client = match &settings.servers {
             Some(servers) => servers.client(Some(rendezvous.caller()), timeout, &threads)?,
             None => rendezvous.connect_to_shards(shard, &endpoints, &threads)?,
         };
-        let transport = mpi.take_if(|_| routes.route.uses_mpi());
-        let mut backend = rendezvous.host_backend(&routes, mailbox.ok(), transport, &client)?;
-        if let Some(nccl) = rendezvous.nccl_seat(&routes, &endpoints) {
+        let transport = mpi.take_if(|_| plan.route.uses_mpi());
+        let mut backend = rendezvous.host_backend(&plan, mailbox.ok(), transport, &client)?;
+        if let Some(nccl) = rendezvous.nccl_seat(&plan, &endpoints) {
             let is_for_all = settings.collective == Some(Collective::Nccl);
             backend = Box::new(WithNccl::new(backend, nccl, is_for_all));
         }
@@ -101,7 +102,8 @@ pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Wor
             size,
             local_rank: rendezvous.infos[..rank].iter().filter(is_local).count(),
             run: rendezvous.infos[0].run,
-            routes,
+            gpu: plan.gpus[rank],
+            plan: Mutex::new(plan),
             communicator: communicator.map_err(Error::from_collective)?,
             client,
             monitor: Monitor::new(rendezvous.participant.clone(), rank),
@@ -159,7 +161,7 @@ impl Worker {
 
     /// Lets servers that outlive the job forget it. If they miss this, they do so by themselves.
     pub fn release_servers(&self) {
-        if self.rank == 0 && self.routes.is_connected {
+        if self.rank == 0 && self.plan.lock().is_connected() {
             self.client.leave(self.has_finished.load(Relaxed)).wait_for(RELEASE_TIMEOUT);
         }
     }
@@ -182,7 +184,7 @@ impl Rendezvous<'_> {
 
     fn share_endpoints(
         &self,
-        routes: &Routes,
+        plan: &Plan,
         shard: Option<&Arc<Shard>>,
         threads: &Threads,
     ) -> Result<Vec<Endpoints>> {
@@ -190,7 +192,7 @@ impl Rendezvous<'_> {
         if let Some(shard) = shard.filter(|_| self.login.workers > 1) {
             own.shard = Some(self.listen(shard.clone(), threads)?);
         }
-        if self.login.participant == 0 && routes.uses_nccl {
+        if self.login.participant == 0 && plan.uses_nccl {
             let id = NcclLibrary::get().and_then(|nccl| nccl.unique_id());
             own.nccl = Some(id.map_err(Error::from_cuda)?.into());
         }
@@ -218,14 +220,14 @@ impl Rendezvous<'_> {
     /// What carries collectives on data that is not on a GPU.
     fn host_backend(
         &self,
-        routes: &Routes,
+        plan: &Plan,
         mailbox: Option<Mailbox>,
         mpi: Option<Mpi>,
         client: &Client,
     ) -> Result<Box<dyn Backend>> {
         let Login { participant: rank, workers: size, .. } = *self.login;
         let mut shared_memory = None;
-        if let (Some(own), Route::SharedMemory | Route::TwoLevel) = (mailbox, routes.route) {
+        if let (Some(own), Route::SharedMemory | Route::TwoLevel) = (mailbox, plan.route) {
             let all: Vec<_> =
                 self.neighbours().filter_map(|rank| self.infos[rank].mailbox).collect();
             let position = self.neighbours().filter(|&neighbour| neighbour < rank).count();
@@ -242,12 +244,12 @@ impl Rendezvous<'_> {
         })
     }
 
-    fn nccl_seat(&self, routes: &Routes, endpoints: &[Endpoints]) -> Option<NcclSeat> {
+    fn nccl_seat(&self, plan: &Plan, endpoints: &[Endpoints]) -> Option<NcclSeat> {
         Some(NcclSeat {
             id: endpoints[0].nccl.as_deref()?.try_into().ok()?,
             rank: self.login.participant,
             size: self.login.workers,
-            gpu: routes.gpus[self.login.participant]?,
+            gpu: plan.gpus[self.login.participant]?,
             wait_policy: self.wait_policy(),
             fail: self.participant.fail_callback(),
         })

@@ -1,10 +1,10 @@
 //! Which route gradients take, and why: a pure function of what all ranks found.
 //!
-//! `route` chooses for data on the host, `gpus` for data on GPUs, and `routes` holds the result.
+//! `route` chooses for data on the host, `gpus` for data on GPUs, and `summary` has the resulting [`Plan`].
 
 mod gpus;
 mod route;
-mod routes;
+mod summary;
 
 pub(crate) use route::Route;
-pub use routes::{Routes, count};
+pub use summary::{Plan, count};

@@ -111,12 +111,11 @@ impl Attempt<'_> {
 
     /// What the job's end was, once the ranks have ended by themselves.
     fn outcome_of_stop(&mut self, signal: i32, failed: Option<Role>) -> Option<Failure> {
-        if failed.is_none()
-            && (self.coordinator.status().is_released || !self.has_any_rank_joined())
-        {
+        let status = self.coordinator.status();
+        if failed.is_none() && (status.is_released || !self.has_any_rank_joined()) {
             return None;
         }
-        if self.coordinator.status().stops_on_signal {
+        if status.stops_on_signal {
             return Some(Failure { may_restart: false, ..self.diagnose(failed) });
         }
         let mut failure = interrupted(signal);

@@ -116,7 +116,7 @@ impl Checkpoints {
     ) -> Result<()> {
         let own = dense.filter(|dense| Arc::ptr_eq(&dense.state, &self.state));
         let given: Vec<&str> = own.map(Dense::name).collect();
-        let declared = self.state.plan.lock().dense.len();
+        let declared = self.state.worker.plan.lock().dense_count();
         if given.len() != declared || given.iter().collect::<HashSet<_>>().len() != declared {
             return Err(Error::invalid(format!(
                 "a checkpoint holds all {declared} dense variables of the job, but got {given:?}"

@@ -84,7 +84,7 @@ impl Checkpoints {
         directory.publish().map_err(|error| kept(error, advice))?;
         self.discard_unpublished(0);
         self.retention.unread.insert(number);
-        if self.state.worker.routes.is_connected {
+        if self.state.worker.plan.lock().is_connected() {
             let path = self.folder.path_of(number).display().to_string();
             self.state.monitor().wait(&self.state.client().publish(manifest.id, path))?;
         }

@@ -35,6 +35,6 @@ impl Job {
 
     /// Lists dense weights that a framework holds in the plan.
     pub fn add_to_plan(&self, name: &str, description: &str) {
-        self.state.plan.lock().add_foreign(name, description);
+        self.state.worker.plan.lock().add_foreign(name, description);
     }
 }

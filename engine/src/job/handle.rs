@@ -8,9 +8,8 @@ use parking_lot::Mutex;
 use rowferry_cluster::{SignalWatch, Worker, variables};
 
 use super::group::Group;
-use super::plan::Plan;
 use super::state::JobState;
-use crate::{Place, Result};
+use crate::{Place, Plan, Result};
 
 /// One rank of a training job. It dereferences to [`Group`], which has the collectives.
 ///
@@ -36,7 +35,7 @@ impl Job {
 
     /// This rank's GPU, or the CPU if it sees none. The ranks of a host take its GPUs in turn.
     pub fn place(&self) -> Place {
-        self.state.worker.routes.gpus[self.rank()].map_or(Place::Cpu, Place::Cuda)
+        self.state.worker.gpu.map_or(Place::Cpu, Place::Cuda)
     }
 
     /// How many compute threads this rank has. Unless set, they take no cores from another rank.
@@ -57,7 +56,7 @@ impl Job {
 
     /// The route of every variable declared so far.
     pub fn plan(&self) -> Plan {
-        self.state.plan.lock().clone()
+        self.state.worker.plan.lock().clone()
     }
 
     /// Waits until the servers have applied this rank's last committed step. Prefetches need no

@@ -5,11 +5,9 @@
 mod builder;
 mod group;
 mod handle;
-mod plan;
 mod state;
 
 pub use builder::{JobBuilder, join};
 pub use group::{Group, Pending};
 pub use handle::Job;
-pub use plan::Plan;
 pub(crate) use state::JobState;

@@ -9,12 +9,9 @@ use rowferry_cluster::{Monitor, Worker};
 use rowferry_kernels::Executor;
 use rowferry_pserver::{Client, PendingCall, proto};
 
-use super::plan::Plan;
 use crate::{Error, Result};
 
 pub(crate) struct JobState {
-    pub worker: Worker,
-    pub plan: Mutex<Plan>,
     /// The tables that the job has declared.
     pub tables: Mutex<Vec<Arc<proto::Table>>>,
     /// By table, which server was found to have lost rows.
@@ -25,12 +22,13 @@ pub(crate) struct JobState {
     pub is_in_step: AtomicBool,
     /// The round that the shards may still be applying. There is at most one.
     pub last_round: Mutex<Option<PendingCall<()>>>,
+    /// Last, so that its threads outlive that round.
+    pub worker: Worker,
 }
 
 impl JobState {
     pub(super) fn new(worker: Worker) -> Self {
         Self {
-            plan: Mutex::new(Plan::new(worker.routes.clone())),
             worker,
             tables: Mutex::default(),
             lost_rows: Mutex::default(),

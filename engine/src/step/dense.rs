@@ -59,7 +59,7 @@ impl Job {
                 )));
             }
         };
-        self.state.plan.lock().add_dense(name, len)?;
+        self.state.worker.plan.lock().add_dense(name, len)?;
         group.broadcast(&mut weights, 0)?;
         Ok(Dense {
             state: self.state.clone(),

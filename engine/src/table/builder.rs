@@ -175,7 +175,7 @@ impl<'job> TableBuilder<'job> {
                 state.check_no_rows_are_lost()?;
             }
         }
-        state.plan.lock().add_table(&spec)?;
+        state.worker.plan.lock().add_table(&spec)?;
         let spec = Arc::new(spec);
         state.tables.lock().push(spec.clone());
         let proto::TableState { rows, steps, is_empty, saved_in, .. } = found;

@@ -1,6 +1,9 @@
-//! A job's routes, and the sentences that explain them.
+//! The plan itself: a job's routes and variables, and the sentences that explain them.
 
+use std::collections::HashSet;
 use std::fmt;
+
+use rowferry_pserver::proto;
 
 use super::route::Route;
 use super::{gpus, route};
@@ -8,28 +11,40 @@ use crate::collective::Collective;
 use crate::error::{Error, Result};
 use crate::host::HostInfo;
 
-/// All ranks derive the same routes, and they never change.
+/// A plan lists this many variables of each kind, and sums up the rest.
+const LISTED: usize = 8;
+
+/// The routes of a job. All ranks derive the same plan, and it never changes. Print it to see it.
 #[derive(Clone, Debug)]
-pub struct Routes {
+pub struct Plan {
     workers: usize,
     hosts: usize,
-    /// The parameter servers in processes of their own: 0 when each worker holds a shard.
-    pub servers: usize,
-    /// Whether the servers were running before the job, and outlive it.
-    pub is_connected: bool,
+    servers: usize,
+    is_connected: bool,
     pub(crate) route: Route,
     reason: String,
     /// By rank.
-    pub gpus: Vec<Option<usize>>,
+    pub(crate) gpus: Vec<Option<usize>>,
     pub(crate) uses_nccl: bool,
     /// Why or why not, if any rank has looked for a GPU.
     gpu_reason: Option<String>,
     is_nccl_for_all: bool,
     /// The ranks that may use only one core.
     pinned: Vec<usize>,
+    variables: Variables,
 }
 
-impl Routes {
+/// What a job has declared so far, each with its name and its size.
+#[derive(Clone, Debug, Default)]
+struct Variables {
+    dense: Vec<(String, String)>,
+    /// Dense weights that a framework holds.
+    foreign: Vec<(String, String)>,
+    tables: Vec<(String, String)>,
+    names: HashSet<String>,
+}
+
+impl Plan {
     pub(crate) fn decide(workers: &[HostInfo], servers: usize) -> Result<Self> {
         let running = &workers[0].servers;
         if let Some(other) = workers.iter().position(|info| info.servers != *running) {
@@ -57,6 +72,7 @@ impl Routes {
             route,
             reason,
             pinned: (0..workers.len()).filter(|&rank| workers[rank].is_pinned).collect(),
+            variables: Variables::default(),
         })
     }
 
@@ -70,8 +86,63 @@ impl Routes {
         }
     }
 
-    /// Writes the plan, with the lines that list its `dense` variables and its `tables`.
-    pub fn write(&self, f: &mut fmt::Formatter<'_>, dense: &str, tables: &str) -> fmt::Result {
+    /// The number of parameter servers in processes of their own: 0 when each worker holds a shard.
+    pub fn servers(&self) -> usize {
+        self.servers
+    }
+
+    /// Whether the servers were running before the job, so that their rows outlive it.
+    pub fn is_connected(&self) -> bool {
+        self.is_connected
+    }
+}
+
+/// For rowferry's own crates.
+#[doc(hidden)]
+impl Plan {
+    pub fn dense_count(&self) -> usize {
+        self.variables.dense.len()
+    }
+
+    fn claim(&mut self, name: &str) -> Result<String> {
+        if name.is_empty() || !self.variables.names.insert(name.to_owned()) {
+            return Err(Error::invalid(format!(
+                "the name {name:?} is empty or taken; give each variable its own"
+            )));
+        }
+        Ok(name.escape_debug().to_string())
+    }
+
+    pub fn add_dense(&mut self, name: &str, len: usize) -> Result<()> {
+        let name = self.claim(name)?;
+        self.variables.dense.push((name, format!("{} of f32", count(len, "value"))));
+        Ok(())
+    }
+
+    pub fn add_foreign(&mut self, name: &str, description: &str) {
+        self.variables.foreign.push((name.escape_debug().to_string(), description.to_owned()));
+    }
+
+    pub fn add_table(&mut self, table: &proto::Table) -> Result<()> {
+        let name = self.claim(&table.name)?;
+        let ids = table.height.map_or("any id".to_owned(), |height| format!("ids below {height}"));
+        let width = count(table.width as usize, "value");
+        self.variables.tables.push((name, format!("{width} a row, for {ids}")));
+        Ok(())
+    }
+}
+
+fn list(variables: &[(String, String)]) -> String {
+    let lines = variables.iter().map(|(name, size)| format!("\n    {name:<16} {size}"));
+    let listed: String = lines.take(LISTED).collect();
+    match variables.len().saturating_sub(LISTED) {
+        0 => listed,
+        more => format!("{listed}\n    and {more} more"),
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "plan for {} on {}", count(self.workers, "worker"), count(self.hosts, "host"))?;
         if let Some(first) = self.pinned.first() {
             write!(
@@ -107,6 +178,8 @@ impl Routes {
             servers if self.is_connected => count(servers, "running server"),
             servers => count(servers, "server"),
         };
+        let dense = list(&self.variables.dense) + &list(&self.variables.foreign);
+        let tables = list(&self.variables.tables);
         write!(
             f,
             "{dense}\n  rows: prefetch from and send to {shards}, because a batch touches few rows{tables}"
@@ -117,10 +190,4 @@ impl Routes {
 /// Such as `1 host` or `2 hosts`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}
-
-impl fmt::Display for Routes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.write(f, "", "")
-    }
 }
