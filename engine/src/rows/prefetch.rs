@@ -34,6 +34,7 @@ impl Table {
     /// This is no collective call, and it changes nothing: an id that was never updated reads as
     /// its initial value.
     pub fn prefetch(&self, ids: &[u64]) -> Result<Prefetch> {
+        self.state.monitor().check_running("a prefetch")?;
         self.prepare(ids)?.prefetch()
     }
 
@@ -46,6 +47,7 @@ impl Table {
 impl Job {
     /// Starts to fetch rows of several tables, in one call to each shard.
     pub fn prefetch(&self, lookups: &[(&Table, &[u64])]) -> Result<Vec<Prefetch>> {
+        self.state.monitor().check_running("a prefetch")?;
         let prepared = lookups.iter().map(|(table, ids)| table.prepare(ids));
         PreparedIds::prefetch_all(&self.state, prepared.collect::<Result<_>>()?)
     }
