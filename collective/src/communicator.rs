@@ -9,7 +9,7 @@ use std::time::Duration;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use rowferry_timeline as timeline;
 
-use crate::{Backend, Cancellation, CollectiveError, Result, Turn, WaitPolicy};
+use crate::{Backend, Cancellation, CollectiveError, Collectives, Result, WaitPolicy};
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -59,14 +59,14 @@ impl Sequencer {
     fn run<T>(
         &self,
         sequence: u64,
-        call: impl FnOnce(Turn<'_>) -> Result<T>,
+        call: impl FnOnce(Collectives<'_>) -> Result<T>,
     ) -> thread::Result<Result<T>> {
         let mut state = self.wait_until(|finished| finished + 1 == sequence);
         self.cancellation.note_reached(sequence);
         // The backend is not used again after a panic.
         let outcome = catch_unwind(AssertUnwindSafe(|| match state.failure.clone() {
             Some(failure) => Err(failure),
-            None => call(Turn::new(state.backend.as_mut(), self.rank, self.size, sequence)),
+            None => call(Collectives::new(state.backend.as_mut(), self.rank, self.size, sequence)),
         }));
         match &outcome {
             Ok(Ok(_)) => {}
@@ -121,7 +121,7 @@ impl Communicator {
     }
 
     /// Makes one collective call on this thread, after all that were started before it.
-    pub fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> Result<T>) -> Result<T> {
+    pub fn run<T>(&self, call: impl FnOnce(Collectives<'_>) -> Result<T>) -> Result<T> {
         timeline::wait("a collective", || self.sequencer.run(self.next_sequence(), call))
             .unwrap_or_else(|panic| resume_unwind(panic))
     }
@@ -129,7 +129,7 @@ impl Communicator {
     /// Starts one collective call in the background. It runs even if the handle is dropped.
     pub fn start<T: Send + 'static>(
         &self,
-        call: impl FnOnce(Turn<'_>) -> Result<T> + Send + 'static,
+        call: impl FnOnce(Collectives<'_>) -> Result<T> + Send + 'static,
     ) -> Pending<T> {
         let (done, result) = mpsc::sync_channel(1);
         // Held while the sequence number is taken, so that the queue is in that order.

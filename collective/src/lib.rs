@@ -1,7 +1,7 @@
 //! Collectives among the ranks of a job. Internal to rowferry: no compatibility promise.
 //!
 //! [`Communicator`] puts calls in one order and runs them, blocking or in the background. Each
-//! call gets a [`Turn`], which has the typed collectives. A [`Backend`] moves the bytes, after the
+//! call gets the typed [`Collectives`] for one operation. A [`Backend`] moves the bytes, after the
 //! ranks have compared their [`Signature`]s.
 
 mod backend;
@@ -24,8 +24,8 @@ pub use backend::Backend;
 pub use buffer::Buffer;
 pub use communicator::{Communicator, Pending};
 pub use error::{CollectiveError, Result};
-pub use nccl::{Nccl, NcclLibrary, NcclSeat, UniqueId};
-pub use ops::Turn;
+pub use nccl::{Nccl, NcclConfig, NcclLibrary, UniqueId};
+pub use ops::Collectives;
 pub use schedule::{chunks, clip, slice_of};
 pub use segment::SegmentAddress;
 pub use shm::{Mailbox, SharedMemory};

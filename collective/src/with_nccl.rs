@@ -8,7 +8,7 @@ use rowferry_kernels::{narrow, scale, widen};
 use rowferry_tensor::{DType, ReduceOp};
 
 use crate::buffer::Region;
-use crate::nccl::{Nccl, NcclSeat, Transfer};
+use crate::nccl::{Nccl, NcclConfig, Transfer};
 use crate::{Backend, Fold, Result, Signature};
 
 /// Host data goes through a GPU this much at a time.
@@ -23,7 +23,7 @@ pub struct WithNccl {
 
 impl WithNccl {
     /// `host` always carries the ranks' comparison of their calls.
-    pub fn new(host: Box<dyn Backend>, config: NcclSeat, carries_host_data: bool) -> Self {
+    pub fn new(host: Box<dyn Backend>, config: NcclConfig, carries_host_data: bool) -> Self {
         Self { host, nccl: Nccl::new(config), carries_host_data }
     }
 

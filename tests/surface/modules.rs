@@ -127,6 +127,7 @@ impl Modules {
         });
         uses.find_map(|(alias, path)| match (&*alias, &path[..]) {
             ("*", [parent]) if parent == "super" => self.find(&module[..module.len() - 1], name),
+            ("*", [child]) => self.find(&join(module, child), name),
             _ => (alias == name && path[0] != name).then(|| self.resolve(module, &path)),
         })
     }

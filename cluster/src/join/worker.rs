@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rowferry_collective::{
-    Backend, Communicator, Mailbox, Mpi, MpiBackend, NcclLibrary, NcclSeat, SharedMemory,
+    Backend, Communicator, Mailbox, Mpi, MpiBackend, NcclConfig, NcclLibrary, SharedMemory,
     WaitPolicy, WithNccl,
 };
 use rowferry_pserver::proto::Caller;
@@ -89,7 +89,7 @@ pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Wor
         };
         let transport = mpi.take_if(|_| plan.route.uses_mpi());
         let mut backend = rendezvous.host_backend(&plan, mailbox.ok(), transport, &client)?;
-        if let Some(nccl) = rendezvous.nccl_seat(&plan, &endpoints) {
+        if let Some(nccl) = rendezvous.nccl_config(&plan, &endpoints) {
             let is_for_all = settings.collective == Some(Collective::Nccl);
             backend = Box::new(WithNccl::new(backend, nccl, is_for_all));
         }
@@ -244,8 +244,8 @@ impl Rendezvous<'_> {
         })
     }
 
-    fn nccl_seat(&self, plan: &Plan, endpoints: &[Endpoints]) -> Option<NcclSeat> {
-        Some(NcclSeat {
+    fn nccl_config(&self, plan: &Plan, endpoints: &[Endpoints]) -> Option<NcclConfig> {
+        Some(NcclConfig {
             id: endpoints[0].nccl.as_deref()?.try_into().ok()?,
             rank: self.login.participant,
             size: self.login.workers,

@@ -7,7 +7,7 @@ use crate::WaitPolicy;
 
 /// One rank's settings for NCCL.
 #[allow(missing_docs)]
-pub struct NcclSeat {
+pub struct NcclConfig {
     pub id: UniqueId,
     pub rank: usize,
     pub size: usize,

@@ -10,7 +10,7 @@ mod session;
 mod transfer;
 mod watchdog;
 
-pub use config::NcclSeat;
+pub use config::NcclConfig;
 pub use library::{NcclLibrary, UniqueId};
 pub use session::Nccl;
 pub(crate) use transfer::Transfer;

@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use rowferry_kernels::cuda::{Event, Stream};
 
-use super::config::NcclSeat;
+use super::config::NcclConfig;
 use super::transfer::Transfer;
 use super::watchdog::WatchedCommunicator;
 use crate::{CollectiveError, Result, Signature};
 
 /// NCCL on one rank. It touches its GPU only at the first collective.
 pub struct Nccl {
-    pub(crate) config: NcclSeat,
+    pub(crate) config: NcclConfig,
     running: Option<(Stream, Arc<WatchedCommunicator>)>,
 }
 
 impl Nccl {
-    pub(crate) fn new(config: NcclSeat) -> Self {
+    pub(crate) fn new(config: NcclConfig) -> Self {
         Self { config, running: None }
     }
 

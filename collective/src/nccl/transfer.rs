@@ -4,7 +4,7 @@ use cudarc::nccl::sys::{ncclDataType_t, ncclRedOp_t};
 use rowferry_kernels::cuda::{Allocation, Span, Stream, fold};
 use rowferry_tensor::{DType, ReduceOp};
 
-use super::config::NcclSeat;
+use super::config::NcclConfig;
 use super::library::Operation;
 use super::watchdog::WatchedCommunicator;
 use crate::{Result, Signature, chunks};
@@ -14,7 +14,7 @@ const GATHERED_BYTES: usize = 64 << 20;
 
 /// Queues one collective on NCCL's stream. All ranks have agreed on the lengths.
 pub(crate) struct Transfer<'a> {
-    pub(super) config: &'a NcclSeat,
+    pub(super) config: &'a NcclConfig,
     pub(super) stream: Stream,
     pub(super) watched: &'a WatchedCommunicator,
     pub(super) call: &'a Signature,

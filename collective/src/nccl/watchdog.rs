@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, RwLock};
 use rowferry_kernels::cuda::{Event, Stream};
 
-use super::config::NcclSeat;
+use super::config::NcclConfig;
 use super::library::{Communicator, Operation};
 use crate::{CollectiveError, Result, Signature, WaitPolicy};
 
@@ -31,8 +31,8 @@ pub(super) struct WatchedCommunicator {
 }
 
 /// Nothing can end NCCL's wait for the other ranks, so a thread waits that can be left behind.
-fn connect(config: &NcclSeat, stream: Stream, call: &Signature) -> Result<Communicator> {
-    let &NcclSeat { id, rank, size, .. } = config;
+fn connect(config: &NcclConfig, stream: Stream, call: &Signature) -> Result<Communicator> {
+    let &NcclConfig { id, rank, size, .. } = config;
     let (sender, outcome) = mpsc::channel();
     let start = move || drop(sender.send(Communicator::start(id, rank, size, stream)));
     let thread = Builder::new().name("rf-nccl-start".to_owned());
@@ -52,7 +52,11 @@ fn failed(call: &Signature, why: impl std::fmt::Display) -> CollectiveError {
 
 impl WatchedCommunicator {
     /// Returns once all ranks have connected.
-    pub(super) fn start(config: &NcclSeat, stream: Stream, call: &Signature) -> Result<Arc<Self>> {
+    pub(super) fn start(
+        config: &NcclConfig,
+        stream: Stream,
+        call: &Signature,
+    ) -> Result<Arc<Self>> {
         let watched = Arc::new(Self {
             communicator: connect(config, stream, call)?,
             calls: RwLock::default(),

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use rowferry_kernels::cuda::{Allocation, Event, Pinned, Span, fold};
 use rowferry_tensor::{DType, ReduceOp};
 
-use super::host::Turn;
+use super::host::Collectives;
 use crate::signature::Kind;
 use crate::{Result, Signature};
 
-impl Turn<'_> {
+impl Collectives<'_> {
     fn gpu_signature(&self, kind: Kind, data: Span, dtype: DType) -> Signature {
         // Ranks with their data in different places would wait for each other on different routes.
         let name =

@@ -13,7 +13,7 @@ use crate::signature::Kind;
 use crate::{Backend, Buffer, CollectiveError, Fold, Result, Signature};
 
 /// Makes one collective call, at its place in the communicator's order.
-pub struct Turn<'a> {
+pub struct Collectives<'a> {
     pub(super) backend: &'a mut (dyn Backend + 'static),
     rank: usize,
     pub(super) size: usize,
@@ -23,7 +23,7 @@ pub struct Turn<'a> {
     span: OnceCell<Span>,
 }
 
-impl<'a> Turn<'a> {
+impl<'a> Collectives<'a> {
     pub(crate) fn new(
         backend: &'a mut (dyn Backend + 'static),
         rank: usize,

@@ -3,4 +3,4 @@
 mod cuda;
 mod host;
 
-pub use host::Turn;
+pub use host::Collectives;

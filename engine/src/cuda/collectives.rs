@@ -14,7 +14,7 @@ use crate::{DType, Error, ReduceOp, Result};
 impl Group {
     /// [`allreduce`](Self::allreduce) on a GPU.
     pub fn allreduce_cuda(&self, data: &mut CudaTensor, op: ReduceOp) -> Result<()> {
-        self.run(|turn| match turn.start_allreduce_cuda(data.span, data.dtype, op)? {
+        self.run(|ops| match ops.start_allreduce_cuda(data.span, data.dtype, op)? {
             Some(done) => Ok(data.span.stream().follow(&done)?),
             None => Ok(()),
         })
@@ -22,24 +22,24 @@ impl Group {
 
     /// [`broadcast`](Self::broadcast) on a GPU.
     pub fn broadcast_cuda(&self, data: &mut CudaTensor, root: usize) -> Result<()> {
-        self.run(|turn| turn.broadcast_cuda(data.span, data.dtype, root))
+        self.run(|ops| ops.broadcast_cuda(data.span, data.dtype, root))
     }
 
     /// [`allgather`](Self::allgather) on a GPU. The tensors are flat.
     pub fn allgather_cuda(&self, data: &CudaTensor) -> Result<Vec<CudaTensor>> {
-        let parts = self.run(|turn| turn.allgather_cuda(data.span, data.dtype))?;
+        let parts = self.run(|ops| ops.allgather_cuda(data.span, data.dtype))?;
         Ok(parts.into_iter().map(|part| CudaTensor::flat(part, data.dtype)).collect())
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) on a GPU. The tensor is flat.
     pub fn reduce_scatter_cuda(&self, data: &CudaTensor, op: ReduceOp) -> Result<CudaTensor> {
-        let part = self.run(|turn| turn.reduce_scatter_cuda(data.span, data.dtype, op))?;
+        let part = self.run(|ops| ops.reduce_scatter_cuda(data.span, data.dtype, op))?;
         Ok(CudaTensor::flat(part, data.dtype))
     }
 
     /// [`all_to_all`](Self::all_to_all) on a GPU. The tensor is flat.
     pub fn all_to_all_cuda(&self, data: &CudaTensor) -> Result<CudaTensor> {
-        let parts = self.run(|turn| turn.all_to_all_cuda(data.span, data.dtype))?;
+        let parts = self.run(|ops| ops.all_to_all_cuda(data.span, data.dtype))?;
         Ok(CudaTensor::flat(parts, data.dtype))
     }
 
@@ -52,10 +52,10 @@ impl Group {
         let stream =
             tensors.first().ok_or_else(|| Error::invalid("a bucket needs a tensor"))?.span.stream();
         let members = members(tensors.iter().copied(), stream)?;
-        self.run(|turn| {
+        self.run(|ops| {
             let bucket = Allocation::new(stream, size_of::<f32>() * cuda::bucket_len(&members))?;
             cuda::pack(&members, share, bucket.span())?;
-            let done = turn.start_allreduce_cuda(bucket.span(), DType::F32, ReduceOp::Sum)?;
+            let done = ops.start_allreduce_cuda(bucket.span(), DType::F32, ReduceOp::Sum)?;
             Ok(CudaSum { group: self.clone(), lengths: lengths(&members), done, bucket })
         })
     }

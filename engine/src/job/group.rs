@@ -5,7 +5,7 @@ use std::ops::DerefMut;
 use std::sync::Arc;
 
 use rowferry_cluster::{Progress, SignalWatch};
-use rowferry_collective::{self as collective, Turn};
+use rowferry_collective::{self as collective, Collectives};
 
 use super::state::JobState;
 use crate::{Buffer, Number, ReduceOp, Result, Variable};
@@ -69,23 +69,26 @@ impl Group {
         Self { state: self.state.clone(), name: name.into() }
     }
 
-    pub(crate) fn run<T>(&self, call: impl FnOnce(Turn<'_>) -> collective::Result<T>) -> Result<T> {
+    pub(crate) fn run<T>(
+        &self,
+        call: impl FnOnce(Collectives<'_>) -> collective::Result<T>,
+    ) -> Result<T> {
         self.state.monitor().check_running("a collective")?;
         let waits = self.state.monitor().waits();
-        let run = || self.state.worker.communicator.run(|turn| call(turn.named(&self.name)));
+        let run = || self.state.worker.communicator.run(|ops| call(ops.named(&self.name)));
         let result = waits.during(waits.start_collective(), run);
         result.map_err(|error| self.state.monitor().fail_collective(error))
     }
 
     pub(crate) fn start<T: Send + 'static>(
         &self,
-        call: impl FnOnce(Turn<'_>) -> collective::Result<T> + Send + 'static,
+        call: impl FnOnce(Collectives<'_>) -> collective::Result<T> + Send + 'static,
     ) -> Pending<T> {
         let name = self.name.clone();
         let monitor = self.state.monitor();
         // A fork may have inherited the lock while it was held. It fails in `wait`.
         let need = (!monitor.is_forked()).then(|| monitor.waits().start_collective());
-        let call = self.state.worker.communicator.start(move |turn| call(turn.named(&name)));
+        let call = self.state.worker.communicator.start(move |ops| call(ops.named(&name)));
         Pending { state: self.state.clone(), call, need: need.unwrap_or_default() }
     }
 
@@ -96,48 +99,48 @@ impl Group {
 
     /// Allocates `len` zeros that allreduce can work on without copying. A collective call.
     pub fn buffer<T: Number>(&self, len: usize) -> Result<Buffer<T>> {
-        self.run(|turn| turn.allocate(len))
+        self.run(|ops| ops.allocate(len))
     }
 
     /// Returns once every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        self.run(|turn| turn.barrier())
+        self.run(|ops| ops.barrier())
     }
 
     /// Replaces `data` with `op` over all ranks' data. All ranks get the same bits.
     pub fn allreduce<T: Number>(&self, data: &mut [T], op: ReduceOp) -> Result<()> {
-        self.run(|turn| turn.allreduce(data, op))
+        self.run(|ops| ops.allreduce(data, op))
     }
 
     /// Replaces `data` with that of rank `root`.
     pub fn broadcast<T: Number>(&self, data: &mut [T], root: usize) -> Result<()> {
-        self.run(|turn| turn.broadcast(data, root))
+        self.run(|ops| ops.broadcast(data, root))
     }
 
     /// Returns every rank's data, in rank order. The lengths may differ.
     pub fn allgather<T: Number>(&self, data: &[T]) -> Result<Vec<Vec<T>>> {
-        self.run(|turn| turn.allgather(data))
+        self.run(|ops| ops.allgather(data))
     }
 
     /// Returns every rank's variable, in rank order. Kinds, types and shapes may differ.
     pub fn allgather_variables(&self, variable: Variable) -> Result<Vec<Variable>> {
-        self.run(|turn| turn.allgather_variables(variable))
+        self.run(|ops| ops.allgather_variables(variable))
     }
 
     /// Cuts `op` over all ranks' data into equal parts, one for each rank, and returns this rank's.
     pub fn reduce_scatter<T: Number>(&self, data: &[T], op: ReduceOp) -> Result<Vec<T>> {
-        self.run(|turn| turn.reduce_scatter(data, op))
+        self.run(|ops| ops.reduce_scatter(data, op))
     }
 
     /// Cuts `data` into equal parts and sends the `r`-th to rank `r`. Returns the parts received,
     /// in rank order.
     pub fn all_to_all<T: Number>(&self, data: &[T]) -> Result<Vec<T>> {
-        self.run(|turn| turn.all_to_all(data))
+        self.run(|ops| ops.all_to_all(data))
     }
 
     /// [`barrier`](Self::barrier), in the background.
     pub fn start_barrier(&self) -> Pending<()> {
-        self.start(|turn| turn.barrier())
+        self.start(|ops| ops.barrier())
     }
 
     /// [`allreduce`](Self::allreduce), in the background, on a `Vec` or a [`Buffer`].
@@ -145,7 +148,7 @@ impl Group {
     where
         D: DerefMut<Target = [T]> + Send + 'static,
     {
-        self.start(move |turn| turn.allreduce(&mut data, op).map(|()| data))
+        self.start(move |ops| ops.allreduce(&mut data, op).map(|()| data))
     }
 
     /// [`broadcast`](Self::broadcast), in the background, on a `Vec` or a [`Buffer`].
@@ -153,27 +156,27 @@ impl Group {
     where
         D: DerefMut<Target = [T]> + Send + 'static,
     {
-        self.start(move |turn| turn.broadcast(&mut data, root).map(|()| data))
+        self.start(move |ops| ops.broadcast(&mut data, root).map(|()| data))
     }
 
     /// [`allgather`](Self::allgather), in the background.
     pub fn start_allgather<T: Number>(&self, data: Vec<T>) -> Pending<Vec<Vec<T>>> {
-        self.start(move |turn| turn.allgather(&data))
+        self.start(move |ops| ops.allgather(&data))
     }
 
     /// [`allgather_variables`](Self::allgather_variables), in the background.
     pub fn start_allgather_variables(&self, variable: Variable) -> Pending<Vec<Variable>> {
-        self.start(move |turn| turn.allgather_variables(variable))
+        self.start(move |ops| ops.allgather_variables(variable))
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter), in the background.
     pub fn start_reduce_scatter<T: Number>(&self, data: Vec<T>, op: ReduceOp) -> Pending<Vec<T>> {
-        self.start(move |turn| turn.reduce_scatter(&data, op))
+        self.start(move |ops| ops.reduce_scatter(&data, op))
     }
 
     /// [`all_to_all`](Self::all_to_all), in the background.
     pub fn start_all_to_all<T: Number>(&self, data: Vec<T>) -> Pending<Vec<T>> {
-        self.start(move |turn| turn.all_to_all(&data))
+        self.start(move |ops| ops.all_to_all(&data))
     }
 }
 

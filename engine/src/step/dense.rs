@@ -147,8 +147,8 @@ impl Dense {
         let wire = self.wire.dtype();
         // The name holds the hyperparameters, so ranks that would drift apart are caught.
         let group = self.group.named(&format!("{name}, {}", self.optimizer));
-        Ok(group.start(move |turn| {
-            let total = turn.weighted_mean(&mut gradient, weight, wire)?;
+        Ok(group.start(move |ops| {
+            let total = ops.weighted_mean(&mut gradient, weight, wire)?;
             Ok((gradient, total))
         }))
     }

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 
-use super::{DataFlags, JobFlags, within};
+use super::data::DataFlags;
+use super::job::{JobFlags, within};
 
 #[derive(Subcommand)]
 pub(crate) enum Bench {

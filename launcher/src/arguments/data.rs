@@ -6,8 +6,6 @@ use clap::Args;
 use rowferry_ctr::ModelFolder;
 use rowferry_dataset::{Columns, Source};
 
-use super::train::ShapeFlags;
-
 fn separator(text: &str) -> Result<char, &'static str> {
     let found = if matches!(text, "\\t" | "tab") { Some('\t') } else { text.parse().ok() };
     let is_usable =
@@ -162,18 +160,4 @@ pub(crate) struct Export {
     pub model: ModelFlags,
     /// Where to write dense.safetensors, rows.parquet and config.json
     pub out_dir: PathBuf,
-}
-
-#[derive(Args)]
-pub(crate) struct Inspect {
-    /// Data, with the flags that `train` would get; or a model's folder, or a checkpoint in it
-    #[arg(required = true, value_name = "DATA|MODEL_DIR")]
-    pub paths: Vec<PathBuf>,
-    /// Print one JSON object for the data, or for each checkpoint
-    #[arg(long)]
-    pub json: bool,
-    #[command(flatten)]
-    pub reading: DataFlags,
-    #[command(flatten)]
-    pub shape: ShapeFlags,
 }

@@ -1,4 +1,4 @@
-//! The flags of `rowferry train`.
+//! The flags of `rowferry train`, and of `inspect`, which foresees what it would do.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,9 @@ use clap::{Args, ValueEnum};
 use rowferry_ctr::Settings;
 use rowferry_ctr::model::Kind;
 
-use super::{DataFlags, JobFlags, MemoryFlags, WhenFullName, positive, within};
+use super::data::DataFlags;
+use super::job::{JobFlags, positive, within};
+use super::serve::{MemoryFlags, WhenFullName};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum ModelName {
@@ -149,4 +151,18 @@ impl Train {
             ..base
         }
     }
+}
+
+#[derive(Args)]
+pub(crate) struct Inspect {
+    /// Data, with the flags that `train` would get; or a model's folder, or a checkpoint in it
+    #[arg(required = true, value_name = "DATA|MODEL_DIR")]
+    pub paths: Vec<PathBuf>,
+    /// Print one JSON object for the data, or for each checkpoint
+    #[arg(long)]
+    pub json: bool,
+    #[command(flatten)]
+    pub reading: DataFlags,
+    #[command(flatten)]
+    pub shape: ShapeFlags,
 }
