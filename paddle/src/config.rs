@@ -125,41 +125,38 @@ impl Config {
                 "its version is {version}, and this rowferry reads {VERSION}; upgrade"
             ));
         }
-        if !(1..=limits::WORKERS).contains(&self.trainers) {
-            return Err(format!(
-                "`trainers` is {}, but must be 1 to {}",
-                self.trainers,
-                limits::WORKERS
-            ));
+        let most = limits::WORKERS;
+        if !(1..=most).contains(&self.trainers) {
+            return Err(format!("`trainers` is {}, but must be 1 to {most}", self.trainers));
         }
         if self.variables.iter().filter(|variable| variable.is_distributed).count() > 1 {
             return Err("only one variable can be the `default_prefetch_table`".to_owned());
         }
         let mut names = HashSet::new();
         for variable in &self.variables {
-            let refuse = |why: &str| format!("variable {:?}: {why}", variable.name);
+            let refuse = |why: &str| Err(format!("variable {:?}: {why}", variable.name));
             if !names.insert(&variable.name) {
-                return Err(refuse("it is listed twice"));
+                return refuse("it is listed twice");
             }
             let bytes =
                 variable.shape.iter().try_fold(16usize, |bytes, &size| bytes.checked_mul(size));
             if variable.shape.is_empty() || bytes.is_none_or(|bytes| bytes == 0) {
-                return Err(refuse(
+                return refuse(
                     "its shape must be one or more sizes from 1 up, whose product fits in memory",
-                ));
+                );
             }
             if variable.file.is_some() && self.initial_values.is_none() {
-                return Err(refuse("it has a `file`, but the config has no `initial_values`"));
+                return refuse("it has a `file`, but the config has no `initial_values`");
             }
             if self.mode == Mode::Sync && variable.merge == Some(Merge::None) {
-                return Err(refuse("in sync mode, `merge` must be mean or sum"));
+                return refuse("in sync mode, `merge` must be mean or sum");
             }
             if self.mode == Mode::Geo && variable.is_distributed {
-                return Err(refuse(
-                    "geo mode has no distributed table; drop `default_prefetch_table`",
-                ));
+                return refuse("geo mode has no distributed table; drop `default_prefetch_table`");
             }
-            self.optimizer_of(variable).map_err(|why| refuse(&why))?;
+            if let Err(why) = self.optimizer_of(variable) {
+                return refuse(&why);
+            }
         }
         Ok(())
     }

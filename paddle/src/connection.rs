@@ -54,11 +54,8 @@ impl Connection {
     }
 
     fn request_for(&self, name: &str) -> VariableMessage {
-        VariableMessage {
-            varname: name.to_owned(),
-            trainer_id: self.trainer.into(),
-            ..VariableMessage::default()
-        }
+        let trainer_id = self.trainer.into();
+        VariableMessage { varname: name.to_owned(), trainer_id, ..VariableMessage::default() }
     }
 
     /// Makes any call. Paddle's server answers some with no message at all.

@@ -5,6 +5,8 @@
 //! [`Server`] puts a shard on a socket. A worker's [`Client`] splits its work over all shards, in
 //! the background.
 
+#![allow(missing_docs)]
+
 mod catalog;
 mod client;
 mod host;
@@ -28,7 +30,7 @@ pub use shard::{Call, Shard, Snapshots, Storage, verify_files};
 pub use transport::ClientError;
 
 /// The messages of `proto/rowferry.proto`.
-#[allow(missing_docs, clippy::all)]
+#[allow(clippy::all)]
 pub mod proto {
     tonic::include_proto!("rowferry.v1");
 

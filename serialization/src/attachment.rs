@@ -109,14 +109,10 @@ pub(crate) fn frame(
     values: Bytes,
     ids: Option<Bytes>,
 ) -> Result<Vec<Bytes>, DecodeError> {
-    let mut chunks = Vec::with_capacity(4);
-    if let Some((count, ids)) = layout.id_count().zip(ids) {
-        // The ids gave the row count, so a fault in them is the one to report.
-        let ids = Record::ids(count).frame(ids)?;
-        chunks.extend(Record::values(layout).frame(values)?);
-        chunks.extend(ids);
-    } else {
-        chunks.extend(Record::values(layout).frame(values)?);
-    }
-    Ok(chunks)
+    let Some((count, ids)) = layout.id_count().zip(ids) else {
+        return Ok(Record::values(layout).frame(values)?.into());
+    };
+    // The ids gave the row count, so a fault in them is the one to report.
+    let ids = Record::ids(count).frame(ids)?;
+    Ok([Record::values(layout).frame(values)?, ids].into_iter().flatten().collect())
 }

@@ -4,8 +4,6 @@ use rowferry_tensor::{DType, TensorError};
 
 /// Why a meta and its attachment do not make a variable, or not the one asked for.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "each message says what its fields are")]
 pub enum DecodeError {
     #[error("variable type {found} is not supported; expected 0 (tensor) or 1 (selected rows)")]
     UnknownKind { found: i32 },

@@ -21,7 +21,7 @@ const TYPE_NUMBERS: [(DType, Type); DType::ALL.len()] = [
 pub struct Layout {
     dtype: DType,
     shape: Vec<usize>,
-    kind: Kind,
+    pub(crate) kind: Kind,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,7 +32,6 @@ pub(crate) enum Kind {
 }
 
 impl Layout {
-    /// The type of the values.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -52,7 +51,6 @@ impl Layout {
         if let Kind::Rows { height } = self.kind { height } else { None }
     }
 
-    /// The number of values.
     pub fn value_count(&self) -> usize {
         self.shape.iter().product()
     }
@@ -63,10 +61,6 @@ impl Layout {
 
     pub(crate) fn id_count(&self) -> Option<usize> {
         self.is_rows().then(|| self.shape[0])
-    }
-
-    pub(crate) fn into_kind(self) -> Kind {
-        self.kind
     }
 
     pub(crate) fn new(dtype: DType, shape: Vec<usize>, kind: Kind) -> Result<Self, DecodeError> {

@@ -7,6 +7,8 @@
 //!
 //! This crate is internal and makes no compatibility promise. The bytes that it writes do.
 
+#![allow(missing_docs)]
+
 #[cfg(target_endian = "big")]
 compile_error!("payloads are little-endian, and are copied to and from memory as they are");
 
@@ -15,6 +17,7 @@ mod chunks;
 mod envelope;
 mod error;
 mod layout;
+mod protobuf;
 #[allow(unsafe_code)]
 mod rope;
 mod shared;

@@ -17,13 +17,6 @@ pub struct Rope {
 }
 
 impl Rope {
-    /// Removes and returns the first piece.
-    pub fn pop(&mut self) -> Option<Bytes> {
-        let piece = self.pieces.pop_front()?;
-        self.remaining -= piece.len();
-        Some(piece)
-    }
-
     fn push(&mut self, piece: Bytes) {
         self.remaining += piece.len();
         if !piece.is_empty() {
@@ -42,14 +35,14 @@ impl Buf for Rope {
     }
 
     fn advance(&mut self, mut count: usize) {
+        self.remaining -= count;
         while count > 0 && count >= self.pieces[0].len() {
             count -= self.pieces[0].len();
-            self.pop();
+            self.pieces.pop_front();
         }
         if let Some(piece) = self.pieces.front_mut() {
             piece.advance(count);
         }
-        self.remaining -= count;
     }
 
     fn copy_to_bytes(&mut self, len: usize) -> Bytes {
@@ -72,12 +65,10 @@ pub struct RopeWriter {
 }
 
 impl RopeWriter {
-    /// The bytes written so far.
     pub fn written(&self) -> usize {
         self.done.remaining + self.tail.len()
     }
 
-    /// All that was written.
     pub fn finish(mut self) -> Rope {
         self.done.push(self.tail.freeze());
         self.done

@@ -8,7 +8,6 @@ const COUNTS_SHARE: u64 = 4;
 
 /// What happens when new rows would take more memory than allowed.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub enum WhenFull {
     Refuse,
     Evict,
@@ -16,7 +15,6 @@ pub enum WhenFull {
 
 /// A limit on the memory of rows, their optimizer state, counts and indexes.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct MemoryCap {
     pub bytes: u64,
     pub when_full: WhenFull,
@@ -31,7 +29,6 @@ pub(crate) struct Pool {
     pub counts: AtomicU64,
 }
 
-#[derive(Clone)]
 pub(crate) struct Budget {
     pub own: Option<MemoryCap>,
     pub pool: Arc<Pool>,

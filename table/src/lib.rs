@@ -4,6 +4,8 @@
 //! Start at [`Table`]. It keeps its rows in `records`, whose `index` gives each id a slot in a
 //! [`RowStore`]. `file` writes records to row files and reads them back.
 
+#![allow(missing_docs)]
+
 mod budget;
 mod file;
 mod index;

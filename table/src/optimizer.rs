@@ -4,7 +4,6 @@ use rowferry_kernels::RowRule;
 
 /// How gradients change a table's rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[allow(missing_docs)]
 pub enum Rule {
     /// The table is frozen.
     #[default]
@@ -18,7 +17,6 @@ pub enum Rule {
 
 /// A rule and its hyperparameters. It ignores those that it does not use.
 #[derive(Clone, Copy, Debug, Default)]
-#[allow(missing_docs)]
 pub struct Optimizer {
     pub rule: Rule,
     pub lr: f64,
@@ -55,14 +53,15 @@ impl Optimizer {
     /// Refuses hyperparameters that could put a NaN in a row.
     pub fn check(&self) -> Result<(), String> {
         let Self { lr, eps, lr_decay, beta1, beta2, l1, l2, beta, .. } = *self;
-        for (name, value) in [
+        let non_negative = [
             ("lr", lr),
             ("eps", eps),
             ("lr_decay", lr_decay),
             ("l1", l1),
             ("l2", l2),
             ("beta", beta),
-        ] {
+        ];
+        for (name, value) in non_negative {
             if !(value >= 0.0 && (value as f32).is_finite()) {
                 return Err(format!("{name} is {value}, but must be finite and not negative"));
             }

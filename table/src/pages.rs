@@ -43,7 +43,11 @@ impl<T: Pod> Pages<T> {
             return Ok(());
         }
         let len = len.max(self.len + self.len / 4);
-        let bytes = mapped_size(len * size_of::<T>());
+        let mut bytes = len * size_of::<T>();
+        if bytes >= HUGE_PAGE / 2 {
+            // The kernel aligns a mapping to huge pages only if its size is a multiple of them.
+            bytes = bytes.next_multiple_of(HUGE_PAGE);
+        }
         let no_memory = |error| io::Error::new(io::ErrorKind::OutOfMemory, error);
         let map = match &mut self.map {
             None => self.map.insert(MmapMut::map_anon(bytes).map_err(no_memory)?),
@@ -62,11 +66,6 @@ impl<T: Pod> Pages<T> {
         self.len = bytes / size_of::<T>();
         Ok(())
     }
-}
-
-/// The kernel aligns a mapping to huge pages only if its size is a multiple of them.
-fn mapped_size(bytes: usize) -> usize {
-    if bytes < HUGE_PAGE / 2 { bytes } else { bytes.next_multiple_of(HUGE_PAGE) }
 }
 
 impl<T: Pod> Deref for Pages<T> {

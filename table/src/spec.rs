@@ -13,7 +13,6 @@ pub const ROW_WIDTH: usize = 1 << 16;
 
 /// What never changes about a table. `Table` in `proto/rowferry.proto` explains the fields.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct Spec {
     pub name: String,
     /// The name that initial values and the digest go by.
@@ -53,9 +52,8 @@ impl Spec {
     pub fn checked(self) -> Result<Self, String> {
         let found = self.name.len();
         if !(1..=NAME_BYTES).contains(&found) {
-            return Err(format!(
-                "a table's name has {found} bytes, but must have 1 to {NAME_BYTES}"
-            ));
+            let why = format!("a table's name has {found} bytes, but must have 1 to {NAME_BYTES}");
+            return Err(why);
         }
         let refuse = |why: String| Err(format!("table {:?}: {why}", self.name));
         // Counts are kept as f32, and ages are compared as i32.
@@ -98,11 +96,6 @@ impl Spec {
     /// How many values after the weights start at the initial accumulator.
     pub fn accumulators(&self) -> usize {
         self.rule.state_widths(self.width).1
-    }
-
-    /// The same table with no optimizer.
-    pub fn frozen(&self) -> Self {
-        Self { rule: Rule::None, initial_accumulator: 0.0, ..self.clone() }
     }
 
     /// The hash of some rows. The wrapping sum over all rows is the table's digest.

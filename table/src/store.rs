@@ -29,7 +29,6 @@ pub struct MemoryStore {
 }
 
 impl MemoryStore {
-    /// An empty store for records of `stride` values.
     pub fn new(stride: usize) -> Self {
         Self { slab: Pages::empty(), stride }
     }

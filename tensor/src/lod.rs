@@ -59,12 +59,9 @@ pub fn check_lod(lod: &[Vec<usize>], rows: usize) -> Result<(), TensorError> {
             return Err(TensorError::LodOrder { level, previous: pair[0], found: pair[1] });
         }
         let sequences = offsets.len() - 1;
-        if offsets[sequences] != beneath {
-            return Err(TensorError::LodEnd {
-                level,
-                expected: beneath,
-                found: offsets[sequences],
-            });
+        let found = offsets[sequences];
+        if found != beneath {
+            return Err(TensorError::LodEnd { level, expected: beneath, found });
         }
         beneath = sequences;
     }

@@ -11,12 +11,8 @@ pub(crate) struct Gradient {
 }
 
 pub(crate) fn check_ids(ids: &[u64], height: usize) -> Result<(), String> {
-    match ids.iter().max().filter(|&&id| id >= height as u64) {
-        Some(&id) => {
-            Err(format!("id {} is out of range: this server's part has {height} rows", id as i64))
-        }
-        None => Ok(()),
-    }
+    let Some(&id) = ids.iter().max().filter(|&&id| id >= height as u64) else { return Ok(()) };
+    Err(format!("id {} is out of range: this server's part has {height} rows", id as i64))
 }
 
 impl Gradient {
@@ -42,13 +38,11 @@ impl Gradient {
         if let Some(ids) = &gradient.ids {
             check_ids(ids, height)?;
         }
-        match first_non_finite(&gradient.values) {
-            Some(at) => Err(format!(
-                "it holds {}; lower the learning rate, or check the input",
-                gradient.values[at]
-            )),
-            None => Ok(gradient),
+        if let Some(at) = first_non_finite(&gradient.values) {
+            let value = gradient.values[at];
+            return Err(format!("it holds {value}; lower the learning rate, or check the input"));
         }
+        Ok(gradient)
     }
 
     /// The row of each gradient, in a table whose height fits 32 bits.

@@ -1,5 +1,6 @@
 //! A slab's first values: from Paddle's files, or else from the config.
 
+use std::io;
 use std::path::Path;
 
 use rowferry_kernels::scatter;
@@ -30,9 +31,9 @@ impl Slab {
                     .map_err(|why| format!("cannot load {}: {why}", path.display()))?,
                 _ if !is_weights => {}
                 _ if let Some(unused) = existing(whole) => {
+                    let unused = unused.display();
                     return Err(format!(
-                        "{} has the whole parameter; give this block its `first_row`",
-                        unused.display()
+                        "{unused} has the whole parameter; give this block its `first_row`"
                     ));
                 }
                 (None, Some(Init::Constant(value))) if value.is_finite() => {
@@ -52,18 +53,13 @@ impl Slab {
         Ok(())
     }
 
-    fn load(
-        &mut self,
-        path: &Path,
-        part: Part,
-        first_row: Option<usize>,
-    ) -> Result<(), Box<dyn std::error::Error>> {
+    fn load(&mut self, path: &Path, part: Part, first_row: Option<usize>) -> io::Result<()> {
         let variable = match part {
             Part::Power(_) => saved::read_first_value(saved::open(path)?)?,
             Part::Columns(_) => saved::read_tensor(saved::open(path)?)?,
         };
         let shape = variable.values().shape();
-        let values = variable.values().as_slice::<f32>()?;
+        let values = variable.values().as_slice::<f32>().map_err(io::Error::other)?;
         let Self { height, width, .. } = *self;
         let stride = self.stride();
         let fits = shape.first().is_some_and(|&rows| {
@@ -77,10 +73,9 @@ impl Slab {
                 scatter(own, width, &self.all_rows(), stride, &mut self.values[at * width..]);
             }
             _ => {
-                return Err(format!(
+                return Err(io::Error::other(format!(
                     "its shape, {shape:?}, does not fit the config's `shape` and `first_row`"
-                )
-                .into());
+                )));
             }
         }
         Ok(())

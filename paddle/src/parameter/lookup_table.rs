@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use rowferry_kernels::{Distribution, Executor};
+use rowferry_kernels::{Distribution, Executor, dedupe};
 use rowferry_serialization::bytes_of;
 use rowferry_serialization::sendrecv::{VarType, VariableMessage};
 use rowferry_table::{Optimizer, PARTITIONS, Resources, Rule, Spec, Table};
@@ -52,10 +52,8 @@ impl LookupTable {
         if declared.file.is_some() || path.exists() {
             own.load(&path).map_err(|why| format!("cannot load {}: {why}", path.display()))?;
         } else if unused.exists() {
-            return Err(format!(
-                "{} has saved rows; name this server's as its `file`",
-                unused.display()
-            ));
+            let unused = unused.display();
+            return Err(format!("{unused} has saved rows; name this server's as its `file`"));
         }
         Ok(own)
     }
@@ -65,12 +63,9 @@ impl LookupTable {
         let ids = rows.ids();
         let values = rows.values().as_slice::<f32>()?;
         check_ids(ids, self.height)?;
-        if values.len() != ids.len() * self.width
-            || rowferry_kernels::dedupe(ids).0.len() < ids.len()
-        {
-            return Err(
-                format!("it must have one row of {} for each distinct id", self.width).into()
-            );
+        let width = self.width;
+        if values.len() != ids.len() * width || dedupe(ids).0.len() < ids.len() {
+            return Err(format!("it must have one row of {width} for each distinct id").into());
         }
         Ok(self.table.set(ids, values)?)
     }

@@ -42,10 +42,9 @@ impl Slab {
             ));
         }
         let values = Pages::filled(len).map_err(|why| why.to_string())?;
-        let powers = if let Optimizer::Adam { beta1, beta2, .. } = optimizer {
-            vec![beta1, beta2]
-        } else {
-            vec![]
+        let powers = match optimizer {
+            Optimizer::Adam { beta1, beta2, .. } => vec![beta1, beta2],
+            _ => Vec::new(),
         };
         Ok(Self { values, height, width, optimizer, form: declared.gradient, powers })
     }
@@ -92,30 +91,24 @@ impl Slab {
         let Self { height, width, .. } = *self;
         let stride = self.stride();
         // Paddle's momentum and Adam also move the rows that have no gradient.
+        let sum = || Gradient::sum(terms, factor, height, width);
+        let dense_sum = || Gradient::dense_sum(terms, factor, height, width);
         let (rule, gradient) = match (self.optimizer, terms) {
             (Optimizer::Sgd { lr }, [term]) if factor == 1.0 => {
                 let weights = &mut self.values[..height * width];
                 return scatter_add(&term.values, width, &term.slots(height), -lr, weights);
             }
-            (Optimizer::Sgd { lr }, _) => {
-                (RowRule::Sgd { lr }, Gradient::sum(terms, factor, height, width))
+            (Optimizer::Sgd { lr }, _) => (RowRule::Sgd { lr }, sum()),
+            (Optimizer::Adagrad { lr, epsilon: eps }, _) => (RowRule::Adagrad { lr, eps }, sum()),
+            (Optimizer::Adam { lr, beta1, beta2, epsilon }, _) => {
+                (self.next_adam(lr, [beta1, beta2], epsilon), dense_sum())
             }
-            (Optimizer::Adagrad { lr, epsilon }, _) => {
-                (RowRule::Adagrad { lr, eps: epsilon }, Gradient::sum(terms, factor, height, width))
-            }
-            (Optimizer::Adam { lr, beta1, beta2, epsilon }, _) => (
-                self.next_adam(lr, [beta1, beta2], epsilon),
-                Gradient::dense_sum(terms, factor, height, width),
-            ),
             (Optimizer::Momentum { lr, mu }, _) => {
-                let gradient = Gradient::dense_sum(terms, factor, height, width);
-                for (row, gradient) in
-                    self.values.chunks_exact_mut(stride).zip(gradient.values.chunks(width))
-                {
+                let sums = dense_sum().values;
+                for (row, sums) in self.values.chunks_exact_mut(stride).zip(sums.chunks(width)) {
                     let (weights, velocities) = row.split_at_mut(width);
-                    for ((weight, velocity), g) in weights.iter_mut().zip(velocities).zip(gradient)
-                    {
-                        *velocity = mu * *velocity + g;
+                    for ((weight, velocity), sum) in weights.iter_mut().zip(velocities).zip(sums) {
+                        *velocity = mu * *velocity + sum;
                         *weight -= lr * *velocity;
                     }
                 }

@@ -40,11 +40,8 @@ impl Parameter {
         };
         let height = declared.height();
         let width = declared.width();
-        let readers = if config.mode == Mode::Geo && declared.gradient == Form::Rows {
-            config.trainers
-        } else {
-            0
-        };
+        let notes_changes = config.mode == Mode::Geo && declared.gradient == Form::Rows;
+        let readers = if notes_changes { config.trainers } else { 0 };
         Ok(Self {
             shape: declared.shape.clone(),
             height,
@@ -72,9 +69,8 @@ impl Parameter {
 
     pub(crate) fn whole(&self, part: Part) -> Result<VariableMessage, String> {
         let Store::Slab(slab) = &*self.store.read() else {
-            return Err(
-                "a distributed table cannot be read whole; prefetch or checkpoint it".to_owned()
-            );
+            let why = "a distributed table cannot be read whole; prefetch or checkpoint it";
+            return Err(why.to_owned());
         };
         self.check_fits_a_message(self.height)?;
         Ok(floats(if let Part::Power(_) = part { &[1] } else { &self.shape }, slab.whole(part)))

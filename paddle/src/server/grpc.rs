@@ -9,6 +9,7 @@ use std::sync::Arc;
 use http::Request;
 use rowferry_pserver::transport::{Acceptor, Connection, DRAIN, http2_server, unary};
 use rowferry_serialization::sendrecv::VariableMessage;
+use tokio::task::block_in_place;
 use tonic::Status;
 use tonic::body::Body;
 
@@ -67,24 +68,19 @@ async fn answer(service: Arc<Service>, call: Request<Body>) -> Result<Body, Stat
     let connection: Arc<Connection> = head.extensions.get().cloned().unwrap_or_default();
     // The protocol has no token, so any call shows that a trainer is there.
     connection.trust();
-    let peer = connection.peer;
-    let path = head.uri.path();
-    let Some((SERVICE, method)) = path.trim_start_matches('/').split_once('/') else {
-        return Err(Status::unimplemented(format!(
-            "this server has only {SERVICE}, since it runs with --paddle"
-        )));
+    let Some((SERVICE, method)) = head.uri.path().trim_start_matches('/').split_once('/') else {
+        let why = format!("this server has only {SERVICE}, since it runs with --paddle");
+        return Err(Status::unimplemented(why));
     };
     let message: VariableMessage =
         unary::receive_up_to(body, MESSAGE_BYTES).await?.ok_or_else(unary::ends_early)?;
     let nothing = |()| VariableMessage::default();
     let reply = match method {
-        "SendVariable" => service.send(message, peer).await.map(nothing),
-        "GetVariable" => service.get(&message, peer).await,
+        "SendVariable" => service.send(message, connection.peer).await.map(nothing),
+        "GetVariable" => service.get(&message, connection.peer).await,
         "GetVariableNoBarrier" => service.get_now(&message),
         "PrefetchVariable" => service.prefetch(&message),
-        "CheckpointNotify" => {
-            tokio::task::block_in_place(|| service.checkpoint(&message)).map(nothing)
-        }
+        "CheckpointNotify" => block_in_place(|| service.checkpoint(&message)).map(nothing),
         "DistributeNotify" => Err(Status::unimplemented(
             "the learning rate cannot decay on this server; make it a constant",
         )),

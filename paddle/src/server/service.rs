@@ -57,6 +57,7 @@ impl Service {
             }
             parameters.push(parameter);
         }
+        let round = Round { phases: Phases::new(config.trainers), gradients: BTreeMap::new() };
         Ok(Self {
             mode: config.mode,
             trainers: config.trainers,
@@ -64,10 +65,7 @@ impl Service {
             names,
             distributed: config.variables.iter().position(|variable| variable.is_distributed),
             checkpoint_root,
-            round: Mutex::new(Round {
-                phases: Phases::new(config.trainers),
-                gradients: BTreeMap::new(),
-            }),
+            round: Mutex::new(round),
             phase_ended: Notify::new(),
             is_closed: watch::Sender::new(false),
         })
@@ -121,11 +119,8 @@ impl Service {
                 return Err(Status::aborted("the server is stopping"));
             }
             if tokio::time::timeout(WARNING_PERIOD, ended).await.is_err() {
-                let why = format!(
-                    "after {:.0?}, {}",
-                    start.elapsed(),
-                    self.round.lock().phases.describe_wait()
-                );
+                let wait = self.round.lock().phases.describe_wait();
+                let why = format!("after {:.0?}, {wait}", start.elapsed());
                 tracing::warn!("{why}");
                 if start.elapsed() >= LONGEST_HOLD {
                     return Err(Status::deadline_exceeded(why));
@@ -143,9 +138,8 @@ impl Service {
         let before = round.phases.phase;
         let mut outcome = Ok(());
         if let Some(trainers) = step(&mut round.phases) {
-            for (number, terms) in
-                std::mem::take(&mut round.gradients).into_iter().filter(|_| trainers > 0)
-            {
+            let gradients = std::mem::take(&mut round.gradients);
+            for (number, terms) in gradients.into_iter().filter(|_| trainers > 0) {
                 let terms: Vec<_> = terms.into_values().collect();
                 outcome = outcome.and(self.parameters[number].update(&terms, trainers));
             }
@@ -192,12 +186,10 @@ impl Service {
                 let (target, trainer) =
                     names::target_of(&name, self.mode, self.trainers).map_err(refuse(&name))?;
                 let number = self.find_weights(&target)?;
-                let gradient =
-                    self.parameters[number].check_gradient(message).map_err(refuse(&name))?;
+                let parameter = &self.parameters[number];
+                let gradient = parameter.check_gradient(message).map_err(refuse(&name))?;
                 if !is_sync {
-                    return self.parameters[number]
-                        .update(&[gradient], 1)
-                        .map_err(Status::resource_exhausted);
+                    return parameter.update(&[gradient], 1).map_err(Status::resource_exhausted);
                 }
                 let keep = |round: &mut Round| {
                     round.gradients.entry(number).or_default().insert(trainer, gradient)

@@ -65,11 +65,8 @@ pub(crate) fn summarize(entry: &Entry) -> Result<SummarizeReply, Status> {
         rows += ids.len() as u64;
         digest = digest.wrapping_add(entry.spec.digest(&ids, &weights));
         if next == 0 {
-            return Ok(SummarizeReply {
-                rows,
-                digest_low: digest as u64,
-                digest_high: (digest >> 64) as u64,
-            });
+            let digest_high = (digest >> 64) as u64;
+            return Ok(SummarizeReply { rows, digest_low: digest as u64, digest_high });
         }
         cursor = next;
     }

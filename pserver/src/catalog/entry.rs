@@ -10,7 +10,7 @@ use tonic::Status;
 
 use super::lease::Lease;
 use super::ownership::{Owner, Ownership, Refusal};
-use super::restored::Restored;
+use super::restored::{CHANGED, Restored};
 use crate::proto::{self, Position, TableState};
 use crate::protocol::history::History;
 
@@ -138,8 +138,11 @@ impl Entry {
     pub(crate) fn begin_change(&self, job: Option<&Arc<Lease>>) -> Result<(), Status> {
         let outcome = self.ownership.lock().change(self.name(), job, Instant::now());
         outcome.map_err(|refusal| self.refused(refusal))?;
-        if let Some(restored) = &mut *self.restored.lock() {
-            restored.note_change()?;
+        if let Some(restored) = &mut *self.restored.lock()
+            && !restored.is_changed
+        {
+            restored.mark(CHANGED)?;
+            restored.is_changed = true;
         }
         Ok(())
     }

@@ -127,12 +127,11 @@ fn check_rows(
     let ids = rows.ids().map_err(malformed)?;
     entry.check_ids(&ids)?;
     let values = precision::floats(rows).map_err(malformed)?;
-    match first_beyond(&values, largest) {
-        Some(at) => {
-            Err(refuse(entry, format!("a value for id {} is {:?}", ids[at / width], values[at])))
-        }
-        None => Ok((ids, values)),
+    if let Some(at) = first_beyond(&values, largest) {
+        let id = ids[at / width];
+        return Err(refuse(entry, format!("a value for id {id} is {:?}", values[at])));
     }
+    Ok((ids, values))
 }
 
 /// Finite weights or optimizer state, for ids that this shard owns.
@@ -148,15 +147,15 @@ pub(crate) struct Assignment {
 
 impl Assignment {
     pub(crate) fn check(catalog: &Catalog, request: SetRequest) -> Result<Self, Status> {
-        let rows = request.rows.unwrap_or_default();
-        let is_state = request.is_state;
+        let SetRequest { rows, is_state, is_initial, steps, .. } = request;
+        let rows = rows.unwrap_or_default();
         let entry = catalog.find(rows.name())?;
         let width =
             if is_state { entry.spec.stride() - entry.spec.width } else { entry.spec.width };
         if width == 0 {
             return Err(refuse(&entry, "its optimizer keeps no state"));
         }
-        if let Some(steps) = request.steps.filter(|&steps| steps > i64::MAX as u64) {
+        if let Some(steps) = steps.filter(|&steps| steps > i64::MAX as u64) {
             return Err(refuse(&entry, format!("it cannot have taken {steps} steps")));
         }
         let (ids, values) = check_rows(&entry, &rows, width, f32::MAX)?;
@@ -165,15 +164,7 @@ impl Assignment {
         if is_state && squares.any(|&sum| sum < 0.0) {
             return Err(refuse(&entry, "a sum of squares in its optimizer's state is negative"));
         }
-        Ok(Self {
-            entry,
-            ids,
-            values,
-            width,
-            is_state,
-            is_initial: request.is_initial,
-            steps: request.steps,
-        })
+        Ok(Self { entry, ids, values, width, is_state, is_initial, steps })
     }
 }
 
@@ -214,10 +205,7 @@ impl SendPart {
                 "the scale is {scale}, but must be finite"
             )));
         }
-        Ok(Self {
-            action: scale.map_or(Action::Drop, Action::Commit),
-            weight: 0.0,
-            gradients: Vec::new(),
-        })
+        let action = scale.map_or(Action::Drop, Action::Commit);
+        Ok(Self { action, weight: 0.0, gradients: Vec::new() })
     }
 }

@@ -19,19 +19,7 @@ pub(crate) struct Restored {
 }
 
 impl Restored {
-    pub(crate) fn note_change(&mut self) -> Result<(), Status> {
-        if !self.is_changed {
-            self.mark(CHANGED)?;
-            self.is_changed = true;
-        }
-        Ok(())
-    }
-
-    pub(crate) fn note_drop(&self) -> Result<(), Status> {
-        self.mark(DROPPED)
-    }
-
-    fn mark(&self, extension: &str) -> Result<(), Status> {
+    pub(super) fn mark(&self, extension: &str) -> Result<(), Status> {
         let path = self.file.with_extension(extension);
         match File::create(&path).and_then(|_| sync_folder(&path.with_file_name("."))) {
             // If someone has removed the snapshot, there is nothing to come back.

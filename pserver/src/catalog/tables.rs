@@ -9,6 +9,7 @@ use rowferry_table::{PARTITIONS, Resources, Table, partitions_of};
 use tonic::Status;
 
 use super::entry::Entry;
+use super::restored::DROPPED;
 use crate::limits;
 use crate::proto::{self, Position, TableState};
 
@@ -109,7 +110,7 @@ impl Catalog {
         let state = entry.state();
         entry.begin_change(None)?;
         if let Some(restored) = &*entry.restored.lock() {
-            restored.note_drop()?;
+            restored.mark(DROPPED)?;
         }
         self.entries.write().retain(|_, listed| !std::ptr::eq(&**listed, entry));
         entry.table.write().empty();

@@ -61,19 +61,15 @@ impl Client {
         Ok(Self { session: Arc::new(session), runtime: runtime.clone(), queue })
     }
 
-    /// The number of shards.
     pub fn shards(&self) -> usize {
         self.session.links.len()
     }
 
     /// Opens the channel with this name, which must be new.
     pub fn exchange_channel(&self, name: String) -> ExchangeChannel {
-        ExchangeChannel {
-            session: self.session.clone(),
-            runtime: self.runtime.clone(),
-            name,
-            rounds: vec![0; self.shards()],
-        }
+        let rounds = vec![0; self.shards()];
+        let session = self.session.clone();
+        ExchangeChannel { session, runtime: self.runtime.clone(), name, rounds }
     }
 
     pub(super) fn enqueue<T, F>(

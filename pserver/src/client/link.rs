@@ -42,17 +42,6 @@ enum Route {
     Remote { channel: Channel, authorization: HeaderValue },
 }
 
-impl Route {
-    async fn attempt<C: Call>(&self, message: &C) -> Result<C::Reply, Status> {
-        let (channel, authorization) = match self {
-            Self::Local(shard) => return message.clone().answer(shard).await,
-            Self::Remote { channel, authorization } => (channel.clone(), authorization),
-        };
-        let path = format!("/{SERVICE}/{}", C::METHOD);
-        unary::receive(unary::call(channel, &path, Some(authorization), message).await?).await
-    }
-}
-
 impl Link {
     /// Connects on first use. Must be called inside the runtime.
     pub(super) fn new(
@@ -83,10 +72,19 @@ impl Link {
         ClientError::new(code, format!("{}: {why}", self.name))
     }
 
+    async fn attempt<C: Call>(&self, message: &C) -> Result<C::Reply, Status> {
+        let (channel, authorization) = match &self.route {
+            Route::Local(shard) => return message.clone().answer(shard).await,
+            Route::Remote { channel, authorization } => (channel.clone(), authorization),
+        };
+        let path = format!("/{SERVICE}/{}", C::METHOD);
+        let reply = unary::call(channel, &path, Some(authorization), message).await?;
+        unary::receive_up_to(reply, limits::MESSAGE_BYTES).await?.ok_or_else(unary::ends_early)
+    }
+
     /// Makes a call once, and leaves no trace in the timeline. Returns the status of a refusal.
     pub(super) async fn call_once<C: Call>(&self, message: &C, timeout: Duration) -> Option<Code> {
-        let refusal =
-            tokio::time::timeout(timeout, self.route.attempt(message)).await.ok()?.err()?;
+        let refusal = tokio::time::timeout(timeout, self.attempt(message)).await.ok()?.err()?;
         refusal.source().is_none().then(|| refusal.code())
     }
 
@@ -105,7 +103,7 @@ impl Link {
         let mut unavailable_for = Duration::ZERO;
         loop {
             let start = Instant::now();
-            let status = match self.route.attempt(message).await {
+            let status = match self.attempt(message).await {
                 Ok(reply) => return Ok(reply),
                 Err(status) => status,
             };
@@ -149,10 +147,8 @@ fn remote(address: &str, shards: usize, settings: &Settings) -> Result<Route, Cl
     let scheme = if settings.authority.is_some() { "https" } else { "http" };
     let mut endpoint = endpoint(scheme, address)?;
     if let Some(authority) = &settings.authority {
-        let tls = ClientTlsConfig::new()
-            .ca_certificate(Certificate::from_pem(authority))
-            .timeout(CONNECT_TIMEOUT);
-        endpoint = endpoint.tls_config(tls).map_err(|error| {
+        let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority));
+        endpoint = endpoint.tls_config(tls.timeout(CONNECT_TIMEOUT)).map_err(|error| {
             invalid(format!("cannot use the TLS authority: {}", root_cause(&error)))
         })?;
     }

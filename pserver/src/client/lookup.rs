@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use rowferry_serialization::{DecodeError, Envelope, Shared};
+use rowferry_serialization::{Envelope, Shared};
 use rowferry_tensor::DType;
 use tonic::Code;
 
@@ -24,7 +24,6 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    /// The look-up, and the pending call for its rows.
     pub fn new(
         table: Arc<proto::Table>,
         selection: Arc<Selection>,
@@ -44,12 +43,8 @@ pub struct Fetched {
 impl Fetched {
     /// One row for each distinct id of the selection, in its order.
     pub fn into_values(self) -> Result<Shared<f32>, ClientError> {
-        self.join().map_err(|error| ClientError::new(Code::Internal, error.to_string()))
-    }
-
-    fn join(self) -> Result<Shared<f32>, DecodeError> {
         if let [whole] = &self.pieces[..] {
-            return floats(whole);
+            return Ok(floats(whole)?);
         }
         let mut values = Vec::with_capacity(self.values);
         for piece in &self.pieces {

@@ -15,7 +15,6 @@ mod selection;
 mod send;
 mod session;
 mod settings;
-mod storage;
 mod tables;
 
 pub use exchange::ExchangeChannel;

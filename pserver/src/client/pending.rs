@@ -35,7 +35,6 @@ impl<T> PendingCall<T> {
         self.1
     }
 
-    /// Waits for the result.
     pub fn wait(self) -> Result<T, ClientError> {
         self.0.recv().map_err(|_| never_made())?
     }

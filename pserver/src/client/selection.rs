@@ -45,7 +45,6 @@ impl Selection {
         Self { ids: grouped.into(), bounds, index }
     }
 
-    /// The distinct ids.
     pub fn ids(&self) -> &[u64] {
         &self.ids
     }

@@ -6,7 +6,6 @@ use std::time::Duration;
 use crate::proto::Caller;
 use crate::shard::Shard;
 
-/// Where a shard is.
 pub enum Address {
     /// In this process.
     Local(Arc<Shard>),
@@ -14,7 +13,6 @@ pub enum Address {
     Remote(String),
 }
 
-/// Who a client is, and how it calls.
 #[derive(Clone)]
 pub struct Settings {
     /// The job. A client without one only reads.

@@ -1,4 +1,4 @@
-//! Calls about whole tables, and those that change rows outside any round.
+//! Calls outside any round: they declare, edit, scan, save and load tables.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::try_join_all;
-use rowferry_serialization::{DecodeError, Envelope, Shared};
+use rowferry_serialization::{Envelope, Shared};
 use rowferry_tensor::DType;
 use tonic::Code;
 
@@ -18,7 +18,8 @@ use super::selection::Selection;
 use super::session::Session;
 use crate::proto::{
     self, AcceptRequest, DeclareRequest, DeleteRequest, DescribeReply, DescribeRequest,
-    DropTableRequest, ScanRequest, SetRequest, SummarizeRequest, TableState,
+    DropTableRequest, LoadRequest, PublishRequest, RowFile, SaveRequest, ScanRequest, SetRequest,
+    SummarizeRequest, TableState,
 };
 use crate::protocol::history::find_loss;
 use crate::transport::ClientError;
@@ -26,9 +27,8 @@ use crate::transport::ClientError;
 /// A table's size and hash over all shards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Summary {
-    /// The rows stored.
     pub rows: u64,
-    /// A hash of their ids and weights that does not depend on the sharding.
+    /// A hash of the ids and weights that does not depend on the sharding.
     pub digest: u128,
 }
 
@@ -40,7 +40,6 @@ pub struct Cursor {
 }
 
 /// Some rows of a scan.
-#[allow(missing_docs)]
 pub struct Page {
     pub ids: Shared<u64>,
     pub values: Shared<f32>,
@@ -48,13 +47,8 @@ pub struct Page {
     pub next: Option<Cursor>,
 }
 
-fn internal(error: DecodeError) -> ClientError {
-    ClientError::new(Code::Internal, error.to_string())
-}
-
 /// A table as all shards together have it.
 #[derive(Debug)]
-#[allow(missing_docs)]
 pub struct Listed {
     pub table: proto::Table,
     pub state: TableState,
@@ -67,10 +61,14 @@ impl Session {
         let state = combined(shards);
         let loss = find_loss(shards).map(|shard| {
             let name = &table.name;
-let own = shards[shard].steps;
-let what = if shards[shard].is_stale { format!("is back at step {own}") } else {
-format!("does not have the same steps as on other shards: {own} here, and up to {} there", state.steps) };
-let why = format!(
+            let own = shards[shard].steps;
+            let most = state.steps;
+            let what = if shards[shard].is_stale {
+                format!("is back at step {own}")
+            } else {
+                format!("does not have the same steps as on other shards: {own} here, and up to {most} there")
+            };
+            let why = format!(
                 "this server was restarted and lost its rows, so table {name:?} {what}; resume from \
                  a checkpoint, go on without them after `rowferry tables accept`, or remove the \
                  table with `rowferry tables drop`"
@@ -210,20 +208,16 @@ impl Client {
         request: SetRequest,
     ) -> PendingCall<()> {
         let width = if request.is_state { table.state_width() } else { table.width as usize };
+        let row_bytes = width * size_of::<f32>() + size_of::<u64>();
         let values = Shared::from(values);
         let request = SetRequest { caller: self.session.settings.caller, ..request };
         self.enqueue("a set of rows", |session| async move {
             let calls = session.on_all_shards(|link| async {
-                for rows in messages(&selection, width * size_of::<f32>() + size_of::<u64>(), link)
-                {
+                for rows in messages(&selection, row_bytes, link) {
                     let values = values.bytes(rows.start * width..rows.end * width);
                     let ids = selection.id_bytes(&rows);
-                    let rows = Envelope::rows(&table.name, DType::F32, width, ids, values);
-                    link.call(SetRequest {
-                        rows: Some(rows.map_err(internal)?),
-                        ..request.clone()
-                    })
-                    .await?;
+                    let rows = Envelope::rows(&table.name, DType::F32, width, ids, values)?;
+                    link.call(SetRequest { rows: Some(rows), ..request.clone() }).await?;
                 }
                 Ok(())
             });
@@ -238,8 +232,8 @@ impl Client {
             let calls = session.on_all_shards(|link| async {
                 for rows in messages(&selection, size_of::<u64>(), link) {
                     let ids = selection.id_bytes(&rows);
-                    let ids = Envelope::dense(&table.name, DType::I64, &[rows.len()], ids);
-                    link.call(DeleteRequest { ids: Some(ids.map_err(internal)?), caller }).await?;
+                    let ids = Envelope::dense(&table.name, DType::I64, &[rows.len()], ids)?;
+                    link.call(DeleteRequest { ids: Some(ids), caller }).await?;
                 }
                 Ok(())
             });
@@ -254,12 +248,9 @@ impl Client {
             let reply = session.links[shard].call(request).await?;
             let next =
                 Cursor { shard: shard + usize::from(reply.cursor == 0), within: reply.cursor };
+            let next = (next.shard < session.links.len()).then_some(next);
             let rows = reply.rows.unwrap_or_default();
-            Ok(Page {
-                ids: rows.ids().map_err(internal)?,
-                values: rows.values().map_err(internal)?,
-                next: Some(next).filter(|next| next.shard < session.links.len()),
-            })
+            Ok(Page { ids: rows.ids()?, values: rows.values()?, next })
         })
     }
 
@@ -272,6 +263,32 @@ impl Client {
                 let digest = u128::from(shard.digest_high) << 64 | u128::from(shard.digest_low);
                 Summary { rows: sum.rows + shard.rows, digest: sum.digest.wrapping_add(digest) }
             }))
+        })
+    }
+
+    /// The files that the shards wrote, or `None` if one cannot write only what changed since `base`.
+    pub fn save(&self, request: SaveRequest) -> PendingCall<Option<Vec<RowFile>>> {
+        self.enqueue("a save", |session| async move {
+            let request = SaveRequest { caller: session.settings.caller, ..request };
+            let replies = session.broadcast(&request).await?;
+            let is_done = replies.iter().all(|reply| !reply.needs_full);
+            Ok(is_done.then(|| replies.into_iter().flat_map(|reply| reply.files).collect()))
+        })
+    }
+
+    /// Tells every shard that the files saved for `checkpoint` are now part of a whole one in `folder`.
+    pub fn publish(&self, checkpoint: u64, folder: String) -> PendingCall<()> {
+        self.enqueue("a save", |session| async move {
+            let request = PublishRequest { caller: session.settings.caller, checkpoint, folder };
+            session.broadcast(&request).await.map(drop)
+        })
+    }
+
+    /// Has every shard check its share of a saved table, or load it.
+    pub fn load(&self, request: LoadRequest) -> PendingCall<()> {
+        self.enqueue("a load", |session| async move {
+            let request = LoadRequest { caller: session.settings.caller, ..request };
+            session.broadcast(&request).await.map(drop)
         })
     }
 }

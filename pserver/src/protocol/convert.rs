@@ -19,7 +19,6 @@ impl From<Rule> for table::Rule {
 }
 
 impl Rule {
-    /// The name that messages use.
     pub fn label(self) -> &'static str {
         table::Rule::from(self).label()
     }
@@ -37,7 +36,6 @@ impl From<Optimizer> for table::Optimizer {
     }
 }
 
-/// Refuses hyperparameters that could put a NaN in a row.
 pub fn check_optimizer(optimizer: &Optimizer) -> Result<(), String> {
     table::Optimizer::from(*optimizer).check()
 }
@@ -53,7 +51,6 @@ impl From<WhenFull> for table::WhenFull {
 
 /// A limit on the memory of a shard's rows, their optimizer state, counts and indexes.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct MemoryCap {
     pub bytes: u64,
     pub when_full: WhenFull,
@@ -106,32 +103,31 @@ impl proto::Table {
     }
 }
 
-impl From<&RowFile> for table::RowFile {
-    fn from(file: &RowFile) -> Self {
+impl From<RowFile> for table::RowFile {
+    fn from(file: RowFile) -> Self {
         let Position { shard, shards } = file.position.unwrap_or_default();
-        let RowFile { table, name, bytes, head_bytes, head_checksum, rows, steps, .. } =
-            file.clone();
+        let RowFile { table, name, bytes, head_bytes, head_checksum, rows, steps, .. } = file;
         Self { table, name, shard, shards, bytes, head_bytes, head_checksum, rows, steps }
     }
 }
 
-impl From<&table::RowFile> for RowFile {
-    fn from(file: &table::RowFile) -> Self {
+impl From<table::RowFile> for RowFile {
+    fn from(file: table::RowFile) -> Self {
         let position = Some(Position { shard: file.shard, shards: file.shards });
         let table::RowFile { table, name, bytes, head_bytes, head_checksum, rows, steps, .. } =
-            file.clone();
+            file;
         Self { table, name, position, bytes, head_bytes, head_checksum, rows, steps }
     }
 }
 
-impl From<&Layer> for table::Layer {
-    fn from(layer: &Layer) -> Self {
-        Self { folder: layer.folder.clone(), files: layer.files.iter().map(Into::into).collect() }
+impl From<Layer> for table::Layer {
+    fn from(Layer { folder, files }: Layer) -> Self {
+        Self { folder, files: files.into_iter().map(Into::into).collect() }
     }
 }
 
-impl From<&table::Layer> for Layer {
-    fn from(layer: &table::Layer) -> Self {
-        Self { folder: layer.folder.clone(), files: layer.files.iter().map(Into::into).collect() }
+impl From<table::Layer> for Layer {
+    fn from(table::Layer { folder, files }: table::Layer) -> Self {
+        Self { folder, files: files.into_iter().map(Into::into).collect() }
     }
 }

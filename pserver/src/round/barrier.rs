@@ -15,12 +15,6 @@ use crate::host::compute;
 use crate::limits;
 use crate::proto::Seat;
 
-/// What a worker brings to a round.
-pub(crate) trait Payload: Send + 'static {
-    /// About how many values closing the round has to go through for this payload.
-    fn values(&self) -> usize;
-}
-
 /// The last finished round and how it ended. It is kept for workers that lost their reply.
 type Outcome<R> = Option<(u64, Result<R, Status>)>;
 
@@ -31,7 +25,7 @@ pub(crate) struct Barriers<P, R> {
     by_name: Mutex<HashMap<String, Arc<Barrier<P, R>>>>,
 }
 
-impl<P, R> Barriers<P, R> {
+impl<P: Send + 'static, R: Clone + Send + Sync + 'static> Barriers<P, R> {
     pub(crate) fn new(workers: usize, timeout: Duration) -> Self {
         Self { workers, timeout, by_name: Mutex::default() }
     }
@@ -80,7 +74,7 @@ pub(crate) struct Barrier<P, R> {
     timeout: Duration,
 }
 
-impl<P, R> Barrier<P, R> {
+impl<P: Send + 'static, R: Clone + Send + Sync + 'static> Barrier<P, R> {
     fn abandon(&self) -> bool {
         // A call that is under way has a deadline of its own, and an outcome to collect.
         if self.in_flight.load(Relaxed) > 0 {
@@ -96,16 +90,15 @@ impl<P, R> Barrier<P, R> {
         });
         was_half_sent
     }
-}
 
-impl<P: Payload, R: Clone + Send + Sync + 'static> Barrier<P, R> {
     /// Hands in one part. For a last part, returns what `close` made of the round before
-    /// and of all the parts of this one.
+    /// and of all the parts of this one. `cost` is about how many values that takes for one part.
     pub(crate) async fn arrive(
         self: Arc<Self>,
         executor: &Executor,
         seat: &Seat,
         payload: P,
+        cost: fn(&P) -> usize,
         close: impl FnOnce(Option<R>, Vec<Vec<P>>) -> Result<R, Status> + Send + 'static,
     ) -> Result<Option<R>, Status> {
         let _in_flight = Counted::new(&self.in_flight);
@@ -117,7 +110,7 @@ impl<P: Payload, R: Clone + Send + Sync + 'static> Barrier<P, R> {
             Verdict::Wait => {}
             Verdict::Close(sends) => {
                 let barrier = self.clone();
-                let values = sends.iter().flatten().map(P::values).sum();
+                let values = sends.iter().flatten().map(cost).sum();
                 let close = move || {
                     let before =
                         barrier.outcome.borrow().clone().and_then(|(_, result)| result.ok());

@@ -7,7 +7,6 @@ use rowferry_serialization::{DecodeError, Envelope, Shared};
 use rowferry_tensor::{DType, ReduceOp};
 use tonic::Status;
 
-use super::barrier::Payload;
 use crate::proto::{Combine, ExchangeRequest};
 
 /// One worker's data for one round.
@@ -34,23 +33,12 @@ impl ExchangeInput {
         if combine == Combine::Weighted && !dtype.is_float() {
             return Err(Status::invalid_argument(format!("{dtype} has no weighted mean")));
         }
-        Ok(Self {
-            combine,
-            share: request.share,
-            dtype,
-            bytes: data.value_bytes().map_err(malformed)?,
-        })
+        let bytes = data.value_bytes().map_err(malformed)?;
+        Ok(Self { combine, share: request.share, dtype, bytes })
     }
 
     fn describe(&self) -> String {
         format!("{:?} of {} × {}", self.combine, self.bytes.len() / self.dtype.size(), self.dtype)
-    }
-}
-
-impl Payload for ExchangeInput {
-    /// A fold runs at memory speed, and the client keeps it small enough for the I/O thread.
-    fn values(&self) -> usize {
-        0
     }
 }
 
@@ -65,9 +53,8 @@ pub(crate) fn combine(inputs: Vec<Vec<ExchangeInput>>) -> Result<Combined, Statu
     if let Some(other) = inputs.iter().position(differs) {
         let first = first.describe();
         let second = inputs[other].describe();
-        return Err(Status::invalid_argument(format!(
-            "rank 0 sent {first}, but rank {other} sent {second}"
-        )));
+        let why = format!("rank 0 sent {first}, but rank {other} sent {second}");
+        return Err(Status::invalid_argument(why));
     }
     let shares: Vec<f32> = inputs.iter().map(|input| input.share).collect();
     let reduction = match combine {

@@ -71,10 +71,8 @@ impl Jobs {
         let caller = request.caller.unwrap_or_default();
         let workers = request.workers as usize;
         if !(1..=limits::WORKERS).contains(&workers) {
-            let most = limits::WORKERS;
-            return Err(Status::invalid_argument(format!(
-                "a job has 1 to {most} workers, not {workers}"
-            )));
+            let why = format!("a job has 1 to {} workers, not {workers}", limits::WORKERS);
+            return Err(Status::invalid_argument(why));
         }
         let mut jobs = self.0.lock();
         if let Some(job) = jobs.get(&caller.job) {
@@ -138,10 +136,8 @@ impl Jobs {
         self.0.lock().retain(|_, job| {
             let silence = job.lease.silence(now);
             let is_live = job.lease.is_live(now);
-            if !is_live
-                && silence > job.timeout
-                && job.optimizers.abandon() + job.channels.abandon() > 0
-            {
+            let has_given_up = !is_live && silence > job.timeout;
+            if has_given_up && job.optimizers.abandon() + job.channels.abandon() > 0 {
                 tracing::warn!(job = job.lease.name, "dropped the half-sent round of a silent job");
                 has_dropped = true;
             }

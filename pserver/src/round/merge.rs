@@ -34,15 +34,13 @@ impl Merged {
 
     /// Refuses a gradient that finite terms have made infinite.
     pub(crate) fn checked(self) -> Result<Self, Status> {
-        let spec = &self.entry.spec;
+        let name = self.entry.name();
         for (ids, values) in self.pieces() {
             if let Some(at) = first_beyond(values, self.optimizer.rule().largest_gradient()) {
-                return Err(Status::invalid_argument(format!(
-                    "table {:?}: the gradients of id {} add up to {:?}",
-                    spec.name,
-                    ids[at / spec.width],
-                    values[at]
-                )));
+                let id = ids[at / self.entry.spec.width];
+                let sum = values[at];
+                let why = format!("table {name:?}: the gradients of id {id} add up to {sum:?}");
+                return Err(Status::invalid_argument(why));
             }
         }
         Ok(self)
@@ -54,10 +52,6 @@ pub(crate) fn merge_all(
     sends: Vec<Vec<SendPart>>,
     executor: &Executor,
 ) -> Result<Vec<Merged>, Status> {
-    terms_by_table(sends).map(|terms| merge(terms, executor)).collect()
-}
-
-fn terms_by_table(sends: Vec<Vec<SendPart>>) -> impl Iterator<Item = Vec<Term>> {
     let weight = |parts: &Vec<SendPart>| parts.last().map_or(0.0, |last| last.weight);
     let shares = shares(&sends.iter().map(weight).collect::<Vec<_>>());
     let mut tables: BTreeMap<String, Vec<Term>> = BTreeMap::new();
@@ -67,7 +61,7 @@ fn terms_by_table(sends: Vec<Vec<SendPart>>) -> impl Iterator<Item = Vec<Term>> 
             tables.entry(name).or_default().push(Term { rank, share, gradients });
         }
     }
-    tables.into_values()
+    tables.into_values().map(|terms| merge(terms, executor)).collect()
 }
 
 fn merge(terms: Vec<Term>, executor: &Executor) -> Result<Merged, Status> {
@@ -103,12 +97,10 @@ fn merge(terms: Vec<Term>, executor: &Executor) -> Result<Merged, Status> {
     let mut index = &index[..];
     for Term { share, gradients, .. } in terms {
         let (own, rest) = index.split_at(gradients.ids.len());
-        executor.by_target(
-            (&gradients.values, width),
-            own,
-            (&mut sums, width),
-            |values, index, sums| scatter_add(values, width, index, share, sums),
-        );
+        let add = |values: &[f32], index: &[u32], sums: &mut [f32]| {
+            scatter_add(values, width, index, share, sums)
+        };
+        executor.by_target((&gradients.values, width), own, (&mut sums, width), add);
         index = rest;
     }
     Merged { entry, optimizer, blocks: vec![(distinct.into(), sums.into())] }.checked()

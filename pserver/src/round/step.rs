@@ -7,7 +7,6 @@ use rowferry_table::partition_of;
 use rowferry_timeline::{Track, span};
 use tonic::Status;
 
-use super::barrier::Payload;
 use super::merge::{Merged, merge_all};
 use crate::catalog::requests::{Action, SendPart};
 use crate::catalog::{Catalog, Lease};
@@ -23,13 +22,12 @@ pub(crate) struct Staged {
 /// What a round leaves behind.
 pub(crate) type Held = Option<Arc<Staged>>;
 
-impl Payload for SendPart {
-    fn values(&self) -> usize {
-        match self.action {
-            // What is held is not known here, and may be much.
-            Action::Commit(_) => limits::MESSAGE_BYTES,
-            _ => self.gradients.iter().map(|gradients| gradients.values.len()).sum(),
-        }
+/// About how many values closing a round has to go through for `part`.
+pub(crate) fn cost(part: &SendPart) -> usize {
+    match part.action {
+        // What is held is not known here, and may be much.
+        Action::Commit(_) => limits::MESSAGE_BYTES,
+        _ => part.gradients.iter().map(|gradients| gradients.values.len()).sum(),
     }
 }
 
@@ -122,9 +120,8 @@ fn refusal(tables: &[Merged]) -> Result<Option<String>, Status> {
 fn squared_norms(tables: &[Merged], partitions: Range<usize>) -> Vec<f64> {
     let mut sums = vec![0.0; partitions.len()];
     for merged in tables {
-        let rows = merged
-            .pieces()
-            .flat_map(|(ids, values)| ids.iter().zip(values.chunks(merged.entry.spec.width)));
+        let width = merged.entry.spec.width;
+        let rows = merged.pieces().flat_map(|(ids, values)| ids.iter().zip(values.chunks(width)));
         for (&id, row) in rows {
             let squares: f64 = row.iter().map(|&value| f64::from(value) * f64::from(value)).sum();
             sums[partition_of(id) - partitions.start] += squares;

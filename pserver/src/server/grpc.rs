@@ -39,7 +39,6 @@ pub struct Access {
     pub tls: Option<(Vec<u8>, Vec<u8>)>,
 }
 
-/// A running gRPC server.
 pub struct Server {
     address: SocketAddr,
     shard: Arc<Shard>,
@@ -82,9 +81,8 @@ impl Server {
         };
         let mut builder = http2_server().max_concurrent_streams(limits::OPEN_CALLS);
         if let Some((certificate, key)) = access.tls {
-            let tls = ServerTlsConfig::new()
-                .identity(Identity::from_pem(certificate, key))
-                .timeout(DRAIN);
+            let identity = Identity::from_pem(certificate, key);
+            let tls = ServerTlsConfig::new().identity(identity).timeout(DRAIN);
             builder =
                 builder.tls_config(tls).map_err(|error| io::Error::other(root_cause(&error)))?;
         }
@@ -102,7 +100,6 @@ impl Server {
         Ok(Self { address, shard, serving })
     }
 
-    /// Where the server listens.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
@@ -157,9 +154,8 @@ impl GrpcService {
         if self.writers.as_ref().is_none_or(is_shown) {
             Ok(())
         } else if !self.readers.as_ref().is_some_and(is_shown) {
-            Err(Status::unauthenticated(
-                "the token is wrong or missing; give the client the server's token",
-            ))
+            let why = "the token is wrong or missing; give the client the server's token";
+            Err(Status::unauthenticated(why))
         } else if READS.contains(&method) {
             Ok(())
         } else {

@@ -51,8 +51,7 @@ pub fn serve_metrics(shard: Arc<Shard>, listener: TcpListener, runtime: &Handle)
             [(header::CONTENT_TYPE, prometheus::TEXT_FORMAT), (header::CONNECTION, "close")];
         text.map(|text| (headers, text)).ok_or(StatusCode::INTERNAL_SERVER_ERROR)
     };
-    runtime.spawn(
-        axum::serve(listener, axum::Router::new().route("/metrics", get(page))).into_future(),
-    );
+    let router = axum::Router::new().route("/metrics", get(page));
+    runtime.spawn(axum::serve(listener, router).into_future());
     Ok(())
 }

@@ -26,9 +26,7 @@ pub(crate) const SERVICE: &str = "rowferry.v1.ParameterServer";
 
 /// A request of the protocol.
 pub trait Call: Message + Default + Clone {
-    /// What answers it.
     type Reply: Message + Default;
-    /// The name of its method.
     const METHOD: &str;
 
     /// Has a `shard` in this process answer.
@@ -274,8 +272,8 @@ impl Shard {
         let catalog = self.catalog.clone();
         let close =
             move |held: Option<Held>, sends| step::close(&lease, &catalog, held.flatten(), sends);
-        let held = self.unless_closed(barrier.arrive(self.executor(), seat, part, close)).await?;
-        Ok((held.flatten(), reads))
+        let arrival = barrier.arrive(self.executor(), seat, part, step::cost, close);
+        Ok((self.unless_closed(arrival).await?.flatten(), reads))
     }
 
     async fn on_set(&self, request: rpc::SetRequest) -> Result<rpc::SetReply> {
@@ -311,8 +309,10 @@ impl Shard {
         let seat = only_part(request.seat.take());
         let channel = self.jobs.find(seat.caller)?.channels.get(&seat.optimizer)?;
         let input = ExchangeInput::check(request)?;
-        let arrival =
-            channel.arrive(self.executor(), &seat, input, |_, all| exchange::combine(all));
+        // A fold runs at memory speed, and the client keeps it small enough for the I/O thread.
+        let cost = |_: &ExchangeInput| 0;
+        let close = |_, all| exchange::combine(all);
+        let arrival = channel.arrive(self.executor(), &seat, input, cost, close);
         let combined = self.unless_closed(arrival).await?.unwrap_or_default();
         Ok(rpc::ExchangeReply { data: exchange::answer(&combined, seat.worker as usize)? })
     }

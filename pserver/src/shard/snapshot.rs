@@ -10,10 +10,10 @@ use tonic::Status;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::state::Shard;
-use super::storage::{SavedFiles, Storage, file_path, write_table};
+use super::storage::{SavedFiles, Storage, cannot_write, file_path};
 use crate::catalog::{CHANGED, DROPPED, Owner, Restored};
 use crate::host::{FolderLock, sync_folder};
-use crate::proto::{self, Layer, RowFile};
+use crate::proto::{self, Layer, Position, RowFile};
 use crate::protocol::history::History;
 
 const VERSION: u64 = 1;
@@ -22,6 +22,7 @@ const PREFIX: &str = "snapshot-";
 const INDEX: &str = "tables.json";
 /// There from a server's start until it has saved.
 const RUNNING: &str = "running";
+
 #[derive(Serialize, Deserialize)]
 struct Index {
     rowferry_snapshot: u64,
@@ -59,9 +60,8 @@ fn path_of(folder: &Path, number: u64) -> PathBuf {
 fn numbers(folder: &Path) -> io::Result<Vec<u64>> {
     let mut numbers = Vec::new();
     for entry in fs::read_dir(folder)? {
-        let name = entry?.file_name();
-        if let Some(number) =
-            name.to_str().and_then(|it| it.strip_prefix(PREFIX)?.parse::<u32>().ok())
+        if let Some(suffix) = entry?.file_name().to_string_lossy().strip_prefix(PREFIX)
+            && let Ok(number) = suffix.parse::<u32>()
         {
             numbers.push(u64::from(number));
         }
@@ -143,13 +143,15 @@ fn write(folder: &Path, shard: &Shard) -> io::Result<()> {
         let _loaded = entry.loading.lock();
         let table = entry.table.read();
         let path = file_path(folder, number, entry);
-        let file = write_table(entry, &table, &path, false, shard.executor()).map_err(refused)?;
+        let Position { shard: own, shards } = entry.position;
+        let file = table.save(&path, own, shards, false, shard.executor());
+        let file = file.map_err(|why| refused(cannot_write(&path, why)))?;
         tracing::info!(table = ?entry.name(), rows = file.rows, to = ?folder, "saved a table");
         tables.push(SavedTable {
             declared: entry.declared.lock().clone(),
-            file: (&file).into(),
+            file: file.into(),
             owner: entry.ownership.lock().owner,
-            saved_in: table.checkpoint.iter().map(Into::into).collect(),
+            saved_in: table.checkpoint.iter().cloned().map(Into::into).collect(),
             history: *entry.history.lock(),
         });
     }
@@ -187,10 +189,10 @@ fn read(folder: &Path, shard: &Shard) -> io::Result<()> {
         shard.catalog.take_position(file.position.unwrap_or_default(), 0).map_err(refused)?;
         let entry = shard.catalog.declare(declared.clone()).map_err(refused)?;
         let layer = Layer { folder: folder.display().to_string(), files: vec![file] };
-        let saved = SavedFiles::open(&Storage::Anywhere, &entry, &declared, &[(&layer).into()]);
+        let saved = SavedFiles::open(&Storage::Anywhere, &entry, &declared, &[layer.into()]);
         saved.and_then(|saved| saved.replace(&entry, shard.executor())).map_err(refused)?;
         // A snapshot is no checkpoint: the next stop replaces it.
-        entry.table.write().checkpoint = saved_in.iter().map(Into::into).collect();
+        entry.table.write().checkpoint = saved_in.into_iter().map(Into::into).collect();
         entry.ownership.lock().owner = owner;
         if is_changed {
             tracing::error!(table = ?entry.name(), "lost the changes to rows since this snapshot");

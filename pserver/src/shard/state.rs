@@ -72,7 +72,6 @@ impl Shard {
         self.is_closed.send_replace(true);
     }
 
-    /// Whether it has been closed.
     pub fn is_closed(&self) -> bool {
         *self.is_closed.borrow()
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLockUpgradableReadGuard;
 use rowferry_kernels::Executor;
-use rowferry_table::{Layer, PARTITIONS, RowFile, Rule, Source, Table, Written, partitions_of};
+use rowferry_table::{Layer, PARTITIONS, RowFile, Rule, Source, Spec, Written, partitions_of};
 use tonic::{Code, Status};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -18,7 +18,6 @@ use crate::proto::{self, LoadRequest, Position, PublishRequest, SaveReply, SaveR
 /// Where callers may have a shard write and read checkpoints.
 #[derive(Clone, Debug)]
 pub enum Storage {
-    /// Nowhere.
     None,
     /// In this folder and below it. The path must be canonical.
     Under(PathBuf),
@@ -26,7 +25,7 @@ pub enum Storage {
     Anywhere,
 }
 
-fn cannot_write(path: &Path, why: io::Error) -> Status {
+pub(super) fn cannot_write(path: &Path, why: io::Error) -> Status {
     let path = path.display();
     match why.kind() {
         io::ErrorKind::AlreadyExists => Status::already_exists(format!(
@@ -47,25 +46,20 @@ impl Storage {
             Self::Anywhere => Path::new("/"),
             Self::Under(root) => root,
             Self::None => {
-                return Err(Status::invalid_argument(
-                    "this server keeps no checkpoints; start it with --checkpoint-root DIR",
-                ));
+                let why = "this server keeps no checkpoints; start it with --checkpoint-root DIR";
+                return Err(Status::invalid_argument(why));
             }
         };
         let outside = || {
-            Status::invalid_argument(format!(
-                "{folder} is not under {}, this server's --checkpoint-root",
-                root.display()
-            ))
+            let root = root.display();
+            let why = format!("{folder} is not under {root}, this server's --checkpoint-root");
+            Err(Status::invalid_argument(why))
         };
         match Path::new(folder).canonicalize() {
-            Ok(folder) => {
-                Some(folder).filter(|folder| folder.starts_with(root)).ok_or_else(outside)
-            }
+            Ok(folder) if folder.starts_with(root) => Ok(folder),
+            Ok(_) => outside(),
             // Whether something exists outside the root is none of a caller's business.
-            Err(_) if !Path::new(folder).starts_with(root) || folder.contains("/..") => {
-                Err(outside())
-            }
+            Err(_) if !Path::new(folder).starts_with(root) || folder.contains("/..") => outside(),
             Err(why) => Err(Status::permission_denied(format!(
                 "{folder}: {why}; every host of the job must see the checkpoints at this path"
             ))),
@@ -80,8 +74,8 @@ pub(super) async fn on_own_threads<T: Send + 'static>(
 ) -> Result<T, Status> {
     let (sender, receiver) = tokio::sync::oneshot::channel();
     let run = move || {
-        sender
-            .send(Executor::new(threads).map_err(cannot_read).and_then(|executor| work(&executor)))
+        let executor = Executor::new(threads).map_err(cannot_read);
+        sender.send(executor.and_then(|executor| work(&executor)))
     };
     std::thread::Builder::new().name("rf-storage".to_owned()).spawn(run).map_err(cannot_read)?;
     receiver.await.map_err(|error| Status::internal(error.to_string()))?
@@ -91,17 +85,6 @@ pub(super) async fn on_own_threads<T: Send + 'static>(
 pub(super) fn file_path(folder: &Path, number: usize, entry: &Entry) -> PathBuf {
     let Position { shard, shards } = entry.position;
     folder.join(format!("table-{number}.shard-{shard}-of-{shards}.safetensors"))
-}
-
-pub(super) fn write_table(
-    entry: &Entry,
-    table: &Table,
-    path: &Path,
-    only_changed: bool,
-    executor: &Executor,
-) -> Result<RowFile, Status> {
-    let file = table.save(path, only_changed, executor).map_err(|why| cannot_write(path, why))?;
-    Ok(RowFile { shard: entry.position.shard, shards: entry.position.shards, ..file })
 }
 
 pub(super) fn save(
@@ -121,7 +104,7 @@ pub(super) fn save(
     }
     for (number, entry) in entries.iter().enumerate() {
         match save_table(entry, file_path(&folder, number, entry), request, executor)? {
-            Some(file) => files.push((&file).into()),
+            Some(file) => files.push(file.into()),
             None => return Ok(SaveReply { files: Vec::new(), needs_full: true }),
         }
     }
@@ -150,7 +133,9 @@ fn save_table(
     if base.is_some_and(|base| !table.knows_changes_since(base)) {
         return Ok(None);
     }
-    let file = write_table(entry, &table, &path, base.is_some(), executor)?;
+    let Position { shard, shards } = entry.position;
+    let file = table.save(&path, shard, shards, base.is_some(), executor);
+    let file = file.map_err(|why| cannot_write(&path, why))?;
     tracing::info!(table = ?entry.name(), rows = file.rows, to = ?path, "saved a table");
     let written = Written { checkpoint, base, path, file: file.clone() };
     RwLockUpgradableReadGuard::upgrade(table).note_saved(written);
@@ -197,8 +182,10 @@ impl SavedFiles {
     ) -> Result<Self, Status> {
         let saved = declared.to_spec().map_err(Status::invalid_argument)?;
         // A frozen table takes the weights, and leaves the optimizer's state.
-        let is_frozen = entry.spec.rule == Rule::None;
-        let needed = if is_frozen { saved.frozen() } else { saved.clone() };
+        let needed = match entry.spec.rule {
+            Rule::None => Spec { rule: Rule::None, initial_accumulator: 0.0, ..saved.clone() },
+            _ => saved.clone(),
+        };
         if let Some((then, now)) = needed.difference(&entry.spec) {
             return Err(Status::invalid_argument(format!(
                 "table {:?} was saved with {then}, but now has {now}; declare it as it was",
@@ -258,7 +245,7 @@ pub(super) fn load(
 ) -> Result<(), Status> {
     let owner = Owner::new(job.caller.job, request.run.unwrap_or(job.caller.job));
     entry.check_may_replace(&entry.table.read(), owner)?;
-    let layers: Vec<Layer> = request.layers.iter().map(Into::into).collect();
+    let layers: Vec<Layer> = request.layers.into_iter().map(Into::into).collect();
     let saved = SavedFiles::open(storage, entry, &request.table.unwrap_or_default(), &layers)?;
     if request.only_verify {
         let mut sources = saved.layers.iter().flatten();
@@ -282,7 +269,7 @@ pub fn verify_files(
     executor: &Executor,
 ) -> io::Result<()> {
     let spec = table.to_spec().map_err(io::Error::other)?;
-    let files: Vec<RowFile> = files.iter().map(Into::into).collect();
+    let files: Vec<RowFile> = files.iter().cloned().map(Into::into).collect();
     let sources = Source::open_all(folder, &files, &spec, &(0..PARTITIONS))?;
     sources.iter().try_for_each(|source| source.verify(executor))
 }

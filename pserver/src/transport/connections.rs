@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
+use tokio::time::timeout_at;
 use tonic::transport::server::{Connected, TcpIncoming};
 
 use crate::limits;
@@ -33,7 +34,6 @@ const KEEPALIVE: Duration = Duration::from_secs(60);
 /// What a call knows of its connection, which is among its request's extensions.
 #[derive(Default)]
 pub struct Connection {
-    /// Where its calls come from.
     pub peer: Option<SocketAddr>,
     /// When one of its calls last looked for replies that others leave unread.
     pub(super) last_stall_check: Mutex<Option<Instant>>,
@@ -143,7 +143,6 @@ impl Acceptor {
         Ok(Self { incoming, recent: VecDeque::new(), next_log: Instant::now() })
     }
 
-    /// The connections as they come.
     pub fn into_stream(self) -> impl Stream<Item = Result<Socket, Infallible>> {
         stream::unfold(self, async |mut this| Some((Ok(this.next().await), this)))
     }
@@ -151,13 +150,10 @@ impl Acceptor {
     async fn next(&mut self) -> Socket {
         loop {
             self.close_untrusted(Instant::now());
+            let next = self.incoming.next();
             let accepted = match self.recent.front() {
-                Some(&(deadline, _)) => {
-                    tokio::time::timeout_at(deadline.into(), self.incoming.next())
-                        .await
-                        .unwrap_or(None)
-                }
-                None => self.incoming.next().await,
+                Some(&(deadline, _)) => timeout_at(deadline.into(), next).await.unwrap_or(None),
+                None => next.await,
             };
             match accepted {
                 Some(Ok(stream)) => {

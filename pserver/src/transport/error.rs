@@ -2,9 +2,9 @@
 
 use std::error::Error;
 
+use rowferry_serialization::DecodeError;
 use tonic::Code;
 
-/// Why a call failed.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ClientError {
@@ -13,7 +13,6 @@ pub struct ClientError {
 }
 
 impl ClientError {
-    /// An error with this status code.
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Self { code, message: message.into() }
     }
@@ -42,6 +41,12 @@ impl ClientError {
     /// Whether the call waited for longer than the job's timeout.
     pub fn is_timeout(&self) -> bool {
         self.code == Code::DeadlineExceeded
+    }
+}
+
+impl From<DecodeError> for ClientError {
+    fn from(error: DecodeError) -> Self {
+        Self::new(Code::Internal, error.to_string())
     }
 }
 

@@ -42,6 +42,7 @@ impl Pools {
 }
 
 /// One server's room for messages.
+#[derive(Default)]
 pub(crate) struct InFlight {
     /// A reply that moves no piece for this long gives way to other connections' calls.
     stall: Duration,
@@ -52,12 +53,7 @@ pub(crate) struct InFlight {
 
 impl InFlight {
     pub(crate) fn new(stall: Duration) -> Self {
-        Self {
-            stall,
-            requests: Pools::default(),
-            replies: Pools::default(),
-            unread: Mutex::default(),
-        }
+        Self { stall, ..Self::default() }
     }
 }
 
@@ -120,8 +116,7 @@ impl CallQuota {
             |_| Status::unavailable(format!("no more of the request came in {LONGEST_WAIT:?}"));
         while let Some(frame) = timeout(LONGEST_WAIT, body.frame()).await.map_err(stalled)? {
             message.push(frame?)?;
-            if let Some(bytes) = message.length().filter(|&bytes| bytes > free && permit.is_none())
-            {
+            if let Some(bytes) = message.length.filter(|&bytes| bytes > free && permit.is_none()) {
                 let room = self.server.requests.of(bytes).try_acquire_many_owned(bytes as u32);
                 permit = Some(room.map_err(|_| busy())?);
             }
@@ -180,7 +175,6 @@ impl CallQuota {
         }
     }
 
-    /// The body of the reply.
     pub(crate) fn send(&self, message: &impl Message) -> Body {
         let body = unary::reply_body(message);
         let Some(reservation) = self.reply.lock().take() else { return body };

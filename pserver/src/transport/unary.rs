@@ -77,14 +77,14 @@ pub async fn call(
         request.body(body(message, None)).map_err(|error| Status::internal(error.to_string()))?;
     let reply = channel.oneshot(request).await.map_err(|error| Status::from_error(error.into()))?;
     check_status(reply.headers())?;
-    match reply.status() {
-        status if status.is_success() => Ok(reply.into_body()),
-        status @ (StatusCode::BAD_GATEWAY
-        | StatusCode::SERVICE_UNAVAILABLE
-        | StatusCode::GATEWAY_TIMEOUT) => Err(Status::unavailable(format!(
-            "a proxy answers {status}; check that it reaches the server"
-        ))),
-        status => Err(Status::unknown(format!("it answers {status}, so it is no rowferry server"))),
+    let status = reply.status();
+    match status {
+        _ if status.is_success() => Ok(reply.into_body()),
+        StatusCode::BAD_GATEWAY | StatusCode::SERVICE_UNAVAILABLE | StatusCode::GATEWAY_TIMEOUT => {
+            let why = format!("a proxy answers {status}; check that it reaches the server");
+            Err(Status::unavailable(why))
+        }
+        _ => Err(Status::unknown(format!("it answers {status}, so it is no rowferry server"))),
     }
 }
 
@@ -108,11 +108,6 @@ fn check_status(headers: &HeaderMap) -> Result<(), Status> {
     }
 }
 
-/// Reads a body that must hold exactly one message.
-pub(crate) async fn receive<M: Message + Default>(body: Body) -> Result<M, Status> {
-    receive_up_to(body, limits::MESSAGE_BYTES).await?.ok_or_else(ends_early)
-}
-
 /// The refusal of a message that was cut short.
 pub fn ends_early() -> Status {
     Status::invalid_argument("the message ends early")
@@ -131,26 +126,18 @@ pub async fn receive_up_to<M: Message + Default>(
 }
 
 /// A message that arrives frame by frame.
+#[derive(Default)]
 pub(crate) struct Incoming {
     most: usize,
     prefix: Vec<u8>,
-    length: Option<usize>,
+    /// The bytes that it will have, once that is known.
+    pub length: Option<usize>,
     wire: RopeWriter,
 }
 
 impl Incoming {
     pub(crate) fn new(most: usize) -> Self {
-        Self {
-            most,
-            prefix: Vec::with_capacity(PREFIX_BYTES),
-            length: None,
-            wire: RopeWriter::default(),
-        }
-    }
-
-    /// The bytes that it will have, once that is known.
-    pub(crate) fn length(&self) -> Option<usize> {
-        self.length
+        Self { most, ..Self::default() }
     }
 
     pub(crate) fn push(&mut self, frame: Frame<Bytes>) -> Result<(), Status> {
@@ -180,10 +167,8 @@ impl Incoming {
     }
 }
 
-fn check_prefix(
-    &[is_compressed, length @ ..]: &[u8; PREFIX_BYTES],
-    most: usize,
-) -> Result<usize, Status> {
+fn check_prefix(prefix: &[u8; PREFIX_BYTES], most: usize) -> Result<usize, Status> {
+    let [is_compressed, length @ ..] = *prefix;
     let length = u32::from_be_bytes(length) as usize;
     if is_compressed != 0 {
         return Err(Status::unimplemented("the message is compressed; turn compression off"));
@@ -196,27 +181,18 @@ fn check_prefix(
     Ok(length)
 }
 
-/// Decodes a message, unless that would take far more memory than it does on the wire.
+/// Decodes a message, unless that would take far more memory than it does on the wire. An empty
+/// variable is two bytes on the wire and hundreds in memory.
 fn decode<M: Message + Default>(wire: Rope) -> Result<M, Status> {
-    check_field_count(wire.clone())?;
-    M::decode(wire).map_err(malformed)
-}
-
-fn malformed(error: prost::DecodeError) -> Status {
-    Status::invalid_argument(error.to_string())
-}
-
-/// An empty variable is two bytes on the wire and hundreds in memory.
-fn check_field_count(mut wire: Rope) -> Result<(), Status> {
+    let malformed = |error: prost::DecodeError| Status::invalid_argument(error.to_string());
+    let mut rest = wire.clone();
     for _ in 0..=limits::FIELDS {
-        if !wire.has_remaining() {
-            return Ok(());
+        if !rest.has_remaining() {
+            return M::decode(wire).map_err(malformed);
         }
-        let (field, wire_type) = decode_key(&mut wire).map_err(malformed)?;
-        skip_field(wire_type, field, &mut wire, DecodeContext::default()).map_err(malformed)?;
+        let (field, wire_type) = decode_key(&mut rest).map_err(malformed)?;
+        skip_field(wire_type, field, &mut rest, DecodeContext::default()).map_err(malformed)?;
     }
-    let most = limits::FIELDS;
-    Err(Status::out_of_range(format!(
-        "a message has at most {most} variables; send them in several"
-    )))
+    let why = format!("a message has at most {} variables; send them in several", limits::FIELDS);
+    Err(Status::out_of_range(why))
 }

@@ -15,7 +15,6 @@ const LENGTH_BYTES: usize = size_of::<u64>();
 
 /// What a manifest says of one file. `RowFile` in `proto/rowferry.proto` explains the fields.
 #[derive(Clone, Debug, Default)]
-#[allow(missing_docs)]
 pub struct RowFile {
     pub table: String,
     pub name: String,
@@ -30,7 +29,6 @@ pub struct RowFile {
 
 /// Files of one table in one checkpoint.
 #[derive(Clone, Debug)]
-#[allow(missing_docs)]
 pub struct Layer {
     pub folder: String,
     pub files: Vec<RowFile>,
@@ -107,13 +105,8 @@ impl Head {
             serde_json::to_vec(&Metadata::new(None, self.tensors()).map_err(invalid)?)?;
         header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
         let length = (header.len() as u64).to_le_bytes();
-        Ok([
-            &length,
-            &*header,
-            bytemuck::bytes_of(&self.eviction),
-            bytemuck::cast_slice(&self.groups),
-        ]
-        .concat())
+        let eviction = bytemuck::bytes_of(&self.eviction);
+        Ok([&length, &*header, eviction, bytemuck::cast_slice(&self.groups)].concat())
     }
 
     /// Reads the head of a file of `file_bytes`, for `partitions` of a table with these strides.
@@ -154,11 +147,8 @@ impl Head {
             })
         });
         let is_whole = (LENGTH_BYTES + header.len() + found.data_len()) as u64 == file_bytes;
-        if agrees && is_whole && rest.len() == head.tensors()[1].1.data_offsets.1 {
-            Ok(head)
-        } else {
-            Err(malformed())
-        }
+        let has_all_groups = rest.len() == head.tensors()[1].1.data_offsets.1;
+        if agrees && is_whole && has_all_groups { Ok(head) } else { Err(malformed()) }
     }
 
     /// Where each group lies if the head takes `head_bytes`, and where the file ends.

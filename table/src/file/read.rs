@@ -58,9 +58,8 @@ fn read_head(path: &Path, entry: &RowFile) -> io::Result<Vec<u8>> {
 impl Layer {
     /// Whether its folder still has those very files.
     pub(crate) fn is_in_place(&self) -> bool {
-        self.files
-            .iter()
-            .all(|file| read_head(&Path::new(&self.folder).join(&file.name), file).is_ok())
+        let folder = Path::new(&self.folder);
+        self.files.iter().all(|file| read_head(&folder.join(&file.name), file).is_ok())
     }
 }
 
@@ -72,42 +71,30 @@ impl Source {
         spec: &Spec,
         wanted: &Range<usize>,
     ) -> io::Result<Vec<Self>> {
-        files.iter().filter_map(|file| Self::open(folder, file, spec, wanted).transpose()).collect()
-    }
-
-    fn open(
-        folder: &Path,
-        entry: &RowFile,
-        spec: &Spec,
-        wanted: &Range<usize>,
-    ) -> io::Result<Option<Self>> {
-        if Path::new(&entry.name).file_name() != Some(entry.name.as_ref()) {
-            return Err(io::Error::other(format!("{:?} is not the name of a file", entry.name)));
-        }
-        let path = folder.join(&entry.name);
-        let decode = || {
+        let mut sources = Vec::new();
+        for entry in files.iter().cloned() {
+            if Path::new(&entry.name).file_name() != Some(entry.name.as_ref()) {
+                let why = format!("{:?} is not the name of a file", entry.name);
+                return Err(io::Error::other(why));
+            }
+            let path = folder.join(&entry.name);
             if entry.shard >= entry.shards || entry.shards as usize > PARTITIONS {
-                return Err(invalid("it is listed for no shard"));
+                return Err(named(&path)(invalid("it is listed for no shard")));
             }
             let held = partitions_of(entry.shard as usize, entry.shards as usize);
             if held.end <= wanted.start || wanted.end <= held.start {
-                return Ok(None);
+                continue;
             }
-            let bytes = read_head(&path, entry)?;
-            let head = Head::decode(&bytes, entry.bytes, &held, [spec.stride(), 1])?;
-            Ok(Some((head, held == *wanted)))
-        };
-        let Some((head, is_own)) = decode().map_err(named(&path))? else { return Ok(None) };
-        let groups = head.groups.iter().copied().zip(head.offsets(entry.head_bytes as usize).0);
-        let groups = groups.filter(|(group, _)| wanted.contains(&(group.partition as usize)));
-        Ok(Some(Self {
-            groups: groups.collect(),
-            path,
-            entry: entry.clone(),
-            head,
-            is_own,
-            height: spec.height,
-        }))
+            let bytes = read_head(&path, &entry).map_err(named(&path))?;
+            let strides = [spec.stride(), 1];
+            let head = Head::decode(&bytes, entry.bytes, &held, strides).map_err(named(&path))?;
+            let (offsets, _) = head.offsets(entry.head_bytes as usize);
+            let mut groups: Vec<_> = head.groups.iter().copied().zip(offsets).collect();
+            groups.retain(|(group, _)| wanted.contains(&(group.partition as usize)));
+            let is_own = held == *wanted;
+            sources.push(Self { path, entry, head, groups, is_own, height: spec.height });
+        }
+        Ok(sources)
     }
 
     fn read_ids(&self, file: &File, group: &Group, at: u64, count: u64) -> io::Result<Vec<u64>> {
@@ -148,11 +135,8 @@ impl Source {
                 checksum.update(bytes);
                 take(group.store as usize, ids, &values, touched.get(first..).unwrap_or_default())?;
             }
-            if checksum.digest() == group.checksum {
-                Ok(())
-            } else {
-                Err(invalid("its rows were altered"))
-            }
+            let is_intact = checksum.digest() == group.checksum;
+            if is_intact { Ok(()) } else { Err(invalid("its rows were altered")) }
         };
         let records = self.groups.iter().map(|(group, _)| group.records as usize).sum::<usize>();
         let values = records * self.head.shapes[0].stride;
@@ -177,7 +161,7 @@ pub(crate) fn load(
         records[group.store as usize][group.partition as usize] = group.records as usize;
     }
     for (store, records) in stores.iter_mut().zip(&records) {
-        store.prepare(records)?;
+        store.index.prepare(records)?;
     }
     for sources in layers {
         apply(&mut stores, sources, executor)?;

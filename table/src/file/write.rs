@@ -65,12 +65,10 @@ pub(crate) fn write(
             let Some(own) = groups.split_off_mut(..count).filter(|_| count > 0) else {
                 continue;
             };
-            let gone = own.iter().map(|group| group.removed as usize).sum();
-            let task =
-                Task { store, run, groups: own, start: offsets[0], removed: &removed[..gone] };
+            let gone: usize = own.iter().map(|group| group.removed as usize).sum();
+            let gone = removed.split_off(..gone).unwrap_or_default();
+            tasks.push(Task { store, run, groups: own, start: offsets[0], removed: gone });
             offsets = &offsets[count..];
-            removed = &removed[gone..];
-            tasks.push(task);
         }
     }
     executor
@@ -134,7 +132,7 @@ impl Task<'_> {
             records.sort_unstable_by_key(|&(id, _)| id);
             let (ids, slots): (Vec<u64>, Vec<u32>) = records.into_iter().unzip();
             let aged = slots.iter().filter(|_| store.tracks_age());
-            let touched: Vec<u32> = aged.map(|&slot| store.touched_at(slot)).collect();
+            let touched: Vec<u32> = aged.map(|&slot| store.touched[slot as usize]).collect();
             let mut checksum = Xxh3Default::new();
             let mut put = |column: usize, bytes: &[u8]| {
                 checksum.update(bytes);

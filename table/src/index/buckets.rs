@@ -111,8 +111,9 @@ impl Probe<'_> {
 
 pub(super) struct Buckets {
     buckets: Pages<Bucket>,
-    len: usize,
-    room: usize,
+    pub len: usize,
+    /// How many entries fit.
+    pub room: usize,
 }
 
 impl Buckets {
@@ -126,18 +127,9 @@ impl Buckets {
         Ok(Self { room: (buckets.len() * FULL * percent).div_ceil(100), buckets, len: 0 })
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.len
-    }
-
     /// How many entries fit at a pinch, with slow searches.
     pub(super) fn max_room(&self) -> usize {
         self.room.max(self.buckets.len() * WAYS * 9 / 10)
-    }
-
-    /// How many entries fit.
-    pub(super) fn room(&self) -> usize {
-        self.room
     }
 
     #[inline]

@@ -102,7 +102,7 @@ impl Index {
 
     pub(crate) fn end_step(&mut self) {
         if let Self::Hashed(index) = self {
-            index.end_step();
+            index.has_rebuilt = false;
         }
     }
 }

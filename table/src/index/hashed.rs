@@ -18,7 +18,7 @@ pub(crate) struct Hashed {
     segments: Vec<Segment>,
     segment_of_partition: Box<[u16; PARTITIONS]>,
     /// After one rebuild in a step, other full segments wait for a later step if they can.
-    has_rebuilt: bool,
+    pub(super) has_rebuilt: bool,
 }
 
 struct Segment {
@@ -42,10 +42,6 @@ impl Hashed {
     pub(super) fn new(partitions: Range<usize>) -> Self {
         let segments = vec![Segment { partitions, buckets: Buckets::empty() }];
         Self { segments, segment_of_partition: Box::new([0; PARTITIONS]), has_rebuilt: false }
-    }
-
-    pub(super) fn end_step(&mut self) {
-        self.has_rebuilt = false;
     }
 
     #[inline]
@@ -80,7 +76,6 @@ impl Hashed {
         }
     }
 
-    /// Makes room for these ids, so that inserting them cannot fail.
     pub(super) fn reserve(&mut self, ids: &[u64]) -> io::Result<()> {
         if ids.is_empty() {
             return Ok(());
@@ -91,8 +86,8 @@ impl Hashed {
         }
         for number in 0..self.segments.len() {
             let Segment { partitions, buckets } = &self.segments[number];
-            let room = if self.has_rebuilt { buckets.max_room() } else { buckets.room() };
-            if buckets.len() + arrivals[partitions.clone()].iter().sum::<usize>() > room {
+            let room = if self.has_rebuilt { buckets.max_room() } else { buckets.room };
+            if buckets.len + arrivals[partitions.clone()].iter().sum::<usize>() > room {
                 self.rebuild(number, arrivals)?;
                 self.has_rebuilt = true;
             }
@@ -104,7 +99,7 @@ impl Hashed {
     fn rebuild(&mut self, number: usize, mut entries: [usize; PARTITIONS]) -> io::Result<()> {
         let Segment { partitions, buckets } = &self.segments[number];
         let Range { start, end } = *partitions;
-        let splits = buckets.len() > SPLIT_ENTRIES && partitions.len() > 1;
+        let splits = buckets.len > SPLIT_ENTRIES && partitions.len() > 1;
         let middle = if splits { start.midpoint(end) } else { end };
         if splits {
             buckets.for_each_block(|ids, _| {
@@ -113,7 +108,7 @@ impl Hashed {
                 }
             });
         } else {
-            entries[start] += buckets.len();
+            entries[start] += buckets.len;
         }
         let runs = [start..middle, middle..end].into_iter().filter(|run| !run.is_empty());
         let rebuilt =
@@ -127,17 +122,14 @@ impl Hashed {
         Ok(())
     }
 
-    /// Adds distinct ids that are absent, after [`Self::reserve`].
     pub(super) fn insert(&mut self, ids: &[u64], slots: &[u32]) {
         let segment_of = |id| self.segment_of_partition[partition_of(id)].into();
         insert_all(&mut self.segments, segment_of, ids, slots);
     }
 
-    /// Removes an id that is present.
     pub(super) fn remove(&mut self, id: u64) {
-        let hash = mix64(id);
         let segment = self.segment_of(id);
-        self.segments[segment].buckets.remove(id, hash);
+        self.segments[segment].buckets.remove(id, mix64(id));
     }
 
     pub(super) fn runs(&self) -> Vec<Range<usize>> {
@@ -178,7 +170,6 @@ impl Hashed {
         Ok(())
     }
 
-    /// The entries in a part of `0..HASHES`. An id stays in its part however the index changes.
     pub(super) fn entries_in(&self, span: Range<u64>) -> impl Iterator<Item = (u64, u32)> {
         self.segments.iter().flat_map(move |segment| segment.buckets.entries_in(span.clone()))
     }

@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use rowferry_kernels::{ABSENT, Executor, gather};
 
-use super::changes::Changes;
 use crate::index::{HASHES, Index};
 use crate::pages::Pages;
 use crate::store::RowStore;
@@ -29,15 +28,36 @@ pub(crate) struct Ageing {
     pub evicts: bool,
 }
 
+/// What has happened to records since their last checkpoint.
+#[derive(Default)]
+pub(super) struct Changes {
+    /// A bit for each slot that was written.
+    marks: Vec<u64>,
+    pub removed: Vec<u64>,
+}
+
+impl Changes {
+    fn mark(&mut self, slots: &[u32], slot_count: usize) {
+        self.marks.resize(slot_count.div_ceil(64), 0);
+        for &slot in slots.iter().filter(|&&slot| slot != ABSENT) {
+            self.marks[slot as usize / 64] |= 1 << (slot % 64);
+        }
+    }
+
+    pub(super) fn has(&self, slot: u32) -> bool {
+        self.marks.get(slot as usize / 64).is_some_and(|marks| marks >> (slot % 64) & 1 == 1)
+    }
+}
+
 pub(crate) struct Records {
-    pub(super) index: Index,
-    store: Box<dyn RowStore>,
+    pub index: Index,
+    pub store: Box<dyn RowStore>,
     pub stride: usize,
     pub(super) ageing: Ageing,
     /// For each slot, the step that last touched it, wrapping. Empty if ages do not matter.
-    pub(super) touched: Pages<u32>,
+    pub touched: Pages<u32>,
     /// The steps that have ended, wrapping.
-    pub(super) now: u32,
+    pub now: u32,
     /// The slots ever used. They stay allocated.
     pub(super) slots: usize,
     /// The slots that hold no record. The last is taken first.
@@ -145,27 +165,10 @@ impl Records {
         slots
     }
 
-    /// See [`RowStore::read`].
-    pub(crate) fn read(
-        &self,
-        slots: &[u32],
-        mut visit: impl FnMut(&[f32], &[u32]),
-    ) -> io::Result<()> {
-        self.store.read(slots, &mut visit)
-    }
-
-    /// See [`RowStore::write`].
-    pub(crate) fn write(
-        &mut self,
-        slots: &[u32],
-        mut visit: impl FnMut(&mut [f32], &[u32]),
-    ) -> io::Result<()> {
-        self.store.write(slots, &mut visit)
-    }
-
     /// Copies the first `width` values of each record to `out`, and skips `ABSENT`.
     pub(crate) fn gather(&self, slots: &[u32], width: usize, out: &mut [f32]) -> io::Result<()> {
-        self.read(slots, |values, places| gather(values, self.stride, width, places, out))
+        let stride = self.stride;
+        self.store.read(slots, &mut |values, places| gather(values, stride, width, places, out))
     }
 
     /// Marks slots as changed, and as touched by the running step or, between steps, by the next.
@@ -186,7 +189,7 @@ impl Records {
     pub(crate) fn create(
         &mut self,
         ids: &[u64],
-        fill: impl FnMut(&mut [f32], &[u32]),
+        mut fill: impl FnMut(&mut [f32], &[u32]),
     ) -> io::Result<Vec<u32>> {
         let needed = self.slots.max(self.len() + ids.len());
         self.grow_to(needed)?;
@@ -194,7 +197,7 @@ impl Records {
         let still_free = self.free.len().saturating_sub(ids.len());
         let reused = self.free[still_free..].iter().rev().copied();
         let slots: Vec<u32> = reused.chain(self.slots as u32..needed as u32).collect();
-        self.write(&slots, fill)?;
+        self.store.write(&slots, &mut fill)?;
         self.index.insert(ids, &slots);
         self.free.truncate(still_free);
         self.slots = needed;

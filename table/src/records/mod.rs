@@ -1,7 +1,6 @@
 //! Fixed-size records by id, which can grow old. A table keeps its rows in one [`Records`], and its
 //! counts of ids that have no row yet in another.
 
-mod changes;
 mod map;
 mod saving;
 

@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use rowferry_kernels::{ABSENT, Executor};
 
-use super::changes::Changes;
-use super::map::{Records, absent_ids};
+use super::map::{Changes, Records, absent_ids};
 use crate::index::HASHES;
 use crate::placement::{PARTITIONS, partition_of};
 
@@ -61,23 +60,9 @@ impl Records {
         count
     }
 
-    pub(crate) fn touched_at(&self, slot: u32) -> u32 {
-        self.touched[slot as usize]
-    }
-
     /// All that decides what a cap evicts next, besides the records and their ages.
     pub(crate) fn eviction_state(&self) -> [u64; 3] {
         [self.slots as u64, self.sweep_cursor, self.touches as u64]
-    }
-
-    /// Readies an empty index for this many records in each partition.
-    pub(crate) fn prepare(&mut self, records: &[usize; PARTITIONS]) -> io::Result<()> {
-        self.index.prepare(records)
-    }
-
-    /// Sets the step count that ages are measured from.
-    pub(crate) fn set_steps(&mut self, steps: u64) {
-        self.now = steps as u32;
     }
 
     /// Writes the records of the distinct `ids`, cut to `stride`. With no `touched`, they count as new.
@@ -94,10 +79,9 @@ impl Records {
         }
         self.index.end_step();
         let stride = self.stride;
-        self.write(&slots, |stored, places| {
-            for (&place, record) in
-                places.iter().zip(values.chunks(values.len() / ids.len().max(1)))
-            {
+        let saved_stride = values.len() / ids.len().max(1);
+        self.store.write(&slots, &mut |stored, places| {
+            for (&place, record) in places.iter().zip(values.chunks(saved_stride)) {
                 stored[place as usize * stride..][..stride].copy_from_slice(&record[..stride]);
             }
         })?;
@@ -119,10 +103,8 @@ impl Records {
     }
 
     /// Takes over the state of the table that saved just these records, if that state matters.
-    pub(crate) fn restore_eviction(
-        &mut self,
-        [slots, sweep_cursor, touches]: [u64; 3],
-    ) -> io::Result<()> {
+    pub(crate) fn restore_eviction(&mut self, state: [u64; 3]) -> io::Result<()> {
+        let [slots, sweep_cursor, touches] = state;
         if !self.ageing.evicts {
             return Ok(());
         }

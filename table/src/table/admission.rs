@@ -41,11 +41,11 @@ impl Table {
     pub fn refusal(&self, growth: u64, others: u64) -> Option<String> {
         let growth = growth.min(self.budget.room(WhenFull::Evict, self.bytes(), others));
         let room = self.budget.room(WhenFull::Refuse, self.bytes(), others);
+        let name = &self.spec.name;
         (growth > room).then(|| {
             format!(
-                "table {:?} is full: it needs {growth} more bytes on this shard, and the memory cap \
-                 leaves {room}; raise the cap, let it evict, or set a min_count or a max_age",
-self.spec.name
+                "table {name:?} is full: it needs {growth} more bytes on this shard, and the memory \
+                 cap leaves {room}; raise the cap, let it evict, or set a min_count or a max_age"
             )
         })
     }
@@ -72,7 +72,7 @@ self.spec.name
         let mut slots = self.counts.find_to_change(ids, &self.resources.executor);
         let (_, unseen) = absent_ids(ids, &slots);
         let mut admitted = vec![false; ids.len()];
-        self.counts.write(&slots, |counts, places| {
+        self.counts.store.write(&slots, &mut |counts, places| {
             for (at, &place) in places.iter().enumerate().filter(|(_, place)| **place != ABSENT) {
                 counts[place as usize] += 1.0;
                 admitted[at] = counts[place as usize] >= self.spec.min_count as f32;

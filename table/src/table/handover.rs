@@ -22,8 +22,7 @@ impl Table {
         executor: &Executor,
     ) -> io::Result<RowFile> {
         self.check_owns(partition)?;
-        let file = self.write_file(path, &(partition..partition + 1), false, executor)?;
-        Ok(RowFile { shard: partition as u32, shards: PARTITIONS as u32, ..file })
+        self.save(path, partition as u32, PARTITIONS as u32, false, executor)
     }
 
     /// Replaces a partition with what a table of the same spec has exported to `folder`. This table
@@ -72,13 +71,11 @@ impl Table {
     }
 
     fn check_owns(&self, partition: usize) -> io::Result<()> {
-        if self.partitions.contains(&partition) {
+        let own = &self.partitions;
+        if own.contains(&partition) {
             return Ok(());
         }
-        Err(self.invalid(format!(
-            "this shard has partitions {:?}, and not {partition}",
-            self.partitions
-        )))
+        Err(self.invalid(format!("this shard has partitions {own:?}, and not {partition}")))
     }
 
     fn invalid(&self, why: String) -> io::Error {

@@ -45,7 +45,6 @@ impl Resources {
 }
 
 /// What a save wrote, for a repeat of its call.
-#[allow(missing_docs)]
 pub struct Written {
     pub checkpoint: u64,
     pub base: Option<u64>,
@@ -182,7 +181,7 @@ impl Table {
             let ids = &ids[rows.clone()];
             let slots = self.rows.find(ids);
             let mut unwritten = Some(part);
-            let outcome = self.rows.read(&slots, |values, places| {
+            let outcome = self.rows.store.read(&slots, &mut |values, places| {
                 let Some(part) = unwritten.take() else { return };
                 let block = part.gathered(values, self.rows.stride, width, places);
                 if slots.contains(&ABSENT) {
@@ -231,7 +230,8 @@ impl Table {
             }
         }
         // What a cap evicts must not depend on the number of threads.
-        let threads = self.resources.executor.threads();
+        let executor = self.resources.executor.clone();
+        let threads = executor.threads();
         let is_shared = threads > 1 && !self.budget.has(WhenFull::Evict);
         let stretch = if is_shared { rows * BLOCKS_PER_THREAD * threads } else { rows };
         let mut slot_cache = std::mem::take(self.slot_cache.get_mut());
@@ -239,24 +239,18 @@ impl Table {
             pieces.flat_map(|(ids, values)| ids.chunks(stretch).zip(values.chunks(stretch * width)))
         {
             let cached = slot_cache.next_slots(&self.rows, ids);
-            let mut slots =
-                cached.unwrap_or_else(|| self.rows.find_to_change(ids, &self.resources.executor));
+            let mut slots = cached.unwrap_or_else(|| self.rows.find_to_change(ids, &executor));
             for (ids, slots) in ids.chunks(rows).zip(slots.chunks_mut(rows)) {
                 if slots.contains(&ABSENT) {
                     self.admit(ids, slots)?;
                 }
                 self.rows.touch(slots);
             }
-            self.rows.write(&slots, |values, places| {
+            self.rows.store.write(&slots, &mut |values, places| {
                 let apply = |gradients: &[f32], places: &[u32], values: &mut [f32]| {
                     update_rows(rule, values, stride, width, places, gradients)
                 };
-                self.resources.executor.by_target(
-                    (gradients, width),
-                    places,
-                    (values, stride),
-                    apply,
-                );
+                executor.by_target((gradients, width), places, (values, stride), apply);
             })?;
         }
         self.steps += 1;
@@ -289,7 +283,8 @@ impl Table {
         let rows = self.block_rows();
         for (ids, state) in ids.chunks(rows).zip(state.chunks(rows * (stride - width))) {
             self.set(ids, &self.read(ids)?)?;
-            self.rows.write(&self.rows.find(ids), |values, places| {
+            let slots = self.rows.find(ids);
+            self.rows.store.write(&slots, &mut |values, places| {
                 for (&place, state) in places.iter().zip(state.chunks(stride - width)) {
                     values[place as usize * stride..][width..stride].copy_from_slice(state);
                 }

@@ -2,40 +2,33 @@
 
 use std::fs::{self, File};
 use std::io;
-use std::ops::Range;
 use std::path::Path;
 
 use rowferry_kernels::Executor;
 
 use super::rows::{Table, Written};
 use crate::file::{self, Layer, RowFile, Source};
+use crate::placement::partitions_of;
 use crate::records::Records;
 
 impl Table {
-    /// Writes all rows to a new file, or only what has changed. The result names no shard.
+    /// Writes the rows that `shard` of `shards` owns to a new file, or only what has changed.
     pub fn save(
         &self,
         path: &Path,
-        only_changed: bool,
-        executor: &Executor,
-    ) -> io::Result<RowFile> {
-        self.write_file(path, &self.partitions, only_changed, executor)
-    }
-
-    pub(super) fn write_file(
-        &self,
-        path: &Path,
-        partitions: &Range<usize>,
+        shard: u32,
+        shards: u32,
         only_changed: bool,
         executor: &Executor,
     ) -> io::Result<RowFile> {
         let out = File::create_new(path)?;
-        let written =
-            file::write(&out, [&self.rows, &self.counts], partitions, only_changed, executor);
+        let own = partitions_of(shard as usize, shards as usize);
+        let written = file::write(&out, [&self.rows, &self.counts], &own, only_changed, executor);
         // Half a file is of no use, and would be in the way of a repeat.
         let written = written.inspect_err(|_| drop(fs::remove_file(path)))?;
         let name = path.file_name().unwrap_or_default().display().to_string();
-        Ok(RowFile { table: self.spec.name.clone(), name, steps: self.steps, ..written })
+        let table = self.spec.name.clone();
+        Ok(RowFile { table, name, shard, shards, steps: self.steps, ..written })
     }
 
     /// Fills an empty table from a full checkpoint and then from each increment on it.
@@ -55,8 +48,8 @@ impl Table {
         read: impl FnOnce([&mut Records; 2]) -> io::Result<()>,
     ) -> io::Result<()> {
         self.steps = steps;
-        self.rows.set_steps(steps);
-        self.counts.set_steps(steps);
+        self.rows.now = steps as u32;
+        self.counts.now = steps as u32;
         let rows_before = self.rows.bytes();
         let counts_before = self.counts.bytes();
         let outcome = read([&mut self.rows, &mut self.counts]);

@@ -1,10 +1,12 @@
-//! An envelope: made from a variable or its parts, and read in place.
+//! An envelope: made from a variable or its parts, and read in place or copied out.
 
 use std::fmt;
 
 use bytemuck::Pod;
 use bytes::{Buf, Bytes};
-use rowferry_tensor::{DType, Number, Tensor, TensorError, Variable};
+use rowferry_tensor::{
+    DType, LoDTensor, Number, SelectedRows, Tensor, TensorError, Variable, bf16, f16,
+};
 
 use crate::attachment::{self, HEADER_BYTES};
 use crate::chunks::{Cursor, bytes_of, share};
@@ -36,13 +38,12 @@ use crate::{DecodeError, Layout, Shared, unaligned};
 /// ```
 #[derive(Clone, Default)]
 pub struct Envelope {
-    pub(super) meta: VariableMessage,
-    pub(super) attachment: Vec<Bytes>,
+    pub(crate) meta: VariableMessage,
+    pub(crate) attachment: Vec<Bytes>,
     has_distinct_ids: bool,
 }
 
 impl Envelope {
-    /// Takes over `variable`.
     pub fn new(name: &str, variable: Variable) -> Self {
         let layout = Layout::of(&variable);
         let (values, ids) = match variable {
@@ -105,11 +106,8 @@ impl Envelope {
         values: Bytes,
         ids: Option<Bytes>,
     ) -> Result<Self, DecodeError> {
-        Ok(Self {
-            meta: layout.to_meta(name),
-            attachment: attachment::frame(layout, values, ids)?,
-            has_distinct_ids: false,
-        })
+        let attachment = attachment::frame(layout, values, ids)?;
+        Ok(Self { meta: layout.to_meta(name), attachment, has_distinct_ids: false })
     }
 
     /// Notes that no id repeats. The note is not encoded, so only this process can rely on it.
@@ -122,7 +120,6 @@ impl Envelope {
         self.has_distinct_ids
     }
 
-    /// The variable's name.
     pub fn name(&self) -> &str {
         &self.meta.varname
     }
@@ -176,12 +173,53 @@ impl Envelope {
         Ok(())
     }
 
+    /// Copies the variable out, once, straight from the chunks that it arrived in. Nothing is
+    /// allocated for one that is refused.
+    pub fn to_variable(&self) -> Result<Variable, DecodeError> {
+        let layout = self.layout()?;
+        let values = match layout.dtype() {
+            DType::F32 => self.numbers::<f32>(&layout),
+            DType::F64 => self.numbers::<f64>(&layout),
+            DType::I32 => self.numbers::<i32>(&layout),
+            DType::I64 => self.numbers::<i64>(&layout),
+            DType::F16 => self.numbers::<f16>(&layout),
+            DType::BF16 => self.numbers::<bf16>(&layout),
+            DType::Bool => self.bools(&layout),
+            other => unreachable!("{other} has a type number but no reader"),
+        }?;
+        let ids_start = attachment::ids_start(&layout);
+        Ok(match layout.kind {
+            Kind::Dense => values.into(),
+            Kind::LoD(lod) => LoDTensor::new(values, lod)?.into(),
+            Kind::Rows { height } => {
+                let ids = self.copy_at(ids_start, values.shape()[0]);
+                SelectedRows::new(ids, values, height)?.into()
+            }
+        })
+    }
+
+    fn numbers<T: Number>(&self, layout: &Layout) -> Result<Tensor, DecodeError> {
+        Ok(Tensor::from_vec(layout.shape(), self.copy_at::<T>(HEADER_BYTES, layout.value_count()))?)
+    }
+
+    fn bools(&self, layout: &Layout) -> Result<Tensor, DecodeError> {
+        let bytes = self.copy_at::<u8>(HEADER_BYTES, layout.value_count());
+        // Collecting between types of one size reuses the allocation.
+        Ok(Tensor::from_vec(layout.shape(), bytes.into_iter().map(|byte| byte == 1).collect())?)
+    }
+
+    fn copy_at<T: Pod>(&self, start: usize, count: usize) -> Vec<T> {
+        let mut values = Vec::with_capacity(count);
+        unaligned::append(&mut self.attachment_from(start), count, &mut values);
+        values
+    }
+
     /// The attachment, unchecked.
-    pub(super) fn attachment(&self) -> impl Buf + '_ {
+    pub(crate) fn attachment(&self) -> impl Buf + '_ {
         Cursor::new(&self.attachment)
     }
 
-    pub(super) fn attachment_from(&self, start: usize) -> impl Buf + '_ {
+    fn attachment_from(&self, start: usize) -> impl Buf + '_ {
         let mut attachment = self.attachment();
         attachment.advance(start);
         attachment

@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut, Bytes};
 use prost::encoding::{self, DecodeContext, WireType};
 
-use super::parts::Envelope;
+use crate::envelope::Envelope;
 
 const META_FIELD: u32 = 1;
 const ATTACHMENT_FIELD: u32 = 2;
