@@ -7,7 +7,7 @@ use rowferry_kernels::{ABSENT, Executor};
 
 use super::map::{Changes, Records, absent_ids};
 use crate::index::HASHES;
-use crate::placement::{PARTITIONS, partition_of};
+use crate::placement::partition_of;
 
 impl Records {
     /// Starts to note changes afresh.
