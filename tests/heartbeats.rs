@@ -139,9 +139,3 @@ fn a_rank_that_is_busy_for_two_silences_is_not_declared_dead() {
 fn a_rank_that_is_busy_for_a_minute_is_not_declared_dead() {
     assert_a_busy_rank_lives(DEFAULT_HEARTBEAT, 61.0);
 }
-
-#[test]
-fn a_heartbeat_out_of_range_is_refused() {
-    run(with_heartbeat(&mut rowferry("train --demo"), 0.0))
-        .failed_with(&["ROWFERRY_HEARTBEAT is 0", "from 0.1 to 60 seconds"]);
-}

@@ -18,6 +18,7 @@ mod supervision;
 mod support;
 mod surface;
 mod tables;
+mod threads;
 mod timeline;
 mod torch_variables;
 mod train;

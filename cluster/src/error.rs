@@ -54,7 +54,7 @@ impl Error {
 #[doc(hidden)]
 impl Error {
     /// Whether only the call has failed.
-    pub fn spares_the_job(&self) -> bool {
+    pub fn is_recoverable(&self) -> bool {
         matches!(self.kind, ErrorKind::Invalid | ErrorKind::Checkpoint)
     }
 

@@ -137,7 +137,7 @@ impl Monitor {
         loop {
             let outcome = pending.wait_for(WaitPolicy::POLL);
             match outcome.map(|result| result.map_err(Error::from_client)) {
-                Some(Err(error)) if !error.spares_the_job() => {
+                Some(Err(error)) if !error.is_recoverable() => {
                     let error = Error::new(error.kind(), format!("in {call}, {error}"));
                     return Err(self.fail_in(call, error));
                 }

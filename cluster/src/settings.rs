@@ -1,6 +1,5 @@
 //! The choices that are made before a job starts, and the variables that override them.
 
-use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -32,11 +31,12 @@ impl Settings {
         let environment = Environment::REAL;
         // A path need not be text.
         let timeline = std::env::var_os(variables::TIMELINE).filter(|path| !path.is_empty());
-        let threads: Option<NonZero<usize>> = environment.read(variables::THREADS)?;
         Ok(Self {
             collective: environment.read(variables::COLLECTIVE)?.or(self.collective),
             timeout: environment.read(variables::TIMEOUT)?.or(self.timeout),
-            threads: threads.map(NonZero::get).or(self.threads),
+            threads: environment
+                .read_within(variables::THREADS, 1..=MOST_THREADS)?
+                .or(self.threads),
             is_cpu_only: self.is_cpu_only,
             servers: Servers::from_environment_or(self.servers)?,
             timeline: timeline.map(PathBuf::from).or(self.timeline),

@@ -1,6 +1,7 @@
 //! The environment variables by which a launcher, or a user, talks to `Job::init`.
 
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use crate::error::{Error, Result};
@@ -61,6 +62,21 @@ impl Environment<'_> {
         let Some(value) = self.0(name).filter(|value| !value.is_empty()) else { return Ok(None) };
         let parsed = value.trim().parse();
         parsed.map(Some).map_err(|why| Error::invalid(format!("{name} is {value:?}: {why}")))
+    }
+
+    pub(crate) fn read_within<T>(self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>>
+    where
+        T: FromStr + PartialOrd + Display,
+    {
+        let Some(value) = self.read::<String>(name)? else { return Ok(None) };
+        match value.parse() {
+            Ok(number) if range.contains(&number) => Ok(Some(number)),
+            _ => Err(Error::invalid(format!(
+                "{name} is {value:?}, but must be a number from {} to {}",
+                range.start(),
+                range.end()
+            ))),
+        }
     }
 
     /// The value of a variable that must come with the one named `reason`.

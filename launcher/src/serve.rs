@@ -65,7 +65,8 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     let cap = arguments.memory.max_memory.map(|size| MemoryCap { bytes: size.as_u64(), when_full });
     let root = arguments.checkpoint_root.as_deref().map(checkpoint_root).transpose()?;
     let storage = root.clone().map_or(Storage::None, Storage::Under);
-    let threads = Threads::start(std::thread::available_parallelism().map_or(1, NonZero::get))?;
+    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+    let threads = Threads::start(arguments.threads.unwrap_or(cores))?;
     let shard = Shard::new(cap, storage, threads.executor().clone());
     let runtime = threads.handle();
     if let Some(address) = &arguments.metrics {

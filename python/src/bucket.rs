@@ -14,16 +14,16 @@ trait Summing: Send {
     fn wait(&mut self) -> Result<()>;
 }
 
-type Home<T> = Arc<Mutex<Option<Buffer<T>>>>;
+type Slot<T> = Arc<Mutex<Option<Buffer<T>>>>;
 
 /// A buffer that a sum has borrowed. A sum that fails drops its data, but tensors still point into
-/// the buffer, so it goes home.
-struct Loan<T> {
+/// the buffer, so it must return to its slot.
+struct BorrowedBuffer<T> {
     buffer: Option<Buffer<T>>,
-    home: Home<T>,
+    slot: Slot<T>,
 }
 
-impl<T: Number> Deref for Loan<T> {
+impl<T: Number> Deref for BorrowedBuffer<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
@@ -31,29 +31,29 @@ impl<T: Number> Deref for Loan<T> {
     }
 }
 
-impl<T: Number> DerefMut for Loan<T> {
+impl<T: Number> DerefMut for BorrowedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         self.buffer.as_deref_mut().unwrap_or_default()
     }
 }
 
-impl<T> Drop for Loan<T> {
+impl<T> Drop for BorrowedBuffer<T> {
     fn drop(&mut self) {
-        *self.home.lock() = self.buffer.take();
+        *self.slot.lock() = self.buffer.take();
     }
 }
 
 struct Typed<T> {
-    home: Home<T>,
-    running: Option<Pending<Loan<T>>>,
+    slot: Slot<T>,
+    running: Option<Pending<BorrowedBuffer<T>>>,
 }
 
 impl<T: Number> Summing for Typed<T> {
     fn start(&mut self, group: &Group) {
-        let buffer = self.home.lock().take();
+        let buffer = self.slot.lock().take();
         if buffer.is_some() {
-            let loan = Loan { buffer, home: self.home.clone() };
-            self.running = Some(group.start_allreduce(loan, ReduceOp::Sum));
+            let borrowed = BorrowedBuffer { buffer, slot: self.slot.clone() };
+            self.running = Some(group.start_allreduce(borrowed, ReduceOp::Sum));
         }
     }
 
@@ -80,8 +80,8 @@ impl Bucket {
         let group = rank.job().named(name);
         let mut buffer = group.buffer::<T>(length)?;
         let address = buffer.as_mut_ptr() as usize;
-        let home = Arc::new(Mutex::new(Some(buffer)));
-        let summing: Box<dyn Summing> = Box::new(Typed { home, running: None });
+        let slot = Arc::new(Mutex::new(Some(buffer)));
+        let summing: Box<dyn Summing> = Box::new(Typed { slot, running: None });
         Ok(Self { rank: rank.clone(), group, address, summing: summing.into() })
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::variables::{Environment, HEARTBEAT};
 
 /// A peer is frozen once it has missed this many. Heartbeats are counted, not seconds, so a job
@@ -19,13 +19,8 @@ impl Heartbeat {
     pub(super) const DEFAULT: Self = Self(Duration::from_secs(1));
 
     pub(crate) fn from_environment() -> Result<Self> {
-        match Environment::REAL.read::<f64>(HEARTBEAT)? {
-            None => Ok(Self::DEFAULT),
-            Some(seconds @ 0.1..=60.0) => Ok(Self(Duration::from_secs_f64(seconds))),
-            Some(seconds) => Err(Error::invalid(format!(
-                "{HEARTBEAT} is {seconds}, but must be from 0.1 to 60 seconds"
-            ))),
-        }
+        let seconds = Environment::REAL.read_within(HEARTBEAT, 0.1..=60.0)?;
+        Ok(seconds.map_or(Self::DEFAULT, |seconds| Self(Duration::from_secs_f64(seconds))))
     }
 
     /// How long a peer may be silent.

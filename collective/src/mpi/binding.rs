@@ -42,7 +42,7 @@ pub(super) enum Group {
 
 /// How far the program has come with MPI by itself.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum MpiState {
+pub(super) enum Lifecycle {
     NotStarted,
     Running { allows_any_thread: bool },
     Finalized,
@@ -53,7 +53,7 @@ pub(super) enum MpiState {
 pub(super) trait Binding: Send {
     fn version(&self) -> String;
 
-    fn state(&self) -> MpiState;
+    fn state(&self) -> Lifecycle;
 
     /// Starts MPI for calls from this thread alone.
     fn initialize(&mut self) -> Result<()>;

@@ -13,7 +13,7 @@ use ::mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 use bytemuck::{Pod, cast_slice_mut};
 use rowferry_tensor::DType;
 
-use super::binding::{Binding, Group, MpiState};
+use super::binding::{Binding, Group, Lifecycle};
 use crate::{CollectiveError, Result};
 
 /// Dropping any of these is a collective call, which a failed job must not make.
@@ -50,15 +50,15 @@ impl Binding for Linked {
         environment::library_version().unwrap_or_default()
     }
 
-    fn state(&self) -> MpiState {
+    fn state(&self) -> Lifecycle {
         if environment::is_finalized() {
-            MpiState::Finalized
+            Lifecycle::Finalized
         } else if environment::is_initialized() {
-            MpiState::Running {
+            Lifecycle::Running {
                 allows_any_thread: environment::threading_support() == Threading::Multiple,
             }
         } else {
-            MpiState::NotStarted
+            Lifecycle::NotStarted
         }
     }
 

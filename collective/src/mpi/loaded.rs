@@ -12,7 +12,7 @@ use std::ptr::{null_mut, without_provenance};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use rowferry_tensor::DType;
 
-use super::binding::{Binding, Group, MpiState};
+use super::binding::{Binding, Group, Lifecycle};
 use crate::{CollectiveError, Result};
 
 const UNDEFINED: c_int = -32766;
@@ -219,16 +219,16 @@ impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
         text(|buffer, len| unsafe { (self.functions.library_version)(buffer, len) })
     }
 
-    fn state(&self) -> MpiState {
+    fn state(&self) -> Lifecycle {
         if self.flag(self.functions.finalized) != 0 {
-            MpiState::Finalized
+            Lifecycle::Finalized
         } else if self.flag(self.functions.initialized) != 0 {
-            MpiState::Running {
+            Lifecycle::Running {
                 allows_any_thread: self.flag(self.functions.query_thread)
                     == self.constants.thread_multiple,
             }
         } else {
-            MpiState::NotStarted
+            Lifecycle::NotStarted
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::binding::{Binding, MpiFamily, MpiState};
+use super::binding::{Binding, Lifecycle, MpiFamily};
 use super::watchdog::Watchdog;
 use crate::{CollectiveError, Result};
 
@@ -49,7 +49,7 @@ impl MpiLibrary {
     /// Starts MPI, or joins it if the program has. Every rank must call this.
     pub fn start(self, timeout: Duration) -> Result<Mpi> {
         let state = self.binding.state();
-        if state == MpiState::Finalized {
+        if state == Lifecycle::Finalized {
             return Err(CollectiveError::Invalid(
                 "MPI has ended in this process and cannot start again; run one job in each \
                  process, or start MPI yourself before the first"
@@ -57,7 +57,7 @@ impl MpiLibrary {
             ));
         }
         let mut thread = None;
-        if state != (MpiState::Running { allows_any_thread: false }) {
+        if state != (Lifecycle::Running { allows_any_thread: false }) {
             let pool = ThreadPoolBuilder::new().num_threads(1).thread_name(|_| "rf-mpi".to_owned());
             thread = Some(Arc::new(pool.build().map_err(CollectiveError::no_thread)?));
         }
@@ -71,7 +71,7 @@ impl MpiLibrary {
             size: 0,
         };
         (mpi.rank, mpi.size) = mpi.guarded("starting MPI", |binding| {
-            if state == MpiState::NotStarted {
+            if state == Lifecycle::NotStarted {
                 binding.initialize()?;
             }
             binding.join()

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::layout::Layout;
+use super::layout::FileLayout;
 use super::paths::FileVersion;
 use crate::batching::BatchBuilder;
 use crate::columns::{Columns, DecimalMark, FieldKind, LabelRule};
@@ -13,7 +13,7 @@ use crate::formats::{Cells, Format, Record, Rows, to_string};
 pub(crate) struct DataFile {
     pub(crate) path: PathBuf,
     pub(crate) version: FileVersion,
-    pub(crate) layout: Layout,
+    pub(crate) layout: FileLayout,
     labels: LabelRule,
     decimal_mark: DecimalMark,
 }
@@ -22,7 +22,7 @@ impl DataFile {
     pub(crate) fn new(
         path: PathBuf,
         version: FileVersion,
-        layout: Layout,
+        layout: FileLayout,
         columns: &Columns,
     ) -> DataFile {
         let has_comma =

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::data_file::DataFile;
 use super::format_warnings::{WholeFloats, add_format_warnings};
-use super::layout::Layout;
+use super::layout::FileLayout;
 use super::paths::{FileVersion, expand};
 use super::resolve::resolve;
 use crate::batching::BatchBuilder;
@@ -55,7 +55,7 @@ impl FileSet {
         };
         let mut has_rows = Vec::new();
         for (((path, purpose), version), header) in paths.zip(versions).zip(headers) {
-            let layout = Layout::new(path, header, &table.columns, purpose)?;
+            let layout = FileLayout::new(path, header, &table.columns, purpose)?;
             let file = DataFile::new(path.clone(), version, layout, &table.columns);
             let mut floats = WholeFloats::new(&file);
             has_rows.push(table.check_first_rows(&file, &mut floats)?);

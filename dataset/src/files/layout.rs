@@ -9,7 +9,7 @@ use crate::header::Header;
 
 /// Where one file keeps the columns that are read.
 #[derive(Debug)]
-pub(crate) struct Layout {
+pub(crate) struct FileLayout {
     pub(crate) header: Header,
     pub(crate) label: Option<usize>,
     pub(crate) weight: Option<usize>,
@@ -27,14 +27,14 @@ pub(crate) struct Run {
     pub(crate) columns: Range<usize>,
 }
 
-impl Layout {
+impl FileLayout {
     /// Matches a file's columns by name, so their order may differ from file to file.
     pub(crate) fn new(
         path: &Path,
         header: Header,
         columns: &Columns,
         purpose: Purpose,
-    ) -> Result<Layout, DataError> {
+    ) -> Result<FileLayout, DataError> {
         let find =
             |flag, name: &str| header.column(name).ok_or_else(|| header.unknown(path, flag, name));
         let label = match &columns.label {
@@ -60,7 +60,7 @@ impl Layout {
         let field_columns: Vec<usize> =
             columns.fields.iter().map(of_field).collect::<Result<_, _>>()?;
         let layout =
-            Layout { header, label, weight, kept, runs: runs(&columns.fields, &field_columns) };
+            FileLayout { header, label, weight, kept, runs: runs(&columns.fields, &field_columns) };
 
         let mut is_known = layout.wanted();
         for column in columns.drop.iter().filter_map(|name| layout.header.column(name)) {

@@ -34,7 +34,7 @@ impl Group {
         if self.rank() == 0 {
             let outcome = match work() {
                 Ok(value) => Ok(value),
-                Err(error) if error.spares_the_job() => {
+                Err(error) if error.is_recoverable() => {
                     let is_invalid = error.kind() == ErrorKind::Invalid;
                     Err(Refusal { is_invalid, message: error.to_string() })
                 }

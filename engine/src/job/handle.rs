@@ -44,7 +44,8 @@ impl Job {
     }
 
     /// Runs `program` on this rank's compute threads. Rayon's calls within it use those threads, so
-    /// that a model shares them with the tables instead of competing for the cores.
+    /// that a model shares them with the tables instead of competing for the cores. The program occupies
+    /// one of the threads, so further calls wait while all are taken.
     pub fn install<T: Send>(&self, program: impl FnOnce() -> T + Send) -> T {
         self.state.executor().install(program)
     }

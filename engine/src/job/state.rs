@@ -16,7 +16,7 @@ pub(crate) struct JobState {
     pub tables: Mutex<Vec<Arc<proto::Table>>>,
     /// By table, which server was found to have lost rows.
     pub lost_rows: Mutex<BTreeMap<String, Error>>,
-    /// Set if a load may come and mend `lost_rows`, as when a folder with checkpoints is open.
+    /// Set if a load may come and restore `lost_rows`, as when a folder with checkpoints is open.
     pub expects_load: AtomicBool,
     /// Set from the start of a step until it is committed.
     pub is_in_step: AtomicBool,

@@ -89,7 +89,7 @@ impl Prefetch {
     pub fn wait(self) -> Result<Rows> {
         if self.unsent_round.strong_count() > 0 {
             return Err(Error::invalid(
-                "rows from `Step::prefetch` exist only after that step's `commit`",
+                "rows from `Step::prefetch` exist only after that step's `commit`, and those from `Round::prefetch` after its `send`",
             ));
         }
         let PreparedIds { table, selection } = self.ids;

@@ -72,6 +72,7 @@ impl<'a> Step<'a> {
     /// Calls `backward` to fill in a gradient that starts as zeros and is laid out like
     /// [`Rows::distinct_values`]. This saves a pass when the model merges repeats anyway.
     pub fn distinct_rows(&mut self, rows: &Rows, backward: impl FnOnce(&mut [f32])) -> Result<()> {
+        self.round.check_trains(&rows.table)?;
         let mut gradient = rows.zero_gradient();
         backward(&mut gradient.values);
         self.round.add(gradient)

@@ -7,6 +7,7 @@ use rowferry_pserver::{Contribution, Gradient, Lookup};
 
 use crate::job::{Job, JobState};
 use crate::rows::{Prefetch, PreparedIds, RowGradient};
+use crate::table::Table;
 use crate::{Error, Result};
 
 /// Collects a rank's row gradients, and the look-ups that travel with them.
@@ -57,12 +58,16 @@ impl Job {
 impl Round {
     /// Adds a gradient. A value in it that is not finite ends the job, unless the weight is 0.
     pub fn add(&mut self, gradient: RowGradient) -> Result<()> {
-        gradient.table.check_owner(&self.state)?;
-        gradient.table.optimizer_for_step()?;
+        self.check_trains(&gradient.table)?;
         if self.weight > 0.0 {
             self.gradients.push(gradient.check()?);
         }
         Ok(())
+    }
+
+    pub(super) fn check_trains(&self, table: &Table) -> Result<()> {
+        table.check_owner(&self.state)?;
+        table.optimizer_for_step().map(drop)
     }
 
     /// Asks for rows as they are after this round. Wait for them only once it has been sent.
@@ -87,7 +92,7 @@ impl Round {
         self.start()?;
         let contribution = self.take_contribution();
         let squared_norm =
-            self.state.monitor().wait_or_fail(&self.state.client().stage(contribution))?;
+            self.state.monitor().wait_or_fail(&self.state.client().hold(contribution))?;
         Ok(HeldRound { round: self, squared_norm })
     }
 

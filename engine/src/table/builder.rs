@@ -112,7 +112,7 @@ impl<'job> TableBuilder<'job> {
     }
 
     /// Says that a checkpoint may be loaded before the first step. If running servers have lost rows
-    /// of the table, it then fails at its first use and not here, so that the load can mend it.
+    /// of the table, it then fails at its first use and not here, so that the load can restore it.
     pub fn expects_load(self, expects_load: bool) -> Self {
         Self { expects_load, ..self }
     }

@@ -74,9 +74,13 @@ impl Executor {
             return;
         }
         let block = block_rows(width);
-        self.for_each(out.len(), out.chunks_mut(block * width).enumerate(), |(number, out)| {
-            pool_from(number * block, rows, width, index, bags, out);
-        });
+        self.for_each(
+            index.len() * width,
+            out.chunks_mut(block * width).enumerate(),
+            |(number, out)| {
+                pool_from(number * block, rows, width, index, bags, out);
+            },
+        );
     }
 
     /// Brings row `i` of `values` to row `index[i]` of `out` by `work(values, index, out)`. Each

@@ -16,8 +16,14 @@ type Task = Box<dyn FnOnce() + Send>;
 /// A budget of compute threads. Results never depend on its size.
 pub struct Executor {
     pool: Option<ThreadPool>,
-    /// The queues of the threads that are inside [`install`](Self::install).
-    installers: Mutex<Vec<Arc<Sender<Task>>>>,
+    installers: Mutex<Vec<Arc<Installer>>>,
+}
+
+/// A thread that is inside [`Executor::install`].
+struct Installer {
+    queue: Sender<Task>,
+    /// Each of its tasks holds a clone.
+    load: Arc<()>,
 }
 
 impl Executor {
@@ -27,7 +33,11 @@ impl Executor {
     }
 
     pub fn new(threads: usize) -> io::Result<Self> {
-        let builder = ThreadPoolBuilder::new().thread_name(|_| "rf-compute".to_owned());
+        Self::named("rf-compute", threads)
+    }
+
+    pub fn named(name: &'static str, threads: usize) -> io::Result<Self> {
+        let builder = ThreadPoolBuilder::new().thread_name(|_| name.to_owned());
         let pool = builder.num_threads(threads.max(1)).build().map_err(io::Error::other)?;
         Ok(Self { pool: Some(pool), ..Self::serial() })
     }
@@ -44,21 +54,21 @@ impl Executor {
     /// Runs `program` on one of the threads, where rayon's calls use all of them.
     ///
     /// That thread will wait for spawned tasks, and may be the only one. So the caller, which
-    /// would be idle, runs those tasks in its place.
+    /// would be idle, runs such tasks in its place.
     pub fn install<T: Send>(&self, program: impl FnOnce() -> T + Send) -> T {
         let Some(pool) = self.pool.as_ref().filter(|pool| pool.current_thread_index().is_none())
         else {
             return program();
         };
         let (queue, tasks) = mpsc::channel::<Task>();
-        let queue = Arc::new(queue);
-        self.installers.lock().push(queue.clone());
+        let installer = Arc::new(Installer { queue, load: Arc::default() });
+        self.installers.lock().push(installer.clone());
         let mut outcome = None;
         pool.in_place_scope(|scope| {
             scope.spawn(|_| {
-                let queue = queue;
+                let installer = installer;
                 outcome = Some(catch_unwind(AssertUnwindSafe(program)));
-                self.installers.lock().retain(|other| !Arc::ptr_eq(other, &queue));
+                self.installers.lock().retain(|other| !Arc::ptr_eq(other, &installer));
             });
             for task in tasks {
                 task();
@@ -71,10 +81,19 @@ impl Executor {
     pub fn spawn(&self, task: impl FnOnce() + Send + 'static) {
         let task = || drop(catch_unwind(AssertUnwindSafe(task)));
         let Some(pool) = &self.pool else { return task() };
-        match self.installers.lock().last() {
-            Some(queue) => queue.send(Box::new(task)).expect("a listed queue has its receiver"),
-            None => pool.spawn(task),
-        }
+        let installers = self.installers.lock();
+        let has_free_threads = pool.current_num_threads() > installers.len();
+        let is_idle = |installer: &Installer| Arc::strong_count(&installer.load) == 1;
+        let Some(installer) = installers.last().filter(|last| is_idle(last) || !has_free_threads)
+        else {
+            return pool.spawn(task);
+        };
+        let load = installer.load.clone();
+        let counted = move || {
+            task();
+            drop(load);
+        };
+        installer.queue.send(Box::new(counted)).expect("a listed queue has its receiver");
     }
 
     /// Calls `work` on each of `tasks`, which together go through about `values`.

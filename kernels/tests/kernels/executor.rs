@@ -97,3 +97,20 @@ fn a_chosen_simd_level_holds_on_all_threads_and_then_ends() {
     assert_eq!(levels, ["baseline", "avx2", "avx512"][..levels.len()]);
     assert_eq!(levels.last(), Some(&widest));
 }
+
+#[test]
+fn spawned_tasks_have_the_whole_budget_while_a_program_waits_for_them() {
+    let executor = Executor::new(3).unwrap();
+    executor.install(|| {
+        let all_three = Arc::new(Barrier::new(3));
+        let (sender, receiver) = mpsc::channel();
+        for _ in 0..3 {
+            let all_three = all_three.clone();
+            let sender = sender.clone();
+            executor.spawn(move || sender.send(all_three.wait()).unwrap());
+        }
+        for _ in 0..3 {
+            receiver.recv_timeout(TIMEOUT).unwrap();
+        }
+    });
+}

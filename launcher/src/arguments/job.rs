@@ -75,6 +75,8 @@ impl JobFlags {
 
     /// Takes the route from the environment, unless a flag names it. The two must not differ.
     pub(crate) fn with_environment(mut self) -> anyhow::Result<Self> {
+        // A bad variable is reported here, once, and not by every rank.
+        Settings::default().with_environment()?;
         let name = rowferry_cluster::variables::COLLECTIVE;
         let Some(text) = std::env::var(name).ok().filter(|text| !text.is_empty()) else {
             return Ok(self);

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 
+use super::job::within;
+
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(crate) enum WhenFullName {
     /// Fail the step, and change no row
@@ -53,6 +55,9 @@ pub(crate) struct Serve {
     /// Stand in for a PaddlePaddle Fluid server, with the job that this JSON file describes
     #[arg(long, value_name = "CONFIG", conflicts_with_all = ["token_file", "tls_cert", "metrics", "max_memory", "timeline", "name"])]
     pub paddle: Option<PathBuf>,
+    /// Compute threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = within(1..=1024), conflicts_with = "paddle")]
+    pub threads: Option<usize>,
     /// Serve Prometheus metrics at http://ADDR/metrics
     #[arg(long, value_name = "ADDR")]
     pub metrics: Option<String>,

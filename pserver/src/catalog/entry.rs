@@ -116,7 +116,7 @@ impl Entry {
     fn refused(&self, refusal: Refusal) -> Status {
         let why = format!("table {:?} {refusal}", self.name());
         match refusal {
-            Refusal::Held(_) => Status::already_exists(why),
+            Refusal::MaybeHeld(_) => Status::already_exists(why),
             Refusal::Ended(_) => Status::failed_precondition(why),
         }
     }

@@ -30,7 +30,7 @@ impl Owner {
 #[derive(Debug, PartialEq, thiserror::Error)]
 pub(crate) enum Refusal {
     #[error("is in use by {0}; wait for that job to end, or use another table")]
-    Held(String),
+    MaybeHeld(String),
     #[error("is no longer this job's: {0}")]
     Ended(String),
 }
@@ -68,7 +68,7 @@ impl Ownership {
             return Err(Refusal::Ended(why.to_owned()));
         }
         if let Some(other) = self.other_user(job, now) {
-            return Err(Refusal::Held(other.name.clone()));
+            return Err(Refusal::MaybeHeld(other.name.clone()));
         }
         if let Some(earlier) = std::mem::replace(&mut self.holder, job.cloned()) {
             self.expired.push(earlier);
@@ -140,7 +140,7 @@ mod tests {
         table.take(Some(&first), start).unwrap();
         first.renew(start + TTL / 2);
         for other in [Some(&second), None] {
-            assert_eq!(table.take(other, start + TTL), Err(Refusal::Held("job 1".to_owned())));
+            assert_eq!(table.take(other, start + TTL), Err(Refusal::MaybeHeld("job 1".to_owned())));
         }
         first.end("it left");
         table.take(Some(&second), start + TTL).unwrap();

@@ -33,11 +33,11 @@ pub(super) struct Link {
     pub position: Position,
     /// Such as `shard 1 at 127.0.0.1:7164`.
     name: String,
-    route: Route,
+    transport: Transport,
     timeout: Duration,
 }
 
-enum Route {
+enum Transport {
     Local(Arc<Shard>),
     Remote { channel: Channel, authorization: HeaderValue },
 }
@@ -50,21 +50,21 @@ impl Link {
         address: Address,
         settings: &Settings,
     ) -> Result<Self, ClientError> {
-        let (name, route) = match address {
-            Address::Local(local) => (format!("shard {shard}"), Route::Local(local)),
+        let (name, transport) = match address {
+            Address::Local(local) => (format!("shard {shard}"), Transport::Local(local)),
             Address::Remote(address) => {
                 (format!("shard {shard} at {address}"), remote(&address, shards, settings)?)
             }
         };
         let position = Position { shard: shard as u32, shards: shards as u32 };
-        Ok(Self { position, name, route, timeout: settings.timeout.saturating_add(GRACE) })
+        Ok(Self { position, name, transport, timeout: settings.timeout.saturating_add(GRACE) })
     }
 
     /// How many bytes of rows go in one message.
     pub(super) fn part_bytes(&self) -> usize {
-        match self.route {
-            Route::Local(_) => limits::MESSAGE_BYTES / 2,
-            Route::Remote { .. } => 4 << 20,
+        match self.transport {
+            Transport::Local(_) => limits::MESSAGE_BYTES / 2,
+            Transport::Remote { .. } => 4 << 20,
         }
     }
 
@@ -73,9 +73,9 @@ impl Link {
     }
 
     async fn attempt<C: Call>(&self, message: &C) -> Result<C::Reply, Status> {
-        let (channel, authorization) = match &self.route {
-            Route::Local(shard) => return message.clone().answer(shard).await,
-            Route::Remote { channel, authorization } => (channel.clone(), authorization),
+        let (channel, authorization) = match &self.transport {
+            Transport::Local(shard) => return message.clone().answer(shard).await,
+            Transport::Remote { channel, authorization } => (channel.clone(), authorization),
         };
         let path = format!("/{SERVICE}/{}", C::METHOD);
         let reply = unary::call(channel, &path, Some(authorization), message).await?;
@@ -142,7 +142,7 @@ fn unreachable(cause: &str) -> String {
     format!("cannot be reached ({cause}); {advice}")
 }
 
-fn remote(address: &str, shards: usize, settings: &Settings) -> Result<Route, ClientError> {
+fn remote(address: &str, shards: usize, settings: &Settings) -> Result<Transport, ClientError> {
     let invalid = |why: String| ClientError::new(Code::InvalidArgument, why);
     let scheme = if settings.authority.is_some() { "https" } else { "http" };
     let mut endpoint = endpoint(scheme, address)?;
@@ -160,5 +160,5 @@ fn remote(address: &str, shards: usize, settings: &Settings) -> Result<Route, Cl
         .parse()
         .map_err(|_| invalid("the token must be printable ASCII on one line".to_owned()))?;
     authorization.set_sensitive(true);
-    Ok(Route::Remote { channel, authorization })
+    Ok(Transport::Remote { channel, authorization })
 }

@@ -21,7 +21,7 @@ impl Client {
         self.enqueue("a row update", |session| async move {
             let answers = if session.may_refuse.load(Relaxed) {
                 // One shard must not apply what another has no room for.
-                match session.stage(&contribution).await {
+                match session.hold(&contribution).await {
                     Ok(_) => session.commit(&contribution.optimizer, Some(1.0), &lookups).await,
                     Err(error) => Err(error),
                 }
@@ -33,13 +33,13 @@ impl Client {
     }
 
     /// Like `send`, but the shards only merge the gradients. The pending call has their sum of squares.
-    pub fn stage(&self, contribution: Contribution) -> PendingCall<f64> {
+    pub fn hold(&self, contribution: Contribution) -> PendingCall<f64> {
         self.enqueue("a row update", |session| async move {
-            session.stage(&contribution).await.map_err(|error| session.fail(error))
+            session.hold(&contribution).await.map_err(|error| session.fail(error))
         })
     }
 
-    /// Applies the staged gradients times `scale`, or drops them if there is none.
+    /// Applies the held gradients times `scale`, or drops them if there is none.
     pub fn commit(
         &self,
         optimizer: String,
@@ -66,7 +66,7 @@ impl Session {
         .await
     }
 
-    async fn stage(&self, contribution: &Contribution) -> Result<f64> {
+    async fn hold(&self, contribution: &Contribution) -> Result<f64> {
         let seat = &self.next_seat(&contribution.optimizer);
         let replies = self.on_all_shards(|link| async move {
             link.call(contribution.send_all_but_last(link, seat, true).await?).await

@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::barrier::Barriers;
 use super::exchange::{Combined, ExchangeInput};
-use super::step::Held;
+use super::step::MaybeHeld;
 use crate::catalog::Lease;
 use crate::catalog::requests::SendPart;
 use crate::limits;
@@ -21,7 +21,7 @@ pub(crate) struct Job {
     pub lease: Arc<Lease>,
     workers: usize,
     timeout: Duration,
-    pub optimizers: Barriers<SendPart, Held>,
+    pub optimizers: Barriers<SendPart, MaybeHeld>,
     pub channels: Barriers<ExchangeInput, Combined>,
 }
 

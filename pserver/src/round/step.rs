@@ -13,14 +13,14 @@ use crate::catalog::{Catalog, Lease};
 use crate::limits;
 
 /// Merged gradients that wait for the next round to commit or drop them.
-pub(crate) struct Staged {
+pub(crate) struct Held {
     tables: Vec<Merged>,
     pub squared_norms: Vec<f64>,
     pub refusal: Option<String>,
 }
 
 /// What a round leaves behind.
-pub(crate) type Held = Option<Arc<Staged>>;
+pub(crate) type MaybeHeld = Option<Arc<Held>>;
 
 /// About how many values closing a round has to go through for `part`.
 pub(crate) fn cost(part: &SendPart) -> usize {
@@ -35,9 +35,9 @@ pub(crate) fn cost(part: &SendPart) -> usize {
 pub(crate) fn close(
     job: &Arc<Lease>,
     catalog: &Catalog,
-    held: Held,
+    held: MaybeHeld,
     sends: Vec<Vec<SendPart>>,
-) -> Result<Held, Status> {
+) -> Result<MaybeHeld, Status> {
     let executor = &catalog.resources.executor;
     let _applying = catalog.applying.read();
     let actions: Vec<Action> =
@@ -60,13 +60,13 @@ pub(crate) fn close(
             let tables = merge_all(sends, executor)?;
             let squared_norms = squared_norms(&tables, catalog.partitions());
             let refusal = refusal(&tables)?;
-            Ok(Some(Arc::new(Staged { tables, squared_norms, refusal })))
+            Ok(Some(Arc::new(Held { tables, squared_norms, refusal })))
         }
-        (Action::Commit(scale), Some(staged)) => match &staged.refusal {
+        (Action::Commit(scale), Some(held)) => match &held.refusal {
             Some(why) => Err(Status::resource_exhausted(why)),
-            None if scale == 1.0 => apply(job, &staged.tables),
+            None if scale == 1.0 => apply(job, &held.tables),
             None => {
-                let tables = staged.tables.iter().map(|table| scaled(table, scale));
+                let tables = held.tables.iter().map(|table| scaled(table, scale));
                 apply(job, &tables.collect::<Result<Vec<_>, _>>()?)
             }
         },
@@ -80,7 +80,7 @@ pub(crate) fn close(
     }
 }
 
-fn apply(job: &Arc<Lease>, tables: &[Merged]) -> Result<Held, Status> {
+fn apply(job: &Arc<Lease>, tables: &[Merged]) -> Result<MaybeHeld, Status> {
     for merged in tables {
         merged.entry.begin_step(job)?;
     }

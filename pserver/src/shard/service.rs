@@ -17,7 +17,7 @@ use crate::catalog::{Lease, edits};
 use crate::host::compute;
 use crate::proto::{self as rpc, Caller, Lookup, Rule, Seat};
 use crate::round::exchange::{self, ExchangeInput};
-use crate::round::step::{self, Held};
+use crate::round::step::{self, MaybeHeld};
 use crate::transport::CallQuota;
 
 type Result<T> = std::result::Result<T, Status>;
@@ -241,8 +241,8 @@ impl Shard {
             self.join_round(&seat, || SendPart::check(&self.catalog, request), &lookups).await?;
         let rows = self.read(reads, quota).await?;
         let squared_norms =
-            held.as_ref().map(|staged| staged.squared_norms.clone()).unwrap_or_default();
-        let refusal = held.and_then(|staged| staged.refusal.clone()).unwrap_or_default();
+            held.as_ref().map(|held| held.squared_norms.clone()).unwrap_or_default();
+        let refusal = held.and_then(|held| held.refusal.clone()).unwrap_or_default();
         Ok(rpc::SendReply { rows, squared_norms, refusal })
     }
 
@@ -263,15 +263,16 @@ impl Shard {
         seat: &Seat,
         check: impl FnOnce() -> Result<SendPart>,
         lookups: &[Lookup],
-    ) -> Result<(Held, Vec<Read>)> {
+    ) -> Result<(MaybeHeld, Vec<Read>)> {
         let job = self.jobs.find(seat.caller)?;
         let barrier = job.optimizers.get(&seat.optimizer)?;
         let lease = job.lease.clone();
         let part = check()?;
         let reads = Read::check_all(&self.catalog, lookups)?;
         let catalog = self.catalog.clone();
-        let close =
-            move |held: Option<Held>, sends| step::close(&lease, &catalog, held.flatten(), sends);
+        let close = move |held: Option<MaybeHeld>, sends| {
+            step::close(&lease, &catalog, held.flatten(), sends)
+        };
         let arrival = barrier.arrive(self.executor(), seat, part, step::cost, close);
         Ok((self.unless_closed(arrival).await?.flatten(), reads))
     }

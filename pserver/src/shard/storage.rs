@@ -74,7 +74,7 @@ pub(super) async fn on_own_threads<T: Send + 'static>(
 ) -> Result<T, Status> {
     let (sender, receiver) = tokio::sync::oneshot::channel();
     let run = move || {
-        let executor = Executor::new(threads).map_err(cannot_read);
+        let executor = Executor::named("rf-storage", threads).map_err(cannot_read);
         sender.send(executor.and_then(|executor| work(&executor)))
     };
     std::thread::Builder::new().name("rf-storage".to_owned()).spawn(run).map_err(cannot_read)?;
