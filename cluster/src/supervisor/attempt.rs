@@ -9,7 +9,7 @@ use std::time::Duration;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::low_level::signal_name;
 
-use super::launch::{Launch, Role, Start};
+use super::launch::{Launch, Output, Role, Start};
 use super::processes::Processes;
 use super::relay::{Relays, log};
 use crate::control::{Cause, Coordinator};
@@ -148,7 +148,10 @@ impl<'a> Attempt<'a> {
         };
         self.processes.wait_for_all(ANNOUNCE_AFTER);
         let are_slow = !self.processes.have_ended(usize::MAX);
-        if are_slow && let Some(cause) = self.coordinator.status().cause {
+        // The ranks of rowferry's own commands end soon unless one is lost, so the final error will do.
+        let may_hang =
+            |cause: &Cause| cause.lost.is_some() || self.launch.output == Output::Prefixed;
+        if are_slow && let Some(cause) = self.coordinator.status().cause.filter(may_hang) {
             log(format_args!("ending the job: {}", cause.message));
         }
         self.processes.wait_for_all(EXIT_GRACE - ANNOUNCE_AFTER);
