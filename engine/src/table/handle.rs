@@ -20,6 +20,7 @@ use crate::{Error, Result};
 /// items.set(&[7, 8], &[1.0, 2.0, 3.0, 4.0])?;
 /// items.delete(&[8])?;
 /// assert_eq!(items.prefetch(&[7, 8])?.wait()?.expand(), [1.0, 2.0, 0.0, 0.0]);
+/// assert_eq!(items.contains(&[8, 7, 7])?, [false, true, true]);
 /// for page in items.scan() {
 ///     assert!(page?.ids.iter().all(|&id| id == 7));
 /// }
@@ -181,6 +182,14 @@ impl Table {
     pub fn delete(&self, ids: &[u64]) -> Result<()> {
         self.state.monitor().check_running("a delete of rows")?;
         self.state.monitor().wait(&self.state.client().delete(self.spec.clone(), self.select(ids)?))
+    }
+
+    /// For each id, whether it has a row. This rank's committed steps count.
+    pub fn contains(&self, ids: &[u64]) -> Result<Vec<bool>> {
+        self.state.check_no_rows_are_lost()?;
+        self.state.wait_for_last_round()?;
+        let search = self.state.client().contains(self.spec.clone(), self.select(ids)?);
+        self.state.monitor().wait(&search)
     }
 
     /// Reads all stored rows, about a megabyte at a time. Steps may go on meanwhile: a row that

@@ -11,7 +11,7 @@ use super::entry::Entry;
 use super::lease::Lease;
 use super::ownership::Owner;
 use super::requests::Assignment;
-use crate::proto::{ScanReply, SummarizeReply};
+use crate::proto::{ContainsReply, ScanReply, SummarizeReply};
 
 pub(crate) fn set(assignment: &Assignment, job: Option<&Arc<Lease>>) -> Result<(), Status> {
     let Assignment { entry, ids, values, width, is_state, is_initial, steps } = assignment;
@@ -46,6 +46,10 @@ pub(crate) fn delete(entry: &Entry, ids: &[u64], job: Option<&Arc<Lease>>) -> Re
     table.delete(&dedupe(ids).0);
     tracing::info!(table = ?entry.name(), rows = before - table.stored_rows(), "deleted rows");
     Ok(())
+}
+
+pub(crate) fn contains(entry: &Entry, ids: &[u64]) -> Result<ContainsReply, Status> {
+    Ok(ContainsReply { has_row: entry.read()?.contains(ids) })
 }
 
 pub(crate) fn scan(entry: &Entry, cursor: u64) -> Result<ScanReply, Status> {

@@ -17,9 +17,9 @@ use super::pending::PendingCall;
 use super::selection::Selection;
 use super::session::Session;
 use crate::proto::{
-    self, AcceptRequest, DeclareRequest, DeleteRequest, DescribeReply, DescribeRequest,
-    DropTableRequest, LoadRequest, PublishRequest, RowFile, SaveRequest, ScanRequest, SetRequest,
-    SummarizeRequest, TableState,
+    self, AcceptRequest, ContainsRequest, DeclareRequest, DeleteRequest, DescribeReply,
+    DescribeRequest, DropTableRequest, LoadRequest, PublishRequest, RowFile, SaveRequest,
+    ScanRequest, SetRequest, SummarizeRequest, TableState,
 };
 use crate::protocol::history::find_loss;
 use crate::transport::ClientError;
@@ -238,6 +238,31 @@ impl Client {
                 Ok(())
             });
             calls.await.map(drop)
+        })
+    }
+
+    /// For each id of a selection's batch, whether it has a row.
+    pub fn contains(
+        &self,
+        table: Arc<proto::Table>,
+        selection: Selection,
+    ) -> PendingCall<Vec<bool>> {
+        self.enqueue("a search for rows", |session| async move {
+            let calls = session.on_all_shards(|link| async {
+                let mut has_row = Vec::new();
+                for rows in messages(&selection, size_of::<u64>(), link) {
+                    let ids = selection.id_bytes(&rows);
+                    let ids = Envelope::dense(&table.name, DType::I64, &[rows.len()], ids)?;
+                    has_row.extend(link.call(ContainsRequest { ids: Some(ids) }).await?.has_row);
+                }
+                Ok(has_row)
+            });
+            let has_row = calls.await?.concat();
+            Ok(selection
+                .index()
+                .iter()
+                .map(|&at| has_row.get(at as usize) == Some(&true))
+                .collect())
         })
     }
 

@@ -26,7 +26,7 @@ use crate::{limits, proto};
 const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// What the read-only token may call.
-const READS: [&str; 4] = ["Describe", "Prefetch", "Scan", "Summarize"];
+const READS: [&str; 5] = ["Contains", "Describe", "Prefetch", "Scan", "Summarize"];
 
 /// Who may call a server, and how.
 #[derive(Default)]

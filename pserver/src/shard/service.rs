@@ -96,6 +96,7 @@ methods! {
     Commit(CommitRequest) -> CommitReply = shard.on_commit(request, quota);
     Set(SetRequest) -> SetReply = shard.on_set(request);
     Delete(DeleteRequest) -> DeleteReply = shard.on_delete(request);
+    Contains(ContainsRequest) -> ContainsReply = shard.on_contains(request);
     Scan(ScanRequest) -> ScanReply = shard.on_scan(request, quota);
     Exchange(ExchangeRequest) -> ExchangeReply = shard.on_exchange(request);
     Summarize(SummarizeRequest) -> SummarizeReply = shard.on_summarize(request);
@@ -292,6 +293,11 @@ impl Shard {
         self.unless_closed(entry.take(job.as_ref())).await?;
         let delete = move || edits::delete(&entry, bytemuck::cast_slice(&ids), job.as_ref());
         self.offload(delete).await.map(|()| rpc::DeleteReply {})
+    }
+
+    async fn on_contains(&self, request: rpc::ContainsRequest) -> Result<rpc::ContainsReply> {
+        let (entry, ids) = requests::check_ids(&self.catalog, &request.ids.unwrap_or_default())?;
+        self.offload(move || edits::contains(&entry, bytemuck::cast_slice(&ids))).await
     }
 
     async fn on_scan(

@@ -204,6 +204,11 @@ impl Table {
         Ok(weights)
     }
 
+    /// For each id, whether it has a row.
+    pub fn contains(&self, ids: &[u64]) -> Vec<bool> {
+        self.rows.find(ids).into_iter().map(|slot| slot != ABSENT).collect()
+    }
+
     pub(super) fn initial_weights(&self, ids: &[u64]) -> Vec<f32> {
         let Spec { distribution, seed, width, .. } = self.spec;
         let key = xxh3_64_with_seed(self.spec.origin.as_bytes(), seed);
