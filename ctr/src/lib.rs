@@ -11,6 +11,7 @@ pub mod memory;
 pub mod metrics;
 pub mod model;
 mod network;
+mod reading;
 pub mod train;
 pub mod trained;
 
@@ -18,3 +19,4 @@ pub use error::Error;
 pub use folder::config::{ModelConfig, Settings};
 pub use folder::history::Epoch;
 pub use network::{ModelFolder, TABLE};
+pub use reading::{FieldReport, open_dataset};

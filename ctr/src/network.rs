@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use rowferry::{Checkpoints, DType, Dense, Job, Optimizer, Rows, Table, WhenFull};
-use rowferry_dataset::Batch;
+use rowferry_dataset::{Batch, Coverage, DataError, Dataset};
 
 use crate::error::{Error, Result};
 use crate::folder::completion::check_run_finished;
@@ -114,6 +114,18 @@ impl Network {
         accept(checkpoints.peek()?)?;
         // If the newest has damaged rows, an earlier one loads.
         accept(checkpoints.load(&mut self.layers.iter_mut().collect::<Vec<_>>())?)
+    }
+
+    /// How many of the values in a `sample` of `data` have rows.
+    pub(crate) fn coverage<'a>(
+        &self,
+        data: &'a Dataset,
+        sample: fn(&Dataset, usize) -> Result<Batch, DataError>,
+    ) -> Result<Coverage<'a>> {
+        let mut coverage = Coverage::new(data.columns());
+        let batch = sample(data, coverage.sample_rows())?;
+        coverage.add(&batch, &self.table.contains(&batch.ids)?);
+        Ok(coverage)
     }
 
     pub(crate) fn forward(&mut self, input: &Input<'_>) -> &[f32] {

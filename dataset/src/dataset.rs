@@ -3,39 +3,57 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use crate::batching::{BatchBuilder, Batches, Order, RowSource, Worker};
-use crate::columns::{Columns, Field, FieldKind, Purpose};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::batching::{Batch, BatchBuilder, Batches, Order, RowSource, Shuffle, Worker};
+use crate::columns::{Columns, Field, FieldKind};
 use crate::demo::{self, Demo};
-use crate::error::DataError;
-use crate::files::{FileSet, RowIndex};
+use crate::error::{DataError, Problem};
+use crate::files::{expand, resolve};
+use crate::loading::{Loaded, Peers, load, spread};
+
+/// The name under which the first release's checkpoints identify their rows, and no others do.
+pub const DATA_OF_VERSION_1: &str = "the data";
 
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "a run has one")]
 pub enum Source {
-    /// Files, or folders of them.
+    /// Files, folders, patterns or pipes.
     Files {
         /// Read one after the other, as one table.
         train: Vec<PathBuf>,
-        /// Without it, the last tenth of `train` is held out.
-        test: Option<PathBuf>,
+        /// Without any, the last tenth of `train` is held out.
+        test: Vec<PathBuf>,
         columns: Columns,
     },
     /// A generated log with a known signal.
     Demo,
 }
 
-/// Checks that the files exist and that their headers and first rows agree with the flags.
-/// It takes the same short time for files of any size.
-pub fn check(source: &Source) -> Result<(), DataError> {
-    match source {
-        Source::Files { train, test, columns } => {
-            FileSet::open(train, Purpose::Train, test.as_ref(), columns).map(drop)
+impl Source {
+    /// Checks that the files exist and that the first header has the columns that flags name.
+    /// It reads no pipe, and takes the same short time for files of any size.
+    pub fn check(&self) -> Result<(), DataError> {
+        let Source::Files { train, test, columns } = self else { return Ok(()) };
+        let train = expand(train)?;
+        let test = expand(test)?;
+        if !train.iter().chain(&test).any(|input| input.is_pipe) {
+            resolve(&train, &test, columns)?;
         }
-        Source::Demo => Ok(()),
+        Ok(())
+    }
+
+    /// Refuses input that a second start of the job could not read.
+    pub fn check_repeatable(&self) -> Result<(), DataError> {
+        let Source::Files { train, test, .. } = self else { return Ok(()) };
+        match expand(train)?.into_iter().chain(expand(test)?).find(|input| input.is_pipe) {
+            Some(pipe) => Err(Problem::PipeWithRestarts.in_file(pipe.path())),
+            None => Ok(()),
+        }
     }
 }
 
-/// A table whose rows have been counted: the training rows, then the test rows.
+/// A table whose rows have been parsed: the training rows, then the test rows.
 #[derive(Debug)]
 pub struct Dataset {
     origin: Origin,
@@ -45,40 +63,31 @@ pub struct Dataset {
 
 #[derive(Debug)]
 enum Origin {
-    Files(RowIndex),
+    Files(Loaded),
     Demo(Demo),
 }
 
 impl Dataset {
-    /// Reads the layout and makes the one counting pass, which also checks each row's width and
-    /// label.
-    pub fn open(source: &Source) -> Result<Dataset, DataError> {
-        let hold_out = |rows: u64| (rows - rows / 10, rows / 10);
+    /// Parses and checks every row, together with all `peers`. The files are not needed after that.
+    pub fn open(source: &Source, peers: &dyn Peers) -> Result<Dataset, DataError> {
         let Source::Files { train, test, columns } = source else {
-            let (train_rows, test_rows) = hold_out(demo::ROWS);
-            return Ok(Dataset { origin: Origin::Demo(Demo::new()), train_rows, test_rows });
+            let test_rows = demo::ROWS / 10;
+            let origin = Origin::Demo(Demo::new());
+            return Ok(Dataset { origin, train_rows: demo::ROWS - test_rows, test_rows });
         };
-        let index = RowIndex::build(FileSet::open(train, Purpose::Train, test.as_ref(), columns)?)?;
-        let (train_rows, test_rows) = match test {
-            Some(_) => (index.totals.rows, index.test_rows),
-            None => hold_out(index.totals.rows),
-        };
-        if !columns.positive.is_empty()
-            && index.totals.first_row[1].is_none_or(|row| row >= train_rows)
-        {
-            return Err(index.table.positive_never_matches()?);
-        }
-        Ok(Dataset { origin: Origin::Files(index), train_rows, test_rows })
+        let loaded = load(peers, train, test, columns)?;
+        let Loaded { train_rows, test_rows, .. } = loaded;
+        Ok(Dataset { origin: Origin::Files(loaded), train_rows, test_rows })
     }
 
-    pub(crate) fn index(&self) -> Option<&RowIndex> {
-        if let Origin::Files(index) = &self.origin { Some(index) } else { None }
+    pub(crate) fn loaded(&self) -> Option<&Loaded> {
+        if let Origin::Files(loaded) = &self.origin { Some(loaded) } else { None }
     }
 
     /// How the columns are read, with the label and the fields filled in.
     pub fn columns(&self) -> &Columns {
         match &self.origin {
-            Origin::Files(index) => &index.table.columns,
+            Origin::Files(loaded) => &loaded.columns,
             Origin::Demo(demo) => &demo.columns,
         }
     }
@@ -90,18 +99,14 @@ impl Dataset {
 
     /// The rows that `--skip-bad-rows` has left out.
     pub fn skipped_rows(&self) -> u64 {
-        self.index().map_or(0, |index| index.skipped.rows)
+        self.loaded().map_or(0, |loaded| loaded.skipped.rows)
     }
 
     /// Named values that identify the training examples. Checkpoints store them, to check a resume.
-    pub fn identity(&self) -> [(&'static str, String); 4] {
-        let field = |field: &Field| {
-            let kind = match field.kind() {
-                FieldKind::Id => "",
-                FieldKind::Numeric => " (numeric)",
-                FieldKind::Multi => " (multi)",
-            };
-            format!("{}{kind}", field.name().to_lowercase())
+    pub fn identity(&self) -> [(&'static str, String); 5] {
+        let field = |field: &Field| match field.kind() {
+            FieldKind::Id | FieldKind::Text => field.name().to_lowercase(),
+            kind => format!("{} ({})", field.name().to_lowercase(), kind.name()),
         };
         let Columns { label, positive, weight, .. } = self.columns();
         let label = match self.origin {
@@ -111,23 +116,24 @@ impl Dataset {
             }
             Origin::Demo(_) => "that of --demo".to_owned(),
         };
-        let hash = self.index().map_or(0, |index| index.totals.hash);
+        let (rows, hash) = match self.loaded() {
+            Some(Loaded { checksum_of_version_1: Some(hash), .. }) => (DATA_OF_VERSION_1, *hash),
+            loaded => ("the set of rows", loaded.map_or(0, |loaded| loaded.totals.hash)),
+        };
+        let of_features =
+            self.columns().libsvm.iter().flat_map(|libsvm| libsvm.cuts.values().flatten());
+        let cuts: Vec<f64> =
+            self.fields().iter().flat_map(Field::cuts).chain(of_features).copied().collect();
         [
-            ("the data", format!("{} training rows with checksum {hash:016x}", self.train_rows)),
+            (rows, format!("{} training rows with checksum {hash:016x}", self.train_rows)),
+            (
+                "the set of quantiles",
+                format!("that with checksum {:016x}", xxh3_64(bytemuck::cast_slice(&cuts))),
+            ),
             ("--weight", weight.as_deref().unwrap_or("unset").to_lowercase()),
             ("the label", label),
             ("the list of columns", self.fields().iter().map(field).collect::<Vec<_>>().join(", ")),
         ]
-    }
-
-    /// The number of fields that give exactly one id for each example.
-    pub fn single_fields(&self) -> usize {
-        self.fields().len() - self.multi_fields()
-    }
-
-    /// The number of fields that give a bag of ids for each example.
-    pub fn multi_fields(&self) -> usize {
-        self.columns().fields_of(FieldKind::Multi).count()
     }
 
     /// The number of rows in one epoch, over all workers.
@@ -156,10 +162,11 @@ impl Dataset {
         &self,
         worker: Worker,
         batch: usize,
+        order: Order,
         seed: u64,
         epoch: u64,
     ) -> Batches<'_> {
-        self.batches(0..self.train_rows, Order::Shuffled { seed, epoch }, worker, batch)
+        self.batches(0..self.train_rows, Some(Shuffle { order, seed, epoch }), worker, batch)
     }
 
     /// One worker's part of each batch of test rows, in file order.
@@ -167,23 +174,47 @@ impl Dataset {
     /// # Panics
     /// As [`Dataset::train_batches`].
     pub fn test_batches(&self, worker: Worker, batch: usize) -> Batches<'_> {
-        self.batches(self.test_range(), Order::AsStored, worker, batch)
+        self.batches(self.test_range(), None, worker, batch)
     }
 
     pub(crate) fn in_order(&self, rows: Range<u64>) -> Batches<'_> {
-        self.batches(rows, Order::AsStored, Worker::ALONE, 1024)
+        self.batches(rows, None, Worker::ALONE, 1024)
     }
 
     pub(crate) fn test_range(&self) -> Range<u64> {
         self.train_rows..self.train_rows + self.test_rows
     }
 
-    fn batches(&self, rows: Range<u64>, order: Order, worker: Worker, batch: usize) -> Batches<'_> {
-        let examples = BatchBuilder::new(self.fields());
-        let source: Box<dyn RowSource> = match &self.origin {
-            Origin::Files(index) => Box::new(index.pass()),
+    /// About `rows` training rows from all over the data, the same on every worker.
+    pub fn train_sample(&self, rows: usize) -> Result<Batch, DataError> {
+        self.sample(0..self.train_rows, rows)
+    }
+
+    /// As [`Dataset::train_sample`], of the test rows.
+    pub fn test_sample(&self, rows: usize) -> Result<Batch, DataError> {
+        self.sample(self.test_range(), rows)
+    }
+
+    fn sample(&self, rows: Range<u64>, most: usize) -> Result<Batch, DataError> {
+        let mut examples = BatchBuilder::new(self.columns());
+        self.source().read(&spread(rows, most), &mut examples)?;
+        Ok(examples.into_batch())
+    }
+
+    fn batches(
+        &self,
+        rows: Range<u64>,
+        shuffle: Option<Shuffle>,
+        worker: Worker,
+        batch: usize,
+    ) -> Batches<'_> {
+        Batches::new(self.source(), BatchBuilder::new(self.columns()), rows, shuffle, worker, batch)
+    }
+
+    fn source(&self) -> Box<dyn RowSource + '_> {
+        match &self.origin {
+            Origin::Files(loaded) => Box::new(loaded.table.source(&loaded.columns)),
             Origin::Demo(demo) => Box::new(demo),
-        };
-        Batches::new(source, examples, rows, order, worker, batch)
+        }
     }
 }

@@ -46,7 +46,7 @@ struct Row {
 
 impl Demo {
     pub(crate) fn new() -> Demo {
-        let fields = FIELDS.map(|(name, _)| Field::new(name, FieldKind::Id));
+        let fields = FIELDS.map(|(name, _)| Field::new(name, FieldKind::Text));
         let feature = |field: usize, value: usize| {
             let mut random = Random::new([ID_STREAM, field as u64, (value / 2) as u64]);
             let (sin, cos) = (TAU * random.unit()).sin_cos();
@@ -84,10 +84,12 @@ impl Demo {
 }
 
 impl RowSource for &Demo {
-    fn read(&mut self, row: u64, examples: &mut BatchBuilder) -> Result<(), DataError> {
-        let row = self.row(row);
-        examples.push_singles(row.ids.into_iter());
-        examples.finish_row(row.clicked, 1.0);
+    fn read(&mut self, rows: &[u64], examples: &mut BatchBuilder) -> Result<(), DataError> {
+        for &row in rows {
+            let row = self.row(row);
+            examples.push_singles(&row.ids);
+            examples.finish_row(row.clicked, 1.0);
+        }
         Ok(())
     }
 }

@@ -33,16 +33,45 @@ pub(crate) enum Problem {
         "the folder has no files, besides any that are empty or whose names start with . or _; check the path"
     )]
     EmptyFolder,
-    #[error("this is a pipe or a device, which cannot be read twice; save the data to a file")]
+    #[error("no file matches this pattern; check it")]
+    NoMatch,
+    #[error("this is a device or a socket; give a file, a folder or a pipe")]
     NotAFile,
-    #[error("the file changed while it was being read; train on a copy that nothing writes to")]
+    #[error(
+        "this is a pipe, which is read only if it is named itself; name it, or move it out of the folder"
+    )]
+    PipeInFolder,
+    #[error("nothing has come through this pipe for {0} s; check the program that writes to it")]
+    SilentPipe(u64),
+    #[error(
+        "a pipe can be read only once, so a restart would find no rows; drop --max-restarts, or save the data to a file"
+    )]
+    PipeWithRestarts,
+    #[error(
+        "the file changed while it was being read, or differs between hosts; use a copy that nothing writes to"
+    )]
     Changed,
+    #[error("this is {format}, which rowferry does not read; {way_out}")]
+    Unsupported { format: &'static str, way_out: &'static str },
+    #[error(
+        "this is {format} table, whose folder also holds the files of deleted and rewritten rows; \
+         export the table to plain Parquet, or link its current files into another folder"
+    )]
+    Lakehouse { format: &'static str },
+    #[error(
+        "cannot keep the parsed rows in this folder: {0}; they take about 8 bytes a cell, so make \
+         room, or name another folder with --scratch"
+    )]
+    Scratch(io::Error),
+    #[error("the hosts have read different rows; give each of them the same files")]
+    HostsDiffer,
+    /// The message of another worker's error.
+    #[error("{0}")]
+    Elsewhere(String),
     #[error("the {format} data is cut short or damaged ({why}); copy or write the file again")]
     Damaged { format: &'static str, why: String },
     #[error("the column holds records, maps or lists of lists; flatten it, or --drop it")]
     Nested,
-    #[error("it is compressed with Brotli; write it with snappy, zstd, gzip or lz4")]
-    Brotli,
     #[error(
         "the file has no header, and where training had the label, this line has none: {}; name its \
          columns with --columns",
@@ -50,12 +79,16 @@ pub(crate) enum Problem {
     )]
     LabelExpected { cells: Vec<String> },
     #[error("{0}; all of the first rows are bad, so they are not skipped")]
-    AllBad(Box<Problem>),
+    AllBad(String),
     #[error(
-        "this is not UTF-8 text (it has zero bytes, as UTF-16 and workbooks do); save it as UTF-8 \
-         CSV, plain, gzip or zstd, or as Parquet"
+        "this is not UTF-8 text (it has zero bytes); pass --encoding utf-16le if it is that, or \
+         save it as CSV or Parquet"
     )]
     NotText,
+    #[error(
+        "this is not valid {expected}; name the file's encoding with --encoding, such as windows-1252"
+    )]
+    Encoding { expected: &'static str },
     #[error("the file is empty; check the step that wrote it")]
     Empty,
     #[error("the file has a header but no rows; check the step that wrote it")]
@@ -83,13 +116,13 @@ pub(crate) enum Problem {
     NotCriteo { expected: usize, cells: Vec<String> },
     #[error(
         "--columns gives {names} names, but this line has {}: {}; give one name for each cell, and \
-         --sep if the separator is no comma, tab or semicolon",
+         --sep if the separator is an unusual one",
         .cells.len(), list(.cells)
     )]
     NamesDoNotFit { names: usize, cells: Vec<String> },
     #[error(
         "{flag} names {}, but the columns are {}; use one of those, or pass --columns if the file \
-         has no header, or --sep if its separator is no comma, tab or semicolon",
+         has no header, or --sep if its separator is an unusual one",
         quote(.name), list(.columns)
     )]
     UnknownColumn { flag: &'static str, name: String, columns: Vec<String> },
@@ -105,6 +138,10 @@ pub(crate) enum Problem {
         quote(.name), list(.columns)
     )]
     MissingColumn { name: String, columns: Vec<String> },
+    #[error("--allow-unseen names {}, but the model reads {}; use one of those", quote(.name), list(.columns))]
+    NotInModel { name: String, columns: Vec<String> },
+    #[error("{0}")]
+    MostlyUnknown(String),
     #[error("the model, which has the first file's columns, has no such column; --drop it")]
     ExtraColumn,
     #[error("no column is left to learn from besides the label; add one, or --drop fewer")]
@@ -122,10 +159,36 @@ pub(crate) enum Problem {
     PositiveNeverMatches { positive: Vec<String>, seen: Vec<String> },
     #[error(
         "{} is not a number; write it like -1234.5, with no unit or thousands separator, \
-         or leave the cell empty; --decimal-comma reads -1234,5 instead, and --decimal-comma=false undoes that",
+         or leave the cell empty; --decimal-comma reads -1234,5 instead, and --decimal-comma=false undoes that; \
+         if the column holds no numbers, train with it in --ids",
         quote(.text)
     )]
     BadNumber { text: String },
+    #[error("{} is not a date; write it like 2024-01-31 or 2024-01-31 13:05:00, or check --date-order", quote(.text))]
+    BadDate { text: String },
+    #[error(
+        "the date {} may have its day or its month first; say which with --date-order dmy or --date-order mdy",
+        quote(.text)
+    )]
+    AmbiguousDate { text: String },
+    #[error("numpy has left out the middle of the list {}; write it as a Python list, or to Parquet", quote(.text))]
+    ShortenedList { text: String },
+    #[error("the line is no JSON object ({why}); put one whole object on each line")]
+    BadJson { why: String },
+    #[error(
+        "the key {} is none of the model's columns, which come from the first rows; name it in \
+         --columns to learn from it, or in --drop",
+        quote(.key)
+    )]
+    LateKey { key: String },
+    #[error("the line starts with the feature {}, and has no label; give it one", quote(.text))]
+    NoLabel { text: String },
+    #[error(
+        "{} may be a label with its weight, or the first feature of a line that has no label; \
+         give every line a label, or pass --line-start label:weight or --line-start feature",
+        quote(.text)
+    )]
+    LabelOrFeature { text: String },
     #[error("the weight {} is not a number from 0 to {MAX_WEIGHT:e}; correct it", quote(.text))]
     BadWeight { text: String },
     #[error("{} is not a feature; write it as INDEX:VALUE, like 17:0.5", quote(.text))]
@@ -158,7 +221,27 @@ impl DataError {
                 | BadNumber { .. }
                 | BadWeight { .. }
                 | BadFeature { .. }
+                | BadDate { .. }
+                | ShortenedList { .. }
+                | BadJson { .. }
+                | NoLabel { .. }
         )
+    }
+
+    /// The column, from 0, if a cell has no value in that column's type.
+    pub(crate) fn misfit_column(&self) -> Option<usize> {
+        use Problem::*;
+        match self.0.problem {
+            BadNumber { .. } | BadDate { .. } | AmbiguousDate { .. } | ShortenedList { .. } => {
+                self.0.column.map(|column| column - 1)
+            }
+            _ => None,
+        }
+    }
+
+    /// For a line that was counted from the middle of its file.
+    pub(crate) fn add_lines(&mut self, lines_before: u64) {
+        self.0.line = self.0.line.map(|line| line + lines_before);
     }
 
     /// The message, without the advice to skip the row.
@@ -166,9 +249,9 @@ impl DataError {
         self.0.to_string()
     }
 
-    pub(crate) fn into_all_bad(mut self) -> DataError {
-        self.0.problem = Problem::AllBad(Box::new(self.0.problem));
-        self
+    /// For a file whose first rows are all bad, and the first of them for this `cause`.
+    pub(crate) fn all_bad(cause: String) -> DataError {
+        Problem::AllBad(cause).into()
     }
 
     pub(crate) fn at_line(mut self, line: u64) -> DataError {

@@ -2,8 +2,9 @@
 //!
 //! Start at [`Dataset`], which training reads, or at [`Scan`], which scoring reads. Below them,
 //! `formats` gives a file's rows as cells, `header` names the columns, `columns` turns a cell into
-//! an id, `files` applies those to a table of many files, and `batching` shuffles the rows and
-//! divides them among the workers. `docs/data.md` is the manual.
+//! an id, and `files` applies those to a table of many files. `loading` has the workers parse them
+//! into `scratch`, and `batching` shuffles the rows and divides them among the workers.
+//! `docs/data.md` is the manual.
 
 #![allow(missing_docs)]
 
@@ -16,15 +17,19 @@ mod files;
 mod formats;
 mod header;
 mod limits;
+mod loading;
 mod scan;
+mod scratch;
 mod statistics;
 #[cfg(test)]
 mod tests;
 
-pub use batching::{Batch, Batches, SHUFFLE_WINDOW, Worker};
-pub use columns::{Columns, Field, FieldKind, Purpose};
-pub use dataset::{Dataset, Source, check};
+pub use batching::{Batch, Batches, Order, SHUFFLE_WINDOW, Worker};
+pub use columns::{Columns, DateOrder, Field, FieldKind, Flags, LineStart, Purpose, Rates};
+pub use dataset::{DATA_OF_VERSION_1, Dataset, Source};
+pub use encoding_rs::Encoding;
 pub use error::DataError;
 pub use files::{MODEL_CONFIG_FILE, SkippedRows};
+pub use loading::{Alone, Peers};
 pub use scan::{Chunk, IgnoredRows, InputRow, Scan};
-pub use statistics::Profile;
+pub use statistics::{Coverage, Judgement, Profile};

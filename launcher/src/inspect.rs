@@ -9,7 +9,7 @@ use rowferry::internal::inspect::{InspectedTable, Inspection, inspect};
 use rowferry_cluster::count;
 use rowferry_ctr::memory::Estimate;
 use rowferry_ctr::{ModelConfig, Settings};
-use rowferry_dataset::{Columns, Dataset, FieldKind};
+use rowferry_dataset::{Alone, Columns, Dataset};
 use serde_json::json;
 
 use crate::arguments::Inspect;
@@ -68,26 +68,35 @@ pub(crate) fn summary(data: &Dataset) -> String {
     let mut text =
         format!("{} rows to train on, {} to test on", data.train_rows(), data.test_rows());
     for (role, names) in data.columns().roles() {
-        text += &format!("\n  {role:9}{names}");
+        text += &format!("\n  {role:15}{names}");
     }
     text
 }
 
 fn show_data(arguments: &Inspect) -> Result<u8> {
-    let data = Dataset::open(&arguments.reading.source(&arguments.paths, Columns::default()))?;
+    let data =
+        Dataset::open(&arguments.reading.source(&arguments.paths, Columns::default())?, &Alone)?;
     let profile = data.profile()?;
     let config = ModelConfig::new(&arguments.shape.apply_to(Settings::default()), data.columns());
     let memory = Estimate::new(&config, &profile, data.train_rows());
-    for warning in data.warnings() {
-        scoring::warn(warning);
-    }
+    let mut warnings = data.warnings();
     if let Some(warning) = data.drift_warning(profile.test_weight) {
+        warnings.push(warning);
+    }
+    for warning in &warnings {
         scoring::warn(warning);
     }
 
     let fields = data.fields().iter().zip(&profile.distinct);
     if arguments.json {
-        let fields = fields.map(|(field, distinct)| json!({"name": field.name(), "kind": field.kind(), "distinct": distinct}));
+        let fields = fields.map(|(field, distinct)| {
+            let kind = match field.kind() {
+                kind if kind.is_bucketed() => "numeric",
+                kind if kind.is_list() => "multi",
+                _ => "id",
+            };
+            json!({"name": field.name(), "type": field.kind(), "kind": kind, "distinct": distinct})
+        });
         return print(json!({
             "train_rows": data.train_rows(),
             "test_rows": data.test_rows(),
@@ -95,12 +104,13 @@ fn show_data(arguments: &Inspect) -> Result<u8> {
             "fields": fields.collect::<Vec<_>>(),
             "rows": profile.ids,
             "bytes": memory,
+            "warnings": warnings,
         }))
         .map(|()| 0);
     }
     print(format_args!("{}\n\n{:>12}  column", summary(&data), "distinct ids"))?;
     for (field, distinct) in fields {
-        let note = if field.kind() == FieldKind::Numeric { " (buckets)" } else { "" };
+        let note = if field.kind().is_bucketed() { " (buckets)" } else { "" };
         print(format_args!("{distinct:12}  {}{note}", field.name().escape_debug()))?;
     }
     let [table, window, worker, total] =

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use rowferry::Plan;
 use rowferry_cluster::variables;
-use rowferry_ctr::Epoch;
 use rowferry_ctr::train::{Observer, Options};
+use rowferry_ctr::{Epoch, FieldReport};
 use rowferry_dataset::Dataset;
 
 use crate::{inspect, say, scoring};
@@ -119,6 +119,18 @@ impl Observer for Progress {
         if self.is_shown && epoch.step < self.steps && epoch.scores.test_rows > 0 {
             let scores = scoring::describe(&epoch.scores, None);
             self.bar.suspend(|| say(format_args!("epoch {}: {scores}", epoch.epoch)));
+        }
+    }
+
+    fn found_new_values(&mut self, fields: &[FieldReport]) {
+        for FieldReport { name, new, .. } in fields {
+            if let Some(share @ 0.001..) = new {
+                let percent = 100.0 * share;
+                let line = format!(
+                    "column {name:?} has new values in {percent:.1}% of the rows; they will be learnt"
+                );
+                self.bar.suspend(|| say(line));
+            }
         }
     }
 

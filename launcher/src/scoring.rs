@@ -18,12 +18,13 @@ pub(crate) fn warn(warning: impl std::fmt::Display) {
 pub(crate) fn predict(arguments: &Predict) -> Result<u8> {
     let config = ModelConfig::read(&arguments.model.model_dir)?;
     let mut columns = arguments.files.apply_to(config.columns.clone());
-    columns.keep = arguments.keep.clone();
+    columns.flags.keep = arguments.keep.clone();
+    columns.flags.allow_unseen = arguments.allow_unseen.clone();
     let scan = Scan::open(&arguments.data, &columns, Purpose::Predict)?;
-    for warning in scan.warnings() {
-        warn(warning);
-    }
     let write = |model: &mut TrainedModel| {
+        for warning in model.judge(&scan)?.1 {
+            warn(warning);
+        }
         model.predict(&scan, &arguments.keep, &mut std::io::stdout().lock())
     };
     let ignored = match TrainedModel::with(&arguments.model.folder(), &config, write) {
@@ -46,18 +47,22 @@ pub(crate) fn predict(arguments: &Predict) -> Result<u8> {
 pub(crate) fn evaluate(arguments: &Eval) -> Result<u8> {
     let config = ModelConfig::read(&arguments.model.model_dir)?;
     let mut columns = arguments.target.apply_to(arguments.files.apply_to(config.columns.clone()));
-    columns.needs_weight = arguments.target.weight.is_some();
+    columns.flags.needs_weight = arguments.target.weight.is_some();
+    columns.flags.allow_unseen = arguments.allow_unseen.clone();
     let scan = Scan::open(&arguments.data, &columns, Purpose::Evaluate)?;
-    for warning in scan.warnings() {
-        warn(warning);
-    }
-    let (scores, ignored) =
-        TrainedModel::with(&arguments.model.folder(), &config, |model| model.evaluate(&scan))?;
+    let work = |model: &mut TrainedModel| Ok((model.judge(&scan)?, model.evaluate(&scan)?));
+    let ((fields, mut warnings), (scores, ignored)) =
+        TrainedModel::with(&arguments.model.folder(), &config, work)?;
     if let Some(report) = ignored.skipped.report() {
-        warn(report);
+        warnings.push(report);
+    }
+    for warning in &warnings {
+        warn(warning);
     }
     let mut json = serde_json::to_value(&scores)?;
     json["skipped_rows"] = ignored.skipped.rows.into();
+    json["fields"] = serde_json::to_value(fields)?;
+    json["warnings"] = warnings.into();
     print(if arguments.json { json.to_string() } else { describe(&scores, None) }).map(|()| 0)
 }
 

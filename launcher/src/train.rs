@@ -1,15 +1,17 @@
 //! `rowferry train`.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use rowferry::{Collective, DType};
 use rowferry_cluster::variables;
 use rowferry_ctr::train::{CheckpointOptions, Options, Report, train};
 use rowferry_ctr::{Error, ModelConfig, ModelFolder, Settings};
-use rowferry_dataset::{Columns, Source};
+use rowferry_dataset::{Columns, Order, Source};
 
-use crate::arguments::{JobFlags, Train, Wire};
+use crate::arguments::{JobFlags, OrderName, Train, Wire};
 use crate::progress::Progress;
-use crate::rank::on_every_rank;
+use crate::rank::{is_launcher, on_every_rank};
 use crate::{Invocation, print_as, say, scoring, tuning};
 
 pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
@@ -18,11 +20,17 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
         arguments.job.collective != Some(Collective::Nccl),
         "`train` computes on the CPU, so it cannot use nccl; drop --collective"
     );
-    if !invocation.is_rank {
-        rowferry_dataset::check(&options.source)?;
+    let flags = JobFlags { max_restarts: arguments.max_restarts, ..arguments.job.clone() };
+    if !invocation.is_rank && is_launcher(&flags)? {
+        if arguments.max_restarts > 0 {
+            options.source.check_repeatable()?;
+        }
+        // How a resumed run reads its files is in its checkpoint.
+        if !arguments.resume {
+            options.source.check()?;
+        }
     }
     tuning::schedule_for_throughput();
-    let flags = JobFlags { max_restarts: arguments.max_restarts, ..arguments.job.clone() };
     let mut rank_result = None;
     let status = on_every_rank(flags, 1, invocation, |job| {
         let result = match train(job, &options, &mut Progress::new(job.rank() == 0, &options)) {
@@ -63,9 +71,18 @@ fn options(arguments: &Train) -> Result<Options> {
         columns = trained.columns;
         init = Some(ModelFolder { path: path.clone(), allow_unfinished: arguments.unfinished });
     }
-    let files = arguments.reading.source(&arguments.data, columns);
+    let timeout = rowferry_cluster::Settings::default().with_environment()?.timeout;
+    let timeout = arguments.job.timeout.or(timeout);
+    columns.flags.timeout = timeout.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     Ok(Options {
-        source: if arguments.demo { Source::Demo } else { files },
+        source: match arguments.demo {
+            true => Source::Demo,
+            false => arguments.reading.source(&arguments.data, columns)?,
+        },
+        order: arguments.order.map(|name| match name {
+            OrderName::Shuffle => Order::Shuffle,
+            OrderName::File => Order::File,
+        }),
         settings,
         epochs: arguments.epochs,
         table: arguments.table.clone(),

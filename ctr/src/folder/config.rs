@@ -3,14 +3,14 @@
 use std::fs;
 use std::path::Path;
 
-use rowferry_dataset::{Columns, FieldKind, MODEL_CONFIG_FILE as FILE};
+use rowferry_dataset::{Columns, MODEL_CONFIG_FILE as FILE};
 use serde::{Deserialize, Serialize};
 
 use super::atomic::write_atomically;
 use crate::error::{Error, Result};
 use crate::model::{Architecture, Kind};
 
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 /// The flags that decide a model and its steps.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -121,13 +121,12 @@ impl ModelConfig {
                 folder.join(FILE).display()
             )));
         }
-        let config: ModelConfig = serde_json::from_value(found).map_err(damaged)?;
+        // Version 1 is read as it is, and written back as this version.
+        let config =
+            ModelConfig { version: VERSION, ..serde_json::from_value(found).map_err(damaged)? };
         let Settings { dim, hidden, .. } = &config.settings;
-        let fields = &config.columns.fields;
         let is_valid = hidden.iter().chain([dim]).all(|width| (1..=1 << 20).contains(width))
-            && !fields.is_empty()
-            && config.columns.label.is_some()
-            && fields.is_sorted_by_key(|field| field.kind() == FieldKind::Multi);
+            && config.columns.is_valid();
         is_valid.then_some(config).ok_or_else(|| refuse("has been altered".to_owned()))
     }
 
@@ -136,11 +135,10 @@ impl ModelConfig {
     }
 
     pub fn architecture(&self) -> Architecture {
-        let multi_fields = self.columns.fields_of(FieldKind::Multi).count();
         Architecture {
             kind: self.settings.model,
-            single_fields: self.columns.fields.len() - multi_fields,
-            multi_fields,
+            single_fields: self.columns.single_fields(),
+            multi_fields: self.columns.list_fields(),
             dim: self.settings.dim,
             hidden: self.settings.hidden.clone(),
         }

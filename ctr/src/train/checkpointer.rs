@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use rowferry::{Checkpoints, Dense, Job, Saved};
-use rowferry_dataset::Dataset;
+use rowferry_dataset::{DATA_OF_VERSION_1, Dataset, Order, Source};
 
 use super::options::{CheckpointOptions, Options};
 use crate::error::{Error, Result};
@@ -15,10 +15,18 @@ use crate::network::Network;
 /// extra bytes, as JSON, so a key's name and form are part of the format.
 type RunConfig = BTreeMap<String, String>;
 
+const ORDER: &str = "--order";
+
+fn name_of(order: Order) -> String {
+    format!("{order:?}").to_lowercase()
+}
+
 pub(super) struct Checkpointer {
     checkpoints: Checkpoints,
     every: Option<u64>,
     run_config: RunConfig,
+    /// That of the checkpoint to resume, and its path.
+    resumed: Option<(RunConfig, PathBuf)>,
     saved_step: Option<u64>,
     last_step: u64,
 }
@@ -26,21 +34,47 @@ pub(super) struct Checkpointer {
 impl Checkpointer {
     pub(super) fn open(job: &Job, options: &CheckpointOptions) -> Result<Self> {
         let builder = job.checkpoints(&options.out).resume(options.resume).keep(options.keep);
-        let checkpoints = builder.stop_on_signal(true).open()?;
+        let mut checkpoints = builder.stop_on_signal(true).open()?;
+        let mut resumed = None;
+        if let Some(Saved { extra, path, .. }) = checkpoints.peek()? {
+            let Ok(mut then) = serde_json::from_slice::<RunConfig>(&extra) else {
+                let why = "it was not saved by `rowferry train`".to_owned();
+                return Err(Error::CannotResume { checkpoint: path, why });
+            };
+            // The first release had only this one.
+            then.entry(ORDER.to_owned()).or_insert(name_of(Order::File));
+            resumed = Some((then, path));
+        }
         let run_config = RunConfig::new();
-        Ok(Self { checkpoints, every: options.every, run_config, saved_step: None, last_step: 0 })
+        Ok(Self {
+            checkpoints,
+            every: options.every,
+            run_config,
+            resumed,
+            saved_step: None,
+            last_step: 0,
+        })
+    }
+
+    /// Has a run that is resumed read its rows as it did before, where no flag says otherwise.
+    pub(super) fn restore(&self, source: &mut Source, order: &mut Option<Order>) {
+        let Some((then, _)) = &self.resumed else { return };
+        if then[ORDER] == name_of(Order::File) {
+            order.get_or_insert(Order::File);
+        }
+        if let Source::Files { columns, .. } = source {
+            columns.flags.resumes_version_1 = then.contains_key(DATA_OF_VERSION_1);
+        }
     }
 
     /// Refuses to resume a run that had other data or flags.
-    pub(super) fn check(&mut self, options: &Options, data: &Dataset) -> Result<()> {
-        let flags = options.settings.flags().into_iter();
-        let entries = flags.chain([("--wire", options.wire.to_string())]).chain(data.identity());
+    pub(super) fn check(&mut self, options: &Options, order: Order, data: &Dataset) -> Result<()> {
+        let more = [("--wire", options.wire.to_string()), (ORDER, name_of(order))];
+        let entries = options.settings.flags().into_iter().chain(more).chain(data.identity());
         self.run_config = entries.map(|(key, value)| (key.to_owned(), value)).collect();
-        let Some(saved) = self.checkpoints.peek()? else { return Ok(()) };
-        let refuse = |why| Error::CannotResume { checkpoint: saved.path.clone(), why };
-        let then: RunConfig = serde_json::from_slice(&saved.extra)
-            .map_err(|_| refuse("it was not saved by `rowferry train`".to_owned()))?;
-        for (key, then) in &then {
+        let Some((then, path)) = &self.resumed else { return Ok(()) };
+        let refuse = |why| Error::CannotResume { checkpoint: path.clone(), why };
+        for (key, then) in then {
             if let Some(now) = self.run_config.get(key).filter(|now| *now != then) {
                 return Err(refuse(format!("{key} was {then}, but is now {now}")));
             }

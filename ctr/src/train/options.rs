@@ -3,17 +3,20 @@
 use std::path::{Path, PathBuf};
 
 use rowferry::{DType, Plan};
-use rowferry_dataset::{Dataset, Source};
+use rowferry_dataset::{Dataset, Order, Source};
 
 use crate::folder::config::Settings;
 use crate::folder::history::Epoch;
 use crate::network::ModelFolder;
+use crate::reading::FieldReport;
 
 #[derive(Clone, Debug)]
 pub struct Options {
     pub source: Source,
     pub settings: Settings,
     pub epochs: u64,
+    /// Without one, a run that is resumed keeps its own, and a new one is shuffled whole.
+    pub order: Option<Order>,
     /// The type that gradients and rows travel as.
     pub wire: DType,
     /// The table's name on the servers.
@@ -40,6 +43,8 @@ pub trait Observer: Send {
     fn stepped(&mut self, loss: Option<f32>);
     /// An epoch is done, and the test rows are scored.
     fn evaluated(&mut self, epoch: &Epoch);
+    /// The data has values that the model of `--init` lacks. Only rank 0 hears of it.
+    fn found_new_values(&mut self, fields: &[FieldReport]);
     /// Something about the data looks wrong. Only rank 0 hears of it.
     fn warned(&mut self, warning: &str);
 }

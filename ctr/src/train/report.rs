@@ -11,6 +11,7 @@ use crate::folder::history::{Epoch, Phase};
 use crate::memory::table_bytes;
 use crate::metrics::{Evaluation, Scores};
 use crate::network::Network;
+use crate::reading::FieldReport;
 
 pub(super) const PAGE_FILE: &str = "report.html";
 const MAX_POINTS: usize = 500;
@@ -29,6 +30,9 @@ pub struct Report {
     pub rows: u64,
     pub digest: String,
     pub skipped_rows: u64,
+    /// The rates and the warnings are on rank 0 alone.
+    pub fields: Vec<FieldReport>,
+    pub warnings: Vec<String>,
     /// For the demo, what the true click probabilities score.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best_auc: Option<f64>,
@@ -42,7 +46,6 @@ pub(super) struct Page<'a> {
     pub report: &'a Report,
     pub evaluation: &'a Evaluation,
     pub epochs: &'a [Epoch],
-    pub warnings: &'a [String],
     pub train_rows: u64,
     pub config: &'a ModelConfig,
     pub network: &'a Network,
@@ -68,7 +71,7 @@ impl Page<'_> {
                         (self.train_rows) " training rows and " (scores.test_rows) " test rows; "
                         (report.steps) " steps at " (report.examples_per_second) " examples/s."
                     }
-                    @for warning in self.warnings { p.warning { "Warning: " (warning) } }
+                    @for warning in &report.warnings { p.warning { "Warning: " (warning) } }
                     div.grid3.headline {
                         div { b { (rounded(scores.auc, 4)) } "AUC (random: 0.5)" }
                         div { b { (rounded(scores.logloss, 4)) } "logloss (constant baseline: " (rounded(scores.constant_logloss, 4)) ")" }

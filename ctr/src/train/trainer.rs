@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rowferry::{Dense, Job};
-use rowferry_dataset::{Dataset, MODEL_CONFIG_FILE, Worker};
+use rowferry_dataset::{Dataset, MODEL_CONFIG_FILE, Order, Worker};
 
 use super::checkpointer::Checkpointer;
 use super::options::{Observer, Options};
@@ -17,6 +17,7 @@ use crate::folder::config::{ModelConfig, Settings};
 use crate::folder::history::History;
 use crate::metrics::{Accumulator, Evaluation, Scores, auc};
 use crate::network::Network;
+use crate::reading::{FieldReport, open_dataset};
 
 /// The examples that one rank scores at a time.
 const EVALUATION_BATCH: usize = 2048;
@@ -30,6 +31,7 @@ struct Trainer<'a> {
     job: &'a Job,
     options: &'a Options,
     data: Dataset,
+    order: Order,
     config: ModelConfig,
     network: Network,
     checkpointer: Option<Checkpointer>,
@@ -37,6 +39,7 @@ struct Trainer<'a> {
     out: Option<&'a Path>,
     history: History,
     warnings: Vec<String>,
+    fields: Vec<FieldReport>,
     steps_per_epoch: u64,
     /// The steps that were taken before this run.
     start_step: u64,
@@ -51,11 +54,17 @@ impl<'a> Trainer<'a> {
             Some(checkpoints) => Some(Checkpointer::open(job, checkpoints)?),
             None => None,
         };
-        let data = Dataset::open(&options.source)?;
-        if let Some(checkpointer) = &mut checkpointer {
-            checkpointer.check(options, &data)?;
+        let mut source = options.source.clone();
+        let mut order = options.order;
+        if let Some(checkpointer) = &checkpointer {
+            checkpointer.restore(&mut source, &mut order);
         }
-        let config = ModelConfig::new(&options.settings, data.columns());
+        let order = order.unwrap_or(Order::Shuffle);
+        let data = open_dataset(job, &source)?;
+        if let Some(checkpointer) = &mut checkpointer {
+            checkpointer.check(options, order, &data)?;
+        }
+        let mut config = ModelConfig::new(&options.settings, data.columns());
         let examples = batch.min(data.train_rows()).div_ceil(job.size() as u64);
         let expects_load = options.init.is_some();
         let mut network =
@@ -78,6 +87,15 @@ impl<'a> Trainer<'a> {
         for warning in &warnings {
             observer.warned(warning);
         }
+        let mut fields: Vec<_> =
+            data.fields().iter().map(|it| FieldReport::new(it, None)).collect();
+        if job.rank() == 0 && resumed.is_none() && options.init.is_some() {
+            let coverage = network.coverage(&data, Dataset::train_sample)?;
+            for (field, (_, rates)) in fields.iter_mut().zip(coverage.rates()) {
+                field.new = Some(rates.unseen);
+            }
+            observer.found_new_values(&fields);
+        }
 
         let start_step = resumed.map_or(0, |(step, _)| step);
         let out = match &options.checkpoints {
@@ -85,6 +103,15 @@ impl<'a> Trainer<'a> {
             _ => None,
         };
         if let Some(out) = out {
+            // The checkpoint stays a model while this run goes on from it.
+            if resumed.is_some()
+                && let Ok(earlier) = ModelConfig::read(out)
+            {
+                for (field, earlier) in config.columns.fields.iter_mut().zip(earlier.columns.fields)
+                {
+                    field.set_held_out(earlier.held_out());
+                }
+            }
             config.write(&out.join(MODEL_CONFIG_FILE))?;
         }
         let history = History::open(out, start_step)?;
@@ -98,12 +125,14 @@ impl<'a> Trainer<'a> {
             job,
             options,
             data,
+            order,
             config,
             network,
             checkpointer,
             out,
             history,
             warnings,
+            fields,
             steps_per_epoch,
             start_step,
             start,
@@ -118,10 +147,8 @@ impl<'a> Trainer<'a> {
         for epoch in first_epoch..self.options.epochs {
             let recorder = self.train_epoch(epoch, observer)?;
             let pause = Instant::now();
-            if epoch + 1 == self.options.epochs
-                && let Some(checkpointer) = &mut self.checkpointer
-            {
-                checkpointer.save((epoch + 1) * self.steps_per_epoch, &self.network.layers)?;
+            if epoch + 1 == self.options.epochs {
+                self.save_model(observer)?;
             }
             evaluation = self.evaluate()?;
             if epoch == first_epoch
@@ -142,7 +169,6 @@ impl<'a> Trainer<'a> {
                 report: &report,
                 evaluation: &evaluation,
                 epochs: &self.history.epochs,
-                warnings: &self.warnings,
                 train_rows: self.data.train_rows(),
                 config: &self.config,
                 network: &self.network,
@@ -153,6 +179,33 @@ impl<'a> Trainer<'a> {
         Ok(report)
     }
 
+    /// The config comes first, so that no finished model lacks the rates of its test rows.
+    fn save_model(&mut self, observer: &mut dyn Observer) -> Result<()> {
+        if self.job.rank() == 0 {
+            let coverage = self.network.coverage(&self.data, Dataset::test_sample)?;
+            let rates = coverage.rates();
+            for (place, field) in self.config.columns.fields.iter_mut().enumerate() {
+                field.set_held_out(rates.get(place).map(|&(_, rates)| rates));
+                let report = &mut self.fields[place];
+                *report =
+                    FieldReport { new: report.new, ..FieldReport::new(field, field.held_out()) };
+            }
+            for warning in self.data.unseen_warnings(&coverage) {
+                observer.warned(&warning);
+                self.warnings.push(warning);
+            }
+        }
+        if let Some(out) = self.out {
+            self.config.write(&out.join(MODEL_CONFIG_FILE))?;
+        }
+        match &mut self.checkpointer {
+            Some(checkpointer) => {
+                checkpointer.save(self.options.epochs * self.steps_per_epoch, &self.network.layers)
+            }
+            None => Ok(()),
+        }
+    }
+
     fn worker(&self) -> Worker {
         Worker { rank: self.job.rank(), world_size: self.job.size() }
     }
@@ -161,8 +214,10 @@ impl<'a> Trainer<'a> {
         let Settings { batch, seed, .. } = self.options.settings;
         let start = epoch * self.steps_per_epoch;
         let mut step = self.start_step.max(start);
-        let batches =
-            self.data.train_batches(self.worker(), batch, seed, epoch).starting_at(step - start);
+        let batches = self
+            .data
+            .train_batches(self.worker(), batch, self.order, seed, epoch)
+            .starting_at(step - start);
         let mut recorder = Recorder::new(start..start + self.steps_per_epoch, step);
         std::thread::scope(|scope| {
             let loader = loader::start(scope, batches, batch, self.network.table.clone())?;
@@ -213,6 +268,8 @@ impl<'a> Trainer<'a> {
             rows,
             digest: format!("{digest:032x}"),
             skipped_rows: self.data.skipped_rows(),
+            fields: self.fields.clone(),
+            warnings: self.warnings.clone(),
             best_auc: truth.and_then(|(logits, labels)| auc(&logits, &labels)),
         })
     }

@@ -5,13 +5,14 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use rowferry::{DType, Job};
-use rowferry_dataset::{IgnoredRows, Scan};
+use rowferry_dataset::{IgnoredRows, Judgement, Scan};
 
 use super::export::export;
 use crate::error::{Error, Result};
 use crate::folder::config::ModelConfig;
 use crate::metrics::{Accumulator, Scores, probability};
 use crate::network::{ModelFolder, Network, TABLE};
+use crate::reading::FieldReport;
 
 const SCORE: &str = "score";
 
@@ -43,6 +44,15 @@ impl TrainedModel<'_> {
         let result = work(&mut TrainedModel { job: &job, config: config.clone(), network })?;
         job.finish()?;
         Ok(result)
+    }
+
+    /// Refuses rows whose values the model mostly lacks, where it had them in training.
+    /// Otherwise it returns the rates of the first rows, and warnings.
+    pub fn judge(&self, scan: &Scan) -> Result<(Vec<FieldReport>, Vec<String>)> {
+        let has_rows = |ids: &[u64]| self.network.table.contains(ids).map_err(Error::from);
+        let Judgement { rates, warnings } = scan.judge(has_rows)?;
+        let fields = rates.into_iter().map(|(field, rates)| FieldReport::new(field, Some(rates)));
+        Ok((fields.collect(), [scan.warnings(), &warnings].concat()))
     }
 
     /// Writes CSV with a line for each row: its cells in the columns to `keep`, and its score.

@@ -1,6 +1,6 @@
 //! A batch of examples, and the buffer in which one is built.
 
-use crate::columns::{Field, FieldKind};
+use crate::columns::Columns;
 
 /// One worker's part of a global batch: `labels.len()` examples, possibly none.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,7 +16,7 @@ pub struct Batch {
     pub weights: Vec<f32>,
 }
 
-/// Encoded rows: a [`Batch`] that can still grow.
+/// A [`Batch`] that can still grow.
 #[derive(Default)]
 pub(crate) struct BatchBuilder {
     single_fields: usize,
@@ -29,9 +29,8 @@ pub(crate) struct BatchBuilder {
 }
 
 impl BatchBuilder {
-    pub(crate) fn new(fields: &[Field]) -> BatchBuilder {
-        let multi_fields = fields.iter().filter(|field| field.kind() == FieldKind::Multi).count();
-        BatchBuilder::with_shape(fields.len() - multi_fields, multi_fields)
+    pub(crate) fn new(columns: &Columns) -> BatchBuilder {
+        BatchBuilder::with_shape(columns.single_fields(), columns.list_fields())
     }
 
     fn with_shape(single_fields: usize, multi_fields: usize) -> Self {
@@ -42,23 +41,17 @@ impl BatchBuilder {
         BatchBuilder::with_shape(self.single_fields, self.multi_fields)
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.targets.len()
-    }
-
     #[inline]
     pub(crate) fn finish_row(&mut self, is_positive: bool, weight: f32) {
         self.targets.push((f32::from(is_positive), weight));
     }
 
-    /// Only single fields can be bad, and they come before the bags.
-    pub(crate) fn drop_unfinished_row(&mut self) {
-        self.singles.truncate(self.len() * self.single_fields);
-    }
-
+    /// Returns them, for the caller to amend.
     #[inline]
-    pub(crate) fn push_singles(&mut self, ids: impl Iterator<Item = u64>) {
-        self.singles.extend(ids);
+    pub(crate) fn push_singles(&mut self, ids: &[u64]) -> &mut [u64] {
+        let start = self.singles.len();
+        self.singles.extend_from_slice(ids);
+        &mut self.singles[start..]
     }
 
     pub(crate) fn push_bag(&mut self, members: impl Iterator<Item = u64>) {

@@ -3,18 +3,13 @@
 use std::ops::Range;
 
 use super::batch::{Batch, BatchBuilder};
-use super::schedule::{Order, Schedule, Worker};
+use super::schedule::{Schedule, Shuffle, Window, Worker};
 use crate::error::DataError;
 
-/// A table that can be read forwards.
+/// A table whose rows can be read in any order.
 pub(crate) trait RowSource: Send {
-    /// Appends row number `row` to `examples`. Each call names a later row than the one before.
-    fn read(&mut self, row: u64, examples: &mut BatchBuilder) -> Result<(), DataError>;
-
-    /// Fails if what was read so far may differ from what was counted.
-    fn check_unchanged(&self) -> Result<(), DataError> {
-        Ok(())
-    }
+    /// Appends the rows with these numbers to `examples`.
+    fn read(&mut self, rows: &[u64], examples: &mut BatchBuilder) -> Result<(), DataError>;
 }
 
 /// One worker's batches for one pass: exactly ceil(rows / batch) of them, empty ones included.
@@ -24,12 +19,9 @@ pub struct Batches<'a> {
     first_row: u64,
     schedule: Schedule,
     step: u64,
-    /// The positions that are loaded.
-    window: Range<u64>,
-    /// This worker's rows of the window, in file order.
+    window: Window,
+    /// One for each of the window's rows.
     examples: BatchBuilder,
-    /// For each of this worker's positions in the window, its index in `examples`.
-    example_at: Vec<u32>,
 }
 
 impl<'a> Batches<'a> {
@@ -37,7 +29,7 @@ impl<'a> Batches<'a> {
         source: Box<dyn RowSource + 'a>,
         examples: BatchBuilder,
         rows: Range<u64>,
-        order: Order,
+        shuffle: Option<Shuffle>,
         worker: Worker,
         batch: usize,
     ) -> Batches<'a> {
@@ -46,15 +38,19 @@ impl<'a> Batches<'a> {
         Batches {
             source,
             first_row: rows.start,
-            schedule: Schedule { rows: rows.end - rows.start, batch: batch as u64, order, worker },
+            schedule: Schedule {
+                rows: rows.end - rows.start,
+                batch: batch as u64,
+                shuffle,
+                worker,
+            },
             step: 0,
-            window: 0..0,
+            window: Window::default(),
             examples,
-            example_at: Vec::new(),
         }
     }
 
-    /// Skips ahead to batch number `step`. Earlier windows are not encoded.
+    /// Skips ahead to batch number `step`. Earlier windows are not read.
     #[must_use]
     pub fn starting_at(mut self, step: u64) -> Self {
         self.step = self.step.max(step);
@@ -66,13 +62,12 @@ impl<'a> Batches<'a> {
         let mut batch = self.examples.empty_like();
         batch.reset((end - start) as usize);
         while start < end {
-            if !self.window.contains(&start) {
-                let loaded = self.load_window_at(start);
-                // A change to the file explains whatever else went wrong.
-                self.source.check_unchanged().and(loaded)?;
+            if !self.window.positions.contains(&start) {
+                self.load_window_at(start)?;
             }
-            let run = end.min(self.window.end) - start;
-            let examples = &self.example_at[(start - self.window.start) as usize..][..run as usize];
+            let Window { positions, row_at, .. } = &self.window;
+            let run = end.min(positions.end) - start;
+            let examples = &row_at[(start - positions.start) as usize..][..run as usize];
             batch.gather(&self.examples, examples);
             start += run;
         }
@@ -80,25 +75,13 @@ impl<'a> Batches<'a> {
     }
 
     fn load_window_at(&mut self, position: u64) -> Result<(), DataError> {
-        const NOT_OURS: u32 = u32::MAX;
-        let (window, row_at) = self.schedule.window_at(position);
-        let mut position_of = vec![NOT_OURS; row_at.len()];
-        let mut own_rows = 0;
-        for position in self.schedule.own_positions_in(window.clone()) {
-            let position = (position - window.start) as usize;
-            position_of[row_at[position] as usize] = position as u32;
-            own_rows += 1;
+        self.window = self.schedule.window_at(position);
+        let mut rows = std::mem::take(&mut self.window.rows);
+        for row in &mut rows {
+            *row += self.first_row;
         }
-        self.example_at = row_at; // Only its length matters from here on.
-        self.examples.reset(own_rows);
-        for (row, position) in (self.first_row + window.start..).zip(position_of) {
-            if position != NOT_OURS {
-                self.example_at[position as usize] = self.examples.len() as u32;
-                self.source.read(row, &mut self.examples)?;
-            }
-        }
-        self.window = window;
-        Ok(())
+        self.examples.reset(rows.len());
+        self.source.read(&rows, &mut self.examples)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod batch;
 mod batches;
+mod encoded;
 mod random;
 mod schedule;
 
@@ -9,6 +10,7 @@ pub use batch::Batch;
 pub(crate) use batch::BatchBuilder;
 pub use batches::Batches;
 pub(crate) use batches::RowSource;
+pub(crate) use encoded::{EncodedRows, Row, RowDecoder, RowShape};
 pub(crate) use random::Random;
-pub(crate) use schedule::Order;
-pub use schedule::{SHUFFLE_WINDOW, Worker};
+pub(crate) use schedule::{BLOCK_ROWS, Shuffle};
+pub use schedule::{Order, SHUFFLE_WINDOW, Worker};

@@ -14,9 +14,7 @@ impl Random {
 
     fn next(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
+        mix(self.0)
     }
 
     /// Uniform in `0..bound`, with a bias of at most `bound` / 2^64.
@@ -33,6 +31,43 @@ impl Random {
     pub(crate) fn shuffle<T>(&mut self, items: &mut [T]) {
         for last in (1..items.len()).rev() {
             items.swap(last, self.below(last + 1));
+        }
+    }
+}
+
+fn mix(state: u64) -> u64 {
+    let mixed = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    mixed ^ (mixed >> 31)
+}
+
+/// A permutation of `0..length` that takes no memory: a Feistel network, applied until the result fits.
+pub(super) struct Permutation {
+    length: u64,
+    half_bits: u32,
+    keys: [u64; 6],
+}
+
+impl Permutation {
+    pub(super) fn new(length: u64, mut random: Random) -> Permutation {
+        let half_bits = length.next_power_of_two().ilog2().div_ceil(2);
+        Permutation { length, half_bits, keys: std::array::from_fn(|_| random.next()) }
+    }
+
+    /// An index past the end stays where it is.
+    pub(super) fn get(&self, mut index: u64) -> u64 {
+        if index >= self.length {
+            return index;
+        }
+        let mask = (1 << self.half_bits) - 1;
+        loop {
+            for key in self.keys {
+                let low = index & mask;
+                index = low << self.half_bits | (index >> self.half_bits ^ mix(low ^ key)) & mask;
+            }
+            if index < self.length {
+                return index;
+            }
         }
     }
 }

@@ -1,47 +1,74 @@
-//! The types of column, and the id that a cell gets in each.
+//! A column that the model learns from, and the id that each of its cells gets.
 
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use super::number::{DecimalMark, is_any_of};
+use super::kind::FieldKind;
+use super::number::{Decimal, DecimalMark, Formatting, formatting, is_plain_whole, small_count};
+use super::spelling::{self, Misfit, composed, is_missing, normalize, split_feature};
+use super::time::{DateOrder, Time};
+use super::{list, version1};
 
-/// How the cells of a column become ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum FieldKind {
-    /// The text is the id.
-    Id,
-    /// The number's logarithmic bucket is the id.
-    Numeric,
-    /// Each member of a `|`-separated list is an id.
-    Multi,
+/// A quantity that is missing is this NaN, and each of its words is one of the next.
+const NOT_A_NUMBER: u64 = 0x7ff8 << 48;
+
+/// How one file writes numbers and dates.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Dialect {
+    pub(crate) decimal_mark: DecimalMark,
+    pub(crate) date_order: Option<DateOrder>,
 }
 
-/// A column that the model learns from.
+/// The shares of a column's values that a model has no row for, and that are missing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Rates {
+    pub unseen: f64,
+    pub empty: f64,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(from = "SavedField")]
+#[serde(from = "SavedField", into = "SavedField")]
 pub struct Field {
-    name: String,
-    kind: FieldKind,
-    hashed_as: String,
-    #[serde(skip)]
+    saved: SavedField,
     seed: u64,
-    /// For a numeric field, the ids of 0 to 999. Most numbers in a click log are small counts, and
-    /// parsing a float and taking its logarithm would cost more than all the rest.
-    #[serde(skip)]
-    small_count_ids: Vec<u64>,
+    /// For a quantity, the id of each bucket, then that of a missing value and those of the words.
+    quantity_ids: Vec<u64>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct SavedField {
     name: String,
+    #[serde(rename = "type", alias = "kind")]
     kind: FieldKind,
     hashed_as: String,
+    /// Where each bucket of a quantity starts, except the first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    cuts: Vec<f64>,
+    /// The text, such as `unknown`, that training found among the numbers or times.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    words: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    example: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    held_out: Option<Rates>,
 }
 
 impl From<SavedField> for Field {
     fn from(saved: SavedField) -> Field {
-        Field::hashed_as(&saved.name, saved.kind, &saved.hashed_as)
+        let seed = xxh3_64(saved.hashed_as.as_bytes());
+        let mut field = Field { saved, seed, quantity_ids: Vec::new() };
+        if field.kind() == FieldKind::Quantity {
+            let buckets = (0..=field.cuts().len() as i64).map(|it| field.id(&it.to_le_bytes()));
+            let words = field.words().iter().map(|word| field.text_id(word.as_bytes()));
+            field.quantity_ids = buckets.chain([field.missing_id()]).chain(words).collect();
+        }
+        field
+    }
+}
+
+impl From<Field> for SavedField {
+    fn from(field: Field) -> SavedField {
+        field.saved
     }
 }
 
@@ -52,23 +79,62 @@ impl Field {
 
     /// Fields with the same `hashed_as` share their ids.
     pub(crate) fn hashed_as(name: &str, kind: FieldKind, hashed_as: &str) -> Field {
-        let name = name.to_owned();
-        let hashed_as = normalize(hashed_as);
-        let seed = xxh3_64(hashed_as.as_bytes());
-        let mut field = Field { name, kind, hashed_as, seed, small_count_ids: Vec::new() };
-        if kind == FieldKind::Numeric {
-            field.small_count_ids = (0..1000).map(|count| field.bucket_id(count.into())).collect();
-        }
-        field
+        let hashed_as = match kind.is_version_1() {
+            true => hashed_as.trim().to_lowercase(),
+            false => normalize(hashed_as),
+        };
+        Field::from(SavedField {
+            name: name.to_owned(),
+            kind,
+            hashed_as,
+            cuts: Vec::new(),
+            words: Vec::new(),
+            example: None,
+            held_out: None,
+        })
+    }
+
+    pub(super) fn with_type(&self, kind: FieldKind, words: Vec<String>) -> Field {
+        Field::from(SavedField { kind, words, ..self.saved.clone() })
+    }
+
+    pub(crate) fn set_cuts(&mut self, cuts: Vec<f64>) {
+        *self = Field::from(SavedField { cuts, ..self.saved.clone() });
+    }
+
+    pub(crate) fn set_example(&mut self, example: Option<String>) {
+        self.saved.example = example;
+    }
+
+    pub fn set_held_out(&mut self, rates: Option<Rates>) {
+        self.saved.held_out = rates;
     }
 
     /// The name as the first file's header spells it.
     pub fn name(&self) -> &str {
-        &self.name
+        &self.saved.name
     }
 
     pub fn kind(&self) -> FieldKind {
-        self.kind
+        self.saved.kind
+    }
+
+    pub(crate) fn cuts(&self) -> &[f64] {
+        &self.saved.cuts
+    }
+
+    pub(crate) fn words(&self) -> &[String] {
+        &self.saved.words
+    }
+
+    /// The first value that training saw.
+    pub(crate) fn example(&self) -> Option<&str> {
+        self.saved.example.as_deref()
+    }
+
+    /// How the test rows fared when training ended.
+    pub fn held_out(&self) -> Option<Rates> {
+        self.saved.held_out
     }
 
     #[inline]
@@ -76,57 +142,119 @@ impl Field {
         xxh3_64_with_seed(token, self.seed)
     }
 
-    /// `None` if the text is neither a number nor a way of writing that it is missing.
+    pub(crate) fn missing_id(&self) -> u64 {
+        self.id(b"")
+    }
+
+    pub(crate) fn text_id(&self, text: &[u8]) -> u64 {
+        self.id(&composed(text))
+    }
+
+    /// For a boolean too, so that `true` and `1` are one value.
     #[inline]
-    pub(crate) fn numeric_id(&self, text: &[u8], decimal_mark: DecimalMark) -> Option<u64> {
+    pub(crate) fn whole_id(&self, text: &[u8], dialect: Dialect) -> Result<u64, Misfit> {
+        if is_plain_whole(text) { Ok(self.id(text)) } else { self.other_whole_id(text, dialect) }
+    }
+
+    fn other_whole_id(&self, text: &[u8], dialect: Dialect) -> Result<u64, Misfit> {
+        let truth = match self.kind() {
+            FieldKind::Boolean => spelling::yes_or_no,
+            _ => spelling::true_or_false,
+        };
+        match Decimal::parse(text, dialect.decimal_mark) {
+            Some(number) if number.is_whole() => Ok(self.id(&number.whole_digits())),
+            None if is_missing(text) => Ok(self.missing_id()),
+            None if let Some(truth) = truth(text) => Ok(self.id(if truth { b"1" } else { b"0" })),
+            None if formatting(text) == Some(Formatting::Marks) => Err(Misfit::Number),
+            _ => Ok(self.text_id(text)),
+        }
+    }
+
+    pub(crate) fn time_id(&self, text: &[u8], dialect: Dialect) -> Result<u64, Misfit> {
+        match Time::parse(text, dialect.date_order) {
+            Ok(time) if self.kind() == FieldKind::Date => Ok(self.id(&time.date().to_le_bytes())),
+            Ok(time) => Ok(self.id(&time.instant.to_le_bytes())),
+            Err(_) if is_missing(text) => Ok(self.missing_id()),
+            Err(_) if self.word(text).is_some() => Ok(self.text_id(text)),
+            Err(misfit) => Err(misfit),
+        }
+    }
+
+    fn word(&self, text: &[u8]) -> Option<usize> {
+        let text = composed(text);
+        self.words().iter().position(|word| word.as_bytes() == &*text)
+    }
+
+    /// The bits of the number, which gets its [id](Self::quantity_id) once the cuts are known.
+    #[inline]
+    pub(crate) fn quantity(&self, text: &[u8], dialect: Dialect) -> Result<u64, Misfit> {
         match small_count(text) {
-            Some(count) => Some(self.small_count_ids[count]),
-            None if text.is_empty() => Some(self.id(b"")),
-            None => self.any_number_id(text, decimal_mark),
+            Some(count) => Ok(f64::from(count as u32).to_bits()),
+            None if text.is_empty() => Ok(NOT_A_NUMBER),
+            None => self.any_quantity(text, dialect),
         }
     }
 
     #[inline(never)]
-    fn any_number_id(&self, text: &[u8], decimal_mark: DecimalMark) -> Option<u64> {
-        match decimal_mark.parse(text) {
-            Some(x) if !x.is_nan() => Some(self.bucket_id(x)),
-            None if !is_any_of(text, &MISSING) => None,
-            _ => Some(self.id(b"")),
+    fn any_quantity(&self, text: &[u8], dialect: Dialect) -> Result<u64, Misfit> {
+        match dialect.decimal_mark.parse(text) {
+            Some(x) if !x.is_nan() => Ok(finite(x).to_bits()),
+            None if let Some(word) = self.word(text) => Ok(NOT_A_NUMBER + 1 + word as u64),
+            None if !is_missing(text) => Err(Misfit::Number),
+            _ => Ok(NOT_A_NUMBER),
         }
     }
 
-    pub(crate) fn bucket_id(&self, x: f64) -> u64 {
-        self.id(&bucket(x).to_le_bytes())
+    #[inline]
+    pub(crate) fn quantity_id(&self, bits: u64) -> u64 {
+        let cuts = self.cuts();
+        let value = f64::from_bits(bits);
+        let bucket = cuts.partition_point(|&cut| cut <= value);
+        let other = (bits.wrapping_sub(NOT_A_NUMBER) as usize).wrapping_add(cuts.len() + 1);
+        self.quantity_ids[std::hint::select_unpredictable(value.is_nan(), other, bucket)]
     }
 
-    /// An empty cell has one member, the missing token, so no bag is empty.
-    pub(crate) fn member_ids(&self, text: &[u8]) -> impl Iterator<Item = u64> {
-        text.split(|&byte| byte == b'|').map(|member| self.id(member.trim_ascii()))
+    pub(crate) fn numeric_id(&self, text: &[u8], dialect: Dialect) -> Result<u64, Misfit> {
+        Ok(match version1::bucket(text, dialect.decimal_mark)? {
+            Some(bucket) => self.id(&bucket.to_le_bytes()),
+            None => self.missing_id(),
+        })
+    }
+
+    /// The id of a libSVM feature's index, and the bits of its value.
+    pub(crate) fn feature(&self, text: &[u8]) -> [u64; 2] {
+        let (index, value) = split_feature(text).unwrap_or((text, 1.0));
+        [self.id(index), finite(value).to_bits()]
+    }
+
+    /// Appends at least one id, or for libSVM at least one [feature](Self::feature).
+    pub(crate) fn push_members(&self, text: &[u8], out: &mut Vec<u64>) -> Result<(), Misfit> {
+        let between_bars = text.split(|&byte| byte == b'|');
+        match self.kind() {
+            FieldKind::Features => out.extend(between_bars.flat_map(|word| self.feature(word))),
+            FieldKind::Multi => out.extend(between_bars.map(|member| self.id(member.trim_ascii()))),
+            _ => list::for_each_member(text, |member| out.push(self.member_id(member)))?,
+        }
+        Ok(())
+    }
+
+    fn member_id(&self, text: &[u8]) -> u64 {
+        // Without a point, `1e5` is as likely a hexadecimal id.
+        if text.contains(&b'.')
+            && let Some(number) = Decimal::parse(text, DecimalMark::Point)
+            && number.is_whole()
+            && !number.is_padded()
+        {
+            return self.id(&number.whole_digits());
+        }
+        match spelling::true_or_false(text) {
+            Some(truth) => self.id(if truth { b"true" } else { b"false" }),
+            None => self.text_id(text),
+        }
     }
 }
 
-/// The form in which column names are compared and hashed.
-pub(crate) fn normalize(name: &str) -> String {
-    name.trim().to_lowercase()
-}
-
-/// What R, pandas, spreadsheets, databases and the UCI sets write for a missing number.
-const MISSING: [&str; 7] = ["NA", "N/A", "#N/A", "null", "None", "\\N", "?"];
-
-/// sign(x) · floor(ln(1 + |x|)²). The infinities saturate.
-fn bucket(x: f64) -> i64 {
-    let log = x.abs().ln_1p();
-    (log * log).copysign(x) as i64
-}
-
-/// Reads up to three digits with no branch on their number, which could not be predicted.
-#[inline]
-fn small_count(text: &[u8]) -> Option<usize> {
-    const PLACE_VALUES: [[usize; 2]; 3] = [[0, 0], [10, 0], [100, 10]];
-    let [first_place, middle_place] = *PLACE_VALUES.get(text.len().wrapping_sub(1))?;
-    let digit = |at: usize| usize::from(text[at].wrapping_sub(b'0'));
-    let first = digit(0);
-    let middle = digit(text.len() / 2);
-    let last = digit(text.len() - 1);
-    (first.max(middle).max(last) <= 9).then(|| first * first_place + middle * middle_place + last)
+/// JSON cannot hold an infinite cut. Adding zero makes -0 and 0 one value.
+fn finite(value: f64) -> f64 {
+    value.clamp(f64::MIN, f64::MAX) + 0.0
 }

@@ -1,8 +1,8 @@
 //! Reads labels.
 
-use super::field::normalize;
-use super::number::{is_any_of, parse_number};
+use super::number::parse_number;
 use super::options::Columns;
+use super::spelling::{composed, is_any_of, normalize, yes_or_no};
 
 /// Decides which labels mean 1.
 #[derive(Debug)]
@@ -35,7 +35,9 @@ impl LabelRule {
         if !self.positive.is_empty() {
             let listed_number =
                 || parse_number(text).is_some_and(|x| self.positive_numbers.contains(&x));
-            let is_positive = is_any_of(text, &self.positive) || listed_number();
+            let is_listed = |text| is_any_of(text, &self.positive);
+            let composed = composed(text);
+            let is_positive = is_listed(text) || is_listed(&composed) || listed_number();
             // A column `n` may well hold `y` and `n`.
             let is_name = text.len() > 1 && is_any_of(text, self.name.as_slice());
             return (is_positive || !is_name).then_some(is_positive);
@@ -43,9 +45,7 @@ impl LabelRule {
         match parse_number(text) {
             Some(1.0) => Some(true),
             Some(0.0 | -1.0) => Some(false),
-            _ if is_any_of(text, &["yes", "y", "true", "t"]) => Some(true),
-            _ if is_any_of(text, &["no", "n", "false", "f"]) => Some(false),
-            _ => None,
+            _ => yes_or_no(text),
         }
     }
 }

@@ -1,134 +1,216 @@
 //! One file of a table: turns its rows into labels, weights and ids.
 
-use std::path::PathBuf;
-
-use super::layout::FileLayout;
-use super::paths::FileVersion;
-use crate::batching::BatchBuilder;
-use crate::columns::{Columns, DecimalMark, FieldKind, LabelRule};
+use super::input::Input;
+use super::layout::{FileLayout, Run};
+use crate::batching::EncodedRows;
+use crate::columns::{Columns, DecimalMark, Dialect, Field, FieldKind, LabelRule, Misfit, Purpose};
 use crate::error::{DataError, Problem};
-use crate::formats::{Cells, Format, Record, Rows, to_string};
+use crate::formats::{CellWriter, Cells, Record, Rows, to_string};
+use crate::header::Format;
 
-#[derive(Debug)]
-pub(crate) struct DataFile {
-    pub(crate) path: PathBuf,
-    pub(crate) version: FileVersion,
+/// If so many first rows of a file are all bad, a flag is more likely wrong than they are.
+pub(crate) const CHECKED_ROWS: u64 = 100;
+
+pub(crate) struct DataFile<'a> {
+    pub(crate) input: &'a Input,
     pub(crate) layout: FileLayout,
+    pub(crate) dialect: Dialect,
+    columns: &'a Columns,
     labels: LabelRule,
-    decimal_mark: DecimalMark,
+    /// The cells that the folders' names add to each row, if any of them is read.
+    partitions: Vec<String>,
 }
 
-impl DataFile {
-    pub(crate) fn new(
-        path: PathBuf,
-        version: FileVersion,
-        layout: FileLayout,
-        columns: &Columns,
-    ) -> DataFile {
-        let has_comma =
-            columns.decimal_comma && matches!(layout.header.format, Format::Delimited { .. });
+/// Holds the cells of the latest row.
+#[derive(Default)]
+pub(crate) struct RowBuffer {
+    starts: Vec<u32>,
+    extended: CellWriter,
+}
+
+impl<'a> DataFile<'a> {
+    pub(crate) fn open(
+        input: &'a Input,
+        columns: &'a Columns,
+        purpose: Purpose,
+    ) -> Result<(DataFile<'a>, Rows<'a>), DataError> {
+        DataFile::open_columns(input, columns, purpose, FileLayout::wanted)
+    }
+
+    /// Only the cells that are `wanted` will be right.
+    pub(crate) fn open_columns(
+        input: &'a Input,
+        columns: &'a Columns,
+        purpose: Purpose,
+        wanted: fn(&FileLayout) -> Vec<bool>,
+    ) -> Result<(DataFile<'a>, Rows<'a>), DataError> {
+        let (header, mut rows) = input.open(columns, purpose)?;
+        let has_comma = columns.decimal_comma && matches!(header.format, Format::Delimited { .. });
         let decimal_mark = if has_comma { DecimalMark::Comma } else { DecimalMark::Point };
-        DataFile { path, version, layout, labels: LabelRule::new(columns), decimal_mark }
-    }
-
-    pub(crate) fn rows(&self) -> Result<Rows<'_>, DataError> {
-        self.layout.header.format.open(&self.path, &self.layout.wanted())
-    }
-
-    /// Rows that are good only for [`DataFile::target`].
-    pub(crate) fn target_rows(&self) -> Result<Rows<'_>, DataError> {
-        self.layout.header.format.open(&self.path, &self.layout.wanted_for_counting())
-    }
-
-    /// Whether the row is positive, and its weight. It checks the width, and does not split.
-    #[inline]
-    pub(crate) fn target(&self, record: &Record) -> Result<(bool, f32), DataError> {
-        let width = record.width();
-        self.check_width(record, width)?;
-        self.read_target(record, |column| record.cell(column, width))
-    }
-
-    #[inline]
-    fn read_target<'a>(
-        &self,
-        record: &Record,
-        cell: impl Fn(usize) -> &'a [u8],
-    ) -> Result<(bool, f32), DataError> {
-        let mut is_positive = false;
-        if let Some(column) = self.layout.label {
-            let text = cell(column);
-            let bad = || self.error(record, column, Problem::BadLabel { text: to_string(text) });
-            is_positive = self.labels.is_positive(text).ok_or_else(bad)?;
+        let dialect = Dialect { decimal_mark, date_order: columns.date_order };
+        let layout = FileLayout::new(input.path(), header, columns, purpose)?;
+        let wanted = wanted(&layout);
+        rows.select(&wanted)?;
+        let mut partitions = Vec::new();
+        if wanted[layout.header.width..].contains(&true) {
+            let names = &layout.header.names[layout.header.width..];
+            let found = names.iter().filter_map(|name| input.partition(name));
+            partitions.extend(found.map(|partition| partition.value.clone()));
         }
-        let Some(column) = self.layout.weight else { return Ok((is_positive, 1.0)) };
-        let text = cell(column);
-        let bad = || self.error(record, column, Problem::BadWeight { text: to_string(text) });
-        Ok((is_positive, self.decimal_mark.weight(text).ok_or_else(bad)?))
+        let labels = LabelRule::new(columns);
+        Ok((DataFile { input, layout, dialect, columns, labels, partitions }, rows))
     }
 
-    /// Appends a row to `examples`, or nothing if it fails.
+    /// Encodes the first rows, so that a wrong flag fails at once. Returns whether there are any.
+    pub(crate) fn check_first_rows(&self, mut rows: Rows) -> Result<bool, DataError> {
+        let mut buffer = RowBuffer::default();
+        let mut encoded = EncodedRows::default();
+        let mut first_bad = None;
+        let mut has_good_row = false;
+        for _ in 0..CHECKED_ROWS {
+            let Some(record) = rows.next().transpose() else { break };
+            encoded.clear();
+            let result = record.and_then(|record| {
+                self.encode(record.line, self.cells(&record, &mut buffer), &mut encoded)
+            });
+            has_good_row |= result.is_ok();
+            match result {
+                Err(error) if self.may_skip(&error) => drop(first_bad.get_or_insert(error)),
+                result => result?,
+            }
+        }
+        match first_bad {
+            Some(error) if !has_good_row => Err(DataError::all_bad(error.cause())),
+            _ => Ok(has_good_row),
+        }
+    }
+
+    pub(crate) fn may_skip(&self, error: &DataError) -> bool {
+        self.columns.flags.skips_bad_rows && error.affects_one_row()
+    }
+
+    #[inline]
+    pub(crate) fn cells<'b>(&self, record: &Record<'b>, buffer: &'b mut RowBuffer) -> Cells<'b> {
+        let cells = record.split(&mut buffer.starts);
+        if self.partitions.is_empty() {
+            cells
+        } else {
+            buffer.extended.extended(cells, &self.partitions)
+        }
+    }
+
+    /// Appends a row to `rows`, or nothing if it fails.
     #[inline]
     pub(crate) fn encode(
         &self,
-        columns: &Columns,
-        record: &Record,
+        line: u64,
         cells: Cells,
-        examples: &mut BatchBuilder,
+        rows: &mut EncodedRows,
     ) -> Result<(), DataError> {
-        self.check_width(record, cells.len())?;
-        let (is_positive, weight) = self.read_target(record, |column| cells.get(column))?;
+        let fail = |column, problem| self.error(line, column, problem);
+        let found = cells.len() - self.partitions.len();
+        let expected = self.layout.header.width;
+        if found != expected
+            && let Format::Delimited { separator, .. } = self.layout.header.format
+        {
+            let problem = Problem::Width { found, expected, separator: separator.into() };
+            return Err(fail(found.min(expected), problem));
+        }
+        let mut is_positive = false;
+        if let Some(column) = self.layout.label {
+            let text = cells.get(column);
+            let bad = || fail(column, Problem::BadLabel { text: to_string(text) });
+            is_positive = self.labels.is_positive(text).ok_or_else(bad)?;
+        }
+        let mut weight = 1.0;
+        if let Some(column) = self.layout.weight {
+            let text = cells.get(column);
+            let bad = || fail(column, Problem::BadWeight { text: to_string(text) });
+            weight = self.dialect.decimal_mark.weight(text).ok_or_else(bad)?;
+        }
+        let start = rows.start_row(is_positive, weight);
+        let is_ascii = cells.row().is_ascii();
         for run in &self.layout.runs {
-            let texts =
-                columns.fields[run.fields.clone()].iter().zip(cells.range(run.columns.clone()));
-            match run.kind {
-                FieldKind::Id => examples.push_singles(texts.map(|(field, text)| field.id(text))),
-                FieldKind::Numeric => {
-                    let mut bad = None;
-                    examples.push_singles(texts.enumerate().map(|(index, (field, text))| {
-                        field.numeric_id(text, self.decimal_mark).unwrap_or_else(|| {
-                            bad.get_or_insert(run.columns.start + index);
-                            0
-                        })
-                    }));
-                    if let Some(column) = bad {
-                        examples.drop_unfinished_row();
-                        let text = to_string(cells.get(column));
-                        return Err(self.error(record, column, Problem::BadNumber { text }));
-                    }
-                }
-                FieldKind::Multi => {
-                    for (field, text) in texts {
-                        examples.push_bag(field.member_ids(text));
-                    }
-                }
+            if let Some((place, misfit)) = self.encode_run(run, cells, is_ascii, rows) {
+                rows.drop_row(start);
+                let column = run.columns.start + place;
+                return Err(fail(column, problem(misfit, to_string(cells.get(column)))));
             }
         }
-        examples.finish_row(is_positive, weight);
+        rows.finish_row(start);
         Ok(())
     }
 
+    /// Returns the first cell that does not fit, and its place in the run.
     #[inline]
-    fn check_width(&self, record: &Record, found: usize) -> Result<(), DataError> {
-        let expected = self.layout.header.names.len();
-        match self.layout.header.format {
-            Format::Delimited { separator, .. } if found != expected => {
-                let problem = Problem::Width { found, expected, separator: separator.into() };
-                Err(self.error(record, found.min(expected), problem))
+    fn encode_run(
+        &self,
+        run: &Run,
+        cells: Cells,
+        is_ascii: bool,
+        rows: &mut EncodedRows,
+    ) -> Option<(usize, Misfit)> {
+        let dialect = self.dialect;
+        let texts =
+            self.columns.fields[run.fields.clone()].iter().zip(cells.range(run.columns.clone()));
+        match run.kind {
+            FieldKind::Text if !is_ascii => {
+                push(rows, texts, |field, text| Ok(field.text_id(text)))
             }
-            _ => Ok(()),
+            FieldKind::Text | FieldKind::Id => push(rows, texts, |field, text| Ok(field.id(text))),
+            FieldKind::Boolean | FieldKind::Whole => {
+                push(rows, texts, |field, text| field.whole_id(text, dialect))
+            }
+            FieldKind::Quantity => push(rows, texts, |field, text| field.quantity(text, dialect)),
+            FieldKind::Date | FieldKind::Timestamp => {
+                push(rows, texts, |field, text| field.time_id(text, dialect))
+            }
+            FieldKind::Numeric => push(rows, texts, |field, text| field.numeric_id(text, dialect)),
+            FieldKind::Feature => {
+                rows.records.extend(texts.flat_map(|(field, text)| field.feature(text)));
+                None
+            }
+            FieldKind::List | FieldKind::Features | FieldKind::Multi => {
+                for (place, (field, text)) in texts.enumerate() {
+                    if let Err(misfit) = rows.push_bag(|members| field.push_members(text, members))
+                    {
+                        return Some((place, misfit));
+                    }
+                }
+                None
+            }
         }
-    }
-
-    pub(crate) fn check_unchanged(&self) -> Result<(), DataError> {
-        if FileVersion::of(&self.path)? != self.version {
-            return Err(Problem::Changed.in_file(&self.path));
-        }
-        Ok(())
     }
 
     #[cold]
-    fn error(&self, record: &Record, column: usize, problem: Problem) -> DataError {
+    fn error(&self, line: u64, column: usize, problem: Problem) -> DataError {
         let name = self.layout.header.names.get(column).map_or("", String::as_str);
-        problem.in_file(&self.path).at_line(record.line).at_column(column, name)
+        problem.in_file(self.input.path()).at_line(line).at_column(column, name)
+    }
+}
+
+/// It goes on after a misfit, because a loop with no exit is faster.
+#[inline]
+fn push<'a>(
+    rows: &mut EncodedRows,
+    texts: impl Iterator<Item = (&'a Field, &'a [u8])>,
+    encode: impl Fn(&Field, &[u8]) -> Result<u64, Misfit>,
+) -> Option<(usize, Misfit)> {
+    let mut first_misfit = None;
+    rows.records.extend(texts.enumerate().map(|(place, (field, text))| {
+        encode(field, text).unwrap_or_else(|misfit| {
+            first_misfit.get_or_insert((place, misfit));
+            0
+        })
+    }));
+    first_misfit
+}
+
+fn problem(misfit: Misfit, text: String) -> Problem {
+    match misfit {
+        Misfit::Number => Problem::BadNumber { text },
+        Misfit::Date => Problem::BadDate { text },
+        Misfit::AmbiguousDate => Problem::AmbiguousDate { text },
+        Misfit::ShortenedList => Problem::ShortenedList { text },
     }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::columns::{Columns, Field, FieldKind, Purpose};
 use crate::error::{DataError, Problem};
-use crate::header::Header;
+use crate::header::{Format, Header};
 
 /// Where one file keeps the columns that are read.
 #[derive(Debug)]
@@ -42,14 +42,17 @@ impl FileLayout {
             _ => None,
         };
         let weight = match (columns.weight.as_deref(), purpose) {
-            (Some(name), _) if purpose == Purpose::Train || columns.needs_weight => {
+            _ if matches!(header.format, Format::LibSvm { .. }) => {
+                Some(header.width - 1).filter(|_| label.is_some())
+            }
+            (Some(name), _) if purpose == Purpose::Train || columns.flags.needs_weight => {
                 Some(find("--weight", name)?)
             }
             (Some(name), Purpose::Evaluate) => header.column(name),
             _ => None,
         };
         let kept =
-            columns.keep.iter().map(|name| find("--keep", name)).collect::<Result<_, _>>()?;
+            columns.flags.keep.iter().map(|name| find("--keep", name)).collect::<Result<_, _>>()?;
         let of_field = |field: &Field| {
             let missing = || Problem::MissingColumn {
                 name: field.name().to_owned(),
@@ -67,7 +70,7 @@ impl FileLayout {
             is_known[column] = true;
         }
         let is_extra = |&(column, name): &(usize, &String)| !is_known[column] && !name.is_empty();
-        match layout.header.names.iter().enumerate().find(is_extra) {
+        match layout.header.names[..layout.header.width].iter().enumerate().find(is_extra) {
             Some((column, name)) if purpose == Purpose::Train => {
                 Err(layout.header.error(path, Problem::ExtraColumn).at_column(column, name))
             }
@@ -75,8 +78,13 @@ impl FileLayout {
         }
     }
 
+    /// The column of each field.
+    pub(crate) fn field_columns(&self) -> impl Iterator<Item = usize> {
+        self.runs.iter().flat_map(|run| run.columns.clone())
+    }
+
     /// For each column, whether it is the label or the weight.
-    pub(crate) fn wanted_for_counting(&self) -> Vec<bool> {
+    pub(crate) fn targets(&self) -> Vec<bool> {
         (0..self.header.names.len())
             .map(|column| [self.label, self.weight].contains(&Some(column)))
             .collect()
@@ -84,9 +92,8 @@ impl FileLayout {
 
     /// For each column, whether it is read.
     pub(crate) fn wanted(&self) -> Vec<bool> {
-        let mut wanted = self.wanted_for_counting();
-        let fields = self.runs.iter().flat_map(|run| run.columns.clone());
-        for column in fields.chain(self.kept.iter().copied()) {
+        let mut wanted = self.targets();
+        for column in self.field_columns().chain(self.kept.iter().copied()) {
             wanted[column] = true;
         }
         wanted

@@ -1,17 +1,18 @@
-//! Many files as one table. `file_set` opens and checks them, `data_file` encodes the rows of
-//! one, and `index` counts and numbers the rows of all.
+//! Many files as one table. `paths` finds them, `resolve` matches the flags to their columns, and
+//! `data_file` encodes the rows of one.
 
 mod data_file;
-mod file_set;
-mod format_warnings;
-mod index;
+mod input;
+mod lakehouse;
 mod layout;
 mod paths;
 mod resolve;
 mod skipped;
 
-pub(crate) use data_file::DataFile;
-pub(crate) use file_set::FileSet;
-pub(crate) use index::RowIndex;
+pub(crate) use data_file::{CHECKED_ROWS, DataFile, RowBuffer};
+pub(crate) use input::Input;
+pub(crate) use layout::FileLayout;
 pub use paths::MODEL_CONFIG_FILE;
+pub(crate) use paths::expand;
+pub(crate) use resolve::resolve;
 pub use skipped::SkippedRows;

@@ -1,22 +1,30 @@
 //! Counts and reports bad rows.
 
+use serde::{Deserialize, Serialize};
+
 use crate::error::DataError;
 
 /// The rows that `--skip-bad-rows` has left out.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct SkippedRows {
     pub rows: u64,
     first_causes: Vec<String>,
 }
 
 impl SkippedRows {
-    const SHOWN: usize = 5;
+    pub(crate) const SHOWN: usize = 5;
 
     pub(crate) fn add(&mut self, error: &DataError) {
         self.rows += 1;
         if self.first_causes.len() < Self::SHOWN {
             self.first_causes.push(error.cause());
         }
+    }
+
+    pub(crate) fn append(&mut self, later: SkippedRows) {
+        self.rows += later.rows;
+        self.first_causes.extend(later.first_causes);
+        self.first_causes.truncate(Self::SHOWN);
     }
 
     /// The count and the first causes, if there are any.

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use wide::u8x16;
 
+use crate::columns::needs_quotes;
+
 /// Separators are found this many bytes at a time. Cells are too short for a `memchr` call each.
 pub(crate) const BLOCK: usize = 64;
 
@@ -38,38 +40,12 @@ impl<'a> Record<'a> {
     pub(crate) fn text(&self) -> &'a [u8] {
         match self.form {
             Form::Plain { padded, length, .. } => &padded[..length],
-            Form::Split(cells) => &cells.text[..cells.starts[cells.len()] as usize - 1],
+            Form::Split(cells) => cells.row(),
         }
     }
 
     pub(crate) fn already_split(line: u64, cells: Cells<'a>) -> Record<'a> {
         Record { line, form: Form::Split(cells) }
-    }
-
-    /// The number of cells, without splitting.
-    #[inline]
-    pub(crate) fn width(&self) -> usize {
-        match self.form {
-            Form::Plain { padded, length, separator } => {
-                let separators = separator_masks(padded, length, separator).map(u64::count_ones);
-                separators.sum::<u32>() as usize + 1
-            }
-            Form::Split(cells) => cells.len(),
-        }
-    }
-
-    /// Cell `index` of `width`, without splitting: it searches from the nearer end.
-    #[inline]
-    pub(crate) fn cell(&self, index: usize, width: usize) -> &'a [u8] {
-        match self.form {
-            Form::Plain { padded, length, separator } => {
-                let mut cells = padded[..length].split(|&byte| byte == separator);
-                let behind = width - 1 - index;
-                let cell = if index < behind { cells.nth(index) } else { cells.nth_back(behind) };
-                cell.unwrap_or_default().trim_ascii()
-            }
-            Form::Split(cells) => cells.get(index),
-        }
     }
 
     #[inline]
@@ -92,6 +68,12 @@ impl<'a> Record<'a> {
 impl<'a> Cells<'a> {
     pub(crate) fn len(&self) -> usize {
         self.starts.len() - 1
+    }
+
+    /// All cells, with their separators.
+    #[inline]
+    pub(crate) fn row(&self) -> &'a [u8] {
+        &self.text[..self.starts[self.len()] as usize - 1]
     }
 
     /// The cell without the white space around it.
@@ -119,7 +101,7 @@ impl<'a> Cells<'a> {
 
 /// The cells of a row that is put together and not found.
 #[derive(Default)]
-pub(super) struct CellWriter {
+pub(crate) struct CellWriter {
     /// Takes the bytes of the cell that is being written.
     pub(super) text: Vec<u8>,
     starts: Vec<u32>,
@@ -139,6 +121,49 @@ impl CellWriter {
 
     pub(super) fn len(&self) -> usize {
         self.starts.len() - 1
+    }
+
+    /// Writes a list's members with `|` between them, or in quotes if that would be misread.
+    /// Models of version 1 know only the first form.
+    pub(super) fn write_list<'a>(
+        &mut self,
+        members: impl Iterator<Item = &'a [u8]> + Clone,
+        is_version_1: bool,
+    ) {
+        let is_quoted = !is_version_1 && members.clone().any(needs_quotes);
+        for (place, member) in members.enumerate() {
+            if is_quoted {
+                self.text.extend(if place == 0 { b"[\"" } else { b",\"" });
+                for &byte in member {
+                    if matches!(byte, b'"' | b'\\') {
+                        self.text.push(b'\\');
+                    }
+                    self.text.push(byte);
+                }
+                self.text.push(b'"');
+            } else {
+                if place > 0 {
+                    self.text.push(b'|');
+                }
+                self.text.extend(member);
+            }
+        }
+        if is_quoted {
+            self.text.push(b']');
+        }
+    }
+
+    /// A copy of `cells`, with `more` after them.
+    pub(crate) fn extended(&mut self, cells: Cells, more: &[String]) -> Cells<'_> {
+        self.start_row();
+        self.text.extend(cells.row());
+        self.text.push(b'\t');
+        self.starts.extend(&cells.starts[1..]);
+        for cell in more {
+            self.text.extend(cell.as_bytes());
+            self.end_cell();
+        }
+        Cells { text: &self.text, starts: &self.starts }
     }
 
     pub(super) fn record(&self, line: u64) -> Record<'_> {

@@ -1,14 +1,14 @@
-//! libSVM and libFM: `label index:value index:value …`.
+//! libSVM and libFM: `label index:value index:value …`, where the label may be `label:weight`.
 //!
-//! These lines have no fields, so a row's features fill numbered slots, and any that are left over
-//! go into a list. All slots hash alike, so a feature has one row of weights wherever it stands.
+//! These lines have no fields, so a row's features fill numbered slots in the order of their
+//! indices, and any that are left over go into a list. All slots hash alike, so a feature has one
+//! row of weights wherever it stands. The cells are the label, the slots, the list and the weight.
 
-use std::io::Write;
-use std::path::Path;
+use std::cmp::Ordering;
 
 use super::cells::{CellWriter, Record, to_string};
 use super::delimited::Records;
-use crate::columns::parse_number;
+use crate::columns::{Columns, LineStart, parse_number, split_feature, write_feature_token};
 use crate::error::{DataError, Problem};
 
 /// The words of a line, without its comment and query id.
@@ -18,96 +18,127 @@ pub(crate) fn words(line: &[u8]) -> impl Iterator<Item = &[u8]> {
         .filter(|word| !word.is_empty() && !word.starts_with(b"qid:"))
 }
 
-/// The index and the value. libFFM's `field:index` is an index too.
-pub(crate) fn feature(word: &[u8]) -> Option<(&[u8], f64)> {
-    let colon = memchr::memrchr(b':', word)?;
-    let is_index =
-        colon > 0 && word[..colon].iter().all(|&byte| byte.is_ascii_digit() || byte == b':');
-    Some((&word[..colon], parse_number(&word[colon + 1..]).filter(|_| is_index)?))
+/// The two halves of a word that is a number, a colon and a number.
+pub(crate) fn pair(word: &[u8]) -> Option<(&[u8], &[u8])> {
+    let colon = word.iter().position(|&byte| byte == b':')?;
+    let halves = (&word[..colon], &word[colon + 1..]);
+    parse_number(halves.0).and(parse_number(halves.1)).map(|_| halves)
+}
+
+/// Whether the first half of a [`pair`] can be a label.
+pub(crate) fn may_be_label(half: &[u8]) -> bool {
+    matches!(parse_number(half), Some(-1.0 | 0.0 | 1.0))
 }
 
 pub(crate) struct Lines<'a> {
-    path: &'a Path,
-    records: Records<'a>,
-    has_label: bool,
-    /// The list's column, which is the last.
+    pub(super) records: Records<'a>,
+    start: LineStart,
+    /// With `--positive`, any number is a label.
+    has_any_labels: bool,
+    is_version_1: bool,
+    /// The list's column.
     list: usize,
+    wants_label: bool,
     wants_features: bool,
     cells: CellWriter,
 }
 
+struct Feature<'a> {
+    word: &'a [u8],
+    index: &'a [u8],
+    value: f64,
+}
+
 impl<'a> Lines<'a> {
-    pub(super) fn open(
-        path: &'a Path,
-        has_label: bool,
-        slots: usize,
-        wanted: &[bool],
-    ) -> Result<Self, DataError> {
-        let records = Records::open(path, b' ')?;
-        let labels = usize::from(has_label);
-        let wants_features = wanted[labels..].contains(&true);
-        let cells = CellWriter::default();
-        Ok(Lines { path, records, has_label, list: labels + slots, wants_features, cells })
+    pub(crate) fn new(records: Records<'a>, start: LineStart, columns: &Columns) -> Self {
+        Lines {
+            records,
+            start,
+            has_any_labels: !columns.positive.is_empty(),
+            is_version_1: columns.is_version_1(),
+            list: 1 + columns.single_fields(),
+            wants_label: true,
+            wants_features: true,
+            cells: CellWriter::default(),
+        }
     }
 
-    pub(super) fn skip(&mut self) -> Result<bool, DataError> {
-        while let Some(record) = self.records.next()? {
-            if words(record.text()).next().is_some() {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+    pub(super) fn select(&mut self, wanted: &[bool]) {
+        self.wants_label = wanted[0];
+        self.wants_features = wanted[1..=self.list].contains(&true);
     }
 
     pub(super) fn next(&mut self) -> Result<Option<Record<'_>>, DataError> {
+        let path = self.records.path;
         let cells = &mut self.cells;
         while let Some(record) = self.records.next()? {
+            let fail = |problem: Problem| problem.in_file(path).at_line(record.line);
             let mut words = words(record.text()).peekable();
-            if words.peek().is_none() {
-                continue;
-            }
+            let Some(&first) = words.peek() else { continue };
+            let halves =
+                pair(first).filter(|(label, _)| self.has_any_labels || may_be_label(label));
+            let target = match (self.start, halves) {
+                _ if !first.contains(&b':') => Some((first, &b"1"[..])),
+                (LineStart::LabelAndWeight, Some(halves)) => Some(halves),
+                (LineStart::Label, Some(_)) => {
+                    return Err(fail(Problem::LabelOrFeature { text: to_string(first) }));
+                }
+                _ if self.wants_label => {
+                    return Err(fail(Problem::NoLabel { text: to_string(first) }));
+                }
+                _ => None,
+            };
+            words.next_if(|_| target.is_some());
+            let (label, weight) = target.unwrap_or_default();
             cells.start_row();
-            if self.has_label {
-                cells.text.extend(words.next().unwrap_or_default());
-                cells.end_cell();
-            }
-            if !self.wants_features {
-                // For the checksum.
+            cells.text.extend(label);
+            cells.end_cell();
+
+            let mut features = Vec::new();
+            if self.wants_features {
+                for word in words {
+                    let bad = || fail(Problem::BadFeature { text: to_string(word) });
+                    let (index, value) = split_feature(word).ok_or_else(bad)?;
+                    if value != 0.0 && !value.is_nan() {
+                        features.push(Feature { word, index, value });
+                    }
+                }
+            } else {
+                // The checksum of version 1 has the whole line here.
                 cells.text.extend(record.text());
             }
-            let mut is_listing = false;
-            for word in words.take_while(|_| self.wants_features) {
-                let Some((index, value)) = feature(word) else {
-                    let problem = Problem::BadFeature { text: to_string(word) };
-                    return Err(problem.in_file(self.path).at_line(record.line));
-                };
-                if value == 0.0 || value.is_nan() {
-                    continue;
-                }
-                if is_listing {
+            if !self.is_version_1 {
+                features.sort_unstable_by(Feature::compare);
+            }
+            for (place, feature) in features.iter().enumerate() {
+                if place >= self.list {
                     cells.text.push(b'|');
                 }
-                write_token(index, value, &mut cells.text);
-                is_listing = cells.len() == self.list;
-                if !is_listing {
+                match self.is_version_1 {
+                    true => write_feature_token(feature.index, feature.value, &mut cells.text),
+                    false => cells.text.extend(feature.word),
+                }
+                if cells.len() < self.list {
                     cells.end_cell();
                 }
             }
             while cells.len() <= self.list {
                 cells.end_cell();
             }
+            cells.text.extend(weight);
+            cells.end_cell();
             return Ok(Some(cells.record(record.line)));
         }
         Ok(None)
     }
 }
 
-/// Such files are often scaled to ±1, where the buckets of `--numeric` would be too wide.
-fn write_token(index: &[u8], value: f64, out: &mut Vec<u8>) {
-    out.extend(index);
-    if value != 1.0 {
-        let sign = if value < 0.0 { '-' } else { '+' };
-        let bucket = (2.0 * value.abs().log2()).floor() as i32;
-        let _ = write!(out, ":{sign}:{bucket}");
+impl Feature<'_> {
+    /// By libFFM's field, then by the index, and then by the value.
+    fn compare(&self, other: &Self) -> Ordering {
+        fn numbers(index: &[u8]) -> impl Iterator<Item = (usize, &[u8])> {
+            index.split(|&byte| byte == b':').map(|digits| (digits.len(), digits))
+        }
+        numbers(self.index).cmp(numbers(other.index)).then(self.value.total_cmp(&other.value))
     }
 }

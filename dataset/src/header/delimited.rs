@@ -1,29 +1,29 @@
 //! Searches delimited text for its separator and its header, real or implied.
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use super::implied::{IMPLIED_LABEL, implied_names};
 use crate::columns::{Columns, LabelRule, Purpose, normalize};
 use crate::error::{DataError, Problem};
-use crate::formats::{Format, Records};
+use crate::formats::Records;
 
-const SEPARATORS: [u8; 3] = *b",;\t";
+/// Of two that fit equally well, the later wins. Ctrl-A is Hive's.
+const SEPARATORS: [u8; 5] = *b"\x01|,;\t";
 /// How many rows are searched for the header, which may have a title above it.
 const HEADER_SEARCH_ROWS: usize = 10;
 
 /// One of the first rows of delimited text.
-struct Row {
-    separator: u8,
+pub(super) struct Row {
+    pub(super) separator: u8,
     /// The records up to this one, and with it.
     preamble: usize,
-    cells: Vec<String>,
-    line: u64,
+    pub(super) cells: Vec<String>,
+    pub(super) line: u64,
     /// Whether it has more filled cells than any row above it.
     is_widest: bool,
     /// The records at the file's start that look like a title.
     titles: usize,
-    is_implied: bool,
+    pub(super) is_implied: bool,
 }
 
 impl Row {
@@ -38,18 +38,26 @@ impl Row {
     }
 }
 
-/// The format, the names and their line. Where no header fits, the caller finds what it lacks.
-pub(crate) fn header(
-    path: &Path,
+/// The names, with `records` left at the first row. Where no header fits, the caller finds what it lacks.
+pub(super) fn header(
+    records: &mut Records,
     columns: &Columns,
     purpose: Purpose,
-) -> Result<(Format, Vec<String>, u64), DataError> {
-    let Row { separator, preamble, cells, line, is_implied, .. } =
-        find_names(path, columns, purpose)?;
-    Ok((Format::Delimited { separator, preamble, has_header: !is_implied }, cells, line))
+) -> Result<Row, DataError> {
+    let names = find_names(records, columns, purpose)?;
+    records.rewind(Some(names.separator));
+    for _ in 0..names.preamble {
+        records.next()?;
+    }
+    Ok(names)
 }
 
-fn find_names(path: &Path, columns: &Columns, purpose: Purpose) -> Result<Row, DataError> {
+fn find_names(
+    records: &mut Records,
+    columns: &Columns,
+    purpose: Purpose,
+) -> Result<Row, DataError> {
+    let path = records.path;
     let mut implied = implied_names(columns);
     let label = normalize(columns.label.as_deref().unwrap_or(IMPLIED_LABEL));
     let named =
@@ -58,13 +66,13 @@ fn find_names(path: &Path, columns: &Columns, purpose: Purpose) -> Result<Row, D
     let known_cells =
         |row: &Row| row.cells.iter().filter(|cell| known.contains(&normalize(cell))).count();
     if implied.is_empty() {
-        return best_separator(path, columns, |row| row.is_widest && known_cells(row) > 0);
+        return best_separator(records, columns, |row| row.is_widest && known_cells(row) > 0);
     }
     let is_header = |row: &Row| {
         let known = known_cells(row);
         row.is_widest && (2 * known > row.filled() || (1..=known).contains(&columns.fields.len()))
     };
-    if let Some(header) = best_separator(path, columns, is_header).ok().filter(is_header) {
+    if let Some(header) = best_separator(records, columns, is_header).ok().filter(is_header) {
         return Ok(header);
     }
     let width = implied.len();
@@ -73,7 +81,7 @@ fn find_names(path: &Path, columns: &Columns, purpose: Purpose) -> Result<Row, D
         let is_whole = row.cells.get(width..).is_some_and(|rest| rest.is_empty() || rest == [""]);
         is_whole || purpose == Purpose::Predict && row.cells.len() + 1 == width
     };
-    let first = best_separator(path, columns, fits)?;
+    let first = best_separator(records, columns, fits)?;
     if !fits(&first) {
         let cells = first.cells;
         let problem = match columns.names.is_empty() {
@@ -101,7 +109,7 @@ fn find_names(path: &Path, columns: &Columns, purpose: Purpose) -> Result<Row, D
 
 /// Searches with each separator, and keeps the widest row that fits, or else the widest.
 fn best_separator(
-    path: &Path,
+    records: &mut Records,
     columns: &Columns,
     fits: impl Fn(&Row) -> bool,
 ) -> Result<Row, DataError> {
@@ -114,13 +122,18 @@ fn best_separator(
         Err(_) => (1, 0),
         Ok(row) => (0, row.cells.len()),
     };
-    let found = SEPARATORS.into_iter().chain(given).map(|separator| search(path, separator, &fits));
+    let found =
+        SEPARATORS.into_iter().chain(given).map(|separator| search(records, separator, &fits));
     found.max_by_key(score).expect("there is at least one separator")
 }
 
 /// The first row that `fits` and is no title, or else the widest.
-fn search(path: &Path, separator: u8, fits: impl Fn(&Row) -> bool) -> Result<Row, DataError> {
-    let mut records = Records::open(path, separator)?;
+fn search(
+    records: &mut Records,
+    separator: u8,
+    fits: impl Fn(&Row) -> bool,
+) -> Result<Row, DataError> {
+    records.rewind(Some(separator));
     let mut widest: Option<Row> = None;
     let mut titles = 0;
     for preamble in 1..=HEADER_SEARCH_ROWS {
@@ -139,5 +152,5 @@ fn search(path: &Path, separator: u8, fits: impl Fn(&Row) -> bool) -> Result<Row
             widest = Some(row);
         }
     }
-    widest.ok_or_else(|| Problem::Empty.in_file(path))
+    widest.ok_or_else(|| Problem::Empty.in_file(records.path))
 }

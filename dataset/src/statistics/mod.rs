@@ -1,6 +1,8 @@
-//! What a dataset's rows show: counts of distinct ids, and warnings.
+//! What rows show: counts of distinct ids, values that a model has not seen, and warnings.
 
 mod profile;
+mod unseen;
 mod warnings;
 
 pub use profile::Profile;
+pub use unseen::{Coverage, Judgement};

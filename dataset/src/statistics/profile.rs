@@ -46,7 +46,7 @@ pub struct Profile {
 impl Dataset {
     /// Reads all rows once more, in bounded memory.
     pub fn profile(&self) -> Result<Profile, DataError> {
-        let singles = self.single_fields();
+        let singles = self.columns().single_fields();
         let fields = self.fields().len();
         let mut sketches = vec![Sketch::default(); fields];
         let mut ids = 0;

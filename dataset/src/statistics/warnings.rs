@@ -14,69 +14,55 @@ const MIN_SAMPLE_ROWS: usize = 50;
 const DRIFT_FACTOR: f64 = 1.5;
 
 impl Dataset {
-    /// What is known before training: from the counting pass, and from the first rows.
+    /// What is known before training: from parsing the rows, and from the first rows.
     pub fn warnings(&self) -> Vec<String> {
-        let Some(index) = self.index() else { return Vec::new() };
-        let mut warnings = Vec::from_iter(index.skipped.report());
-        warnings.extend(index.table.warnings.values().cloned());
-        for (first_row, class) in index.totals.first_row.into_iter().zip(["negative", "positive"]) {
+        let Some(loaded) = self.loaded() else { return Vec::new() };
+        let mut warnings = Vec::from_iter(loaded.skipped.report());
+        warnings.extend(loaded.warnings.iter().cloned());
+        for (first_row, class) in loaded.totals.first_row.into_iter().zip(["negative", "positive"])
+        {
             if first_row.is_none_or(|row| row >= self.train_rows()) {
                 warnings.push(format!(
                     "no training row is {class}, so there is nothing to learn; check --label and --positive, \
-                     and shuffle a file that is sorted by its label"
+                     and pass --test with a file that is sorted by its label"
                 ));
             }
         }
-        warnings.extend(self.suspicious_columns());
+        warnings.extend(self.columns_that_never_repeat());
         warnings
     }
 
-    fn suspicious_columns(&self) -> Vec<String> {
+    fn columns_that_never_repeat(&self) -> Vec<String> {
         let fields = self.fields();
-        let singles = self.single_fields();
-        let sample = self.train_rows().min((SAMPLE_IDS / fields.len()) as u64);
-        let mut candidates: Vec<_> =
-            (0..singles).map(|field| (field, HashSet::<u64>::new())).collect();
-        let mut rows = 0;
-        // A bad row is reported when training meets it.
-        for batch in self.in_order(0..sample).map_while(Result::ok) {
-            rows += batch.labels.len();
-            candidates.retain_mut(|(field, seen)| {
-                let ids = batch.ids.iter().skip(*field).step_by(singles);
-                seen.extend(ids.take(batch.labels.len()));
-                match &fields[*field] {
-                    field if field.kind() == FieldKind::Id => seen.len() == rows,
-                    field => seen.len() == 1 && seen.contains(&field.bucket_id(0.0)),
-                }
-            });
-            if candidates.is_empty() {
-                break;
-            }
-        }
-        if rows < MIN_SAMPLE_ROWS {
-            return Vec::new();
-        }
-        let describe = |field: &Field| {
-            let name = quote(field.name());
-            match field.kind() {
-                FieldKind::Id => format!(
-                    "column {name} is different in each of the first {rows} rows, so it takes memory and teaches \
-                     nothing; --drop it, or name it in --numeric if it is a quantity"
-                ),
-                _ => format!(
-                    "column {name} falls into one bucket in all of the first {rows} rows; all numbers between \
-                     -1.7 and 1.7 share one, so multiply small ones by 1000"
-                ),
-            }
+        let singles = self.columns().single_fields();
+        // A scratch file that cannot be read is reported when training meets it.
+        let Ok(sample) = self.train_sample(SAMPLE_IDS / fields.len()) else { return Vec::new() };
+        let rows = sample.labels.len();
+        let never_repeats = |&(place, field): &(usize, &Field)| {
+            let mut seen = HashSet::new();
+            let mut ids = sample.ids.iter().skip(place).step_by(singles).take(rows);
+            rows >= MIN_SAMPLE_ROWS && !field.kind().is_bucketed() && ids.all(|id| seen.insert(id))
         };
-        candidates.into_iter().map(|(field, _)| describe(&fields[field])).collect()
+        let describe = |(_, field): (usize, &Field)| {
+            let way_out = match field.kind() {
+                FieldKind::Whole | FieldKind::Id => "name it in --numeric if it is a quantity",
+                FieldKind::Timestamp => "replace it by its hour or its weekday",
+                _ => "replace it by something coarser",
+            };
+            format!(
+                "column {} is different in each of {rows} sampled rows, so it takes memory and teaches \
+                 nothing; --drop it, or {way_out}",
+                quote(field.name())
+            )
+        };
+        fields[..singles].iter().enumerate().filter(never_repeats).map(describe).collect()
     }
 
     /// Compares the training rows with test rows whose negatives and positives have these weights.
     pub fn drift_warning(&self, test: [f64; 2]) -> Option<String> {
-        let index = self.index()?;
-        let held_out = |class: usize| if index.table.test_files == 0 { test[class] } else { 0.0 };
-        let train = [0, 1].map(|class| (index.totals.weight[class] - held_out(class)).max(0.0));
+        let loaded = self.loaded()?;
+        let held_out = |class: usize| if loaded.has_test_files { 0.0 } else { test[class] };
+        let train = [0, 1].map(|class| (loaded.totals.weight[class] - held_out(class)).max(0.0));
         let expected = train[1] / (train[0] + train[1]);
         let found = test[1] / (test[0] + test[1]);
         let factor = (test[1] * train[0]) / (test[0] * train[1]);

@@ -22,7 +22,7 @@ pub(crate) enum Bench {
     /// Time the kernels on the first GPU, beside a plain copy there
     #[command(after_help = "Example:\n  rowferry bench kernels --dim 64")]
     Kernels(BenchKernels),
-    /// Time counting, reading, hashing and shuffling a log, on one thread
+    /// Time parsing a log and reading it for one epoch, with one thread on each worker
     #[command(after_help = "Example:\n  rowferry bench read clicks.csv --label click")]
     Read(Box<BenchRead>),
 }
@@ -88,11 +88,13 @@ pub(crate) struct BenchRows {
 #[derive(Args)]
 pub(crate) struct BenchRead {
     /// Files or folders, as for `train`
-    #[arg(required = true)]
+    #[arg(required_unless_present = "test")]
     pub data: Vec<PathBuf>,
     /// Print the result as one JSON object
     #[arg(long)]
     pub json: bool,
     #[command(flatten)]
     pub reading: DataFlags,
+    #[command(flatten)]
+    pub job: JobFlags,
 }

@@ -1,10 +1,12 @@
 //! The flags that say how to read a table, and the commands that read one without training.
 
 use std::path::PathBuf;
+use std::slice;
 
-use clap::Args;
+use anyhow::{Result, bail};
+use clap::{Args, ValueEnum};
 use rowferry_ctr::ModelFolder;
-use rowferry_dataset::{Columns, Source};
+use rowferry_dataset::{Columns, DateOrder, Encoding, Flags, LineStart, Source};
 
 fn separator(text: &str) -> Result<char, &'static str> {
     let found = if matches!(text, "\\t" | "tab") { Some('\t') } else { text.parse().ok() };
@@ -13,21 +15,54 @@ fn separator(text: &str) -> Result<char, &'static str> {
     found.filter(is_usable).ok_or("expected one ASCII symbol, such as ';' or '|', or `tab`")
 }
 
+fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
+    Encoding::for_label_no_replacement(label.as_bytes())
+        .ok_or("expected a name such as windows-1252, latin1, shift_jis, gbk or utf-16le")
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum DateOrderName {
+    /// 3/4/2024 is in April
+    Dmy,
+    /// 3/4/2024 is in March
+    Mdy,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum LineStartName {
+    Label,
+    #[value(name = "label:weight")]
+    LabelAndWeight,
+    Feature,
+}
+
 #[derive(Args, Default)]
 #[command(next_help_heading = "Files")]
 pub(crate) struct FileFlags {
     /// The names of all columns, for files with no header
     #[arg(long, value_name = "C,…", value_delimiter = ',')]
     pub columns: Vec<String>,
-    /// The separator [default: a comma, semicolon or tab]
+    /// The separator [default: a comma, semicolon, tab, | or Ctrl-A]
     #[arg(long, value_name = "SIGN", value_parser = separator)]
     pub sep: Option<char>,
     /// Numbers are written like 1234,5
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub decimal_comma: Option<bool>,
-    /// Leave out rows with a bad width, label, weight or number, and report them
+    /// Whether dates like 3/4/2024 have the day or the month first
+    #[arg(long, value_name = "ORDER")]
+    pub date_order: Option<DateOrderName>,
+    /// The encoding of text with no byte-order mark, such as windows-1252 [default: utf-8]
+    #[arg(long, value_name = "NAME", value_parser = encoding)]
+    pub encoding: Option<&'static Encoding>,
+    /// What libSVM lines start with, where 1:0.5 could be a label and its weight or a feature
+    #[arg(long, value_name = "WHAT")]
+    pub line_start: Option<LineStartName>,
+    /// Leave out rows with a bad width, label, weight, number or date, and report them
     #[arg(long)]
     pub skip_bad_rows: bool,
+    /// The folder for the parsed rows and for copies of pipes [default: a temporary one on disk]
+    #[arg(long, value_name = "DIR")]
+    pub scratch: Option<PathBuf>,
 }
 
 #[derive(Args, Default)]
@@ -52,17 +87,20 @@ pub(crate) struct DataFlags {
     /// Columns to leave out
     #[arg(long, value_name = "C,…", value_delimiter = ',')]
     pub drop: Vec<String>,
-    /// Columns of numbers, to be bucketed; all others are ids
+    /// Columns that are quantities, as those of fractional numbers are anyway
     #[arg(long, value_name = "C,…", value_delimiter = ',')]
     pub numeric: Vec<String>,
-    /// Columns of |-separated lists
+    /// Columns that are lists, as those with cells like a|b or [1, 2] are anyway
     #[arg(long, value_name = "C,…", value_delimiter = ',')]
     pub multi: Vec<String>,
+    /// Columns in which each value is an id, though they look like quantities or lists
+    #[arg(long, value_name = "C,…", value_delimiter = ',')]
+    pub ids: Vec<String>,
     #[command(flatten)]
     pub files: FileFlags,
     /// The rows to score [default: the last tenth of DATA]
-    #[arg(long, value_name = "FILE")]
-    pub test: Option<PathBuf>,
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    pub test: Vec<PathBuf>,
 }
 
 fn given_or(given: &[String], otherwise: Vec<String>) -> Vec<String> {
@@ -72,11 +110,27 @@ fn given_or(given: &[String], otherwise: Vec<String>) -> Vec<String> {
 impl FileFlags {
     /// `base`, overridden by the flags that were given.
     pub(crate) fn apply_to(&self, base: Columns) -> Columns {
+        let date_order = self.date_order.map(|name| match name {
+            DateOrderName::Dmy => DateOrder::Dmy,
+            DateOrderName::Mdy => DateOrder::Mdy,
+        });
+        let line_start = self.line_start.map(|name| match name {
+            LineStartName::Label => LineStart::Label,
+            LineStartName::LabelAndWeight => LineStart::LabelAndWeight,
+            LineStartName::Feature => LineStart::Feature,
+        });
         Columns {
             names: given_or(&self.columns, base.names),
             separator: self.sep.or(base.separator),
             decimal_comma: self.decimal_comma.unwrap_or(base.decimal_comma),
-            skips_bad_rows: self.skip_bad_rows,
+            date_order: date_order.or(base.date_order),
+            flags: Flags {
+                encoding: self.encoding,
+                line_start,
+                skips_bad_rows: self.skip_bad_rows,
+                scratch: self.scratch.clone(),
+                ..base.flags
+            },
             ..base
         }
     }
@@ -98,14 +152,23 @@ impl TargetFlags {
 
 impl DataFlags {
     /// The table at `paths`, read as `base` says where these flags do not.
-    pub(crate) fn source(&self, paths: &[PathBuf], base: Columns) -> Source {
+    pub(crate) fn source(&self, paths: &[PathBuf], base: Columns) -> Result<Source> {
+        let (train, test) = match (paths, &self.test[..]) {
+            ([_, ..], test) => (paths, test),
+            // `--test` has taken the path after its own.
+            ([], [test, train]) => (slice::from_ref(train), slice::from_ref(test)),
+            ([], _) => bail!(
+                "--test takes all the paths that follow it, so none is left to train on; put those before it"
+            ),
+        };
         let mut columns = self.target.apply_to(self.files.apply_to(base));
         let more: Vec<_> =
             self.drop.iter().filter(|name| !columns.drop.contains(name)).cloned().collect();
         columns.drop.extend(more);
-        let columns =
-            Columns { numeric: self.numeric.clone(), multi: self.multi.clone(), ..columns };
-        Source::Files { train: paths.to_vec(), test: self.test.clone(), columns }
+        columns.flags.numeric = self.numeric.clone();
+        columns.flags.multi = self.multi.clone();
+        columns.flags.ids = self.ids.clone();
+        Ok(Source::Files { train: train.to_vec(), test: test.to_vec(), columns })
     }
 }
 
@@ -128,12 +191,15 @@ impl ModelFlags {
 pub(crate) struct Predict {
     #[command(flatten)]
     pub model: ModelFlags,
-    /// Files or folders with the columns that the model reads; no label is needed
+    /// Files, folders, patterns or - with the columns that the model reads; no label is needed
     #[arg(required = true)]
     pub data: Vec<PathBuf>,
     /// Columns to print before each score
     #[arg(long, value_name = "C,…", value_delimiter = ',')]
     pub keep: Vec<String>,
+    /// Columns that may hold mostly values which training never saw
+    #[arg(long, value_name = "C,…", value_delimiter = ',')]
+    pub allow_unseen: Vec<String>,
     #[command(flatten)]
     pub files: FileFlags,
 }
@@ -142,12 +208,15 @@ pub(crate) struct Predict {
 pub(crate) struct Eval {
     #[command(flatten)]
     pub model: ModelFlags,
-    /// Files or folders with the columns that the model reads, and the label
+    /// Files, folders, patterns or - with the columns that the model reads, and the label
     #[arg(required = true)]
     pub data: Vec<PathBuf>,
     /// Print the scores as one JSON object
     #[arg(long)]
     pub json: bool,
+    /// Columns that may hold mostly values which training never saw
+    #[arg(long, value_name = "C,…", value_delimiter = ',')]
+    pub allow_unseen: Vec<String>,
     #[command(flatten)]
     pub target: TargetFlags,
     #[command(flatten)]

@@ -16,4 +16,4 @@ pub(crate) use data::{Eval, Export, Predict};
 pub(crate) use job::JobFlags;
 pub(crate) use serve::{Serve, WhenFullName};
 pub(crate) use tables::{Tables, TablesAction};
-pub(crate) use train::{Inspect, Train, Wire};
+pub(crate) use train::{Inspect, OrderName, Train, Wire};

@@ -21,6 +21,14 @@ pub(crate) enum ModelName {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum OrderName {
+    /// Shuffle the whole set
+    Shuffle,
+    /// Shuffle only among neighbours, for a log in time order
+    File,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum Wire {
     F32,
     Bf16,
@@ -60,11 +68,11 @@ impl ShapeFlags {
 
 #[derive(Args)]
 pub(crate) struct Train {
-    /// Files or folders: CSV or TSV, Criteo's layout, libSVM or libFM, plain, gzip or zstd; or Parquet
-    #[arg(required_unless_present = "demo")]
+    /// Files, folders, patterns or -: CSV or TSV, Criteo's layout, JSON Lines or libSVM, plain, gzip or zstd; or Parquet
+    #[arg(required_unless_present_any = ["demo", "test"])]
     pub data: Vec<PathBuf>,
     /// Train on a generated log with a known signal
-    #[arg(long, conflicts_with_all = ["data", "drop", "numeric", "multi", "test", "init", "TargetFlags", "FileFlags"])]
+    #[arg(long, conflicts_with_all = ["data", "drop", "numeric", "multi", "ids", "test", "init", "TargetFlags", "FileFlags"])]
     pub demo: bool,
     /// Print the result as one JSON object
     #[arg(long)]
@@ -78,6 +86,9 @@ pub(crate) struct Train {
     /// Passes over the training rows
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..), help_heading = "Model")]
     pub epochs: u64,
+    /// The order of the training rows [default: shuffle]
+    #[arg(long, value_enum, help_heading = "Model")]
+    pub order: Option<OrderName>,
     /// The seed of the initial weights and of the shuffle [default: 0]
     #[arg(long, help_heading = "Model")]
     pub seed: Option<u64>,
@@ -156,7 +167,7 @@ impl Train {
 #[derive(Args)]
 pub(crate) struct Inspect {
     /// Data, with the flags that `train` would get; or a model's folder, or a checkpoint in it
-    #[arg(required = true, value_name = "DATA|MODEL_DIR")]
+    #[arg(required_unless_present = "test", value_name = "DATA|MODEL_DIR")]
     pub paths: Vec<PathBuf>,
     /// Print one JSON object for the data, or for each checkpoint
     #[arg(long)]

@@ -15,7 +15,7 @@ pub(crate) fn run(benchmark: &Bench, invocation: &Invocation) -> anyhow::Result<
         Bench::Rows(arguments) => rows::run(arguments, invocation),
         Bench::Checkpoint(arguments) => checkpoint::run(arguments),
         Bench::Kernels(arguments) => kernels::run(arguments),
-        Bench::Read(arguments) => read::run(arguments),
+        Bench::Read(arguments) => read::run(arguments, invocation),
     }
 }
 

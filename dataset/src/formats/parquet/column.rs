@@ -1,117 +1,13 @@
-//! One Parquet column's values, as the text that pandas would write for them in CSV.
+//! One Parquet column's values, a row at a time.
 
-use std::fmt::{Debug, Display};
-use std::io::Write;
-
-use chrono::DateTime;
-use parquet::basic::{ConvertedType, LogicalType, TimeUnit};
 use parquet::column::reader::{ColumnReader, ColumnReaderImpl};
 use parquet::data_type::DataType;
 use parquet::errors::{ParquetError, Result};
 use parquet::schema::types::ColumnDescriptor;
 
+use super::value::{ValueType, write_float, write_int96, write_text};
+use crate::formats::cells::CellWriter;
 use crate::limits::MAX_ROW_BYTES;
-
-const NANOSECONDS: i128 = 1_000_000_000;
-
-/// What an integer or a string of bytes stands for.
-#[derive(Clone, Copy, PartialEq)]
-enum ValueType {
-    Plain,
-    Unsigned,
-    Days,
-    Time { per_second: i128, is_utc: bool },
-    TimeOfDay { per_second: i128 },
-    Float16,
-    Decimal { scale: usize },
-}
-
-impl ValueType {
-    fn of(column: &ColumnDescriptor) -> ValueType {
-        let per_second = |unit: &TimeUnit| match unit {
-            TimeUnit::MILLIS => 1000,
-            TimeUnit::MICROS => 1_000_000,
-            TimeUnit::NANOS => NANOSECONDS,
-        };
-        let utc = |per_second| ValueType::Time { per_second, is_utc: true };
-        match (column.converted_type(), column.logical_type_ref()) {
-            (ConvertedType::UINT_32 | ConvertedType::UINT_64, _) => ValueType::Unsigned,
-            (ConvertedType::DATE, _) => ValueType::Days,
-            (ConvertedType::DECIMAL, _) => {
-                ValueType::Decimal { scale: column.type_scale().clamp(0, 76) as usize }
-            }
-            (_, Some(LogicalType::Timestamp(time))) => ValueType::Time {
-                per_second: per_second(&time.unit),
-                is_utc: time.is_adjusted_to_u_t_c,
-            },
-            (_, Some(LogicalType::Time(time))) => {
-                ValueType::TimeOfDay { per_second: per_second(&time.unit) }
-            }
-            (_, Some(LogicalType::Float16)) => ValueType::Float16,
-            (ConvertedType::TIMESTAMP_MILLIS, _) => utc(1000),
-            (ConvertedType::TIMESTAMP_MICROS, _) => utc(1_000_000),
-            _ => ValueType::Plain,
-        }
-    }
-
-    fn write_integer(self, value: i128, unsigned: u64, out: &mut Vec<u8>) {
-        let time = |nanoseconds: i128| {
-            let seconds = nanoseconds.div_euclid(NANOSECONDS).try_into().ok()?;
-            DateTime::from_timestamp(seconds, nanoseconds.rem_euclid(NANOSECONDS) as u32)
-        };
-        match self {
-            ValueType::Unsigned => write_text(unsigned, out),
-            ValueType::Days if let Some(time) = time(value * 86_400 * NANOSECONDS) => {
-                write_text(time.date_naive(), out)
-            }
-            ValueType::Time { per_second, is_utc }
-                if let Some(time) = time(value * (NANOSECONDS / per_second)) =>
-            {
-                let zone = if is_utc { "+00:00" } else { "" };
-                write_text(format_args!("{}{zone}", time.naive_utc()), out)
-            }
-            ValueType::TimeOfDay { per_second }
-                if let Some(time) = time(value * (NANOSECONDS / per_second)) =>
-            {
-                write_text(time.time(), out)
-            }
-            ValueType::Decimal { scale: scale @ 1.. } => {
-                let digits = format!("{:0width$}", value.unsigned_abs(), width = scale + 1);
-                let (whole, fraction) = digits.split_at(digits.len() - scale);
-                let sign = if value < 0 { "-" } else { "" };
-                write_text(format_args!("{sign}{whole}.{fraction}"), out);
-            }
-            _ => write_text(value, out),
-        }
-    }
-
-    fn write_bytes(self, bytes: &[u8], out: &mut Vec<u8>) {
-        match (self, bytes) {
-            (ValueType::Decimal { .. }, [first, rest @ ..]) if rest.len() < 16 => {
-                let append = |value, &byte| value << 8 | i128::from(byte);
-                self.write_integer(rest.iter().fold(i128::from(*first as i8), append), 0, out);
-            }
-            (ValueType::Float16, &[low, high]) => {
-                write_float(half::f16::from_le_bytes([low, high]), out)
-            }
-            _ => out.extend(bytes),
-        }
-    }
-}
-
-fn write_text(value: impl Display, out: &mut Vec<u8>) {
-    let _ = write!(out, "{value}");
-}
-
-fn write_float(value: impl Debug, out: &mut Vec<u8>) {
-    let text = format!("{value:?}");
-    let split = text.split_once('e');
-    match split.and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-        Some((digits, exponent)) => write_text(format_args!("{digits}e{exponent:+03}"), out),
-        None if text != "NaN" => out.extend(text.bytes()),
-        None => {}
-    }
-}
 
 /// For each entry; empty in a column that has no nulls, or no lists.
 #[derive(Default)]
@@ -164,10 +60,19 @@ pub(super) struct Column {
     levels: Levels,
     next_entry: usize,
     next_value: usize,
+    is_list: bool,
+    is_version_1: bool,
+    /// A list's members, and where each ends.
+    members: Vec<u8>,
+    ends: Vec<usize>,
 }
 
 impl Column {
-    pub(super) fn new(reader: ColumnReader, descriptor: &ColumnDescriptor) -> Column {
+    pub(super) fn new(
+        reader: ColumnReader,
+        descriptor: &ColumnDescriptor,
+        is_version_1: bool,
+    ) -> Column {
         use ColumnReader::*;
         let values = match reader {
             BoolColumnReader(r) => {
@@ -179,10 +84,7 @@ impl Column {
             Int64ColumnReader(r) => typed(r, |&value, value_type, out| {
                 value_type.write_integer(value.into(), value as u64, out)
             }),
-            Int96ColumnReader(r) => typed(r, |value, _, out| {
-                let time = ValueType::Time { per_second: NANOSECONDS, is_utc: false };
-                time.write_integer(value.to_nanos().into(), 0, out)
-            }),
+            Int96ColumnReader(r) => typed(r, write_int96),
             FloatColumnReader(r) => typed(r, |value, _, out| write_float(value, out)),
             DoubleColumnReader(r) => typed(r, |value, _, out| write_float(value, out)),
             ByteArrayColumnReader(r) => {
@@ -192,10 +94,18 @@ impl Column {
                 typed(r, |value, value_type, out| value_type.write_bytes(value.data(), out))
             }
         };
-        let value_type = ValueType::of(descriptor);
-        let present = descriptor.max_def_level();
-        let levels = Levels::default();
-        Column { values, value_type, present, levels, next_entry: 0, next_value: 0 }
+        Column {
+            values,
+            value_type: ValueType::of(descriptor, is_version_1),
+            present: descriptor.max_def_level(),
+            levels: Levels::default(),
+            next_entry: 0,
+            next_value: 0,
+            is_list: descriptor.max_rep_level() > 0,
+            is_version_1,
+            members: Vec::new(),
+            ends: Vec::new(),
+        }
     }
 
     pub(super) fn decode(&mut self, rows: usize) -> Result<()> {
@@ -207,26 +117,34 @@ impl Column {
         }
     }
 
-    /// Moves past the next row, and writes it: nothing for a null, and a list's members with `|`.
-    pub(super) fn take_row(&mut self, mut out: Option<&mut Vec<u8>>) {
-        let Levels { definitions, repetitions } = &self.levels;
+    /// Writes the next row's cell, which is empty for a null.
+    pub(super) fn take_row(&mut self, out: &mut CellWriter) {
+        if !self.is_list {
+            return self.take_entry(&mut out.text);
+        }
+        let mut members = std::mem::take(&mut self.members);
+        members.clear();
+        self.ends.clear();
+        self.ends.push(0);
         loop {
-            let has_value =
-                definitions.get(self.next_entry).is_none_or(|&level| level == self.present);
-            self.next_entry += 1;
-            let has_more = repetitions.get(self.next_entry).is_some_and(|&level| level > 0);
-            if let Some(out) = out.as_mut().filter(|out| out.len() <= MAX_ROW_BYTES) {
-                if has_value {
-                    self.values.write(self.next_value, self.value_type, out);
-                }
-                if has_more {
-                    out.push(b'|');
-                }
-            }
-            self.next_value += usize::from(has_value);
-            if !has_more {
-                return;
+            self.take_entry(&mut members);
+            self.ends.push(members.len());
+            if self.levels.repetitions.get(self.next_entry).is_none_or(|&level| level == 0) {
+                break;
             }
         }
+        let each = self.ends.array_windows().map(|&[start, end]| &members[start..end]);
+        out.write_list(each, self.is_version_1);
+        self.members = members;
+    }
+
+    fn take_entry(&mut self, out: &mut Vec<u8>) {
+        let level = self.levels.definitions.get(self.next_entry);
+        let has_value = level.is_none_or(|&level| level == self.present);
+        if has_value && out.len() <= MAX_ROW_BYTES {
+            self.values.write(self.next_value, self.value_type, out);
+        }
+        self.next_entry += 1;
+        self.next_value += usize::from(has_value);
     }
 }

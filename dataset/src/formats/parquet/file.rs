@@ -1,10 +1,10 @@
 //! A Parquet file's rows, one row group after the other.
 
 use std::fs::File;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
-use parquet::basic::CompressionCodec;
 use parquet::errors::ParquetError;
 use parquet::file::metadata::RowGroupMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
@@ -13,18 +13,13 @@ use parquet::schema::types::SchemaDescriptor;
 use super::column::Column;
 use crate::error::{DataError, Problem};
 use crate::formats::cells::{CellWriter, Record};
-use crate::formats::delimited::open_with_magic;
+use crate::formats::part::Part;
 use crate::limits::MAX_ROW_BYTES;
 
 const DECODED_ROWS: usize = 1024;
 /// Fewer rows are decoded at a time where they have more values than this.
 const DECODED_VALUES: usize = 1 << 18;
 const PANDAS_INDEX: &str = "__index_level_";
-
-pub(crate) fn is_parquet(path: &Path) -> Result<bool, DataError> {
-    let (_, magic) = open_with_magic(path).map_err(|why| Problem::Io(why).in_file(path))?;
-    Ok(magic == b"PAR1")
-}
 
 /// The library panics on some damaged pages.
 fn catching_panics<T>(
@@ -34,10 +29,6 @@ fn catching_panics<T>(
     let result = catch_unwind(AssertUnwindSafe(work))
         .unwrap_or(Err(ParquetError::General("a bad page".into())));
     result.map_err(|why| Problem::Damaged { format: "Parquet", why: why.to_string() }.in_file(path))
-}
-
-fn open_file(path: &Path) -> Result<SerializedFileReader<File>, DataError> {
-    catching_panics(path, || SerializedFileReader::new(File::open(path)?))
 }
 
 /// For each column, its leaf, if it has one value or one list of values a row.
@@ -53,18 +44,6 @@ fn leaves(schema: &SchemaDescriptor) -> Vec<Option<usize>> {
     by_root.iter().map(only).collect()
 }
 
-/// The names of the columns, and the numbers of those that hold lists.
-pub(crate) fn schema(path: &Path) -> Result<(Vec<String>, Vec<usize>), DataError> {
-    let file = open_file(path)?;
-    let schema = file.metadata().file_metadata().schema_descr();
-    let names = schema.root_schema().get_fields().iter().map(|field| field.name().trim());
-    let names = names.map(|name| if name.starts_with(PANDAS_INDEX) { "" } else { name }.to_owned());
-    let is_list =
-        |leaf: Option<usize>| leaf.is_some_and(|leaf| schema.column(leaf).max_rep_level() == 1);
-    let lists = leaves(schema).into_iter().enumerate().filter(|&(_, leaf)| is_list(leaf));
-    Ok((names.collect(), lists.map(|(column, _)| column).collect()))
-}
-
 fn values_per_row(group: &RowGroupMetaData, leaves: &[Option<usize>]) -> usize {
     let values = leaves.iter().flatten().map(|&leaf| group.column(leaf).num_values());
     (values.fold(0, i64::saturating_add) / group.num_rows().max(1)) as usize
@@ -76,7 +55,9 @@ pub(crate) struct Groups<'a> {
     /// Of the columns that are wanted.
     leaves: Vec<Option<usize>>,
     columns: Vec<Option<Column>>,
-    next_group: usize,
+    is_version_1: bool,
+    /// Those that are still to be read.
+    groups: Range<usize>,
     /// The rows of this group that are not yet decoded, and those that are but were not given out.
     undecoded: usize,
     decoded: usize,
@@ -86,33 +67,15 @@ pub(crate) struct Groups<'a> {
 }
 
 impl<'a> Groups<'a> {
-    pub(crate) fn open(path: &'a Path, wanted: &[bool]) -> Result<Self, DataError> {
-        let file = open_file(path)?;
-        let schema = file.metadata().file_metadata().schema_descr();
-        let mut leaves = leaves(schema);
-        for (column, (leaf, &is_wanted)) in leaves.iter_mut().zip(wanted).enumerate() {
-            if !is_wanted {
-                *leaf = None;
-            } else if leaf.is_none() {
-                let name = schema.root_schema().get_fields()[column].name();
-                return Err(Problem::Nested.in_file(path).at_column(column, name));
-            }
-        }
-        for group in file.metadata().row_groups() {
-            let mut codecs = group.columns().iter().map(|column| column.compression_codec());
-            if codecs.any(|codec| codec == CompressionCodec::BROTLI) {
-                return Err(Problem::Brotli.in_file(path));
-            }
-            if values_per_row(group, &leaves) > MAX_ROW_BYTES {
-                return Err(Problem::RowTooLong.in_file(path));
-            }
-        }
+    pub(crate) fn open(path: &'a Path, file: File, is_version_1: bool) -> Result<Self, DataError> {
+        let file = catching_panics(path, || SerializedFileReader::new(file))?;
         Ok(Groups {
             path,
+            leaves: leaves(file.metadata().file_metadata().schema_descr()),
+            groups: 0..file.num_row_groups(),
             file,
-            leaves,
             columns: Vec::new(),
-            next_group: 0,
+            is_version_1,
             undecoded: 0,
             decoded: 0,
             rows_at_a_time: 0,
@@ -121,13 +84,60 @@ impl<'a> Groups<'a> {
         })
     }
 
+    /// The names of the columns, and the numbers of those that hold lists.
+    pub(crate) fn schema(&self) -> (Vec<String>, Vec<usize>) {
+        let schema = self.file.metadata().file_metadata().schema_descr();
+        let names = schema.root_schema().get_fields().iter().map(|field| field.name().trim());
+        let names =
+            names.map(|name| if name.starts_with(PANDAS_INDEX) { "" } else { name }.to_owned());
+        let is_list = |&column: &usize| {
+            self.leaves[column].is_some_and(|leaf| schema.column(leaf).max_rep_level() == 1)
+        };
+        (names.collect(), (0..self.leaves.len()).filter(is_list).collect())
+    }
+
+    pub(crate) fn select(&mut self, wanted: &[bool]) -> Result<(), DataError> {
+        let Groups { path, file, leaves, .. } = self;
+        let schema = file.metadata().file_metadata().schema_descr();
+        for (column, (leaf, &is_wanted)) in leaves.iter_mut().zip(wanted).enumerate() {
+            if !is_wanted {
+                *leaf = None;
+            } else if leaf.is_none() {
+                let name = schema.root_schema().get_fields()[column].name();
+                return Err(Problem::Nested.in_file(path).at_column(column, name));
+            }
+        }
+        let groups = file.metadata().row_groups();
+        if groups.iter().any(|group| values_per_row(group, leaves) > MAX_ROW_BYTES) {
+            return Err(Problem::RowTooLong.in_file(path));
+        }
+        Ok(())
+    }
+
+    /// Takes the groups to be spread evenly over the file.
+    pub(crate) fn restrict(&mut self, part: &Part) {
+        let groups = self.file.metadata().row_groups();
+        let start = |group: usize| {
+            (u128::from(part.file_bytes) * group as u128 / groups.len() as u128) as u64
+        };
+        let is_ours = |&group: &usize| part.has_middle_of(start(group)..start(group + 1));
+        let first = (0..groups.len()).find(is_ours).unwrap_or(0);
+        self.groups = first..first + (first..groups.len()).take_while(is_ours).count();
+        let rows_before = groups[..first].iter().map(|group| group.num_rows() as u64);
+        self.row = rows_before.fold(0, u64::wrapping_add);
+    }
+
     fn decode_more(&mut self) -> parquet::errors::Result<()> {
-        while self.undecoded == 0 && self.next_group < self.file.num_row_groups() {
-            let group = self.file.get_row_group(self.next_group)?;
+        while self.undecoded == 0
+            && let Some(number) = self.groups.next()
+        {
+            let group = self.file.get_row_group(number)?;
             let metadata = group.metadata();
             let column = |leaf| {
                 let descriptor = metadata.column(leaf).column_descr();
-                group.get_column_reader(leaf).map(|reader| Column::new(reader, descriptor))
+                group
+                    .get_column_reader(leaf)
+                    .map(|reader| Column::new(reader, descriptor, self.is_version_1))
             };
             self.columns.clear();
             for leaf in &self.leaves {
@@ -136,7 +146,6 @@ impl<'a> Groups<'a> {
             self.undecoded = metadata.num_rows().try_into()?;
             let values = values_per_row(metadata, &self.leaves).max(1);
             self.rows_at_a_time = (DECODED_VALUES / values).clamp(1, DECODED_ROWS);
-            self.next_group += 1;
         }
         self.decoded = self.undecoded.min(self.rows_at_a_time);
         self.undecoded -= self.decoded;
@@ -153,16 +162,6 @@ impl<'a> Groups<'a> {
         Ok(has_row)
     }
 
-    pub(crate) fn skip(&mut self) -> Result<bool, DataError> {
-        if !self.has_row()? {
-            return Ok(false);
-        }
-        for column in self.columns.iter_mut().flatten() {
-            column.take_row(None);
-        }
-        Ok(true)
-    }
-
     pub(crate) fn next(&mut self) -> Result<Option<Record<'_>>, DataError> {
         if !self.has_row()? {
             return Ok(None);
@@ -170,7 +169,7 @@ impl<'a> Groups<'a> {
         self.cells.start_row();
         for column in &mut self.columns {
             if let Some(column) = column {
-                column.take_row(Some(&mut self.cells.text));
+                column.take_row(&mut self.cells);
             }
             self.cells.end_cell();
         }

@@ -1,6 +1,7 @@
-//! Parquet. `file` reads the row groups, and `column` writes their values as text.
+//! Parquet. `file` reads the row groups, `column` their values, and `value` writes those as text.
 
 mod column;
 mod file;
+mod value;
 
-pub(crate) use file::{Groups, is_parquet, schema};
+pub(crate) use file::Groups;
