@@ -11,6 +11,7 @@ mod heartbeats;
 mod other_mpis;
 mod paddle;
 mod restarts;
+mod scratch;
 mod serve;
 mod signals;
 mod snapshots;

@@ -280,10 +280,6 @@ impl DataError {
     pub(crate) fn line(&self) -> Option<u64> {
         self.0.line
     }
-
-    pub(crate) fn column(&self) -> Option<usize> {
-        self.0.column
-    }
 }
 
 impl fmt::Display for DataError {

@@ -5,32 +5,21 @@ python examples/exported/score.py EXPORT_DIR FILE.csv
 
 import csv
 import json
-import math
-import struct
 import sys
 from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow.parquet as pq
 import torch
+from cells import tokens
 from numpy.polynomial.polynomial import polyval
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from xxhash import xxh3_64_intdigest as xxh3
 
-MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "\\n", "?"}
 LOG2 = [1.4419652, -0.70965916, 0.41758358, -0.19625364, 0.046378154]
 QUANTILE = [0.8299083, 0.7029689, -0.7298848, 0.61237884, -0.18610154, 0.025828132, -0.0013762554]
-
-
-def tokens(cell: str, kind: str) -> list[bytes]:
-    text = cell.encode().strip()
-    if kind != "numeric":
-        return [member.strip() for member in text.split(b"|")] if kind == "multi" else [text]
-    if text.decode().lower() in MISSING:
-        return [b""]
-    bucket = math.copysign(math.log1p(abs(float(text))) ** 2, float(text))
-    return [struct.pack("<q", int(max(-(2**63), min(bucket, 2**63 - 1))))]
 
 
 def mix64(x: int) -> int:
@@ -54,7 +43,7 @@ def untrained_row(id_: int, seed: int, width: int) -> Tensor:
 class Exported:
     def __init__(self, folder: Path) -> None:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        self.fields = config["columns"]["fields"]
+        self.columns = config["columns"]
         self.seed = config["settings"]["seed"]
         self.dense = load_file(folder / "dense.safetensors")
         table = pq.read_table(folder / "rows.parquet")
@@ -69,10 +58,10 @@ class Exported:
         return untrained_row(id_, self.seed, self.rows.shape[1])
 
     def score(self, example: dict[str, str]) -> float:
-        cells = {name.strip().lower(): cell for name, cell in example.items()}
+        cells = {normalize("NFC", name.strip().lower()): cell for name, cell in example.items()}
         rows = []
-        for field in self.fields:
-            members = tokens(cells[field["name"].lower()], field["kind"])
+        for field in self.columns["fields"]:
+            members = tokens(cells[field["hashed_as"]], field, self.columns)
             rows.append(torch.stack([self.row(one, field["hashed_as"]) for one in members]).mean(0))
         linear = torch.stack(rows)[:, 0]
         vectors = torch.stack(rows)[:, 1:]

@@ -2,10 +2,7 @@
 
 import datetime
 import decimal
-import io
-import json
 import re
-import runpy
 import shutil
 from html.parser import HTMLParser
 
@@ -14,32 +11,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from commands import exported_scores, predict, result, rowferry
 from sklearn.metrics import log_loss, roc_auc_score
-from support import PYTHON, ROOT, run
+from support import ROOT, run
 
 pytestmark = pytest.mark.launches
 GOLDEN = ROOT / "tests/golden/model-v1"
 FLAGS = (
     "--label click --numeric price --multi tags --drop request --weight weight --dim 4 --hidden 8,4"
 )
-Exported = runpy.run_path(ROOT / "examples/exported/score.py")["Exported"]
-
-
-def rowferry(words, *more, fails=False):
-    return run(PYTHON, "-m", "rowferry", *words.split(), *more, fails=fails)
-
-
-def result(words):
-    return json.loads(rowferry(words, "--json").stdout)
-
-
-def predict(words, *more):
-    text = io.StringIO(rowferry(f"predict {words}", *more).stdout)
-    return (
-        pd.read_csv(text, dtype=str, keep_default_na=False)
-        .replace({"score": {"": "nan"}})
-        .astype({"score": float})
-    )
 
 
 def table(rows, seed=0):
@@ -107,16 +87,14 @@ def test_a_weight_counts_like_copies_of_its_row():
 @pytest.mark.parametrize(
     "flags", ["", "--model fm --min-count 2", "--model lr --max-memory 64MB --when-full evict"]
 )
-def test_the_exported_model_matches_predict_also_on_unseen_ids(flags, tmp_path):
+def test_the_exported_model_matches_predict_also_on_unseen_ids(flags):
     report = result(f"train log.csv {FLAGS} {flags} --seed 5 --out other")
     rows = table(200, seed=1).assign(item=lambda rows: rows.item + 1000 * (rows.index % 2))
     rows.to_csv("new.csv", index=False)
     ours = predict("other new.csv").score
     rowferry("export other exported")
     assert pq.read_metadata("exported/rows.parquet").num_rows == report["rows"]
-    model = Exported(tmp_path / "exported")
-    cells = pd.read_csv("new.csv", dtype=str, keep_default_na=False)
-    assert list(map(model.score, cells.to_dict("records"))) == pytest.approx(list(ours), abs=1e-6)
+    assert exported_scores("exported", "new.csv") == pytest.approx(list(ours), abs=1e-6)
     assert "another folder" in rowferry("export other exported", fails=True).stderr
 
 
@@ -197,7 +175,7 @@ def test_what_may_be_misread_in_scoring_is_said(tmp_path):
     (tmp_path / "new").write_text("7.0,x,\n")
     said = rowferry("predict plain new --keep item")
     assert said.stdout.split()[1].startswith("7.0,")
-    assert "is taken to be absent" in said.stderr and "ids like 7.0" in said.stderr
+    assert "is taken to be absent" in said.stderr
     (tmp_path / "new").write_text("7,x,z\n")
     assert "--columns" in rowferry("predict plain new", fails=True).stderr
     assert (
@@ -262,7 +240,7 @@ def test_what_is_no_model_or_does_not_fit_it_is_named(tmp_path):
     assert 'reads the column "item"' in rowferry("predict model new.csv", fails=True).stderr
     assert "holds no model" in rowferry("predict . test.csv", fails=True).stderr
     config = tmp_path / "model/model.json"
-    config.write_text(config.read_text().replace('"version": 1', '"version": 2'))
+    config.write_text(config.read_text().replace('"version": 2', '"version": 3'))
     assert "upgrade" in rowferry("eval model test.csv", fails=True).stderr
 
 
@@ -272,7 +250,7 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path):
     done = rowferry(f"train odd.csv {FLAGS} --epochs 2 --out odd")
     assert (
         "epoch 1: AUC" in done.stderr
-        and "numbers  price" in done.stderr
+        and re.search("quantities +price", done.stderr)
         and "is different in each" in done.stderr
     )
     parser = HTMLParser()
@@ -282,7 +260,7 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path):
     parser.handle_data = texts.append
     parser.feed((tmp_path / "odd/report.html").read_text())
     assert tags.count("svg") == 3 and not {"script", "link", "src", "href"} & set(tags)
-    assert f"User, item, {name}" in texts and done.stdout.split()[1].rstrip(",") in texts
+    assert f"item, {name}" in texts and done.stdout.split()[1].rstrip(",") in texts
 
 
 def test_inspect_counts_what_training_then_stores(report):
@@ -304,6 +282,23 @@ def test_a_model_of_version_1_gives_its_scores_and_resumes(tmp_path):
     result(f"train trained.csv {flags} --epochs 6 --out old --resume")
     lines = (tmp_path / "old/metrics.jsonl").read_text().splitlines()
     assert lines[:-1] == (GOLDEN / "metrics.jsonl").read_text().splitlines()
+
+
+@pytest.mark.parametrize("golden", ["model-v1", "model-v2"])
+def test_a_golden_model_is_exported_and_trained_on_with_its_own_ids(golden):
+    shutil.copytree(GOLDEN.with_name(golden), "old")
+    expected = pytest.approx(list(pd.read_csv("old/rows.csv").expected), abs=1e-6)
+    rowferry("export old exported")
+    result("train old/rows.csv --drop expected --init old --row-lr 1e-9 --dense-lr 1e-9 --out new")
+    assert exported_scores("exported", "old/rows.csv") == expected
+    assert list(predict("old old/rows.csv").score) == expected
+    assert list(predict("new old/rows.csv").score) == expected
+
+
+def test_a_run_of_version_2_resumes():
+    shutil.copytree(GOLDEN.with_name("model-v2"), "old")
+    train = "train old/log.csv --label click --dim 2 --hidden 3 --batch 4 --epochs 6"
+    assert result(f"{train} --out old --resume")["digest"] == result(train)["digest"]
 
 
 def test_each_command_has_an_example_and_completes():

@@ -7,7 +7,7 @@
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::batch::BatchBuilder;
-use crate::columns::{Columns, Field, FieldKind, LibSvm, Misfit};
+use crate::columns::{Columns, Field, FieldKind, LibSvm, Misfit, Quantity};
 
 /// Rows that are being written.
 #[derive(Default)]
@@ -178,7 +178,7 @@ impl<'a> RowDecoder<'a> {
         } else {
             let ids = examples.push_singles(row.singles());
             for &(place, field) in &self.quantities {
-                ids[place] = field.quantity_id(row.singles()[place]);
+                ids[place] = field.quantity_id(Quantity(row.singles()[place]));
             }
             for bag in row.bags() {
                 examples.push_bag(bag.iter().copied());

@@ -5,12 +5,10 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::kind::FieldKind;
 use super::number::{Decimal, DecimalMark, Formatting, formatting, is_plain_whole, small_count};
+use super::quantity::{Quantity, QuantityIds, finite};
 use super::spelling::{self, Misfit, composed, is_missing, normalize, split_feature};
 use super::time::{DateOrder, Time};
 use super::{list, version1};
-
-/// A quantity that is missing is this NaN, and each of its words is one of the next.
-const NOT_A_NUMBER: u64 = 0x7ff8 << 48;
 
 /// How one file writes numbers and dates.
 #[derive(Clone, Copy, Debug)]
@@ -31,8 +29,7 @@ pub struct Rates {
 pub struct Field {
     saved: SavedField,
     seed: u64,
-    /// For a quantity, the id of each bucket, then that of a missing value and those of the words.
-    quantity_ids: Vec<u64>,
+    quantity_ids: QuantityIds,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -56,11 +53,12 @@ struct SavedField {
 impl From<SavedField> for Field {
     fn from(saved: SavedField) -> Field {
         let seed = xxh3_64(saved.hashed_as.as_bytes());
-        let mut field = Field { saved, seed, quantity_ids: Vec::new() };
+        let mut field = Field { saved, seed, quantity_ids: QuantityIds::default() };
         if field.kind() == FieldKind::Quantity {
             let buckets = (0..=field.cuts().len() as i64).map(|it| field.id(&it.to_le_bytes()));
             let words = field.words().iter().map(|word| field.text_id(word.as_bytes()));
-            field.quantity_ids = buckets.chain([field.missing_id()]).chain(words).collect();
+            let others = [field.missing_id()].into_iter().chain(words);
+            field.quantity_ids = QuantityIds::new(field.cuts(), buckets.collect(), others);
         }
         field
     }
@@ -185,33 +183,28 @@ impl Field {
         self.words().iter().position(|word| word.as_bytes() == &*text)
     }
 
-    /// The bits of the number, which gets its [id](Self::quantity_id) once the cuts are known.
     #[inline]
-    pub(crate) fn quantity(&self, text: &[u8], dialect: Dialect) -> Result<u64, Misfit> {
+    pub(crate) fn quantity(&self, text: &[u8], dialect: Dialect) -> Result<Quantity, Misfit> {
         match small_count(text) {
-            Some(count) => Ok(f64::from(count as u32).to_bits()),
-            None if text.is_empty() => Ok(NOT_A_NUMBER),
+            Some(count) => Ok(Quantity::small_count(count)),
+            None if text.is_empty() => Ok(Quantity::MISSING),
             None => self.any_quantity(text, dialect),
         }
     }
 
     #[inline(never)]
-    fn any_quantity(&self, text: &[u8], dialect: Dialect) -> Result<u64, Misfit> {
+    fn any_quantity(&self, text: &[u8], dialect: Dialect) -> Result<Quantity, Misfit> {
         match dialect.decimal_mark.parse(text) {
-            Some(x) if !x.is_nan() => Ok(finite(x).to_bits()),
-            None if let Some(word) = self.word(text) => Ok(NOT_A_NUMBER + 1 + word as u64),
+            Some(x) if !x.is_nan() => Ok(Quantity::number(x)),
+            None if let Some(word) = self.word(text) => Ok(Quantity::word(word)),
             None if !is_missing(text) => Err(Misfit::Number),
-            _ => Ok(NOT_A_NUMBER),
+            _ => Ok(Quantity::MISSING),
         }
     }
 
     #[inline]
-    pub(crate) fn quantity_id(&self, bits: u64) -> u64 {
-        let cuts = self.cuts();
-        let value = f64::from_bits(bits);
-        let bucket = cuts.partition_point(|&cut| cut <= value);
-        let other = (bits.wrapping_sub(NOT_A_NUMBER) as usize).wrapping_add(cuts.len() + 1);
-        self.quantity_ids[std::hint::select_unpredictable(value.is_nan(), other, bucket)]
+    pub(crate) fn quantity_id(&self, quantity: Quantity) -> u64 {
+        self.quantity_ids.get(self.cuts(), quantity)
     }
 
     pub(crate) fn numeric_id(&self, text: &[u8], dialect: Dialect) -> Result<u64, Misfit> {
@@ -252,9 +245,4 @@ impl Field {
             None => self.text_id(text),
         }
     }
-}
-
-/// JSON cannot hold an infinite cut. Adding zero makes -0 and 0 one value.
-fn finite(value: f64) -> f64 {
-    value.clamp(f64::MIN, f64::MAX) + 0.0
 }

@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::field::Field;
 use super::kind::FieldKind;
+use super::quantity::bucket;
 use super::spelling::normalize;
 use super::time::DateOrder;
 use crate::error::Problem;
@@ -86,7 +87,7 @@ impl LibSvm {
     pub(crate) fn id(&self, [index, bits]: [u64; 2]) -> u64 {
         let value = f64::from_bits(bits);
         let bucket = match self.cuts.get(&index) {
-            Some(cuts) => cuts.partition_point(|&cut| cut <= value) as i64,
+            Some(cuts) => bucket(cuts, value) as i64,
             None if value < 0.0 => -1,
             None => return index,
         };

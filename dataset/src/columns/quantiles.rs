@@ -1,5 +1,7 @@
 //! Cuts a quantity into buckets that are about equally full, and keeps frequent values apart.
 
+use super::quantity::finite;
+
 /// For the values that are not frequent.
 const BUCKETS: usize = 32;
 const MAX_FREQUENT_VALUES: usize = 96;
@@ -37,7 +39,30 @@ pub(crate) fn cuts(values: &mut [f64], rows: usize) -> Vec<f64> {
             filled = 0;
         }
     }
+    if !cuts.is_empty() {
+        close_ends(&runs, &mut cuts);
+    }
     cuts
+}
+
+/// What lies beyond a frequent value at either end is not that value, and gets a bucket that
+/// training leaves alone. But a series in even steps, such as years, just goes on.
+fn close_ends(runs: &[Run], cuts: &mut Vec<f64>) {
+    let gaps = runs.array_windows().map(|[low, high]| high.value - low.value);
+    let step = gaps.fold(f64::INFINITY, f64::min) * (1.0 + TOLERANCE);
+    if let [first, second, ..] = runs
+        && first.is_frequent
+        && second.value - first.value > step
+    {
+        cuts.insert(0, finite(first.value - TOLERANCE * first.value.abs()));
+    }
+    if let [.., before, last] = runs
+        && last.is_frequent
+        && last.value - before.value > step
+        && last.value < f64::MAX
+    {
+        cuts.push(finite(last.value + TOLERANCE * last.value.abs()).max(last.value.next_up()));
+    }
 }
 
 /// Returns the size of a bucket for the other values.

@@ -161,7 +161,9 @@ impl<'a> DataFile<'a> {
             FieldKind::Boolean | FieldKind::Whole => {
                 push(rows, texts, |field, text| field.whole_id(text, dialect))
             }
-            FieldKind::Quantity => push(rows, texts, |field, text| field.quantity(text, dialect)),
+            FieldKind::Quantity => {
+                push(rows, texts, |field, text| Ok(field.quantity(text, dialect)?.0))
+            }
             FieldKind::Date | FieldKind::Timestamp => {
                 push(rows, texts, |field, text| field.time_id(text, dialect))
             }

@@ -66,13 +66,17 @@ fn find_names(
     let known_cells =
         |row: &Row| row.cells.iter().filter(|cell| known.contains(&normalize(cell))).count();
     if implied.is_empty() {
-        return best_separator(records, columns, |row| row.is_widest && known_cells(row) > 0);
+        return best_separator(records, columns, known_cells, |row| {
+            row.is_widest && known_cells(row) > 0
+        });
     }
     let is_header = |row: &Row| {
         let known = known_cells(row);
         row.is_widest && (2 * known > row.filled() || (1..=known).contains(&columns.fields.len()))
     };
-    if let Some(header) = best_separator(records, columns, is_header).ok().filter(is_header) {
+    if let Some(header) =
+        best_separator(records, columns, known_cells, is_header).ok().filter(is_header)
+    {
         return Ok(header);
     }
     let width = implied.len();
@@ -81,7 +85,7 @@ fn find_names(
         let is_whole = row.cells.get(width..).is_some_and(|rest| rest.is_empty() || rest == [""]);
         is_whole || purpose == Purpose::Predict && row.cells.len() + 1 == width
     };
-    let first = best_separator(records, columns, fits)?;
+    let first = best_separator(records, columns, |_| 0, fits)?;
     if !fits(&first) {
         let cells = first.cells;
         let problem = match columns.names.is_empty() {
@@ -107,20 +111,24 @@ fn find_names(
     Ok(Row { preamble: first.titles, is_implied: true, cells: implied, ..first })
 }
 
-/// Searches with each separator, and keeps the widest row that fits, or else the widest.
+/// Searches with each separator, and keeps the row that fits with the most known names and then
+/// the most cells, or else the widest.
 fn best_separator(
     records: &mut Records,
     columns: &Columns,
+    known_cells: impl Fn(&Row) -> usize,
     fits: impl Fn(&Row) -> bool,
 ) -> Result<Row, DataError> {
     let given = columns.separator.and_then(|given| u8::try_from(given).ok());
     // With the wrong separator good quotes can look bad, so an error counts only if nothing fits.
     let score = |found: &Result<Row, DataError>| match found {
-        Ok(row) if fits(row) => {
-            (2 + u8::from(Some(row.separator) == given && row.filled() > 1), row.cells.len())
-        }
-        Err(_) => (1, 0),
-        Ok(row) => (0, row.cells.len()),
+        Ok(row) if fits(row) => (
+            2 + u8::from(Some(row.separator) == given && row.filled() > 1),
+            known_cells(row),
+            row.cells.len(),
+        ),
+        Err(_) => (1, 0, 0),
+        Ok(row) => (0, 0, row.cells.len()),
     };
     let found =
         SEPARATORS.into_iter().chain(given).map(|separator| search(records, separator, &fits));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::batching::{BLOCK_ROWS, RowShape};
-use crate::columns::{Columns, FieldKind, cuts};
+use crate::columns::{Columns, FieldKind, Quantity, cuts};
 use crate::error::DataError;
 use crate::scratch::ScratchTable;
 
@@ -54,11 +54,12 @@ pub(super) fn with_cuts(
         let rows = spread(0..train_rows, SAMPLE_ROWS.min(SAMPLE_VALUES / samples.len()));
         table.for_each(shape, &rows, |row| {
             for (place, _, values) in &mut samples {
-                values.push(f64::from_bits(row.singles()[*place]));
+                if let Some(value) = Quantity(row.singles()[*place]).value() {
+                    values.push(value);
+                }
             }
         })?;
         for (_, field, mut values) in samples {
-            values.retain(|value| !value.is_nan());
             field.set_cuts(cuts(&mut values, rows.len()));
         }
     }

@@ -4,25 +4,13 @@ use proptest::prelude::*;
 
 use super::*;
 
-/// The whole message, without the temporary folder.
-fn message(log: Log) -> String {
-    let folder = format!("{}/", log.folder.path().display());
-    log.read().unwrap_err().to_string().replace(&folder, "")
-}
-
-#[track_caller]
-fn assert_fails(log: Log, start: &str) {
-    let message = message(log);
-    assert!(message.starts_with(start), "expected {start:?}, got {message:?}");
-}
-
 #[test]
 fn paths_that_are_not_files() {
     let log = Log::new(numbered(0..1));
     let socket = log.folder.path().join("socket");
     let _listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
     let error = |train| {
-        check(&Source::Files { train, test: None, columns: Columns::default() }).unwrap_err()
+        Source::Files { train, test: Vec::new(), columns: Columns::default() }.check().unwrap_err()
     };
     let missing = log.folder.path().join("missing.csv");
     assert_eq!(error(vec![missing.clone()]).path(), Some(&*missing));
@@ -66,24 +54,62 @@ fn bad_rows_are_placed_by_line_and_column() {
 }
 
 #[test]
-fn a_bad_held_out_row_is_found_by_counting_and_not_by_the_quick_check() {
+fn a_bad_held_out_row_is_found_by_parsing_and_not_by_the_quick_check() {
     for last_row in ["1", "maybe,7"] {
         let log = Log::new(numbered(0..500) + last_row);
-        check(&log.source()).unwrap();
-        assert_eq!(Dataset::open(&log.source()).unwrap_err().line(), Some(502));
+        log.source().check().unwrap();
+        assert_eq!(Dataset::open(&log.source(), &Alone).unwrap_err().line(), Some(502));
     }
 }
 
 #[test]
-fn a_bad_number_is_met_by_its_rows_worker_alone_and_ends_the_pass() {
+fn a_bad_number_in_a_test_file_is_found_before_training() {
     let log = Log::new(numbered(0..500)).tested_on(numbered(0..500) + "1,x\n1,2\n1,3\n");
-    let log = log.flag("--numeric", "row");
-    let data = log.open();
-    let mut owner = data.test_batches(Worker { rank: 0, world_size: 2 }, 2);
-    let error = owner.next().unwrap().unwrap_err();
-    assert_eq!((error.line(), error.column()), (Some(502), Some(2)));
-    assert!(owner.next().is_none());
-    assert!(data.test_batches(Worker { rank: 1, world_size: 2 }, 2).all(|batch| batch.is_ok()));
+    assert_fails(
+        log.flag("--numeric", "row"),
+        "part1.csv, line 502, column 2 (\"row\"): \"x\" is not",
+    );
+}
+
+#[test]
+fn text_is_decoded_or_refused_at_its_line() {
+    let text = numbered(0..9000) + "1,Köln\n";
+    let clean = Log::new(&text).read().unwrap();
+    let (latin, ..) = encoding_rs::WINDOWS_1252.encode(&text);
+    for bytes in [latin.to_vec(), gzip(&latin)] {
+        let mut log = Log::new(&bytes);
+        assert_fails(
+            Log::new(&bytes),
+            "part0.csv, line 9002: this is not valid UTF-8; name the file's encoding with --encoding",
+        );
+        log.columns.flags.encoding = Some(encoding_rs::WINDOWS_1252);
+        assert_eq!(log.read().unwrap(), clean);
+    }
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let utf16: Vec<u8> = format!("\u{feff}{text}").encode_utf16().flat_map(to_bytes).collect();
+        assert_eq!(Log::new(&utf16).read().unwrap(), clean);
+        assert_fails(
+            Log::new(&utf16[..utf16.len() - 1]),
+            "part0.csv, line 9002: this is not valid UTF-16",
+        );
+    }
+}
+
+#[test]
+fn formats_that_are_not_read_are_named() {
+    let files: [(&[u8], &str); 7] = [
+        (b"PK\x03\x04\x14\0", "a zip"),
+        (b"\xfd7zXZ\0\0", "an xz"),
+        (b"BZh91AY&SY", "a bz2"),
+        (b"ARROW1\0\0", "an Arrow"),
+        (b"ORC\n\x06\x82\xf4\x03\x03ORC\x17", "an ORC"),
+        (b"[{\"click\": 1}]", "one JSON document"),
+        (b"[\n  {\n", "one JSON document"),
+    ];
+    for (bytes, name) in files {
+        assert_fails(Log::new(bytes), &format!("part0.csv: this is {name}"));
+    }
+    Log::new("ORCID,click\nx,1\n").read().unwrap();
 }
 
 #[test]
@@ -144,12 +170,12 @@ fn skipped_rows_leave_the_batches_of_the_clean_file_on_every_worker() {
         let text = format!("click,n,w\n{rows}");
         let mut log = Log::new(&text).and(&text).flag("--numeric", "n");
         log.columns.weight = Some("w".into());
-        log.columns.skips_bad_rows = true;
+        log.columns.flags.skips_bad_rows = true;
         (log.open(), log)
     });
     for worker in (0..3).map(|rank| Worker { rank, world_size: 3 }) {
         let read = |data: &Dataset| {
-            data.train_batches(worker, 50, 1, 0)
+            data.train_batches(worker, 50, Order::Shuffle, 1, 0)
                 .chain(data.test_batches(worker, 50))
                 .map(Result::unwrap)
                 .collect::<Vec<_>>()
@@ -168,7 +194,8 @@ fn skipped_rows_leave_the_batches_of_the_clean_file_on_every_worker() {
 #[test]
 fn suspicious_data_is_warned_of_and_distinct_ids_are_counted() {
     let table = |label: fn(u64) -> bool| {
-        let row = |row: u64| format!("{},{row},{},0.{row}\n", u8::from(label(row)), row % 1000);
+        let row =
+            |row: u64| format!("{},{row},{},0.{}\n", u8::from(label(row)), row % 1000, row % 7);
         Log::new(format!("click,request,user,ratio\n{}", (0..20_000).map(row).collect::<String>()))
             .flag("--numeric", "ratio")
     };
@@ -183,37 +210,23 @@ fn suspicious_data_is_warned_of_and_distinct_ids_are_counted() {
     let expected = [
         "no training row is positive",
         "column \"request\" is different in each",
-        "column \"ratio\" falls into one",
         "100.00% of the test rows are positive, but 0.00%",
     ];
     let sorted = warnings(table(|row| row >= 18_000));
     assert!(
-        sorted.len() == 4
+        sorted.len() == 3
             && sorted.iter().zip(expected).all(|(found, start)| found.starts_with(start)),
         "{sorted:?}"
     );
-    assert_eq!(warnings(table(|row| row % 5 == 0)), sorted[1..3]);
+    assert_eq!(warnings(table(|row| row % 5 == 0)), sorted[1..2]);
 
     let log = table(|row| row % 5 == 0);
     let Profile { distinct, ids, .. } = log.open().profile().unwrap();
     assert!(
         distinct[0].abs_diff(18_000) < 900
-            && distinct[1..] == [1000, 1]
-            && ids.abs_diff(19_001) < 950,
+            && distinct[1..] == [1000, 7]
+            && ids.abs_diff(19_007) < 950,
         "{distinct:?} {ids}"
-    );
-}
-
-#[test]
-fn ids_that_pandas_wrote_as_floats_are_warned_of() {
-    let log = Log::new("click,site,slot,version,unset\n1,7.0,1.0,2.0,\n0,,3.0,2.1,\n");
-    let warnings = log.open().warnings();
-    let is_about = |(warning, name): (&String, &str)| {
-        warning.contains(&format!("column {name:?} has ids like 7.0"))
-    };
-    assert!(
-        warnings.len() == 2 && warnings.iter().zip(["site", "slot"]).all(is_about),
-        "{warnings:?}"
     );
 }
 
@@ -243,16 +256,25 @@ fn limits_hold_to_the_byte_and_column() {
 }
 
 #[test]
-fn a_file_that_changes_before_or_during_a_pass() {
-    let log = Log::new(numbered(0..5)).tested_on(numbered(0..10_000));
+fn a_file_may_change_once_it_is_parsed_but_not_while_it_is_read() {
+    let log = Log::new(numbered(0..10_000));
+    let append = || {
+        let mut file = OpenOptions::new().append(true).open(&log.train[0]).unwrap();
+        file.write_all(b"1,1\n").unwrap();
+    };
+    let clean = log.read().unwrap();
     let data = log.open();
-    let mut during = data.test_batches(Worker::ALONE, 4096);
-    during.next().unwrap().unwrap();
-    let mut file = OpenOptions::new().append(true).open(log.test.as_ref().unwrap()).unwrap();
-    file.write_all(b"1,1\n").unwrap();
-    for mut pass in [during, data.test_batches(Worker::ALONE, 1)] {
-        assert!(matches!(pass.next().unwrap().unwrap_err().problem(), Problem::Changed));
+    let scan = Scan::open(&log.train, data.columns(), Purpose::Predict).unwrap();
+    let during = scan.for_each(|_| {
+        append();
+        Ok::<_, DataError>(())
+    });
+    let before = scan.for_each(|_| Ok::<_, DataError>(()));
+    for result in [during, before] {
+        assert!(matches!(result.err().unwrap().problem(), Problem::Changed));
     }
+    let batches = data.train_batches(Worker::ALONE, 7, Order::Shuffle, 0, 0).map(Result::unwrap);
+    assert!(batches.zip(clean).all(|(found, clean)| found == clean));
 }
 
 #[test]
@@ -269,7 +291,7 @@ proptest! {
         body in "([01],[a1|\"]{0,3}[\r\n]|[01,;\"\t\r\n \u{feff}]){0,12}",
     ) {
         let log = Log::new(format!("click,a\n{body}")).flag("--multi", "a");
-        if let Ok(data) = Dataset::open(&log.source()) {
+        if let Ok(data) = Dataset::open(&log.source(), &Alone) {
             let rows: usize = log.read().unwrap().iter().map(|batch| batch.labels.len()).sum();
             prop_assert_eq!(rows as u64, data.train_rows() + data.test_rows());
         }

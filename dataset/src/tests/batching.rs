@@ -6,7 +6,7 @@ use super::*;
 
 /// The row numbers in each batch of a [`numbered`] table of up to `rows` rows.
 fn row_numbers(batches: Batches, rows: u64) -> Vec<Vec<u64>> {
-    let field = Field::new("row", FieldKind::Id);
+    let field = Field::new("row", FieldKind::Whole);
     let row_of: HashMap<u64, u64> =
         (0..rows).map(|row| (field.id(row.to_string().as_bytes()), row)).collect();
     batches.map(|batch| batch.unwrap().ids.iter().map(|id| row_of[id]).collect()).collect()
@@ -14,13 +14,14 @@ fn row_numbers(batches: Batches, rows: u64) -> Vec<Vec<u64>> {
 
 /// Each example's label, single ids and bags.
 fn examples(data: &Dataset, batch: &Batch) -> Vec<(f32, Vec<u64>, Vec<Vec<u64>>)> {
-    let (singles, members) = batch.ids.split_at(batch.labels.len() * data.single_fields());
-    assert_eq!(batch.bag_offsets.len(), batch.labels.len() * data.multi_fields() + 1);
+    let (singles, members) =
+        batch.ids.split_at(batch.labels.len() * data.columns().single_fields());
+    assert_eq!(batch.bag_offsets.len(), batch.labels.len() * data.columns().list_fields() + 1);
     assert_eq!(batch.bag_offsets.last(), Some(&members.len()));
     let mut bags = batch.bag_offsets.windows(2).map(|bag| members[bag[0]..bag[1]].to_vec());
-    let rows = batch.labels.iter().zip(singles.chunks(data.single_fields()));
+    let rows = batch.labels.iter().zip(singles.chunks(data.columns().single_fields()));
     rows.map(|(&label, ids)| {
-        (label, ids.to_vec(), bags.by_ref().take(data.multi_fields()).collect())
+        (label, ids.to_vec(), bags.by_ref().take(data.columns().list_fields()).collect())
     })
     .collect()
 }
@@ -54,9 +55,9 @@ proptest! {
         let text = "click,tags,a,b,more\n".to_owned() + &lines.collect::<String>();
         let log = Log::new(text).flag("--multi", "tags,more");
         let data = log.open();
-        prop_assert_eq!(data.train_batches(Worker::ALONE, batch, seed, 0).count(), (rows - rows / 10).div_ceil(batch));
+        prop_assert_eq!(data.train_batches(Worker::ALONE, batch, Order::Shuffle, seed, 0).count(), (rows - rows / 10).div_ceil(batch));
         for world_size in 1..=5 {
-            assert_workers_partition(&data, world_size, |worker| data.train_batches(worker, batch, seed, 3));
+            assert_workers_partition(&data, world_size, |worker| data.train_batches(worker, batch, Order::Shuffle, seed, 3));
             assert_workers_partition(&data, world_size, |worker| data.test_batches(worker, batch));
         }
     }
@@ -67,7 +68,7 @@ fn a_short_last_batch_leaves_workers_an_empty_batch() {
     let log = Log::new(numbered(0..7));
     let data = log.open();
     let sizes = |rank| -> Vec<usize> {
-        let batches = data.train_batches(Worker { rank, world_size: 3 }, 6, 0, 0);
+        let batches = data.train_batches(Worker { rank, world_size: 3 }, 6, Order::Shuffle, 0, 0);
         batches.map(|batch| batch.unwrap().labels.len()).collect()
     };
     assert_eq!([sizes(0), sizes(1), sizes(2)], [[2, 0], [2, 0], [2, 1]]);
@@ -92,32 +93,60 @@ fn a_test_file_leaves_all_other_rows_for_training() {
 
 /// The expected rows come from a Python program that follows `docs/data.md`.
 #[test]
-fn the_shuffle_is_the_documented_one() {
+fn the_shuffle_of_a_small_set_is_the_documented_one() {
     let log = Log::new(numbered(0..11));
     let data = log.open();
-    let order = |seed, epoch| row_numbers(data.train_batches(Worker::ALONE, 4, seed, epoch), 11);
+    let order = |seed, epoch| {
+        row_numbers(data.train_batches(Worker::ALONE, 4, Order::Shuffle, seed, epoch), 11)
+    };
     assert_eq!(order(7, 2), [vec![3, 9, 1, 6], vec![7, 5, 0, 4], vec![8, 2]]);
     assert_ne!(order(7, 2), order(7, 3));
     assert_ne!(order(7, 2), order(8, 2));
 }
 
+/// The expected rows come from Python programs that follow `docs/data.md`.
 #[test]
-fn batches_span_windows_and_can_start_at_any_step() {
+fn both_orders_of_a_large_set_are_the_documented_ones_from_any_step() {
     const ROWS: u64 = 200_001;
     let log = Log::new(numbered(0..ROWS)).tested_on(numbered(0..9000));
     let data = log.open();
-    let pass = |worker| data.train_batches(worker, 999, 7, 2);
-    let batches = row_numbers(pass(Worker::ALONE), ROWS);
-    let mut rows = batches.concat();
-    assert_eq!(rows[99_999..100_005], [93208, 26141, 157574, 155535, 160731, 175418]);
-    rows.sort_unstable();
-    assert!(rows.into_iter().eq(0..ROWS));
-    assert_workers_partition(&data, 3, pass);
     assert_workers_partition(&data, 3, |worker| data.test_batches(worker, 999));
-    for step in [100, 150] {
-        assert_eq!(
-            row_numbers(pass(Worker::ALONE).starting_at(step), ROWS),
-            batches[step as usize..]
-        );
+    for (order, from, expected) in [
+        (Order::File, 99_999, [93208, 26141, 157574, 155535, 160731, 175418]),
+        (Order::Shuffle, 99_897, [81799, 113254, 62717, 197827, 131342, 123829]),
+    ] {
+        let pass = |worker| data.train_batches(worker, 999, order, 7, 2);
+        let batches = row_numbers(pass(Worker::ALONE), ROWS);
+        let mut rows = batches.concat();
+        assert_eq!(rows[from..from + 6], expected);
+        rows.sort_unstable();
+        assert!(rows.into_iter().eq(0..ROWS));
+        assert_workers_partition(&data, 3, pass);
+        for step in [100, 150] {
+            let later = row_numbers(pass(Worker::ALONE).starting_at(step), ROWS);
+            assert_eq!(later, batches[step as usize..]);
+        }
+    }
+}
+
+#[test]
+fn every_batch_of_a_sorted_file_is_a_fair_sample_whatever_its_size() {
+    const ROWS: u64 = 270_031;
+    let lines = (0..ROWS).map(|row| format!("{},{}|a\n", u8::from(row < ROWS / 4), row % 5));
+    let log = Log::new("click,tags\n".to_owned() + &lines.collect::<String>())
+        .tested_on("click,tags\n1,a");
+    let data = log.open();
+    for batch in [1000, 200_000, 300_000] {
+        let mut clicks = 0.0;
+        for found in data.train_batches(Worker::ALONE, batch, Order::Shuffle, 1, 0) {
+            let labels = found.unwrap().labels;
+            let sum: f32 = labels.iter().sum();
+            assert!(
+                labels.len() < 1000 || (0.19..0.31).contains(&(sum / labels.len() as f32)),
+                "{sum}"
+            );
+            clicks += sum;
+        }
+        assert_eq!(clicks, (ROWS / 4) as f32);
     }
 }

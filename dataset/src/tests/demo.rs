@@ -17,9 +17,10 @@ fn auc(scores: &[f32], labels: &[f32]) -> f64 {
 
 #[test]
 fn single_ids_explain_little_of_the_demos_signal() {
-    let data = Dataset::open(&Source::Demo).unwrap();
-    assert_eq!((data.train_rows(), data.test_rows(), data.single_fields()), (180_000, 20_000, 6));
-    let train = data.train_batches(Worker::ALONE, 180_000, 0, 0).next().unwrap().unwrap();
+    let data = Dataset::open(&Source::Demo, &Alone).unwrap();
+    assert_eq!((data.train_rows(), data.test_rows(), data.fields().len()), (180_000, 20_000, 6));
+    let train =
+        data.train_batches(Worker::ALONE, 180_000, Order::Shuffle, 0, 0).next().unwrap().unwrap();
     let mut seen: HashMap<u64, (f32, f32)> = HashMap::new();
     for (ids, label) in train.ids.chunks(6).zip(&train.labels) {
         for &id in ids {
@@ -39,9 +40,10 @@ fn single_ids_explain_little_of_the_demos_signal() {
 
 #[test]
 fn the_seed_reorders_the_demos_rows_and_changes_none() {
-    let data = Dataset::open(&Source::Demo).unwrap();
+    let data = Dataset::open(&Source::Demo, &Alone).unwrap();
     let [mut first, mut second] = [0, 1].map(|seed| -> Vec<(Vec<u64>, bool)> {
-        let rows = data.train_batches(Worker::ALONE, 1, seed, 0).map(Result::unwrap);
+        let rows =
+            data.train_batches(Worker::ALONE, 1, Order::Shuffle, seed, 0).map(Result::unwrap);
         rows.map(|row| (row.ids, row.labels == [1.0])).collect()
     });
     assert!(first != second);

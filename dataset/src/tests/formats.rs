@@ -20,6 +20,8 @@ fn files_as_people_save_them_read_like_the_clean_file() {
         CLEAN.replace('\n', ",\n"),
         CLEAN.replace(',', ";"),
         CLEAN.replace(',', "\t"),
+        CLEAN.replace(',', "\u{1}"),
+        CLEAN.replace("a|b", "\"a|b\"").replace(',', "|"),
         CLEAN.replace(',', " , ").replace('|', " | "),
         CLEAN.replace(",ann,", ", \"ann\" ,"),
         CLEAN.replace("click,user", "Click,USER"),
@@ -43,7 +45,15 @@ fn each_file_has_its_own_header_separator_and_compression() {
 #[test]
 fn gzip_members_and_zstd_frames_are_one_stream() {
     let (head, tail) = CLEAN.split_at(27);
-    for parts in [[gzip(head), gzip(tail)], [zstd(head), zstd(tail)]] {
+    let mut long = zstd::Encoder::new(Vec::new(), 1).unwrap();
+    long.window_log(30).unwrap();
+    long.write_all(tail.as_bytes()).unwrap();
+    for parts in [
+        [gzip(head), gzip(tail)],
+        [gzip(CLEAN), vec![0; 20_000]],
+        [zstd(head), zstd(tail)],
+        [zstd(head), long.finish().unwrap()],
+    ] {
         assert_eq!(read(Log::new(parts.concat())), read(Log::new(CLEAN)));
     }
 }
@@ -53,15 +63,13 @@ fn a_folder_is_its_files_in_natural_order() {
     let mut log = Log::new("click,user,price,tags\n");
     let lines: Vec<&str> = CLEAN.lines().collect();
     std::fs::write(log.folder.path().join("empty"), "").unwrap();
-    std::fs::create_dir(log.folder.path().join("z=1")).unwrap();
-    for (name, row) in
-        [("day_2", 1), ("day_10", 2), ("z=1/a", 3), ("_SUCCESS", 0), (".day_2.crc", 0)]
+    std::fs::create_dir(log.folder.path().join("z")).unwrap();
+    for (name, row) in [("day_2", 1), ("day_10", 2), ("z/a", 3), ("_SUCCESS", 0), (".day_2.crc", 0)]
     {
         std::fs::write(log.folder.path().join(name), format!("{}\n{}", lines[0], lines[row]))
             .unwrap();
     }
     log.train = vec![log.folder.path().into()];
-    assert!(log.open().warnings()[0].contains("\"z\" is only in the folders' names"));
     assert_eq!(read(log), read(Log::new(CLEAN)));
 }
 
@@ -89,7 +97,7 @@ fn flags_settle_names_separators_and_decimal_commas() {
     for bad_row in ["1,ann", "1,ann,3,a,b"] {
         let mut log = Log::new(format!("{bad_row}\n{rows}")).flag("--columns", names);
         assert_eq!(log.read().unwrap_err().line(), Some(1));
-        log.columns.skips_bad_rows = true;
+        log.columns.flags.skips_bad_rows = true;
         assert_eq!(read(log), clean);
     }
     let times = Log::new("1\t12:30\n").flag("--columns", "click,time").open();
@@ -97,18 +105,27 @@ fn flags_settle_names_separators_and_decimal_commas() {
 }
 
 #[test]
-fn libsvm_features_fill_slots_and_then_a_list() {
-    let train = "# comment\n+1 qid:4 3:1 7:0.25 9:0 # more\r\n-1\n0\t7:1.0\n";
-    let log = Log::criteo(train).tested_on(format!("{train}1 1:1 2:-3 3:1 0:4:1\n"));
-    let batch = log.open().test_batches(Worker::ALONE, 9).next().unwrap().unwrap();
-    let tokens = ["3", "7:+:-4", "", "", "7", "", "1", "2:-:3", "", "", "", "3", "0:4"];
-    assert_eq!(
-        batch.ids,
-        tokens.map(|token| Field::new("feature", FieldKind::Id).id(token.as_bytes()))
+fn json_lines_may_leave_out_and_reorder_keys() {
+    let first =
+        "{\"click\": 1, \"user\": \"\\u0061nn\", \"price\": 3.0, \"tags\": [\"a\", \"b\"]}\n";
+    let second = "{\"tags\":[\"b\"],\"user\":\"bob\",\"Click\":false}\r\n\n";
+    let third = "{\"click\":true,\"user\":null,\"price\":2.5e2,\"tags\":[]}";
+    assert_eq!(read(Log::new([first, second, third].concat())), read(Log::new(CLEAN)));
+
+    let sparse = Log::new("{\"click\":1,\"b\":1}\n").and("{\"click\":1,\"a\":1,\"b\":1,\"c\":1}\n");
+    assert_eq!(Vec::from_iter(sparse.open().fields().iter().map(Field::name)), ["a", "b", "c"]);
+    let late = "{\"click\":1,\"a\":1}\n".repeat(10_000) + "{\"click\":0,\"b\":1}";
+    assert_fails(Log::new(&late), "part0.csv, line 10001: the key \"b\" is none of");
+    assert_eq!(Log::new(&late).flag("--columns", "b").open().fields().len(), 2);
+    assert_eq!(Log::new(&late).flag("--drop", "b").open().fields().len(), 1);
+    assert_fails(
+        Log::new(format!("{first}{{\"click\": 1")),
+        "part0.csv, line 2: the line is no JSON",
     );
-    assert_eq!((batch.labels, batch.bag_offsets), (vec![1.0, 0.0, 0.0, 1.0], vec![0, 1, 2, 3, 5]));
-    let bad = Log::criteo(format!("{train}1 7\n")).read().unwrap_err();
-    assert!(matches!((bad.problem(), bad.line()), (Problem::BadFeature { .. }, Some(5))), "{bad}");
+    assert_fails(
+        Log::new("{\"click\":1,\"a\":{}}"),
+        "part0.csv, line 1, column 2 (\"a\"): the column holds",
+    );
 }
 
 #[test]
@@ -143,7 +160,7 @@ proptest! {
         rows in prop::collection::vec(prop::array::uniform3("[a-cé]{0,70}|[ab,;\t\" \r\n]{0,9}"), 1..20),
     ) {
         let rows: Vec<_> = rows.iter().cycle().take(2500).collect();
-        let fields = ["a", "b", "c"].map(|name| Field::new(name, FieldKind::Id));
+        let fields = ["a", "b", "c"].map(|name| Field::new(name, FieldKind::Text));
         let cells = rows.iter().flat_map(|row| fields.iter().zip(*row));
         let expected: Vec<u64> = cells.map(|(field, cell)| field.id(cell.trim().as_bytes())).collect();
         for (separator, quotes, line_end, compress) in [

@@ -1,7 +1,6 @@
 //! The constants come from Python's `xxhash` and `math`, following `docs/data.md`.
 
 use super::*;
-use crate::columns::DecimalMark::Point;
 
 /// The rows of `text`, in file order.
 fn in_order(text: &str, flags: impl FnOnce(Log) -> Log) -> Batch {
@@ -26,7 +25,7 @@ fn single_ids_come_before_bags_whatever_the_order_of_the_columns() {
     const NO_TAG: u64 = 0x7c64a5178424e50b;
     let text = "tags,price,click,note,user\na|b,100,1,x,42\n,,0,y,007\n";
     let batch = in_order(text, |log| {
-        log.flag("--multi", "tags").flag("--numeric", "PRICE").flag("--drop", "note")
+        log.of_version_1().flag("--multi", "tags").flag("--numeric", "PRICE").flag("--drop", "note")
     });
     let singles = [0x8aba9a3f44c013ac, 0x4c68729337b3a5cd, 0xe22192cb6c353db8, 0xf58638da01199ec6];
     let ids = [&singles[..], &[A, B, NO_TAG]].concat();
@@ -37,8 +36,35 @@ fn single_ids_come_before_bags_whatever_the_order_of_the_columns() {
 }
 
 #[test]
-fn numbers_fall_into_logarithmic_buckets() {
+fn typed_values_have_their_documented_tokens() {
+    const MISSING: u64 = 0xdfdacc6e33583a53;
+    for (cells, expected) in [
+        (["7.0", "NA"], [0x92f3a4af8650e1b6, MISSING]),
+        (["TRUE", ""], [0x3309207466d3f3d7, MISSING]),
+        (["2024-03-01", "NaT"], [0x14f013509ae5ef3c, MISSING]),
+        (["Ko\u{308}ln", ""], [0x8a995af102764f5a, MISSING]),
+    ] {
+        assert_eq!(in_order(&column(cells), |log| log).ids, expected, "{cells:?}");
+    }
+    assert_eq!(in_order(&column([0.5, 1.5]), |log| log).ids[1], 0xa3c70f68db7bb058);
+}
+
+#[test]
+fn version_1_hashes_spellings_and_any_bytes() {
+    let log = Log::new(b"click,x\n1,K\xf6ln\n").of_version_1();
+    let tokens: [&[u8]; 4] = [b"K\xf6ln", b"7.0", b"NaN", "Ko\u{308}ln".as_bytes()];
+    let text = [&b"x\n"[..], &tokens.join(&b'\n')].concat();
+    assert_eq!(
+        log.ids_of(text).unwrap(),
+        tokens.map(|token| Field::new("x", FieldKind::Id).id(token))
+    );
+}
+
+#[test]
+fn in_version_1_numbers_fall_into_logarithmic_buckets() {
     let field = Field::new("x", FieldKind::Numeric);
+    let log = Log::new(column([1])).flag("--numeric", "x").of_version_1();
+    let id = |text: &str| log.ids_of(column([text])).ok().map(|ids| ids[0]);
     for (text, bucket) in [
         ("0", 0),
         ("0.5", 0),
@@ -53,31 +79,13 @@ fn numbers_fall_into_logarithmic_buckets() {
         ("inf", i64::MAX),
         ("-inf", i64::MIN),
     ] {
-        assert_eq!(
-            field.numeric_id(text.as_bytes(), Point),
-            Some(field.id(&bucket.to_le_bytes())),
-            "{text}"
-        );
+        assert_eq!(id(text), Some(field.id(&bucket.to_le_bytes())), "{text}");
     }
     for missing in ["", "NaN", "n/a", "NULL", "?"] {
-        assert_eq!(field.numeric_id(missing.as_bytes(), Point), Some(field.id(b"")), "{missing}");
+        assert_eq!(id(missing), Some(field.id(b"")), "{missing}");
     }
     for bad in ["x", "1:", "/1", "1x1", "1,5", "-"] {
-        assert_eq!(field.numeric_id(bad.as_bytes(), Point), None, "{bad}");
-    }
-}
-
-#[test]
-fn the_shortcut_for_small_counts_agrees_with_the_float_parser() {
-    let field = Field::new("x", FieldKind::Numeric);
-    for count in 0..1100 {
-        let expected = field.numeric_id(format!("{count}.000").as_bytes(), Point);
-        assert_eq!(field.numeric_id(format!("{count}").as_bytes(), Point), expected, "{count}");
-        assert_eq!(
-            field.numeric_id(format!("{count:03}").as_bytes(), Point),
-            expected,
-            "{count:03}"
-        );
+        assert_eq!(id(bad), None, "{bad}");
     }
 }
 

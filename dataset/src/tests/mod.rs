@@ -5,6 +5,11 @@ mod batching;
 mod demo;
 mod formats;
 mod ids;
+mod libsvm;
+mod paths;
+mod quantities;
+mod sharing;
+mod types;
 
 use std::io::Write;
 use std::ops::Range;
@@ -21,7 +26,7 @@ use super::*;
 struct Log {
     folder: TempDir,
     train: Vec<PathBuf>,
-    test: Option<PathBuf>,
+    test: Vec<PathBuf>,
     columns: Columns,
 }
 
@@ -29,7 +34,8 @@ impl Log {
     /// One file, whose label column is `click`.
     fn new(bytes: impl AsRef<[u8]>) -> Log {
         let columns = Columns { label: Some("click".into()), ..Columns::default() };
-        Log { folder: TempDir::new().unwrap(), train: Vec::new(), test: None, columns }.and(bytes)
+        Log { folder: TempDir::new().unwrap(), train: Vec::new(), test: Vec::new(), columns }
+            .and(bytes)
     }
 
     /// With no flags, as for Criteo's and libSVM's layouts.
@@ -46,7 +52,7 @@ impl Log {
 
     fn tested_on(self, bytes: impl AsRef<[u8]>) -> Log {
         let mut log = self.and(bytes);
-        log.test = log.train.pop();
+        log.test.extend(log.train.pop());
         log
     }
 
@@ -54,8 +60,9 @@ impl Log {
         *match flag {
             "--positive" => &mut self.columns.positive,
             "--drop" => &mut self.columns.drop,
-            "--numeric" => &mut self.columns.numeric,
-            "--multi" => &mut self.columns.multi,
+            "--numeric" => &mut self.columns.flags.numeric,
+            "--multi" => &mut self.columns.flags.multi,
+            "--ids" => &mut self.columns.flags.ids,
             "--columns" => &mut self.columns.names,
             _ => panic!("no flag {flag}"),
         } = values.split(',').map(String::from).collect();
@@ -71,16 +78,52 @@ impl Log {
     }
 
     fn open(&self) -> Dataset {
-        Dataset::open(&self.source()).unwrap()
+        Dataset::open(&self.source(), &Alone).unwrap()
     }
 
     /// Every batch of an epoch, then of the test part.
     fn read(&self) -> Result<Vec<Batch>, DataError> {
-        let data = Dataset::open(&self.source())?;
-        data.train_batches(Worker::ALONE, 7, 0, 0)
+        let data = Dataset::open(&self.source(), &Alone)?;
+        data.train_batches(Worker::ALONE, 7, Order::Shuffle, 0, 0)
             .chain(data.test_batches(Worker::ALONE, 7))
             .collect()
     }
+
+    /// The ids that a model of this log gives the rows of `text`.
+    fn ids_of(&self, text: impl AsRef<[u8]>) -> Result<Vec<u64>, DataError> {
+        let other = Log::new(text);
+        let scan = Scan::open(&other.train, self.open().columns(), Purpose::Predict)?;
+        let mut ids = Vec::new();
+        scan.for_each(|chunk| {
+            ids.extend(chunk.batch.ids);
+            Ok::<_, DataError>(())
+        })?;
+        Ok(ids)
+    }
+
+    fn of_version_1(mut self) -> Log {
+        self.columns.flags.resumes_version_1 = true;
+        self
+    }
+}
+
+/// A table whose column `x` has these cells.
+fn column(cells: impl IntoIterator<Item = impl ToString>) -> String {
+    let row = |cell: String| format!("1,\"{}\"\n", cell.replace('"', "\"\""));
+    "click,x\n".to_owned()
+        + &cells.into_iter().map(|cell| row(cell.to_string())).collect::<String>()
+}
+
+/// The whole message, without the temporary folder.
+fn message(log: Log) -> String {
+    let folder = format!("{}/", log.folder.path().display());
+    log.read().unwrap_err().to_string().replace(&folder, "")
+}
+
+#[track_caller]
+fn assert_fails(log: Log, start: &str) {
+    let message = message(log);
+    assert!(message.starts_with(start), "expected {start:?}, got {message:?}");
 }
 
 fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
