@@ -1,5 +1,6 @@
-"""Times reading a log in Criteo's layout on one core, and how training grows with the rows."""
+"""Times reading a log in Criteo's layout on one core and on many workers, and its growth."""
 
+import gzip
 import os
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from rounding import format_median
 
 from comparisons import train
 
+WORKERS = 8
+FORMS = {"plain": "one plain file", "gzip": "8 gzip files", "Parquet": "8 Parquet files"}
 PEER = """
 import json, sys, time
 from deepfm_torch import read_log
@@ -47,6 +50,32 @@ def readers(settings: Settings, log: Path) -> Case:
     return run_interleaved(setups, settings.rounds)
 
 
+def sharing(settings: Settings, log: Path) -> Case:
+    """All workers are on one core, because cores that slow each other down add CPU time."""
+    import pandas as pd
+
+    packed = gzip.compress(log.read_bytes(), 1)
+    names = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
+    table = pd.read_csv(log, sep="\t", names=names, dtype=dict.fromkeys(names[14:], str))
+    with tempfile.TemporaryDirectory(dir=harness.SCRATCH) as folder:
+        Path(folder, "plain").write_bytes(log.read_bytes() * WORKERS)
+        for copy in range(WORKERS):
+            Path(folder, f"gzip-{copy}").write_bytes(packed)
+            table.to_parquet(Path(folder, f"Parquet-{copy}"))
+        setups = {
+            f"{form} {workers}": command_setup(
+                on_one_core(
+                    [settings.rowferry, "bench", "read", f"{folder}/{form}*", "--json"]
+                    + [f"-n{workers}"]
+                ),
+                "cpu_s",
+            )
+            for form in FORMS
+            for workers in (1, WORKERS)
+        }
+        return run_interleaved(setups, settings.rounds)
+
+
 def growth(settings: Settings, log: Path) -> Case:
     lines = log.read_bytes().splitlines(keepends=True)
     flags = ["--batch", str(train.BATCH), "--hidden", "64,32", "--json"]
@@ -69,7 +98,11 @@ def growth(settings: Settings, log: Path) -> Case:
 
 def measure(settings: Settings) -> Figures:
     log = train.synthetic_log(settings)
-    return {"readers": readers(settings, log), "growth": growth(settings, log)}
+    return {
+        "readers": readers(settings, log),
+        "sharing": sharing(settings, log),
+        "growth": growth(settings, log),
+    }
 
 
 def headlines(figures: Figures) -> list[Headline]:
@@ -91,7 +124,16 @@ def tables(figures: Figures) -> list[Table]:
         }
         for rows, samples in figures["growth"].items()
     ]
-    return [speeds, sizes]
+    seconds = figures["sharing"]
+    shared = [
+        {
+            "CPU seconds": title,
+            "1 worker": format_median(seconds[f"{form} 1"]["cpu_s"]),
+            f"{WORKERS} workers": format_median(seconds[f"{form} {WORKERS}"]["cpu_s"]),
+        }
+        for form, title in FORMS.items()
+    ]
+    return [speeds, shared, sizes]
 
 
 def peers() -> list[str]:
@@ -102,7 +144,7 @@ def peers() -> list[str]:
 COMPARISON = Comparison(
     name="read",
     title="reading",
-    rounds=2,
+    rounds=5,
     measure=measure,
     tables=tables,
     headlines=headlines,

@@ -4,7 +4,7 @@
 //! `formats` gives a file's rows as cells, `header` names the columns, `columns` turns a cell into
 //! an id, and `files` applies those to a table of many files. `loading` has the workers parse them
 //! into `scratch`, and `batching` shuffles the rows and divides them among the workers.
-//! `docs/data.md` is the manual.
+//! `docs/data.md` and `docs/columns.md` are the manual.
 
 #![allow(missing_docs)]
 

@@ -1,4 +1,4 @@
-"""Turns a cell into the tokens that rowferry hashes. docs/data.md has the rules.
+"""Turns a cell into the tokens that rowferry hashes. See docs/columns.md.
 
 This reads ISO dates, and lists as `a|b` or as JSON and Python write them. rowferry reads more.
 """

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// How the cells of a column become ids. docs/data.md has the rules.
+/// How the cells of a column become ids. docs/columns.md has the rules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum FieldKind {

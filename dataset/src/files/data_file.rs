@@ -129,9 +129,8 @@ impl<'a> DataFile<'a> {
             weight = self.dialect.decimal_mark.weight(text).ok_or_else(bad)?;
         }
         let start = rows.start_row(is_positive, weight);
-        let is_ascii = cells.row().is_ascii();
         for run in &self.layout.runs {
-            if let Some((place, misfit)) = self.encode_run(run, cells, is_ascii, rows) {
+            if let Some((place, misfit)) = self.encode_run(run, cells, rows) {
                 rows.drop_row(start);
                 let column = run.columns.start + place;
                 return Err(fail(column, problem(misfit, to_string(cells.get(column)))));
@@ -147,14 +146,13 @@ impl<'a> DataFile<'a> {
         &self,
         run: &Run,
         cells: Cells,
-        is_ascii: bool,
         rows: &mut EncodedRows,
     ) -> Option<(usize, Misfit)> {
         let dialect = self.dialect;
         let texts =
             self.columns.fields[run.fields.clone()].iter().zip(cells.range(run.columns.clone()));
         match run.kind {
-            FieldKind::Text if !is_ascii => {
+            FieldKind::Text if !cells.is_simple => {
                 push(rows, texts, |field, text| Ok(field.text_id(text)))
             }
             FieldKind::Text | FieldKind::Id => push(rows, texts, |field, text| Ok(field.id(text))),

@@ -29,6 +29,8 @@ pub(crate) struct Cells<'a> {
     pub(crate) text: &'a [u8],
     /// Where each cell starts, and where one more would.
     pub(crate) starts: &'a [u32],
+    /// If so, the row is ASCII and has no `|` and no `[`. That saves looking at each cell.
+    pub(crate) is_simple: bool,
 }
 
 impl<'a> Record<'a> {
@@ -52,7 +54,12 @@ impl<'a> Record<'a> {
     pub(crate) fn split(&self, scratch: &'a mut Vec<u32>) -> Cells<'a> {
         match self.form {
             Form::Plain { padded, length, separator } => {
-                Cells { text: padded, starts: find_starts(padded, length, separator, scratch) }
+                let starts = find_starts(padded, length, separator, scratch);
+                Cells {
+                    text: padded,
+                    starts,
+                    is_simple: is_simple(&padded[..length.next_multiple_of(16)]),
+                }
             }
             Form::Split(cells) => cells,
         }
@@ -66,6 +73,10 @@ impl<'a> Record<'a> {
 }
 
 impl<'a> Cells<'a> {
+    pub(super) fn new(text: &'a [u8], starts: &'a [u32]) -> Self {
+        Cells { text, starts, is_simple: is_simple(text) }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.starts.len() - 1
     }
@@ -163,11 +174,11 @@ impl CellWriter {
             self.text.extend(cell.as_bytes());
             self.end_cell();
         }
-        Cells { text: &self.text, starts: &self.starts }
+        Cells::new(&self.text, &self.starts)
     }
 
     pub(super) fn record(&self, line: u64) -> Record<'_> {
-        Record::already_split(line, Cells { text: &self.text, starts: &self.starts })
+        Record::already_split(line, Cells::new(&self.text, &self.starts))
     }
 }
 
@@ -180,6 +191,15 @@ fn trim(cell: &[u8]) -> &[u8] {
 
 pub(crate) fn to_string(cell: &[u8]) -> String {
     String::from_utf8_lossy(cell).into_owned()
+}
+
+#[inline]
+fn is_simple(text: &[u8]) -> bool {
+    let (lanes, rest) = text.as_chunks::<16>();
+    let mark =
+        |lane: u8x16| lane | lane.simd_eq(u8x16::splat(b'|')) | lane.simd_eq(u8x16::splat(b'['));
+    let marks = lanes.iter().fold(u8x16::splat(0), |marks, &lane| marks | mark(lane.into()));
+    marks.to_bitmask() == 0 && rest.iter().all(|byte| byte.is_ascii() && !b"|[".contains(byte))
 }
 
 fn find_starts<'a>(

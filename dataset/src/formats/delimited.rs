@@ -153,7 +153,7 @@ impl<'a> Records<'a> {
                 }
                 self.empty_rows += u64::from(self.buffer[start..start + stop].contains(&separator));
             } else if self.next_quoted()? {
-                if !is_blank(self.quoted.cells().text, separator) {
+                if !is_blank(self.quoted.text(), separator) {
                     return Ok(Some(Record::already_split(line, self.quoted.cells())));
                 }
                 self.empty_rows += 1;

@@ -38,9 +38,12 @@ impl QuotedRow {
         QuotedRow { parser: None, separator, text: Vec::new(), starts: vec![0] }
     }
 
+    pub(super) fn text(&self) -> &[u8] {
+        &self.text[..self.starts.last().map_or(0, |&next| next as usize)]
+    }
+
     pub(super) fn cells(&self) -> Cells<'_> {
-        let end = self.starts.last().map_or(0, |&next| next as usize);
-        Cells { text: &self.text[..end], starts: &self.starts }
+        Cells::new(self.text(), &self.starts)
     }
 
     pub(super) fn parse(&mut self, input: &[u8]) -> Parsed {

@@ -9,13 +9,13 @@ use crate::columns::{Columns, Purpose};
 use crate::error::DataError;
 use crate::files::{CHECKED_ROWS, DataFile, Input, RowBuffer, SkippedRows};
 use crate::formats::{Part, Rows, Stop};
-use crate::scratch::RowFiles;
+use crate::scratch::{RowFiles, ScratchFile};
 
 /// Less is not worth another worker's opening the file.
 const MIN_SHARE_BYTES: u64 = 1 << 16;
-/// Small enough to be still in the cache when it is written.
-const BUFFERED_WORDS: usize = 1 << 15;
-const ROWS_BETWEEN_TICKS: u64 = 256;
+/// Small enough to be still in the cache when it is written. The kernel is faster at whole such pieces.
+const BUFFERED_WORDS: usize = 1 << 13;
+const ROWS_BETWEEN_TICKS: u64 = 2048;
 const HASH_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The parts of worker number `place` of so many `workers`. In order, their shares are all the files.
@@ -144,6 +144,11 @@ impl<'a> Share<'a> {
 
     /// A failure is kept, because it may only come of a start inside a quoted cell.
     pub(super) fn read(&mut self, parts: &[(&Input, Part)], purpose: Purpose) {
+        self.failure = self.read_parts(parts, purpose).err();
+        self.summary.has_failed = self.failure.is_some();
+    }
+
+    fn read_parts(&mut self, parts: &[(&Input, Part)], purpose: Purpose) -> Result<(), DataError> {
         for (place, (input, part)) in parts.iter().enumerate() {
             let result = input.while_unchanged(|| self.read_part(input, part, purpose));
             if place == 0 && self.summary.start.is_some() {
@@ -151,12 +156,9 @@ impl<'a> Share<'a> {
                 self.fails_after_start = result.is_err();
                 self.summary.is_within_a_file = parts.len() == 1;
             }
-            if let Err(error) = result {
-                self.failure = Some(error);
-                self.summary.has_failed = true;
-                return;
-            }
+            result?;
         }
+        self.flush(1)
     }
 
     fn read_part(&mut self, input: &Input, part: &Part, purpose: Purpose) -> Result<(), DataError> {
@@ -166,7 +168,7 @@ impl<'a> Share<'a> {
         self.summary.start = self.summary.start.or(start);
         self.read_rows(&file, &mut rows, start.is_none())?;
         self.summary.stop = rows.stopped_at(part);
-        self.flush()
+        Ok(())
     }
 
     fn read_rows(
@@ -176,7 +178,7 @@ impl<'a> Share<'a> {
         is_top: bool,
     ) -> Result<(), DataError> {
         let shape = RowShape::of(self.columns);
-        let watched = self.survey.as_ref().map(|survey| survey.watch(file));
+        let mut watched = self.survey.as_ref().map(|survey| survey.watch(file));
         let mut buffer = RowBuffer::default();
         let mut has_good_row = !is_top;
         let mut first_bad = None;
@@ -213,10 +215,11 @@ impl<'a> Share<'a> {
             if count >= CHECKED_ROWS && !has_good_row {
                 break;
             }
-            if self.encoded.records.len() + self.encoded.members.len() >= BUFFERED_WORDS {
-                self.flush()?;
+            if self.encoded.records.len().max(self.encoded.members.len()) >= BUFFERED_WORDS {
+                self.flush(BUFFERED_WORDS as u64)?;
             }
             if count % ROWS_BETWEEN_TICKS == 0 {
+                watched = self.survey.as_ref().map(|survey| survey.watch(file));
                 self.readers.tick()?;
             }
         }
@@ -226,15 +229,22 @@ impl<'a> Share<'a> {
         }
     }
 
-    fn flush(&mut self) -> Result<(), DataError> {
-        let EncodedRows { records, members, .. } = &self.encoded;
-        let word = size_of::<u64>() as u64;
-        self.files.records.write_at(bytemuck::cast_slice(records), word * self.written.records)?;
-        self.files.members.write_at(bytemuck::cast_slice(members), word * self.written.members)?;
-        self.written.records += records.len() as u64;
-        self.written.members += members.len() as u64;
+    /// Writes up to a multiple of so many `words`.
+    fn flush(&mut self, words: u64) -> Result<(), DataError> {
+        let flush = |file: &ScratchFile, written: &mut u64, buffer: &mut Vec<u64>| {
+            let end = (*written + buffer.len() as u64) / words * words;
+            let length = end.saturating_sub(*written) as usize;
+            file.write_at(
+                bytemuck::cast_slice(&buffer[..length]),
+                *written * size_of::<u64>() as u64,
+            )?;
+            buffer.drain(..length);
+            *written += length as u64;
+            Ok::<_, DataError>(())
+        };
+        flush(&self.files.records, &mut self.written.records, &mut self.encoded.records)?;
+        flush(&self.files.members, &mut self.written.members, &mut self.encoded.members)?;
         self.encoded.earlier_members = self.written.members;
-        self.encoded.clear();
         Ok(())
     }
 

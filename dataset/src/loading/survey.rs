@@ -112,7 +112,7 @@ impl Survey {
                 evidence.observe(cells.get(cell), file.dialect);
             }
         }
-        if !watched.text.is_empty() && memchr::memchr2(b'|', b'[', cells.row()).is_some() {
+        if !cells.is_simple && memchr::memchr2(b'|', b'[', cells.row()).is_some() {
             for &[place, cell] in &watched.text {
                 self.columns[place].evidence.observe(cells.get(cell), file.dialect);
             }

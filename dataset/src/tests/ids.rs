@@ -1,4 +1,4 @@
-//! The constants come from Python's `xxhash` and `math`, following `docs/data.md`.
+//! The constants come from Python's `xxhash` and `math`, following `docs/columns.md`.
 
 use super::*;
 
