@@ -83,7 +83,7 @@ fn an_old_folder_other_flags_and_other_data_are_refused_without_restarts() {
         (&log, "--model fm --resume --batch 100", "--batch was 256, but is now 100"),
         (&log, "--model fm --resume --max-memory 1GB", "--when-full was unset"),
         (&log, "--model fm --resume --drop item", "list of columns was"),
-        (&edited, "--model fm --resume", "the data was 1793 training rows with checksum"),
+        (&edited, "--model fm --resume", "the set of rows was 1793 training rows with checksum"),
     ];
     for (log, flags, phrase) in cases {
         let refused =

@@ -31,8 +31,8 @@ fn log() -> (TempDir, PathBuf) {
 
 /// Runs `program` as `"$@"` in a line of bash, where `$0` is `path`.
 fn in_shell(line: &str, path: &Path, program: &Command) -> Command {
-    let mut shell = command("bash -c");
-    shell.arg(line).arg(path).arg(program.get_program()).args(program.get_args());
+    let mut shell = Command::new("bash");
+    shell.args(["-c", line]).arg(path).arg(program.get_program()).args(program.get_args());
     shell.envs(program.get_envs().filter_map(|(name, value)| Some((name, value?))));
     shell
 }

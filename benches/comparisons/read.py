@@ -54,6 +54,7 @@ def sharing(settings: Settings, log: Path) -> Case:
     """All workers are on one core, because cores that slow each other down add CPU time."""
     import pandas as pd
 
+    bench: harness.Command = [settings.rowferry, "bench", "read", "--json"]
     packed = gzip.compress(log.read_bytes(), 1)
     names = ["label", *(f"I{n}" for n in range(1, 14)), *(f"C{n}" for n in range(1, 27))]
     table = pd.read_csv(log, sep="\t", names=names, dtype=dict.fromkeys(names[14:], str))
@@ -64,10 +65,7 @@ def sharing(settings: Settings, log: Path) -> Case:
             table.to_parquet(Path(folder, f"Parquet-{copy}"))
         setups = {
             f"{form} {workers}": command_setup(
-                on_one_core(
-                    [settings.rowferry, "bench", "read", f"{folder}/{form}*", "--json"]
-                    + [f"-n{workers}"]
-                ),
+                on_one_core([*bench, f"{folder}/{form}*", f"-n{workers}"]),
                 "cpu_s",
             )
             for form in FORMS

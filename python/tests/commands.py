@@ -33,6 +33,6 @@ def predict(words, *more):
 
 def exported_scores(folder, data):
     with mock.patch.object(sys, "path", [str(EXAMPLE), *sys.path]):
-        model = runpy.run_path(EXAMPLE / "score.py")["Exported"](Path(folder))
+        model = runpy.run_path(str(EXAMPLE / "score.py"))["Exported"](Path(folder))
     with open(data, newline="", encoding="utf-8") as file:
         return [model.score(row) for row in csv.DictReader(file)]

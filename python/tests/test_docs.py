@@ -45,5 +45,5 @@ def test_the_pytorch_snippets_run_in_their_order(tmp_path):
     assert run(FORKED_PYTHON, path).stdout.count("2 values a row, for ids below 4") == 2
 
 
-def test_the_data_pages_id_is_right():
-    run(PYTHON, "-c", snippets("docs/data.md"))
+def test_the_columns_pages_id_is_right():
+    run(PYTHON, "-c", snippets("docs/columns.md"))

@@ -297,7 +297,7 @@ def test_a_golden_model_is_exported_and_trained_on_with_its_own_ids(golden):
 
 def test_a_run_of_version_2_resumes():
     shutil.copytree(GOLDEN.with_name("model-v2"), "old")
-    train = "train old/log.csv --label click --dim 2 --hidden 3 --batch 4 --epochs 6"
+    train = "train old/log.csv --test old/rows.csv --label click --dim 2 --hidden 3 --batch 4 --epochs 6"
     assert result(f"{train} --out old --resume")["digest"] == result(train)["digest"]
 
 

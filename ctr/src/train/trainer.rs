@@ -21,6 +21,8 @@ use crate::reading::{FieldReport, open_dataset};
 
 /// The examples that one rank scores at a time.
 const EVALUATION_BATCH: usize = 2048;
+/// Fewer test rows may all be known by chance, so the model does not keep their rates.
+const MIN_TELLING_ROWS: u64 = 10;
 
 /// Trains and evaluates as one rank of `job`.
 pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Result<Report> {
@@ -185,10 +187,10 @@ impl<'a> Trainer<'a> {
             let coverage = self.network.coverage(&self.data, Dataset::test_sample)?;
             let rates = coverage.rates();
             for (place, field) in self.config.columns.fields.iter_mut().enumerate() {
-                field.set_held_out(rates.get(place).map(|&(_, rates)| rates));
+                let rates = rates.get(place).map(|&(_, rates)| rates);
+                field.set_held_out(rates.filter(|_| self.data.test_rows() >= MIN_TELLING_ROWS));
                 let report = &mut self.fields[place];
-                *report =
-                    FieldReport { new: report.new, ..FieldReport::new(field, field.held_out()) };
+                *report = FieldReport { new: report.new, ..FieldReport::new(field, rates) };
             }
             for warning in self.data.unseen_warnings(&coverage) {
                 observer.warned(&warning);

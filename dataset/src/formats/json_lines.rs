@@ -20,6 +20,36 @@ pub(crate) struct Entries<'a>(pub(crate) Vec<(Borrowed<'a>, &'a RawValue)>);
 #[derive(Deserialize)]
 pub(crate) struct Borrowed<'a>(#[serde(borrow)] pub(crate) Cow<'a, str>);
 
+impl<'a> Entries<'a> {
+    /// Python writes `NaN` and `Infinity`, which JSON lacks. Such a line is rewritten in `buffer`.
+    pub(crate) fn parse(line: &'a [u8], buffer: &'a mut Vec<u8>) -> serde_json::Result<Self> {
+        serde_json::from_slice(line).or_else(|why| {
+            replace_special_numbers(line, buffer);
+            serde_json::from_slice(buffer).map_err(|_| why)
+        })
+    }
+}
+
+fn replace_special_numbers(mut line: &[u8], out: &mut Vec<u8>) {
+    const SPECIAL: [(&str, &str); 3] =
+        [("NaN", "null"), ("Infinity", "\"inf\""), ("-Infinity", "\"-inf\"")];
+    out.clear();
+    let mut is_in_string = false;
+    while let Some(&byte) = line.first() {
+        let special =
+            SPECIAL.iter().find(|(word, _)| !is_in_string && line.starts_with(word.as_bytes()));
+        if let Some((word, replacement)) = special {
+            out.extend(replacement.bytes());
+            line = &line[word.len()..];
+            continue;
+        }
+        is_in_string ^= byte == b'"';
+        let (taken, rest) = line.split_at(line.len().min(if byte == b'\\' { 2 } else { 1 }));
+        out.extend(taken);
+        line = rest;
+    }
+}
+
 impl<'de> Deserialize<'de> for Entries<'de> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_map(Entries(Vec::new()))
@@ -73,8 +103,8 @@ impl<'a> Objects<'a> {
         let path = self.records.path;
         let Some(record) = self.records.next()? else { return Ok(None) };
         let fail = |problem: Problem| problem.in_file(path).at_line(record.line);
-        let entries: Entries =
-            serde_json::from_slice(record.text()).map_err(|why| fail(bad(why)))?;
+        let mut buffer = Vec::new();
+        let entries = Entries::parse(record.text(), &mut buffer).map_err(|why| fail(bad(why)))?;
         let mut values = vec![None; self.names.len()];
         let mut next = 0;
         for (Borrowed(key), value) in entries.0 {

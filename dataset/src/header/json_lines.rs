@@ -12,6 +12,7 @@ use crate::limits::MAX_COLUMNS;
 pub(crate) const KEY_SAMPLE_ROWS: usize = 10_000;
 /// Enough to find the label and the weight, once the fields are known.
 const LATER_SAMPLE_ROWS: usize = 100;
+const MAX_COMMENT_LINES: usize = 10;
 
 /// The keys and the number of rows that were searched, if the first line is an object.
 pub(super) fn keys(
@@ -20,8 +21,16 @@ pub(super) fn keys(
 ) -> Result<Option<(Vec<String>, usize)>, DataError> {
     let path = records.path;
     records.rewind(None);
-    let Ok(Some(first)) = records.next() else { return Ok(None) };
-    match first.text().trim_ascii() {
+    let mut first = Vec::new();
+    // A comment or a code fence is then reported as a bad line.
+    for _ in 0..MAX_COMMENT_LINES {
+        let Ok(Some(record)) = records.next() else { return Ok(None) };
+        first = record.text().to_vec();
+        if !matches!(first[..], [b'#' | b'`', ..] | [b'/', b'/', ..]) {
+            break;
+        }
+    }
+    match first.trim_ascii() {
         [b'{', rest @ ..] if matches!(rest.trim_ascii(), [b'"' | b'}', ..]) => {}
         [b'[' | b'{'] | [b'[', b'{', ..] => {
             let way_out = "write one object on each line, as pandas does with lines=True";
@@ -39,7 +48,8 @@ pub(super) fn keys(
         // A bad line is reported when it is read.
         let Ok(Some(record)) = records.next() else { break };
         rows += 1;
-        let Ok(Entries(entries)) = serde_json::from_slice(record.text()) else { continue };
+        let mut buffer = Vec::new();
+        let Ok(Entries(entries)) = Entries::parse(record.text(), &mut buffer) else { continue };
         if entries.iter().any(|(key, _)| !seen.contains(&*key.0)) {
             let row: Vec<String> = entries.into_iter().map(|(key, _)| key.0.into_owned()).collect();
             merge_keys(&mut keys, &row[..row.len().min(MAX_COLUMNS + 1)]);

@@ -189,7 +189,8 @@ impl<'a> Share<'a> {
                 let result = file.encode(record.line, cells, &mut self.encoded);
                 if let (Some(survey), Some(watched)) = (&mut self.survey, &watched) {
                     let misfit = result.as_ref().err().and_then(DataError::misfit_column);
-                    let is_guessed_wrong = misfit.is_some_and(|cell| survey.is_guessed(file, cell));
+                    let is_guessed_wrong =
+                        misfit.is_some_and(|cell| survey.is_guessed(watched, cell));
                     if result.is_ok() || is_guessed_wrong {
                         survey.observe(file, watched, cells);
                     }

@@ -124,11 +124,10 @@ impl Survey {
         }
     }
 
-    /// Whether the type of this column of `file` is only a guess.
-    pub(super) fn is_guessed(&self, file: &DataFile, cell: usize) -> bool {
-        let is_there =
-            |column: &Column| file.layout.header.column(column.field.name()) == Some(cell);
-        self.columns.iter().any(|column| column.is_open() && is_there(column))
+    /// Whether the type of this cell's column is only a guess.
+    pub(super) fn is_guessed(&self, watched: &Watched, cell: usize) -> bool {
+        let mut all = watched.open.iter().chain(&watched.text);
+        all.any(|&[place, at]| at == cell && self.columns[place].is_open())
     }
 
     pub(super) fn merge(&mut self, later: Survey) {

@@ -112,6 +112,15 @@ fn json_lines_may_leave_out_and_reorder_keys() {
     let third = "{\"click\":true,\"user\":null,\"price\":2.5e2,\"tags\":[]}";
     assert_eq!(read(Log::new([first, second, third].concat())), read(Log::new(CLEAN)));
 
+    let python = Log::new(
+        "{\"click\": 1, \"x\": NaN, \"y\": \"\\\" NaN\"}\n{\"click\": 1, \"x\": -Infinity}",
+    );
+    assert_eq!(
+        python.read().unwrap(),
+        Log::new("click,x,y\n1,,\"\"\" NaN\"\n1,-inf,").read().unwrap()
+    );
+    assert_fails(Log::new(format!("```json\n{first}")), "part0.csv, line 1: the line is no JSON");
+
     let sparse = Log::new("{\"click\":1,\"b\":1}\n").and("{\"click\":1,\"a\":1,\"b\":1,\"c\":1}\n");
     assert_eq!(Vec::from_iter(sparse.open().fields().iter().map(Field::name)), ["a", "b", "c"]);
     let late = "{\"click\":1,\"a\":1}\n".repeat(10_000) + "{\"click\":0,\"b\":1}";

@@ -103,3 +103,18 @@ fn with_positive_every_other_label_is_negative() {
     let batch = in_order(text, |log| log.flag("--positive", ">50K,>50K.,5"));
     assert_eq!(batch.labels, [1.0, 1.0, 0.0, 1.0, 0.0, 0.0]);
 }
+
+/// The checksums are from checkpoints that the reader of release 0.1.0 has written.
+#[test]
+fn a_run_of_version_1_finds_the_checksum_of_its_data() {
+    let libsvm = "# c\n+1 qid:4 7:0.25 3:1\n-1\n";
+    for (mut log, skips, checksum) in [
+        (Log::criteo(libsvm), false, "55196256c1f4c832"),
+        (Log::criteo(format!("{libsvm}0 7:1.0 x\n")), true, "645b205cd7283fe8"),
+        (Log::new("click,x\r\n1,\"a,b\"\r\n0, 7\r\nbad\r\n"), true, "074d0baec0441e79"),
+    ] {
+        log.columns.flags.skips_bad_rows = skips;
+        let expected = (DATA_OF_VERSION_1, format!("2 training rows with checksum {checksum}"));
+        assert_eq!(log.of_version_1().open().identity()[0], expected);
+    }
+}
