@@ -123,3 +123,22 @@ fn scratch_is_on_a_disk_and_a_killed_job_leaves_nothing_there() {
         assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
     }
 }
+
+#[test]
+fn a_signal_during_reading_ends_the_job_and_saves_no_step() {
+    let (folder, path) = log();
+    let pipe = folder.path().join("pipe");
+    run(command("mkfifo").arg(&pipe)).succeeded();
+    for workers in [1, 2] {
+        let out = folder.path().join(workers.to_string());
+        let job = Running::start(
+            rowferry(&format!("train {FLAGS} -n {workers} --out")).arg(&out).arg(&pipe),
+        );
+        // It opens for both, so as not to wait for a reader. The log is more than a pipe holds.
+        let _keeps_open = fs::File::options().read(true).write(true).open(&pipe).unwrap();
+        run(command("cp").arg(&path).arg(&pipe)).succeeded();
+        kill_process(job.pid(), Signal::TERM).unwrap();
+        let finished = job.finish().failed_with(&["stopped while reading the data"]);
+        assert_eq!((finished.code, out.join("checkpoint-000001").exists()), (Some(143), false));
+    }
+}

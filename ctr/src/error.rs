@@ -33,8 +33,9 @@ pub enum Error {
     #[error("cannot print the scores: {0}")]
     Output(std::io::Error),
     /// All ranks end with this together, and the job is still sound.
-    #[error("stopped after step {step}, which is saved")]
-    Stopped { step: u64, signal: i32 },
+    /// `step` has been saved. There is none while the data is being read.
+    #[error("stopped by signal {signal}")]
+    Stopped { step: Option<u64>, signal: i32 },
 }
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;

@@ -1,45 +1,62 @@
 //! Reads a data set with all ranks of a job, and reports on its columns.
 
-use std::cell::RefCell;
+use std::cell::OnceCell;
 
 use rowferry::{Group, Job};
 use rowferry_dataset::{Dataset, Field, FieldKind, Peers, Rates, Source, Worker};
 use serde::Serialize;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
-/// A collective call, in which the ranks of each host share the parsing.
-pub fn open_dataset(job: &Job, source: &Source) -> Result<Dataset> {
-    let ranks = Ranks { group: job.named("reading the data"), failure: RefCell::default() };
+/// A collective call, in which the ranks of each host share the parsing. `stop_signal` is one too,
+/// and is asked a few times a second.
+pub fn open_dataset(
+    job: &Job,
+    source: &Source,
+    stop_signal: &dyn Fn() -> Result<Option<i32>>,
+) -> Result<Dataset> {
+    let ranks =
+        Ranks { group: job.named("reading the data"), stop_signal, failure: OnceCell::new() };
     let data = Dataset::open(source, &ranks);
     // The job's own error says whether a restart can help.
     match ranks.failure.into_inner() {
-        Some(error) => Err(error.into()),
+        Some(error) => Err(error),
         None => Ok(data?),
     }
 }
 
-struct Ranks {
+struct Ranks<'a> {
     group: Group,
-    failure: RefCell<Option<rowferry::Error>>,
+    stop_signal: &'a dyn Fn() -> Result<Option<i32>>,
+    failure: OnceCell<Error>,
 }
 
-impl Peers for Ranks {
-    fn worker(&self) -> Worker {
-        Worker { rank: self.group.rank(), world_size: self.group.size() }
-    }
-
+impl Ranks<'_> {
     /// Collectives carry numbers, so the bytes go in words, after their count.
-    fn allgather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, String> {
+    fn exchange(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        // Ctrl-C also ends a pipe's writer, and what has come so far must not pass for the data.
+        if let Some(signal) = (self.stop_signal)()? {
+            return Err(Error::Stopped { step: None, signal });
+        }
         let mut words = vec![0; 1 + bytes.len().div_ceil(size_of::<i64>())];
         words[0] = bytes.len() as i64;
         bytemuck::cast_slice_mut(&mut words[1..])[..bytes.len()].copy_from_slice(bytes);
         let unpack =
             |words: &Vec<i64>| bytemuck::cast_slice(&words[1..])[..words[0] as usize].to_vec();
-        match self.group.allgather(&words) {
-            Ok(all) => Ok(all.iter().map(unpack).collect()),
-            Err(error) => Err(self.failure.borrow_mut().get_or_insert(error).to_string()),
+        Ok(self.group.allgather(&words)?.iter().map(unpack).collect())
+    }
+}
+
+impl Peers for Ranks<'_> {
+    fn worker(&self) -> Worker {
+        Worker { rank: self.group.rank(), world_size: self.group.size() }
+    }
+
+    fn allgather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, String> {
+        if let Some(error) = self.failure.get() {
+            return Err(error.to_string());
         }
+        self.exchange(bytes).map_err(|error| self.failure.get_or_init(|| error).to_string())
     }
 }
 

@@ -12,6 +12,8 @@ use crate::error::{DataError, Problem};
 use crate::files::{expand, resolve};
 use crate::loading::{Loaded, Peers, load, spread};
 
+/// A sample has fewer rows if their lists are long.
+const MAX_SAMPLE_MEMBERS: usize = 1 << 19;
 /// The name under which the first release's checkpoints identify their rows, and no others do.
 pub const DATA_OF_VERSION_1: &str = "the data";
 
@@ -62,6 +64,7 @@ pub struct Dataset {
 }
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a run has one")]
 enum Origin {
     Files(Loaded),
     Demo(Demo),
@@ -196,6 +199,8 @@ impl Dataset {
     }
 
     fn sample(&self, rows: Range<u64>, most: usize) -> Result<Batch, DataError> {
+        let members = self.loaded().map_or(0, |loaded| loaded.table.members_per_row);
+        let most = most.min(MAX_SAMPLE_MEMBERS / (members as usize + 1));
         let mut examples = BatchBuilder::new(self.columns());
         self.source().read(&spread(rows, most), &mut examples)?;
         Ok(examples.into_batch())

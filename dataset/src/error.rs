@@ -41,6 +41,8 @@ pub(crate) enum Problem {
         "this is a pipe, which is read only if it is named itself; name it, or move it out of the folder"
     )]
     PipeInFolder,
+    #[error("it is named twice, but can be read only once; save one part to a file")]
+    PipeTwice,
     #[error("nothing has come through this pipe for {0} s; check the program that writes to it")]
     SilentPipe(u64),
     #[error(
@@ -82,7 +84,7 @@ pub(crate) enum Problem {
     AllBad(String),
     #[error(
         "this is not UTF-8 text (it has zero bytes); pass --encoding utf-16le if it is that, or \
-         save it as CSV or Parquet"
+         unpack it if it is an archive, or save it as UTF-8"
     )]
     NotText,
     #[error(
@@ -164,7 +166,7 @@ pub(crate) enum Problem {
         quote(.text)
     )]
     BadNumber { text: String },
-    #[error("{} is not a date; write it like 2024-01-31 or 2024-01-31 13:05:00, or check --date-order", quote(.text))]
+    #[error("{} is not a date; write it like 2024-01-31 or 2024-01-31 13:05:00, as pandas does in JSON with date_format=\"iso\", or check --date-order", quote(.text))]
     BadDate { text: String },
     #[error(
         "the date {} may have its day or its month first; say which with --date-order dmy or --date-order mdy",

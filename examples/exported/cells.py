@@ -1,6 +1,6 @@
 """Turns a cell into the tokens that rowferry hashes. See docs/columns.md.
 
-This reads ISO dates, and lists as `a|b` or as JSON and Python write them. rowferry reads more.
+It takes the cells to be valid, where rowferry checks them.
 """
 
 import ast
@@ -9,6 +9,7 @@ import json
 import math
 import re
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -22,6 +23,11 @@ TRUTHS = {"true": b"1", "false": b"0"}
 ANSWERS = {"yes": b"1", "y": b"1", "t": b"1", "no": b"0", "n": b"0", "f": b"0"}
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 DAY = 86_400 * 10**9
+DAY_FIRST = ["%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y", "%d/%m/%y"]
+MONTH_FIRST = ["%m/%d/%Y", "%m.%d.%Y", "%m-%d-%Y", "%m/%d/%y"]
+OTHER_DATES = ["%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%Y/%m/%d"]
+TIMES = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
+QUOTED = r""" "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' """
 
 
 def tokens(cell: str, field: Config, columns: Config) -> list[bytes]:
@@ -39,9 +45,14 @@ def tokens(cell: str, field: Config, columns: Config) -> list[bytes]:
         return [b""]
     if kind == "quantity":
         value = max(-sys.float_info.max, min(float(number), sys.float_info.max))
-        return [bisect.bisect_right(field.get("cuts", []), value).to_bytes(8, "little")]
+        bucket = field.get("first_bucket", 0) + bisect.bisect_right(field.get("cuts", []), value)
+        return [bucket.to_bytes(8, "little", signed=True)]
     if kind in ("date", "timestamp"):
-        return [nanoseconds(text, kind == "date").to_bytes(16, "little", signed=True)]
+        return [
+            nanoseconds(time_of(text, columns["date_order"]), text, kind).to_bytes(
+                16, "little", signed=True
+            )
+        ]
     words = TRUTHS | ANSWERS if kind == "boolean" else TRUTHS
     return [whole(number) or words.get(text.lower(), text.encode())]
 
@@ -63,29 +74,50 @@ def whole(text: str) -> bytes | None:
     return str(int(value)).encode() if is_short and value == int(value) else None
 
 
-def nanoseconds(text: str, is_date: bool) -> int:
-    time = datetime.fromisoformat(text.removesuffix(" UTC"))
+def time_of(text: str, order: str | None) -> datetime:
+    with suppress(ValueError):
+        return datetime.fromisoformat(text.removesuffix(" UTC"))
+    for date in (MONTH_FIRST if order == "mdy" else DAY_FIRST + MONTH_FIRST) + OTHER_DATES:
+        for time in TIMES:
+            with suppress(ValueError):
+                return datetime.strptime(text, date + time)
+    raise ValueError(f"{text!r} is not a date")
+
+
+def nanoseconds(time: datetime, text: str, kind: str) -> int:
     since = time.replace(tzinfo=time.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)
     fraction = re.search(r":\d\d\.(\d{1,9})", text)
     instant = since // timedelta(seconds=1) * 10**9
     instant += int(fraction[1].ljust(9, "0")) if fraction else 0
-    if is_date and instant % DAY:
+    if kind == "date" and instant % DAY:
         return (time.date() - datetime(1970, 1, 1).date()).days * DAY
     return instant
 
 
 def members(text: str) -> list[str]:
-    if not (text.startswith("[") and text.endswith("]")):
-        bare = [member.strip() for member in text.split("|")]
-        return ["" if member.lower() in NULLS else member for member in bare]
-    try:
-        values = json.loads(text)
-    except ValueError:
-        # Python would join numpy's ['a' 'b'] into one string.
-        if re.search(r"""['"]\s+['"]""", text):
-            raise ValueError(f"write the list {text} with commas") from None
-        values = ast.literal_eval(text)
-    return ["" if value is None else str(value).strip() for value in values] or [""]
+    ends = text[:1] + text[-1:]
+    if text in ("()", "set()"):
+        found = []
+    elif ends in ("[]", "{}") or (ends == "()" and "," in text):
+        inner = re.sub(rf"np\.\w+\(({QUOTED}|[^)]*)\)", r"\1", text[1:-1], flags=re.VERBOSE)
+        # numpy puts only spaces between its members.
+        bare = re.sub(QUOTED, " ", inner, flags=re.VERBOSE).lower().split()
+        is_numpy = all(NUMBER.fullmatch(word) or word in NULLS | set(TRUTHS) for word in bare)
+        unquoted = r"\S+" if is_numpy else r"[^,\s][^,]*"
+        found = re.findall(f"{QUOTED}|{unquoted}", inner, re.VERBOSE)
+    else:
+        return [unless_null(member) for member in text.split("|")]
+    return [unquote(it) if it[0] in "\"'" else unless_null(it) for it in found] or [""]
+
+
+def unless_null(member: str) -> str:
+    return "" if member.strip().lower() in NULLS else member.strip()
+
+
+def unquote(member: str) -> str:
+    with suppress(ValueError):
+        return str(json.loads(member)).strip()
+    return str(ast.literal_eval(member)).strip()
 
 
 def member_token(text: str) -> bytes:

@@ -44,6 +44,8 @@ class Exported:
     def __init__(self, folder: Path) -> None:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         self.columns = config["columns"]
+        if "libsvm" in self.columns:
+            raise SystemExit("this example scores tables, and the model is of libSVM files")
         self.seed = config["settings"]["seed"]
         self.dense = load_file(folder / "dense.safetensors")
         table = pq.read_table(folder / "rows.parquet")

@@ -48,9 +48,11 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
         Some((is_first, Err((step, signal)))) => {
             if is_first {
                 let command = invocation.quoted(if arguments.resume { &[] } else { &["--resume"] });
-                say(format_args!(
-                    "stopped after step {step}, which is saved; to resume, run:\n  {command}"
-                ));
+                let when = match step {
+                    Some(step) => format!("after step {step}, which is saved"),
+                    None => "while reading the data, before any step".to_owned(),
+                };
+                say(format_args!("stopped {when}; to resume, run:\n  {command}"));
             }
             // rowferry's own launcher has heard of the signal, and would take this for a failure.
             let is_supervised = std::env::var_os(variables::LAUNCHER).is_some();

@@ -84,7 +84,12 @@ def test_one_table_gives_one_model_and_its_scores_from_every_writer():
         assert result(f"train {name} {FLAGS}")["digest"] == report["digest"], name
         assert list(predict(f"model {name}").score) == scores, name
     rowferry("export model exported")
-    assert exported_scores("exported", "pandas.csv") == pytest.approx(scores, abs=1e-6)
+    other.assign(
+        day=pd.to_datetime(rows.day).dt.strftime("%d %b %Y"),
+        slots=[tuple(slots) for slots in rows.slots],
+    ).to_csv("other.csv", index=False)
+    for name in ["pandas.csv", "other.csv"]:
+        assert exported_scores("exported", name) == pytest.approx(scores, abs=1e-6), name
 
 
 @pytest.mark.parametrize("scale", [lambda x: x / 1e9, lambda x: 40.5 + x / 3, np.exp])
@@ -96,6 +101,21 @@ def test_a_quantity_is_learnt_at_any_scale_beside_a_sentinel(scale):
     pd.DataFrame({"click": click, "x": np.where(is_unknown, -999, scale(x))}).to_csv("a.csv")
     # The true probabilities score 0.90.
     assert result(f"train a.csv {FLAGS} --row-lr 0.1")["auc"] > 0.88
+
+
+@pytest.mark.parametrize("factor", [100, -100])
+def test_a_quantity_on_another_scale_is_refused_and_init_learns_it(factor):
+    rows = table(6000)[["click", "rate"]]
+    rows.to_csv("a.csv", index=False)
+    rows.assign(rate=factor * rows.rate).to_csv("b.csv", index=False)
+    first = result(f"train a.csv {FLAGS} --row-lr 0.1 --out model")
+    assert '--allow-unseen "rate"' in rowferry("predict model b.csv", fails=True).stderr
+    later = result("train b.csv --init model --out newer")
+    assert later["fields"][0]["new"] > 0.95 and later["auc"] > first["auc"] - 0.02
+    assert result("eval newer a.csv")["auc"] > first["auc"] - 0.02
+    rowferry("export newer exported")
+    scores = list(predict("newer b.csv").score)
+    assert exported_scores("exported", "b.csv") == pytest.approx(scores, abs=1e-6)
 
 
 def test_parquets_rarer_types_are_kept_and_its_checksums_checked():
@@ -170,7 +190,10 @@ def test_a_column_that_the_model_has_lost_is_refused_before_any_score():
         later.assign(rate=None)[:count].to_csv("empty.csv", index=False)
         assert "here it is empty" in rowferry("predict model empty.csv", fails=is_refused).stderr
 
-    assert "never saw 100%" in result(f"train a.csv --test lost.csv {FLAGS}")["warnings"][1]
+    assert (
+        '100% of the values that column "zip"'
+        in result(f"train a.csv --test lost.csv {FLAGS}")["warnings"][1]
+    )
     done = rowferry("train lost.csv --init model --out newer --json")
     assert {field["name"]: field["new"] for field in json.loads(done.stdout)["fields"]}["zip"] == 1
     assert '"zip" has new values in 100.0%' in done.stderr

@@ -289,7 +289,8 @@ def test_a_golden_model_is_exported_and_trained_on_with_its_own_ids(golden):
     shutil.copytree(GOLDEN.with_name(golden), "old")
     expected = pytest.approx(list(pd.read_csv("old/rows.csv").expected), abs=1e-6)
     rowferry("export old exported")
-    result("train old/rows.csv --drop expected --init old --row-lr 1e-9 --dense-lr 1e-9 --out new")
+    pd.read_csv("old/rows.csv", dtype=str)[:2].to_csv("more.csv", index=False)
+    result("train more.csv --drop expected --init old --row-lr 1e-9 --dense-lr 1e-9 --out new")
     assert exported_scores("exported", "old/rows.csv") == expected
     assert list(predict("old old/rows.csv").score) == expected
     assert list(predict("new old/rows.csv").score) == expected
@@ -297,7 +298,8 @@ def test_a_golden_model_is_exported_and_trained_on_with_its_own_ids(golden):
 
 def test_a_run_of_version_2_resumes():
     shutil.copytree(GOLDEN.with_name("model-v2"), "old")
-    train = "train old/log.csv --test old/rows.csv --label click --dim 2 --hidden 3 --batch 4 --epochs 6"
+    flags = "--label click --dim 2 --hidden 3 --batch 4 --epochs 6"
+    train = f"train old/log.csv --test old/rows.csv {flags}"
     assert result(f"{train} --out old --resume")["digest"] == result(train)["digest"]
 
 

@@ -174,8 +174,11 @@ impl<'a> Attempt<'a> {
         };
         let may_restart = self.coordinator.status().stopped_by.is_none()
             && !self.roles.iter().filter_map(|&role| self.status(role)).any(is_final);
-        let code =
-            status.or(failed.and_then(|role| self.status(role))).and_then(|status| status.code());
+        // The ranks that it has aborted may well exit before the one that found the fault.
+        let mut statuses = self.roles.iter().filter_map(|&role| self.status(role));
+        let refusal = statuses.find(|status| status.code() == Some(DO_NOT_RESTART.into()));
+        let status = status.or(refusal).or(failed.and_then(|role| self.status(role)));
+        let code = status.and_then(|status| status.code());
         Failure { message, status: code.map_or(1, |code| code.max(1) as u8), may_restart }
     }
 }

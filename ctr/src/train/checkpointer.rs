@@ -123,11 +123,15 @@ impl Checkpointer {
         Ok(())
     }
 
+    pub(super) fn stop_signal(&self) -> Result<Option<i32>> {
+        Ok(self.checkpoints.stop_signal()?)
+    }
+
     /// Saves if that is due, and fails with `Stopped` if a signal has asked for it.
     pub(super) fn after_step(&mut self, step: u64, layers: &[Dense]) -> Result<()> {
-        if let Some(signal) = self.checkpoints.stop_signal()? {
+        if let Some(signal) = self.stop_signal()? {
             self.save_as(step, layers, true)?;
-            return Err(Error::Stopped { step, signal });
+            return Err(Error::Stopped { step: Some(step), signal });
         }
         if self.every.is_some_and(|every| step.is_multiple_of(every)) {
             self.save(step, layers)?;

@@ -62,7 +62,11 @@ impl<'a> Trainer<'a> {
             checkpointer.restore(&mut source, &mut order);
         }
         let order = order.unwrap_or(Order::Shuffle);
-        let data = open_dataset(job, &source)?;
+        let stop_signal = || match &checkpointer {
+            Some(checkpointer) => checkpointer.stop_signal(),
+            None => Ok(None),
+        };
+        let data = open_dataset(job, &source, &stop_signal)?;
         if let Some(checkpointer) = &mut checkpointer {
             checkpointer.check(options, order, &data)?;
         }

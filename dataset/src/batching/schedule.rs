@@ -12,6 +12,8 @@ use super::random::{Permutation, Random};
 pub const SHUFFLE_WINDOW: u64 = 1 << 17;
 /// Neighbours that are read together, since a disk is too slow at fetching single rows.
 pub(crate) const BLOCK_ROWS: u64 = 32;
+/// A window of blocks can be smaller, since its rows come from everywhere.
+const BLOCK_WINDOW: u64 = 1 << 16;
 /// The rows of a window that are mixed with each other.
 const GROUP_ROWS: usize = 4096;
 const UNSHUFFLED_WINDOW: u64 = 1 << 12;
@@ -133,7 +135,7 @@ impl Schedule {
     /// places are neighbours, reads only its share of the blocks.
     fn window_of_blocks(&self, step: u64, Shuffle { seed, epoch, .. }: Shuffle) -> Window {
         let steps = u128::from(self.steps());
-        let windows = steps.min(self.rows.div_ceil(SHUFFLE_WINDOW).into());
+        let windows = steps.min(self.rows.div_ceil(BLOCK_WINDOW).into());
         let index = ((u128::from(step) + 1) * windows - 1) / steps;
         let start_of = |index: u128| self.rows.min((index * steps / windows) as u64 * self.batch);
         let mut window = Window::new(start_of(index)..start_of(index + 1));

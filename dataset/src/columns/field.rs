@@ -41,6 +41,9 @@ struct SavedField {
     /// Where each bucket of a quantity starts, except the first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     cuts: Vec<f64>,
+    /// The number of the first bucket, which falls when `--init` adds cuts below the others.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    first_bucket: i32,
     /// The text, such as `unknown`, that training found among the numbers or times.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     words: Vec<String>,
@@ -50,12 +53,17 @@ struct SavedField {
     held_out: Option<Rates>,
 }
 
+fn is_zero(number: &i32) -> bool {
+    *number == 0
+}
+
 impl From<SavedField> for Field {
     fn from(saved: SavedField) -> Field {
         let seed = xxh3_64(saved.hashed_as.as_bytes());
         let mut field = Field { saved, seed, quantity_ids: QuantityIds::default() };
         if field.kind() == FieldKind::Quantity {
-            let buckets = (0..=field.cuts().len() as i64).map(|it| field.id(&it.to_le_bytes()));
+            let numbers = (i64::from(field.saved.first_bucket)..).take(field.cuts().len() + 1);
+            let buckets = numbers.map(|it| field.id(&it.to_le_bytes()));
             let words = field.words().iter().map(|word| field.text_id(word.as_bytes()));
             let others = [field.missing_id()].into_iter().chain(words);
             field.quantity_ids = QuantityIds::new(field.cuts(), buckets.collect(), others);
@@ -86,6 +94,7 @@ impl Field {
             kind,
             hashed_as,
             cuts: Vec::new(),
+            first_bucket: 0,
             words: Vec::new(),
             example: None,
             held_out: None,
@@ -96,8 +105,11 @@ impl Field {
         Field::from(SavedField { kind, words, ..self.saved.clone() })
     }
 
-    pub(crate) fn set_cuts(&mut self, cuts: Vec<f64>) {
-        *self = Field::from(SavedField { cuts, ..self.saved.clone() });
+    /// The buckets between the cuts that it has keep their ids.
+    pub(crate) fn add_cuts(&mut self, below: &[f64], above: &[f64]) {
+        let cuts = [below, self.cuts(), above].concat();
+        let first_bucket = self.saved.first_bucket.saturating_sub(below.len() as i32);
+        *self = Field::from(SavedField { cuts, first_bucket, ..self.saved.clone() });
     }
 
     pub(crate) fn set_example(&mut self, example: Option<String>) {

@@ -63,11 +63,12 @@ impl Form {
                 false => Form::Timestamp,
             },
             _ if is_any_of(text, &["inf", "-inf", "infinity", "-infinity"]) => Form::Fraction,
-            _ if is_list(text) => Form::List,
             _ => match formatting(text) {
-                Some(Formatting::Marks) => Form::Formatted,
+                // `(1,234.5)` is an accountant's negative number, and no tuple.
+                Some(Formatting::Marks) if !text.contains(&b'|') => Form::Formatted,
+                _ if is_list(text) => Form::List,
                 Some(Formatting::UnitOnly) => Form::WithUnit,
-                None => Form::Word,
+                _ => Form::Word,
             },
         })
     }
@@ -79,6 +80,10 @@ pub(crate) struct Evidence {
     /// For each form, up to one more than [`MANY`].
     cells: [BTreeSet<String>; FORMS],
     first: Option<String>,
+    /// Among the first rows alone, the cells that are not missing, and those with a fraction.
+    sampled: usize,
+    sampled_fractions: usize,
+    is_mostly_fractions: bool,
     /// Hashes of cells that were looked at, so that a frequent one is not looked at again.
     #[serde(skip)]
     recent: Vec<u32>,
@@ -108,6 +113,21 @@ impl Evidence {
             self.first.get_or_insert_with(|| start.clone());
             cells.insert(if text.len() > MAX_KEPT_BYTES { format!("{hash:x}…") } else { start });
         }
+    }
+
+    /// To be called after `observe`, for the first rows.
+    pub(crate) fn count_sampled(&mut self, text: &[u8], dialect: Dialect) {
+        let number = Decimal::parse(text, dialect.decimal_mark);
+        self.sampled += usize::from(number.is_some() || !is_missing(text));
+        self.sampled_fractions += usize::from(number.is_some_and(|number| !number.is_whole()));
+        self.is_mostly_fractions =
+            5 * self.sampled_fractions >= 4 * self.sampled && self.count(&[Form::Fraction]) > MANY;
+    }
+
+    /// If a few fractions are all that keeps many whole numbers from being ids, one of them.
+    pub(crate) fn stray_fraction(&self) -> Option<&str> {
+        let is_stray = self.count(&[Form::Whole]) > MANY && self.count(&[Form::Fraction]) <= FEW;
+        self.cells[Form::Fraction as usize].first().filter(|_| is_stray).map(String::as_str)
     }
 
     /// If so, nothing but lists can change the column's type.
@@ -187,6 +207,9 @@ impl Evidence {
             } else if has(Formatted) && !has(Padded) {
                 return plainly(FieldKind::Whole);
             }
+        }
+        if !is_ids && self.is_mostly_fractions {
+            return plainly(FieldKind::Quantity);
         }
         let time = if has(Timestamp) { FieldKind::Timestamp } else { FieldKind::Date };
         if self.has_only(&[Boolean]) {

@@ -1,4 +1,4 @@
-//! Finds the members of a list: `a|b`, or in brackets as JSON, Python, numpy and DuckDB write it.
+//! Finds the members of a list: `a|b`, or in brackets as JSON, Python, numpy and databases write it.
 
 use std::borrow::Cow;
 
@@ -8,12 +8,16 @@ use super::spelling::{Misfit, is_null, true_or_false};
 type Member<'a> = Cow<'a, [u8]>;
 
 pub(super) fn is_list(text: &[u8]) -> bool {
-    text.contains(&b'|') || bracketed(text).is_some()
+    // `{…}` may be a GUID, which shows nothing.
+    let is_telling = !text.starts_with(b"{") || text.len() == 2 || text.contains(&b',');
+    text.contains(&b'|') || is_telling && bracketed(text).is_some()
 }
 
 /// Whether a member would be misread between `|` signs.
 pub(crate) fn needs_quotes(member: &[u8]) -> bool {
-    member.contains(&b'|') || member.starts_with(b"[") || !member.is_empty() && is_null(member)
+    member.contains(&b'|')
+        || matches!(member, [b'[' | b'(' | b'{', ..])
+        || !member.is_empty() && is_null(member)
 }
 
 /// A null is a member with no bytes. So is an empty list, because no bag may be empty.
@@ -41,7 +45,13 @@ fn unless_null(bare: &[u8]) -> &[u8] {
 }
 
 fn bracketed(text: &[u8]) -> Option<Vec<Member<'_>>> {
-    let inner = text.strip_prefix(b"[")?.strip_suffix(b"]")?;
+    let inner = match text {
+        [b'[', inner @ .., b']'] | [b'{', inner @ .., b'}'] => inner,
+        // `(none)` is no tuple.
+        [b'(', inner @ .., b')'] if inner.is_empty() || inner.contains(&b',') => inner,
+        b"set()" => b"",
+        _ => return None,
+    };
     // DuckDB's `[New York]` has one member, and numpy's `[1 2]` has two.
     let is_numpy = |members: &Vec<Member>| {
         members.iter().all(|member| match member {

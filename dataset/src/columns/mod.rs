@@ -22,7 +22,7 @@ pub(crate) use label::LabelRule;
 pub(crate) use list::needs_quotes;
 pub(crate) use number::{DecimalMark, parse_number};
 pub use options::{Columns, Flags, LibSvm, LineStart, Purpose};
-pub(crate) use quantiles::cuts;
+pub(crate) use quantiles::{cuts, fewest};
 pub(crate) use quantity::Quantity;
 pub(crate) use spelling::{Misfit, normalize, split_feature};
 pub use time::DateOrder;

@@ -126,7 +126,7 @@ impl<'a> Decimal<'a> {
 /// A number that was written for people to read.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Formatting {
-    /// `1,234.5`, `12,5`, `$3`, `45%` or `1.5 kg`.
+    /// `1,234.5`, `12,5`, `$3`, `45%`, `(3.5)` or `1.5 kg`.
     Marks,
     /// `16 GB`, which is as likely a name.
     UnitOnly,
@@ -141,7 +141,7 @@ pub(super) fn formatting(text: &[u8]) -> Option<Formatting> {
     let (last, digit) = text.char_indices().rfind(|&(_, sign)| is_digit(sign))?;
     let prefix = &text[..start];
     let (number, unit) = text[start..].split_at(last + digit.len_utf8() - start);
-    let is_prefix = |sign: char| "+-− ".contains(sign) || CURRENCIES.contains(&sign);
+    let is_prefix = |sign: char| "+-−( ".contains(sign) || CURRENCIES.contains(&sign);
     if !prefix.chars().all(is_prefix) || unit.trim().chars().count() > MAX_UNIT_CHARS {
         return None;
     }
@@ -165,7 +165,7 @@ pub(super) fn formatting(text: &[u8]) -> Option<Formatting> {
     let has_unit = unit.contains(char::is_alphabetic);
     match (is_plain && !unit.contains('%'), has_unit) {
         (true, true) => Some(Formatting::UnitOnly),
-        (true, false) if !prefix.contains('−') => None,
+        (true, false) if !prefix.contains(['−', '(']) => None,
         _ => Some(Formatting::Marks),
     }
 }

@@ -17,10 +17,14 @@ struct Run {
     is_frequent: bool,
 }
 
-/// Where each bucket but the first starts. `values` are finite, and were drawn from so many `rows`.
-pub(crate) fn cuts(values: &mut [f64], rows: usize) -> Vec<f64> {
-    // A bucket with fewer rows would not be learnt.
-    let fewest = (rows / 64).clamp(1, 16);
+/// The fewest of so many sampled `rows` that a bucket may have. One with fewer would not be learnt.
+pub(crate) fn fewest(rows: usize) -> usize {
+    (rows / 64).clamp(1, 16)
+}
+
+/// Where each bucket but the first starts. `values` are finite. With `is_closed`, what is far
+/// outside them gets a bucket at either end, which training leaves alone.
+pub(crate) fn cuts(values: &mut [f64], fewest: usize, is_closed: bool) -> Vec<f64> {
     values.sort_unstable_by(f64::total_cmp);
     let run = |equal: &[f64]| Run { value: equal[0], count: equal.len(), is_frequent: false };
     let mut runs: Vec<Run> = values.chunk_by(f64::eq).map(run).collect();
@@ -39,29 +43,26 @@ pub(crate) fn cuts(values: &mut [f64], rows: usize) -> Vec<f64> {
             filled = 0;
         }
     }
-    if !cuts.is_empty() {
+    if is_closed {
         close_ends(&runs, &mut cuts);
     }
     cuts
 }
 
-/// What lies beyond a frequent value at either end is not that value, and gets a bucket that
-/// training leaves alone. But a series in even steps, such as years, just goes on.
+/// What lies beyond a frequent value is not that value. Otherwise, and in a series of even steps
+/// such as years, the bucket at the end reaches as far again as all values do.
 fn close_ends(runs: &[Run], cuts: &mut Vec<f64>) {
-    let gaps = runs.array_windows().map(|[low, high]| high.value - low.value);
-    let step = gaps.fold(f64::INFINITY, f64::min) * (1.0 + TOLERANCE);
-    if let [first, second, ..] = runs
-        && first.is_frequent
-        && second.value - first.value > step
-    {
-        cuts.insert(0, finite(first.value - TOLERANCE * first.value.abs()));
-    }
-    if let [.., before, last] = runs
-        && last.is_frequent
-        && last.value - before.value > step
-        && last.value < f64::MAX
-    {
-        cuts.push(finite(last.value + TOLERANCE * last.value.abs()).max(last.value.next_up()));
+    let (Some(first), Some(last)) = (runs.first(), runs.last()) else { return };
+    let gaps: Vec<f64> = runs.array_windows().map(|[low, high]| high.value - low.value).collect();
+    let step = gaps.iter().copied().fold(f64::INFINITY, f64::min) * (1.0 + TOLERANCE);
+    let reach = |end: &Run, gap: Option<&f64>| {
+        let is_apart = end.is_frequent && gap.is_none_or(|&gap| gap > step);
+        let rounding = TOLERANCE * end.value.abs();
+        if is_apart { rounding } else { rounding + (last.value - first.value) }
+    };
+    cuts.insert(0, finite(first.value - reach(first, gaps.first())));
+    if last.value < f64::MAX {
+        cuts.push(finite(last.value + reach(last, gaps.last())).max(last.value.next_up()));
     }
 }
 

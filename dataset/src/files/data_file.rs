@@ -17,6 +17,8 @@ pub(crate) struct DataFile<'a> {
     pub(crate) dialect: Dialect,
     columns: &'a Columns,
     labels: LabelRule,
+    /// As `y` is. The header of a file that was appended would then pass for a row.
+    has_name_like_a_label: bool,
     /// The cells that the folders' names add to each row, if any of them is read.
     partitions: Vec<String>,
 }
@@ -58,7 +60,16 @@ impl<'a> DataFile<'a> {
             partitions.extend(found.map(|partition| partition.value.clone()));
         }
         let labels = LabelRule::new(columns);
-        Ok((DataFile { input, layout, dialect, columns, labels, partitions }, rows))
+        let has_name_like_a_label = !columns.is_version_1()
+            && matches!(layout.header.format, Format::Delimited { has_header: true, .. })
+            && columns
+                .label
+                .as_ref()
+                .is_some_and(|name| labels.is_positive(name.as_bytes()).is_some());
+        Ok((
+            DataFile { input, layout, dialect, columns, labels, has_name_like_a_label, partitions },
+            rows,
+        ))
     }
 
     /// Encodes the first rows, so that a wrong flag fails at once. Returns whether there are any.
@@ -121,6 +132,9 @@ impl<'a> DataFile<'a> {
             let text = cells.get(column);
             let bad = || fail(column, Problem::BadLabel { text: to_string(text) });
             is_positive = self.labels.is_positive(text).ok_or_else(bad)?;
+            if self.has_name_like_a_label && self.is_header(cells) {
+                return Err(bad());
+            }
         }
         let mut weight = 1.0;
         if let Some(column) = self.layout.weight {
@@ -138,6 +152,11 @@ impl<'a> DataFile<'a> {
         }
         rows.finish_row(start);
         Ok(())
+    }
+
+    fn is_header(&self, cells: Cells) -> bool {
+        let names = &self.layout.header.names[..self.layout.header.width];
+        names.iter().enumerate().all(|(column, name)| cells.get(column) == name.as_bytes())
     }
 
     /// Returns the first cell that does not fit, and its place in the run.

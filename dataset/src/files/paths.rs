@@ -50,8 +50,9 @@ fn matches(path: &Path) -> Result<Vec<PathBuf>, DataError> {
     let found: Result<Vec<PathBuf>, _> = found.collect();
     let mut found = found.map_err(|why| Problem::Io(why.into()).in_file(path))?;
     // What a wildcard has matched is left out just as it is in a folder.
-    let is_named = |name: &OsStr| path.iter().any(|named| named == name);
-    found.retain(|it| it.iter().all(|name| is_named(name) || !is_hidden(name)) && has_data(it));
+    let is_named = |part: &Path| path.iter().any(|named| Some(named) == part.file_name());
+    found
+        .retain(|it| it.ancestors().all(|part| is_named(part) || !is_hidden(part)) && has_data(it));
     found.sort_by_cached_key(|path| path.iter().map(natural_order).collect::<Vec<_>>());
     // `**/*` matches a folder, and then its files again.
     found.dedup_by(|later, earlier| later.starts_with(earlier));
@@ -62,9 +63,7 @@ fn walk(folder: &Path, inputs: &mut Vec<Input>) -> Result<(), DataError> {
     let before = inputs.len();
     let entries = WalkDir::new(folder).min_depth(1).follow_links(true);
     let entries = entries.sort_by_key(|entry| natural_order(entry.file_name())).into_iter();
-    for entry in
-        entries.filter_entry(|entry| !is_hidden(entry.file_name()) && has_data(entry.path()))
-    {
+    for entry in entries.filter_entry(|entry| !is_hidden(entry.path()) && has_data(entry.path())) {
         let entry = entry.map_err(|why| Problem::Io(why.into()).in_file(folder))?;
         if entry.file_type().is_dir() {
             lakehouse::check_folder(entry.path())?;
@@ -79,10 +78,10 @@ fn walk(folder: &Path, inputs: &mut Vec<Input>) -> Result<(), DataError> {
     if inputs.len() == before { Err(Problem::EmptyFolder.in_file(folder)) } else { Ok(()) }
 }
 
-/// Spark and Hadoop leave `_SUCCESS` and `.crc` files beside the data. `_day=1` is a partition.
-fn is_hidden(name: &OsStr) -> bool {
-    let name = name.as_encoded_bytes();
-    name.starts_with(b".") || name.starts_with(b"_") && !name.contains(&b'=')
+/// Spark and Hadoop leave `_SUCCESS` and `.crc` files beside the data. A folder `_day=1` is a partition.
+fn is_hidden(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    name.starts_with(b".") || name.starts_with(b"_") && !(name.contains(&b'=') && path.is_dir())
 }
 
 /// They leave empty files too, and `--out` may be there.

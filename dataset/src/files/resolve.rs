@@ -49,7 +49,7 @@ pub(crate) fn resolve(
     let columns = Columns { label: Some(label), ..given.clone() };
     let is_version_1 = given.is_version_1();
     if let Format::LibSvm { has_weights, lengths } = header.format {
-        let fields = libsvm_fields(lengths.into_iter().max().unwrap_or(0), is_version_1);
+        let fields = libsvm_fields(lengths, is_version_1);
         let libsvm = (!is_version_1).then(|| LibSvm { has_weights, ..LibSvm::default() });
         return Ok(Columns { fields, libsvm, ..columns });
     }

@@ -8,6 +8,7 @@ use crate::columns::needs_quotes;
 
 /// Separators are found this many bytes at a time. Cells are too short for a `memchr` call each.
 pub(crate) const BLOCK: usize = 64;
+const LIST_MARKS: [u8; 4] = *b"|[({";
 
 /// One row of a file.
 pub(crate) struct Record<'a> {
@@ -29,7 +30,7 @@ pub(crate) struct Cells<'a> {
     pub(crate) text: &'a [u8],
     /// Where each cell starts, and where one more would.
     pub(crate) starts: &'a [u32],
-    /// If so, the row is ASCII and has no `|` and no `[`. That saves looking at each cell.
+    /// If so, the row is ASCII and has no `|` and no opening bracket. That saves looking at each cell.
     pub(crate) is_simple: bool,
 }
 
@@ -196,10 +197,11 @@ pub(crate) fn to_string(cell: &[u8]) -> String {
 #[inline]
 fn is_simple(text: &[u8]) -> bool {
     let (lanes, rest) = text.as_chunks::<16>();
-    let mark =
-        |lane: u8x16| lane | lane.simd_eq(u8x16::splat(b'|')) | lane.simd_eq(u8x16::splat(b'['));
+    let mark = |lane: u8x16| {
+        LIST_MARKS.iter().fold(lane, |marks, &sign| marks | lane.simd_eq(u8x16::splat(sign)))
+    };
     let marks = lanes.iter().fold(u8x16::splat(0), |marks, &lane| marks | mark(lane.into()));
-    marks.to_bitmask() == 0 && rest.iter().all(|byte| byte.is_ascii() && !b"|[".contains(byte))
+    marks.to_bitmask() == 0 && rest.iter().all(|byte| byte.is_ascii() && !LIST_MARKS.contains(byte))
 }
 
 fn find_starts<'a>(

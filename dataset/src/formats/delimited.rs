@@ -35,6 +35,9 @@ pub(crate) struct Records<'a> {
     line: u64,
     after_carriage_return: bool,
     quoted: QuotedRow,
+    pub(super) keeps_blank_lines: bool,
+    /// Models of version 1 have hashed Spark's `\"` as it is.
+    pub(crate) reads_backslashes: bool,
     /// The lines that had separators and nothing else.
     pub(super) empty_rows: u64,
 }
@@ -56,6 +59,8 @@ impl<'a> Records<'a> {
             line: 1,
             after_carriage_return: false,
             quoted: QuotedRow::new(b' '),
+            keeps_blank_lines: false,
+            reads_backslashes: false,
             empty_rows: 0,
         };
         records.refill()?;
@@ -148,7 +153,11 @@ impl<'a> Records<'a> {
             };
             if unread[stop] != b'"' {
                 self.finish_line(stop);
-                if !is_blank(&self.buffer[start..start + stop], separator) {
+                // Neither the end of CRLF nor the break that was added to the text is a line.
+                let is_line = self.line > line && !(self.at_end && self.unread.is_empty());
+                if !is_blank(&self.buffer[start..start + stop], separator)
+                    || self.keeps_blank_lines && is_line
+                {
                     return Ok(Some(Record::plain(line, &self.buffer[start..], stop, separator)));
                 }
                 self.empty_rows += u64::from(self.buffer[start..start + stop].contains(&separator));
@@ -165,15 +174,14 @@ impl<'a> Records<'a> {
     fn next_quoted(&mut self) -> Result<bool, DataError> {
         let unread = &self.buffer[self.unread.clone()];
         let unread = &unread[..unread.len().min(MAX_ROW_BYTES + 1)];
-        let problem = match self.quoted.parse(unread) {
+        let is_all = unread.len() > MAX_ROW_BYTES || self.at_end;
+        let problem = match self.quoted.parse_any(unread, is_all, self.reads_backslashes) {
             Parsed::Row { length } => {
                 self.line += line_breaks(&unread[..length]);
                 self.finish_line(length);
                 return Ok(true);
             }
-            Parsed::Incomplete if unread.len() <= MAX_ROW_BYTES && !self.at_end => {
-                return self.refill().map(|()| false);
-            }
+            Parsed::Incomplete if !is_all => return self.refill().map(|()| false),
             Parsed::Incomplete if line_breaks(unread) == 0 => Problem::RowTooLong,
             Parsed::Incomplete | Parsed::RunawayQuote => Problem::UnclosedQuote,
         };

@@ -25,9 +25,9 @@ pub(crate) fn pair(word: &[u8]) -> Option<(&[u8], &[u8])> {
     parse_number(halves.0).and(parse_number(halves.1)).map(|_| halves)
 }
 
-/// Whether the first half of a [`pair`] can be a label.
-pub(crate) fn may_be_label(half: &[u8]) -> bool {
-    matches!(parse_number(half), Some(-1.0 | 0.0 | 1.0))
+/// Whether a [`pair`] can be a label and its weight.
+pub(crate) fn may_be_target(label: &[u8], weight: &[u8]) -> bool {
+    matches!(parse_number(label), Some(-1.0 | 0.0 | 1.0)) && !weight.starts_with(b"-")
 }
 
 pub(crate) struct Lines<'a> {
@@ -50,7 +50,9 @@ struct Feature<'a> {
 }
 
 impl<'a> Lines<'a> {
-    pub(crate) fn new(records: Records<'a>, start: LineStart, columns: &Columns) -> Self {
+    pub(crate) fn new(mut records: Records<'a>, start: LineStart, columns: &Columns) -> Self {
+        // With no label, a row of zeros is a blank line.
+        records.keeps_blank_lines = start == LineStart::Feature && !columns.is_version_1();
         Lines {
             records,
             start,
@@ -71,12 +73,17 @@ impl<'a> Lines<'a> {
     pub(super) fn next(&mut self) -> Result<Option<Record<'_>>, DataError> {
         let path = self.records.path;
         let cells = &mut self.cells;
+        let keeps_blank_lines = self.records.keeps_blank_lines;
         while let Some(record) = self.records.next()? {
             let fail = |problem: Problem| problem.in_file(path).at_line(record.line);
             let mut words = words(record.text()).peekable();
-            let Some(&first) = words.peek() else { continue };
-            let halves =
-                pair(first).filter(|(label, _)| self.has_any_labels || may_be_label(label));
+            let first = match words.peek() {
+                Some(&first) => first,
+                None if keeps_blank_lines && !record.text().contains(&b'#') => b"",
+                None => continue,
+            };
+            let halves = pair(first)
+                .filter(|(label, weight)| self.has_any_labels || may_be_target(label, weight));
             let target = match (self.start, halves) {
                 _ if !first.contains(&b':') => Some((first, &b"1"[..])),
                 (LineStart::LabelAndWeight, Some(halves)) => Some(halves),

@@ -17,8 +17,10 @@ fn is_strictly_quoted(raw: &[u8]) -> bool {
 
 /// The latest row with quotes, unquoted.
 pub(super) struct QuotedRow {
-    /// It is costly to build, and most files have no quotes.
-    parser: Option<Box<csv_core::Reader>>,
+    /// Without and with backslashes. They are costly to build, and most files have no quotes.
+    parsers: [Option<Box<csv_core::Reader>>; 2],
+    /// Whether a cell has quotes that are not as CSV has them.
+    has_stray_quotes: bool,
     separator: u8,
     text: Vec<u8>,
     starts: Vec<u32>,
@@ -35,7 +37,13 @@ pub(super) enum Parsed {
 
 impl QuotedRow {
     pub(super) fn new(separator: u8) -> QuotedRow {
-        QuotedRow { parser: None, separator, text: Vec::new(), starts: vec![0] }
+        QuotedRow {
+            parsers: [None, None],
+            has_stray_quotes: false,
+            separator,
+            text: Vec::new(),
+            starts: vec![0],
+        }
     }
 
     pub(super) fn text(&self) -> &[u8] {
@@ -46,9 +54,43 @@ impl QuotedRow {
         Cells::new(self.text(), &self.starts)
     }
 
-    pub(super) fn parse(&mut self, input: &[u8]) -> Parsed {
-        let build = || Box::new(csv_core::ReaderBuilder::new().delimiter(self.separator).build());
-        let parser = self.parser.get_or_insert_with(build);
+    /// Spark writes `\"` for a quote in a cell. That is tried for a row which is no proper CSV.
+    /// `is_all` says that no more input will come.
+    pub(super) fn parse_any(
+        &mut self,
+        input: &[u8],
+        is_all: bool,
+        reads_backslashes: bool,
+    ) -> Parsed {
+        let plain = self.parse(input, false);
+        let is_improper = match plain {
+            Parsed::Row { .. } => self.has_stray_quotes,
+            Parsed::Incomplete => is_all,
+            Parsed::RunawayQuote => true,
+        };
+        let mut first_line = input.split(|&byte| byte == b'\n').take(1);
+        if !(reads_backslashes
+            && is_improper
+            && first_line.any(|line| memchr::memmem::find(line, b"\\\"").is_some()))
+        {
+            return plain;
+        }
+        match self.parse(input, true) {
+            Parsed::Incomplete if !is_all => Parsed::Incomplete,
+            row @ Parsed::Row { .. } => row,
+            _ => self.parse(input, false),
+        }
+    }
+
+    fn parse(&mut self, input: &[u8], has_backslashes: bool) -> Parsed {
+        let build = || {
+            let mut builder = csv_core::ReaderBuilder::new();
+            Box::new(
+                builder.delimiter(self.separator).escape(has_backslashes.then_some(b'\\')).build(),
+            )
+        };
+        let parser = self.parsers[usize::from(has_backslashes)].get_or_insert_with(build);
+        self.has_stray_quotes = false;
         parser.reset();
         if self.text.len() < input.len() + 2 {
             self.text.resize(input.len() + 2, 0);
@@ -69,7 +111,15 @@ impl QuotedRow {
                 return Parsed::Incomplete;
             };
             let raw = &input[read..read + cell_read - 1];
-            if read + raw.len() > first_line && line_breaks(raw) > 0 && !is_strictly_quoted(raw) {
+            // Most cells have just their two quotes, or none.
+            let may_be_stray = match raw {
+                [b'"', inner @ .., b'"'] => inner.contains(&b'"'),
+                _ => raw.starts_with(b"\""),
+            };
+            let is_stray = may_be_stray && !is_strictly_quoted(raw);
+            self.has_stray_quotes |= is_stray;
+            let is_lenient = !has_backslashes || !raw.ends_with(b"\"");
+            if is_stray && is_lenient && read + raw.len() > first_line && line_breaks(raw) > 0 {
                 return Parsed::RunawayQuote;
             }
             read += cell_read;

@@ -65,7 +65,8 @@ impl Header {
                 (Header::new(Format::Parquet { lists }, names, None), Rows::Parquet(groups))
             }
             Container::Text(bytes) => {
-                let records = Records::new(path, Text::new(bytes, columns))?;
+                let mut records = Records::new(path, Text::new(bytes, columns))?;
+                records.reads_backslashes = !columns.is_version_1();
                 Header::of_text(records, partitions, columns, purpose)?
             }
         };
@@ -101,7 +102,7 @@ impl Header {
         columns: &Columns,
         purpose: Purpose,
     ) -> Result<(Header, Rows<'a>), DataError> {
-        if let Some((mut names, rows)) = json_lines::keys(&mut records, columns)? {
+        if let Some((mut names, rows)) = json_lines::keys(&mut records, columns, purpose)? {
             records.release_start();
             let format = Format::JsonLines { keys: names.len(), rows };
             json_lines::add_absent_fields(&mut names, columns, partitions);

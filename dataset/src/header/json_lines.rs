@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::columns::{Columns, normalize};
+use crate::columns::{Columns, Purpose, normalize};
 use crate::error::{DataError, Problem};
 use crate::formats::Records;
 use crate::formats::json_lines::Entries;
@@ -10,7 +10,7 @@ use crate::limits::MAX_COLUMNS;
 
 /// Spark leaves out the keys of nulls, so a new model takes its columns from so many rows.
 pub(crate) const KEY_SAMPLE_ROWS: usize = 10_000;
-/// Enough to find the label and the weight, once the fields are known.
+/// Once the fields are known, the search ends here if it has found the label.
 const LATER_SAMPLE_ROWS: usize = 100;
 const MAX_COMMENT_LINES: usize = 10;
 
@@ -18,6 +18,7 @@ const MAX_COMMENT_LINES: usize = 10;
 pub(super) fn keys(
     records: &mut Records,
     columns: &Columns,
+    purpose: Purpose,
 ) -> Result<Option<(Vec<String>, usize)>, DataError> {
     let path = records.path;
     records.rewind(None);
@@ -31,8 +32,13 @@ pub(super) fn keys(
         }
     }
     match first.trim_ascii() {
-        [b'{', rest @ ..] if matches!(rest.trim_ascii(), [b'"' | b'}', ..]) => {}
-        [b'[' | b'{'] | [b'[', b'{', ..] => {
+        [b'{', rest @ ..] if matches!(rest.trim_ascii(), [b'"' | b'}', ..]) => {
+            // With names, it may be the first cell of a row.
+            if !columns.names.is_empty() && Entries::parse(&first, &mut Vec::new()).is_err() {
+                return Ok(None);
+            }
+        }
+        [b'[' | b'{'] | [b'[', b'{', b'"', ..] => {
             let way_out = "write one object on each line, as pandas does with lines=True";
             return Err(Problem::Unsupported { format: "one JSON document", way_out }.in_file(path));
         }
@@ -40,7 +46,8 @@ pub(super) fn keys(
     }
     records.rewind(None);
     let is_new_model = columns.fields.is_empty();
-    let limit = if is_new_model { KEY_SAMPLE_ROWS } else { LATER_SAMPLE_ROWS };
+    let label = columns.label.as_deref().map(normalize);
+    let mut limit = KEY_SAMPLE_ROWS;
     let mut keys = Vec::new();
     let mut seen = HashSet::new();
     let mut rows = 0;
@@ -53,6 +60,12 @@ pub(super) fn keys(
         if entries.iter().any(|(key, _)| !seen.contains(&*key.0)) {
             let row: Vec<String> = entries.into_iter().map(|(key, _)| key.0.into_owned()).collect();
             merge_keys(&mut keys, &row[..row.len().min(MAX_COLUMNS + 1)]);
+            if !is_new_model
+                && (purpose == Purpose::Predict
+                    || row.iter().any(|key| Some(normalize(key)) == label))
+            {
+                limit = LATER_SAMPLE_ROWS;
+            }
             seen.extend(row);
         }
     }

@@ -3,12 +3,14 @@
 use super::implied::IMPLIED_LABEL;
 use crate::columns::{Columns, Field, FieldKind, LineStart, Purpose, parse_number, split_feature};
 use crate::error::{DataError, Problem};
-use crate::formats::libsvm::{may_be_label, pair, words};
+use crate::formats::libsvm::{may_be_target, pair, words};
 use crate::formats::{Records, to_string};
 
 /// The slots are as many as the longest of this many first rows needs.
 pub(crate) const LIBSVM_SAMPLE_ROWS: usize = 1000;
-const MAX_SLOTS: usize = 100;
+/// Beyond so many, a few long rows do not add slots.
+const USUAL_SLOTS: usize = 100;
+const MAX_SLOTS: usize = 4000;
 const HASHED_AS: &str = "feature";
 const LIST: &str = "more features";
 
@@ -25,12 +27,17 @@ impl Found {
     }
 }
 
-/// The fields of a new model, whose first rows have at most `longest` features.
-pub(crate) fn libsvm_fields(longest: usize, is_version_1: bool) -> Vec<Field> {
+/// The fields of a new model, whose first rows have so many features each.
+pub(crate) fn libsvm_fields(mut lengths: Vec<usize>, is_version_1: bool) -> Vec<Field> {
+    lengths.sort_unstable();
+    let mut slots = lengths.last().map_or(0, |&longest| longest.min(USUAL_SLOTS));
+    if !is_version_1 && let Some(&of_most_rows) = lengths.get(lengths.len() * 95 / 100) {
+        // The features in the list are averaged, and so count for little.
+        slots = slots.max(of_most_rows.min(MAX_SLOTS));
+    }
     let slot = if is_version_1 { FieldKind::Id } else { FieldKind::Feature };
     let list = if is_version_1 { FieldKind::Multi } else { FieldKind::Features };
-    let slots =
-        slot_names(longest.min(MAX_SLOTS)).map(|name| Field::hashed_as(&name, slot, HASHED_AS));
+    let slots = slot_names(slots).map(|name| Field::hashed_as(&name, slot, HASHED_AS));
     slots.chain([Field::hashed_as(LIST, list, HASHED_AS)]).collect()
 }
 
@@ -108,7 +115,7 @@ impl Starts {
         self.has_later_index_0_or_1 |=
             features.iter().any(|(index, _)| matches!(*index, b"0" | b"1"));
         match pair(first) {
-            Some((label, weight)) if may_be_label(label) => {
+            Some((label, weight)) if may_be_target(label, weight) => {
                 self.unclear.get_or_insert_with(|| (to_string(first), line));
                 self.has_proof |= !matches!(label, b"0" | b"1");
                 self.has_proof |= features.iter().any(|&(index, _)| index == label);

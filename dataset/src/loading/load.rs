@@ -51,7 +51,7 @@ pub(crate) fn load(
         pass::read(&readers, &own, written, inputs, columns, purpose, survey)
     };
 
-    let (guess, survey) = readers.on_rank(0, || first_look(&data, &test, given))?;
+    let (guess, survey) = readers.on_rank(0, || first_look(&readers, &data, &test, given))?;
     let mut columns = received(guess);
     let mut pass = read(Written::default(), &data, &columns, Purpose::Train, survey.as_ref())?;
     if let Some(survey) = &pass.survey {
@@ -90,9 +90,12 @@ pub(crate) fn load(
         return Err(positive_never_matches(&data[0], &columns)?);
     }
 
-    let table = ScratchTable { files, extents };
+    let table = ScratchTable { files, extents, members_per_row: totals.members / totals.rows };
     if survey.is_some() {
         columns = received(readers.on_rank(0, || cuts::with_cuts(&table, &columns, train_rows))?);
+    } else {
+        let widen = || cuts::with_wider_cuts(&table, &columns, train_rows);
+        columns = received(readers.on_rank(0, widen)?);
     }
     let mut checksum_of_version_1 = None;
     if given.flags.resumes_version_1 {
@@ -123,6 +126,9 @@ struct Listing {
 fn list(train: &[PathBuf], test: &[PathBuf], given: &Columns) -> Result<Listing, DataError> {
     let mut data = expand(train)?;
     let test = expand(test)?;
+    if let Some(again) = data.iter().chain(&test).filter(|input| input.is_stdin()).nth(1) {
+        return Err(Problem::PipeTwice.in_file(again.path()));
+    }
     let tested: HashSet<_> = test.iter().filter_map(Input::identity).collect();
     let is_tested = |input: &Input| {
         !tested.is_empty() && input.identity().is_some_and(|it| tested.contains(&it))
@@ -143,6 +149,7 @@ fn list(train: &[PathBuf], test: &[PathBuf], given: &Columns) -> Result<Listing,
 
 /// The columns, with the types that the first rows suggest, and the survey that will confirm them.
 fn first_look(
+    readers: &Readers,
     data: &[Input],
     test: &[Input],
     given: &Columns,
@@ -150,7 +157,7 @@ fn first_look(
     let mut columns = resolve(data, test, given)?;
     let mut survey = None;
     if given.fields.is_empty() && !given.is_version_1() {
-        columns = survey.insert(Survey::of_first_rows(data, &columns)?).decide(&columns);
+        columns = survey.insert(Survey::of_first_rows(readers, data, &columns)?).decide(&columns);
     }
     columns.fields.sort_by_key(|field| field.kind().is_list());
     let (file, rows) = DataFile::open(&data[0], &columns, Purpose::Train)?;

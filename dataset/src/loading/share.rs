@@ -7,7 +7,7 @@ use super::survey::Survey;
 use crate::batching::{EncodedRows, Row, RowShape};
 use crate::columns::{Columns, Purpose};
 use crate::error::DataError;
-use crate::files::{CHECKED_ROWS, DataFile, Input, RowBuffer, SkippedRows};
+use crate::files::{DataFile, Input, RowBuffer, SkippedRows};
 use crate::formats::{Part, Rows, Stop};
 use crate::scratch::{RowFiles, ScratchFile};
 
@@ -15,7 +15,9 @@ use crate::scratch::{RowFiles, ScratchFile};
 const MIN_SHARE_BYTES: u64 = 1 << 16;
 /// Small enough to be still in the cache when it is written. The kernel is faster at whole such pieces.
 const BUFFERED_WORDS: usize = 1 << 13;
-const ROWS_BETWEEN_TICKS: u64 = 2048;
+const ROWS_BETWEEN_TICKS: u64 = 32;
+/// So often, the columns whose type has become certain are no longer watched.
+const ROWS_BETWEEN_REVIEWS: u64 = 4096;
 const HASH_FACTOR: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// The parts of worker number `place` of so many `workers`. In order, their shares are all the files.
@@ -42,6 +44,8 @@ pub(super) fn parts(inputs: &[Input], place: usize, workers: usize) -> Vec<(&Inp
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Totals {
     pub(crate) rows: u64,
+    /// The words of their lists.
+    pub(crate) members: u64,
     /// A polynomial in the rows' hashes, so that it is the same however they were shared out.
     pub(crate) hash: u64,
     hash_factor: u64,
@@ -52,7 +56,14 @@ pub(crate) struct Totals {
 
 impl Default for Totals {
     fn default() -> Totals {
-        Totals { rows: 0, hash: 0, hash_factor: 1, first_row: [None; 2], weight: [0.0; 2] }
+        Totals {
+            rows: 0,
+            members: 0,
+            hash: 0,
+            hash_factor: 1,
+            first_row: [None; 2],
+            weight: [0.0; 2],
+        }
     }
 }
 
@@ -64,6 +75,7 @@ impl Totals {
         self.weight[class] += f64::from(row.weight());
         self.hash = self.hash.wrapping_mul(HASH_FACTOR).wrapping_add(row.hash());
         self.hash_factor = self.hash_factor.wrapping_mul(HASH_FACTOR);
+        self.members += row.members.len() as u64;
         self.rows += 1;
     }
 
@@ -75,6 +87,7 @@ impl Totals {
         }
         self.hash = self.hash.wrapping_mul(later.hash_factor).wrapping_add(later.hash);
         self.hash_factor = self.hash_factor.wrapping_mul(later.hash_factor);
+        self.members += later.members;
         self.rows += later.rows;
     }
 }
@@ -166,22 +179,19 @@ impl<'a> Share<'a> {
         let (file, mut rows) = DataFile::open(input, self.columns, purpose)?;
         let start = rows.restrict(part)?;
         self.summary.start = self.summary.start.or(start);
-        self.read_rows(&file, &mut rows, start.is_none())?;
+        if self.columns.flags.skips_bad_rows && part.bytes.start == 0 {
+            let (file, rows) = DataFile::open(input, self.columns, purpose)?;
+            file.check_first_rows(rows)?;
+        }
+        self.read_rows(&file, &mut rows)?;
         self.summary.stop = rows.stopped_at(part);
         Ok(())
     }
 
-    fn read_rows(
-        &mut self,
-        file: &DataFile,
-        rows: &mut Rows,
-        is_top: bool,
-    ) -> Result<(), DataError> {
+    fn read_rows(&mut self, file: &DataFile, rows: &mut Rows) -> Result<(), DataError> {
         let shape = RowShape::of(self.columns);
         let mut watched = self.survey.as_ref().map(|survey| survey.watch(file));
         let mut buffer = RowBuffer::default();
-        let mut has_good_row = !is_top;
-        let mut first_bad = None;
         let mut count = 0;
         while let Some(record) = rows.next().transpose() {
             let result = record.and_then(|record| {
@@ -202,9 +212,8 @@ impl<'a> Share<'a> {
                 result.map(|()| self.summary.totals.add(self.encoded.last(shape)))
             });
             match result {
-                Ok(()) => has_good_row = true,
+                Ok(()) => {}
                 Err(error) if file.may_skip(&error) => {
-                    first_bad.get_or_insert_with(|| error.cause());
                     self.skipped_rows += 1;
                     if self.first_skipped.len() < SkippedRows::SHOWN {
                         self.first_skipped.push(error);
@@ -213,21 +222,17 @@ impl<'a> Share<'a> {
                 Err(error) => return Err(error),
             }
             count += 1;
-            if count >= CHECKED_ROWS && !has_good_row {
-                break;
-            }
             if self.encoded.records.len().max(self.encoded.members.len()) >= BUFFERED_WORDS {
                 self.flush(BUFFERED_WORDS as u64)?;
             }
             if count % ROWS_BETWEEN_TICKS == 0 {
-                watched = self.survey.as_ref().map(|survey| survey.watch(file));
                 self.readers.tick()?;
             }
+            if count % ROWS_BETWEEN_REVIEWS == 0 {
+                watched = self.survey.as_ref().map(|survey| survey.watch(file));
+            }
         }
-        match first_bad {
-            Some(cause) if !has_good_row => Err(DataError::all_bad(cause)),
-            _ => Ok(()),
-        }
+        Ok(())
     }
 
     /// Writes up to a multiple of so many `words`.

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::readers::Readers;
 use crate::batching::EncodedRows;
 use crate::columns::{Columns, Evidence, Field, FieldKind, Purpose, normalize};
 use crate::error::{DataError, quote};
@@ -44,7 +45,11 @@ pub(super) struct Watched {
 
 impl Survey {
     /// Looks at the first rows. `resolved` has the fields in the first file's order.
-    pub(super) fn of_first_rows(inputs: &[Input], resolved: &Columns) -> Result<Survey, DataError> {
+    pub(super) fn of_first_rows(
+        readers: &Readers,
+        inputs: &[Input],
+        resolved: &Columns,
+    ) -> Result<Survey, DataError> {
         let ids: Vec<String> = resolved.flags.ids.iter().map(|name| normalize(name)).collect();
         let column = |field: &Field| Column {
             field: field.clone(),
@@ -71,12 +76,18 @@ impl Survey {
                         encoded.clear();
                         if file.encode(record.line, cells, &mut encoded).is_ok() {
                             survey.observe(&file, &watched, cells);
+                            for &[place, cell] in &watched.open {
+                                survey.columns[place]
+                                    .evidence
+                                    .count_sampled(cells.get(cell), file.dialect);
+                            }
                         }
                     }
                     Err(error) if error.affects_one_row() => {}
                     // The pass reports it, after any bad row before it.
                     Err(_) => return Ok(survey),
                 }
+                readers.tick()?;
                 rows_left -= 1;
                 if rows_left == 0 || bytes > SAMPLE_BYTES {
                     return Ok(survey);
@@ -112,7 +123,7 @@ impl Survey {
                 evidence.observe(cells.get(cell), file.dialect);
             }
         }
-        if !cells.is_simple && memchr::memchr2(b'|', b'[', cells.row()).is_some() {
+        if !cells.is_simple {
             for &[place, cell] in &watched.text {
                 self.columns[place].evidence.observe(cells.get(cell), file.dialect);
             }
@@ -169,6 +180,14 @@ impl Survey {
                     "column {name} is of type {}, but also has {}, each of which gets an id of its own",
                     field.kind().name(),
                     words.join(", ")
+                ));
+            } else if let (FieldKind::Quantity, Some(number)) =
+                (field.kind(), evidence.stray_fraction())
+            {
+                warnings.push(format!(
+                    "column {name} is a quantity only because of a few values like {}; if it holds ids, \
+                     correct those or name it in --ids",
+                    quote(number)
                 ));
             } else if let (FieldKind::Text, Some(number)) =
                 (field.kind(), evidence.formatted_number())

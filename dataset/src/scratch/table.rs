@@ -37,6 +37,8 @@ pub(crate) struct Extent {
 pub(crate) struct ScratchTable {
     pub(crate) files: Vec<RowFiles>,
     pub(crate) extents: Vec<Extent>,
+    /// On average.
+    pub(crate) members_per_row: u64,
 }
 
 /// Rows that are fetched with one read.
@@ -49,8 +51,9 @@ struct Span<'a> {
 impl ScratchTable {
     fn spans<'a>(&'a self, shape: RowShape, mut rows: &'a [u64]) -> impl Iterator<Item = Span<'a>> {
         let words = shape.words() as u64;
-        let max_gap = 1 + MAX_GAP_BYTES / (words * WORD);
-        let max_rows = (READ_BYTES / (words * WORD)).max(BLOCK_ROWS);
+        let row_bytes = (words + self.members_per_row) * WORD;
+        let max_gap = 1 + MAX_GAP_BYTES / row_bytes;
+        let max_rows = (READ_BYTES / row_bytes).max(BLOCK_ROWS);
         std::iter::from_fn(move || {
             let first = *rows.first()?;
             let extent = &self.extents[self.extents.partition_point(|it| it.rows.end <= first)];

@@ -2,8 +2,9 @@
 
 use std::ops::ControlFlow;
 
+use super::warnings::way_to_fewer_ids;
 use crate::batching::Batch;
-use crate::columns::{Columns, Field, Rates, normalize};
+use crate::columns::{Columns, Field, FieldKind, Rates, normalize};
 use crate::dataset::Dataset;
 use crate::error::{DataError, Problem, quote};
 use crate::formats::to_string;
@@ -14,6 +15,7 @@ const SAMPLE_ROWS: usize = 10_000;
 const SAMPLE_IDS: usize = 1 << 21;
 /// Fewer rows may well be all new, as when one new user is scored.
 const MIN_REFUSED_ROWS: usize = 1000;
+const MIN_WARNED_ROWS: usize = 100;
 const NEARLY_ALWAYS: f64 = 0.9;
 const MOSTLY: f64 = 0.5;
 
@@ -84,22 +86,29 @@ impl<'a> Coverage<'a> {
 }
 
 impl Dataset {
-    /// About the columns of `--test` that have hardly a value in common with training.
+    /// About the columns whose values in the test rows are mostly new, so that they teach little.
     pub fn unseen_warnings(&self, test: &Coverage) -> Vec<String> {
-        let is_telling =
-            test.rows >= 100 && self.loaded().is_some_and(|loaded| loaded.has_test_files);
-        let is_lost = |(field, rates): &(&Field, Rates)| {
-            is_telling && !field.kind().is_time() && rates.unseen >= NEARLY_ALWAYS
+        let Some(loaded) = self.loaded().filter(|_| test.rows >= MIN_WARNED_ROWS) else {
+            return Vec::new();
         };
-        let describe = |(field, rates): (&Field, Rates)| {
-            format!(
-                "training never saw {} of the values that column {} has in --test; check that both \
-                 write them alike, or --drop it",
+        let never_repeating = self.never_repeating().0;
+        let mut warnings = Vec::new();
+        for (field, rates) in test.rates() {
+            let limit = if field.kind() == FieldKind::Whole { MOSTLY } else { NEARLY_ALWAYS };
+            let is_known_already = never_repeating.iter().any(|other| other.name() == field.name());
+            if rates.unseen < limit || field.kind() == FieldKind::Date || is_known_already {
+                continue;
+            }
+            let check =
+                if loaded.has_test_files { "check that --test writes them alike, " } else { "" };
+            warnings.push(format!(
+                "training never saw {} of the values that column {} has in the test rows; {check}--drop it, or {}",
                 percent(rates.unseen),
-                quote(field.name())
-            )
-        };
-        test.rates().into_iter().filter(is_lost).map(describe).collect()
+                quote(field.name()),
+                way_to_fewer_ids(field)
+            ));
+        }
+        warnings
     }
 }
 

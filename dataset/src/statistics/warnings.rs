@@ -13,6 +13,15 @@ const MIN_SAMPLE_ROWS: usize = 50;
 /// Training's and the test part's rates are far apart if their odds differ by this factor.
 const DRIFT_FACTOR: f64 = 1.5;
 
+pub(super) fn way_to_fewer_ids(field: &Field) -> &'static str {
+    match field.kind() {
+        FieldKind::Whole | FieldKind::Id => "name it in --numeric if it is a quantity",
+        FieldKind::Timestamp => "replace it by its hour or its weekday",
+        FieldKind::Quantity => "replace it by something that does not drift",
+        _ => "replace it by something coarser",
+    }
+}
+
 impl Dataset {
     /// What is known before training: from parsing the rows, and from the first rows.
     pub fn warnings(&self) -> Vec<String> {
@@ -28,34 +37,34 @@ impl Dataset {
                 ));
             }
         }
-        warnings.extend(self.columns_that_never_repeat());
+        let (fields, rows) = self.never_repeating();
+        for field in fields {
+            warnings.push(format!(
+                "column {} is different in each of {rows} sampled rows, so it takes memory and teaches \
+                 nothing; --drop it, or {}",
+                quote(field.name()),
+                way_to_fewer_ids(field)
+            ));
+        }
         warnings
     }
 
-    fn columns_that_never_repeat(&self) -> Vec<String> {
+    /// The fields that have no value twice in a sample, and its number of rows.
+    pub(super) fn never_repeating(&self) -> (Vec<&Field>, usize) {
         let fields = self.fields();
         let singles = self.columns().single_fields();
         // A scratch file that cannot be read is reported when training meets it.
-        let Ok(sample) = self.train_sample(SAMPLE_IDS / fields.len()) else { return Vec::new() };
+        let Ok(sample) = self.train_sample(SAMPLE_IDS / fields.len()) else {
+            return (Vec::new(), 0);
+        };
         let rows = sample.labels.len();
         let never_repeats = |&(place, field): &(usize, &Field)| {
             let mut seen = HashSet::new();
             let mut ids = sample.ids.iter().skip(place).step_by(singles).take(rows);
             rows >= MIN_SAMPLE_ROWS && !field.kind().is_bucketed() && ids.all(|id| seen.insert(id))
         };
-        let describe = |(_, field): (usize, &Field)| {
-            let way_out = match field.kind() {
-                FieldKind::Whole | FieldKind::Id => "name it in --numeric if it is a quantity",
-                FieldKind::Timestamp => "replace it by its hour or its weekday",
-                _ => "replace it by something coarser",
-            };
-            format!(
-                "column {} is different in each of {rows} sampled rows, so it takes memory and teaches \
-                 nothing; --drop it, or {way_out}",
-                quote(field.name())
-            )
-        };
-        fields[..singles].iter().enumerate().filter(never_repeats).map(describe).collect()
+        let found = fields[..singles].iter().enumerate().filter(never_repeats);
+        (found.map(|(_, field)| field).collect(), rows)
     }
 
     /// Compares the training rows with test rows whose negatives and positives have these weights.

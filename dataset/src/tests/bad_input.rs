@@ -139,6 +139,9 @@ fn headers_and_flags_that_disagree() {
 fn positive_must_match_a_training_row_and_hides_no_second_header() {
     let joined = Log::new(numbered(0..3).repeat(2)).flag("--positive", "1");
     assert_fails(joined, "part0.csv, line 5, column 1 (\"click\"): the label \"click\"");
+    let mut short = Log::new("y,a\ny,1\nn,2\n".repeat(2));
+    short.columns.label = Some("y".into());
+    assert_fails(short, "part0.csv, line 4, column 1 (\"y\"): the label \"y\"");
     let only_held_out = format!("click,a\n{}won,x\n", "lost,x\ndrew,x\n".repeat(5));
     assert_eq!(
         message(Log::new(only_held_out).flag("--positive", "won")),

@@ -113,7 +113,7 @@ fn both_orders_of_a_large_set_are_the_documented_ones_from_any_step() {
     assert_workers_partition(&data, 3, |worker| data.test_batches(worker, 999));
     for (order, from, expected) in [
         (Order::File, 99_999, [93208, 26141, 157574, 155535, 160731, 175418]),
-        (Order::Shuffle, 99_897, [81799, 113254, 62717, 197827, 131342, 123829]),
+        (Order::Shuffle, 99_897, [189405, 122996, 124311, 197827, 168634, 191684]),
     ] {
         let pass = |worker| data.train_batches(worker, 999, order, 7, 2);
         let batches = row_numbers(pass(Worker::ALONE), ROWS);

@@ -105,6 +105,22 @@ fn flags_settle_names_separators_and_decimal_commas() {
 }
 
 #[test]
+fn sparks_backslashes_are_read_where_a_row_is_no_proper_csv() {
+    let spark = [
+        r#""say \"a, b\" now",1"#,
+        r#""12\"",2"#,
+        r#""C:\",3"#,
+        r#""[\"a\",\"b\"]",4"#,
+        r#""\"",5"#,
+    ];
+    let proper =
+        [r#""say ""a, b"" now",1"#, r#""12""",2"#, r"C:\,3", r#""[""a"",""b""]",4"#, r#""""",5"#];
+    let read =
+        |rows: [&str; 5]| Log::new(format!("click,a,b\n1,{}\n", rows.join("\n1,"))).read().unwrap();
+    assert_eq!(read(spark), read(proper));
+}
+
+#[test]
 fn json_lines_may_leave_out_and_reorder_keys() {
     let first =
         "{\"click\": 1, \"user\": \"\\u0061nn\", \"price\": 3.0, \"tags\": [\"a\", \"b\"]}\n";
@@ -120,6 +136,10 @@ fn json_lines_may_leave_out_and_reorder_keys() {
         Log::new("click,x,y\n1,,\"\"\" NaN\"\n1,-inf,").read().unwrap()
     );
     assert_fails(Log::new(format!("```json\n{first}")), "part0.csv, line 1: the line is no JSON");
+
+    let rare = "{\"a\":1}\n".repeat(150) + "{\"a\":2,\"click\":\"won\"}\n";
+    assert_eq!(Log::new(&rare).and(&rare).flag("--positive", "won").open().train_rows(), 272);
+    Log::new("{\"a\":1}\t1\n").flag("--columns", "json,click").read().unwrap();
 
     let sparse = Log::new("{\"click\":1,\"b\":1}\n").and("{\"click\":1,\"a\":1,\"b\":1,\"c\":1}\n");
     assert_eq!(Vec::from_iter(sparse.open().fields().iter().map(Field::name)), ["a", "b", "c"]);

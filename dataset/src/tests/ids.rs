@@ -46,7 +46,7 @@ fn typed_values_have_their_documented_tokens() {
     ] {
         assert_eq!(in_order(&column(cells), |log| log).ids, expected, "{cells:?}");
     }
-    assert_eq!(in_order(&column([0.5, 1.5]), |log| log).ids[1], 0xa3c70f68db7bb058);
+    assert_eq!(in_order(&column([0.5, 1.5]), |log| log).ids[0], 0xa3c70f68db7bb058);
 }
 
 #[test]

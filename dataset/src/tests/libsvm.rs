@@ -77,3 +77,24 @@ fn a_line_without_its_label_is_read_as_such_or_refused() {
     both.columns.flags.line_start = Some(LineStart::LabelAndWeight);
     assert_eq!(both.ids_of("1:2 3:1\n").unwrap(), ids(["3", "", ""]));
 }
+
+#[test]
+fn a_blank_line_among_lines_with_no_label_is_a_row_of_zeros() {
+    let log = Log::criteo("1 3:1\n0 4:1\n");
+    for text in ["3:1\n\n4:1\n\n", "3:1\r\n\r\n# note\r\n4:1\r\n\r\n"] {
+        assert_eq!(log.ids_of(text).unwrap(), ids(["3", "", "4", "", "", "", "", ""]), "{text:?}");
+    }
+}
+
+#[test]
+fn dense_rows_get_a_slot_for_each_feature_and_a_rare_feature_no_cuts() {
+    let line = |length: usize| {
+        (2..2 + length).fold("1".to_owned(), |line, index| format!("{line} {index}:1")) + "\n"
+    };
+    let slots = |text: String| Log::criteo(text).open().columns().single_fields();
+    assert_eq!((slots(line(150).repeat(50)), slots(line(3).repeat(50) + &line(150))), (150, 100));
+    let words = Log::criteo(
+        (0..3000).map(|row| format!("1 {}:0.{row}5\n", 2 + row % 10)).collect::<String>(),
+    );
+    assert_eq!(words.ids_of("2:0.1\n2:0.9\n").unwrap(), ids(["2", "2", "", ""]));
+}

@@ -60,6 +60,8 @@ fn the_shortcut_for_small_counts_agrees_with_the_float_parser() {
 fn beyond_a_frequent_value_is_another_bucket_unless_the_values_are_a_series() {
     let found = buckets(&[-999.0, 1.25, 1.5, 7.0].repeat(50), &[-5000.0, -999.0, 7.0, 9.0]);
     assert!(found[0] != found[1] && found[2] != found[3], "{found:?}");
-    let years = buckets(&[2021.0, 2022.0, 2023.0].repeat(50), &[1999.0, 2021.0, 2023.0, 2024.0]);
+    let years =
+        buckets(&[2021.0, 2022.0, 2023.0].repeat(50), &[2020.0, 2021.0, 2023.0, 2024.0, 2.0]);
+    assert_ne!(years[4], years[0]);
     assert!(years[0] == years[1] && years[1] != years[2] && years[2] == years[3], "{years:?}");
 }

@@ -107,3 +107,14 @@ fn files_of_any_kind_and_types_that_only_a_later_share_shows() {
     let lines = (0..20_000).map(|row| format!("{} {}:{row} 9:1\n", row % 2, 2 + row % 5));
     assert_as_alone(&Log::criteo(lines.collect::<String>()), 4).unwrap();
 }
+
+#[test]
+fn a_share_that_ends_after_a_files_bad_first_row_skips_it() {
+    let good = numbered(0..20_000);
+    let mut log =
+        Log::new(&good).and(good.replacen("0,0\n", &format!("bad{}\n", " ".repeat(99)), 1));
+    log.columns.flags.skips_bad_rows = true;
+    assert_as_alone(&log, 2).unwrap();
+    let log = log.and(format!("click,row\n{}", "bad\n".repeat(100)));
+    assert!(assert_as_alone(&log, 3).unwrap_err().contains("all of the first rows are bad"));
+}

@@ -9,7 +9,7 @@ fn kind(log: Log) -> FieldKind {
 
 #[test]
 fn a_column_gets_the_type_of_its_values() {
-    let cases: [(&[&str], FieldKind); 16] = [
+    let cases: [(&[&str], FieldKind); 19] = [
         (&["True", "false", "NA"], Boolean),
         (&["7", "-8.0", "1e3", "\\N", "123456789012345678901234567890"], Whole),
         (&["true", "0"], Whole),
@@ -19,6 +19,9 @@ fn a_column_gets_the_type_of_its_values() {
         (&["2024-03-01", "2024-03-01T10:00:00Z"], Timestamp),
         (&["a", "a|b"], List),
         (&["[]", "['a']"], List),
+        (&["('a',)", "(1, 2)"], List),
+        (&["(none)", "(not set)"], Text),
+        (&["{0A-1B}", "{\"a\": 1, \"b\": 2}"], Text),
         (&["7", "007"], Text),
         (&["NA", "DE"], Text),
         (&["7", "seven"], Text),
@@ -33,6 +36,11 @@ fn a_column_gets_the_type_of_its_values() {
     assert_eq!(kind(Log::new(column([1, 2])).flag("--numeric", "x")), Quantity);
     assert_eq!(kind(Log::new(column(["1.5", "a|b"])).flag("--ids", "x")), Text);
     assert_eq!(kind(Log::new(column(["1.0", "2"])).flag("--ids", "x")), Whole);
+    let damaged = (0..100).map(f64::from).chain([12.5]);
+    assert!(
+        Log::new(column(damaged)).open().warnings()[0]
+            .contains("only because of a few values like \"12.5\"")
+    );
     let names = (0..100).map(|n| format!("user{n}")).chain(["[deleted]".to_owned()]);
     assert_eq!(kind(Log::new(column(names))), Text);
 }
@@ -45,7 +53,7 @@ fn the_last_rows_count_as_much_as_the_first() {
         (many(|n| format!("{n}")), vec!["0.5".to_owned()], Quantity),
         (many(|n| format!("{n}.0")), vec!["007".to_owned()], Text),
         (many(|_| "unknown".to_owned()), many(|n| format!("{n}.5")), Quantity),
-        (many(|n| format!("{n}.5")), many(|n| format!("V{n}")), Text),
+        (many(|n| format!("{}", f64::from(n) / 2.0)), many(|n| format!("V{n}")), Text),
         (many(|n| format!("t{n}")), many(|n| format!("t{n}|u")), List),
         (many(|_| "2024-03-01".to_owned()), vec!["2024-03-01 10:00".to_owned()], Timestamp),
     ];
@@ -130,6 +138,9 @@ fn spellings_of_one_value_get_one_id_and_other_values_another() {
                 "['a', 'New York']",
                 "['a'\n 'New York']",
                 "[a, New York]",
+                "('a', 'New York')",
+                "{'a', 'New York'}",
+                "{a,\"New York\"}",
                 "[np.str_('a'), np.str_('New York')]",
             ],
             &["New York", "[New York]"],
@@ -141,7 +152,7 @@ fn spellings_of_one_value_get_one_id_and_other_values_another() {
             ],
             &["['a|b']", "[a|b]"],
             &["a|", "['a' None]", "[a, NULL]", r#"["a",null]"#],
-            &["", "[]", "None", "\\N"],
+            &["", "[]", "()", "set()", "None", "\\N"],
             &["NA", "['NA']"],
         ],
         &[
@@ -187,7 +198,9 @@ fn an_ambiguous_date_needs_its_order_also_when_bad_rows_are_skipped() {
 
 #[test]
 fn numbers_written_for_people_are_refused_where_text_would_teach_nothing() {
-    let spellings: [fn(u32) -> String; 7] = [
+    let spellings: [fn(u32) -> String; 9] = [
+        |n| if n % 2 == 0 { format!("({n}.5)") } else { format!("{n}.5") },
+        |n| if n < 19 { format!("error {n}") } else { format!("{n}.5") },
         |n| format!("{n},5"),
         |n| if n == 99 { "1,234.5".to_owned() } else { format!("{n}.5") },
         |n| format!("1.{n:03},5"),

@@ -30,7 +30,7 @@ fn measure(job: &Job, source: &Source, is_json: bool) -> Result<()> {
     job.barrier()?;
     let start = Instant::now();
     let cpu_before = cpu_seconds();
-    let data = open_dataset(job, source)?;
+    let data = open_dataset(job, source, &|| Ok(None))?;
     let parsing = start.elapsed().as_secs_f64();
     let worker = Worker { rank: job.rank(), world_size: job.size() };
     let mut rows = 0;
