@@ -38,7 +38,10 @@ fn the_json_is_as_recorded() {
     table(&job, "items", 1).unwrap();
     let texts = [
         ("tables list", fleet.tables("list --json").succeeded().stdout),
-        ("train", printed("train log.csv --label click --hidden 4 --out model --json")),
+        (
+            "train",
+            printed("train log.csv --test log.csv --label click --hidden 4 --out model --json"),
+        ),
         ("train", printed("train --demo --model lr --batch 65536 --json")),
         ("eval", printed("eval model log.csv --json")),
         ("inspect DATA", printed("inspect log.csv --label click --json")),
