@@ -1,7 +1,7 @@
 //! One Parquet column's values, a row at a time.
 
 use parquet::column::reader::{ColumnReader, ColumnReaderImpl};
-use parquet::data_type::DataType;
+use parquet::data_type::{AsBytes, DataType};
 use parquet::errors::{ParquetError, Result};
 use parquet::schema::types::ColumnDescriptor;
 
@@ -38,7 +38,11 @@ impl<T: DataType> Values for Typed<T> {
         definitions.clear();
         repetitions.clear();
         values.clear();
-        Ok(reader.read_records(rows, Some(definitions), Some(repetitions), values)?.0)
+        let (rows, ..) = reader.read_records(rows, Some(definitions), Some(repetitions), values)?;
+        // Strings lie all over their dictionary. Touching many first lets their cache misses overlap.
+        let first_bytes = values.iter().filter_map(|value| value.as_bytes().first());
+        std::hint::black_box(first_bytes.fold(0, |touched, byte| touched ^ byte));
+        Ok(rows)
     }
 
     fn write(&self, index: usize, value_type: ValueType, out: &mut Vec<u8>) {

@@ -16,7 +16,8 @@ use crate::formats::cells::{CellWriter, Record};
 use crate::formats::part::Part;
 use crate::limits::MAX_ROW_BYTES;
 
-const DECODED_ROWS: usize = 1024;
+/// Few enough for their values to stay in the cache until they are written.
+const DECODED_ROWS: usize = 256;
 /// Fewer rows are decoded at a time where they have more values than this.
 const DECODED_VALUES: usize = 1 << 18;
 const PANDAS_INDEX: &str = "__index_level_";

@@ -82,7 +82,8 @@ impl ValueType {
             DateTime::from_timestamp(seconds, nanoseconds.rem_euclid(NANOSECONDS) as u32)
         };
         match self {
-            ValueType::Unsigned => write_text(unsigned, out),
+            ValueType::Plain => out.extend(itoa::Buffer::new().format(value as i64).as_bytes()),
+            ValueType::Unsigned => out.extend(itoa::Buffer::new().format(unsigned).as_bytes()),
             ValueType::Days if let Some(time) = time(value * 86_400 * NANOSECONDS) => {
                 write_text(time.date_naive(), out)
             }
