@@ -1,9 +1,19 @@
 //! The few operations on bytes from which every collective is made.
 
+use std::ops::Range;
 use std::sync::Arc;
 
+use rowferry_serialization::Rope;
+
 use crate::buffer::Region;
-use crate::{Fold, Nccl, Result, Signature};
+use crate::{CollectiveError, Fold, Nccl, Result, Signature};
+
+/// Gets the fold, the place of this rank's slice, and its bytes.
+pub type SliceUpdate<'a> = &'a mut dyn FnMut(&Fold, Range<usize>, &mut [u8]);
+
+pub(crate) fn needs_shared_memory(call: &Signature) -> CollectiveError {
+    CollectiveError::Invalid(format!("{call}: that needs shared memory"))
+}
 
 /// A way to move bytes among the ranks.
 ///
@@ -28,6 +38,17 @@ pub trait Backend: Send {
         Ok(fold)
     }
 
+    /// Like `allreduce` on memory from `allocate`, but each rank has `update` replace the fold of
+    /// its slice before the others get that.
+    fn update_slices(
+        &mut self,
+        call: &Signature,
+        _data: &mut [u8],
+        _update: SliceUpdate<'_>,
+    ) -> Result<Fold> {
+        Err(needs_shared_memory(call))
+    }
+
     /// Replaces `data` with the root's.
     fn broadcast(&mut self, call: &Signature, root: usize, data: &mut [u8]) -> Result<()>;
 
@@ -38,6 +59,16 @@ pub trait Backend: Send {
     /// Sends the `r`-th of the equal parts of `data` to rank `r`, and receives that rank's part
     /// for this one as the `r`-th part of `output`.
     fn all_to_all(&mut self, call: &Signature, data: &[u8], output: &mut [u8]) -> Result<()>;
+
+    /// Agrees, sends `outgoing[r]` to each other rank `r`, and returns what each has sent to this
+    /// one. It returns `None` if no rank sent anything.
+    fn exchange_messages(
+        &mut self,
+        call: &Signature,
+        _outgoing: Vec<Rope>,
+    ) -> Result<Option<Vec<Vec<u8>>>> {
+        Err(needs_shared_memory(call))
+    }
 
     /// Zeroed memory that this backend reduces without copying, if it has such a thing.
     fn allocate(&mut self, _call: &Signature, _bytes: usize) -> Result<Option<Arc<Region>>> {

@@ -21,9 +21,11 @@ pub(crate) enum Kind {
     Allgather,
     GatherVariables,
     AllToAll,
+    Messages,
+    SlicedUpdate,
 }
 
-const KIND_NAMES: [&str; 9] = [
+const KIND_NAMES: [&str; 11] = [
     "barrier",
     "allocation",
     "allreduce",
@@ -33,6 +35,8 @@ const KIND_NAMES: [&str; 9] = [
     "allgather",
     "allgather of variables",
     "all-to-all",
+    "exchange of rows",
+    "gradient allreduce and update",
 ];
 
 impl fmt::Display for Kind {

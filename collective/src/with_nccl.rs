@@ -5,8 +5,10 @@ use std::sync::Arc;
 use bytemuck::cast_slice_mut;
 use rowferry_kernels::cuda::{Allocation, Pinned, Span, Stream};
 use rowferry_kernels::{narrow, scale, widen};
+use rowferry_serialization::Rope;
 use rowferry_tensor::{DType, ReduceOp};
 
+use crate::backend::SliceUpdate;
 use crate::buffer::Region;
 use crate::nccl::{Nccl, NcclConfig, Transfer};
 use crate::{Backend, Fold, Result, Signature};
@@ -121,6 +123,23 @@ impl Backend for WithNccl {
         let spans: Vec<Span> = parts.iter().map(Allocation::span).collect();
         self.nccl.run(call, stream, |transfer| transfer.allgather(own.span(), &spans))?;
         spans.into_iter().zip(outputs).try_for_each(|(part, output)| self.receive(part, output))
+    }
+
+    fn update_slices(
+        &mut self,
+        call: &Signature,
+        data: &mut [u8],
+        update: SliceUpdate<'_>,
+    ) -> Result<Fold> {
+        self.host.update_slices(call, data, update)
+    }
+
+    fn exchange_messages(
+        &mut self,
+        call: &Signature,
+        outgoing: Vec<Rope>,
+    ) -> Result<Option<Vec<Vec<u8>>>> {
+        self.host.exchange_messages(call, outgoing)
     }
 
     fn all_to_all(&mut self, call: &Signature, data: &[u8], output: &mut [u8]) -> Result<()> {

@@ -1,11 +1,12 @@
 //! The collectives on host memory, each made from a backend's operations on bytes.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut, zeroed_vec};
 use prost::Message;
 use rowferry_kernels::{Part, Reduction, narrow, reduce, widen};
-use rowferry_serialization::{Envelope, bytes_of};
+use rowferry_serialization::{Envelope, Rope, bytes_of};
 use rowferry_tensor::{DType, Number, ReduceOp, Variable};
 use rowferry_timeline::{Span, Track, span};
 
@@ -90,6 +91,26 @@ impl<'a> Collectives<'a> {
         })
     }
 
+    /// Has `update` replace the weighted mean of this rank's slice of `gradient`, and fills
+    /// `gradient` with all ranks' results. Returns that slice, or nothing if no rank had any weight.
+    /// Only shared memory can do it.
+    pub fn update_slices(
+        self,
+        gradient: &mut Buffer<f32>,
+        weight: f64,
+        mut update: impl FnMut(Range<usize>, &mut [f32]),
+    ) -> Result<Option<Range<usize>>> {
+        let call = self.signature::<f32>(Kind::SlicedUpdate, gradient.len()).with_weight(weight);
+        let mut own = None;
+        self.backend.update_slices(&call, cast_slice_mut(gradient), &mut |fold, bytes, mean| {
+            if matches!(fold, Fold::Weighted { total, .. } if *total > 0.0) {
+                let slice = bytes.start / size_of::<f32>()..bytes.end / size_of::<f32>();
+                update(own.insert(slice).clone(), cast_slice_mut(mean));
+            }
+        })?;
+        Ok(own)
+    }
+
     /// Replaces `data` with the root's.
     pub fn broadcast<T: Number>(mut self, data: &mut [T], root: usize) -> Result<()> {
         let call = self.signature::<T>(Kind::Broadcast, data.len()).with_root(root);
@@ -135,6 +156,13 @@ impl<'a> Collectives<'a> {
     /// Sends the `r`-th of `size` equal parts to rank `r`, and returns the parts received.
     pub fn all_to_all<T: Number>(mut self, data: &[T]) -> Result<Vec<T>> {
         self.exchange_parts(&self.signature::<T>(Kind::AllToAll, data.len()), data)
+    }
+
+    /// Sends `outgoing[r]` to each other rank `r`, and returns what each has sent to this one, or
+    /// `None` if no rank sent anything. Only shared memory can do it.
+    pub fn exchange_messages(self, outgoing: Vec<Rope>) -> Result<Option<Vec<Vec<u8>>>> {
+        let call = self.begin(Kind::Messages, self.name);
+        self.backend.exchange_messages(&call, outgoing)
     }
 
     /// Returns this rank's part, of `size` equal ones, of `op` over all ranks' data.

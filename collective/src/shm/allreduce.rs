@@ -5,6 +5,7 @@
 use rowferry_kernels::{Part, copy, reduce};
 
 use super::mailbox::{Mailboxes, SLOT_DATA};
+use crate::backend::SliceUpdate;
 use crate::buffer::Region;
 use crate::{Fold, Result, Signature, chunks, slice_of};
 
@@ -45,7 +46,7 @@ pub(super) fn through_slots(
 }
 
 /// Reduces buffers that every rank has mapped: each rank folds its slice and stores the result in
-/// all of them. `offsets` says where each rank's data starts in its segment.
+/// all of them, after any `update` of it. `offsets` says where each rank's data starts in its segment.
 pub(super) fn in_place(
     mailboxes: &mut Mailboxes,
     call: &Signature,
@@ -53,18 +54,35 @@ pub(super) fn in_place(
     region: &Region,
     offsets: impl Iterator<Item = usize>,
     data: &mut [u8],
+    update: Option<SliceUpdate<'_>>,
 ) -> Result<()> {
-    let slice = slice_of(data.len(), mailboxes.rank, mailboxes.size());
-    let mut own = Some(&mut data[slice.clone()]);
-    let mut parts: Vec<Part<'_>> = Vec::with_capacity(mailboxes.size());
+    let own = mailboxes.rank;
+    let slice = slice_of(data.len(), own, mailboxes.size());
+    let mut own_slice = Some(&mut data[slice.clone()]);
+    let mut slices: Vec<&mut [u8]> = Vec::with_capacity(mailboxes.size());
     for (rank, offset) in offsets.enumerate() {
-        parts.push(Part::Update(own.take_if(|_| rank == mailboxes.rank).unwrap_or_else(|| {
+        slices.push(own_slice.take_if(|_| rank == own).unwrap_or_else(|| {
             // SAFETY: each rank grants access to its buffer until the barrier below, and slices are disjoint.
             // A rank that gives up before then stops using these pages.
             unsafe { region.segments[rank].bytes_mut(offset + slice.start..offset + slice.end) }
-        })));
+        }));
+    }
+    let mut parts = Vec::with_capacity(slices.len());
+    for (rank, bytes) in slices.iter_mut().enumerate() {
+        parts.push(if rank == own || update.is_none() {
+            Part::Update(bytes)
+        } else {
+            Part::Read(bytes)
+        });
     }
     reduce(call.wire_dtype(), fold.reduction(), &mut parts);
+    if let Some(update) = update {
+        let result = slices.swap_remove(own);
+        update(fold, slice, result);
+        for other in slices {
+            copy(result, other);
+        }
+    }
     mailboxes.barrier(call)
 }
 

@@ -3,8 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
-use super::allreduce;
+use rowferry_serialization::Rope;
+
 use super::mailbox::{Mailbox, Mailboxes, SLOT_DATA, open_all};
+use super::{allreduce, messages};
+use crate::backend::{SliceUpdate, needs_shared_memory};
 use crate::buffer::Region;
 use crate::segment::{SegmentAddress, SegmentFile};
 use crate::{Backend, CollectiveError, Fold, Result, Signature, WaitPolicy, chunks, clip};
@@ -47,6 +50,7 @@ impl SharedMemory {
         &mut self,
         call: &Signature,
         data: &mut [u8],
+        update: Option<SliceUpdate<'_>>,
         decide: impl FnOnce(&[Signature]) -> Result<Fold>,
     ) -> Result<Fold> {
         let shared = self.region_of(data);
@@ -65,7 +69,9 @@ impl SharedMemory {
             && regions().all(|id| id == region.id)
         {
             let offsets = ranks.iter().map(|rank| rank.backend_data[1] as usize);
-            allreduce::in_place(mailboxes, call, &fold, region, offsets, data)?;
+            allreduce::in_place(mailboxes, call, &fold, region, offsets, data, update)?;
+        } else if update.is_some() {
+            return Err(needs_shared_memory(call));
         } else {
             if regions().any(|id| id != 0) {
                 // Some ranks expected to reduce in place and posted no data.
@@ -80,6 +86,10 @@ impl SharedMemory {
     }
 }
 
+fn agreed_fold(ranks: &[Signature]) -> Result<Fold> {
+    Signature::compare(ranks).map(|()| Fold::agreed(ranks))
+}
+
 impl Backend for SharedMemory {
     fn agree(&mut self, call: &Signature) -> Result<Vec<Signature>> {
         self.mailboxes.post(call, |_| {})?;
@@ -89,11 +99,20 @@ impl Backend for SharedMemory {
     }
 
     fn reduce(&mut self, call: &Signature, fold: &Fold, data: &mut [u8]) -> Result<()> {
-        self.reduce_by(call, data, |_| Ok(fold.clone())).map(drop)
+        self.reduce_by(call, data, None, |_| Ok(fold.clone())).map(drop)
     }
 
     fn allreduce(&mut self, call: &Signature, data: &mut [u8]) -> Result<Fold> {
-        self.reduce_by(call, data, |ranks| Signature::compare(ranks).map(|()| Fold::agreed(ranks)))
+        self.reduce_by(call, data, None, agreed_fold)
+    }
+
+    fn update_slices(
+        &mut self,
+        call: &Signature,
+        data: &mut [u8],
+        update: SliceUpdate<'_>,
+    ) -> Result<Fold> {
+        self.reduce_by(call, data, Some(update), agreed_fold)
     }
 
     fn broadcast(&mut self, call: &Signature, root: usize, data: &mut [u8]) -> Result<()> {
@@ -147,6 +166,14 @@ impl Backend for SharedMemory {
             }
         }
         Ok(())
+    }
+
+    fn exchange_messages(
+        &mut self,
+        call: &Signature,
+        outgoing: Vec<Rope>,
+    ) -> Result<Option<Vec<Vec<u8>>>> {
+        messages::exchange(&mut self.mailboxes, call, outgoing)
     }
 
     fn allocate(&mut self, call: &Signature, bytes: usize) -> Result<Option<Arc<Region>>> {

@@ -116,6 +116,19 @@ impl Mailboxes {
         Ok(())
     }
 
+    /// Like [`post`](Self::post), and then returns all ranks' slots.
+    pub(super) fn post_and_view(
+        &mut self,
+        call: &Signature,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Result<Vec<&[u8]>> {
+        self.post(call, fill)?;
+        // A rank that is in another call may be about to reduce into these slots.
+        Signature::compare(&self.signatures())?;
+        // SAFETY: only a reduction writes to posted slots, and the borrow ends before the next post.
+        Ok((0..self.size()).map(|rank| unsafe { self.posted(rank, 0..SLOT_DATA) }).collect())
+    }
+
     /// What every rank passed to the last `post`.
     pub(super) fn signatures(&self) -> Vec<Signature> {
         let range = self.slot_start()..self.slot_start() + size_of::<Signature>();

@@ -5,6 +5,7 @@ mod allreduce;
 mod backend;
 mod barrier;
 mod mailbox;
+mod messages;
 
 pub use backend::SharedMemory;
 pub use mailbox::Mailbox;
