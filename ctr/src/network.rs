@@ -26,8 +26,6 @@ pub(crate) struct Network {
     pub(crate) model: Model,
     pub(crate) table: Table,
     pub(crate) layers: Vec<Dense>,
-    /// The first layer's, which is computed together with that of the rows.
-    pub(crate) first_gradient: Vec<f32>,
 }
 
 pub(crate) fn input<'a>(batch: &'a Batch, rows: &'a Rows) -> Input<'a> {
@@ -74,7 +72,7 @@ impl Network {
             dense.set_wire(wire)?;
             layers.push(dense);
         }
-        Ok(Network { model, table, layers, first_gradient: Vec::new() })
+        Ok(Network { model, table, layers })
     }
 
     /// Has `checkpoints` save and load the table under the name that all models give it.

@@ -100,6 +100,16 @@ impl Plan {
 /// For rowferry's own crates.
 #[doc(hidden)]
 impl Plan {
+    /// Whether all ranks map each other's memory, so that a collective needs nothing but their cores.
+    pub fn shares_memory(&self) -> bool {
+        self.route == Route::SharedMemory && !self.is_nccl_for_all
+    }
+
+    /// Whether the rows of a step with dense weights go through that memory too.
+    pub fn shares_rows(&self) -> bool {
+        self.shares_memory() && self.servers == 0
+    }
+
     pub fn dense_count(&self) -> usize {
         self.variables.dense.len()
     }
@@ -178,11 +188,13 @@ impl fmt::Display for Plan {
             servers if self.is_connected => count(servers, "running server"),
             servers => count(servers, "server"),
         };
+        let is_shared = self.shares_rows() && self.workers > 1 && self.dense_count() > 0;
+        let way = if is_shared { ", over shared memory" } else { "" };
         let dense = list(&self.variables.dense) + &list(&self.variables.foreign);
         let tables = list(&self.variables.tables);
         write!(
             f,
-            "{dense}\n  rows: prefetch from and send to {shards}, because a batch touches few rows{tables}"
+            "{dense}\n  rows: prefetch from and send to {shards}{way}, because a batch touches few rows{tables}"
         )
     }
 }

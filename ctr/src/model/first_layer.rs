@@ -198,8 +198,7 @@ impl DirectFields {
         self.weights.reshape(self.fields.len() * dim, weights.ncols());
         let targets = self.weights.values_mut().chunks_exact_mut(dim * weights.ncols());
         for (&field, target) in self.fields.iter().zip(targets) {
-            matrix::view_mut(target, dim, weights.ncols())
-                .assign(&field_weights(weights, field, dim));
+            target.copy_from_slice(matrix::values(field_weights(weights, field, dim)));
         }
     }
 }

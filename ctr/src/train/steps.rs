@@ -52,7 +52,7 @@ fn step(
     let input = input(batch, rows);
     let weight = batch.weights.iter().copied().map(f64::from).sum();
     network.forward(&input);
-    let Network { model, layers, first_gradient, .. } = network;
+    let Network { model, layers, .. } = network;
     let loss = model.loss(&batch.labels, &batch.weights);
     recorder.lap(Phase::Forward);
     let mut step = job.step(weight)?;
@@ -60,12 +60,9 @@ fn step(
     for (number, layer) in later.iter_mut().enumerate().rev() {
         step.dense(layer, |weights, gradient| model.backward_layer(number + 1, weights, gradient))?;
     }
-    // The first layer's allreduce runs while the shards update the rows.
-    first_gradient.resize(first.weights().len(), 0.0);
-    step.distinct_rows(rows, |gradients| {
-        model.backward_first(&input, first.weights(), first_gradient, gradients)
+    step.dense_and_rows(first, rows, |weights, gradient, row_gradients| {
+        model.backward_first(&input, weights, gradient, row_gradients)
     })?;
-    step.dense(first, |_, gradient| gradient.copy_from_slice(first_gradient))?;
     recorder.lap(Phase::Backward);
     let next = step.prefetch_prepared(next)?;
     step.commit(loss)?;

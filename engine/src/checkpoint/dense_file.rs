@@ -7,7 +7,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::files::{check_length, damaged, read_file, write_file};
 use super::manifest::{DENSE_FILE, Manifest, SavedDense};
-use crate::step::Dense;
+use crate::step::{Arrays, Dense};
 use crate::{Error, Result};
 
 const EXTRA: &str = "extra";
@@ -25,13 +25,28 @@ pub(super) fn describe(dense: &Dense) -> SavedDense {
     }
 }
 
+/// A variable, with all of its arrays.
+pub(super) type Gathered<'a> = (&'a Dense, Arrays<'a>);
+
+/// A collective call. The ranks may list the variables in different orders.
+pub(super) fn gather<'a>(dense: &[&'a Dense]) -> Result<Vec<Gathered<'a>>> {
+    let mut gathered: Vec<Gathered<'a>> =
+        dense.iter().map(|&dense| (dense, Arrays::default())).collect();
+    let mut by_name = Vec::from_iter(&mut gathered);
+    by_name.sort_by_key(|(dense, _)| dense.name());
+    for (dense, arrays) in by_name {
+        *arrays = dense.gather()?;
+    }
+    Ok(gathered)
+}
+
 /// Returns the file's length and checksum.
-pub(super) fn write(folder: &Path, dense: &[&Dense], extra: &[u8]) -> Result<(u64, u64)> {
+pub(super) fn write(folder: &Path, dense: &[Gathered], extra: &[u8]) -> Result<(u64, u64)> {
     let encode = || {
         let mut views =
             vec![(EXTRA.to_owned(), TensorView::new(Dtype::U8, vec![extra.len()], extra)?)];
-        for dense in dense {
-            for (array, values) in Dense::ARRAYS.into_iter().zip(dense.arrays()) {
+        for (dense, arrays) in dense {
+            for (array, values) in Dense::ARRAYS.into_iter().zip(arrays) {
                 let view =
                     TensorView::new(Dtype::F32, vec![values.len()], bytemuck::cast_slice(values));
                 views.push((key(dense, array), view?));
@@ -71,10 +86,10 @@ impl DenseFile {
         let tensors = self.tensors()?;
         let mut arrays = Vec::new();
         for dense in dense {
-            for (array, values) in Dense::ARRAYS.into_iter().zip(dense.arrays()) {
+            for (array, len) in Dense::ARRAYS.into_iter().zip(dense.lengths()) {
                 let key = key(dense, array);
                 let found = tensors.tensor(&key).ok().map(|view| view.data());
-                let found = found.filter(|bytes| bytes.len() == size_of_val(values));
+                let found = found.filter(|bytes| bytes.len() == len * size_of::<f32>());
                 let lacking = || damaged(DENSE_FILE.as_ref(), format_args!("it lacks {key:?}"));
                 arrays.push(found.ok_or_else(lacking)?);
             }

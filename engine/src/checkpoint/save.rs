@@ -5,7 +5,7 @@ use std::path::Path;
 use rowferry_pserver::FolderLock;
 use rowferry_pserver::proto::{self, SaveRequest};
 
-use super::dense_file;
+use super::dense_file::{self, Gathered};
 use super::directory::Directory;
 use super::files::{warn, write_file};
 use super::folder::Folder;
@@ -50,10 +50,11 @@ impl Checkpoints {
         }
         self.synchronize(&format!("save of step {step}"), dense.iter().copied())?;
         self.state.check_no_rows_are_lost()?;
-        self.group.clone().by_first_rank(|| self.write(step, dense, extra, is_last))
+        let dense = dense_file::gather(dense)?;
+        self.group.clone().by_first_rank(|| self.write(step, &dense, extra, is_last))
     }
 
-    fn write(&mut self, step: u64, dense: &[&Dense], extra: &[u8], is_last: bool) -> Result<()> {
+    fn write(&mut self, step: u64, dense: &[Gathered], extra: &[u8], is_last: bool) -> Result<()> {
         if self.lock.as_ref().is_some_and(FolderLock::is_lost) {
             return Err(Error::invalid(format!(
                 "another job has taken {} meanwhile; give each job a folder of its own",
@@ -123,7 +124,7 @@ impl Checkpoints {
         number: u64,
         folder: &Path,
         step: u64,
-        dense: &[&Dense],
+        dense: &[Gathered],
         extra: &[u8],
     ) -> Result<Manifest> {
         let id = getrandom::u64().map_err(Error::cannot("name the checkpoint"))?;
@@ -159,7 +160,7 @@ impl Checkpoints {
             step,
             base,
             tables: saved.collect(),
-            dense: dense.iter().map(|dense| dense_file::describe(dense)).collect(),
+            dense: dense.iter().map(|(dense, _)| dense_file::describe(dense)).collect(),
             dense_bytes,
             dense_checksum,
         };

@@ -22,13 +22,19 @@ pub(crate) struct JobState {
     pub is_in_step: AtomicBool,
     /// The round that the shards may still be applying. There is at most one.
     pub last_round: Mutex<Option<PendingCall<()>>>,
+    /// From the plan.
+    pub shares_memory: bool,
+    pub shares_rows: bool,
     /// Last, so that its threads outlive that round.
     pub worker: Worker,
 }
 
 impl JobState {
     pub(super) fn new(worker: Worker) -> Self {
+        let plan = worker.plan.lock().clone();
         Self {
+            shares_memory: plan.shares_memory(),
+            shares_rows: plan.shares_rows(),
             worker,
             tables: Mutex::default(),
             lost_rows: Mutex::default(),

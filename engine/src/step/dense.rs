@@ -1,6 +1,8 @@
 //! Weights that every rank holds in full.
 
+use std::borrow::Cow;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rowferry_kernels::{self as kernels, first_non_finite};
@@ -10,6 +12,9 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 use crate::job::{Group, Job, JobState, Pending};
 use crate::optimizer::{Kind, Optimizer};
 use crate::{Buffer, DType, Error, Result, wire};
+
+/// Fewer weights are updated by every rank, which is quicker than passing them round.
+const MIN_SLICED_WEIGHTS: usize = 4096;
 
 /// Dense weights with their optimizer, equal on all ranks. Their gradient is one allreduce, so
 /// pack many small arrays into one `Dense`.
@@ -34,12 +39,41 @@ pub struct Dense {
     pub(crate) optimizer: Optimizer,
     first_moment: Vec<f32>,
     squares: Vec<f32>,
+    /// If there is one, only this part of those two is current. The other ranks have the rest.
+    own_slice: Option<Range<usize>>,
     pub(crate) steps: u64,
     wire: Precision,
 }
 
+/// The weights and the optimizer's state.
+pub(crate) type Arrays<'a> = [Cow<'a, [f32]>; 3];
+
 /// The mean gradient, and the total weight behind it.
 pub(crate) type Reduced = (Buffer<f32>, f64);
+
+/// A gradient on its way to the mean.
+pub(crate) enum Reduction {
+    Running(Pending<Reduced>),
+    /// Shared memory has no latency to hide, and a thread of its own would only take turns with this one.
+    Deferred {
+        group: Group,
+        gradient: Buffer<f32>,
+        weight: f64,
+        wire: DType,
+    },
+}
+
+impl Reduction {
+    pub(crate) fn finish(self) -> Result<Reduced> {
+        match self {
+            Reduction::Running(pending) => pending.wait(),
+            Reduction::Deferred { group, mut gradient, weight, wire } => {
+                let total = group.run(|ops| ops.weighted_mean(&mut gradient, weight, wire))?;
+                Ok((gradient, total))
+            }
+        }
+    }
+}
 
 impl Job {
     /// Declares dense weights, which start as rank 0's `initial`. This is a collective call.
@@ -70,6 +104,7 @@ impl Job {
             optimizer,
             first_moment,
             squares,
+            own_slice: None,
             steps: 0,
             wire: Precision::F32,
         })
@@ -77,11 +112,25 @@ impl Job {
 }
 
 impl Dense {
-    /// The names of what [`arrays`](Self::arrays) returns.
+    /// The names of what [`gather`](Self::gather) returns.
     pub(crate) const ARRAYS: [&str; 3] = ["weights", "first_moment", "squares"];
 
-    pub(crate) fn arrays(&self) -> [&[f32]; 3] {
-        [&self.weights, &self.first_moment, &self.squares]
+    /// A collective call, since the ranks may each have a slice of the optimizer's state.
+    pub(crate) fn gather(&self) -> Result<Arrays<'_>> {
+        let whole = |state| self.gather_state(state);
+        Ok([Cow::Borrowed(&self.weights), whole(&self.first_moment)?, whole(&self.squares)?])
+    }
+
+    fn gather_state<'a>(&self, state: &'a [f32]) -> Result<Cow<'a, [f32]>> {
+        Ok(match self.own_slice.clone() {
+            Some(own) if !state.is_empty() => self.group.allgather(&state[own])?.concat().into(),
+            _ => state.into(),
+        })
+    }
+
+    /// The lengths of the arrays.
+    pub(crate) fn lengths(&self) -> [usize; 3] {
+        [self.weights.len(), self.first_moment.len(), self.squares.len()]
     }
 
     pub(crate) fn arrays_mut(&mut self) -> [&mut [f32]; 3] {
@@ -94,6 +143,7 @@ impl Dense {
         let mut steps = [self.steps as i64];
         group.broadcast(&mut steps, 0)?;
         self.steps = steps[0] as u64;
+        self.own_slice = None;
         self.arrays_mut().into_iter().try_for_each(|values| group.broadcast(values, 0))
     }
 
@@ -131,7 +181,7 @@ impl Dense {
         &mut self,
         weight: f64,
         backward: impl FnOnce(&[f32], &mut [f32]),
-    ) -> Result<Pending<Reduced>> {
+    ) -> Result<Reduction> {
         let name = &self.name;
         let lost = || Error::invalid(format!("{name:?} is still part of a step that never ended"));
         let mut gradient = self.gradient.take().ok_or_else(lost)?;
@@ -147,27 +197,69 @@ impl Dense {
         let wire = self.wire.dtype();
         // The name holds the hyperparameters, so ranks that would drift apart are caught.
         let group = self.group.named(&format!("{name}, {}", self.optimizer));
-        Ok(group.start(move |ops| {
+        if self.state.shares_memory {
+            return Ok(Reduction::Deferred { group, gradient, weight, wire });
+        }
+        Ok(Reduction::Running(group.start(move |ops| {
             let total = ops.weighted_mean(&mut gradient, weight, wire)?;
             Ok((gradient, total))
-        }))
+        })))
+    }
+
+    /// Applies the mean gradient. Over shared memory, each rank does that for a slice of the weights.
+    pub(crate) fn commit(&mut self, reduction: Reduction) -> Result<()> {
+        let is_worth_slicing = self.group.size() > 1 && self.weights.len() >= MIN_SLICED_WEIGHTS;
+        match reduction {
+            Reduction::Deferred { group, mut gradient, weight, wire: DType::F32 }
+                if is_worth_slicing =>
+            {
+                let update = |slice: Range<usize>, mean: &mut [f32]| {
+                    self.apply(slice.clone(), mean);
+                    mean.copy_from_slice(&self.weights[slice]);
+                };
+                if let Some(own) =
+                    group.run(|ops| ops.update_slices(&mut gradient, weight, update))?
+                {
+                    self.weights[..own.start].copy_from_slice(&gradient[..own.start]);
+                    self.weights[own.end..].copy_from_slice(&gradient[own.end..]);
+                    self.own_slice = Some(own);
+                }
+                self.gradient = Some(gradient);
+                Ok(())
+            }
+            reduction => self.update(reduction.finish()?, Some(1.0)),
+        }
     }
 
     /// Applies the mean gradient times `scale`, unless there is no scale or no rank had any weight.
-    pub(crate) fn update(&mut self, (mut gradient, total_weight): Reduced, scale: Option<f32>) {
+    pub(crate) fn update(
+        &mut self,
+        (mut gradient, total_weight): Reduced,
+        scale: Option<f32>,
+    ) -> Result<()> {
         if let Some(scale) = scale.filter(|_| total_weight > 0.0) {
+            if self.own_slice.is_some() {
+                self.first_moment = self.gather_state(&self.first_moment)?.into_owned();
+                self.squares = self.gather_state(&self.squares)?.into_owned();
+                self.own_slice = None;
+            }
             if scale != 1.0 {
                 kernels::scale(&mut gradient, scale);
             }
-            self.apply(&gradient);
+            self.apply(0..gradient.len(), &gradient);
         }
         self.gradient = Some(gradient);
+        Ok(())
     }
 
-    fn apply(&mut self, gradient: &[f32]) {
+    /// `gradient` is that of `slice`.
+    fn apply(&mut self, slice: Range<usize>, gradient: &[f32]) {
         self.steps += 1;
         let Optimizer { kind, lr, eps, lr_decay, betas: (beta1, beta2), .. } = self.optimizer;
-        let Self { weights, first_moment, squares, .. } = self;
+        let weights = &mut self.weights[slice.clone()];
+        // An optimizer's state is empty if it has none.
+        let first_moment = self.first_moment.get_mut(slice.clone()).unwrap_or_default();
+        let squares = self.squares.get_mut(slice).unwrap_or_default();
         let eps = eps as f32;
         let executor = self.state.executor();
         match kind {

@@ -60,7 +60,7 @@ impl HeldStep<'_> {
                 .barrier()?;
         }
         for (dense, reduced) in dense {
-            dense.update(reduced, scale);
+            dense.update(reduced, scale)?;
         }
         job.state.is_in_step.store(false, Relaxed);
         Ok(())

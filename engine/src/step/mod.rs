@@ -9,6 +9,7 @@ mod held;
 mod open;
 mod round;
 
+pub(crate) use dense::Arrays;
 pub use dense::Dense;
 pub use held::HeldStep;
 pub use open::Step;

@@ -4,10 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::dense::{Dense, Reduced};
+use super::dense::{Dense, Reduction};
 use super::held::HeldStep;
 use super::round::Round;
-use crate::job::{Job, Pending};
+use crate::job::Job;
 use crate::rows::{Bags, Layout, Prefetch, PreparedIds, Rows};
 use crate::table::Table;
 use crate::{Error, Result};
@@ -19,7 +19,7 @@ use crate::{Error, Result};
 #[must_use = "a step changes nothing until it is committed"]
 pub struct Step<'a> {
     job: &'a Job,
-    dense: Vec<(&'a mut Dense, Pending<Reduced>)>,
+    dense: Vec<(&'a mut Dense, Reduction)>,
     pub(crate) round: Round,
 }
 
@@ -43,8 +43,8 @@ impl Job {
 
 impl<'a> Step<'a> {
     /// Calls `backward(weights, gradient)` to fill in a gradient that starts as zeros, then starts
-    /// its allreduce. Call this for the last layer first: that allreduce then runs while the
-    /// earlier layers are computed.
+    /// its allreduce. Call this for the last layer first: between hosts, that allreduce then runs
+    /// while the earlier layers are computed.
     pub fn dense(
         &mut self,
         dense: &'a mut Dense,
@@ -78,6 +78,20 @@ impl<'a> Step<'a> {
         self.round.add(gradient)
     }
 
+    /// [`dense`](Self::dense) and [`distinct_rows`](Self::distinct_rows) at once, for a first layer
+    /// that computes both: `backward(weights, gradient, row_gradients)`.
+    pub fn dense_and_rows(
+        &mut self,
+        dense: &'a mut Dense,
+        rows: &Rows,
+        backward: impl FnOnce(&[f32], &mut [f32], &mut [f32]),
+    ) -> Result<()> {
+        self.round.check_trains(&rows.table)?;
+        let mut of_rows = rows.zero_gradient();
+        self.dense(dense, |weights, gradient| backward(weights, gradient, &mut of_rows.values))?;
+        self.round.add(of_rows)
+    }
+
     /// Asks for the next batch's rows as they are after this step. The ids travel with the
     /// gradients, which saves a round trip. Wait for the rows after `commit`.
     pub fn prefetch(&mut self, table: &Table, ids: &[u64]) -> Result<Prefetch> {
@@ -89,17 +103,23 @@ impl<'a> Step<'a> {
         self.round.prefetch(ids)
     }
 
-    /// Sends the row gradients and updates the dense weights. The servers update the rows in the
-    /// background, and every later prefetch sees that update.
+    /// Sends the row gradients and updates the dense weights. The servers may update the rows in
+    /// the background, and every later prefetch sees that update.
     ///
     /// A `loss` or a gradient that is not finite ends the job before any row changes.
     pub fn commit(self, loss: f32) -> Result<()> {
         self.check_loss(loss)?;
-        if self.has_tables() {
-            self.round.send()?;
-        }
-        for (dense, reducing) in self.dense {
-            dense.update(reducing.wait()?, Some(1.0));
+        let has_tables = self.has_tables();
+        // With dense weights, the ranks meet here anyway.
+        let is_lockstep = has_tables && self.job.state.shares_rows && !self.dense.is_empty();
+        if is_lockstep {
+            update(self.dense)?;
+            self.round.send_in_lockstep(self.job)?;
+        } else {
+            if has_tables {
+                self.round.send()?;
+            }
+            update(self.dense)?;
         }
         self.job.state.is_in_step.store(false, Relaxed);
         Ok(())
@@ -110,7 +130,8 @@ impl<'a> Step<'a> {
     pub fn hold(self, loss: f32) -> Result<HeldStep<'a>> {
         self.check_loss(loss)?;
         let round = if self.has_tables() { Some(self.round.hold()?) } else { None };
-        let dense = self.dense.into_iter().map(|(dense, reducing)| Ok((dense, reducing.wait()?)));
+        let dense =
+            self.dense.into_iter().map(|(dense, reduction)| Ok((dense, reduction.finish()?)));
         Ok(HeldStep { job: self.job, dense: dense.collect::<Result<_>>()?, round })
     }
 
@@ -125,6 +146,13 @@ impl<'a> Step<'a> {
         }
         Ok(())
     }
+}
+
+fn update(variables: Vec<(&mut Dense, Reduction)>) -> Result<()> {
+    for (dense, reduction) in variables {
+        dense.commit(reduction)?;
+    }
+    Ok(())
 }
 
 impl fmt::Debug for Step<'_> {

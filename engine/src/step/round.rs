@@ -5,7 +5,7 @@ use std::{fmt, mem};
 
 use rowferry_pserver::{Contribution, Gradient, Lookup};
 
-use crate::job::{Job, JobState};
+use crate::job::{Group, Job, JobState};
 use crate::rows::{Prefetch, PreparedIds, RowGradient};
 use crate::table::Table;
 use crate::{Error, Result};
@@ -85,6 +85,24 @@ impl Round {
         let sent = self.state.client().send(contribution, self.lookups);
         *self.state.last_round.lock() = Some(sent);
         Ok(())
+    }
+
+    /// Like `send`, as a collective of `group` in which each rank does its own shard's work.
+    pub(super) fn send_in_lockstep(mut self, group: &Group) -> Result<()> {
+        self.start()?;
+        let contribution = self.take_contribution();
+        let client = self.state.client();
+        // A prefetch from before this round must not see it.
+        if let Some(earlier) = client.earlier_operations() {
+            let rounds_before = self.state.monitor().waits().started().rounds - 1;
+            self.state.monitor().wait_behind(rounds_before, &earlier)?;
+        }
+        let exchange = |messages| match group.size() {
+            1 => Ok(None),
+            _ => group.run(|ops| ops.exchange_messages(messages)),
+        };
+        let sent = client.send_in_lockstep(contribution, self.lookups, exchange)?;
+        self.state.monitor().wait_or_fail(&sent)
     }
 
     /// Has the shards merge all ranks' gradients and hold them, and waits for their norm.

@@ -3,6 +3,7 @@
 mod checkpoints;
 mod failures;
 mod holding;
+mod lockstep;
 mod memory;
 mod steps;
 mod tables;

@@ -1,12 +1,11 @@
 //! The client, its queue of operations, and its job.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tonic::Code;
@@ -14,6 +13,7 @@ use tonic::Code;
 use super::exchange::ExchangeChannel;
 use super::link::Link;
 use super::lookup::{self, Lookup, Query};
+use super::outbox::Outbox;
 use super::pending::PendingCall;
 use super::session::Session;
 use super::settings::{Address, Settings};
@@ -26,8 +26,13 @@ const HEARTBEATS_PER_LEASE: u32 = 10;
 /// One worker's connection to all shards.
 pub struct Client {
     pub(super) session: Arc<Session>,
-    runtime: Handle,
+    /// The same, with `outbox` as the way to the other workers.
+    pub(super) lockstep: Session,
+    pub(super) outbox: Arc<Outbox>,
+    pub(super) runtime: Handle,
     queue: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
+    /// The operations in the queue, or under way.
+    unfinished: Arc<AtomicUsize>,
 }
 
 impl Client {
@@ -54,11 +59,25 @@ impl Client {
         let session = Session {
             links,
             settings,
-            rounds: Mutex::default(),
-            failure: OnceLock::new(),
-            may_refuse: AtomicBool::new(false),
+            rounds: Arc::default(),
+            failure: Arc::default(),
+            may_refuse: Arc::default(),
         };
-        Ok(Self { session: Arc::new(session), runtime: runtime.clone(), queue })
+        let outbox = Arc::new(Outbox::new(shards));
+        Ok(Self {
+            lockstep: session.through(&outbox),
+            session: Arc::new(session),
+            outbox,
+            runtime: runtime.clone(),
+            queue,
+            unfinished: Arc::default(),
+        })
+    }
+
+    /// Ends with all that was asked for so far. There is none if that has happened.
+    pub fn earlier_operations(&self) -> Option<PendingCall<()>> {
+        let is_busy = self.unfinished.load(SeqCst) > 0;
+        is_busy.then(|| self.enqueue("a prefetch", |_| async { Ok(()) }))
     }
 
     pub fn shards(&self) -> usize {
@@ -82,7 +101,12 @@ impl Client {
         F: Future<Output = Result<T, ClientError>> + Send + 'static,
     {
         let (sender, pending) = PendingCall::channel(call);
-        let operation = operation(self.session.clone()).map(|result| sender.send(result));
+        let unfinished = self.unfinished.clone();
+        unfinished.fetch_add(1, SeqCst);
+        let operation = operation(self.session.clone()).map(move |result| {
+            unfinished.fetch_sub(1, SeqCst);
+            sender.send(result);
+        });
         // If the runtime is gone, the dropped sender tells the pending call.
         let _ = self.queue.send(operation.boxed());
         pending

@@ -1,4 +1,4 @@
-//! The way to one shard: a function call or gRPC, with a deadline and retries.
+//! The way to one shard: a function call, an outbox or gRPC, with a deadline and retries.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -9,6 +9,7 @@ use rowferry_timeline::{Track, span};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig};
 use tonic::{Code, Status};
 
+use super::outbox::Outbox;
 use super::settings::{Address, Settings};
 use crate::limits;
 use crate::proto::Position;
@@ -39,7 +40,12 @@ pub(super) struct Link {
 
 enum Transport {
     Local(Arc<Shard>),
-    Remote { channel: Channel, authorization: HeaderValue },
+    /// To another worker of this host, during a round in lockstep.
+    Outbox(Arc<Outbox>),
+    Remote {
+        channel: Channel,
+        authorization: HeaderValue,
+    },
 }
 
 impl Link {
@@ -60,10 +66,24 @@ impl Link {
         Ok(Self { position, name, transport, timeout: settings.timeout.saturating_add(GRACE) })
     }
 
+    /// The way to the same shard for a round in lockstep.
+    pub(super) fn through(&self, outbox: &Arc<Outbox>) -> Self {
+        let transport = match &self.transport {
+            Transport::Local(shard) => Transport::Local(shard.clone()),
+            _ => Transport::Outbox(outbox.clone()),
+        };
+        Self { name: format!("shard {}", self.position.shard), transport, ..*self }
+    }
+
+    /// The shard, if it is in this process.
+    pub(super) fn local(&self) -> Option<&Arc<Shard>> {
+        if let Transport::Local(shard) = &self.transport { Some(shard) } else { None }
+    }
+
     /// How many bytes of rows go in one message.
     pub(super) fn part_bytes(&self) -> usize {
         match self.transport {
-            Transport::Local(_) => limits::MESSAGE_BYTES / 2,
+            Transport::Local(_) | Transport::Outbox(_) => limits::MESSAGE_BYTES / 2,
             Transport::Remote { .. } => 4 << 20,
         }
     }
@@ -75,6 +95,9 @@ impl Link {
     async fn attempt<C: Call>(&self, message: &C) -> Result<C::Reply, Status> {
         let (channel, authorization) = match &self.transport {
             Transport::Local(shard) => return message.clone().answer(shard).await,
+            Transport::Outbox(outbox) => {
+                return outbox.call(self.position.shard as usize, message).await;
+            }
             Transport::Remote { channel, authorization } => (channel.clone(), authorization),
         };
         let path = format!("/{SERVICE}/{}", C::METHOD);

@@ -2,12 +2,14 @@
 //!
 //! Every method returns at once with a [`PendingCall`]. Operations run in the background, each on all
 //! shards at a time, and each starts only after all that were asked for before it. Start at `handle` and
-//! `round`.
+//! `round`. Only a round in `lockstep` runs on the caller's thread.
 
 mod exchange;
 mod handle;
 mod link;
+mod lockstep;
 mod lookup;
+mod outbox;
 mod parts;
 mod pending;
 mod round;

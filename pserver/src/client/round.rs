@@ -18,18 +18,10 @@ impl Client {
     /// Sends this worker's part of the next round; the pending call ends once all shards have
     /// applied the round. `lookups` go with it, and read the rows as they are after it.
     pub fn send(&self, contribution: Contribution, lookups: Vec<Lookup>) -> PendingCall<()> {
-        self.enqueue("a row update", |session| async move {
-            let answers = if session.may_refuse.load(Relaxed) {
-                // One shard must not apply what another has no room for.
-                match session.hold(&contribution).await {
-                    Ok(_) => session.commit(&contribution.optimizer, Some(1.0), &lookups).await,
-                    Err(error) => Err(error),
-                }
-            } else {
-                session.apply(&contribution, &lookups).await
-            };
-            session.finish_round(lookups, answers)
-        })
+        self.enqueue(
+            "a row update",
+            |session| async move { session.send(contribution, lookups).await },
+        )
     }
 
     /// Like `send`, but the shards only merge the gradients. The pending call has their sum of squares.
@@ -54,6 +46,23 @@ impl Client {
 }
 
 impl Session {
+    pub(super) async fn send(
+        &self,
+        contribution: Contribution,
+        lookups: Vec<Lookup>,
+    ) -> Result<()> {
+        let answers = if self.may_refuse.load(Relaxed) {
+            // One shard must not apply what another has no room for.
+            match self.hold(&contribution).await {
+                Ok(_) => self.commit(&contribution.optimizer, Some(1.0), &lookups).await,
+                Err(error) => Err(error),
+            }
+        } else {
+            self.apply(&contribution, &lookups).await
+        };
+        self.finish_round(lookups, answers)
+    }
+
     async fn apply(&self, contribution: &Contribution, lookups: &[Lookup]) -> Result<Vec<Answers>> {
         let seat = &self.next_seat(&contribution.optimizer);
         let version = &self.latest_version();
@@ -99,7 +108,7 @@ impl Session {
         .await
     }
 
-    fn fail(&self, error: ClientError) -> ClientError {
+    pub(super) fn fail(&self, error: ClientError) -> ClientError {
         self.failure.get_or_init(|| error).clone()
     }
 

@@ -1,13 +1,14 @@
 //! What a client's operations share.
 
 use std::collections::BTreeMap;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 
 use super::link::Link;
+use super::outbox::Outbox;
 use super::settings::Settings;
 use crate::proto::{PrefetchRequest, Seat, Version};
 use crate::shard::Call;
@@ -17,14 +18,25 @@ pub(super) struct Session {
     pub links: Vec<Link>,
     pub settings: Settings,
     /// The rounds sent so far, by optimizer.
-    pub rounds: Mutex<BTreeMap<String, u64>>,
+    pub rounds: Arc<Mutex<BTreeMap<String, u64>>>,
     /// After a failed round the shards may differ, so every later operation fails too.
-    pub failure: OnceLock<ClientError>,
+    pub failure: Arc<OnceLock<ClientError>>,
     /// Whether any table on any shard has a memory cap that refuses.
-    pub may_refuse: AtomicBool,
+    pub may_refuse: Arc<AtomicBool>,
 }
 
 impl Session {
+    /// The same session, whose calls to other workers' shards go to `outbox`.
+    pub(super) fn through(&self, outbox: &Arc<Outbox>) -> Self {
+        Self {
+            links: self.links.iter().map(|link| link.through(outbox)).collect(),
+            settings: self.settings.clone(),
+            rounds: self.rounds.clone(),
+            failure: self.failure.clone(),
+            may_refuse: self.may_refuse.clone(),
+        }
+    }
+
     pub(super) async fn on_all_shards<'a, T, F>(
         &'a self,
         call: impl Fn(&'a Link) -> F,

@@ -59,7 +59,8 @@ pub(crate) async fn compute<T: Send + 'static>(
     values: usize,
     work: impl FnOnce() -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {
-    if values < INLINE_VALUES {
+    // Outside a task, this is a worker's own thread, which would only wait.
+    if values < INLINE_VALUES || tokio::task::try_id().is_none() {
         return work();
     }
     let (sender, receiver) = tokio::sync::oneshot::channel();

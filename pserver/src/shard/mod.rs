@@ -10,7 +10,7 @@ mod state;
 mod storage;
 
 pub use service::Call;
-pub(crate) use service::{SERVICE, answer_body};
+pub(crate) use service::{SERVICE, answer_body, answer_bytes};
 pub use snapshot::Snapshots;
 pub use state::Shard;
 pub use storage::{Storage, verify_files};

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytes::Bytes;
 use prost::Message;
-use rowferry_serialization::Envelope;
+use rowferry_serialization::{Envelope, Rope, RopeWriter};
 use rowferry_table::PAGE_BYTES;
 use rowferry_timeline::Track;
 use tonic::Status;
@@ -62,6 +63,20 @@ macro_rules! methods {
                 timed($shard, Self::METHOD, $reply).await
             }
         })*
+
+        /// Answers a call from another worker of this host.
+        pub(crate) async fn answer_bytes($shard: &Shard, method: &str, bytes: Bytes) -> Result<Rope> {
+            let mut reply = RopeWriter::default();
+            match method {
+                $(stringify!($method) => {
+                    let request = rpc::$input::decode(bytes);
+                    let request = request.map_err(|why| Status::internal(why.to_string()))?;
+                    request.answer($shard).await?.encode_raw(&mut reply);
+                })*
+                _ => return Err(Status::unimplemented("the service has no such method")),
+            }
+            Ok(reply.finish())
+        }
 
         /// Answers a call that came over the network.
         pub(crate) async fn answer_body(
