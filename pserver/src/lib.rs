@@ -20,7 +20,7 @@ pub mod transport;
 pub use catalog::out_of_range;
 pub use client::{
     Address, Client, Contribution, Cursor, ExchangeChannel, Fetched, Gradient, Listed, Lookup,
-    Page, PendingCall, Selection, Settings, Summary,
+    Page, PendingCall, Selection, Settings, Summary, Turn,
 };
 pub use host::{FolderLock, Threads, is_damage, sync_folder, usable_memory};
 pub use protocol::{MemoryCap, check_optimizer};

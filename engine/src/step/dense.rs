@@ -115,10 +115,17 @@ impl Dense {
     /// The names of what [`gather`](Self::gather) returns.
     pub(crate) const ARRAYS: [&str; 3] = ["weights", "first_moment", "squares"];
 
-    /// A collective call, since the ranks may each have a slice of the optimizer's state.
+    /// A collective call, since the ranks may each have a slice of the optimizer's state. Only
+    /// rank 0 keeps the result.
     pub(crate) fn gather(&self) -> Result<Arrays<'_>> {
-        let whole = |state| self.gather_state(state);
-        Ok([Cow::Borrowed(&self.weights), whole(&self.first_moment)?, whole(&self.squares)?])
+        let mut arrays: Arrays<'_> = [self.weights[..].into(), Cow::default(), Cow::default()];
+        for (array, state) in arrays[1..].iter_mut().zip([&self.first_moment, &self.squares]) {
+            let whole = self.gather_state(state)?;
+            if self.group.rank() == 0 {
+                *array = whole;
+            }
+        }
+        Ok(arrays)
     }
 
     fn gather_state<'a>(&self, state: &'a [f32]) -> Result<Cow<'a, [f32]>> {
@@ -176,7 +183,7 @@ impl Dense {
         xxh3_128_with_seed(bytemuck::cast_slice(&self.weights), xxh3_64(self.name.as_bytes()))
     }
 
-    /// Lets `backward` write this rank's gradient, checks it, and starts its allreduce.
+    /// Lets `backward` write this rank's gradient, checks it, and starts or defers its allreduce.
     pub(crate) fn reduce(
         &mut self,
         weight: f64,

@@ -15,7 +15,8 @@ use crate::{Error, Result};
 /// Collects one rank's gradients. Nothing changes until [`commit`](Self::commit).
 ///
 /// Every rank must commit every step, and pass the same [`Dense`] variables in the same order.
-/// Which rows and tables a rank touches is its own affair.
+/// Which rows and tables a rank touches is its own affair. Passing a variable and ending the step are
+/// collective calls, so all ranks must make them in the same order among their other ones.
 #[must_use = "a step changes nothing until it is committed"]
 pub struct Step<'a> {
     job: &'a Job,
@@ -42,9 +43,9 @@ impl Job {
 }
 
 impl<'a> Step<'a> {
-    /// Calls `backward(weights, gradient)` to fill in a gradient that starts as zeros, then starts
-    /// its allreduce. Call this for the last layer first: between hosts, that allreduce then runs
-    /// while the earlier layers are computed.
+    /// Calls `backward(weights, gradient)` to fill in a gradient that starts as zeros. Over shared
+    /// memory, its allreduce is part of `commit`. Otherwise that starts at once, so call this for
+    /// the last layer first: its allreduce then runs while the earlier layers are computed.
     pub fn dense(
         &mut self,
         dense: &'a mut Dense,

@@ -92,16 +92,14 @@ impl Round {
         self.start()?;
         let contribution = self.take_contribution();
         let client = self.state.client();
-        // A prefetch from before this round must not see it.
-        if let Some(earlier) = client.earlier_operations() {
-            let rounds_before = self.state.monitor().waits().started().rounds - 1;
-            self.state.monitor().wait_behind(rounds_before, &earlier)?;
-        }
+        // A prefetch sees all of this round or none of it, and one from before it none.
+        let rounds_before = self.state.monitor().waits().started().rounds - 1;
+        let turn = self.state.monitor().wait_behind(rounds_before, &client.take_turn())?;
         let exchange = |messages| match group.size() {
             1 => Ok(None),
             _ => group.run(|ops| ops.exchange_messages(messages)),
         };
-        let sent = client.send_in_lockstep(contribution, self.lookups, exchange)?;
+        let sent = client.send_in_lockstep(turn, contribution, self.lookups, exchange)?;
         self.state.monitor().wait_or_fail(&sent)
     }
 

@@ -119,3 +119,38 @@ fn a_round_that_a_shard_refuses_ends_all_ranks_with_its_cause() {
     });
     assert_all_fail_with(differing, &["\"w\""]);
 }
+
+#[test]
+fn steps_can_be_taken_inside_the_callers_own_runtime() {
+    let ids = Vec::from_iter(0..40_000);
+    succeed(2, |job| {
+        let table = table_of(job, 1, 0.0, Optimizer::sgd(1.0))?;
+        let mut dense = job.dense("d", &[0.0], Optimizer::sgd(1.0))?;
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        runtime.block_on(async {
+            step_on(job, &table, &mut dense, &ids)?;
+            (0..200).try_for_each(|_| step_on(job, &table, &mut dense, &ids[..3]))
+        })?;
+        assert_eq!(pull(&table, &ids[2..4])?, [-201.0, -1.0]);
+        Ok(())
+    });
+}
+
+#[test]
+fn another_threads_prefetch_never_sees_half_a_round() {
+    let ids = Vec::from_iter(0..2048);
+    succeed(2, |job| {
+        let table = table_of(job, 1, 0.0, Optimizer::sgd(1.0))?;
+        let mut dense = job.dense("d", &[0.0], Optimizer::sgd(1.0))?;
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let mut rows = vec![0.0];
+                while rows[0] > -100.0 {
+                    rows = pull(&table, &ids).unwrap();
+                    assert!(rows.iter().all(|&row| row == rows[0]));
+                }
+            });
+            (0..100).try_for_each(|_| step_on(job, &table, &mut dense, &ids))
+        })
+    });
+}

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
 use tonic::Code;
 
 use super::exchange::ExchangeChannel;
@@ -33,6 +33,13 @@ pub struct Client {
     queue: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
     /// The operations in the queue, or under way.
     unfinished: Arc<AtomicUsize>,
+    /// Held by the operation that is under way.
+    turn: Arc<Mutex<()>>,
+}
+
+/// While it lives, no operation of the client runs.
+pub struct Turn {
+    _guard: OwnedMutexGuard<()>,
 }
 
 impl Client {
@@ -71,13 +78,24 @@ impl Client {
             runtime: runtime.clone(),
             queue,
             unfinished: Arc::default(),
+            turn: Arc::default(),
         })
     }
 
-    /// Ends with all that was asked for so far. There is none if that has happened.
-    pub fn earlier_operations(&self) -> Option<PendingCall<()>> {
-        let is_busy = self.unfinished.load(SeqCst) > 0;
-        is_busy.then(|| self.enqueue("a prefetch", |_| async { Ok(()) }))
+    /// Comes after all operations that were asked for so far, and at once if there are none.
+    pub fn take_turn(&self) -> PendingCall<Turn> {
+        let (sender, pending) = PendingCall::channel("a prefetch");
+        let turn = self.turn.clone();
+        if self.unfinished.load(SeqCst) == 0
+            && let Ok(guard) = turn.clone().try_lock_owned()
+        {
+            sender.send(Ok(Turn { _guard: guard }));
+        } else {
+            let wait = async move { sender.send(Ok(Turn { _guard: turn.lock_owned().await })) };
+            // If the runtime is gone, the dropped sender tells the pending call.
+            let _ = self.queue.send(wait.boxed());
+        }
+        pending
     }
 
     pub fn shards(&self) -> usize {
@@ -103,10 +121,15 @@ impl Client {
         let (sender, pending) = PendingCall::channel(call);
         let unfinished = self.unfinished.clone();
         unfinished.fetch_add(1, SeqCst);
-        let operation = operation(self.session.clone()).map(move |result| {
+        let turn = self.turn.clone();
+        let operation = operation(self.session.clone());
+        let operation = async move {
+            let guard = turn.lock().await;
+            let result = operation.await;
+            drop(guard);
             unfinished.fetch_sub(1, SeqCst);
             sender.send(result);
-        });
+        };
         // If the runtime is gone, the dropped sender tells the pending call.
         let _ = self.queue.send(operation.boxed());
         pending

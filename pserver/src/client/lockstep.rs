@@ -12,13 +12,15 @@ use std::task::{Context, Poll, Wake, Waker};
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use rowferry_serialization::Rope;
+use tokio::task::coop::unconstrained;
 use tonic::Code;
 
-use super::handle::Client;
+use super::handle::{Client, Turn};
 use super::lookup::Lookup;
 use super::outbox::Request;
 use super::pending::PendingCall;
 use super::send::Contribution;
+use crate::host::InlineCompute;
 use crate::shard::answer_bytes;
 use crate::transport::ClientError;
 
@@ -32,8 +34,8 @@ impl Wake for Woken {
 }
 
 impl Client {
-    /// Like [`send`](Self::send), but all workers must call it together, after their
-    /// [earlier operations](Self::earlier_operations), and the round has ended when it returns.
+    /// Like [`send`](Self::send), but all workers must call it together, each in its
+    /// [turn](Self::take_turn), and the round has ended when it returns.
     ///
     /// `exchange` gives each other worker its message and returns theirs, or `None` if no worker
     /// had any. Its error ends the round.
@@ -42,21 +44,26 @@ impl Client {
     /// If this worker holds no shard.
     pub fn send_in_lockstep<E>(
         &self,
+        _turn: Turn,
         contribution: Contribution,
         lookups: Vec<Lookup>,
         mut exchange: impl FnMut(Vec<Rope>) -> Result<Option<Vec<Vec<u8>>>, E>,
     ) -> Result<PendingCall<()>, E> {
         // Calls have deadlines, which need its timers.
         let _context = self.runtime.enter();
+        let _inline = InlineCompute::begin();
         let session = &self.lockstep;
         let outbox = &self.outbox;
         let shard =
             session.links[session.settings.worker].local().expect("each worker has a shard");
-        let answer = async |Request { worker, call, method, bytes }| {
-            outbox.reply(worker, call, answer_bytes(shard, &method, bytes).await);
+        // The caller may be in a task of a runtime of its own, whose budget these must not use up.
+        let answer = |Request { worker, call, method, bytes }| {
+            unconstrained(async move {
+                outbox.reply(worker, call, answer_bytes(shard, &method, bytes).await);
+            })
         };
         outbox.clear();
-        let mut own = pin!(session.send(contribution, lookups).fuse());
+        let mut own = pin!(unconstrained(session.send(contribution, lookups)).fuse());
         let mut outcome = None;
         let mut answers = FuturesUnordered::new();
         let woken = Arc::new(Woken::default());

@@ -20,7 +20,7 @@ mod settings;
 mod tables;
 
 pub use exchange::ExchangeChannel;
-pub use handle::Client;
+pub use handle::{Client, Turn};
 pub use lookup::{Fetched, Lookup};
 pub use pending::PendingCall;
 pub use selection::Selection;

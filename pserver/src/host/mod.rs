@@ -9,4 +9,4 @@ pub use files::{is_damage, sync_folder};
 pub use folder_lock::FolderLock;
 pub use memory::usable_memory;
 pub use threads::Threads;
-pub(crate) use threads::compute;
+pub(crate) use threads::{InlineCompute, compute};

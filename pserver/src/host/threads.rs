@@ -1,5 +1,6 @@
 //! The threads on which a process makes its calls and, if it has one, serves its shard.
 
+use std::cell::Cell;
 use std::io;
 use std::sync::Arc;
 
@@ -53,14 +54,31 @@ impl Drop for Threads {
     }
 }
 
+thread_local!(static COMPUTES_INLINE: Cell<bool> = const { Cell::new(false) });
+
+/// While it lives, this thread does long passes itself, because it would only wait for them.
+pub(crate) struct InlineCompute(());
+
+impl InlineCompute {
+    pub(crate) fn begin() -> Self {
+        COMPUTES_INLINE.set(true);
+        Self(())
+    }
+}
+
+impl Drop for InlineCompute {
+    fn drop(&mut self) {
+        COMPUTES_INLINE.set(false);
+    }
+}
+
 /// Runs `work` to its end even if the call is cancelled, and off the I/O thread if it is long.
 pub(crate) async fn compute<T: Send + 'static>(
     executor: &Executor,
     values: usize,
     work: impl FnOnce() -> Result<T, Status> + Send + 'static,
 ) -> Result<T, Status> {
-    // Outside a task, this is a worker's own thread, which would only wait.
-    if values < INLINE_VALUES || tokio::task::try_id().is_none() {
+    if values < INLINE_VALUES || COMPUTES_INLINE.get() {
         return work();
     }
     let (sender, receiver) = tokio::sync::oneshot::channel();
