@@ -2,6 +2,7 @@
 //!
 //! The choice rests on how many distinct cells there are of each form, counted up to a limit. So it
 //! is the same in whatever order the rows are seen, and however they are shared among workers.
+//! The one exception is the share of fractions, which every worker takes from the same first rows.
 
 use std::collections::BTreeSet;
 

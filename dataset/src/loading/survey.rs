@@ -9,7 +9,7 @@ use crate::error::{DataError, quote};
 use crate::files::{DataFile, Input, RowBuffer};
 use crate::formats::Cells;
 
-/// These rows only make a guess, which saves a second pass if it is right.
+/// These rows give a guess, which saves a second pass if it is right, and the share of fractions.
 const SAMPLE_ROWS: usize = 8192;
 const SAMPLE_BYTES: usize = 1 << 24;
 
@@ -32,6 +32,12 @@ struct Column {
 impl Column {
     fn is_open(&self) -> bool {
         self.field.kind() == FieldKind::Text
+    }
+
+    /// One that has its type is watched only for an example.
+    #[inline]
+    fn is_settled(&self) -> bool {
+        !self.is_open() && self.evidence.first().is_some()
     }
 }
 
@@ -102,9 +108,7 @@ impl Survey {
         for (place, column) in self.columns.iter().enumerate() {
             let Some(cell) = file.layout.header.column(column.field.name()) else { continue };
             let evidence = &column.evidence;
-            if evidence.first().is_some() && !column.is_open()
-                || evidence.has_many_lists() && !column.is_ids
-            {
+            if column.is_settled() || evidence.has_many_lists() && !column.is_ids {
                 continue;
             }
             let kind =
@@ -117,10 +121,9 @@ impl Survey {
     #[inline]
     pub(super) fn observe(&mut self, file: &DataFile, watched: &Watched, cells: Cells) {
         for &[place, cell] in &watched.open {
-            let Column { field, evidence, .. } = &mut self.columns[place];
-            // One that has its type is watched only for an example.
-            if field.kind() == FieldKind::Text || evidence.first().is_none() {
-                evidence.observe(cells.get(cell), file.dialect);
+            let column = &mut self.columns[place];
+            if !column.is_settled() {
+                column.evidence.observe(cells.get(cell), file.dialect);
             }
         }
         if !cells.is_simple {
