@@ -1,5 +1,7 @@
 //! A fully connected layer: `outputs = inputs · weights + bias`.
 
+use std::ops::Range;
+
 use ndarray::{ArrayView2, s};
 use rayon::prelude::*;
 use rowferry_kernels::matmul::{Mode, multiply_sparse, transpose};
@@ -51,25 +53,36 @@ pub struct GradientSum {
     /// `[outputs, inputs]`, which makes the deltas the left operand, whose zeros are skipped.
     transposed: Matrix,
     bias: Vec<f32>,
+    /// Until the first tile, `transposed` has arbitrary values.
+    has_terms: bool,
 }
 
 impl GradientSum {
     pub fn reset(&mut self, inputs: usize, outputs: usize) {
         self.transposed.reshape(outputs, inputs);
-        self.transposed.values_mut().fill(0.0);
+        self.has_terms = false;
         self.bias.clear();
         self.bias.resize(outputs, 0.0);
     }
 
     pub fn add(&mut self, inputs: ArrayView2<'_, f32>, deltas: ArrayView2<'_, f32>) {
         nn::sum_rows(matrix::values(deltas), &mut self.bias);
-        multiply_sparse(deltas.t(), inputs, self.transposed.view_mut(), Mode::Add);
+        let mode = if self.has_terms { Mode::Add } else { Mode::Overwrite };
+        multiply_sparse(deltas.t(), inputs, self.transposed.view_mut(), mode);
+        self.has_terms = true;
     }
 
-    /// Overwrites the gradients of the weights, as `[inputs, outputs]`, and of the bias.
-    pub fn write(&self, weights: &mut [f32], bias: &mut [f32]) {
-        transpose(self.transposed.view(), weights);
-        bias.copy_from_slice(&self.bias);
+    /// Overwrites the gradient of the weights of some `inputs`, as `[inputs, outputs]`.
+    pub fn write_weights(&self, inputs: Range<usize>, gradient: &mut [f32]) {
+        if self.has_terms {
+            transpose(self.transposed.view().slice_move(s![.., inputs]), gradient);
+        } else {
+            gradient.fill(0.0);
+        }
+    }
+
+    pub fn bias(&self) -> &[f32] {
+        &self.bias
     }
 }
 
@@ -100,5 +113,6 @@ pub fn backward(
         rayon::join(propagate, || sum.add(inputs, deltas));
     }
     let (weights, bias) = gradient.split_at_mut(gradient.len() - deltas.ncols());
-    sum.write(weights, bias);
+    sum.write_weights(0..width, weights);
+    bias.copy_from_slice(sum.bias());
 }

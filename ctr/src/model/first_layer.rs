@@ -49,7 +49,7 @@ struct DirectFields {
     /// For a few tiles of examples: the fields' vectors, and their gradients.
     vectors: Matrix,
     vector_gradients: Matrix,
-    /// The fields' weights without gaps, and later their gradient.
+    /// The fields' weights without gaps.
     weights: Matrix,
     transposed_weights: Matrix,
 }
@@ -117,10 +117,11 @@ impl FirstLayer {
             || propagate(deltas, transposed_weights, fields, vector_gradients, fm),
         );
 
-        sum.write(direct.weights.values_mut(), bias_gradient);
+        bias_gradient.copy_from_slice(sum.bias());
         let size = batch.dim * width;
-        for (field, computed) in fields.iter().zip(direct.weights.values().chunks(size)) {
-            weight_gradients[field * size..][..size].copy_from_slice(computed);
+        for (place, field) in fields.iter().enumerate() {
+            let inputs = place * batch.dim..(place + 1) * batch.dim;
+            sum.write_weights(inputs, &mut weight_gradients[field * size..][..size]);
         }
         let fields = single_fields.par_iter_mut().zip(weight_gradients.par_chunks_mut(size));
         fields.enumerate().filter(|(_, (field, _))| field.is_grouped).for_each(

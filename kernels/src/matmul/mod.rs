@@ -16,6 +16,7 @@ mod microkernel;
 mod mode;
 mod product;
 mod sparse;
+#[allow(unsafe_code)]
 mod transpose;
 
 pub use mode::Mode;

@@ -8,7 +8,7 @@ use crate::simd::{add_scaled, dispatch_dim, total, update};
 
 /// Adds the terms of `examples` to their `logits`, and writes the sum of each one's vectors to `sums`.
 pub fn fm_forward(batch: &Batch<'_>, examples: Range<usize>, sums: &mut [f32], logits: &mut [f32]) {
-    dispatch_dim!(batch.dim, move |dim| {
+    dispatch_dim!(@usual [0, 16, 32, 64], batch.dim, move |dim| {
         for (at, (example, logit)) in examples.zip(logits).enumerate() {
             *logit += terms(batch, batch.example(example), &mut sums[at * dim..][..dim]);
         }
@@ -33,7 +33,7 @@ impl FmBackward<'_> {
     /// example by example, or is empty.
     pub fn by_example(&mut self, examples: Range<usize>, fields: &[usize], mlp: &[f32]) {
         let Self { batch, sums, logit_gradients, ref mut gradients } = *self;
-        dispatch_dim!(batch.dim, move |dim| {
+        dispatch_dim!(@usual [0, 16, 32, 64], batch.dim, move |dim| {
             let mut mlp = mlp.chunks_exact(dim.max(1));
             for example in examples {
                 let sum = &sums[example * dim..][..dim];
