@@ -174,6 +174,11 @@ impl Table {
 
     /// The weights of `ids`, in their order. An absent id reads as its initial value.
     pub fn read(&self, ids: &[u64]) -> io::Result<Vec<f32>> {
+        self.read_for(0, ids)
+    }
+
+    /// Like `read`, for a `worker` whose gradients the next update will have.
+    pub fn read_for(&self, worker: u32, ids: &[u64]) -> io::Result<Vec<f32>> {
         let width = self.spec.width;
         let found = Mutex::new(vec![0; ids.len()]);
         let failure = OnceLock::new();
@@ -200,7 +205,7 @@ impl Table {
         if let Some(error) = failure.into_inner() {
             return Err(error);
         }
-        self.slot_cache.lock().insert(&self.rows, ids, found.into_inner());
+        self.slot_cache.lock().insert(&self.rows, worker, ids, found.into_inner());
         Ok(weights)
     }
 
@@ -239,11 +244,11 @@ impl Table {
         let threads = executor.threads();
         let is_shared = threads > 1 && !self.budget.has(WhenFull::Evict);
         let stretch = if is_shared { rows * BLOCKS_PER_THREAD * threads } else { rows };
-        let mut slot_cache = std::mem::take(self.slot_cache.get_mut());
+        let mut reads = self.slot_cache.get_mut().walk(&self.rows);
         for (ids, gradients) in
             pieces.flat_map(|(ids, values)| ids.chunks(stretch).zip(values.chunks(stretch * width)))
         {
-            let cached = slot_cache.next_slots(&self.rows, ids);
+            let cached = reads.next_slots(ids);
             let mut slots = cached.unwrap_or_else(|| self.rows.find_to_change(ids, &executor));
             for (ids, slots) in ids.chunks(rows).zip(slots.chunks_mut(rows)) {
                 if slots.contains(&ABSENT) {
