@@ -102,7 +102,7 @@ fn two_hosts_with_two_ranks_each_train_like_one_host() {
 
     for mut launcher in [hosts.open_mpi(4), hosts.mpich(4)] {
         let finished = train(&mut launcher);
-        for phrase in ["4 workers on 2 hosts", "within a host and MPI between hosts"] {
+        for phrase in ["4 workers on 2 hosts", "and MPI between hosts", "and gRPC between hosts"] {
             assert!(finished.stderr.contains(phrase), "{finished:#?}");
         }
         let report = finished.json().remove(0);

@@ -37,6 +37,7 @@ fn training(command: &mut Command) -> Running {
 fn assert_rank_1_is_named(signal: Signal, heartbeat: f64, deadline: Duration, how: &str) {
     let own = |route| (route, rowferry(&format!("{ENDLESS} -n 2 --collective {route}")));
     let mut jobs = Vec::from(["shm", "pserver", "mpi"].map(own));
+    jobs.push(("shm", rowferry(&format!("{ENDLESS} -n 2 --servers 1"))));
     // mpirun itself ends a job whose rank has died, before the others can speak.
     if signal == Signal::STOP {
         let mut outside = command(&format!("{OPEN_MPI} -n 2 --bind-to none"));
@@ -95,9 +96,10 @@ fn a_frozen_rank_is_named_within_15_s_by_default() {
 
 #[test]
 fn a_cut_cable_is_named_after_ten_heartbeats_with_and_without_mpi() {
-    for has_mpi in [true, false] {
+    // With two ranks on a host, one relays the other's calls.
+    for (has_mpi, ranks) in [(true, 2), (false, 2), (false, 3)] {
         let Some(hosts) = Hosts::create() else { return };
-        let mut launcher = hosts.open_mpi(2);
+        let mut launcher = hosts.open_mpi(ranks);
         if !has_mpi {
             launcher.env("ROWFERRY_MPI_LIBRARY", "none").env("ROWFERRY_TOKEN", "sesame");
             launcher.env("ROWFERRY_RENDEZVOUS", "north:7164");

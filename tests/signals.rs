@@ -138,6 +138,34 @@ fn should_stop_tells_all_ranks_at_the_same_step() {
 }
 
 #[test]
+fn a_step_carries_the_signal_so_that_should_stop_waits_for_nobody() {
+    if !is_rank() {
+        for route in ["shm", "pserver", "mpi"] {
+            run(this_test_as_ranks(&mut rowferry(&format!("run -n 3 --collective {route} --"))))
+                .succeeded();
+        }
+        return;
+    }
+    let job = Job::init().unwrap();
+    let mut dense = job.dense("d", &[0.0; 5000], rowferry::Optimizer::sgd(1.0)).unwrap();
+    assert!(!job.should_stop().unwrap());
+    for is_signalled in [false, true] {
+        if is_signalled && job.rank() == 1 {
+            signal_hook::low_level::raise(Signal::TERM.as_raw()).unwrap();
+        }
+        let mut step = job.step(1.0).unwrap();
+        step.dense(&mut dense, |_, _| {}).unwrap();
+        step.commit(0.0).unwrap();
+        // A collective of its own would meet the other ranks' barrier.
+        if job.rank() == 0 {
+            assert_eq!(job.should_stop().unwrap(), is_signalled);
+        }
+        job.barrier().unwrap();
+    }
+    job.finish().unwrap();
+}
+
+#[test]
 #[allow(unsafe_code)]
 fn should_stop_shares_the_signal_with_a_handler_set_later_and_lets_it_end_a_fork() {
     static IS_HANDLED: AtomicBool = AtomicBool::new(false);

@@ -24,7 +24,7 @@ pub fn dry_run(
         gpus: Gpus::probe(false),
         ..HostInfo::probe(requested)
     };
-    Plan::decide(&vec![info; size.workers], size.servers)
+    Plan::decide(&vec![info; size.workers + size.servers], size.servers)
 }
 
 /// Topics, and what this process found for each.

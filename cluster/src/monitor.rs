@@ -12,7 +12,7 @@ use rowferry_timeline as timeline;
 use crate::control::{Participant, Progress, ToCoordinator, Waits};
 use crate::error::{Error, ErrorKind, Result};
 use crate::host::network;
-use crate::stop_signals::SignalWatch;
+use crate::stop_signals::{SignalWatch, first_signal};
 
 /// A broken link is usually a symptom. This is how long the coordinator gets to name the cause.
 const CAUSE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -134,8 +134,8 @@ impl Monitor {
 
     fn poll<T>(&self, pending: &PendingCall<T>) -> Result<T> {
         let call = pending.call();
+        let mut outcome = pending.wait_eagerly(WaitPolicy::POLL);
         loop {
-            let outcome = pending.wait_for(WaitPolicy::POLL);
             match outcome.map(|result| result.map_err(Error::from_client)) {
                 Some(Err(error)) if !error.is_recoverable() => {
                     let error = Error::new(error.kind(), format!("in {call}, {error}"));
@@ -148,6 +148,7 @@ impl Monitor {
             if let Some(why) = self.participant.failure.why_unreachable(needed) {
                 return Err(self.fail_in(call, Error::aborted(why)));
             }
+            outcome = pending.wait_for(WaitPolicy::POLL);
         }
     }
 
@@ -158,15 +159,20 @@ impl Monitor {
         watch
     }
 
-    /// The signal that has reached the launcher or any rank, if one has. `max` is an allreduce.
+    /// The signal that has reached the launcher or this rank, or 0.
+    pub fn stop_signal(&self) -> i32 {
+        first_signal().max(self.participant.failure.stop_signal.load(Relaxed))
+    }
+
+    /// The signal that has reached the launcher or any rank, if one has. `largest` finds that of all
+    /// ranks' [`stop_signal`](Self::stop_signal).
     pub fn agree_on_stop(
         &self,
         watch: &SignalWatch,
-        max: impl FnOnce(&mut [i32]) -> Result<()>,
+        largest: impl FnOnce() -> Result<i32>,
     ) -> Result<Option<i32>> {
-        let mut signal = [watch.signal().max(self.participant.failure.stop_signal.load(Relaxed))];
-        max(&mut signal)?;
-        let [signal] = signal;
+        watch.renew();
+        let signal = largest()?;
         if signal == 0 {
             return Ok(None);
         }

@@ -4,7 +4,6 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use rowferry_pserver::proto::Caller;
 use rowferry_pserver::{Address, Client, Settings, Threads};
 
 use crate::control::Heartbeat;
@@ -71,13 +70,12 @@ impl Servers {
         Ok(self)
     }
 
-    /// A client for one of a job's workers, or one that only reads.
-    pub fn client(
-        &self,
-        worker: Option<(Caller, usize, usize)>,
-        timeout: Duration,
-        threads: &Threads,
-    ) -> Result<Client> {
+    /// A client that belongs to no job.
+    pub fn client(&self, timeout: Duration, threads: &Threads) -> Result<Client> {
+        self.client_with(Settings::new(None, "", timeout), threads)
+    }
+
+    pub(crate) fn client_with(&self, settings: Settings, threads: &Threads) -> Result<Client> {
         if self.addresses.is_empty() {
             return Err(Error::invalid("the list of servers is empty"));
         }
@@ -90,7 +88,8 @@ impl Servers {
             name: name_of_process(),
             // The job's tables are free as soon as the coordinator would give up on a rank.
             lease: Some(Heartbeat::from_environment()?.longest_silence()),
-            ..Settings::new(worker, &self.token, timeout)
+            token: self.token.clone(),
+            ..settings
         };
         let addresses = self.addresses.iter().cloned().map(Address::Remote).collect();
         Client::new(addresses, settings, threads.handle()).map_err(Error::from_client)

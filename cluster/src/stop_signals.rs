@@ -54,12 +54,16 @@ impl SignalWatch {
         Self(())
     }
 
-    /// The signal that has come, or 0.
-    pub(crate) fn signal(&self) -> i32 {
+    /// The program may have set a handler of its own since the last time.
+    pub(crate) fn renew(&self) {
         let _changing = CHANGING.lock();
         put_handler_first();
-        (FIRST.load(SeqCst) & 0xff) as i32
     }
+}
+
+/// The signal that has come while a watch lives, or 0.
+pub(crate) fn first_signal() -> i32 {
+    if WATCHES.load(SeqCst) == 0 { 0 } else { (FIRST.load(SeqCst) & 0xff) as i32 }
 }
 
 impl Drop for SignalWatch {

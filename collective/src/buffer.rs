@@ -7,9 +7,8 @@ use std::io::{self, Write};
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
+use rowferry_shm::Segment;
 use rowferry_tensor::Number;
-
-use crate::segment::Segment;
 
 /// One buffer of every rank on this host, all mapped into this process.
 pub struct Region {

@@ -68,6 +68,8 @@ pub struct Signature {
     dtype: u8,
     wire: u8,
     weight: f64,
+    /// Free to differ between ranks. A weighted mean finds the largest.
+    flag: i64,
     /// Private to the backend, and free to differ between ranks.
     pub(crate) backend_data: [u64; 2],
     /// The start of the name, for messages.
@@ -101,8 +103,8 @@ impl Signature {
         Self { root: root.try_into().unwrap_or(u32::MAX), ..self }
     }
 
-    pub(crate) fn with_weight(self, weight: f64) -> Self {
-        Self { weight, ..self }
+    pub(crate) fn with_weight(self, weight: f64, flag: i32) -> Self {
+        Self { weight, flag: flag.into(), ..self }
     }
 
     pub(crate) fn with_wire(self, wire: DType) -> Self {
@@ -122,6 +124,11 @@ impl Signature {
     pub fn wire_dtype(&self) -> DType {
         let code = if self.wire == 0 { self.dtype } else { self.wire };
         decode(DType::ALL, code).unwrap_or(DType::Bool)
+    }
+
+    /// Absent for a weighted mean.
+    pub(crate) fn op(&self) -> Option<ReduceOp> {
+        decode(ReduceOp::ALL, self.op)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -155,7 +162,7 @@ impl Signature {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(KIND_NAMES.get(usize::from(self.kind)).unwrap_or(&"an unknown collective"))?;
-        if let Some(op) = decode(ReduceOp::ALL, self.op) {
+        if let Some(op) = self.op() {
             write!(f, " ({op})")?;
         }
         if self.name_hash != 0 {
@@ -182,19 +189,22 @@ pub enum Fold {
     Plain(ReduceOp),
     /// Each rank's values count by its share of the total weight.
     #[allow(missing_docs)]
-    Weighted { shares: Vec<f32>, total: f64 },
+    Weighted { shares: Vec<f32>, total: f64, flag: i32 },
 }
 
 impl Fold {
     /// The fold that these matching signatures ask for.
     pub fn agreed(ranks: &[Signature]) -> Self {
-        match decode(ReduceOp::ALL, ranks[0].op) {
-            Some(op) => Self::Plain(op),
-            None => {
-                let weights: Vec<f64> = ranks.iter().map(|rank| rank.weight).collect();
-                Self::Weighted { shares: shares(&weights), total: weights.iter().sum() }
-            }
+        if let Some(op) = ranks[0].op() {
+            return Self::Plain(op);
         }
+        let weights: Vec<f64> = ranks.iter().map(|rank| rank.weight).collect();
+        let flag = ranks.iter().map(|rank| rank.flag as i32).max().unwrap_or(0);
+        Self::Weighted { shares: shares(&weights), total: weights.iter().sum(), flag }
+    }
+
+    pub(crate) fn weighted(weights: &[f64]) -> Self {
+        Self::Weighted { shares: shares(weights), total: weights.iter().sum(), flag: 0 }
     }
 
     /// The same, as the reduce kernel takes it.

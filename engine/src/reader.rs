@@ -36,7 +36,7 @@ impl Reader {
     /// Connects to all the servers. A call that gets no answer fails after about 30 seconds.
     pub fn connect(servers: &Servers) -> Result<Self> {
         let threads = start_threads(1)?;
-        let client = servers.client(None, TIMEOUT, &threads)?;
+        let client = servers.client(TIMEOUT, &threads)?;
         let reader = Self { client, tables: Mutex::default(), threads };
         reader.refresh()?;
         Ok(reader)

@@ -25,7 +25,7 @@ pub(crate) fn run(arguments: &Tables) -> Result<()> {
             .context("no servers are named; pass --connect ADDR,…")?,
     };
     let threads = start_threads(1)?;
-    let client = servers.client(None, TIMEOUT, &threads)?;
+    let client = servers.client(TIMEOUT, &threads)?;
     match action {
         TablesAction::List { json } => {
             let tables = list(&client, &[])?;

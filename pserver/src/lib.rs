@@ -19,15 +19,15 @@ pub mod transport;
 
 pub use catalog::out_of_range;
 pub use client::{
-    Address, Client, Contribution, Cursor, ExchangeChannel, Fetched, Gradient, Listed, Lookup,
-    Page, PendingCall, Selection, Settings, Summary, Turn,
+    Address, Client, Contribution, Cursor, ExchangeChannel, Fetched, Gradient, Listed,
+    LockstepRound, Lookup, Page, PendingCall, Selection, Settings, Summary, Turn, run_scoped,
 };
 pub use host::{FolderLock, Threads, is_damage, sync_folder, usable_memory};
 pub use protocol::{MemoryCap, check_optimizer};
 pub use rowferry_table::shard_of;
-pub use server::{Access, Server, serve_metrics};
+pub use server::{Access, Server, serve_metrics, serve_neighbours};
 pub use shard::{Call, Shard, Snapshots, Storage, verify_files};
-pub use transport::ClientError;
+pub use transport::{ClientError, Neighbours};
 
 /// The messages of `proto/rowferry.proto`.
 #[allow(clippy::all)]

@@ -23,6 +23,10 @@ pub const WORKERS: usize = 1 << 16;
 pub const OPTIMIZERS: usize = 1 << 10;
 /// The parts of one worker's send to one shard.
 pub const PARTS: u32 = 1 << 12;
+/// The calls in one bundle.
+pub const BUNDLED_CALLS: usize = 1 << 12;
+/// The bytes of a bundle's requests, and those of the rows in its replies.
+pub const BUNDLE_BYTES: usize = 8 << 20;
 /// The ids in one look-up, repeats included.
 pub const IDS: usize = 1 << 30;
 

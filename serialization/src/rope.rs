@@ -7,6 +7,7 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 /// Copying a shorter piece costs less than keeping track of it.
 const SHORTEST_SHARED: usize = 16 << 10;
+const WORD: usize = size_of::<u64>();
 
 /// Bytes to read, in pieces. Cloning copies no payload.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +23,57 @@ impl Rope {
         if !piece.is_empty() {
             self.pieces.push_back(piece);
         }
+    }
+
+    /// Takes the first `len` bytes, in the pieces that they are in.
+    ///
+    /// # Panics
+    /// If there are fewer.
+    pub fn split_to(&mut self, len: usize) -> Self {
+        assert!(len <= self.remaining);
+        let mut front = Self::default();
+        while front.remaining < len {
+            front.push(self.copy_to_bytes(self.chunk().len().min(len - front.remaining)));
+        }
+        front
+    }
+
+    /// The same bytes behind a list of their pieces, and padded so that each piece stays aligned
+    /// when they all land in one buffer. Values can then be used where they lie.
+    pub fn pack(self) -> Self {
+        static PADDING: [u8; WORD] = [0; WORD];
+        let lengths = self.pieces.iter().map(Bytes::len);
+        let total = lengths.clone().map(|len| WORD + len.next_multiple_of(WORD)).sum::<usize>();
+        let head = [2 * WORD + total, self.pieces.len()].into_iter().chain(lengths);
+        let mut packed = Self::default();
+        packed.push(head.flat_map(|word| (word as u64).to_le_bytes()).collect());
+        for piece in self.pieces {
+            let padding = piece.len().wrapping_neg() % WORD;
+            packed.push(piece);
+            packed.push(Bytes::from_static(&PADDING[..padding]));
+        }
+        packed
+    }
+
+    /// The length of what [`pack`](Self::pack) made, if `start` has enough of it to tell.
+    pub fn packed_len(start: &[u8]) -> Option<usize> {
+        Some(u64::from_le_bytes(*start.first_chunk()?) as usize)
+    }
+
+    /// Undoes [`pack`](Self::pack), and copies nothing.
+    ///
+    /// # Panics
+    /// If `packed` is anything else.
+    pub fn unpack(mut packed: Bytes) -> Self {
+        packed.advance(WORD);
+        let count = packed.get_u64_le() as usize;
+        let mut lengths = packed.split_to(count * WORD);
+        let mut rope = Self::default();
+        for _ in 0..count {
+            let len = lengths.get_u64_le() as usize;
+            rope.push(packed.split_to(len.next_multiple_of(WORD)).split_to(len));
+        }
+        rope
     }
 }
 
@@ -67,6 +119,13 @@ pub struct RopeWriter {
 impl RopeWriter {
     pub fn written(&self) -> usize {
         self.done.remaining + self.tail.len()
+    }
+
+    /// Like `put`, which would join the pieces.
+    pub fn append(&mut self, rope: Rope) {
+        for piece in rope.pieces {
+            self.put(piece);
+        }
     }
 
     pub fn finish(mut self) -> Rope {

@@ -260,3 +260,27 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_packed_rope_comes_back_with_its_long_pieces_aligned() {
+    use bytes::{Buf, BufMut, Bytes};
+    use rowferry_serialization::{Rope, RopeWriter};
+
+    let pieces = [3, 20_001, 0, 70_000, 5].map(|len| Bytes::from_iter((0..len).map(|at| at as u8)));
+    let mut writer = RopeWriter::default();
+    for piece in &pieces {
+        writer.put(piece.clone());
+    }
+    let mut packed = writer.finish().pack();
+    let mut words = vec![0u64; packed.remaining() / 8];
+    packed.copy_to_slice(bytemuck::cast_slice_mut(&mut words));
+    let packed = rowferry_serialization::bytes_of(words);
+    assert_eq!(Rope::packed_len(&packed), Some(packed.len()));
+    assert_eq!(Rope::packed_len(&packed[..7]), None);
+    let mut rope = Rope::unpack(packed);
+    for piece in pieces.iter().filter(|piece| !piece.is_empty()) {
+        let found = rope.split_to(piece.len());
+        assert!(found.chunk() == piece && found.chunk().as_ptr().cast::<u64>().is_aligned());
+    }
+    assert!(!rope.has_remaining());
+}

@@ -4,7 +4,8 @@ use std::fs;
 use std::num::NonZero;
 use std::os::unix::fs::MetadataExt;
 
-use rowferry_collective::SegmentAddress;
+use rowferry_collective::{CollectiveError, Mailbox};
+use rowferry_shm::SegmentAddress;
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::xxh3_64;
@@ -62,6 +63,15 @@ impl HostInfo {
             cores: std::thread::available_parallelism().map_or(1, NonZero::get),
             requested,
             ..Self::default()
+        }
+    }
+
+    /// The others find out by `mailbox` whether they can map this process's memory.
+    pub(crate) fn with_mailbox(self, mailbox: &Result<Mailbox, CollectiveError>) -> Self {
+        Self {
+            no_shared_memory: mailbox.as_ref().err().map(ToString::to_string),
+            mailbox: mailbox.as_ref().ok().map(Mailbox::address),
+            ..self
         }
     }
 

@@ -2,18 +2,25 @@
 //!
 //! Data is cut into chunks and each chunk into one slice for every shard, so all shards share the
 //! work. Shards fold in rank order with the same kernel as shared memory, and give the same bits.
+//!
+//! The I/O thread borrows the caller's buffer for the whole collective. It writes each reply there
+//! from the frame that it arrived in. A slice is copied just before it is sent, because HTTP/2 may
+//! keep it after a failed call has returned.
 
-use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytes::Bytes;
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
 use rowferry_collective::{
     Backend, CollectiveError, Fold, Result, Signature, WaitPolicy, chunks, clip, slice_of,
 };
 use rowferry_pserver::proto::Combine;
-use rowferry_pserver::{Client, ExchangeChannel, PendingCall};
+use rowferry_pserver::{Client, ClientError, ExchangeChannel, PendingCall, run_scoped};
 use rowferry_serialization::Envelope;
 use rowferry_tensor::{DType, ReduceOp};
+use tokio::runtime::Handle;
 
 /// Chunks in flight, so that the network and the CPUs work at the same time.
 const CHANNELS: usize = 2;
@@ -26,6 +33,7 @@ const GATHERED_BYTES: usize = 4 << 20;
 
 pub(super) struct Fallback {
     channels: Vec<ExchangeChannel>,
+    runtime: Handle,
     rank: usize,
     size: usize,
     shards: usize,
@@ -52,32 +60,47 @@ fn transport_error(why: impl ToString) -> CollectiveError {
 }
 
 /// Copies a shard's reply from `source` over `target`.
-fn unpack(reply: &[Envelope], source: usize, target: &mut [u8]) -> Result<()> {
-    let part = reply.get(source).ok_or_else(|| transport_error("a shard's reply is incomplete"));
-    part?.copy_values(target).map_err(transport_error)
+fn unpack(reply: &[Envelope], source: usize, target: &mut [u8]) -> Result<(), ClientError> {
+    Ok(reply.get(source).unwrap_or(&Envelope::default()).copy_values(target)?)
 }
 
-fn pack(dtype: DType, bytes: Bytes) -> Result<Envelope> {
-    Envelope::dense("", dtype, &[bytes.len() / dtype.size()], bytes).map_err(transport_error)
+fn pack(dtype: DType, bytes: Bytes) -> Result<Envelope, ClientError> {
+    Ok(Envelope::dense("", dtype, &[bytes.len() / dtype.size()], bytes)?)
+}
+
+/// The timeout counts from the last `progress`.
+fn wait<T>(
+    wait_policy: &WaitPolicy,
+    call: &Signature,
+    pending: &PendingCall<T>,
+    progress: &AtomicBool,
+) -> Result<T> {
+    let mut deadline = wait_policy.deadline(call);
+    let mut outcome = pending.wait_eagerly(WaitPolicy::POLL);
+    loop {
+        match outcome {
+            Some(Ok(replies)) => return Ok(replies),
+            Some(Err(error)) if error.is_timeout() => return Err(deadline.expired(Vec::new())),
+            Some(Err(error)) => return Err(transport_error(format!("{call}: {error}"))),
+            None if progress.swap(false, Relaxed) => deadline = wait_policy.deadline(call),
+            None => {}
+        }
+        deadline.check(Vec::new)?;
+        outcome = pending.wait_for(WaitPolicy::POLL);
+    }
 }
 
 impl Fallback {
-    pub(super) fn new(client: &Client, rank: usize, size: usize, wait_policy: WaitPolicy) -> Self {
+    pub(super) fn new(
+        client: &Client,
+        runtime: Handle,
+        rank: usize,
+        size: usize,
+        wait_policy: WaitPolicy,
+    ) -> Self {
         let channels =
             (0..CHANNELS).map(|channel| client.exchange_channel(channel.to_string())).collect();
-        Self { channels, rank, size, shards: client.shards(), wait_policy }
-    }
-
-    fn wait<T>(&self, call: &Signature, pending: &PendingCall<T>) -> Result<T> {
-        let deadline = self.wait_policy.deadline(call);
-        loop {
-            match pending.wait_for(WaitPolicy::POLL) {
-                Some(Ok(replies)) => return Ok(replies),
-                Some(Err(error)) if error.is_timeout() => return Err(deadline.expired(Vec::new())),
-                Some(Err(error)) => return Err(transport_error(format!("{call}: {error}"))),
-                None => deadline.check(Vec::new)?,
-            }
-        }
+        Self { channels, runtime, rank, size, shards: client.shards(), wait_policy }
     }
 
     /// For data of any type that is only moved. The wire has no type for plain bytes.
@@ -88,36 +111,43 @@ impl Fallback {
 
     /// Cuts `0..len` into slices. For each, sends what `offer` makes of `data`, and hands the
     /// shard's reply to `accept`.
-    fn exchange<D: ?Sized>(
+    fn exchange<D: Send + ?Sized>(
         &mut self,
         call: &Signature,
         method: Method,
         data: &mut D,
-        offer: impl Fn(&D, Range<usize>) -> Vec<u8>,
-        accept: impl Fn(&mut D, Range<usize>, &[Envelope]) -> Result<()>,
+        offer: impl Fn(&D, Range<usize>) -> Bytes + Sync,
+        accept: impl Fn(&mut D, Range<usize>, &[Envelope]) -> Result<(), ClientError> + Sync,
     ) -> Result<()> {
         let Method { combine, share, dtype, len, slice_bytes } = method;
-        let mut unsent = chunks(len, slice_bytes * self.shards).enumerate();
-        let mut in_flight = VecDeque::new();
-        loop {
-            for (number, chunk) in unsent.by_ref().take(CHANNELS - in_flight.len()) {
-                let shards =
-                    self.shards.min(chunk.len().div_ceil(least_slice(slice_bytes, self.size)));
-                let slices = (0..shards).map(|shard| slice_of(chunk.len(), shard, shards));
-                let slices: Vec<_> =
-                    slices.map(|s| chunk.start + s.start..chunk.start + s.end).collect();
-                let offers =
-                    slices.iter().map(|slice| pack(dtype, offer(data, slice.clone()).into()));
-                let offers = offers.collect::<Result<_>>()?;
-                let pending = self.channels[number % CHANNELS].exchange(combine, share, offers);
-                in_flight.push_back((slices, pending));
+        let data = Mutex::new(data);
+        let progress = AtomicBool::new(false);
+        let shards = self.shards;
+        let least = least_slice(slice_bytes, self.size);
+        let run_channel = async |(first, channel): (usize, &mut ExchangeChannel)| {
+            for chunk in chunks(len, slice_bytes * shards).skip(first).step_by(CHANNELS) {
+                let slices = slices_of(chunk, shards, least);
+                let offer = |slice: &Range<usize>| pack(dtype, offer(&data.lock(), slice.clone()));
+                let offers = slices.iter().map(offer).collect::<Result<_, _>>()?;
+                let replies = channel.exchange(combine, share, offers).await?;
+                for (slice, reply) in slices.into_iter().zip(replies) {
+                    accept(&mut data.lock(), slice, &reply)?;
+                }
+                progress.store(true, Relaxed);
             }
-            let Some((slices, pending)) = in_flight.pop_front() else { return Ok(()) };
-            for (slice, reply) in slices.into_iter().zip(self.wait(call, &pending)?) {
-                accept(data, slice, &reply)?;
-            }
-        }
+            Ok(())
+        };
+        let work = try_join_all(self.channels.iter_mut().enumerate().map(&run_channel));
+        run_scoped(&self.runtime, work, |pending| wait(&self.wait_policy, call, pending, &progress))
+            .map(drop)
     }
+}
+
+/// Cuts `chunk` for up to so many `shards`, each of which gets about the `least` bytes or more.
+fn slices_of(chunk: Range<usize>, shards: usize, least: usize) -> Vec<Range<usize>> {
+    let shards = shards.min(chunk.len().div_ceil(least));
+    let slices = (0..shards).map(|shard| slice_of(chunk.len(), shard, shards));
+    slices.map(|slice| chunk.start + slice.start..chunk.start + slice.end).collect()
 }
 
 /// The bytes of `data` in `range`, filled up to a whole number of 16-bit words.
@@ -129,13 +159,18 @@ fn words(data: &[u8], range: &Range<usize>) -> Vec<u8> {
 
 impl Backend for Fallback {
     fn agree(&mut self, call: &Signature) -> Result<Vec<Signature>> {
-        let own = pack(DType::I64, Bytes::copy_from_slice(bytemuck::bytes_of(call)))?;
-        let pending = self.channels[0].exchange(Combine::Gather, 0.0, vec![own]);
-        let reply = self.wait(call, &pending)?.concat();
         let mut ranks = vec![*call; self.size];
-        for (rank, signature) in ranks.iter_mut().enumerate() {
-            unpack(&reply, rank, bytemuck::bytes_of_mut(signature))?;
-        }
+        let gather = async {
+            let own = pack(DType::I64, Bytes::copy_from_slice(bytemuck::bytes_of(call)))?;
+            let reply = self.channels[0].exchange(Combine::Gather, 0.0, vec![own]).await?.concat();
+            for (rank, signature) in ranks.iter_mut().enumerate() {
+                unpack(&reply, rank, bytemuck::bytes_of_mut(signature))?;
+            }
+            Ok(())
+        };
+        run_scoped(&self.runtime, gather, |pending| {
+            wait(&self.wait_policy, call, pending, &AtomicBool::new(false))
+        })?;
         Signature::compare(&ranks).map(|()| ranks)
     }
 
@@ -153,7 +188,7 @@ impl Backend for Fallback {
         };
         let dtype = call.wire_dtype();
         let method = Method { combine, share, dtype, len: data.len(), slice_bytes: SLICE_BYTES };
-        let offer = |data: &[u8], slice: Range<usize>| data[slice].to_vec();
+        let offer = |data: &[u8], slice: Range<usize>| Bytes::copy_from_slice(&data[slice]);
         self.exchange(call, method, data, offer, |data, slice, reply| {
             unpack(reply, 0, &mut data[slice])
         })
@@ -163,7 +198,7 @@ impl Backend for Fallback {
         let method = self.method_for_bytes(Combine::Gather, data.len());
         let is_root = self.rank == root;
         let offer = |data: &[u8], slice: Range<usize>| {
-            if is_root { data[slice].to_vec() } else { Vec::new() }
+            if is_root { Bytes::copy_from_slice(&data[slice]) } else { Bytes::new() }
         };
         self.exchange(call, method, data, offer, |data, slice, reply| {
             unpack(reply, root, &mut data[slice])
@@ -187,13 +222,17 @@ impl Backend for Fallback {
             Ok(())
         };
         let method = self.method_for_bytes(Combine::Gather, longest);
-        self.exchange(call, method, outputs, |_, slice| words(data, &slice), accept)
+        self.exchange(call, method, outputs, |_, slice| words(data, &slice).into(), accept)
     }
 
     fn all_to_all(&mut self, call: &Signature, data: &[u8], output: &mut [u8]) -> Result<()> {
         let part_len = data.len() / self.size;
         let offer = |_: &[u8], slice: Range<usize>| {
-            data.chunks(part_len).map(|part| &part[slice.clone()]).collect::<Vec<_>>().concat()
+            data.chunks(part_len)
+                .map(|part| &part[slice.clone()])
+                .collect::<Vec<_>>()
+                .concat()
+                .into()
         };
         let accept = |output: &mut [u8], slice: Range<usize>, reply: &[Envelope]| {
             let mut parts = output.chunks_mut(part_len).enumerate();

@@ -8,6 +8,7 @@
 mod credentials;
 mod fallback;
 mod local_socket;
+mod neighbourhood;
 mod rendezvous;
 mod server;
 mod worker;

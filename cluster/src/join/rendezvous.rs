@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use rowferry_collective::Mailbox;
 use rowferry_pserver::{Access, Server, Shard, Storage, Threads};
+use rowferry_shm::InboxAddress;
 use serde::{Deserialize, Serialize};
 
+use super::neighbourhood::Neighbourhood;
 use crate::control::{JobSize, Login, Participant};
 use crate::error::{Error, Result};
 use crate::host::{HostInfo, network};
@@ -17,6 +19,8 @@ use crate::host::{HostInfo, network};
 #[derive(Serialize, Deserialize)]
 pub(super) struct Endpoints {
     pub shard: Option<String>,
+    /// If it has neighbours.
+    pub inbox: Option<InboxAddress>,
     /// From rank 0, if the plan has NCCL.
     pub nccl: Option<Vec<u8>>,
 }
@@ -60,7 +64,9 @@ impl<'a> Rendezvous<'a> {
         self.infos = self.participant.allgather(info)?;
         // The system may forbid opening a neighbour's mailbox even where a process can open its own.
         let refusal = self.own().mailbox.and_then(|_| {
-            let mut mailboxes = self.neighbours().filter_map(|rank| self.infos[rank].mailbox);
+            let domain = self.own().memory_domain();
+            let near = self.infos.iter().filter(|info| info.memory_domain() == domain);
+            let mut mailboxes = near.filter_map(|info| info.mailbox);
             mailboxes.find_map(|address| Mailbox::try_to_open(address).err())
         });
         let refusals = self.participant.allgather(&refusal.map(|why| why.to_string()))?;
@@ -98,8 +104,20 @@ impl<'a> Rendezvous<'a> {
             .filter(|&rank| self.infos[rank].memory_domain() == self.own().memory_domain())
     }
 
-    /// Serves `shard` to the job's other processes, and returns its address.
-    pub(super) fn listen(&self, shard: Arc<Shard>, threads: &Threads) -> Result<String> {
+    /// A shard gets a port only if some process cannot reach it through shared memory.
+    pub(super) fn open_endpoints(
+        &self,
+        shard: Option<&Arc<Shard>>,
+        neighbourhood: &Neighbourhood,
+        threads: &Threads,
+    ) -> Result<Endpoints> {
+        let served = shard.filter(|_| neighbourhood.has_strangers());
+        let shard = served.map(|shard| self.listen(shard.clone(), threads)).transpose()?;
+        Ok(Endpoints { shard, inbox: neighbourhood.address(), nccl: None })
+    }
+
+    /// Serves `shard` by gRPC, and returns its address.
+    fn listen(&self, shard: Arc<Shard>, threads: &Threads) -> Result<String> {
         let own = self.own();
         let shares_loopback =
             |info: &HostInfo| info.machine == own.machine && info.network == own.network;

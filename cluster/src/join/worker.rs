@@ -6,14 +6,15 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rowferry_collective::{
-    Backend, Communicator, Mailbox, Mpi, MpiBackend, NcclConfig, NcclLibrary, SharedMemory,
+    Backend, Communicator, Host, Mailbox, Mpi, MpiBackend, NcclConfig, NcclLibrary, SharedMemory,
     WaitPolicy, WithNccl,
 };
 use rowferry_pserver::proto::Caller;
-use rowferry_pserver::{Address, Client, Shard, Threads};
+use rowferry_pserver::{Address, Client, Threads};
 
 use super::credentials::Credentials;
 use super::fallback::Fallback;
+use super::neighbourhood::Neighbourhood;
 use super::rendezvous::{Endpoints, Rendezvous, new_shard, start_threads};
 use crate::collective::Collective;
 use crate::control::{Coordinator, Login, Progress};
@@ -21,7 +22,7 @@ use crate::error::{Error, Result};
 use crate::host::{Gpus, HostInfo, MpiState};
 use crate::launcher::Placement;
 use crate::monitor::Monitor;
-use crate::plan::{Plan, Route};
+use crate::plan::{Plan, Route, neighbourhoods};
 use crate::settings::Settings;
 use crate::variables::{self, Environment};
 
@@ -67,13 +68,11 @@ pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Wor
     };
     let mailbox = Mailbox::create();
     let info = HostInfo {
-        no_shared_memory: mailbox.as_ref().err().map(ToString::to_string),
-        mailbox: mailbox.as_ref().ok().map(Mailbox::address),
         no_mpi: mpi.describe().err(),
-        ..probe(&credentials.login, settings)?
+        ..probe(&credentials.login, settings)?.with_mailbox(&mailbox)
     };
     let set_up = |rendezvous: &Rendezvous<'_>| {
-        let plan = Plan::decide(rendezvous.workers(), rendezvous.size().servers)?;
+        let plan = Plan::decide(&rendezvous.infos, rendezvous.size().servers)?;
         let needs_mpi = plan.route.uses_mpi() || matches!(mpi, MpiState::Running(..));
         let mut mpi = match &placement {
             Some(placement) if needs_mpi => Some(mpi.start(placement, timeout)?.1),
@@ -81,14 +80,10 @@ pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Wor
         };
         let share = rendezvous.own().thread_budget(rendezvous.workers());
         let threads = start_threads(budget.unwrap_or(share))?;
-        let shard = (plan.servers() == 0).then(|| new_shard(&threads));
-        let endpoints = rendezvous.share_endpoints(&plan, shard.as_ref(), &threads)?;
-        let client = match &settings.servers {
-            Some(servers) => servers.client(Some(rendezvous.caller()), timeout, &threads)?,
-            None => rendezvous.connect_to_shards(shard, &endpoints, &threads)?,
-        };
+        let (client, endpoints) = rendezvous.connect_to_shards(&plan, settings, &threads)?;
         let transport = mpi.take_if(|_| plan.route.uses_mpi());
-        let mut backend = rendezvous.host_backend(&plan, mailbox.ok(), transport, &client)?;
+        let mut backend =
+            rendezvous.host_backend(&plan, mailbox.ok(), transport, &client, &threads)?;
         if let Some(nccl) = rendezvous.nccl_config(&plan, &endpoints) {
             let is_for_all = settings.collective == Some(Collective::Nccl);
             backend = Box::new(WithNccl::new(backend, nccl, is_for_all));
@@ -182,39 +177,44 @@ impl Rendezvous<'_> {
         }
     }
 
-    fn share_endpoints(
+    /// Starts this worker's shard if it has one, and learns where the others are.
+    fn connect_to_shards(
         &self,
         plan: &Plan,
-        shard: Option<&Arc<Shard>>,
+        settings: &Settings,
         threads: &Threads,
-    ) -> Result<Vec<Endpoints>> {
-        let mut own = Endpoints { shard: None, nccl: None };
-        if let Some(shard) = shard.filter(|_| self.login.workers > 1) {
-            own.shard = Some(self.listen(shard.clone(), threads)?);
-        }
+    ) -> Result<(Client, Vec<Endpoints>)> {
+        let shard = (plan.servers() == 0).then(|| new_shard(threads));
+        let first_holder = if shard.is_some() { 0 } else { self.login.workers };
+        let neighbourhood = Neighbourhood::new(self, first_holder)?;
+        let mut own = self.open_endpoints(shard.as_ref(), &neighbourhood, threads)?;
         if self.login.participant == 0 && plan.uses_nccl {
             let id = NcclLibrary::get().and_then(|nccl| nccl.unique_id());
             own.nccl = Some(id.map_err(Error::from_cuda)?.into());
         }
-        self.participant.allgather(&own)
-    }
+        let endpoints = self.participant.allgather(&own)?;
 
-    fn connect_to_shards(
-        &self,
-        own: Option<Arc<Shard>>,
-        endpoints: &[Endpoints],
-        threads: &Threads,
-    ) -> Result<Client> {
-        let address = |(number, endpoints): (usize, &Endpoints)| match &own {
-            Some(shard) if number == self.login.participant => Some(Address::Local(shard.clone())),
-            _ => endpoints.shard.clone().map(Address::Remote),
-        };
-        let addresses = endpoints.iter().enumerate().filter_map(address).collect();
-        let mut settings =
+        let mut calls =
             rowferry_pserver::Settings::new(Some(self.caller()), &self.login.token, self.timeout);
-        // These shards end with the job, so it cannot vanish from them.
-        settings.lease = Some(Duration::MAX);
-        Client::new(addresses, settings, threads.handle()).map_err(Error::from_client)
+        calls.neighbours = neighbourhood.neighbours.clone();
+        calls.host = neighbourhood.host;
+        let client = if let Some(servers) = &settings.servers {
+            // Running servers pass nothing on to each other.
+            calls.hosts = (0..servers.addresses.len()).map(|server| vec![server]).collect();
+            servers.client_with(calls, threads)?
+        } else {
+            calls.hosts = neighbourhood.other_hosts();
+            // These shards end with the job, so it cannot vanish from them.
+            calls.lease = Some(Duration::MAX);
+            let address = |(process, endpoints): (usize, &Endpoints)| match &shard {
+                Some(shard) if process == self.login.participant => Address::Local(shard.clone()),
+                _ => Address::Remote(endpoints.shard.clone().unwrap_or_default()),
+            };
+            let addresses = endpoints.iter().enumerate().skip(first_holder).map(address).collect();
+            Client::new(addresses, calls, threads.handle()).map_err(Error::from_client)?
+        };
+        neighbourhood.serve(&endpoints, shard, Some(&client), threads)?;
+        Ok((client, endpoints))
     }
 
     /// What carries collectives on data that is not on a GPU.
@@ -224,6 +224,7 @@ impl Rendezvous<'_> {
         mailbox: Option<Mailbox>,
         mpi: Option<Mpi>,
         client: &Client,
+        threads: &Threads,
     ) -> Result<Box<dyn Backend>> {
         let Login { participant: rank, workers: size, .. } = *self.login;
         let mut shared_memory = None;
@@ -236,11 +237,19 @@ impl Rendezvous<'_> {
         }
         Ok(match (mpi, shared_memory) {
             (Some(mpi), shared_memory) => {
-                let backend = MpiBackend::new(mpi, shared_memory, self.wait_policy());
+                let all_hosts = neighbourhoods(self.workers());
+                let host = shared_memory.map(|memory| Host { memory, all_hosts });
+                let backend = MpiBackend::new(mpi, host, self.wait_policy());
                 Box::new(backend.map_err(Error::from_collective)?)
             }
             (None, Some(shared_memory)) => Box::new(shared_memory),
-            (None, None) => Box::new(Fallback::new(client, rank, size, self.wait_policy())),
+            (None, None) => Box::new(Fallback::new(
+                client,
+                threads.handle().clone(),
+                rank,
+                size,
+                self.wait_policy(),
+            )),
         })
     }
 

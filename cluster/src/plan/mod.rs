@@ -3,8 +3,10 @@
 //! `route` chooses for data on the host, `gpus` for data on GPUs, and `summary` has the resulting [`Plan`].
 
 mod gpus;
+mod neighbours;
 mod route;
 mod summary;
 
+pub(crate) use neighbours::neighbourhoods;
 pub(crate) use route::Route;
 pub use summary::{Plan, count};

@@ -6,7 +6,7 @@ use std::fmt;
 use rowferry_pserver::proto;
 
 use super::route::Route;
-use super::{gpus, route};
+use super::{gpus, neighbourhoods, route};
 use crate::collective::Collective;
 use crate::error::{Error, Result};
 use crate::host::HostInfo;
@@ -23,6 +23,9 @@ pub struct Plan {
     is_connected: bool,
     pub(crate) route: Route,
     reason: String,
+    /// The processes, in groups that share memory.
+    neighbourhoods: Vec<Vec<usize>>,
+    has_free_cores: bool,
     /// By rank.
     pub(crate) gpus: Vec<Option<usize>>,
     pub(crate) uses_nccl: bool,
@@ -45,7 +48,9 @@ struct Variables {
 }
 
 impl Plan {
-    pub(crate) fn decide(workers: &[HostInfo], servers: usize) -> Result<Self> {
+    /// `infos` has those of the workers, and then those of the job's own `servers`.
+    pub(crate) fn decide(infos: &[HostInfo], servers: usize) -> Result<Self> {
+        let workers = &infos[..infos.len() - servers];
         let running = &workers[0].servers;
         if let Some(other) = workers.iter().position(|info| info.servers != *running) {
             let theirs = &workers[other].servers;
@@ -71,6 +76,8 @@ impl Plan {
             is_connected: !running.is_empty(),
             route,
             reason,
+            neighbourhoods: neighbourhoods(infos),
+            has_free_cores: workers.iter().any(|info| info.thread_budget(workers) > 1),
             pinned: (0..workers.len()).filter(|&rank| workers[rank].is_pinned).collect(),
             variables: Variables::default(),
         })
@@ -105,9 +112,14 @@ impl Plan {
         self.route == Route::SharedMemory && !self.is_nccl_for_all
     }
 
-    /// Whether the rows of a step with dense weights go through that memory too.
-    pub fn shares_rows(&self) -> bool {
+    /// Whether the ranks hold the shards too, so that a round can be a collective.
+    pub fn allows_lockstep(&self) -> bool {
         self.shares_memory() && self.servers == 0
+    }
+
+    /// Whether any rank has a second core, on which a round can run beside its program.
+    pub fn has_free_cores(&self) -> bool {
+        self.has_free_cores
     }
 
     pub fn dense_count(&self) -> usize {
@@ -139,6 +151,19 @@ impl Plan {
         let width = count(table.width as usize, "value");
         self.variables.tables.push((name, format!("{width} a row, for {ids}")));
         Ok(())
+    }
+}
+
+impl Plan {
+    fn way_to_shards(&self) -> &'static str {
+        let has_neighbours = self.neighbourhoods.iter().any(|group| group.len() > 1);
+        match (self.is_connected, has_neighbours, self.neighbourhoods.len()) {
+            (false, false, 1) => "",
+            (false, true, 1) => ", over shared memory",
+            (false, true, _) => ", over shared memory within a host and gRPC between hosts",
+            (true, true, _) => ", over gRPC in calls that a host's workers share",
+            (_, false, _) => ", over gRPC",
+        }
     }
 }
 
@@ -188,8 +213,7 @@ impl fmt::Display for Plan {
             servers if self.is_connected => count(servers, "running server"),
             servers => count(servers, "server"),
         };
-        let is_shared = self.shares_rows() && self.workers > 1 && self.dense_count() > 0;
-        let way = if is_shared { ", over shared memory" } else { "" };
+        let way = self.way_to_shards();
         let dense = list(&self.variables.dense) + &list(&self.variables.foreign);
         let tables = list(&self.variables.tables);
         write!(

@@ -4,11 +4,12 @@ use std::ops::DivAssign;
 use std::sync::Arc;
 
 use bytemuck::{Pod, cast_slice_mut};
-use rowferry_kernels::scale;
+use rowferry_kernels::{Part, reduce, scale};
 use rowferry_tensor::{DType, ReduceOp};
 
 use super::binding::Group;
-use super::session::{self, Mpi};
+use super::opening::Opening;
+use super::session::Mpi;
 use super::transfer;
 use crate::buffer::Region;
 use crate::{Backend, CollectiveError, Fold, Result, SharedMemory, Signature, WaitPolicy};
@@ -19,19 +20,33 @@ const TRANSFER: &str = "an MPI transfer";
 /// host and not once a rank.
 pub struct MpiBackend {
     mpi: Mpi,
-    host: Option<SharedMemory>,
+    opening: Opening,
+    host: Option<Host>,
     wait_policy: WaitPolicy,
 }
 
+/// The ranks that share memory with this one.
+pub struct Host {
+    /// Theirs.
+    pub memory: SharedMemory,
+    /// The ranks of every host, all in order.
+    pub all_hosts: Vec<Vec<usize>>,
+}
+
 impl MpiBackend {
-    /// `host` joins the ranks of this host. Either all ranks pass one, or none does.
-    pub fn new(mut mpi: Mpi, host: Option<SharedMemory>, wait_policy: WaitPolicy) -> Result<Self> {
+    /// Either all ranks pass a `host`, or none does.
+    pub fn new(mut mpi: Mpi, host: Option<Host>, wait_policy: WaitPolicy) -> Result<Self> {
         mpi.watchdog.set_cancellation(wait_policy.cancellation.clone());
         if let Some(host) = &host {
-            let is_leader = host.rank() == 0;
+            let is_leader = host.memory.rank() == 0;
             mpi.guarded("grouping the ranks by host", |binding| binding.split_leaders(is_leader))?;
         }
-        Ok(Self { mpi, host, wait_policy })
+        Ok(Self { opening: Opening::new(mpi.rank(), mpi.size()), mpi, host, wait_policy })
+    }
+
+    fn open(&mut self, call: &Signature, data: &[u8]) -> Result<Vec<Signature>> {
+        self.mpi.check_thread()?;
+        self.mpi.run(|binding| self.opening.run(binding, &self.wait_policy, call, data))
     }
 
     fn sum(&mut self, call: &Signature, data: &mut [u8]) -> Result<()> {
@@ -41,12 +56,51 @@ impl MpiBackend {
                 .mpi
                 .guarded(TRANSFER, |binding| transfer::sum(binding, Group::All, dtype, data));
         };
-        host.reduce(call, &Fold::Plain(ReduceOp::Sum), data).map_err(without_ranks)?;
-        if host.rank() == 0 {
+        host.reduce(call, &Fold::Plain(ReduceOp::Sum), data, |data| {
             self.mpi
-                .guarded(TRANSFER, |binding| transfer::sum(binding, Group::Leaders, dtype, data))?;
+                .guarded(TRANSFER, |binding| transfer::sum(binding, Group::Leaders, dtype, data))
+        })
+    }
+}
+
+impl Host {
+    /// Folds within the host, lets its first rank go on `between_hosts`, and shares the result.
+    fn reduce(
+        &mut self,
+        call: &Signature,
+        fold: &Fold,
+        data: &mut [u8],
+        between_hosts: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.memory.reduce(call, fold, data).map_err(without_ranks)?;
+        if self.memory.rank() == 0 {
+            between_hosts(data)?;
         }
-        host.broadcast(call, 0, data).map_err(without_ranks)
+        self.memory.broadcast(call, 0, data).map_err(without_ranks)
+    }
+
+    /// The weighted mean of 16-bit floats. A host sends the mean of its own ranks, since a part of
+    /// the whole mean could be too small for f16.
+    fn mean_of_halves(
+        &mut self,
+        mpi: &mut Mpi,
+        call: &Signature,
+        shares: &[f32],
+        data: &mut [u8],
+    ) -> Result<()> {
+        let weights = |ranks: &[usize]| ranks.iter().map(|&rank| shares[rank].into()).collect();
+        let weights: Vec<Vec<f64>> = self.all_hosts.iter().map(|ranks| weights(ranks)).collect();
+        let own = self.all_hosts.iter().position(|ranks| ranks.contains(&mpi.rank()));
+        let within = Fold::weighted(&weights[own.expect("every rank has a host")]);
+        let between = Fold::weighted(&Vec::from_iter(weights.iter().map(|it| it.iter().sum())));
+        let dtype = call.wire_dtype();
+        self.reduce(call, &within, data, |data| {
+            mpi.guarded(TRANSFER, |binding| {
+                let hosts = weights.len();
+                let reduction = between.reduction();
+                transfer::reduce_by_exchange(binding, Group::Leaders, hosts, dtype, reduction, data)
+            })
+        })
     }
 }
 
@@ -79,8 +133,7 @@ fn divide(dtype: DType, data: &mut [u8], ranks: usize) {
 
 impl Backend for MpiBackend {
     fn agree(&mut self, call: &Signature) -> Result<Vec<Signature>> {
-        self.mpi.check_thread()?;
-        self.mpi.run(|binding| transfer::agree(binding, &self.wait_policy, call))
+        self.open(call, &[])
     }
 
     fn reduce(&mut self, call: &Signature, fold: &Fold, data: &mut [u8]) -> Result<()> {
@@ -100,15 +153,35 @@ impl Backend for MpiBackend {
                 }
                 self.sum(call, data)
             }
+            Fold::Weighted { shares, .. } if let Some(host) = &mut self.host => {
+                host.mean_of_halves(&mut self.mpi, call, shares, data)
+            }
             _ => self.mpi.guarded(TRANSFER, |binding| {
-                transfer::reduce_by_exchange(binding, ranks, dtype, fold, data)
+                transfer::reduce_by_exchange(
+                    binding,
+                    Group::All,
+                    ranks,
+                    dtype,
+                    fold.reduction(),
+                    data,
+                )
             }),
         }
     }
 
     fn allreduce(&mut self, call: &Signature, data: &mut [u8]) -> Result<Fold> {
-        // Going to MPI's thread for both halves at once saves two hand-overs.
-        session::on_thread(self.mpi.thread().as_deref(), || self.agree_then_reduce(call, data))
+        // A sum of three floats depends on their order, which stays MPI's at every length.
+        let is_ordered = self.mpi.size() > 2
+            && matches!(call.wire_dtype(), DType::F32 | DType::F64)
+            && matches!(call.op(), None | Some(ReduceOp::Sum | ReduceOp::Mean));
+        if is_ordered || !self.opening.can_carry(data) {
+            return self.agree_then_reduce(call, data);
+        }
+        let fold = Fold::agreed(&self.open(call, data)?);
+        let inputs = (0..self.mpi.size()).map(|rank| Part::Read(self.opening.data_of(rank)));
+        let mut parts: Vec<Part<'_>> = inputs.chain([Part::Write(data)]).collect();
+        reduce(call.wire_dtype(), fold.reduction(), &mut parts);
+        Ok(fold)
     }
 
     fn broadcast(&mut self, _: &Signature, root: usize, data: &mut [u8]) -> Result<()> {
@@ -126,11 +199,11 @@ impl Backend for MpiBackend {
 
     fn allocate(&mut self, call: &Signature, bytes: usize) -> Result<Option<Arc<Region>>> {
         let Some(host) = &mut self.host else { return Ok(None) };
-        host.allocate(call, bytes)
+        host.memory.allocate(call, bytes)
     }
 
     fn runs_on_any_thread(&self) -> bool {
-        self.mpi.thread().is_some()
+        self.mpi.allows_any_thread()
     }
 
     fn leave(&mut self) -> Result<()> {

@@ -7,13 +7,16 @@ use std::mem::ManuallyDrop;
 use ::mpi::Threading;
 use ::mpi::collective::SystemOperation;
 use ::mpi::environment::{self, Universe};
-use ::mpi::request::StaticScope;
+use ::mpi::point_to_point::Status;
+use ::mpi::request::{Request, StaticScope};
 use ::mpi::topology::{Color, SimpleCommunicator};
-use ::mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
+use ::mpi::traits::{
+    Communicator, CommunicatorCollectives, Destination, Equivalence, Root, Source,
+};
 use bytemuck::{Pod, cast_slice_mut};
 use rowferry_tensor::DType;
 
-use super::binding::{Binding, Group, Lifecycle};
+use super::binding::{Binding, EAGER_WORDS, Group, Lifecycle, Relay};
 use crate::{CollectiveError, Result};
 
 /// Dropping any of these is a collective call, which a failed job must not make.
@@ -35,6 +38,27 @@ unsafe impl Send for Linked {}
 impl Linked {
     fn world(&self) -> &SimpleCommunicator {
         self.0.world.as_ref().expect("a session joins before it calls")
+    }
+
+    fn ranks_of(&self, group: Group) -> &SimpleCommunicator {
+        match group {
+            Group::All => self.world(),
+            Group::Leaders => self.0.leaders.as_ref().expect("only a leader calls the leaders"),
+        }
+    }
+}
+
+/// The crate panics if a request is dropped before it is done, so one that is abandoned leaks.
+fn poll(
+    mut request: ManuallyDrop<Request<'static, [u64]>>,
+    pause: &mut dyn FnMut() -> Result<()>,
+) -> Result<Status> {
+    loop {
+        match ManuallyDrop::into_inner(request).test() {
+            Ok(status) => return Ok(status),
+            Err(unfinished) => request = ManuallyDrop::new(unfinished),
+        }
+        pause()?;
     }
 }
 
@@ -62,11 +86,12 @@ impl Binding for Linked {
         }
     }
 
-    fn initialize(&mut self) -> Result<()> {
-        let started = ::mpi::initialize_with_threading(Threading::Funneled);
+    fn initialize(&mut self) -> Result<bool> {
+        let started = ::mpi::initialize_with_threading(Threading::Serialized);
         let refusal = || CollectiveError::transport("MPI was started twice at once");
-        self.0.universe = Some(started.ok_or_else(refusal)?.0);
-        Ok(())
+        let (universe, provided) = started.ok_or_else(refusal)?;
+        self.0.universe = Some(universe);
+        Ok(provided >= Threading::Serialized)
     }
 
     fn join(&mut self) -> Result<(usize, usize)> {
@@ -80,32 +105,37 @@ impl Binding for Linked {
         Ok(())
     }
 
-    fn allgather_polling(
+    fn relay_polling(
         &mut self,
-        data: &[u8],
+        relay: Relay,
+        scratch: &mut Vec<u64>,
         pause: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Vec<u8>> {
-        // MPI keeps using the buffers of an abandoned call, so they are freed only once it is done.
-        let gathered = vec![0u8; data.len() * self.world().size() as usize];
-        let mut buffers = ManuallyDrop::new((data.to_vec(), gathered));
-        let input = &raw const buffers.0[..];
-        let output = &raw mut buffers.1[..];
-        // SAFETY: the buffers never move, and are freed only after the request is done with them.
-        let mut request =
-            unsafe { self.world().immediate_all_gather_into(StaticScope, &*input, &mut *output) };
-        while let Err(unfinished) = request.test() {
-            if let Err(error) = pause() {
-                std::mem::forget(unfinished);
-                return Err(error);
+    ) -> Result<()> {
+        let mut lent = ManuallyDrop::new(std::mem::take(scratch));
+        let words = &raw mut lent[..];
+        // SAFETY: the words never move, and are used again only after all requests are done with them.
+        let (known, free) = unsafe { &mut *words }.split_at_mut(relay.first_free_word);
+        let known: &'static [u64] = known;
+        let receiver = self.world().process_at_rank(relay.receiver as i32);
+        let send = |words| ManuallyDrop::new(receiver.immediate_send(StaticScope, &known[words]));
+        let sending: Vec<_> = relay.messages().map(send).collect();
+        let sender = self.world().process_at_rank(relay.sender as i32);
+        for room in free.chunks_mut(EAGER_WORDS) {
+            let len = room.len();
+            let receiving = ManuallyDrop::new(sender.immediate_receive_into(StaticScope, room));
+            if (poll(receiving, pause)?.count(u64::equivalent_datatype()) as usize) < len {
+                break;
             }
-            request = unfinished;
         }
-        Ok(ManuallyDrop::into_inner(buffers).1)
+        for request in sending {
+            poll(request, pause)?;
+        }
+        *scratch = ManuallyDrop::into_inner(lent);
+        Ok(())
     }
 
     fn sum(&mut self, group: Group, dtype: DType, data: &mut [u8]) -> Result<()> {
-        let ranks = if group == Group::All { &self.0.world } else { &self.0.leaders };
-        let Some(ranks) = ranks else { return Ok(()) };
+        let ranks = self.ranks_of(group);
         match dtype {
             DType::F32 => sum::<f32>(ranks, data),
             DType::F64 => sum::<f64>(ranks, data),
@@ -121,13 +151,13 @@ impl Binding for Linked {
         Ok(())
     }
 
-    fn allgather(&mut self, data: &[u8], output: &mut [u8]) -> Result<()> {
-        self.world().all_gather_into(data, output);
+    fn allgather(&mut self, group: Group, data: &[u8], output: &mut [u8]) -> Result<()> {
+        self.ranks_of(group).all_gather_into(data, output);
         Ok(())
     }
 
-    fn all_to_all(&mut self, data: &[u8], output: &mut [u8]) -> Result<()> {
-        self.world().all_to_all_into(data, output);
+    fn all_to_all(&mut self, group: Group, data: &[u8], output: &mut [u8]) -> Result<()> {
+        self.ranks_of(group).all_to_all_into(data, output);
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use std::ptr::{null_mut, without_provenance};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use rowferry_tensor::DType;
 
-use super::binding::{Binding, Group, Lifecycle};
+use super::binding::{Binding, EAGER_WORDS, Group, Lifecycle, Relay};
 use crate::{CollectiveError, Result};
 
 const UNDEFINED: c_int = -32766;
@@ -54,8 +54,10 @@ functions! {
     allreduce = MPI_Allreduce(In, Out, c_int, H, H, H);
     bcast = MPI_Bcast(Out, c_int, H, c_int, H);
     allgather = MPI_Allgather(In, c_int, H, Out, c_int, H, H);
-    iallgather = MPI_Iallgather(In, c_int, H, Out, c_int, H, H, *mut H);
+    isend = MPI_Isend(In, c_int, H, c_int, c_int, H, *mut H);
+    irecv = MPI_Irecv(Out, c_int, H, c_int, c_int, H, *mut H);
     alltoall = MPI_Alltoall(In, c_int, H, Out, c_int, H, H);
+    get_count = MPI_Get_count(In, H, *mut c_int);
     test = MPI_Test(*mut H, *mut c_int, Out);
 }
 
@@ -67,7 +69,7 @@ struct Constants<H> {
     /// f32, f64, i32 and i64.
     numbers: [H; 4],
     in_place: usize,
-    thread_funneled: c_int,
+    thread_serialized: c_int,
     thread_multiple: c_int,
 }
 
@@ -78,7 +80,7 @@ const MPICH: Constants<c_int> = Constants {
     byte: 0x4c00_010d,
     numbers: [0x4c00_040a, 0x4c00_080b, 0x4c00_0439, 0x4c00_083a],
     in_place: usize::MAX,
-    thread_funneled: 1,
+    thread_serialized: 2,
     thread_multiple: 3,
 };
 
@@ -89,7 +91,7 @@ const STANDARD_ABI: Constants<usize> = Constants {
     byte: 0x247,
     numbers: [0x210, 0x214, 0x250, 0x258],
     in_place: 1,
-    thread_funneled: 1024,
+    thread_serialized: 2048,
     thread_multiple: 4096,
 };
 
@@ -106,7 +108,7 @@ fn open_mpi(library: &Library) -> Result<Constants<usize>, libloading::Error> {
         byte: handle("byte")?,
         numbers: [handle("float")?, handle("double")?, handle("int32_t")?, handle("int64_t")?],
         in_place: 1,
-        thread_funneled: 1,
+        thread_serialized: 2,
         thread_multiple: 3,
     })
 }
@@ -158,7 +160,8 @@ struct Loaded<H> {
     functions: Functions<H>,
     constants: Constants<H>,
     world: H,
-    leaders: Option<H>,
+    /// With their number.
+    leaders: Option<(H, c_int)>,
     rank: c_int,
     size: c_int,
     is_started_here: bool,
@@ -199,6 +202,26 @@ impl<H: Copy + Default + Send + 'static> Loaded<H> {
         Err(CollectiveError::Transport(format!("MPI failed in {function}: {why}")))
     }
 
+    fn ranks_of(&self, group: Group) -> (H, c_int) {
+        match group {
+            Group::All => (self.world, self.size),
+            Group::Leaders => self.leaders.expect("only a leader calls the leaders"),
+        }
+    }
+
+    /// Returns the request's status once it is done.
+    fn poll(&self, mut request: H, pause: &mut dyn FnMut() -> Result<()>) -> Result<[u64; 8]> {
+        let mut is_done = 0;
+        let mut status = [0; 8];
+        loop {
+            call!(self.test(&mut request, &mut is_done, status.as_mut_ptr().cast()))?;
+            if is_done != 0 {
+                return Ok(status);
+            }
+            pause()?;
+        }
+    }
+
     fn flag(&self, query: unsafe extern "C" fn(*mut c_int) -> c_int) -> c_int {
         let mut flag = 0;
         // SAFETY: each of the queries writes one integer.
@@ -232,9 +255,12 @@ impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
         }
     }
 
-    fn initialize(&mut self) -> Result<()> {
+    fn initialize(&mut self) -> Result<bool> {
         self.is_started_here = true;
-        call!(self.init_thread(null_mut(), null_mut(), self.constants.thread_funneled, &mut 0))
+        let wanted = self.constants.thread_serialized;
+        let mut provided = 0;
+        call!(self.init_thread(null_mut(), null_mut(), wanted, &mut provided))?;
+        Ok(provided >= wanted)
     }
 
     fn join(&mut self) -> Result<(usize, usize)> {
@@ -249,38 +275,53 @@ impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
         let color = if is_leader { 0 } else { UNDEFINED };
         let mut leaders = H::default();
         call!(self.comm_split(self.world, color, self.rank, &mut leaders))?;
-        self.leaders = is_leader.then_some(leaders);
+        if is_leader {
+            let mut count = 0;
+            call!(self.comm_size(leaders, &mut count))?;
+            self.leaders = Some((leaders, count));
+        }
         Ok(())
     }
 
-    fn allgather_polling(
+    fn relay_polling(
         &mut self,
-        data: &[u8],
+        relay: Relay,
+        scratch: &mut Vec<u64>,
         pause: &mut dyn FnMut() -> Result<()>,
-    ) -> Result<Vec<u8>> {
-        // MPI keeps using the buffers of an abandoned call, so they are freed only once it is done.
-        let gathered = vec![0u8; data.len() * self.size as usize];
-        let mut buffers = ManuallyDrop::new((data.to_vec(), gathered));
-        let input = buffers.0.as_ptr().cast();
-        let output = buffers.1.as_mut_ptr().cast();
-        let count = data.len() as c_int;
+    ) -> Result<()> {
+        let mut lent = ManuallyDrop::new(std::mem::take(scratch));
+        let (known, free) = lent.split_at_mut(relay.first_free_word);
         let byte = self.constants.byte;
-        let mut request = H::default();
-        let mut is_done = 0;
-        let mut status = [0u64; 8];
-        call!(self.iallgather(input, count, byte, output, count, byte, self.world, &mut request))?;
-        loop {
-            call!(self.test(&mut request, &mut is_done, status.as_mut_ptr().cast()))?;
-            if is_done != 0 {
-                return Ok(ManuallyDrop::into_inner(buffers).1);
-            }
-            pause()?;
+        let mut sending = Vec::new();
+        for message in relay.messages().map(|words| &known[words]) {
+            let count = size_of_val(message) as c_int;
+            let receiver = relay.receiver as c_int;
+            let mut request = H::default();
+            let data = message.as_ptr().cast();
+            call!(self.isend(data, count, byte, receiver, 0, self.world, &mut request))?;
+            sending.push(request);
         }
+        for room in free.chunks_mut(EAGER_WORDS) {
+            let mut count = size_of_val(room) as c_int;
+            let sender = relay.sender as c_int;
+            let mut request = H::default();
+            let data = room.as_mut_ptr().cast();
+            call!(self.irecv(data, count, byte, sender, 0, self.world, &mut request))?;
+            let status = self.poll(request, pause)?;
+            call!(self.get_count(status.as_ptr().cast(), byte, &mut count))?;
+            if (count as usize) < size_of_val(room) {
+                break;
+            }
+        }
+        for request in sending {
+            self.poll(request, pause)?;
+        }
+        *scratch = ManuallyDrop::into_inner(lent);
+        Ok(())
     }
 
     fn sum(&mut self, group: Group, dtype: DType, data: &mut [u8]) -> Result<()> {
-        let ranks = if group == Group::All { Some(self.world) } else { self.leaders };
-        let Some(ranks) = ranks else { return Ok(()) };
+        let (ranks, _) = self.ranks_of(group);
         let [f32, f64, i32, i64] = self.constants.numbers;
         let number = match dtype {
             DType::F32 => f32,
@@ -301,26 +342,28 @@ impl<H: Copy + Default + Send + 'static> Binding for Loaded<H> {
         call!(self.bcast(data, count, self.constants.byte, root as c_int, self.world))
     }
 
-    fn allgather(&mut self, data: &[u8], output: &mut [u8]) -> Result<()> {
-        assert_eq!(output.len(), data.len() * self.size as usize);
+    fn allgather(&mut self, group: Group, data: &[u8], output: &mut [u8]) -> Result<()> {
+        let (ranks, size) = self.ranks_of(group);
+        assert_eq!(output.len(), data.len() * size as usize);
         let count = data.len() as c_int;
         let byte = self.constants.byte;
         let input = data.as_ptr().cast();
         let output = output.as_mut_ptr().cast();
-        call!(self.allgather(input, count, byte, output, count, byte, self.world))
+        call!(self.allgather(input, count, byte, output, count, byte, ranks))
     }
 
-    fn all_to_all(&mut self, data: &[u8], output: &mut [u8]) -> Result<()> {
+    fn all_to_all(&mut self, group: Group, data: &[u8], output: &mut [u8]) -> Result<()> {
+        let (ranks, size) = self.ranks_of(group);
         assert_eq!(output.len(), data.len());
-        let count = data.len() as c_int / self.size;
+        let count = data.len() as c_int / size;
         let byte = self.constants.byte;
         let input = data.as_ptr().cast();
         let output = output.as_mut_ptr().cast();
-        call!(self.alltoall(input, count, byte, output, count, byte, self.world))
+        call!(self.alltoall(input, count, byte, output, count, byte, ranks))
     }
 
     fn leave(&mut self) -> Result<()> {
-        if let Some(mut leaders) = self.leaders.take() {
+        if let Some((mut leaders, _)) = self.leaders.take() {
             call!(self.comm_free(&mut leaders))?;
         }
         call!(self.comm_free(&mut self.world))?;

@@ -8,11 +8,12 @@ mod binding;
 #[cfg(feature = "mpi")]
 mod linked;
 mod loaded;
+mod opening;
 mod search;
 mod session;
 mod transfer;
 mod watchdog;
 
-pub use backend::MpiBackend;
+pub use backend::{Host, MpiBackend};
 pub use binding::MpiFamily;
 pub use session::{Mpi, MpiLibrary};

@@ -1,4 +1,4 @@
-//! A running MPI, and the one thread that calls it.
+//! A running MPI, and the threads that may call it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -59,22 +59,21 @@ impl MpiLibrary {
         let mut thread = None;
         if state != (Lifecycle::Running { allows_any_thread: false }) {
             let pool = ThreadPoolBuilder::new().num_threads(1).thread_name(|_| "rf-mpi".to_owned());
-            thread = Some(Arc::new(pool.build().map_err(CollectiveError::no_thread)?));
+            thread = Some(pool.build().map_err(CollectiveError::no_thread)?);
         }
         let watchdog = Watchdog::start(timeout)?;
         let mut mpi = Mpi {
             binding: self.binding,
             thread,
+            is_direct: false,
             joining_thread: std::thread::current().id(),
             watchdog,
             rank: 0,
             size: 0,
         };
-        (mpi.rank, mpi.size) = mpi.guarded("starting MPI", |binding| {
-            if state == Lifecycle::NotStarted {
-                binding.initialize()?;
-            }
-            binding.join()
+        (mpi.is_direct, (mpi.rank, mpi.size)) = mpi.guarded("starting MPI", |binding| {
+            let is_direct = state != Lifecycle::NotStarted || binding.initialize()?;
+            binding.join().map(|place| (is_direct, place))
         })?;
         Ok(mpi)
     }
@@ -85,9 +84,11 @@ impl MpiLibrary {
 /// Dropping it makes no MPI call, since those are collective and a failed job must not wait.
 pub struct Mpi {
     binding: Box<dyn Binding>,
-    /// Absent when the program started MPI for its own threads only. Calls then stay on the
-    /// caller's thread.
-    thread: Option<Arc<ThreadPool>>,
+    /// Starts and ends MPI, which must be done on one thread. Absent when the program started MPI
+    /// for its own threads only.
+    thread: Option<ThreadPool>,
+    /// Whether collectives call MPI on their caller's thread.
+    is_direct: bool,
     joining_thread: ThreadId,
     pub(super) watchdog: Arc<Watchdog>,
     rank: usize,
@@ -95,13 +96,8 @@ pub struct Mpi {
 }
 
 /// Runs `calls` on MPI's thread, if it has one.
-pub(super) fn on_thread<T: Send>(
-    thread: Option<&ThreadPool>,
-    calls: impl FnOnce() -> T + Send,
-) -> T {
-    let Some(thread) = thread.filter(|thread| thread.current_thread_index().is_none()) else {
-        return calls();
-    };
+fn on_thread<T: Send>(thread: Option<&ThreadPool>, calls: impl FnOnce() -> T + Send) -> T {
+    let Some(thread) = thread else { return calls() };
     let (done, outcome) = std::sync::mpsc::sync_channel(1);
     let outcome = thread.in_place_scope(|scope| {
         scope.spawn(move |_| drop(done.send(calls())));
@@ -123,17 +119,23 @@ impl Mpi {
 
     /// Replaces `message` with rank 0's, which has the same length.
     pub fn announce(&mut self, message: &mut [u8]) -> Result<()> {
-        self.guarded("finding rank 0 through MPI", |binding| binding.broadcast(0, message))
+        // This may wait long, and the caller must notice signals meanwhile.
+        let is_direct = std::mem::take(&mut self.is_direct);
+        let sent =
+            self.guarded("finding rank 0 through MPI", |binding| binding.broadcast(0, message));
+        self.is_direct = is_direct;
+        sent
     }
 
     /// Ends this process's use of MPI. If the program started MPI, it keeps running.
     pub fn leave(&mut self) -> Result<()> {
         self.check_thread()?;
+        self.is_direct = false;
         self.guarded("ending MPI", |binding| binding.leave())
     }
 
-    pub(super) fn thread(&self) -> Option<Arc<ThreadPool>> {
-        self.thread.clone()
+    pub(super) fn allows_any_thread(&self) -> bool {
+        self.thread.is_some()
     }
 
     /// Refuses a call that MPI's threading level may not allow.
@@ -151,7 +153,7 @@ impl Mpi {
     /// Runs `calls` where MPI may be called.
     pub(super) fn run<T: Send>(&mut self, calls: impl FnOnce(&mut dyn Binding) -> T + Send) -> T {
         let calls = || calls(self.binding.as_mut());
-        on_thread(self.thread.as_deref(), calls)
+        on_thread(self.thread.as_ref().filter(|_| !self.is_direct), calls)
     }
 
     /// Runs `calls` that cannot be cancelled.

@@ -1,44 +1,17 @@
 //! Collectives of any size, from MPI calls of bounded size.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use rowferry_kernels::{Part, reduce};
+use rowferry_kernels::{Part, Reduction, reduce};
 use rowferry_tensor::DType;
 
 use super::binding::{Binding, Group};
 use crate::schedule::clip;
-use crate::wait::Backoff;
-use crate::{Fold, Result, Signature, WaitPolicy, chunks};
+use crate::{Result, chunks};
 
 /// The most bytes in one MPI call. Counts are 32-bit, and MPIs allocate scratch of the full size.
 const CALL_BYTES: usize = 4 << 20;
-
-/// MPI cannot wake a sleeper, so sleeps are a small part of the time waited so far, up to this.
-const MAX_SLEEP: Duration = Duration::from_millis(1);
-
-/// Waits for all ranks without burning a core, as a blocking MPI call would.
-pub(super) fn agree(
-    binding: &mut dyn Binding,
-    wait_policy: &WaitPolicy,
-    call: &Signature,
-) -> Result<Vec<Signature>> {
-    let deadline = wait_policy.deadline(call);
-    let gathered = binding.allgather_polling(bytemuck::bytes_of(call), &mut || {
-        match deadline.backoff() {
-            Backoff::Spin => {}
-            Backoff::Yield => std::thread::yield_now(),
-            Backoff::Sleep => {
-                deadline.check(Vec::new)?;
-                std::thread::sleep(MAX_SLEEP.min(deadline.waited() / 16));
-            }
-        }
-        Ok(())
-    })?;
-    let ranks: Vec<Signature> = bytemuck::pod_collect_to_vec(&gathered);
-    Signature::compare(&ranks).map(|()| ranks)
-}
 
 pub(super) fn sum(
     binding: &mut dyn Binding,
@@ -68,7 +41,7 @@ pub(super) fn allgather(
         let mut padded = data[clip(&range, data.len())].to_vec();
         padded.resize(range.len(), 0);
         let mut gathered = vec![0; range.len() * outputs.len()];
-        binding.allgather(&padded, &mut gathered)?;
+        binding.allgather(Group::All, &padded, &mut gathered)?;
         for (output, received) in outputs.iter_mut().zip(gathered.chunks(range.len())) {
             let part = clip(&range, output.len());
             output[part.clone()].copy_from_slice(&received[..part.len()]);
@@ -88,7 +61,7 @@ pub(super) fn all_to_all(
         let outgoing =
             data.chunks(part_len).map(|part| &part[range.clone()]).collect::<Vec<_>>().concat();
         let mut incoming = vec![0; outgoing.len()];
-        binding.all_to_all(&outgoing, &mut incoming)?;
+        binding.all_to_all(Group::All, &outgoing, &mut incoming)?;
         for (part, received) in output.chunks_mut(part_len).zip(incoming.chunks(range.len())) {
             part[range.clone()].copy_from_slice(received);
         }
@@ -100,9 +73,10 @@ pub(super) fn all_to_all(
 /// f32, and a minimum or maximum that keeps NaN.
 pub(super) fn reduce_by_exchange(
     binding: &mut dyn Binding,
+    group: Group,
     ranks: usize,
     dtype: DType,
-    fold: &Fold,
+    reduction: Reduction<'_>,
     data: &mut [u8],
 ) -> Result<()> {
     for chunk in data.chunks_mut(CALL_BYTES) {
@@ -111,15 +85,15 @@ pub(super) fn reduce_by_exchange(
         let mut padded = vec![0u64; slice_words * ranks];
         let mut slices = vec![0u64; slice_words * ranks];
         cast_slice_mut(&mut padded)[..chunk.len()].copy_from_slice(chunk);
-        binding.all_to_all(cast_slice(&padded), cast_slice_mut(&mut slices))?;
+        binding.all_to_all(group, cast_slice(&padded), cast_slice_mut(&mut slices))?;
 
         let mut folded = vec![0u64; slice_words];
         let inputs = slices.chunks(slice_words).map(|slice| Part::Read(cast_slice(slice)));
         let mut parts: Vec<Part<'_>> =
             inputs.chain([Part::Write(cast_slice_mut(&mut folded))]).collect();
-        reduce(dtype, fold.reduction(), &mut parts);
+        reduce(dtype, reduction, &mut parts);
 
-        binding.allgather(cast_slice(&folded), cast_slice_mut(&mut padded))?;
+        binding.allgather(group, cast_slice(&folded), cast_slice_mut(&mut padded))?;
         chunk.copy_from_slice(&cast_slice(&padded)[..chunk.len()]);
     }
     Ok(())

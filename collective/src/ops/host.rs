@@ -13,6 +13,24 @@ use rowferry_timeline::{Span, Track, span};
 use crate::signature::Kind;
 use crate::{Backend, Buffer, CollectiveError, Fold, Result, Signature};
 
+/// What a rank adds to its gradient, or what all have added together.
+#[derive(Clone, Copy)]
+pub struct Tally {
+    /// These are summed.
+    pub weight: f64,
+    /// Of these the largest counts. It spares a collective of its own.
+    pub flag: i32,
+}
+
+impl Tally {
+    fn of(fold: &Fold) -> Self {
+        match *fold {
+            Fold::Weighted { total, flag, .. } => Self { weight: total, flag },
+            Fold::Plain(_) => unreachable!("a gradient's signature has no operation"),
+        }
+    }
+}
+
 /// Makes one collective call, at its place in the communicator's order.
 pub struct Collectives<'a> {
     pub(super) backend: &'a mut (dyn Backend + 'static),
@@ -71,10 +89,12 @@ impl<'a> Collectives<'a> {
         self.backend.allreduce(&call, cast_slice_mut(data)).map(drop)
     }
 
-    /// Replaces `gradient` with Σ wᵣgᵣ / Σ wᵣ and returns Σ wᵣ. A rank of weight 0 is skipped.
+    /// Replaces `gradient` with Σ wᵣgᵣ / Σ wᵣ and returns all ranks' tally. A rank of weight 0 is skipped.
     /// The values travel as `wire`, which is f32, f16 or bf16.
-    pub fn weighted_mean(self, gradient: &mut [f32], weight: f64, wire: DType) -> Result<f64> {
-        let call = self.signature::<f32>(Kind::WeightedMean, gradient.len()).with_weight(weight);
+    pub fn weighted_mean(self, gradient: &mut [f32], own: Tally, wire: DType) -> Result<Tally> {
+        let call = self
+            .signature::<f32>(Kind::WeightedMean, gradient.len())
+            .with_weight(own.weight, own.flag);
         let fold = if wire == DType::F32 {
             self.backend.allreduce(&call, cast_slice_mut(gradient))?
         } else {
@@ -85,30 +105,31 @@ impl<'a> Collectives<'a> {
             widen(wire, cast_slice(&halves), gradient);
             fold
         };
-        Ok(match fold {
-            Fold::Weighted { total, .. } => total,
-            Fold::Plain(_) => self.size as f64,
-        })
+        Ok(Tally::of(&fold))
     }
 
     /// Has `update` replace the weighted mean of this rank's slice of `gradient`, and fills
-    /// `gradient` with all ranks' results. Returns that slice, or nothing if no rank had any weight.
-    /// Only shared memory can do it.
+    /// `gradient` with all ranks' results. Returns that slice, or nothing if no rank had any weight,
+    /// and all ranks' tally. Only shared memory can do it.
     pub fn update_slices(
         self,
         gradient: &mut Buffer<f32>,
-        weight: f64,
+        own: Tally,
         mut update: impl FnMut(Range<usize>, &mut [f32]),
-    ) -> Result<Option<Range<usize>>> {
-        let call = self.signature::<f32>(Kind::SlicedUpdate, gradient.len()).with_weight(weight);
-        let mut own = None;
-        self.backend.update_slices(&call, cast_slice_mut(gradient), &mut |fold, bytes, mean| {
-            if matches!(fold, Fold::Weighted { total, .. } if *total > 0.0) {
+    ) -> Result<(Option<Range<usize>>, Tally)> {
+        let call = self
+            .signature::<f32>(Kind::SlicedUpdate, gradient.len())
+            .with_weight(own.weight, own.flag);
+        let mut updated = None;
+        let mut update_slice = |fold: &Fold, bytes: Range<usize>, mean: &mut [u8]| {
+            if Tally::of(fold).weight > 0.0 {
                 let slice = bytes.start / size_of::<f32>()..bytes.end / size_of::<f32>();
-                update(own.insert(slice).clone(), cast_slice_mut(mean));
+                update(updated.insert(slice).clone(), cast_slice_mut(mean));
             }
-        })?;
-        Ok(own)
+        };
+        let fold =
+            self.backend.update_slices(&call, cast_slice_mut(gradient), &mut update_slice)?;
+        Ok((updated, Tally::of(&fold)))
     }
 
     /// Replaces `data` with the root's.

@@ -3,4 +3,4 @@
 mod cuda;
 mod host;
 
-pub use host::Collectives;
+pub use host::{Collectives, Tally};

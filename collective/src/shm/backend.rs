@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use rowferry_serialization::Rope;
+use rowferry_shm::{SegmentAddress, SegmentFile};
 
 use super::mailbox::{Mailbox, Mailboxes, SLOT_DATA, open_all};
 use super::{allreduce, messages};
 use crate::backend::{SliceUpdate, needs_shared_memory};
 use crate::buffer::Region;
-use crate::segment::{SegmentAddress, SegmentFile};
 use crate::{Backend, CollectiveError, Fold, Result, Signature, WaitPolicy, chunks, clip};
 
 /// Collectives through memory that all ranks map.

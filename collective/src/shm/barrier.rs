@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use rowferry_shm::Segment;
 use rustix::thread::futex::{self, Flags, Timespec};
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 
-use crate::segment::Segment;
 use crate::wait::Backoff;
 use crate::{Result, Signature, WaitPolicy};
 

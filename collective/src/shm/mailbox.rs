@@ -8,8 +8,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rowferry_shm::{Segment, SegmentAddress, SegmentFile};
+
 use super::barrier::{Barrier, CACHE_LINE_PAIR, COUNTER_BYTES};
-use crate::segment::{Segment, SegmentAddress, SegmentFile};
 use crate::{CollectiveError, Result, Signature, WaitPolicy, clip};
 
 /// The bytes of data that fit in a slot. Both slots and the data passing by stay in the L2 cache.

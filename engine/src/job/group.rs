@@ -94,7 +94,16 @@ impl Group {
 
     /// The signal that has reached the launcher or any rank, if one has.
     pub(crate) fn agree_on_stop(&self, watch: &SignalWatch) -> Result<Option<i32>> {
-        self.state.monitor().agree_on_stop(watch, |signal| self.allreduce(signal, ReduceOp::Max))
+        let monitor = self.state.monitor();
+        monitor.check_running("a collective")?;
+        monitor.agree_on_stop(watch, || {
+            if let Some(carried) = self.state.carried_signal.lock().take() {
+                return Ok(carried);
+            }
+            let mut signal = [monitor.stop_signal()];
+            self.allreduce(&mut signal, ReduceOp::Max)?;
+            Ok(signal[0])
+        })
     }
 
     /// Allocates `len` zeros that allreduce can work on without copying. A collective call.

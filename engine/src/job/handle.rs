@@ -67,7 +67,8 @@ impl Job {
     }
 
     /// Whether SIGINT or SIGTERM has reached the launcher or any rank. This is a collective call,
-    /// so all ranks get the same answer. Ask after each step; then save, and finish the job.
+    /// so all ranks get the same answer. Ask after each step; then save, and finish the job. After a
+    /// step with dense weights it costs nothing, and tells of the signals that came before their allreduce.
     ///
     /// From the first call until the job ends, this process's first signal no longer ends it, but
     /// a second one does. A handler that the program sets, before or later, still runs. So an

@@ -22,9 +22,12 @@ pub(crate) struct JobState {
     pub is_in_step: AtomicBool,
     /// The round that the shards may still be applying. There is at most one.
     pub last_round: Mutex<Option<PendingCall<()>>>,
+    /// The ranks' stop signal or 0, as the last step's gradients carried it, until it is asked for.
+    pub carried_signal: Mutex<Option<i32>>,
     /// From the plan.
     pub shares_memory: bool,
-    pub shares_rows: bool,
+    pub allows_lockstep: bool,
+    pub has_free_cores: bool,
     /// Last, so that its threads outlive that round.
     pub worker: Worker,
 }
@@ -34,13 +37,15 @@ impl JobState {
         let plan = worker.plan.lock().clone();
         Self {
             shares_memory: plan.shares_memory(),
-            shares_rows: plan.shares_rows(),
+            allows_lockstep: plan.allows_lockstep(),
+            has_free_cores: plan.has_free_cores(),
             worker,
             tables: Mutex::default(),
             lost_rows: Mutex::default(),
             expects_load: AtomicBool::new(false),
             is_in_step: AtomicBool::new(false),
             last_round: Mutex::default(),
+            carried_signal: Mutex::default(),
         }
     }
 
@@ -54,6 +59,11 @@ impl JobState {
 
     pub(crate) fn executor(&self) -> &Executor {
         self.worker.threads.executor()
+    }
+
+    /// Whether this is a lone rank with one core, which gains nothing by handing work to a thread.
+    pub(crate) fn is_alone_on_its_core(&self) -> bool {
+        self.worker.size == 1 && self.allows_lockstep && !self.has_free_cores
     }
 
     pub(crate) fn check_no_rows_are_lost(&self) -> Result<()> {

@@ -65,7 +65,13 @@ impl PreparedIds {
         let rounds = state.monitor().waits().started().rounds;
         let start = |ids: Self| ids.start(state, Weak::new(), rounds);
         let (lookups, prefetches) = all.into_iter().map(start).collect::<Result<_>>()?;
-        state.client().prefetch(lookups);
+        let client = state.client();
+        if state.is_alone_on_its_core() {
+            let turn = state.monitor().wait_behind(rounds, &client.take_turn())?;
+            client.prefetch_alone(turn, lookups);
+        } else {
+            client.prefetch(lookups);
+        }
         Ok(prefetches)
     }
 

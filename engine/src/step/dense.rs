@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rowferry_collective::Tally;
 use rowferry_kernels::{self as kernels, first_non_finite};
 use rowferry_pserver::proto::Precision;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
@@ -48,8 +49,8 @@ pub struct Dense {
 /// The weights and the optimizer's state.
 pub(crate) type Arrays<'a> = [Cow<'a, [f32]>; 3];
 
-/// The mean gradient, and the total weight behind it.
-pub(crate) type Reduced = (Buffer<f32>, f64);
+/// The mean gradient, with the ranks' total weight and their stop signal.
+pub(crate) type Reduced = (Buffer<f32>, Tally);
 
 /// A gradient on its way to the mean.
 pub(crate) enum Reduction {
@@ -58,7 +59,7 @@ pub(crate) enum Reduction {
     Deferred {
         group: Group,
         gradient: Buffer<f32>,
-        weight: f64,
+        own: Tally,
         wire: DType,
     },
 }
@@ -67,8 +68,8 @@ impl Reduction {
     pub(crate) fn finish(self) -> Result<Reduced> {
         match self {
             Reduction::Running(pending) => pending.wait(),
-            Reduction::Deferred { group, mut gradient, weight, wire } => {
-                let total = group.run(|ops| ops.weighted_mean(&mut gradient, weight, wire))?;
+            Reduction::Deferred { group, mut gradient, own, wire } => {
+                let total = group.run(|ops| ops.weighted_mean(&mut gradient, own, wire))?;
                 Ok((gradient, total))
             }
         }
@@ -204,11 +205,12 @@ impl Dense {
         let wire = self.wire.dtype();
         // The name holds the hyperparameters, so ranks that would drift apart are caught.
         let group = self.group.named(&format!("{name}, {}", self.optimizer));
+        let own = Tally { weight, flag: self.state.monitor().stop_signal() };
         if self.state.shares_memory {
-            return Ok(Reduction::Deferred { group, gradient, weight, wire });
+            return Ok(Reduction::Deferred { group, gradient, own, wire });
         }
         Ok(Reduction::Running(group.start(move |ops| {
-            let total = ops.weighted_mean(&mut gradient, weight, wire)?;
+            let total = ops.weighted_mean(&mut gradient, own, wire)?;
             Ok((gradient, total))
         })))
     }
@@ -217,16 +219,17 @@ impl Dense {
     pub(crate) fn commit(&mut self, reduction: Reduction) -> Result<()> {
         let is_worth_slicing = self.group.size() > 1 && self.weights.len() >= MIN_SLICED_WEIGHTS;
         match reduction {
-            Reduction::Deferred { group, mut gradient, weight, wire: DType::F32 }
+            Reduction::Deferred { group, mut gradient, own, wire: DType::F32 }
                 if is_worth_slicing =>
             {
                 let update = |slice: Range<usize>, mean: &mut [f32]| {
                     self.apply(slice.clone(), mean);
                     mean.copy_from_slice(&self.weights[slice]);
                 };
-                if let Some(own) =
-                    group.run(|ops| ops.update_slices(&mut gradient, weight, update))?
-                {
+                let (updated, total) =
+                    group.run(|ops| ops.update_slices(&mut gradient, own, update))?;
+                *self.state.carried_signal.lock() = Some(total.flag);
+                if let Some(own) = updated {
                     self.weights[..own.start].copy_from_slice(&gradient[..own.start]);
                     self.weights[own.end..].copy_from_slice(&gradient[own.end..]);
                     self.own_slice = Some(own);
@@ -241,10 +244,11 @@ impl Dense {
     /// Applies the mean gradient times `scale`, unless there is no scale or no rank had any weight.
     pub(crate) fn update(
         &mut self,
-        (mut gradient, total_weight): Reduced,
+        (mut gradient, total): Reduced,
         scale: Option<f32>,
     ) -> Result<()> {
-        if let Some(scale) = scale.filter(|_| total_weight > 0.0) {
+        *self.state.carried_signal.lock() = Some(total.flag);
+        if let Some(scale) = scale.filter(|_| total.weight > 0.0) {
             if self.own_slice.is_some() {
                 self.first_moment = self.gather_state(&self.first_moment)?.into_owned();
                 self.squares = self.gather_state(&self.squares)?.into_owned();

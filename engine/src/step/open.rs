@@ -108,19 +108,18 @@ impl<'a> Step<'a> {
     /// the background, and every later prefetch sees that update.
     ///
     /// A `loss` or a gradient that is not finite ends the job before any row changes.
-    pub fn commit(self, loss: f32) -> Result<()> {
-        self.check_loss(loss)?;
-        let has_tables = self.has_tables();
-        // With dense weights, the ranks meet here anyway.
-        let is_lockstep = has_tables && self.job.state.shares_rows && !self.dense.is_empty();
-        if is_lockstep {
-            update(self.dense)?;
-            self.round.send_in_lockstep(self.job)?;
-        } else {
-            if has_tables {
-                self.round.send()?;
-            }
-            update(self.dense)?;
+    pub fn commit(mut self, loss: f32) -> Result<()> {
+        self.prepare_to_end(loss)?;
+        let mut round = self.has_tables().then_some(self.round);
+        // In the background, the round runs beside the dense update.
+        if let Some(round) = round.take_if(|round| !round.is_in_lockstep()) {
+            round.send()?;
+        }
+        for (dense, reduction) in self.dense {
+            dense.commit(reduction)?;
+        }
+        if let Some(round) = round {
+            round.send()?;
         }
         self.job.state.is_in_step.store(false, Relaxed);
         Ok(())
@@ -128,8 +127,8 @@ impl<'a> Step<'a> {
 
     /// Merges all ranks' gradients and holds them, so that their norm can decide what
     /// happens. This costs one more round trip than [`commit`](Self::commit).
-    pub fn hold(self, loss: f32) -> Result<HeldStep<'a>> {
-        self.check_loss(loss)?;
+    pub fn hold(mut self, loss: f32) -> Result<HeldStep<'a>> {
+        self.prepare_to_end(loss)?;
         let round = if self.has_tables() { Some(self.round.hold()?) } else { None };
         let dense =
             self.dense.into_iter().map(|(dense, reduction)| Ok((dense, reduction.finish()?)));
@@ -140,20 +139,17 @@ impl<'a> Step<'a> {
         !self.job.state.tables.lock().is_empty()
     }
 
-    fn check_loss(&self, loss: f32) -> Result<()> {
+    fn prepare_to_end(&mut self, loss: f32) -> Result<()> {
         self.job.state.monitor().check_running("a step")?;
         if self.round.weight > 0.0 && !loss.is_finite() {
             return Err(self.job.state.monitor().fail(Error::non_finite("the loss", loss)));
         }
+        // With dense weights, the ranks meet here anyway.
+        if !self.dense.is_empty() {
+            self.round.run_in_lockstep(self.job);
+        }
         Ok(())
     }
-}
-
-fn update(variables: Vec<(&mut Dense, Reduction)>) -> Result<()> {
-    for (dense, reduction) in variables {
-        dense.commit(reduction)?;
-    }
-    Ok(())
 }
 
 impl fmt::Debug for Step<'_> {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use rowferry_pserver::{Contribution, Gradient, Lookup};
+use rowferry_pserver::{Contribution, Gradient, LockstepRound, Lookup};
+use rowferry_serialization::Rope;
 
 use crate::job::{Group, Job, JobState};
 use crate::rows::{Prefetch, PreparedIds, RowGradient};
@@ -23,6 +24,8 @@ pub struct Round {
     lookups: Vec<Lookup>,
     /// Its prefetches can tell by this that waiting would be in vain.
     is_unsent: Arc<()>,
+    /// If set, the round is a collective of this group, in which each rank does its own shard's work.
+    lockstep: Option<Group>,
 }
 
 /// A round whose gradients the shards have merged, but not applied. All ranks must end it alike.
@@ -51,11 +54,22 @@ impl Job {
             gradients: Vec::new(),
             lookups: Vec::new(),
             is_unsent: Arc::default(),
+            lockstep: self.state.is_alone_on_its_core().then(|| self.named(optimizer)),
         })
     }
 }
 
 impl Round {
+    /// Has the round run on the caller's thread, where the plan allows that. It is then a collective
+    /// of `job`, so all ranks must choose alike.
+    pub fn run_in_lockstep(&mut self, job: &Job) {
+        self.lockstep = self.state.allows_lockstep.then(|| job.named(&self.optimizer));
+    }
+
+    pub(super) fn is_in_lockstep(&self) -> bool {
+        self.lockstep.is_some()
+    }
+
     /// Adds a gradient. A value in it that is not finite ends the job, unless the weight is 0.
     pub fn add(&mut self, gradient: RowGradient) -> Result<()> {
         self.check_trains(&gradient.table)?;
@@ -78,37 +92,27 @@ impl Round {
         Ok(prefetch)
     }
 
-    /// Sends the round. The shards apply it in the background, and every later prefetch sees that.
+    /// Sends the round. The shards may apply it in the background, and every later prefetch sees that.
     pub fn send(mut self) -> Result<()> {
         self.start()?;
         let contribution = self.take_contribution();
-        let sent = self.state.client().send(contribution, self.lookups);
-        *self.state.last_round.lock() = Some(sent);
+        if let Some(group) = &self.lockstep {
+            let sent = take_turn(group)?.send(contribution, self.lookups)?;
+            return self.state.monitor().wait_or_fail(&sent);
+        }
+        *self.state.last_round.lock() = Some(self.state.client().send(contribution, self.lookups));
         Ok(())
-    }
-
-    /// Like `send`, as a collective of `group` in which each rank does its own shard's work.
-    pub(super) fn send_in_lockstep(mut self, group: &Group) -> Result<()> {
-        self.start()?;
-        let contribution = self.take_contribution();
-        let client = self.state.client();
-        // A prefetch sees all of this round or none of it, and one from before it none.
-        let rounds_before = self.state.monitor().waits().started().rounds - 1;
-        let turn = self.state.monitor().wait_behind(rounds_before, &client.take_turn())?;
-        let exchange = |messages| match group.size() {
-            1 => Ok(None),
-            _ => group.run(|ops| ops.exchange_messages(messages)),
-        };
-        let sent = client.send_in_lockstep(turn, contribution, self.lookups, exchange)?;
-        self.state.monitor().wait_or_fail(&sent)
     }
 
     /// Has the shards merge all ranks' gradients and hold them, and waits for their norm.
     pub fn hold(mut self) -> Result<HeldRound> {
         self.start()?;
         let contribution = self.take_contribution();
-        let squared_norm =
-            self.state.monitor().wait_or_fail(&self.state.client().hold(contribution))?;
+        let held = match &self.lockstep {
+            Some(group) => take_turn(group)?.hold(contribution)?,
+            None => self.state.client().hold(contribution),
+        };
+        let squared_norm = self.state.monitor().wait_or_fail(&held)?;
         Ok(HeldRound { round: self, squared_norm })
     }
 
@@ -136,13 +140,32 @@ impl HeldRound {
         self.round.prefetch(ids)
     }
 
-    /// Applies the gradient times `scale` in the background, or drops it if there is none.
+    /// Applies the gradient times `scale`, perhaps in the background, or drops it if there is none.
     pub fn commit(self, scale: Option<f32>) -> Result<()> {
         self.round.start()?;
-        let Round { state, optimizer, lookups, .. } = self.round;
+        let Round { state, optimizer, lookups, lockstep, .. } = self.round;
+        if let Some(group) = &lockstep {
+            let sent = take_turn(group)?.commit(&optimizer, scale, lookups)?;
+            return state.monitor().wait_or_fail(&sent);
+        }
         *state.last_round.lock() = Some(state.client().commit(optimizer, scale, lookups));
         Ok(())
     }
+}
+
+type Incoming = Result<Option<Vec<Vec<u8>>>>;
+
+/// Waits until a round that has just started may run on this thread.
+fn take_turn(group: &Group) -> Result<LockstepRound<'_, impl FnMut(Vec<Rope>) -> Incoming>> {
+    let monitor = group.state.monitor();
+    let client = group.state.client();
+    // A prefetch sees all of this round or none of it, and one from before it none.
+    let rounds_before = monitor.waits().started().rounds - 1;
+    let turn = monitor.wait_behind(rounds_before, &client.take_turn())?;
+    Ok(client.in_lockstep(turn, |messages| match group.size() {
+        1 => Ok(None),
+        _ => group.run(|ops| ops.exchange_messages(messages)),
+    }))
 }
 
 impl fmt::Debug for Round {

@@ -61,10 +61,10 @@ impl Read {
         self.ids.len() * self.entry.spec.width
     }
 
-    pub(crate) fn answer(&self) -> Result<Envelope, Status> {
+    pub(crate) fn answer(&self, worker: u32) -> Result<Envelope, Status> {
         let spec = &self.entry.spec;
         let _span = span(Track::Shard, format_args!("read {}", spec.name));
-        let values = self.entry.read()?.read(bytemuck::cast_slice(&self.ids));
+        let values = self.entry.read()?.read_for(worker, bytemuck::cast_slice(&self.ids));
         let values = values.map_err(|why| self.entry.failed(why))?;
         if self.precision == Precision::F16
             && let Some(at) = first_beyond(&values, rowferry_tensor::f16::MAX.to_f32())

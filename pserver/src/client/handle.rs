@@ -1,7 +1,7 @@
 //! The client, its queue of operations, and its job.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -12,9 +12,10 @@ use tonic::Code;
 
 use super::exchange::ExchangeChannel;
 use super::link::Link;
-use super::lookup::{self, Lookup, Query};
-use super::outbox::Outbox;
+use super::lockstep::Lockstep;
+use super::lookup::Lookup;
 use super::pending::PendingCall;
+use super::relay::Relay;
 use super::session::Session;
 use super::settings::{Address, Settings};
 use crate::limits;
@@ -26,9 +27,7 @@ const HEARTBEATS_PER_LEASE: u32 = 10;
 /// One worker's connection to all shards.
 pub struct Client {
     pub(super) session: Arc<Session>,
-    /// The same, with `outbox` as the way to the other workers.
-    pub(super) lockstep: Session,
-    pub(super) outbox: Arc<Outbox>,
+    pub(super) lockstep: OnceLock<Lockstep>,
     pub(super) runtime: Handle,
     queue: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
     /// The operations in the queue, or under way.
@@ -63,18 +62,9 @@ impl Client {
                 operation.await;
             }
         });
-        let session = Session {
-            links,
-            settings,
-            rounds: Arc::default(),
-            failure: Arc::default(),
-            may_refuse: Arc::default(),
-        };
-        let outbox = Arc::new(Outbox::new(shards));
         Ok(Self {
-            lockstep: session.through(&outbox),
-            session: Arc::new(session),
-            outbox,
+            session: Arc::new(Session::new(links, settings)),
+            lockstep: OnceLock::new(),
             runtime: runtime.clone(),
             queue,
             unfinished: Arc::default(),
@@ -98,6 +88,10 @@ impl Client {
         pending
     }
 
+    pub(crate) fn relay(&self) -> Arc<Relay> {
+        self.session.relay.clone()
+    }
+
     pub fn shards(&self) -> usize {
         self.session.links.len()
     }
@@ -106,7 +100,7 @@ impl Client {
     pub fn exchange_channel(&self, name: String) -> ExchangeChannel {
         let rounds = vec![0; self.shards()];
         let session = self.session.clone();
-        ExchangeChannel { session, runtime: self.runtime.clone(), name, rounds }
+        ExchangeChannel { session, name, rounds }
     }
 
     pub(super) fn enqueue<T, F>(
@@ -185,17 +179,11 @@ impl Client {
         pending
     }
 
-    /// Reads rows as they are after every round sent so far, in one call per shard.
+    /// Reads rows as they are after every round sent so far, in one call per host.
     pub fn prefetch(&self, lookups: Vec<Lookup>) {
         // The look-ups have pending calls of their own.
         let _ = self.enqueue("a prefetch", |session| async move {
-            let version = &session.latest_version();
-            let wanted = &lookups;
-            let answers = session.on_all_shards(|link| async move {
-                lookup::fetch(link, version, &Query::all(wanted, link)).await
-            });
-            let answers = answers.await;
-            lookup::resolve(lookups, answers);
+            session.prefetch(lookups).await;
             Ok(())
         });
     }

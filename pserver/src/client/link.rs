@@ -1,4 +1,4 @@
-//! The way to one shard: a function call, an outbox or gRPC, with a deadline and retries.
+//! The way to one shard: a function call, shared memory or gRPC, with a deadline and retries.
 
 use std::error::Error;
 use std::sync::Arc;
@@ -9,11 +9,11 @@ use rowferry_timeline::{Track, span};
 use tonic::transport::{Certificate, Channel, ClientTlsConfig};
 use tonic::{Code, Status};
 
-use super::outbox::Outbox;
 use super::settings::{Address, Settings};
 use crate::limits;
 use crate::proto::Position;
 use crate::shard::{Call, SERVICE, Shard};
+use crate::transport::outbox::Outbox;
 use crate::transport::{CONNECT_TIMEOUT, ClientError, endpoint, root_cause, unary};
 
 /// The parts of one operation that may be on their way to one shard.
@@ -28,8 +28,9 @@ const RETRY_WINDOW: Duration = Duration::from_secs(1);
 const UNAVAILABLE_WINDOW: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The server's own deadline names the missing ranks, so it gets to expire first.
-const GRACE: Duration = Duration::from_secs(2);
+pub(super) const GRACE: Duration = Duration::from_secs(2);
 
+#[derive(Clone)]
 pub(super) struct Link {
     pub position: Position,
     /// Such as `shard 1 at 127.0.0.1:7164`.
@@ -38,14 +39,11 @@ pub(super) struct Link {
     timeout: Duration,
 }
 
+#[derive(Clone)]
 enum Transport {
     Local(Arc<Shard>),
-    /// To another worker of this host, during a round in lockstep.
-    Outbox(Arc<Outbox>),
-    Remote {
-        channel: Channel,
-        authorization: HeaderValue,
-    },
+    Neighbour { outbox: Arc<Outbox>, process: usize },
+    Remote { channel: Channel, authorization: HeaderValue },
 }
 
 impl Link {
@@ -56,9 +54,14 @@ impl Link {
         address: Address,
         settings: &Settings,
     ) -> Result<Self, ClientError> {
-        let (name, transport) = match address {
-            Address::Local(local) => (format!("shard {shard}"), Transport::Local(local)),
-            Address::Remote(address) => {
+        let neighbour = settings.neighbours.as_ref().and_then(|neighbours| {
+            let process = *neighbours.holders.get(&(shard as u32))?;
+            Some(Transport::Neighbour { outbox: neighbours.outbox.clone(), process })
+        });
+        let (name, transport) = match (address, neighbour) {
+            (Address::Local(local), _) => (format!("shard {shard}"), Transport::Local(local)),
+            (Address::Remote(_), Some(neighbour)) => (format!("shard {shard}"), neighbour),
+            (Address::Remote(address), None) => {
                 (format!("shard {shard} at {address}"), remote(&address, shards, settings)?)
             }
         };
@@ -70,7 +73,10 @@ impl Link {
     pub(super) fn through(&self, outbox: &Arc<Outbox>) -> Self {
         let transport = match &self.transport {
             Transport::Local(shard) => Transport::Local(shard.clone()),
-            _ => Transport::Outbox(outbox.clone()),
+            _ => Transport::Neighbour {
+                outbox: outbox.clone(),
+                process: self.position.shard as usize,
+            },
         };
         Self { name: format!("shard {}", self.position.shard), transport, ..*self }
     }
@@ -83,7 +89,7 @@ impl Link {
     /// How many bytes of rows go in one message.
     pub(super) fn part_bytes(&self) -> usize {
         match self.transport {
-            Transport::Local(_) | Transport::Outbox(_) => limits::MESSAGE_BYTES / 2,
+            Transport::Local(_) | Transport::Neighbour { .. } => limits::MESSAGE_BYTES / 2,
             Transport::Remote { .. } => 4 << 20,
         }
     }
@@ -94,9 +100,9 @@ impl Link {
 
     async fn attempt<C: Call>(&self, message: &C) -> Result<C::Reply, Status> {
         let (channel, authorization) = match &self.transport {
-            Transport::Local(shard) => return message.clone().answer(shard).await,
-            Transport::Outbox(outbox) => {
-                return outbox.call(self.position.shard as usize, message).await;
+            Transport::Local(shard) => return message.clone().answer(shard, None).await,
+            Transport::Neighbour { outbox, process } => {
+                return outbox.call(*process, C::METHOD, message).await;
             }
             Transport::Remote { channel, authorization } => (channel.clone(), authorization),
         };

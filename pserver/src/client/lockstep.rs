@@ -4,6 +4,7 @@
 //! can do no more. All then exchange their outboxes, and go on. A plain round takes one exchange for
 //! the gradients and one for the next rows. A third shows that nobody has anything left to say.
 
+use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -17,12 +18,13 @@ use tonic::Code;
 
 use super::handle::{Client, Turn};
 use super::lookup::Lookup;
-use super::outbox::Request;
 use super::pending::PendingCall;
 use super::send::Contribution;
+use super::session::Session;
 use crate::host::InlineCompute;
-use crate::shard::answer_bytes;
+use crate::shard::answer_neighbour;
 use crate::transport::ClientError;
+use crate::transport::outbox::{Outbox, Request};
 
 #[derive(Default)]
 struct Woken(AtomicBool);
@@ -33,43 +35,94 @@ impl Wake for Woken {
     }
 }
 
+/// A client's session, with `outbox` as the way to the other workers.
+pub(super) struct Lockstep {
+    session: Session,
+    outbox: Arc<Outbox>,
+}
+
+/// One round, which all workers must make together. It has ended when its method returns.
+pub struct LockstepRound<'a, X> {
+    client: &'a Client,
+    lockstep: &'a Lockstep,
+    exchange: X,
+    _turn: Turn,
+}
+
 impl Client {
-    /// Like [`send`](Self::send), but all workers must call it together, each in its
-    /// [turn](Self::take_turn), and the round has ended when it returns.
-    ///
     /// `exchange` gives each other worker its message and returns theirs, or `None` if no worker
-    /// had any. Its error ends the round.
-    ///
-    /// # Panics
-    /// If this worker holds no shard.
-    pub fn send_in_lockstep<E>(
-        &self,
-        _turn: Turn,
+    /// had any. Its error ends the round. Every worker must hold a shard.
+    pub fn in_lockstep<X>(&self, turn: Turn, exchange: X) -> LockstepRound<'_, X> {
+        let lockstep = self.lockstep.get_or_init(|| {
+            let outbox = Arc::new(Outbox::new(self.shards()));
+            Lockstep { session: self.session.through(&outbox), outbox }
+        });
+        LockstepRound { client: self, lockstep, exchange, _turn: turn }
+    }
+
+    /// [`prefetch`](Self::prefetch) on this thread, for a lone worker that holds its shard.
+    pub fn prefetch_alone(&self, turn: Turn, lookups: Vec<Lookup>) {
+        let alone = self.in_lockstep(turn, |_| Ok::<_, Infallible>(None));
+        // The look-ups have pending calls of their own.
+        let _ = alone.run(self.session.prefetch(lookups).map(Ok));
+    }
+}
+
+impl<X, E> LockstepRound<'_, X>
+where
+    X: FnMut(Vec<Rope>) -> Result<Option<Vec<Vec<u8>>>, E>,
+{
+    /// [`Client::send`].
+    pub fn send(
+        self,
         contribution: Contribution,
         lookups: Vec<Lookup>,
-        mut exchange: impl FnMut(Vec<Rope>) -> Result<Option<Vec<Vec<u8>>>, E>,
     ) -> Result<PendingCall<()>, E> {
+        let session = &self.lockstep.session;
+        self.run(session.send(contribution, lookups))
+    }
+
+    /// [`Client::hold`].
+    pub fn hold(self, contribution: Contribution) -> Result<PendingCall<f64>, E> {
+        let session = &self.lockstep.session;
+        self.run(session.hold(contribution))
+    }
+
+    /// [`Client::commit`].
+    pub fn commit(
+        self,
+        optimizer: &str,
+        scale: Option<f32>,
+        lookups: Vec<Lookup>,
+    ) -> Result<PendingCall<()>, E> {
+        let session = &self.lockstep.session;
+        self.run(session.commit(optimizer, scale, lookups))
+    }
+
+    fn run<T>(
+        mut self,
+        own: impl Future<Output = Result<T, ClientError>>,
+    ) -> Result<PendingCall<T>, E> {
         // Calls have deadlines, which need its timers.
-        let _context = self.runtime.enter();
+        let _context = self.client.runtime.enter();
         let _inline = InlineCompute::begin();
-        let session = &self.lockstep;
-        let outbox = &self.outbox;
+        let Lockstep { session, outbox } = self.lockstep;
         let shard =
             session.links[session.settings.worker].local().expect("each worker has a shard");
         // The caller may be in a task of a runtime of its own, whose budget these must not use up.
-        let answer = |Request { worker, call, method, bytes }| {
+        let answer = |Request { from, method, body }| {
             unconstrained(async move {
-                outbox.reply(worker, call, answer_bytes(shard, &method, bytes).await);
+                outbox.reply(from, answer_neighbour(shard, &method, body).await);
             })
         };
         outbox.clear();
-        let mut own = pin!(unconstrained(session.send(contribution, lookups)).fuse());
+        let mut own = pin!(unconstrained(own).fuse());
         let mut outcome = None;
         let mut answers = FuturesUnordered::new();
         let woken = Arc::new(Woken::default());
         let waker = Waker::from(woken.clone());
         let mut context = Context::from_waker(&waker);
-        let stuck = 'round: loop {
+        loop {
             loop {
                 while let Poll::Ready(Some(())) = answers.poll_next_unpin(&mut context) {}
                 if let Poll::Ready(result) = own.poll_unpin(&mut context) {
@@ -79,20 +132,15 @@ impl Client {
                     break;
                 }
             }
-            let Some(messages) = exchange(outbox.take())? else {
-                break "another rank's part of the round was refused".to_owned();
-            };
+            let Some(messages) = (self.exchange)(outbox.take())? else { break };
             for (worker, message) in messages.into_iter().enumerate() {
-                match outbox.receive(worker, message.into()) {
-                    Ok(requests) => answers.extend(requests.into_iter().map(&answer)),
-                    Err(status) => break 'round status.message().to_owned(),
-                }
+                answers.extend(outbox.receive(worker, message.into()).into_iter().map(&answer));
             }
-        };
+        }
+        let stuck =
+            || ClientError::new(Code::Aborted, "another rank's part of the round was refused");
         let (sender, pending) = PendingCall::channel("a row update");
-        sender.send(
-            outcome.unwrap_or_else(|| Err(session.fail(ClientError::new(Code::Aborted, stuck)))),
-        );
+        sender.send(outcome.unwrap_or_else(|| Err(session.fail(stuck()))));
         Ok(pending)
     }
 }

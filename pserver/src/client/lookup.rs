@@ -2,17 +2,21 @@
 
 use std::sync::Arc;
 
+use futures_util::future::{try_join, try_join_all};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use rowferry_serialization::{Envelope, Shared};
 use rowferry_tensor::DType;
 use tonic::Code;
 
+use super::hosts::Outgoing;
 use super::link::{CALLS_IN_FLIGHT, Link};
 use super::parts::{Piece, pack};
 use super::pending::{PendingCall, ResultSender};
 use super::selection::Selection;
-use crate::proto::{self, Precision, PrefetchRequest};
+use super::session::Session;
+use crate::proto::{self, Precision, PrefetchRequest, Seat};
 use crate::protocol::precision::floats;
+use crate::shard::Call;
 use crate::transport::ClientError;
 
 /// A request for some rows of one table. Its pending call ends once a call has carried it.
@@ -61,13 +65,13 @@ impl Fetched {
 pub(super) type Answers = Vec<(usize, Envelope)>;
 
 /// One message's worth of the look-ups that one shard must answer.
-pub(super) struct Query<'a> {
+struct Query<'a> {
     lookups: &'a [Lookup],
     pieces: Vec<Piece>,
 }
 
 impl<'a> Query<'a> {
-    pub(super) fn all(lookups: &'a [Lookup], link: &Link) -> Vec<Self> {
+    fn all(lookups: &'a [Lookup], link: &Link) -> Vec<Self> {
         let row_bytes = |lookup: &Lookup| (lookup.table.width as usize * 4).max(size_of::<u64>());
         let shard = link.position.shard;
         let items = lookups.iter().map(|it| (it.selection.of_shard(shard), row_bytes(it)));
@@ -79,7 +83,7 @@ impl<'a> Query<'a> {
         parts.into_iter().map(|pieces| Self { lookups, pieces }).collect()
     }
 
-    pub(super) fn ids(&self, link: &Link) -> Result<Vec<proto::Lookup>, ClientError> {
+    fn ids(&self, link: &Link) -> Result<Vec<proto::Lookup>, ClientError> {
         let ids = self.pieces.iter().map(|Piece { item, rows }| {
             let Lookup { table, selection, precision, .. } = &self.lookups[*item];
             Envelope::dense(&table.name, DType::I64, &[rows.len()], selection.id_bytes(rows))
@@ -88,8 +92,14 @@ impl<'a> Query<'a> {
         ids.collect::<Result<_, _>>().map_err(|error| link.error(Code::Internal, error))
     }
 
+    fn reply_bytes(&self) -> usize {
+        let values =
+            |piece: &Piece| piece.rows.len() * self.lookups[piece.item].table.width as usize;
+        self.pieces.iter().map(values).sum::<usize>() * size_of::<f32>()
+    }
+
     /// Checks that `rows` is what this query asked for.
-    pub(super) fn accept(&self, rows: Vec<Envelope>, link: &Link) -> Result<Answers, ClientError> {
+    fn accept(&self, rows: Vec<Envelope>, link: &Link) -> Result<Answers, ClientError> {
         let fits = |(piece, rows): (&Piece, &Envelope)| {
             let shape = [piece.rows.len(), self.lookups[piece.item].table.width as usize];
             rows.layout().is_ok_and(|layout| layout.shape() == shape)
@@ -102,7 +112,7 @@ impl<'a> Query<'a> {
 }
 
 /// Sends `queries` to one shard. `request` holds the caller and the versions.
-pub(super) async fn fetch(
+async fn fetch(
     link: &Link,
     request: &PrefetchRequest,
     queries: &[Query<'_>],
@@ -114,23 +124,52 @@ pub(super) async fn fetch(
     stream::iter(calls.collect::<Vec<_>>()).buffered(CALLS_IN_FLIGHT).try_concat().await
 }
 
-/// Sends the first query for one shard with `call`, which ends a round. Any others follow it.
-pub(super) async fn piggyback<F>(
-    link: &Link,
-    lookups: &[Lookup],
-    version: &PrefetchRequest,
-    call: impl FnOnce(Vec<proto::Lookup>) -> F,
-) -> Result<Answers, ClientError>
-where
-    F: Future<Output = Result<Vec<Envelope>, ClientError>>,
-{
-    let queries = Query::all(lookups, link);
-    let Some((first, later)) = queries.split_first() else {
-        return call(Vec::new()).await.map(|_| Answers::new());
-    };
-    let mut answers = first.accept(call(first.ids(link)?).await?, link)?;
-    answers.extend(fetch(link, version, later).await?);
-    Ok(answers)
+impl Session {
+    pub(super) async fn prefetch(&self, lookups: Vec<Lookup>) {
+        let version = self.latest_version();
+        let carry = |_, lookups| PrefetchRequest { lookups, ..version.clone() };
+        let answers = self.fetch_with(None, &lookups, carry, |reply| reply.rows).await;
+        resolve(lookups, answers);
+    }
+
+    /// Sends each shard's first query in the call that `carry` makes of it, and any others beside
+    /// that. With a `seat`, that call ends a round, so every shard gets one.
+    pub(super) async fn fetch_with<C: Call>(
+        &self,
+        seat: Option<&Seat>,
+        lookups: &[Lookup],
+        mut carry: impl FnMut(usize, Vec<proto::Lookup>) -> C,
+        rows_of: fn(C::Reply) -> Vec<Envelope>,
+    ) -> Result<Vec<Answers>, ClientError> {
+        self.check_no_failure()?;
+        let version = self.latest_version();
+        let queries: Vec<_> = self.links.iter().map(|link| Query::all(lookups, link)).collect();
+        let mut calls = Vec::new();
+        let mut later = Vec::new();
+        for (shard, (link, queries)) in self.links.iter().zip(&queries).enumerate() {
+            match queries.first() {
+                Some(first) => {
+                    let request = carry(shard, first.ids(link)?);
+                    calls.push(Outgoing { shard, request, reply_bytes: first.reply_bytes() });
+                }
+                None if seat.is_none() => {}
+                None => calls.push(Outgoing {
+                    shard,
+                    request: carry(shard, Vec::new()),
+                    reply_bytes: 0,
+                }),
+            }
+            later.push(fetch(link, &version, queries.get(1..).unwrap_or_default()));
+        }
+        let (replies, mut answers) =
+            try_join(self.call_shards(seat, calls), try_join_all(later)).await?;
+        for (shard, reply) in replies {
+            if let Some(first) = queries[shard].first() {
+                answers[shard].splice(..0, first.accept(rows_of(reply), &self.links[shard])?);
+            }
+        }
+        Ok(answers)
+    }
 }
 
 /// Ends each look-up's pending call from the shards' answers, given in shard order.

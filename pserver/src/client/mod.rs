@@ -6,13 +6,15 @@
 
 mod exchange;
 mod handle;
+mod hosts;
 mod link;
 mod lockstep;
 mod lookup;
-mod outbox;
 mod parts;
 mod pending;
+mod relay;
 mod round;
+mod scoped;
 mod selection;
 mod send;
 mod session;
@@ -21,8 +23,11 @@ mod tables;
 
 pub use exchange::ExchangeChannel;
 pub use handle::{Client, Turn};
+pub use lockstep::LockstepRound;
 pub use lookup::{Fetched, Lookup};
 pub use pending::PendingCall;
+pub(crate) use relay::{Relay, RelayRequest};
+pub use scoped::run_scoped;
 pub use selection::Selection;
 pub use send::{Contribution, Gradient};
 pub use settings::{Address, Settings};

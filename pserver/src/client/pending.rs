@@ -1,11 +1,14 @@
 //! The result of a call that runs in the background.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tonic::Code;
 
 use crate::transport::ClientError;
+
+/// Waking a thread can take longer than a short call.
+const BRIEF_WAIT: Duration = Duration::from_micros(300);
 
 /// Stands for a result that is on its way. Every call behind it has a deadline.
 #[must_use = "only waiting tells whether the call succeeded"]
@@ -37,6 +40,18 @@ impl<T> PendingCall<T> {
 
     pub fn wait(self) -> Result<T, ClientError> {
         self.0.recv().map_err(|_| never_made())?
+    }
+
+    /// Like `wait_for`, but starts by only yielding the core. Use it for the first wait.
+    pub fn wait_eagerly(&self, timeout: Duration) -> Option<Result<T, ClientError>> {
+        let start = Instant::now();
+        while start.elapsed() < BRIEF_WAIT {
+            if let Ok(result) = self.0.try_recv() {
+                return Some(result);
+            }
+            std::thread::yield_now();
+        }
+        self.wait_for(timeout)
     }
 
     /// Waits for at most `timeout`. It yields the result once.

@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use tonic::Code;
 
 use super::handle::Client;
+use super::hosts::Outgoing;
 use super::lookup::{self, Answers, Lookup};
 use super::pending::PendingCall;
 use super::send::Contribution;
 use super::session::Session;
-use crate::proto::{CommitRequest, SendRequest};
+use crate::proto::{CommitRequest, Seat, SendRequest};
 use crate::transport::ClientError;
 
 type Result<T> = std::result::Result<T, ClientError>;
@@ -26,9 +27,7 @@ impl Client {
 
     /// Like `send`, but the shards only merge the gradients. The pending call has their sum of squares.
     pub fn hold(&self, contribution: Contribution) -> PendingCall<f64> {
-        self.enqueue("a row update", |session| async move {
-            session.hold(&contribution).await.map_err(|error| session.fail(error))
-        })
+        self.enqueue("a row update", |session| async move { session.hold(contribution).await })
     }
 
     /// Applies the held gradients times `scale`, or drops them if there is none.
@@ -39,8 +38,7 @@ impl Client {
         lookups: Vec<Lookup>,
     ) -> PendingCall<()> {
         self.enqueue("a row update", |session| async move {
-            let answers = session.commit(&optimizer, scale, &lookups).await;
-            session.finish_round(lookups, answers)
+            session.commit(&optimizer, scale, lookups).await
         })
     }
 }
@@ -53,8 +51,8 @@ impl Session {
     ) -> Result<()> {
         let answers = if self.may_refuse.load(Relaxed) {
             // One shard must not apply what another has no room for.
-            match self.hold(&contribution).await {
-                Ok(_) => self.commit(&contribution.optimizer, Some(1.0), &lookups).await,
+            match self.merge(&contribution).await {
+                Ok(_) => self.decide(&contribution.optimizer, Some(1.0), &lookups).await,
                 Err(error) => Err(error),
             }
         } else {
@@ -63,49 +61,59 @@ impl Session {
         self.finish_round(lookups, answers)
     }
 
+    pub(super) async fn hold(&self, contribution: Contribution) -> Result<f64> {
+        self.merge(&contribution).await.map_err(|error| self.fail(error))
+    }
+
+    pub(super) async fn commit(
+        &self,
+        optimizer: &str,
+        scale: Option<f32>,
+        lookups: Vec<Lookup>,
+    ) -> Result<()> {
+        let answers = self.decide(optimizer, scale, &lookups).await;
+        self.finish_round(lookups, answers)
+    }
+
+    /// Returns each shard's last part, which is still to be sent.
+    async fn send_all_but_last(
+        &self,
+        contribution: &Contribution,
+        seat: &Seat,
+        hold: bool,
+    ) -> Result<Vec<SendRequest>> {
+        self.on_all_shards(|link| contribution.send_all_but_last(link, seat, hold)).await
+    }
+
     async fn apply(&self, contribution: &Contribution, lookups: &[Lookup]) -> Result<Vec<Answers>> {
         let seat = &self.next_seat(&contribution.optimizer);
-        let version = &self.latest_version();
-        self.on_all_shards(|link| async move {
-            let last = contribution.send_all_but_last(link, seat, false).await?;
-            let end =
-                |lookups| async move { Ok(link.call(SendRequest { lookups, ..last }).await?.rows) };
-            lookup::piggyback(link, lookups, version, end).await
-        })
-        .await
+        let mut last = self.send_all_but_last(contribution, seat, false).await?;
+        let carry =
+            |shard: usize, lookups| SendRequest { lookups, ..std::mem::take(&mut last[shard]) };
+        self.fetch_with(Some(seat), lookups, carry, |reply| reply.rows).await
     }
 
-    async fn hold(&self, contribution: &Contribution) -> Result<f64> {
+    async fn merge(&self, contribution: &Contribution) -> Result<f64> {
         let seat = &self.next_seat(&contribution.optimizer);
-        let replies = self.on_all_shards(|link| async move {
-            link.call(contribution.send_all_but_last(link, seat, true).await?).await
-        });
-        let replies = replies.await?;
-        if let Some((link, reply)) =
-            self.links.iter().zip(&replies).find(|(_, reply)| !reply.refusal.is_empty())
-        {
-            self.commit(&contribution.optimizer, None, &[]).await?;
-            return Err(link.error(Code::ResourceExhausted, &reply.refusal));
+        let last = self.send_all_but_last(contribution, seat, true).await?.into_iter().enumerate();
+        let calls = last.map(|(shard, request)| Outgoing { shard, request, reply_bytes: 0 });
+        let replies = self.call_shards(Some(seat), calls.collect()).await?;
+        if let Some((shard, reply)) = replies.iter().find(|(_, reply)| !reply.refusal.is_empty()) {
+            self.decide(&contribution.optimizer, None, &[]).await?;
+            return Err(self.links[*shard].error(Code::ResourceExhausted, &reply.refusal));
         }
-        Ok(replies.iter().flat_map(|reply| &reply.squared_norms).sum())
+        Ok(replies.iter().flat_map(|(_, reply)| &reply.squared_norms).sum())
     }
 
-    async fn commit(
+    async fn decide(
         &self,
         optimizer: &str,
         scale: Option<f32>,
         lookups: &[Lookup],
     ) -> Result<Vec<Answers>> {
         let seat = &self.next_seat(optimizer);
-        let version = &self.latest_version();
-        self.on_all_shards(|link| {
-            let end = move |lookups| async move {
-                let request = CommitRequest { seat: Some(seat.clone()), scale, lookups };
-                Ok(link.call(request).await?.rows)
-            };
-            lookup::piggyback(link, lookups, version, end)
-        })
-        .await
+        let carry = |_, lookups| CommitRequest { seat: Some(seat.clone()), scale, lookups };
+        self.fetch_with(Some(seat), lookups, carry, |reply| reply.rows).await
     }
 
     pub(super) fn fail(&self, error: ClientError) -> ClientError {

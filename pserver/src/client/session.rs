@@ -8,14 +8,19 @@ use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 
 use super::link::Link;
-use super::outbox::Outbox;
+use super::relay::Relay;
 use super::settings::Settings;
 use crate::proto::{PrefetchRequest, Seat, Version};
 use crate::shard::Call;
 use crate::transport::ClientError;
+use crate::transport::outbox::Outbox;
 
+#[derive(Clone)]
 pub(super) struct Session {
     pub links: Vec<Link>,
+    /// By shard, its place among the settings' `hosts`.
+    pub host_of: Vec<Option<usize>>,
+    pub relay: Arc<Relay>,
     pub settings: Settings,
     /// The rounds sent so far, by optimizer.
     pub rounds: Arc<Mutex<BTreeMap<String, u64>>>,
@@ -26,15 +31,32 @@ pub(super) struct Session {
 }
 
 impl Session {
+    pub(super) fn new(links: Vec<Link>, settings: Settings) -> Self {
+        let mut host_of = vec![None; links.len()];
+        for (host, shards) in settings.hosts.iter().enumerate() {
+            for &shard in shards {
+                host_of[shard] = Some(host);
+            }
+        }
+        let workers = settings.neighbours.as_ref().map_or(1, |neighbours| neighbours.workers);
+        Self {
+            relay: Arc::new(Relay::new(links.clone(), workers)),
+            links,
+            host_of,
+            settings,
+            rounds: Arc::default(),
+            failure: Arc::default(),
+            may_refuse: Arc::default(),
+        }
+    }
+
     /// The same session, whose calls to other workers' shards go to `outbox`.
     pub(super) fn through(&self, outbox: &Arc<Outbox>) -> Self {
-        Self {
-            links: self.links.iter().map(|link| link.through(outbox)).collect(),
-            settings: self.settings.clone(),
-            rounds: self.rounds.clone(),
-            failure: self.failure.clone(),
-            may_refuse: self.may_refuse.clone(),
-        }
+        Self { links: self.links.iter().map(|link| link.through(outbox)).collect(), ..self.clone() }
+    }
+
+    pub(super) fn check_no_failure(&self) -> Result<(), ClientError> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
     pub(super) async fn on_all_shards<'a, T, F>(
@@ -44,9 +66,7 @@ impl Session {
     where
         F: Future<Output = Result<T, ClientError>>,
     {
-        if let Some(failure) = self.failure.get() {
-            return Err(failure.clone());
-        }
+        self.check_no_failure()?;
         let calls: Vec<F> = self.links.iter().map(call).collect();
         try_join_all(calls).await
     }

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use crate::proto::Caller;
 use crate::shard::Shard;
+use crate::transport::Neighbours;
 
 pub enum Address {
     /// In this process.
     Local(Arc<Shard>),
-    /// At `host:port`.
+    /// At `host:port`, unless one of the client's neighbours holds it.
     Remote(String),
 }
 
@@ -31,6 +32,12 @@ pub struct Settings {
     pub name: String,
     /// How long the job may be silent before it loses its tables. If not set, its timeout.
     pub lease: Option<Duration>,
+    /// The processes that this worker shares memory with.
+    pub neighbours: Option<Arc<Neighbours>>,
+    /// The shards of each other host, any of which passes calls on to the rest.
+    pub hosts: Vec<Vec<usize>>,
+    /// The number of this worker's host. Hosts send their calls through different shards by it.
+    pub host: usize,
 }
 
 impl Settings {
@@ -47,6 +54,9 @@ impl Settings {
             timeout,
             name: String::new(),
             lease: None,
+            neighbours: None,
+            hosts: Vec::new(),
+            host: 0,
         }
     }
 }

@@ -1,7 +1,9 @@
-//! A shard on a socket: `grpc` serves its calls, and `metrics` its figures.
+//! The ways into a shard: `grpc` and `neighbours` serve its calls, and `metrics` its figures.
 
 mod grpc;
 mod metrics;
+mod neighbours;
 
 pub use grpc::{Access, Server};
 pub use metrics::serve_metrics;
+pub use neighbours::serve_neighbours;

@@ -3,6 +3,7 @@
 //! `service` answers each call. A worker calls the shard in its own process through the same
 //! methods as gRPC does.
 
+mod bundle;
 mod metrics;
 mod service;
 mod snapshot;
@@ -10,7 +11,7 @@ mod state;
 mod storage;
 
 pub use service::Call;
-pub(crate) use service::{SERVICE, answer_body, answer_bytes};
+pub(crate) use service::{SERVICE, answer_body, answer_neighbour};
 pub use snapshot::Snapshots;
 pub use state::Shard;
 pub use storage::{Storage, verify_files};

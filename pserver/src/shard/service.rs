@@ -3,16 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::Bytes;
 use prost::Message;
-use rowferry_serialization::{Envelope, Rope, RopeWriter};
+use rowferry_serialization::{Envelope, Rope};
 use rowferry_table::PAGE_BYTES;
 use rowferry_timeline::Track;
 use tonic::Status;
 use tonic::body::Body;
 
 use super::state::Shard;
-use super::storage;
+use super::{bundle, storage};
 use crate::catalog::requests::{self, Assignment, Read, SendPart};
 use crate::catalog::{Lease, edits};
 use crate::host::compute;
@@ -20,6 +19,7 @@ use crate::proto::{self as rpc, Caller, Lookup, Rule, Seat};
 use crate::round::exchange::{self, ExchangeInput};
 use crate::round::step::{self, MaybeHeld};
 use crate::transport::CallQuota;
+use crate::transport::outbox::{encode, garbled};
 
 type Result<T> = std::result::Result<T, Status>;
 
@@ -30,8 +30,12 @@ pub trait Call: Message + Default + Clone {
     type Reply: Message + Default;
     const METHOD: &str;
 
-    /// Has a `shard` in this process answer.
-    fn answer(self, shard: &Shard) -> impl Future<Output = Result<Self::Reply>> + Send;
+    /// Has a `shard` in this process answer. Only a call that came over the network has a `quota`.
+    fn answer(
+        self,
+        shard: &Shard,
+        quota: Option<&CallQuota>,
+    ) -> impl Future<Output = Result<Self::Reply>> + Send;
 }
 
 /// Every call is timed, and every refusal is logged.
@@ -57,25 +61,25 @@ macro_rules! methods {
             const METHOD: &str = stringify!($method);
 
             #[allow(unused_variables)]
-            async fn answer(self, $shard: &Shard) -> Result<rpc::$output> {
+            async fn answer(
+                self,
+                $shard: &Shard,
+                $quota: Option<&CallQuota>,
+            ) -> Result<rpc::$output> {
                 let $request = self;
-                let $quota = None::<&CallQuota>;
                 timed($shard, Self::METHOD, $reply).await
             }
         })*
 
-        /// Answers a call from another worker of this host.
-        pub(crate) async fn answer_bytes($shard: &Shard, method: &str, bytes: Bytes) -> Result<Rope> {
-            let mut reply = RopeWriter::default();
+        /// Answers a call from another process of this host.
+        pub(crate) async fn answer_neighbour(shard: &Shard, method: &str, body: Rope) -> Result<Rope> {
             match method {
                 $(stringify!($method) => {
-                    let request = rpc::$input::decode(bytes);
-                    let request = request.map_err(|why| Status::internal(why.to_string()))?;
-                    request.answer($shard).await?.encode_raw(&mut reply);
+                    let request = rpc::$input::decode(body).map_err(garbled)?;
+                    Ok(encode(&request.answer(shard, None).await?))
                 })*
-                _ => return Err(Status::unimplemented("the service has no such method")),
+                _ => Err(Status::unimplemented("the service has no such method")),
             }
-            Ok(reply.finish())
         }
 
         /// Answers a call that came over the network.
@@ -85,11 +89,10 @@ macro_rules! methods {
             body: Body,
             quota: &CallQuota,
         ) -> Result<Body> {
-            let $quota = Some(quota);
             match method {
                 $(stringify!($method) => {
-                    let $request: rpc::$input = quota.receive(method, body).await?;
-                    Ok(quota.send(&timed($shard, stringify!($method), $reply).await?))
+                    let request: rpc::$input = quota.receive(method, body).await?;
+                    Ok(quota.send(&request.answer($shard, Some(quota)).await?))
                 })*
                 _ => Err(Status::unimplemented("the service has no such method")),
             }
@@ -114,6 +117,7 @@ methods! {
     Contains(ContainsRequest) -> ContainsReply = shard.on_contains(request);
     Scan(ScanRequest) -> ScanReply = shard.on_scan(request, quota);
     Exchange(ExchangeRequest) -> ExchangeReply = shard.on_exchange(request);
+    Bundle(BundleRequest) -> BundleReply = bundle::answer(shard, request, quota);
     Summarize(SummarizeRequest) -> SummarizeReply = shard.on_summarize(request);
     Save(SaveRequest) -> SaveReply = shard.on_save(request);
     Publish(PublishRequest) -> PublishReply = shard.on_publish(request);
@@ -135,12 +139,18 @@ impl Shard {
     }
 
     /// Rows that go over the network are read only once the server has room for them.
-    async fn read(&self, reads: Vec<Read>, quota: Option<&CallQuota>) -> Result<Vec<Envelope>> {
+    async fn read(
+        &self,
+        worker: u32,
+        reads: Vec<Read>,
+        quota: Option<&CallQuota>,
+    ) -> Result<Vec<Envelope>> {
         let values = reads.iter().map(Read::values).sum();
         if let Some(quota) = quota {
             quota.reserve_reply(values * size_of::<f32>()).await?;
         }
-        compute(self.executor(), values, move || reads.iter().map(Read::answer).collect()).await
+        let answer = move || reads.iter().map(|read| read.answer(worker)).collect();
+        compute(self.executor(), values, answer).await
     }
 
     async fn on_join(&self, request: rpc::JoinRequest) -> Result<rpc::JoinReply> {
@@ -240,7 +250,7 @@ impl Shard {
             let barrier = job.optimizers.get(&version.optimizer)?;
             self.unless_closed(barrier.wait_for_round(version.round)).await?;
         }
-        Ok(rpc::PrefetchReply { rows: self.read(reads, quota).await? })
+        Ok(rpc::PrefetchReply { rows: self.read(0, reads, quota).await? })
     }
 
     async fn on_send(
@@ -255,7 +265,7 @@ impl Shard {
         }
         let (held, reads) =
             self.join_round(&seat, || SendPart::check(&self.catalog, request), &lookups).await?;
-        let rows = self.read(reads, quota).await?;
+        let rows = self.read(seat.worker, reads, quota).await?;
         let squared_norms =
             held.as_ref().map(|held| held.squared_norms.clone()).unwrap_or_default();
         let refusal = held.and_then(|held| held.refusal.clone()).unwrap_or_default();
@@ -270,7 +280,7 @@ impl Shard {
         let seat = only_part(request.seat);
         let decision = || SendPart::decision(request.scale);
         let (_, reads) = self.join_round(&seat, decision, &request.lookups).await?;
-        Ok(rpc::CommitReply { rows: self.read(reads, quota).await? })
+        Ok(rpc::CommitReply { rows: self.read(seat.worker, reads, quota).await? })
     }
 
     /// Checks all of a worker's request before any of it counts, then waits for the round to end.

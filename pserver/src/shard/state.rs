@@ -1,7 +1,7 @@
 //! A shard, from its start to its close.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use rowferry_kernels::Executor;
@@ -14,6 +14,7 @@ use super::storage::Storage;
 use crate::catalog::Catalog;
 use crate::protocol::MemoryCap;
 use crate::round::Jobs;
+use crate::transport::Neighbours;
 
 /// One shard of every table.
 pub struct Shard {
@@ -21,6 +22,8 @@ pub struct Shard {
     pub(crate) jobs: Jobs,
     pub(super) storage: Storage,
     pub(crate) calls: CallMetrics,
+    /// Where the other shards of its host are, if it belongs to one job.
+    pub(crate) neighbours: OnceLock<Arc<Neighbours>>,
     is_closed: watch::Sender<bool>,
     pub(super) has_freed_memory: AtomicBool,
 }
@@ -38,6 +41,7 @@ impl Shard {
             jobs: Jobs::default(),
             storage,
             calls: CallMetrics::new().expect("its names and buckets are valid"),
+            neighbours: OnceLock::new(),
             is_closed: watch::Sender::new(false),
             has_freed_memory: AtomicBool::new(false),
         })

@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use rowferry_serialization::DecodeError;
-use tonic::Code;
+use tonic::{Code, Status};
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -41,6 +41,13 @@ impl ClientError {
     /// Whether the call waited for longer than the job's timeout.
     pub fn is_timeout(&self) -> bool {
         self.code == Code::DeadlineExceeded
+    }
+}
+
+/// For a process that has made the call in another's place.
+impl From<ClientError> for Status {
+    fn from(error: ClientError) -> Self {
+        Self::new(error.code, error.message)
     }
 }
 

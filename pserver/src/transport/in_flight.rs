@@ -1,13 +1,14 @@
 //! A bound on the memory of requests that are half sent, and of replies that are unread.
 
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use parking_lot::Mutex;
 use prost::Message;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tonic::Status;
 use tonic::body::Body;
@@ -88,16 +89,30 @@ fn busy() -> Status {
 }
 
 /// One call's share of the room.
-pub(crate) struct CallQuota {
+pub struct CallQuota {
     server: Arc<InFlight>,
     connection: Arc<Connection>,
     request: Mutex<Option<OwnedSemaphorePermit>>,
     reply: Mutex<Option<Arc<Reservation>>>,
+    bundle: OnceLock<BundleRoom>,
+}
+
+/// The calls of a bundle reserve their room at once. Taking it bit by bit could leave all bundles waiting.
+struct BundleRoom {
+    bytes: usize,
+    used: AtomicUsize,
+    reserved: OnceCell<()>,
 }
 
 impl CallQuota {
     pub(crate) fn new(server: Arc<InFlight>, connection: Arc<Connection>) -> Self {
-        Self { server, connection, request: Mutex::default(), reply: Mutex::default() }
+        Self {
+            server,
+            connection,
+            request: Mutex::default(),
+            reply: Mutex::default(),
+            bundle: OnceLock::new(),
+        }
     }
 
     /// Reads the request, or refuses it if there is no room: waiting would block the connection's
@@ -108,7 +123,7 @@ impl CallQuota {
         mut body: Body,
     ) -> Result<M, Status> {
         // A round needs every worker's part at once, and is bounded by the job's timeout instead.
-        let is_round = matches!(method, "Send" | "Commit" | "Exchange");
+        let is_round = matches!(method, "Send" | "Commit" | "Exchange" | "Bundle");
         let free = if is_round { USUAL_BYTES } else { FREE_BYTES };
         let mut message = Incoming::new(limits::MESSAGE_BYTES);
         let mut permit = None;
@@ -125,8 +140,25 @@ impl CallQuota {
         message.finish()?.ok_or_else(unary::ends_early)
     }
 
+    /// Makes this the quota of a bundle, whose calls' replies take at most `bytes` together.
+    pub(crate) fn share_among_bundle(&self, bytes: usize) {
+        let room = || BundleRoom { bytes, used: AtomicUsize::new(0), reserved: OnceCell::new() };
+        self.bundle.get_or_init(room);
+    }
+
     /// Waits until there is room for a reply of up to [`limits::MESSAGE_BYTES`].
     pub(crate) async fn reserve_reply(&self, bytes: usize) -> Result<(), Status> {
+        let Some(room) = self.bundle.get() else { return self.reserve(bytes).await };
+        if room.used.fetch_add(bytes, Relaxed) + bytes > room.bytes {
+            return Err(Status::out_of_range(format!(
+                "the bundle's rows take more than its `reply_bytes`, {}",
+                room.bytes
+            )));
+        }
+        room.reserved.get_or_try_init(|| self.reserve(room.bytes)).await.copied()
+    }
+
+    async fn reserve(&self, bytes: usize) -> Result<(), Status> {
         if bytes <= FREE_BYTES {
             return Ok(());
         }

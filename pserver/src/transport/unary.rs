@@ -183,7 +183,7 @@ fn check_prefix(prefix: &[u8; PREFIX_BYTES], most: usize) -> Result<usize, Statu
 
 /// Decodes a message, unless that would take far more memory than it does on the wire. An empty
 /// variable is two bytes on the wire and hundreds in memory.
-fn decode<M: Message + Default>(wire: Rope) -> Result<M, Status> {
+pub(crate) fn decode<M: Message + Default>(wire: impl Buf + Clone) -> Result<M, Status> {
     let malformed = |error: prost::DecodeError| Status::invalid_argument(error.to_string());
     let mut rest = wire.clone();
     for _ in 0..=limits::FIELDS {

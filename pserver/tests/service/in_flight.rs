@@ -121,15 +121,15 @@ fn a_half_sent_round_goes_once_its_job_has_been_silent_for_its_timeout() {
                 timeout_ms: 60_000,
                 ..Default::default()
             };
-            join.answer(&shard).await.unwrap();
+            join.answer(&shard, None).await.unwrap();
             let table = Some((*sgd_table(1, 0.0)).clone());
-            DeclareRequest { table, caller }.answer(&shard).await.unwrap();
+            DeclareRequest { table, caller }.answer(&shard, None).await.unwrap();
             let part = |part, is_last| {
                 let mut request = send(0, 1, &[7], &[1.0]);
                 let seat = request.seat.as_mut().unwrap();
                 seat.part = part;
                 seat.is_last = is_last;
-                request.answer(&shard)
+                request.answer(&shard, None)
             };
             let before = Instant::now();
             part(0, false).await.unwrap();

@@ -1,6 +1,7 @@
 //! The service and its client, over real gRPC on loopback.
 
 mod client;
+mod hosts;
 mod in_flight;
 mod leases;
 mod proxy;

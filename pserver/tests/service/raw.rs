@@ -50,7 +50,7 @@ impl Decoder for Verbatim {
 }
 
 /// The status of a call, or `None` if it is still parked after `timeout`.
-fn call_for(
+pub fn call_for(
     timeout: Duration,
     cluster: &Cluster,
     method: &str,

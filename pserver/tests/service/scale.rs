@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use rowferry_kernels::mix64;
 use rowferry_pserver::proto::Combine;
-use rowferry_pserver::shard_of;
+use rowferry_pserver::{run_scoped, shard_of};
 use rowferry_serialization::{Envelope, bytes_of};
 use rowferry_tensor::DType;
 
@@ -29,14 +29,13 @@ fn gather(words: &[i64]) -> usize {
     let clients: Vec<Client> = (0..words.len()).map(join).collect();
     let before = proxy.bytes();
     let offer = |(client, &own): (&Client, _)| {
-        client.exchange_channel("channel".to_owned()).exchange(
-            Combine::Gather,
-            0.0,
-            vec![word(own)],
-        )
+        let mut channel = client.exchange_channel("channel".to_owned());
+        cluster
+            .runtime
+            .spawn(async move { channel.exchange(Combine::Gather, 0.0, vec![word(own)]).await })
     };
-    for pending in clients.iter().zip(words).map(offer).collect::<Vec<_>>() {
-        let gathered = pending.wait().unwrap().remove(0);
+    for task in clients.iter().zip(words).map(offer).collect::<Vec<_>>() {
+        let gathered = cluster.runtime.block_on(task).unwrap().unwrap().remove(0);
         let gathered = gathered.iter().map(|word| word.values::<i64>().unwrap()[0]);
         assert_eq!(gathered.collect::<Vec<_>>(), words);
     }
@@ -62,14 +61,13 @@ fn a_worker_that_waits_on_many_shards_sends_8_pings_a_second_in_all() {
     let start = Instant::now();
     let addresses = (0..SHARDS).map(|_| Address::Remote(proxy.address.to_string())).collect();
     let client = Client::new(addresses, settings(0, 2), cluster.runtime.handle()).unwrap();
-    let parked = client.exchange_channel("channel".to_owned()).exchange(
-        Combine::Sum,
-        0.0,
-        vec![word(1); SHARDS],
-    );
-    while proxy.pings() < SHARDS {
-        assert!(parked.wait_for(Duration::from_millis(10)).is_none());
-    }
+    let mut channel = client.exchange_channel("channel".to_owned());
+    let exchange = channel.exchange(Combine::Sum, 0.0, vec![word(1); SHARDS]);
+    run_scoped(cluster.runtime.handle(), exchange, |parked| {
+        while proxy.pings() < SHARDS {
+            assert!(parked.wait_for(Duration::from_millis(10)).is_none());
+        }
+    });
     assert!(proxy.pings() as f64 <= 8.0 * start.elapsed().as_secs_f64());
 }
 

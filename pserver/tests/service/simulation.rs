@@ -38,9 +38,9 @@ async fn simulate(seed: u64) -> Vec<f32> {
         timeout_ms: 60_000,
         ..JoinRequest::default()
     };
-    join.answer(&shard).await.unwrap();
+    join.answer(&shard, None).await.unwrap();
     DeclareRequest { table: Some((*sgd_table(1, 0.0)).clone()), caller: None }
-        .answer(&shard)
+        .answer(&shard, None)
         .await
         .unwrap();
 
@@ -72,7 +72,7 @@ async fn simulate(seed: u64) -> Vec<f32> {
             continue;
         }
         // A parked call is cancelled at once, and some replies are lost too.
-        let reply = message(seed, worker, round, part).answer(&shard).now_or_never();
+        let reply = message(seed, worker, round, part).answer(&shard, None).now_or_never();
         let state = &mut workers[worker as usize];
         if state.0 == round && reply.map(Result::unwrap).is_some() && below(4) > 0 {
             state.1[part as usize] = true;
@@ -81,7 +81,7 @@ async fn simulate(seed: u64) -> Vec<f32> {
             }
         }
         if workers.iter().all(|(round, _)| *round > ROUNDS) {
-            let page = ScanRequest { table: "w".into(), cursor: 0 }.answer(&shard).await;
+            let page = ScanRequest { table: "w".into(), cursor: 0 }.answer(&shard, None).await;
             let page = page.unwrap().rows.unwrap();
             let mut rows = vec![0.0; IDS as usize];
             let ids = page.ids().unwrap();

@@ -21,11 +21,11 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 pub type SegmentAddress = [u64; 2];
 
 /// The owner's handle on a segment. Peers can map the segment for as long as this lives.
-pub(crate) struct SegmentFile(File);
+pub struct SegmentFile(File);
 
 impl SegmentFile {
     /// Takes all pages now, so that a lack of memory shows here and not in the middle of a step.
-    pub(crate) fn create(bytes: usize) -> io::Result<Self> {
+    pub fn create(bytes: usize) -> io::Result<Self> {
         let create = || {
             let file = memfd_create("rowferry", MemfdFlags::CLOEXEC)?;
             fallocate(&file, FallocateFlags::empty(), 0, bytes.max(1) as u64)?;
@@ -36,39 +36,49 @@ impl SegmentFile {
         })
     }
 
-    pub(crate) fn address(&self) -> SegmentAddress {
-        let inode = self.0.metadata().map_or(0, |metadata| metadata.ino());
-        [u64::from(std::process::id()) << 32 | self.0.as_raw_fd() as u64, inode]
+    pub fn address(&self) -> SegmentAddress {
+        address_of(&self.0)
     }
 }
 
+pub(crate) fn address_of(file: &File) -> SegmentAddress {
+    let inode = file.metadata().map_or(0, |metadata| metadata.ino());
+    [u64::from(std::process::id()) << 32 | file.as_raw_fd() as u64, inode]
+}
+
+/// Opens a file that another process has open.
+pub(crate) fn open_file([process_and_descriptor, inode]: SegmentAddress) -> io::Result<File> {
+    let process = process_and_descriptor >> 32;
+    let path = format!("/proc/{process}/fd/{}", process_and_descriptor as u32);
+    let open = || {
+        let file = File::options().read(true).write(true).open(&path)?;
+        if file.metadata()?.ino() != inode {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        Ok(file)
+    };
+    open().map_err(|error| {
+        context(error, format!("cannot map the shared memory of process {process} at {path}"))
+    })
+}
+
 /// One mapping of a segment.
-pub(crate) struct Segment(MmapRaw);
+pub struct Segment(MmapRaw);
 
 impl Segment {
-    pub(crate) fn open([process_and_descriptor, inode]: SegmentAddress) -> io::Result<Self> {
-        let process = process_and_descriptor >> 32;
-        let path = format!("/proc/{process}/fd/{}", process_and_descriptor as u32);
-        let map = || {
-            let file = File::options().read(true).write(true).open(&path)?;
-            if file.metadata()?.ino() != inode {
-                return Err(io::ErrorKind::NotFound.into());
-            }
-            MmapOptions::new().populate().map_raw(&file).map(Self)
-        };
-        map().map_err(|error| {
-            context(error, format!("cannot map the shared memory of process {process} at {path}"))
-        })
+    pub fn open(address: SegmentAddress) -> io::Result<Self> {
+        let map = MmapOptions::new().populate().map_raw(&open_file(address)?);
+        map.map(Self).map_err(|error| context(error, "cannot map shared memory".to_owned()))
     }
 
-    pub(crate) fn addresses(&self) -> Range<usize> {
+    pub fn addresses(&self) -> Range<usize> {
         let start = self.0.as_ptr().addr();
         start..start + self.0.len()
     }
 
     /// Gives the pages of `range` to this process alone, at the same address and with the values
     /// that they hold. What peers write to the segment from now on does not show here.
-    pub(crate) fn unshare(&self, range: Range<usize>) -> io::Result<()> {
+    pub fn unshare(&self, range: Range<usize>) -> io::Result<()> {
         if range.is_empty() {
             return Ok(());
         }
@@ -101,7 +111,7 @@ impl Segment {
     }
 
     /// The word at `offset`, which must be a multiple of its size.
-    pub(crate) fn counter(&self, offset: usize) -> &AtomicU32 {
+    pub fn counter(&self, offset: usize) -> &AtomicU32 {
         let pointer = self.pointer(&(offset..offset + size_of::<u32>())).cast::<u32>();
         assert!(pointer.is_aligned());
         // SAFETY: the word lives as long as the mapping, and whoever takes it as plain bytes must
@@ -111,7 +121,7 @@ impl Segment {
 
     /// # Safety
     /// No process may write to `range` while the slice lives.
-    pub(crate) unsafe fn bytes(&self, range: Range<usize>) -> &[u8] {
+    pub unsafe fn bytes(&self, range: Range<usize>) -> &[u8] {
         // SAFETY: `pointer` checked the bounds, and the caller rules out writers.
         unsafe { std::slice::from_raw_parts(self.pointer(&range), range.len()) }
     }
@@ -119,7 +129,7 @@ impl Segment {
     /// # Safety
     /// Nothing else, in any process, may read or write `range` while the slice lives.
     #[allow(clippy::mut_from_ref)]
-    pub(crate) unsafe fn bytes_mut(&self, range: Range<usize>) -> &mut [u8] {
+    pub unsafe fn bytes_mut(&self, range: Range<usize>) -> &mut [u8] {
         // SAFETY: `pointer` checked the bounds, and the caller rules out other access.
         unsafe { std::slice::from_raw_parts_mut(self.pointer(&range), range.len()) }
     }
