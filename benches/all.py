@@ -17,13 +17,22 @@ import harness
 import pages
 import results
 from comparison import Comparison, Settings, Unavailable, python_package
-from comparisons import allreduce, checkpoint, gpu, paddle_server, pytorch, read, rows, train
+from comparisons import (
+    allreduce,
+    checkpoint,
+    gpu,
+    logistic,
+    paddle_server,
+    pytorch,
+    read,
+    rows,
+    train,
+    workers,
+)
 from results import Result
 
-COMPARISONS = {
-    module.COMPARISON.name: module.COMPARISON
-    for module in [train, read, allreduce, rows, checkpoint, pytorch, paddle_server, gpu]
-}
+MODULES = [train, workers, logistic, read, allreduce, rows, checkpoint, pytorch, paddle_server, gpu]
+COMPARISONS = {module.COMPARISON.name: module.COMPARISON for module in MODULES}
 
 
 def measure(comparison: Comparison, rowferry: Path, arguments: argparse.Namespace) -> Result:

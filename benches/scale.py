@@ -1,10 +1,11 @@
 """Measures a step on 1 to 16 workers, fits the cost model, and writes both into docs/scaling.md.
 
-Every process has a network namespace of its own. This builds and uses the release profile, unless
+Every host is a network namespace. This builds and uses the release profile, unless
 ROWFERRY_BINARY names a `rowferry` that has `examples/scale_rank` in its folder.
 """
 
 import argparse
+import dataclasses
 import datetime
 import os
 import shutil
@@ -18,6 +19,8 @@ from scaling.model import IDS, Cost, Model, Setup, Shape
 
 PAGE = Path("docs/scaling.md")
 WORKERS = [1, 2, 4, 8, 16]
+# The workers, and how many of them share a host.
+SHARED_HOSTS = [(4, 2), (8, 2), (8, 4), (8, 8), (16, 4)]
 ROWS = 10**9
 WHOLE_TABLE_ROWS = 10**5
 # With so few ids, a call's time and bytes are nearly all overhead.
@@ -40,7 +43,7 @@ def build() -> Path:
 def measure(rowferry: Path) -> tuple[dict[Shape, Cost], dict[int, job.Overhead]]:
     costs = {}
     overhead = {}
-    for setup in Setup:
+    for setup in tables.ONE_PER_HOST:
         rows = WHOLE_TABLE_ROWS if setup is Setup.WHOLE_TABLE else ROWS
         for workers in WORKERS:
             shape = Shape(setup, workers, rows)
@@ -54,7 +57,24 @@ def measure(rowferry: Path) -> tuple[dict[Shape, Cost], dict[int, job.Overhead]]
                 # These jobs have no MPI, whose start-up traffic would hide rowferry's.
                 if setup is Setup.ALL_SERVER and workers >= 3:
                     overhead[workers] = running.measure_overhead()
-    return costs, overhead
+    return costs | measure_shared_hosts(rowferry), overhead
+
+
+def measure_shared_hosts(rowferry: Path) -> dict[Shape, Cost]:
+    costs = {}
+    steps, runs = STEPS_AND_RUNS
+    for workers, per_host in SHARED_HOSTS:
+        shape = Shape(Setup.HYBRID, workers, ROWS, per_host=per_host)
+        harness.progress(str(shape))
+        with job.running(shape, rowferry) as running:
+            for ids in [IDS, FEW_IDS]:
+                costs[dataclasses.replace(shape, ids=ids)] = running.measure_steps(steps, ids, runs)
+    shape = dataclasses.replace(shape, setup=Setup.IN_WORKERS)
+    harness.progress(str(shape))
+    with job.running(shape, rowferry) as running:
+        cost = running.measure_steps(steps, IDS, runs)
+    calls = job.calls_in_timeline(shape, rowferry, steps)
+    return costs | {shape: dataclasses.replace(cost, calls=calls)}
 
 
 def provenance(rowferry: Path) -> str:
@@ -88,6 +108,7 @@ def main() -> None:
         )
     regions = {
         "steps": f"{tables.measured(costs, model)}\n\n{provenance(rowferry)}",
+        "hosts": tables.shared_hosts(costs, model),
         "overhead": tables.overhead(overhead),
         "constants": tables.constants(costs, model),
         "projection": tables.projected(model),

@@ -166,7 +166,7 @@ def tables(figures: Figures) -> list[Table]:
 COMPARISON = Comparison(
     name="allreduce",
     title="allreduce",
-    rounds=1,
+    rounds=5,
     measure=measure,
     tables=tables,
     headlines=headlines,

@@ -30,7 +30,9 @@ def case_name(place: str, width: int) -> str:
 
 def bench_rows(settings: Settings, rows: int, flags: str) -> harness.Command:
     size = f"--rows={settings.size(rows)}"
-    return [settings.rowferry, "bench", "rows", "--json", size, *flags.split()]
+    # A server on this host would otherwise be reached through shared memory, and the peer's is not.
+    over_tcp = [] if "--servers 0" in flags else ["--collective", "pserver"]
+    return [settings.rowferry, "bench", "rows", "--json", size, *over_tcp, *flags.split()]
 
 
 def against_pytorch(settings: Settings, place: str, width: int) -> Case:

@@ -105,7 +105,7 @@ def tables(figures: Figures) -> list[Table]:
 COMPARISON = Comparison(
     name="train",
     title="DeepFM",
-    rounds=3,
+    rounds=5,
     measure=measure,
     tables=tables,
     headlines=headlines,

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import http.client
+import json
 import os
 import re
 import secrets
@@ -26,6 +27,7 @@ DEADLINE_SECONDS = 120
 WATCHED_SECONDS = 4
 SOCKET = network.FOLDER / "requests"
 TOKEN = network.FOLDER / "token"
+TIMELINE = network.FOLDER / "timeline.json"
 # Ranks that wait must yield their core, which Linux lets them do only within one session.
 MPIRUN = (
     "mpirun.openmpi --leave-session-attached --mca mpi_yield_when_idle 1 --bind-to none "
@@ -61,12 +63,22 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(clock.value)
 
 
-def calls_answered(host: str) -> int:
+def row_threads_seconds(pid: int) -> float:
+    """The CPU time of the threads on which a worker makes its calls and serves its shard."""
+    threads = Path(f"/proc/{pid}/task").iterdir()
+    busy = (it for it in threads if (it / "comm").read_text() in ("rf-io\n", "rf-compute\n"))
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in busy) / 1e9
+
+
+def calls_answered(host: str, per_bundle: int) -> int:
+    """The calls that came over the network. A server also counts those inside each bundle."""
     connection = http.client.HTTPConnection(host, METRICS_PORT, timeout=DEADLINE_SECONDS)
     with contextlib.closing(connection):
         connection.request("GET", "/metrics")
         page = connection.getresponse().read().decode()
-    return sum(map(int, re.findall(r"^rowferry_call_seconds_count\S* (\d+)$", page, re.MULTILINE)))
+    found = re.findall(r'^rowferry_call_seconds_count\{method="(\w+)"\} (\d+)$', page, re.MULTILINE)
+    counts = {method: int(count) for method, count in found}
+    return sum(counts.values()) - counts.get("Bundle", 0) * per_bundle
 
 
 def increase(before: Sequence[float], after: Sequence[float], per: float) -> list[float]:
@@ -74,12 +86,12 @@ def increase(before: Sequence[float], after: Sequence[float], per: float) -> lis
 
 
 class Job:
-    """Workers and `rowferry serve` processes, one on each host, idle between requests."""
+    """Workers, and `rowferry serve` processes on hosts of their own, idle between requests."""
 
     def __init__(self, shape: Shape, cleanup: contextlib.ExitStack) -> None:
         self.shape = shape
         self.cleanup = cleanup
-        self.workers = host_names("worker", shape.workers)
+        self.workers = host_names("worker", shape.hosts)
         self.servers = host_names("server", shape.servers)
         self.environment = {
             name: value for name, value in os.environ.items() if not name.startswith("ROWFERRY_")
@@ -142,7 +154,8 @@ class Job:
         program = [rank_program(rowferry), *map(str, arguments)]
         first = self.workers[0]
         if setup is not Setup.ALL_SERVER:
-            mpirun = [*MPIRUN, "--host", ",".join(self.workers), *map(str, program)]
+            hosts = ",".join(f"{host}:{self.shape.per_host}" for host in self.workers)
+            mpirun = [*MPIRUN, "--host", hosts, *map(str, program)]
             self.worker_processes.append(self.start(first, mpirun, ROWFERRY_COLLECTIVE="mpi"))
             return
         self.environment |= {
@@ -168,7 +181,7 @@ class Job:
                     stream = self.cleanup.enter_context(connection.makefile("rw"))
                     rank, pid = map(int, stream.readline().split())
                     self.ranks.append((rank, pid, stream))
-                if len(self.ranks) == len(self.workers):
+                if len(self.ranks) == self.shape.workers:
                     break
         self.ranks.sort()
         self.joining = increase(before, network.traffic(self.workers), per=1)
@@ -193,7 +206,7 @@ class Job:
 
     def repeat_steps(self, steps: int, ids: int) -> Cost:
         # Asking for the calls takes bytes and time, so it comes first and last.
-        calls = list(map(calls_answered, self.servers))
+        calls = self.calls_answered()
         before = self.counters()
         self.request_steps(steps, ids)
         distinct = self.await_steps()
@@ -201,7 +214,7 @@ class Job:
             increase(early, late, steps)
             for early, late in zip(before, self.counters(), strict=True)
         )
-        answered = increase(calls, list(map(calls_answered, self.servers)), steps)
+        answered = increase(calls, self.calls_answered(), steps)
         return Cost(
             distinct_ids=fmean(distinct) / steps,
             worker_bytes=fmean(workers),
@@ -210,8 +223,13 @@ class Job:
             server_seconds=sum(seconds),
         )
 
+    def calls_answered(self) -> list[int]:
+        return [calls_answered(host, self.shape.per_host) for host in self.servers]
+
     def counters(self) -> list[Sequence[float]]:
         seconds = [cpu_seconds(server.pid) for server in self.server_processes[:1]]
+        if self.shape.setup is Setup.IN_WORKERS:
+            seconds = [fmean(row_threads_seconds(pid) for _, pid, _ in self.ranks)]
         return [network.traffic(self.workers), network.traffic(self.servers), seconds]
 
     def traffic_per_second(self) -> list[float]:
@@ -240,10 +258,21 @@ class Job:
 
 
 @contextlib.contextmanager
-def running(shape: Shape, rowferry: Path) -> Iterator[Job]:
+def running(shape: Shape, rowferry: Path, **variables: str) -> Iterator[Job]:
     with contextlib.ExitStack() as cleanup:
         job = Job(shape, cleanup)
+        job.environment |= variables
         job.serve(rowferry)
         job.join(rowferry)
         yield job
         job.finish()
+
+
+def calls_in_timeline(shape: Shape, rowferry: Path, steps: int) -> float:
+    """One host's calls over the network in a step, for shards that have no page of metrics."""
+    with running(shape, rowferry, ROWFERRY_TIMELINE=str(TIMELINE)) as job:
+        job.request_steps(steps, shape.ids)
+        job.await_steps()
+    names = (event.get("name", "") for event in json.loads(TIMELINE.read_text()))
+    calls = sum(bool(re.match(r"(Bundle|Send) to shard \d+ at ", name)) for name in names)
+    return calls / steps / shape.hosts

@@ -18,13 +18,14 @@ ROW_BYTES = 2 * (8 + 4 * WIDTH)
 # These mirror the fallback route's slice sizes and the size of a collective's signature.
 SMALLEST_SLICE = 64 << 10
 LARGEST_SLICE = 512 << 10
-SIGNATURE_BYTES = 120
+SIGNATURE_BYTES = 128
 # Weights, Adagrad's state and the index.
 SHARDED_ROW_BYTES = 8 * WIDTH + 26
 
 
 class Setup(enum.Enum):
     HYBRID = "hybrid"
+    IN_WORKERS = "hybrid, shards in the workers"
     ALL_SERVER = "all-server"
     GATHERED_ROWS = "all-allreduce, rows gathered"
     WHOLE_TABLE = "all-allreduce, whole table"
@@ -36,9 +37,14 @@ class Shape:
     workers: int
     rows: int
     ids: int = IDS
+    per_host: int = 1
 
     def __str__(self) -> str:
-        return f"{self.setup.value} on {self.workers} workers"
+        return f"{self.setup.value} on {self.hosts} × {self.per_host} workers"
+
+    @property
+    def hosts(self) -> int:
+        return self.workers // self.per_host
 
     @property
     def servers(self) -> int:
@@ -52,7 +58,7 @@ class Cost:
     distinct_ids: float
     worker_bytes: float
     calls: float
-    """By one worker."""
+    """By one host."""
     server_bytes: float
     """Of the busiest server."""
     server_seconds: float
@@ -75,13 +81,13 @@ def dense_parts(shape: Shape) -> tuple[int, int]:
     return chunks, min(shape.servers, math.ceil(DENSE_BYTES / smallest))
 
 
-def server_work(shape: Shape) -> tuple[float, float, float]:
-    """The calls, rows and dense bytes that the first server gets."""
+def server_work(shape: Shape) -> tuple[float, float, float, float]:
+    """The calls, workers' requests, rows and dense bytes that the first server gets."""
     if shape.setup is Setup.ALL_SERVER:
         chunks, slices = dense_parts(shape)
-        dense = shape.workers * DENSE_BYTES / slices
-        return shape.workers * (2 + chunks), distinct_ids(shape), dense
-    return (shape.workers, distinct_ids(shape), 0) if shape.servers else (0, 0, 0)
+        calls = shape.workers * (2 + chunks)
+        return calls, calls, distinct_ids(shape), shape.workers * DENSE_BYTES / slices
+    return (shape.hosts, shape.workers, distinct_ids(shape), 0) if shape.servers else (0, 0, 0, 0)
 
 
 def table_bytes(shape: Shape) -> float:
@@ -109,18 +115,19 @@ class Model:
         headers = [
             (cost.server_bytes - cost.distinct_ids * ROW_BYTES) / cost.calls
             for shape, cost in served.items()
-            if shape.ids < IDS
+            if shape.ids < IDS and shape.per_host == 1
         ]
         return cls(float(np.median(headers)), tuple(map(float, seconds)))
 
     def predict(self, shape: Shape) -> Cost:
+        """A worker's bytes hold only where it has a host to itself."""
         workers = shape.workers
         distinct = distinct_ids(shape)
         calls = shape.servers
         ring = 4 * (workers - 1) / workers
         signatures = 2 * (workers - 1) * SIGNATURE_BYTES
         match shape.setup:
-            case Setup.HYBRID:
+            case Setup.HYBRID | Setup.IN_WORKERS:
                 payload = distinct * ROW_BYTES + ring * DENSE_BYTES + signatures
             case Setup.ALL_SERVER:
                 payload = distinct * ROW_BYTES + 2 * DENSE_BYTES
@@ -134,6 +141,6 @@ class Model:
             distinct_ids=distinct,
             worker_bytes=payload + calls * self.call_bytes,
             calls=calls,
-            server_bytes=float(np.dot(work, [self.call_bytes, ROW_BYTES, 2])),
+            server_bytes=float(np.dot(work, [0, self.call_bytes, ROW_BYTES, 2])),
             server_seconds=float(np.dot(work, self.seconds)),
         )

@@ -8,6 +8,7 @@ from rounding import significant
 from .job import Overhead
 from .model import IDS, Cost, Model, Setup, Shape, table_bytes
 
+ONE_PER_HOST = [setup for setup in Setup if setup is not Setup.IN_WORKERS]
 PROJECTED = [(16, 10**7), (64, 10**8), (256, 10**9)]
 LINK_BYTES_PER_SECOND = 25e9 / 8
 COLUMNS = {
@@ -43,7 +44,7 @@ def with_model_error(title: str, found: float, predicted: float) -> str:
 def measured(costs: Mapping[Shape, Cost], model: Model) -> str:
     rows = []
     for shape in costs:
-        if shape.ids != IDS:
+        if shape.ids != IDS or shape.per_host > 1:
             continue
         found = in_columns(costs[shape])
         predicted = in_columns(model.predict(shape))
@@ -54,13 +55,37 @@ def measured(costs: Mapping[Shape, Cost], model: Model) -> str:
     return harness.markdown_table(rows)
 
 
+def shared_hosts(costs: Mapping[Shape, Cost], model: Model) -> str:
+    def row(shape: Shape, source: str, calls: float, milliseconds: str) -> dict[str, str]:
+        return {
+            "Set-up": shape.setup.value,
+            "Hosts × workers": f"{shape.hosts} × {shape.per_host}",
+            "Source": source,
+            "Calls by a host": number(calls),
+            "Calls to a shard": number(calls * shape.hosts / shape.workers),
+            "Server ms": milliseconds,
+        }
+
+    rows = []
+    for shape, cost in costs.items():
+        if shape.ids == IDS and shape.per_host > 1:
+            predicted = model.predict(shape).server_seconds * 1e3
+            time = with_model_error("Server ms", cost.server_seconds * 1e3, predicted)
+            rows.append(row(shape, "measured", cost.calls, time))
+    shape = Shape(Setup.HYBRID, *PROJECTED[-1], per_host=8)
+    cost = model.predict(shape)
+    rows.append(row(shape, "projected", cost.calls, cell("Server ms", cost.server_seconds * 1e3)))
+    return harness.markdown_table(rows)
+
+
 def constants(costs: Mapping[Shape, Cost], model: Model) -> str:
     largest = max(costs, key=lambda shape: (shape.servers, shape.ids))
     found = costs[largest].distinct_ids
     predicted = model.predict(largest).distinct_ids
-    call, row, byte = model.seconds
+    call, request, row, byte = model.seconds
     return (
         f"*h* = {model.call_bytes:.0f} bytes, *a* = {significant(call * 1e6)} µs, "
+        f"*q* = {significant(request * 1e6)} µs, "
         f"*b* = {significant(row * 1e9)} ns and *c* = {significant(byte * 1e9)} ns.\n"
         f"With {largest.rows:,} rows, *D* is {predicted:,.0f}; the workers counted {found:,.0f}."
     )
@@ -68,7 +93,7 @@ def constants(costs: Mapping[Shape, Cost], model: Model) -> str:
 
 def projected(model: Model) -> str:
     rows = []
-    for shape in (Shape(setup, *size) for setup in Setup for size in PROJECTED):
+    for shape in (Shape(setup, *size) for setup in ONE_PER_HOST for size in PROJECTED):
         cost = model.predict(shape)
         seconds = max(cost.worker_bytes, cost.server_bytes) / 2 / LINK_BYTES_PER_SECOND
         figures = in_columns(cost) | {
