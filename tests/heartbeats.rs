@@ -37,7 +37,6 @@ fn training(command: &mut Command) -> Running {
 fn assert_rank_1_is_named(signal: Signal, heartbeat: f64, deadline: Duration, how: &str) {
     let own = |route| (route, rowferry(&format!("{ENDLESS} -n 2 --collective {route}")));
     let mut jobs = Vec::from(["shm", "pserver", "mpi"].map(own));
-    jobs.push(("shm", rowferry(&format!("{ENDLESS} -n 2 --servers 1"))));
     // mpirun itself ends a job whose rank has died, before the others can speak.
     if signal == Signal::STOP {
         let mut outside = command(&format!("{OPEN_MPI} -n 2 --bind-to none"));

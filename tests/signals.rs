@@ -141,8 +141,9 @@ fn should_stop_tells_all_ranks_at_the_same_step() {
 fn a_step_carries_the_signal_so_that_should_stop_waits_for_nobody() {
     if !is_rank() {
         for route in ["shm", "pserver", "mpi"] {
-            run(this_test_as_ranks(&mut rowferry(&format!("run -n 3 --collective {route} --"))))
-                .succeeded();
+            let mut launcher = rowferry(&format!("run -n 3 --collective {route} --"));
+            let finished = run(this_test_as_ranks(&mut launcher));
+            assert_eq!(finished.code, Some(143), "{finished:#?}");
         }
         return;
     }

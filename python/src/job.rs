@@ -44,9 +44,6 @@ fn new_round(
 ) -> rowferry::Result<Round> {
     // All ranks count alike, since each has scaled its gradients by its own weight.
     let mut round = job.round(optimizer, 1.0)?;
-    if !job.has_free_cores() {
-        round.run_in_lockstep(job);
-    }
     for (table, factor) in tables {
         table.get().gradient.lock().add_to(&mut round, *factor)?;
     }

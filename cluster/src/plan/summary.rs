@@ -25,7 +25,8 @@ pub struct Plan {
     reason: String,
     /// The processes, in groups that share memory.
     neighbourhoods: Vec<Vec<usize>>,
-    has_free_cores: bool,
+    /// Rank 0's.
+    cores: usize,
     /// By rank.
     pub(crate) gpus: Vec<Option<usize>>,
     pub(crate) uses_nccl: bool,
@@ -77,7 +78,7 @@ impl Plan {
             route,
             reason,
             neighbourhoods: neighbourhoods(infos),
-            has_free_cores: workers.iter().any(|info| info.thread_budget(workers) > 1),
+            cores: workers[0].cores,
             pinned: (0..workers.len()).filter(|&rank| workers[rank].is_pinned).collect(),
             variables: Variables::default(),
         })
@@ -117,9 +118,9 @@ impl Plan {
         self.shares_memory() && self.servers == 0
     }
 
-    /// Whether any rank has a second core, on which a round can run beside its program.
-    pub fn has_free_cores(&self) -> bool {
-        self.has_free_cores
+    /// Whether the job is one rank on one core, which gains nothing by handing work to a thread.
+    pub fn is_alone_on_its_core(&self) -> bool {
+        self.workers == 1 && self.cores == 1 && self.allows_lockstep()
     }
 
     pub fn dense_count(&self) -> usize {

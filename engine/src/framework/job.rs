@@ -28,11 +28,6 @@ impl Job {
         self.state.monitor().check_running("a step")
     }
 
-    /// Whether any rank has a second core, on which a round can run beside its program.
-    pub fn has_free_cores(&self) -> bool {
-        self.state.has_free_cores
-    }
-
     /// An address of this host that ranks on other hosts can reach.
     pub fn outward_address(&self) -> Result<IpAddr> {
         self.state.monitor().outward_address()

@@ -27,7 +27,7 @@ pub(crate) struct JobState {
     /// From the plan.
     pub shares_memory: bool,
     pub allows_lockstep: bool,
-    pub has_free_cores: bool,
+    pub is_alone_on_its_core: bool,
     /// Last, so that its threads outlive that round.
     pub worker: Worker,
 }
@@ -38,7 +38,7 @@ impl JobState {
         Self {
             shares_memory: plan.shares_memory(),
             allows_lockstep: plan.allows_lockstep(),
-            has_free_cores: plan.has_free_cores(),
+            is_alone_on_its_core: plan.is_alone_on_its_core(),
             worker,
             tables: Mutex::default(),
             lost_rows: Mutex::default(),
@@ -59,11 +59,6 @@ impl JobState {
 
     pub(crate) fn executor(&self) -> &Executor {
         self.worker.threads.executor()
-    }
-
-    /// Whether this is a lone rank with one core, which gains nothing by handing work to a thread.
-    pub(crate) fn is_alone_on_its_core(&self) -> bool {
-        self.worker.size == 1 && self.allows_lockstep && !self.has_free_cores
     }
 
     pub(crate) fn check_no_rows_are_lost(&self) -> Result<()> {

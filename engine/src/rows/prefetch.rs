@@ -66,7 +66,7 @@ impl PreparedIds {
         let start = |ids: Self| ids.start(state, Weak::new(), rounds);
         let (lookups, prefetches) = all.into_iter().map(start).collect::<Result<_>>()?;
         let client = state.client();
-        if state.is_alone_on_its_core() {
+        if state.is_alone_on_its_core {
             let turn = state.monitor().wait_behind(rounds, &client.take_turn())?;
             client.prefetch_alone(turn, lookups);
         } else {

@@ -54,7 +54,7 @@ impl Job {
             gradients: Vec::new(),
             lookups: Vec::new(),
             is_unsent: Arc::default(),
-            lockstep: self.state.is_alone_on_its_core().then(|| self.named(optimizer)),
+            lockstep: self.state.is_alone_on_its_core.then(|| self.named(optimizer)),
         })
     }
 }
@@ -62,7 +62,7 @@ impl Job {
 impl Round {
     /// Has the round run on the caller's thread, where the plan allows that. It is then a collective
     /// of `job`, so all ranks must choose alike.
-    pub fn run_in_lockstep(&mut self, job: &Job) {
+    pub(super) fn run_in_lockstep(&mut self, job: &Job) {
         self.lockstep = self.state.allows_lockstep.then(|| job.named(&self.optimizer));
     }
 

@@ -71,6 +71,22 @@ fn shared_memory_gives_the_bits_of_grpc_also_through_a_checkpoint() {
     }
 }
 
+#[test]
+fn a_lone_rank_on_one_core_has_the_bits_of_one_on_all() {
+    let digests = || {
+        let folder = tempfile::tempdir().unwrap();
+        succeed(1, |job| train(job, folder.path(), Optimizer::adam(0.1), 0..10))
+    };
+    let expected = digests();
+    let mut one_core = rustix::thread::CpuSet::new();
+    one_core.set(rustix::thread::sched_getcpu());
+    let pinned = std::thread::spawn(move || {
+        rustix::thread::sched_setaffinity(None, &one_core).unwrap();
+        digests()
+    });
+    assert_eq!(pinned.join().unwrap(), expected);
+}
+
 fn step_on(job: &Job, table: &Table, dense: &mut Dense, ids: &[u64]) -> Result<()> {
     let rows = table.prefetch(ids)?.wait()?;
     let mut step = job.step(1.0)?;

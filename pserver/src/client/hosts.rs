@@ -2,6 +2,7 @@
 
 use futures_util::future::{try_join, try_join_all};
 use prost::Message;
+use rowferry_timeline::{Track, span};
 use tonic::{Code, Status};
 
 use super::link::GRACE;
@@ -19,6 +20,9 @@ type Replies<C> = Vec<(usize, <C as Call>::Reply)>;
 /// Between two hosts, both ways together. With more, one thread's copies take longer than the calls
 /// that they save.
 const MOST_BUNDLED_BYTES: usize = 4 << 20;
+
+/// These tell of the server or of the round, and not of one call.
+const FINAL: [Code; 3] = [Code::Unavailable, Code::DeadlineExceeded, Code::Aborted];
 
 pub(super) struct Outgoing<C> {
     pub shard: usize,
@@ -72,8 +76,9 @@ impl Session {
         let outcome = match (seat.filter(|_| workers > 1), bundle) {
             (Some(seat), bundle) => {
                 let has_bundle = bundle.is_some();
+                let entry = shards[self.settings.host % shards.len()] as u32;
                 let request = RelayRequest {
-                    entry: shards[self.settings.host % shards.len()] as u32,
+                    entry,
                     round: format!("{} {} {}", C::METHOD, seat.round, seat.optimizer),
                     bundle,
                 };
@@ -82,6 +87,8 @@ impl Session {
                     let told = async { Ok(relaying.await) };
                     return Ok(try_join(told, self.call_each(calls)).await?.1);
                 }
+                let _span =
+                    span(Track::Calls, format_args!("{} in a bundle to shard {entry}", C::METHOD));
                 relaying.await
             }
             (None, Some(bundle)) if calls.len() > 1 => {
@@ -92,7 +99,7 @@ impl Session {
         };
         match outcome {
             Ok(reply) => self.unbundle(&calls, reply),
-            Err(status) if matches!(status.code(), Code::Unavailable | Code::DeadlineExceeded) => {
+            Err(status) if FINAL.contains(&status.code()) => {
                 Err(ClientError::new(status.code(), status.message()))
             }
             // Any call may be repeated, and by itself each gets its own answer.

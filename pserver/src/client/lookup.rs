@@ -132,8 +132,8 @@ impl Session {
         resolve(lookups, answers);
     }
 
-    /// Sends each shard's first query in the call that `carry` makes of it, and any others beside
-    /// that. With a `seat`, that call ends a round, so every shard gets one.
+    /// Sends each shard's first query in the call that `carry` makes of it, and any others by
+    /// themselves. With a `seat`, that call ends a round, so every shard gets one.
     pub(super) async fn fetch_with<C: Call>(
         &self,
         seat: Option<&Seat>,
@@ -161,8 +161,12 @@ impl Session {
             }
             later.push(fetch(link, &version, queries.get(1..).unwrap_or_default()));
         }
-        let (replies, mut answers) =
-            try_join(self.call_shards(seat, calls), try_join_all(later)).await?;
+        let first = self.call_shards(seat, calls);
+        let (replies, mut answers) = match seat {
+            None => try_join(first, try_join_all(later)).await?,
+            // Queries that waited for the round would take the room that a late worker's reads need.
+            Some(_) => (first.await?, try_join_all(later).await?),
+        };
         for (shard, reply) in replies {
             if let Some(first) = queries[shard].first() {
                 answers[shard].splice(..0, first.accept(rows_of(reply), &self.links[shard])?);

@@ -77,14 +77,17 @@ impl Job {
     }
 
     fn calls_answered(&self, shard: usize, method: &str) -> usize {
+        self.metric(shard, &format!("rowferry_call_seconds_count{{method=\"{method}\"}} "))
+    }
+
+    fn metric(&self, shard: usize, name: &str) -> usize {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut stream = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         serve_metrics(self.shards[shard].clone(), listener, self.cluster.runtime.handle()).unwrap();
         stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
         let mut page = String::new();
         stream.read_to_string(&mut page).unwrap();
-        let name = format!("rowferry_call_seconds_count{{method=\"{method}\"}} ");
-        page.lines().find_map(|line| line.strip_prefix(&name)).map_or(0, |it| it.parse().unwrap())
+        page.lines().find_map(|line| line.strip_prefix(name)).map_or(0, |it| it.parse().unwrap())
     }
 }
 
@@ -165,6 +168,22 @@ fn a_worker_whose_part_of_a_bundle_is_refused_hears_why_at_once() {
         [0, 1, 2, 3].map(|rank| push(&job.clients[rank], &job.table, 1.0, &[id], |_| value(rank)));
     let error = sent[1].wait_for(TIMEOUT / 2).unwrap().unwrap_err().to_string();
     assert!(error.starts_with("shard 3 at") && error.contains("NaN"), "{error}");
+}
+
+#[test]
+fn a_long_look_up_holds_nothing_on_the_server_while_its_round_is_open() {
+    let job = Job::start(&[&[0], &[1]], 1, TIMEOUT);
+    let selection = Arc::new(Selection::new(&Vec::from_iter(0..800_000), 1));
+    let (lookup, rows) = Lookup::new(job.table.clone(), selection, Precision::F32);
+    let nothing = Contribution { optimizer: String::new(), weight: 1.0, gradients: Vec::new() };
+    let sent = job.clients[0].send(nothing, vec![lookup]);
+    while job.metric(0, "rowferry_waiting_ranks ") == 0 {
+        assert!(sent.wait_for(Duration::from_millis(10)).is_none());
+    }
+    assert!(sent.wait_for(Duration::from_millis(500)).is_none());
+    assert_eq!(job.metric(0, "rowferry_waiting_ranks "), 1);
+    push(&job.clients[1], &job.table, 1.0, &[799_999], |_| 2.0).wait().unwrap();
+    assert_eq!(rows.wait().unwrap().into_values().unwrap().last(), Some(&-1.0));
 }
 
 #[test]
