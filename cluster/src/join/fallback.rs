@@ -228,11 +228,8 @@ impl Backend for Fallback {
     fn all_to_all(&mut self, call: &Signature, data: &[u8], output: &mut [u8]) -> Result<()> {
         let part_len = data.len() / self.size;
         let offer = |_: &[u8], slice: Range<usize>| {
-            data.chunks(part_len)
-                .map(|part| &part[slice.clone()])
-                .collect::<Vec<_>>()
-                .concat()
-                .into()
+            let parts: Vec<_> = data.chunks(part_len).map(|part| &part[slice.clone()]).collect();
+            parts.concat().into()
         };
         let accept = |output: &mut [u8], slice: Range<usize>, reply: &[Envelope]| {
             let mut parts = output.chunks_mut(part_len).enumerate();

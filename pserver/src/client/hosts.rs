@@ -72,8 +72,11 @@ impl Session {
     ) -> Result<Replies<C>> {
         let shards = &self.settings.hosts[host];
         let workers = self.settings.neighbours.as_ref().map_or(1, |it| it.workers);
-        let bundle = bundle_of(&calls, workers);
-        let outcome = match (seat.filter(|_| workers > 1), bundle) {
+        let seat = seat.filter(|_| workers > 1);
+        if seat.is_none() && calls.len() == 1 {
+            return self.call_each(calls).await;
+        }
+        let outcome = match (seat, bundle_of(&calls, workers)) {
             (Some(seat), bundle) => {
                 let has_bundle = bundle.is_some();
                 let entry = shards[self.settings.host % shards.len()] as u32;
@@ -91,11 +94,11 @@ impl Session {
                     span(Track::Calls, format_args!("{} in a bundle to shard {entry}", C::METHOD));
                 relaying.await
             }
-            (None, Some(bundle)) if calls.len() > 1 => {
+            (None, Some(bundle)) => {
                 let entry = shards[self.settings.worker % shards.len()];
                 self.links[entry].call(bundle).await.map_err(Status::from)
             }
-            (None, _) => return self.call_each(calls).await,
+            (None, None) => return self.call_each(calls).await,
         };
         match outcome {
             Ok(reply) => self.unbundle(&calls, reply),
