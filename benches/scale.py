@@ -22,6 +22,7 @@ WORKERS = [1, 2, 4, 8, 16]
 # The workers, and how many of them share a host.
 SHARED_HOSTS = [(4, 2), (8, 2), (8, 4), (8, 8), (16, 4)]
 ROWS = 10**9
+FULL_LOAD = Shape(Setup.ONE_SERVER, 256, ROWS, per_host=8)
 WHOLE_TABLE_ROWS = 10**5
 # With so few ids, a call's time and bytes are nearly all overhead.
 FEW_IDS = 16 * 26
@@ -74,7 +75,11 @@ def measure_shared_hosts(rowferry: Path) -> dict[Shape, Cost]:
     with job.running(shape, rowferry) as running:
         cost = running.measure_steps(steps, IDS, runs)
     calls = job.calls_in_timeline(shape, rowferry, steps)
-    return costs | {shape: dataclasses.replace(cost, calls=calls)}
+    costs[shape] = dataclasses.replace(cost, calls=calls)
+    harness.progress(str(FULL_LOAD))
+    with job.running(FULL_LOAD, rowferry) as running:
+        costs[FULL_LOAD] = running.measure_steps(steps, IDS, runs=5)
+    return costs
 
 
 def provenance(rowferry: Path) -> str:
@@ -96,7 +101,9 @@ def main() -> None:
     rowferry = build()
     os.environ["ROWFERRY_BINARY"] = str(rowferry)
     network.isolate()
-    network.create(job.host_names("worker", max(WORKERS)) + job.host_names("server", max(WORKERS)))
+    network.create(
+        job.host_names("worker", FULL_LOAD.hosts) + job.host_names("server", max(WORKERS))
+    )
 
     costs, overhead = measure(rowferry)
     # The largest jobs stay out of the fit, so that they can check it.

@@ -150,21 +150,30 @@ class Job:
         setup = self.shape.setup
         rows = self.shape.rows
         weights = WEIGHTS + (rows * WIDTH if setup is Setup.WHOLE_TABLE else 0)
-        arguments = [SOCKET, ROUTES.get(setup, "sharded"), weights, rows, WIDTH, EXPONENT]
-        program = [rank_program(rowferry), *map(str, arguments)]
+        shards = 1
+        if setup is Setup.ONE_SERVER:
+            weights = 0
+            shards = self.shape.workers
+        arguments = [SOCKET, ROUTES.get(setup, "sharded"), weights, rows, WIDTH, EXPONENT, shards]
+        program: harness.Command = [rank_program(rowferry), *map(str, arguments)]
         first = self.workers[0]
-        if setup is not Setup.ALL_SERVER:
+        if setup not in (Setup.ALL_SERVER, Setup.ONE_SERVER):
             hosts = ",".join(f"{host}:{self.shape.per_host}" for host in self.workers)
             mpirun = [*MPIRUN, "--host", hosts, *map(str, program)]
             self.worker_processes.append(self.start(first, mpirun, ROWFERRY_COLLECTIVE="mpi"))
             return
         self.environment |= {
-            "ROWFERRY_COLLECTIVE": "pserver",
-            "ROWFERRY_SIZE": str(len(self.workers)),
+            "ROWFERRY_COLLECTIVE": "pserver" if setup is Setup.ALL_SERVER else "auto",
+            "ROWFERRY_SIZE": str(self.shape.workers),
             "ROWFERRY_RENDEZVOUS": f"{first}:{PORT}",
             "ROWFERRY_TOKEN": secrets.token_hex(16),
         }
-        for rank, host in enumerate(self.workers):
+        if setup is Setup.ONE_SERVER:
+            # The server has the first core to itself.
+            others = ",".join(map(str, sorted(os.sched_getaffinity(0))[1:]))
+            program = ["taskset", "--cpu-list", others, *program]
+        for rank in range(self.shape.workers):
+            host = self.workers[rank // self.shape.per_host]
             self.worker_processes.append(
                 self.start(host, list(map(str, program)), ROWFERRY_RANK=str(rank))
             )
@@ -172,7 +181,7 @@ class Job:
     def join(self, rowferry: Path) -> None:
         SOCKET.unlink(missing_ok=True)
         before = network.traffic(self.workers)
-        with socket.create_server(str(SOCKET), family=socket.AF_UNIX) as listener:
+        with socket.create_server(str(SOCKET), family=socket.AF_UNIX, backlog=1024) as listener:
             listener.setblocking(False)
             self.launch(rowferry)
             for _ in self.attempts("the workers"):

@@ -26,6 +26,7 @@ SHARDED_ROW_BYTES = 8 * WIDTH + 26
 class Setup(enum.Enum):
     HYBRID = "hybrid"
     IN_WORKERS = "hybrid, shards in the workers"
+    ONE_SERVER = "hybrid, just the first server"
     ALL_SERVER = "all-server"
     GATHERED_ROWS = "all-allreduce, rows gathered"
     WHOLE_TABLE = "all-allreduce, whole table"
@@ -48,6 +49,8 @@ class Shape:
 
     @property
     def servers(self) -> int:
+        if self.setup is Setup.ONE_SERVER:
+            return 1
         return self.workers if self.setup in (Setup.HYBRID, Setup.ALL_SERVER) else 0
 
 
@@ -127,7 +130,7 @@ class Model:
         ring = 4 * (workers - 1) / workers
         signatures = 2 * (workers - 1) * SIGNATURE_BYTES
         match shape.setup:
-            case Setup.HYBRID | Setup.IN_WORKERS:
+            case Setup.HYBRID | Setup.IN_WORKERS | Setup.ONE_SERVER:
                 payload = distinct * ROW_BYTES + ring * DENSE_BYTES + signatures
             case Setup.ALL_SERVER:
                 payload = distinct * ROW_BYTES + 2 * DENSE_BYTES

@@ -8,7 +8,7 @@ from rounding import significant
 from .job import Overhead
 from .model import IDS, Cost, Model, Setup, Shape, table_bytes
 
-ONE_PER_HOST = [setup for setup in Setup if setup is not Setup.IN_WORKERS]
+ONE_PER_HOST = [Setup.HYBRID, Setup.ALL_SERVER, Setup.GATHERED_ROWS, Setup.WHOLE_TABLE]
 PROJECTED = [(16, 10**7), (64, 10**8), (256, 10**9)]
 LINK_BYTES_PER_SECOND = 25e9 / 8
 COLUMNS = {
@@ -62,7 +62,7 @@ def shared_hosts(costs: Mapping[Shape, Cost], model: Model) -> str:
             "Hosts × workers": f"{shape.hosts} × {shape.per_host}",
             "Source": source,
             "Calls by a host": number(calls),
-            "Calls to a shard": number(calls * shape.hosts / shape.workers),
+            "Calls to a shard": number(calls * shape.hosts / (shape.servers or shape.workers)),
             "Server ms": milliseconds,
         }
 

@@ -2,8 +2,11 @@
 //! computes no model.
 //!
 //! ```text
-//! scale_rank SOCKET sharded|gathered|none DENSE_WEIGHTS ROWS WIDTH ZIPF_EXPONENT
+//! scale_rank SOCKET sharded|gathered|none DENSE_WEIGHTS ROWS WIDTH ZIPF_EXPONENT SHARDS
 //! ```
+//!
+//! It keeps only the ids that the first of `SHARDS` shards would own, so that one server can stand
+//! for many.
 //!
 //! Once it has joined, it writes its rank and process id to the socket. For each line `STEPS IDS`
 //! that comes back it takes that many steps, and answers with the number of distinct ids in them.
@@ -18,6 +21,7 @@ use rand::{Rng, SeedableRng};
 use rand_distr::Zipf;
 use rowferry::{Dense, Job, Optimizer, Prefetch, Table};
 use rowferry_kernels::dedupe;
+use rowferry_pserver::shard_of;
 
 /// How the gradients of rows travel.
 enum Route {
@@ -30,9 +34,11 @@ enum Route {
 }
 
 /// Returns how many distinct ids the step had.
-fn step(job: &Job, dense: &mut Dense, route: &mut Route, next: &[u64]) -> Result<usize> {
+fn step(job: &Job, dense: &mut Option<Dense>, route: &mut Route, next: &[u64]) -> Result<usize> {
     let mut step = job.step(1.0)?;
-    step.dense(dense, |_, gradient| gradient.fill(1.0))?;
+    if let Some(dense) = dense {
+        step.dense(dense, |_, gradient| gradient.fill(1.0))?;
+    }
     let distinct = match route {
         Route::Sharded(table, fetching) => {
             let rows = std::mem::replace(fetching, step.prefetch(table, next)?).wait()?;
@@ -53,10 +59,12 @@ fn step(job: &Job, dense: &mut Dense, route: &mut Route, next: &[u64]) -> Result
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [socket, route, weights, rows, width, exponent] = &arguments[..] else {
+    let [socket, route, weights, rows, width, exponent, shards] = &arguments[..] else {
         bail!("this program is for benches/scale.py to start");
     };
-    let (width, zipf) = (width.parse()?, Zipf::<f64>::new(rows.parse()?, exponent.parse()?)?);
+    let width = width.parse()?;
+    let zipf = Zipf::<f64>::new(rows.parse()?, exponent.parse()?)?;
+    let shards = shards.parse()?;
     let job = Job::builder().cpu_only(true).init()?;
     let mut script = &UnixStream::connect(socket)?;
     writeln!(script, "{} {}", job.rank(), std::process::id())?;
@@ -65,7 +73,10 @@ fn main() -> Result<()> {
     orders.peek();
 
     let optimizer = Optimizer::adagrad(0.01);
-    let mut dense = job.dense("dense", &vec![0.0; weights.parse()?], optimizer)?;
+    let mut dense = match weights.parse()? {
+        0 => None,
+        weights => Some(job.dense("dense", &vec![0.0; weights], optimizer)?),
+    };
     let mut route = match route.as_str() {
         "sharded" => {
             let table = job.table("rows", width).optimizer(optimizer).build()?;
@@ -76,14 +87,23 @@ fn main() -> Result<()> {
         "none" => Route::None,
         other => bail!("{other:?} is no route for rows"),
     };
+    let mut last_order = String::new();
+    let mut batches: Vec<Vec<u64>> = Vec::new();
     for order in orders {
         let order = order?;
-        let (steps, ids) = order.split_once(' ').context("expected STEPS IDS")?;
-        // Every order draws the same batches, so the repeat of one creates no rows.
-        let (mut random, mut distinct) = (SmallRng::seed_from_u64(job.rank() as u64), 0);
-        for _ in 0..steps.parse::<usize>()? {
-            let batch: Vec<u64> = (0..ids.parse()?).map(|_| random.sample(zipf) as u64).collect();
-            distinct += step(&job, &mut dense, &mut route, &batch)?;
+        // The repeat of an order has the same batches, and so creates no rows.
+        if order != last_order {
+            let (steps, ids) = order.split_once(' ').context("expected STEPS IDS")?;
+            let ids = ids.parse()?;
+            let mut draws = SmallRng::seed_from_u64(job.rank() as u64).sample_iter(zipf);
+            let is_kept = |&id: &u64| shard_of(id, shards) == 0;
+            let batch = |_| draws.by_ref().take(ids).map(|id| id as u64).filter(is_kept).collect();
+            batches = (0..steps.parse::<usize>()?).map(batch).collect();
+            last_order = order;
+        }
+        let mut distinct = 0;
+        for batch in &batches {
+            distinct += step(&job, &mut dense, &mut route, batch)?;
         }
         job.flush()?;
         writeln!(script, "{distinct}")?;
