@@ -352,12 +352,23 @@ def groups_of_ranks_that_take_themselves_to_be_on_two_hosts():
     assert total == 2
 
 
+def listening_addresses():
+    sockets = psutil.Process().net_connections()
+    return {one.laddr.ip for one in sockets if one.status == "LISTEN"}
+
+
 @scenario()
 def nothing_new_listens_beyond_loopback():
-    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    os.environ.update(LOCAL_WORLD_SIZE="2", ROWFERRY_COLLECTIVE="pserver")
     rf.init()
-    sockets = [one for one in psutil.Process().net_connections() if one.status == "LISTEN"]
-    assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
+    assert listening_addresses() == {"127.0.0.1"}
+
+
+@scenario()
+def only_the_first_rank_listens_where_memory_is_shared():
+    os.environ["LOCAL_WORLD_SIZE"] = "2"
+    job = rf.init()
+    assert listening_addresses() == ({"127.0.0.1"} if job.rank == 0 else set())
 
 
 @scenario()
