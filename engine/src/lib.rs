@@ -51,7 +51,10 @@ pub use rowferry_tensor::{
 };
 pub use rows::{Bags, Prefetch, PreparedIds, Rows};
 pub use step::{Dense, HeldStep, Step};
-pub use table::{Initializer, Page, Table, TableBuilder, TableState, TableSummary, WhenFull};
+pub use table::{
+    Initializer, Match, Metric, Norms, Page, Table, TableBuilder, TableState, TableSummary,
+    WhenFull,
+};
 
 /// For the `rowferry` command and the Python package. No compatibility promise.
 #[doc(hidden)]

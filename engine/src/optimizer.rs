@@ -15,10 +15,14 @@ pub(crate) enum Kind {
     RowwiseAdagrad,
     Adam,
     Ftrl,
+    DecayingSgd,
+    Momentum,
+    DenseAdam,
+    AdamW,
 }
 
 /// An update rule, with the formulas and defaults of `torch.optim` where it has the rule. In a
-/// table, only the rows that have a gradient move. A hyperparameter that the rule does not have is an
+/// table, only the rows that have a gradient move, unless the rule says otherwise. A hyperparameter that the rule does not have is an
 /// error where the optimizer is used.
 ///
 /// ```
@@ -36,6 +40,10 @@ pub struct Optimizer {
     l1: f64,
     l2: f64,
     beta: f64,
+    weight_decay: f64,
+    momentum: f64,
+    dampening: f64,
+    is_nesterov: bool,
 }
 
 impl Optimizer {
@@ -50,6 +58,10 @@ impl Optimizer {
             l1: 0.0,
             l2: 0.0,
             beta: 0.0,
+            weight_decay: 0.0,
+            momentum: 0.0,
+            dampening: 0.0,
+            is_nesterov: false,
         }
     }
 
@@ -80,7 +92,42 @@ impl Optimizer {
         Self::new(Kind::Adam, lr, 1e-8)
     }
 
-    /// For both Adagrads and Adam: the term that keeps the divisor above 0.
+    /// Like [`adam`](Self::adam), but torch's `Adam` on a table too: momentum goes on moving a row
+    /// after its last gradient. A step still costs only the rows that it has.
+    pub fn dense_adam(lr: f64) -> Self {
+        Self::new(Kind::DenseAdam, lr, 1e-8)
+    }
+
+    /// Like [`dense_adam`](Self::dense_adam), with a decoupled weight decay of 0.01 on all rows.
+    pub fn adamw(lr: f64) -> Self {
+        Self::new(Kind::AdamW, lr, 1e-8).weight_decay(0.01)
+    }
+
+    /// For SGD. Even with 0, this makes it a rule of its own, which keeps a velocity for each weight
+    /// and moves all rows.
+    pub fn momentum(self, momentum: f64) -> Self {
+        let is_sgd = matches!(self.kind, Kind::Sgd | Kind::DecayingSgd);
+        Self { momentum, kind: if is_sgd { Kind::Momentum } else { self.kind }, ..self }
+    }
+
+    /// For momentum: the share of a gradient that the velocity leaves out.
+    pub fn dampening(self, dampening: f64) -> Self {
+        Self { dampening, ..self }
+    }
+
+    /// For momentum: whether it is Nesterov's.
+    pub fn nesterov(self, is_nesterov: bool) -> Self {
+        Self { is_nesterov, ..self }
+    }
+
+    /// For SGD, Adagrad, dense Adam and AdamW: shrinks all rows. Even with 0, it makes plain SGD a rule
+    /// of its own. Under Adagrad and dense Adam, each step then takes a pass over the table.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        let kind = if self.kind == Kind::Sgd { Kind::DecayingSgd } else { self.kind };
+        Self { weight_decay, kind, ..self }
+    }
+
+    /// For both Adagrads and all Adams: the term that keeps the divisor above 0.
     pub fn eps(self, eps: f64) -> Self {
         Self { eps, ..self }
     }
@@ -95,7 +142,7 @@ impl Optimizer {
         Self { initial_accumulator, ..self }
     }
 
-    /// For Adam: the decay rates of the two moments.
+    /// For all Adams: the decay rates of the two moments.
     pub fn betas(self, beta1: f64, beta2: f64) -> Self {
         Self { betas: (beta1, beta2), ..self }
     }
@@ -123,9 +170,29 @@ impl Optimizer {
             Kind::RowwiseAdagrad => proto::Rule::RowwiseAdagrad,
             Kind::Adam => proto::Rule::SparseAdam,
             Kind::Ftrl => proto::Rule::Ftrl,
+            Kind::DecayingSgd => proto::Rule::DecayingSgd,
+            Kind::Momentum => proto::Rule::Momentum,
+            Kind::DenseAdam | Kind::AdamW => proto::Rule::Adam,
         };
         let Self { lr, eps, lr_decay, betas: (beta1, beta2), l1, l2, beta, .. } = *self;
-        proto::Optimizer { rule: rule.into(), lr, eps, lr_decay, beta1, beta2, l1, l2, beta }
+        let Self { weight_decay, momentum, dampening, is_nesterov, .. } = *self;
+        let is_decoupled = self.kind == Kind::AdamW;
+        proto::Optimizer {
+            rule: rule.into(),
+            lr,
+            eps,
+            lr_decay,
+            beta1,
+            beta2,
+            l1,
+            l2,
+            beta,
+            weight_decay,
+            is_decoupled,
+            momentum,
+            dampening,
+            is_nesterov,
+        }
     }
 
     /// Refuses hyperparameters that make no sense for the variable `name`.
@@ -144,16 +211,24 @@ impl Optimizer {
 
     /// One that was set, and that the rule would ignore.
     fn stray_hyperparameter(&self) -> Option<&'static str> {
-        use Kind::{Adagrad, Adam, Ftrl, RowwiseAdagrad};
+        use Kind::{Adagrad, Adam, AdamW, DecayingSgd, DenseAdam, Ftrl, Momentum, RowwiseAdagrad};
         let accumulates = self.initial_accumulator != 0.0;
         let uses: [(_, _, &[Kind]); _] = [
-            ("eps", self.eps != 0.0, &[Adagrad, RowwiseAdagrad, Adam]),
+            ("eps", self.eps != 0.0, &[Adagrad, RowwiseAdagrad, Adam, DenseAdam, AdamW]),
             ("lr_decay", self.lr_decay != 0.0, &[Adagrad, RowwiseAdagrad]),
             ("initial_accumulator", accumulates, &[Adagrad, RowwiseAdagrad, Ftrl]),
-            ("betas", self.betas != BETAS, &[Adam]),
+            ("betas", self.betas != BETAS, &[Adam, DenseAdam, AdamW]),
             ("l1", self.l1 != 0.0, &[Ftrl]),
             ("l2", self.l2 != 0.0, &[Ftrl]),
             ("beta", self.beta != 0.0, &[Ftrl]),
+            (
+                "weight_decay",
+                self.weight_decay != 0.0,
+                &[DecayingSgd, Momentum, Adagrad, DenseAdam, AdamW],
+            ),
+            ("momentum", self.momentum != 0.0, &[Momentum]),
+            ("dampening", self.dampening != 0.0, &[Momentum]),
+            ("nesterov", self.is_nesterov, &[Momentum]),
         ];
         let mut set = uses.into_iter().filter(|&(_, is_set, _)| is_set);
         set.find(|(_, _, rules)| !rules.contains(&self.kind)).map(|(name, ..)| name)
@@ -161,7 +236,7 @@ impl Optimizer {
 
     /// Checks that `self` can take over the state of `current`.
     pub(crate) fn check_successor(&self, current: Option<&Self>, name: &str) -> Result<()> {
-        if current.is_none_or(|current| current.kind != self.kind) {
+        if current.is_none_or(|current| current.on_rows().rule != self.on_rows().rule) {
             return Err(Error::invalid(format!(
                 "{name:?} was not declared with {:?}; only hyperparameters can change",
                 self.kind
@@ -174,11 +249,18 @@ impl Optimizer {
 /// The rule and the hyperparameters that it uses.
 impl fmt::Display for Optimizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kind, lr, eps, lr_decay, initial_accumulator, betas, l1, l2, beta } = self;
+        let Self { kind, lr, eps, lr_decay, initial_accumulator, betas, l1, l2, beta, .. } = self;
         write!(f, "{kind:?} lr {lr:?}")?;
+        if self.weight_decay != 0.0 {
+            write!(f, " weight decay {:?}", self.weight_decay)?;
+        }
         match kind {
-            Kind::Sgd => Ok(()),
-            Kind::Adam => write!(f, " eps {eps:?} betas {betas:?}"),
+            Kind::Sgd | Kind::DecayingSgd => Ok(()),
+            Kind::Momentum => {
+                let Self { momentum, dampening, is_nesterov, .. } = self;
+                write!(f, " momentum {momentum:?} dampening {dampening:?} nesterov {is_nesterov}")
+            }
+            Kind::Adam | Kind::DenseAdam | Kind::AdamW => write!(f, " eps {eps:?} betas {betas:?}"),
             Kind::Ftrl => {
                 write!(f, " l1 {l1:?} l2 {l2:?} beta {beta:?} from {initial_accumulator:?}")
             }

@@ -19,12 +19,12 @@ pub mod transport;
 
 pub use catalog::out_of_range;
 pub use client::{
-    Address, Client, Contribution, Cursor, ExchangeChannel, Fetched, Gradient, Listed,
+    Address, Client, Contribution, Cursor, ExchangeChannel, Fetched, Gradient, HeldNorms, Listed,
     LockstepRound, Lookup, Page, PendingCall, Selection, Settings, Summary, Turn, run_scoped,
 };
 pub use host::{FolderLock, Threads, is_damage, sync_folder, usable_memory};
 pub use protocol::{MemoryCap, check_optimizer};
-pub use rowferry_table::shard_of;
+pub use rowferry_table::{Match, Norms, Optimizer, shard_of};
 pub use server::{Access, Server, serve_metrics, serve_neighbours};
 pub use shard::{Call, Shard, Snapshots, Storage, verify_files};
 pub use transport::{ClientError, Neighbours};

@@ -27,6 +27,8 @@ pub const PARTS: u32 = 1 << 12;
 pub const BUNDLED_CALLS: usize = 1 << 12;
 /// The bytes of a bundle's requests, and those of the rows in its replies.
 pub const BUNDLE_BYTES: usize = 8 << 20;
+/// The best rows that one call asks a shard for, over all of its queries.
+pub const MATCHES: usize = 1 << 20;
 /// The ids in one look-up, repeats included.
 pub const IDS: usize = 1 << 30;
 

@@ -2,12 +2,14 @@
 //! promise, except for the files.
 //!
 //! Start at [`Table`]. It keeps its rows in `records`, whose `index` gives each id a slot in a
-//! [`RowStore`]. `file` writes records to row files and reads them back.
+//! [`RowStore`]. `file` writes records to row files and reads them back. `history` lets rows
+//! follow a dense optimizer without being touched.
 
 #![allow(missing_docs)]
 
 mod budget;
 mod file;
+mod history;
 mod index;
 mod optimizer;
 mod pages;
@@ -24,4 +26,4 @@ pub use pages::Pages;
 pub use placement::{PARTITIONS, partition_of, partitions_of, shard_of};
 pub use spec::{NAME_BYTES, ROW_WIDTH, Spec};
 pub use store::{MemoryStore, RowStore};
-pub use table::{PAGE_BYTES, Resources, Table, Written};
+pub use table::{Match, Norms, PAGE_BYTES, Resources, Table, Written};

@@ -1,6 +1,6 @@
 //! A table's declaration.
 
-use rowferry_kernels::Distribution;
+use rowferry_kernels::{Distribution, scatter};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use crate::budget::WhenFull;
@@ -88,14 +88,32 @@ impl Spec {
         Ok(self)
     }
 
-    /// A row's weights and optimizer state lie side by side, and take this many values.
+    /// The values of a record: a row's weights, its optimizer state, and its stamp if it has one.
     pub fn stride(&self) -> usize {
-        self.width + self.rule.state_widths(self.width).0
+        self.width + self.state_width() + usize::from(self.rule.moves_idle_rows())
+    }
+
+    pub fn state_width(&self) -> usize {
+        self.rule.state_widths(self.width).0
     }
 
     /// How many values after the weights start at the initial accumulator.
     pub fn accumulators(&self) -> usize {
         self.rule.state_widths(self.width).1
+    }
+
+    /// Records with these weights, fresh optimizer state and this stamp.
+    pub(crate) fn fresh_records(&self, weights: &[f32], stamp: usize) -> Vec<f32> {
+        let (width, stride) = (self.width, self.stride());
+        let mut blank = vec![0.0; stride];
+        blank[width..][..self.accumulators()].fill(self.initial_accumulator);
+        if self.rule.moves_idle_rows() {
+            blank[stride - 1] = stamp as f32;
+        }
+        let mut records = blank.repeat(weights.len() / width);
+        let places: Vec<u32> = (0..(weights.len() / width) as u32).collect();
+        scatter(weights, width, &places, stride, &mut records);
+        records
     }
 
     /// The hash of some rows. The wrapping sum over all rows is the table's digest.

@@ -45,6 +45,8 @@ struct Variables {
     /// Dense weights that a framework holds.
     foreign: Vec<(String, String)>,
     tables: Vec<(String, String)>,
+    /// What has become of each of a framework's embeddings, and why.
+    choices: Vec<(String, String)>,
     names: HashSet<String>,
 }
 
@@ -142,8 +144,19 @@ impl Plan {
         Ok(())
     }
 
+    pub fn add_choice(&mut self, name: &str, choice: &str) {
+        self.variables.choices.push((name.escape_debug().to_string(), choice.to_owned()));
+    }
+
     pub fn add_foreign(&mut self, name: &str, description: &str) {
         self.variables.foreign.push((name.escape_debug().to_string(), description.to_owned()));
+    }
+
+    /// Frees a table's name.
+    pub fn remove_table(&mut self, name: &str) {
+        self.variables.names.remove(name);
+        let listed = name.escape_debug().to_string();
+        self.variables.tables.retain(|(other, _)| *other != listed);
     }
 
     pub fn add_table(&mut self, table: &proto::Table) -> Result<()> {
@@ -168,10 +181,10 @@ impl Plan {
     }
 }
 
-fn list(variables: &[(String, String)]) -> String {
+fn list(variables: &[(String, String)], most: usize) -> String {
     let lines = variables.iter().map(|(name, size)| format!("\n    {name:<16} {size}"));
-    let listed: String = lines.take(LISTED).collect();
-    match variables.len().saturating_sub(LISTED) {
+    let listed: String = lines.take(most).collect();
+    match variables.len().saturating_sub(most) {
         0 => listed,
         more => format!("{listed}\n    and {more} more"),
     }
@@ -215,12 +228,16 @@ impl fmt::Display for Plan {
             servers => count(servers, "server"),
         };
         let way = self.way_to_shards();
-        let dense = list(&self.variables.dense) + &list(&self.variables.foreign);
-        let tables = list(&self.variables.tables);
+        let dense = list(&self.variables.dense, LISTED) + &list(&self.variables.foreign, LISTED);
+        let tables = list(&self.variables.tables, LISTED);
         write!(
             f,
             "{dense}\n  rows: prefetch from and send to {shards}{way}, because a batch touches few rows{tables}"
-        )
+        )?;
+        match list(&self.variables.choices, usize::MAX) {
+            choices if choices.is_empty() => Ok(()),
+            choices => write!(f, "\n  embeddings:{choices}"),
+        }
     }
 }
 

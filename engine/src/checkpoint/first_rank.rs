@@ -26,7 +26,7 @@ impl Group {
     }
 
     /// Runs `work` on rank 0 alone, and gives its outcome to all ranks.
-    pub(super) fn by_first_rank<T: Serialize + DeserializeOwned>(
+    pub(crate) fn by_first_rank<T: Serialize + DeserializeOwned>(
         &self,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {

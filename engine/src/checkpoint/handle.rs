@@ -11,6 +11,7 @@ use rowferry_pserver::{FolderLock, proto};
 
 use super::folder::Folder;
 use super::manifest::Manifest;
+use super::options::TableInCheckpoint;
 use super::retention::Retention;
 use crate::job::{Group, JobState};
 use crate::step::Dense;
@@ -72,6 +73,8 @@ pub struct Saved {
     pub extra: Vec<u8>,
     /// Why each newer checkpoint was passed over. Rank 0 has printed these to stderr.
     pub skipped: Vec<String>,
+    /// Its tables.
+    pub tables: Vec<TableInCheckpoint>,
 }
 
 impl Checkpoints {

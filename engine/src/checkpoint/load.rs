@@ -8,6 +8,7 @@ use super::dense_file::{self, DenseFile};
 use super::files::{damaged, warn};
 use super::handle::{Checkpoints, Saved};
 use super::manifest::{Manifest, SavedDense};
+use super::options::{LoadOptions, TableInCheckpoint};
 use crate::step::Dense;
 use crate::{Error, Result};
 
@@ -26,8 +27,17 @@ impl Checkpoints {
     /// damaged ones. The job must have declared just the variables that were saved. Running servers
     /// refuse to replace rows that are another run's and in no checkpoint.
     pub fn load(&mut self, dense: &mut [&mut Dense]) -> Result<Option<Saved>> {
+        self.load_with(dense, LoadOptions::default())
+    }
+
+    /// Like [`load`](Self::load), for tables that differ from the saved ones.
+    pub fn load_with(
+        &mut self,
+        dense: &mut [&mut Dense],
+        options: LoadOptions,
+    ) -> Result<Option<Saved>> {
         self.synchronize("load", dense.iter().map(|dense| &**dense))?;
-        let saved = self.found_by_first_rank(|this| this.read(dense))?;
+        let saved = self.found_by_first_rank(|this| this.read(dense, options))?;
         if saved.is_some() {
             for dense in dense {
                 dense.copy_first_rank()?;
@@ -50,10 +60,10 @@ impl Checkpoints {
             let Some(saved) = find(self)? else { return Ok(None) };
             // As JSON, these bytes would be several times their size.
             extra = saved.extra;
-            Ok(Some((saved.path, saved.step, saved.skipped)))
+            Ok(Some((saved.path, saved.step, saved.skipped, saved.tables)))
         })?;
-        let Some((path, step, skipped)) = found else { return Ok(None) };
-        Ok(Some(Saved { path, step, extra: group.bytes_of_first_rank(&extra)?, skipped }))
+        let Some((path, step, skipped, tables)) = found else { return Ok(None) };
+        Ok(Some(Saved { path, step, extra: group.bytes_of_first_rank(&extra)?, skipped, tables }))
     }
 
     /// The newest checkpoint in which neither `check` nor this finds damage.
@@ -72,8 +82,10 @@ impl Checkpoints {
             };
             match examine() {
                 Ok((extra, chain, file)) => {
-                    let step = chain[chain.len() - 1].step;
-                    return Ok(Some((Saved { path, step, extra, skipped }, chain, file)));
+                    let Manifest { step, ref tables, .. } = chain[chain.len() - 1];
+                    let tables =
+                        tables.iter().map(|it| TableInCheckpoint(it.declared.clone())).collect();
+                    return Ok(Some((Saved { path, step, extra, skipped, tables }, chain, file)));
                 }
                 Err(error) if error.is_damage() => {
                     self.retention.note_damage(number);
@@ -90,11 +102,11 @@ impl Checkpoints {
         Err(damaged(self.path(), format_args!("no checkpoint is whole: {}", skipped.join("; "))))
     }
 
-    fn read(&mut self, dense: &mut [&mut Dense]) -> Result<Option<Saved>> {
+    fn read(&mut self, dense: &mut [&mut Dense], options: LoadOptions) -> Result<Option<Saved>> {
         let found = self.newest(|this, chain, file| {
-            this.check_variables(&chain[chain.len() - 1], dense)?;
+            this.check_variables(&chain[chain.len() - 1], dense, options)?;
             file.arrays(dense)?;
-            this.load_tables(chain, true)
+            this.load_tables(chain, true, options)
         });
         let Some((saved, chain, file)) = found? else { return Ok(None) };
         for why in &saved.skipped {
@@ -104,7 +116,8 @@ impl Checkpoints {
         }
         self.chain.clear();
         // From here on a failure leaves the tables incomplete.
-        self.load_tables(&chain, false).map_err(|error| self.state.monitor().fail(error))?;
+        self.load_tables(&chain, false, options)
+            .map_err(|error| self.state.monitor().fail(error))?;
         let mut arrays = file.arrays(dense)?.into_iter();
         for dense in dense {
             for (values, bytes) in dense.arrays_mut().into_iter().zip(&mut arrays) {
@@ -117,15 +130,21 @@ impl Checkpoints {
         Ok(Some(saved))
     }
 
-    fn check_variables(&self, manifest: &Manifest, dense: &[&mut Dense]) -> Result<()> {
+    fn check_variables(
+        &self,
+        manifest: &Manifest,
+        dense: &[&mut Dense],
+        options: LoadOptions,
+    ) -> Result<()> {
         let table = |name: &String| format!("table {name:?}");
         let weights = |SavedDense { name, len, optimizer, .. }: &SavedDense| {
             format!("{name:?} with {len} weights and {optimizer:?}")
         };
         let mut saved: BTreeSet<String> = manifest.table_names().iter().map(table).collect();
-        saved.extend(manifest.dense.iter().map(weights));
         let mut declared: BTreeSet<String> =
             self.tables().iter().map(|(name, _)| table(name)).collect();
+        saved.retain(|table| !options.may_skip || declared.contains(table));
+        saved.extend(manifest.dense.iter().map(weights));
         declared.extend(dense.iter().map(|dense| weights(&dense_file::describe(dense))));
         let difference =
             match (saved.difference(&declared).next(), declared.difference(&saved).next()) {
@@ -139,7 +158,12 @@ impl Checkpoints {
         Err(Error::invalid(why))
     }
 
-    fn load_tables(&self, chain: &[Manifest], only_verify: bool) -> Result<()> {
+    fn load_tables(
+        &self,
+        chain: &[Manifest],
+        only_verify: bool,
+        options: LoadOptions,
+    ) -> Result<()> {
         for (name, own) in &self.tables() {
             let saved = chain[chain.len() - 1].table(name).map(|saved| saved.declared.clone());
             // Under another name, it still has the initial values of the one that it was saved with.
@@ -155,8 +179,16 @@ impl Checkpoints {
                 Ok(Layer { folder: folder.display().to_string(), files: saved.files.clone() })
             };
             let layers = chain.iter().map(layer).collect::<Result<_>>()?;
-            let request =
-                LoadRequest { caller: None, table, layers, only_verify, run: Some(self.run) };
+            let LoadOptions { is_weights_only, may_grow, .. } = options;
+            let request = LoadRequest {
+                caller: None,
+                table,
+                layers,
+                only_verify,
+                run: Some(self.run),
+                is_weights_only,
+                may_grow,
+            };
             self.state.monitor().wait(&self.state.client().load(request))?;
         }
         Ok(())

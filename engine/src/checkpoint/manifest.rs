@@ -13,7 +13,8 @@ use crate::{Error, Result};
 
 const NAME: &str = "manifest.json";
 pub(super) const DENSE_FILE: &str = "dense.safetensors";
-const VERSION: u64 = 1;
+/// Version 1 is the same, without the rules that move idle rows and without their history.
+const VERSION: u64 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -89,7 +90,7 @@ impl Manifest {
             )));
         }
         let Sealed { checksum, contents, .. } = serde_json::from_slice(&text).map_err(malformed)?;
-        if version != VERSION || xxh3_64(contents.get().as_bytes()) != checksum {
+        if version == 0 || xxh3_64(contents.get().as_bytes()) != checksum {
             return Err(damaged(&path, "it was altered"));
         }
         let manifest: Self = serde_json::from_str(contents.get()).map_err(malformed)?;

@@ -14,8 +14,10 @@ mod handle;
 pub mod inspect;
 mod load;
 mod manifest;
+mod options;
 mod retention;
 mod save;
 
 pub use builder::CheckpointsBuilder;
 pub use handle::{Checkpoints, Saved};
+pub use options::{LoadOptions, TableInCheckpoint};

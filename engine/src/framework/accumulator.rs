@@ -1,7 +1,5 @@
 //! A table's gradient between a framework's backward passes and its optimizer's step.
 
-use rowferry_kernels::{first_non_finite, scale};
-
 use crate::Result;
 use crate::rows::RowGradient;
 use crate::step::Round;
@@ -35,7 +33,7 @@ impl GradientAccumulator {
 
     /// Adds a local gradient.
     pub fn add(&mut self, gradient: RowGradient) {
-        let is_finite = first_non_finite(&gradient.values).is_none();
+        let is_finite = gradient.is_finite();
         self.terms.push(Term { gradient, factor: 1.0, is_local: true, is_finite });
     }
 
@@ -75,7 +73,7 @@ impl GradientAccumulator {
         for term in self.terms.iter().filter(|term| !term.is_local) {
             let mut gradient = term.gradient.clone();
             if term.factor * factor != 1.0 {
-                scale(&mut gradient.values, term.factor * factor);
+                gradient.scale(term.factor * factor);
             }
             round.add(gradient)?;
         }

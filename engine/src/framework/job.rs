@@ -33,6 +33,11 @@ impl Job {
         self.state.monitor().outward_address()
     }
 
+    /// Says in the plan what has become of an embedding, and why.
+    pub fn explain_in_plan(&self, name: &str, choice: &str) {
+        self.state.worker.plan.lock().add_choice(name, choice);
+    }
+
     /// Lists dense weights that a framework holds in the plan.
     pub fn add_to_plan(&self, name: &str, description: &str) {
         self.state.worker.plan.lock().add_foreign(name, description);

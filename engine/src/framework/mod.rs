@@ -32,5 +32,6 @@ mod prefetch_queue;
 pub use accumulator::GradientAccumulator;
 pub use prefetch_queue::PrefetchQueue;
 
+pub use crate::checkpoint::{LoadOptions, TableInCheckpoint};
 pub use crate::rows::{Layout, RowGradient};
 pub use crate::step::{HeldRound, Round};

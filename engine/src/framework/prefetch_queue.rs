@@ -44,6 +44,11 @@ impl PrefetchQueue {
         Ok(())
     }
 
+    /// Drops a table's batches, whose rows may have been fetched before a change.
+    pub fn forget(&mut self, table: &Table) {
+        self.0.retain(|entry| !entry.is_of(table));
+    }
+
     /// Asks for all batches anew. Call it before each round that changes rows, with its `prefetch`.
     pub fn refetch(
         &mut self,

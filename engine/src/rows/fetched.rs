@@ -131,7 +131,7 @@ impl Rows {
     }
 
     pub(crate) fn gradient_of(&self, values: Vec<f32>) -> RowGradient {
-        RowGradient { table: self.table.clone(), selection: self.selection.clone(), values }
+        RowGradient::of(&self.table, self.selection.clone(), values)
     }
 
     /// The distinct ids. Their order depends on the number of shards.

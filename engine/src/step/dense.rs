@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rowferry_collective::Tally;
-use rowferry_kernels::{self as kernels, first_non_finite};
+use rowferry_kernels::{self as kernels, Adjustment, first_non_finite};
 use rowferry_pserver::proto::Precision;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
@@ -84,9 +84,10 @@ impl Job {
         let mut weights = initial.to_vec();
         let len = initial.len();
         let (first_moment, squares) = match optimizer.kind {
-            Kind::Sgd => (Vec::new(), Vec::new()),
+            Kind::Sgd | Kind::DecayingSgd => (Vec::new(), Vec::new()),
+            Kind::Momentum => (vec![0.0; len], Vec::new()),
             Kind::Adagrad => (Vec::new(), vec![optimizer.initial_accumulator as f32; len]),
-            Kind::Adam => (vec![0.0; len], vec![0.0; len]),
+            Kind::Adam | Kind::DenseAdam | Kind::AdamW => (vec![0.0; len], vec![0.0; len]),
             Kind::RowwiseAdagrad | Kind::Ftrl => {
                 return Err(Error::invalid(format!(
                     "{name:?} is dense, and {:?} is for rows; use SGD, Adagrad or Adam",
@@ -273,9 +274,20 @@ impl Dense {
         let squares = self.squares.get_mut(slice).unwrap_or_default();
         let eps = eps as f32;
         let executor = self.state.executor();
+        let rules = rowferry_pserver::Optimizer::from(self.optimizer.on_rows());
+        let mut gradient = Cow::from(gradient);
+        if rules.coupled_decay() != 0.0 && !gradient.is_empty() {
+            let adjustment = Adjustment { decay: rules.coupled_decay(), ..Adjustment::default() };
+            adjustment.apply(weights, weights.len(), weights.len(), &[0], gradient.to_mut());
+        }
+        let gradient = &*gradient;
         match kind {
             Kind::RowwiseAdagrad | Kind::Ftrl => unreachable!("`Job::dense` refuses these"),
-            Kind::Sgd => kernels::sgd(executor, weights, gradient, lr as f32),
+            Kind::Sgd | Kind::DecayingSgd => kernels::sgd(executor, weights, gradient, lr as f32),
+            Kind::Momentum | Kind::DenseAdam | Kind::AdamW => {
+                let rule = rules.at_step(self.steps).expect("only a frozen table has no rule");
+                kernels::dense_step(executor, rule, [weights, first_moment, squares], gradient);
+            }
             Kind::Adagrad => {
                 let lr = lr / (1.0 + (self.steps - 1) as f64 * lr_decay);
                 kernels::adagrad(executor, weights, squares, gradient, lr as f32, eps);

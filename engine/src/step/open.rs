@@ -8,7 +8,7 @@ use super::dense::{Dense, Reduction};
 use super::held::HeldStep;
 use super::round::Round;
 use crate::job::Job;
-use crate::rows::{Bags, Layout, Prefetch, PreparedIds, Rows};
+use crate::rows::{Bags, Layout, Prefetch, PreparedIds, RowGradient, Rows};
 use crate::table::Table;
 use crate::{Error, Result};
 
@@ -91,6 +91,12 @@ impl<'a> Step<'a> {
         let mut of_rows = rows.zero_gradient();
         self.dense(dense, |weights, gradient| backward(weights, gradient, &mut of_rows.values))?;
         self.round.add(of_rows)
+    }
+
+    /// Adds the gradient of `l1 × Σ|w| + l2 / 2 × Σw²`, over all weights of `table` that
+    /// [`Table::norms`] covers. The shards compute it, in a pass over their rows.
+    pub fn penalty(&mut self, table: &Table, l1: f32, l2: f32) -> Result<()> {
+        self.round.add(RowGradient::penalty(table, l1, l2)?)
     }
 
     /// Asks for the next batch's rows as they are after this step. The ids travel with the

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use rowferry_pserver::{Contribution, Gradient, LockstepRound, Lookup};
+use rowferry_pserver::{Contribution, Gradient, HeldNorms, LockstepRound, Lookup};
 use rowferry_serialization::Rope;
 
 use crate::job::{Group, Job, JobState};
 use crate::rows::{Prefetch, PreparedIds, RowGradient};
-use crate::table::Table;
+use crate::table::{Norms, Table};
 use crate::{Error, Result};
 
 /// Collects a rank's row gradients, and the look-ups that travel with them.
@@ -33,7 +33,7 @@ pub struct Round {
 #[must_use = "a round changes nothing until it is committed"]
 pub struct HeldRound {
     round: Round,
-    squared_norm: f64,
+    norms: HeldNorms,
 }
 
 impl Job {
@@ -105,15 +105,24 @@ impl Round {
     }
 
     /// Has the shards merge all ranks' gradients and hold them, and waits for their norm.
-    pub fn hold(mut self) -> Result<HeldRound> {
+    pub fn hold(self) -> Result<HeldRound> {
+        self.merge(false)
+    }
+
+    /// Like [`hold`](Self::hold), and [`HeldRound::norms`] then knows each table.
+    pub fn hold_with_norms(self) -> Result<HeldRound> {
+        self.merge(true)
+    }
+
+    fn merge(mut self, by_table: bool) -> Result<HeldRound> {
         self.start()?;
         let contribution = self.take_contribution();
         let held = match &self.lockstep {
-            Some(group) => take_turn(group)?.hold(contribution)?,
-            None => self.state.client().hold(contribution),
+            Some(group) => take_turn(group)?.hold(contribution, by_table)?,
+            None => self.state.client().hold(contribution, by_table),
         };
-        let squared_norm = self.state.monitor().wait_or_fail(&held)?;
-        Ok(HeldRound { round: self, squared_norm })
+        let norms = self.state.monitor().wait_or_fail(&held)?;
+        Ok(HeldRound { round: self, norms })
     }
 
     fn start(&self) -> Result<()> {
@@ -132,7 +141,12 @@ impl Round {
 impl HeldRound {
     /// The sum of squares of the merged gradient. It has the same bits on every rank.
     pub fn squared_norm(&self) -> f64 {
-        self.squared_norm
+        self.norms.squares
+    }
+
+    /// Those of one table's merged gradient, after [`Round::hold_with_norms`].
+    pub fn norms(&self, table: &Table) -> Option<Norms> {
+        self.norms.tables.get(table.name()).copied().map(Norms::of)
     }
 
     /// [`Round::prefetch`].

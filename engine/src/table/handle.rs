@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rowferry_kernels::{first_non_finite, scatter};
-use rowferry_pserver::{Cursor, Selection, limits, out_of_range, proto};
+use rowferry_pserver::{Cursor, PendingCall, Selection, limits, out_of_range, proto};
 
 use crate::job::JobState;
 use crate::optimizer::Optimizer;
@@ -119,16 +119,32 @@ impl Table {
     /// It takes effect at once and is no collective call, so put a barrier between it and the
     /// other ranks' reads.
     pub fn set(&self, ids: &[u64], values: &[f32]) -> Result<()> {
-        self.set_weights(ids, values, false)
+        self.assign(ids, values, |selection, rows| {
+            self.state.client().set(self.spec.clone(), selection, rows, false)
+        })
     }
 
     /// Like [`set`](Self::set), for the rows that a model starts from. Those are nobody's work, so
     /// any job may load a checkpoint over them.
     pub fn set_initial(&self, ids: &[u64], values: &[f32]) -> Result<()> {
-        self.set_weights(ids, values, true)
+        self.assign(ids, values, |selection, rows| {
+            self.state.client().set(self.spec.clone(), selection, rows, true)
+        })
     }
 
-    fn set_weights(&self, ids: &[u64], values: &[f32], is_initial: bool) -> Result<()> {
+    /// Like [`set`](Self::set), but the optimizer's state stays.
+    pub fn set_weights(&self, ids: &[u64], values: &[f32]) -> Result<()> {
+        self.assign(ids, values, |selection, rows| {
+            self.state.client().set_weights(self.spec.clone(), selection, rows)
+        })
+    }
+
+    fn assign(
+        &self,
+        ids: &[u64],
+        values: &[f32],
+        call: impl FnOnce(Selection, Vec<f32>) -> PendingCall<()>,
+    ) -> Result<()> {
         self.state.monitor().check_running("a set of rows")?;
         self.check_length("values", values, ids.len())?;
         if let Some(at) = first_non_finite(values) {
@@ -137,8 +153,7 @@ impl Table {
             return Err(Error::invalid(why));
         }
         let (selection, distinct) = self.last_of_each_id(ids, values, self.width())?;
-        let call = self.state.client().set(self.spec.clone(), selection, distinct, is_initial);
-        self.state.monitor().wait(&call)
+        self.state.monitor().wait(&call(selection, distinct))
     }
 
     /// Overwrites the optimizer's state of some rows, in the order that checkpoints have it, and the
@@ -194,12 +209,14 @@ impl Table {
 
     /// Reads all stored rows, about a megabyte at a time. Steps may go on meanwhile: a row that
     /// exists throughout is on exactly one page.
-    pub fn scan(&self) -> impl Iterator<Item = Result<Page>> {
+    pub fn scan(&self) -> impl Iterator<Item = Result<Page>> + use<> {
+        let table = self.clone();
         let mut cursor = Some(Cursor::default());
         std::iter::from_fn(move || {
             let at = cursor.take()?;
-            let fetch = |()| self.state.monitor().wait(&self.state.client().scan(self.name(), at));
-            let page = self.state.check_no_rows_are_lost().and_then(fetch);
+            let fetch =
+                |()| table.state.monitor().wait(&table.state.client().scan(table.name(), at));
+            let page = table.state.check_no_rows_are_lost().and_then(fetch);
             Some(page.map(|page| {
                 cursor = page.next;
                 Page { ids: page.ids.to_vec(), values: page.values.to_vec() }

@@ -1,7 +1,29 @@
 //! Update rules, for dense weights. The formulas are `torch.optim`'s.
 
+use super::rows::{RowRule, adam_rule, momentum_rule};
 use crate::executor::{Executor, block_rows};
 use crate::simd::{dispatch, update};
+
+/// High enough that the first moment times the step size is not subnormal either.
+pub(super) const LEAST_FIRST_MOMENT: f32 = 1.0 / (1u128 << 100) as f32;
+
+/// A step of [`RowRule::Momentum`] or [`RowRule::Adam`], whose state is `first` and `second`.
+pub fn dense_step(
+    executor: &Executor,
+    rule: RowRule,
+    [weights, first, second]: [&mut [f32]; 3],
+    gradient: &[f32],
+) {
+    match rule {
+        RowRule::Momentum(it) => {
+            update_dense(executor, [weights, first], gradient, momentum_rule(it))
+        }
+        RowRule::Adam(it) => {
+            update_dense(executor, [weights, first, second], gradient, adam_rule(it))
+        }
+        _ => panic!("{rule:?} has a kernel of its own"),
+    }
+}
 
 pub fn sgd(executor: &Executor, weights: &mut [f32], gradient: &[f32], lr: f32) {
     update_dense(executor, [weights], gradient, sgd_rule(lr));
@@ -44,9 +66,6 @@ pub fn adam(
     second_moment: &mut [f32],
     gradient: &[f32],
 ) {
-    // High enough that the first moment times the step size is not subnormal either.
-    const LEAST_FIRST_MOMENT: f32 = 1.0 / (1u128 << 100) as f32;
-
     assert!(step >= 1, "Adam's steps are counted from 1");
     let Adam { lr, beta1, beta2, eps } = rule;
     let step_size = (f64::from(lr) / (1.0 - power(beta1.into(), step))) as f32;
@@ -78,12 +97,12 @@ pub(super) fn adagrad_rule(lr: f32, eps: f32) -> impl Fn([f32; 2], [f32; 1]) -> 
 }
 
 #[inline(always)]
-fn flush(value: f32, least: f32) -> f32 {
+pub(super) fn flush(value: f32, least: f32) -> f32 {
     if value.abs() < least { 0.0 } else { value }
 }
 
 /// By repeated squaring, because `powi` and `powf` may round differently from platform to platform.
-pub(super) fn power(base: f64, exponent: u64) -> f64 {
+pub fn power(base: f64, exponent: u64) -> f64 {
     (0..u64::BITS).rev().fold(1.0, |result, bit| {
         result * result * if (exponent >> bit) & 1 == 1 { base } else { 1.0 }
     })

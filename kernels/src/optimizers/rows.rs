@@ -1,6 +1,6 @@
-//! Update rules for the rows of a table. Only the rows that have a gradient move.
+//! Update rules for the rows of a table. They move the rows that they are given.
 
-use super::dense::{adagrad_rule, power, sgd_rule};
+use super::dense::{LEAST_FIRST_MOMENT, adagrad_rule, flush, power, sgd_rule};
 use crate::rows::{ABSENT, prefetch_ahead};
 use crate::simd::{dispatch_rows, update};
 
@@ -20,6 +20,33 @@ pub enum RowRule {
     /// Follow the regularized leader, with a power of -0.5. The state is every sum of squares `n`,
     /// then every linear term `z`.
     Ftrl { lr: f32, l1: f32, l2: f32, beta: f32 },
+    /// The state is one velocity for each weight.
+    Momentum(MomentumStep),
+    /// The state is as for `SparseAdam`.
+    Adam(AdamStep),
+}
+
+/// `m = keep * m + uptake * g`, then `w -= lr * (direct * g + carried * m)`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MomentumStep {
+    pub lr: f32,
+    pub keep: f32,
+    pub uptake: f32,
+    pub direct: f32,
+    pub carried: f32,
+}
+
+/// `m += uptake1 * (g - m)`, `v = beta2 * v + uptake2 * g * g`, then
+/// `w = shrink * w - step_size * (m / (sqrt(v) * correction + eps))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AdamStep {
+    pub shrink: f32,
+    pub step_size: f32,
+    pub uptake1: f32,
+    pub beta2: f32,
+    pub uptake2: f32,
+    pub correction: f32,
+    pub eps: f32,
 }
 
 impl RowRule {
@@ -37,15 +64,15 @@ impl RowRule {
         match self {
             Self::Sgd { .. } => 0,
             Self::RowwiseAdagrad { .. } => 1,
-            Self::Adagrad { .. } => width,
-            Self::SparseAdam { .. } | Self::Ftrl { .. } => 2 * width,
+            Self::Adagrad { .. } | Self::Momentum(_) => width,
+            Self::SparseAdam { .. } | Self::Adam(_) | Self::Ftrl { .. } => 2 * width,
         }
     }
 
     /// How many of those, from the first, start at the initial accumulator. The rest start at 0.
     pub fn accumulator_width(&self, width: usize) -> usize {
         match self {
-            Self::SparseAdam { .. } => 0,
+            Self::SparseAdam { .. } | Self::Adam(_) | Self::Momentum(_) => 0,
             _ => self.state_width(width).min(width),
         }
     }
@@ -97,6 +124,33 @@ pub fn update_rows(
         RowRule::Ftrl { lr, l1, l2, beta } => for_each_row!(|w, state, g| {
             update(with_two_states(w, state), [g], ftrl_rule(lr, l1, l2, beta))
         }),
+        RowRule::Momentum(step) => for_each_row!(|w, state, g| {
+            update([w, &mut state[..g.len()]], [g], momentum_rule(step))
+        }),
+        RowRule::Adam(step) => {
+            for_each_row!(|w, state, g| update(with_two_states(w, state), [g], adam_rule(step)))
+        }
+    }
+}
+
+#[inline(always)]
+pub(super) fn momentum_rule(step: MomentumStep) -> impl Fn([f32; 2], [f32; 1]) -> [f32; 2] + Copy {
+    let MomentumStep { lr, keep, uptake, direct, carried } = step;
+    #[inline(always)]
+    move |[weight, velocity], [g]| {
+        let velocity = flush(keep * velocity + uptake * g, LEAST_FIRST_MOMENT);
+        [weight - lr * (direct * g + carried * velocity), velocity]
+    }
+}
+
+#[inline(always)]
+pub(super) fn adam_rule(step: AdamStep) -> impl Fn([f32; 3], [f32; 1]) -> [f32; 3] + Copy {
+    let AdamStep { shrink, step_size, uptake1, beta2, uptake2, correction, eps } = step;
+    #[inline(always)]
+    move |[weight, first, second], [g]| {
+        let first = flush(first + uptake1 * (g - first), LEAST_FIRST_MOMENT);
+        let second = flush(beta2 * second + uptake2 * g * g, f32::MIN_POSITIVE);
+        [shrink * weight - step_size * (first / (second.sqrt() * correction + eps)), first, second]
     }
 }
 

@@ -1,4 +1,4 @@
-//! Kernels on a table's ids and rows: dedupe, initialise, gather, scatter and pool.
+//! Kernels on a table's ids and rows: dedupe, initialise, gather, scatter, pool and score.
 
 mod dedupe;
 #[allow(unsafe_code)]
@@ -7,6 +7,7 @@ mod gather;
 mod hash;
 mod initial;
 mod pool;
+mod scores;
 
 pub use dedupe::{Deduper, dedupe};
 pub use fresh::Fresh;
@@ -17,3 +18,4 @@ pub use hash::mix64;
 pub use initial::{Distribution, initial_rows};
 pub(crate) use pool::pool_from;
 pub use pool::{Bagging, Pooling, pool_backward};
+pub use scores::score_rows;

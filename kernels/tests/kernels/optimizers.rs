@@ -83,6 +83,8 @@ fn row_updates_match_their_twins() {
                 match rule {
                     RowRule::RowwiseAdagrad { .. }
                     | RowRule::SparseAdam { .. }
+                    | RowRule::Momentum(_)
+                    | RowRule::Adam(_)
                     | RowRule::Ftrl { .. } => unreachable!("these have their own test"),
                     RowRule::Sgd { .. } => expected[cell] -= lr * g,
                     RowRule::Adagrad { .. } => {

@@ -14,7 +14,8 @@ use super::requests::Assignment;
 use crate::proto::{ContainsReply, ScanReply, SummarizeReply};
 
 pub(crate) fn set(assignment: &Assignment, job: Option<&Arc<Lease>>) -> Result<(), Status> {
-    let Assignment { entry, ids, values, width, is_state, is_initial, steps } = assignment;
+    let Assignment { entry, ids, values, width, is_state, is_initial, keeps_state, steps } =
+        assignment;
     let (ids, index) = dedupe(ids);
     let mut distinct = vec![0.0; ids.len() * width];
     scatter(values, *width, &index, *width, &mut distinct);
@@ -34,8 +35,11 @@ pub(crate) fn set(assignment: &Assignment, job: Option<&Arc<Lease>>) -> Result<(
     if let Some(steps) = *steps {
         table.set_steps(steps).map_err(Status::invalid_argument)?;
     }
-    let outcome =
-        if *is_state { table.set_state(&ids, &distinct) } else { table.set(&ids, &distinct) };
+    let outcome = match (is_state, keeps_state) {
+        (true, _) => table.set_state(&ids, &distinct),
+        (false, true) => table.set_weights(&ids, &distinct),
+        (false, false) => table.set(&ids, &distinct),
+    };
     outcome.map_err(|error| entry.failed(error))
 }
 

@@ -1,7 +1,8 @@
 //! One table of a shard: its declaration, its rows, and who may change them.
 
+use std::collections::BTreeSet;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -11,6 +12,7 @@ use tonic::Status;
 use super::lease::Lease;
 use super::ownership::{Owner, Ownership, Refusal};
 use super::restored::{CHANGED, Restored};
+use crate::host::usable_memory;
 use crate::proto::{self, Position, TableState};
 use crate::protocol::history::History;
 
@@ -31,6 +33,8 @@ pub(crate) struct Entry {
     pub history: Mutex<History>,
     /// Its file in the snapshot that the server started from, if it has one.
     pub restored: Mutex<Option<Restored>>,
+    /// The workers of its job that have given it up.
+    pub released_by: Mutex<BTreeSet<u32>>,
     /// Whether a memory cap may refuse a round.
     pub may_refuse: bool,
     pub position: Position,
@@ -74,6 +78,20 @@ impl Entry {
             return Err(Status::unavailable(why));
         }
         Ok(())
+    }
+
+    /// Refuses a pass over all ids of a table that is only possible because few of them are stored.
+    pub(crate) fn check_pass(&self, table: &Table) -> Result<(), Status> {
+        static MEMORY: LazyLock<u64> = LazyLock::new(usable_memory);
+        let bytes = table.bytes_of_unstored_rows();
+        if bytes <= *MEMORY {
+            return Ok(());
+        }
+        Err(Status::resource_exhausted(format!(
+            "table {:?} is too large for a pass over all of its ids, whose rows would take {bytes} \
+             bytes on this shard; use AdamW's decay, penalise only a batch's rows, or add shards",
+            self.name()
+        )))
     }
 
     /// Refuses ids that this shard cannot hold.

@@ -1,12 +1,13 @@
 //! A shard's tables by name, and which job may change each.
 //!
 //! Start at `tables` and `entry`. `requests` checks calls against them, and `edits` carries out
-//! those that need no round.
+//! those that need no round. `queries` read more than weights.
 
 pub(crate) mod edits;
 mod entry;
 mod lease;
 mod ownership;
+pub(crate) mod queries;
 pub(crate) mod requests;
 mod restored;
 mod tables;

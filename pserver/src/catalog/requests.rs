@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rowferry_kernels::first_beyond;
+use rowferry_kernels::{Adjustment, first_beyond};
 use rowferry_serialization::{DecodeError, Envelope, Shared};
 use rowferry_table::Rule;
 use rowferry_timeline::{Track, span};
@@ -29,6 +29,16 @@ pub(crate) fn check_ids(
     Ok((entry, ids))
 }
 
+pub(crate) fn check_reply_fits(bytes: usize) -> Result<(), Status> {
+    if bytes > limits::MESSAGE_BYTES {
+        return Err(Status::out_of_range(format!(
+            "the rows would take {bytes} bytes, and a reply holds {}; ask for fewer at a time",
+            limits::MESSAGE_BYTES
+        )));
+    }
+    Ok(())
+}
+
 /// A look-up of ids that this shard owns.
 pub(crate) struct Read {
     entry: Arc<Entry>,
@@ -40,13 +50,7 @@ impl Read {
     pub(crate) fn check_all(catalog: &Catalog, lookups: &[Lookup]) -> Result<Vec<Self>, Status> {
         let reads = lookups.iter().map(|lookup| Self::check(catalog, lookup));
         let reads: Vec<Self> = reads.collect::<Result<_, _>>()?;
-        let bytes = reads.iter().map(Self::values).sum::<usize>() * size_of::<f32>();
-        if bytes > limits::MESSAGE_BYTES {
-            return Err(Status::out_of_range(format!(
-                "the rows would take {bytes} bytes, and a reply holds {}; ask for fewer at a time",
-                limits::MESSAGE_BYTES
-            )));
-        }
+        check_reply_fits(reads.iter().map(Self::values).sum::<usize>() * size_of::<f32>())?;
         Ok(reads)
     }
 
@@ -82,6 +86,7 @@ impl Read {
 pub(crate) struct RowGradients {
     pub entry: Arc<Entry>,
     pub optimizer: Optimizer,
+    pub adjustment: Adjustment,
     pub ids: Shared<u64>,
     pub values: Shared<f32>,
     /// Whether it is known that no id repeats.
@@ -89,6 +94,11 @@ pub(crate) struct RowGradients {
 }
 
 impl RowGradients {
+    /// Whether applying them visits every row.
+    pub(crate) fn sweeps(&self) -> bool {
+        sweeps(self.optimizer, self.adjustment)
+    }
+
     fn check(catalog: &Catalog, update: Update) -> Result<Self, Status> {
         let gradient = update.gradient.unwrap_or_default();
         let entry = catalog.find(gradient.name())?;
@@ -105,8 +115,27 @@ impl RowGradients {
         check_optimizer(&optimizer).map_err(|why| refuse(&entry, why))?;
         let (ids, values) =
             check_rows(&entry, &gradient, entry.spec.width, sent.largest_gradient())?;
-        Ok(Self { entry, optimizer, ids, values, is_distinct: gradient.has_distinct_ids() })
+        let Update { l1, l2, limit, .. } = update;
+        if first_beyond(&[l1, l2], sent.largest_gradient()).is_some() {
+            return Err(refuse(&entry, format!("its penalties are {l1:?} and {l2:?}")));
+        }
+        if let Some(limit) = limit.filter(|limit| limit.is_nan() || *limit < 0.0) {
+            return Err(refuse(&entry, format!("its limit is {limit}, but must not be negative")));
+        }
+        let adjustment = Adjustment { l1, l2, limit, decay: 0.0 };
+        Ok(Self {
+            entry,
+            optimizer,
+            adjustment,
+            ids,
+            values,
+            is_distinct: gradient.has_distinct_ids(),
+        })
     }
+}
+
+pub(crate) fn sweeps(optimizer: Optimizer, adjustment: Adjustment) -> bool {
+    adjustment.has_penalty() || rowferry_table::Optimizer::from(optimizer).needs_sweep()
 }
 
 fn check_rows(
@@ -142,16 +171,16 @@ pub(crate) struct Assignment {
     pub width: usize,
     pub is_state: bool,
     pub is_initial: bool,
+    pub keeps_state: bool,
     pub steps: Option<u64>,
 }
 
 impl Assignment {
     pub(crate) fn check(catalog: &Catalog, request: SetRequest) -> Result<Self, Status> {
-        let SetRequest { rows, is_state, is_initial, steps, .. } = request;
+        let SetRequest { rows, is_state, is_initial, keeps_state, steps, .. } = request;
         let rows = rows.unwrap_or_default();
         let entry = catalog.find(rows.name())?;
-        let width =
-            if is_state { entry.spec.stride() - entry.spec.width } else { entry.spec.width };
+        let width = if is_state { entry.spec.state_width() } else { entry.spec.width };
         if width == 0 {
             return Err(refuse(&entry, "its optimizer keeps no state"));
         }
@@ -159,12 +188,15 @@ impl Assignment {
             return Err(refuse(&entry, format!("it cannot have taken {steps} steps")));
         }
         let (ids, values) = check_rows(&entry, &rows, width, f32::MAX)?;
-        let accumulators = entry.spec.accumulators();
-        let mut squares = values.chunks(width).flat_map(|row| &row[..accumulators]);
+        let columns = match entry.spec.rule {
+            Rule::SparseAdam | Rule::Adam => entry.spec.width..width,
+            _ => 0..entry.spec.accumulators(),
+        };
+        let mut squares = values.chunks(width).flat_map(|row| &row[columns.clone()]);
         if is_state && squares.any(|&sum| sum < 0.0) {
             return Err(refuse(&entry, "a sum of squares in its optimizer's state is negative"));
         }
-        Ok(Self { entry, ids, values, width, is_state, is_initial, steps })
+        Ok(Self { entry, ids, values, width, is_state, is_initial, keeps_state, steps })
     }
 }
 

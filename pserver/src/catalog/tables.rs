@@ -9,6 +9,7 @@ use rowferry_table::{PARTITIONS, Resources, Table, partitions_of};
 use tonic::Status;
 
 use super::entry::Entry;
+use super::lease::Lease;
 use super::restored::DROPPED;
 use crate::limits;
 use crate::proto::{self, Position, TableState};
@@ -99,23 +100,32 @@ impl Catalog {
             ownership: Mutex::default(),
             history: Mutex::default(),
             restored: Mutex::default(),
+            released_by: Mutex::default(),
             position,
         };
         Ok(entries.entry(entry.name().to_owned()).or_insert(Arc::new(entry)).clone())
     }
 
-    /// Removes a table that no live job holds, and says what it was.
-    pub(crate) fn remove(&self, entry: &Entry) -> Result<TableState, Status> {
+    /// Removes a table that no live job but `job` holds, and says what it was.
+    pub(crate) fn remove(
+        &self,
+        entry: &Entry,
+        job: Option<&Arc<Lease>>,
+    ) -> Result<TableState, Status> {
         let _no_load = entry.loading.lock();
         let state = entry.state();
-        entry.begin_change(None)?;
+        entry.begin_change(job)?;
         if let Some(restored) = &*entry.restored.lock() {
             restored.mark(DROPPED)?;
         }
         self.entries.write().retain(|_, listed| !std::ptr::eq(&**listed, entry));
         entry.table.write().empty();
         let saved_in = state.saved_in.as_deref().unwrap_or("no checkpoint");
-        tracing::warn!(table = ?entry.name(), rows = state.rows, ?saved_in, "dropped a table");
+        if job.is_some() {
+            tracing::info!(table = ?entry.name(), rows = state.rows, ?saved_in, "its job dropped a table");
+        } else {
+            tracing::warn!(table = ?entry.name(), rows = state.rows, ?saved_in, "dropped a table");
+        }
         Ok(state)
     }
 

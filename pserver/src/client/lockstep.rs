@@ -19,6 +19,7 @@ use tonic::Code;
 use super::handle::{Client, Turn};
 use super::lookup::Lookup;
 use super::pending::PendingCall;
+use super::round::HeldNorms;
 use super::send::Contribution;
 use super::session::Session;
 use crate::host::InlineCompute;
@@ -83,9 +84,13 @@ where
     }
 
     /// [`Client::hold`].
-    pub fn hold(self, contribution: Contribution) -> Result<PendingCall<f64>, E> {
+    pub fn hold(
+        self,
+        contribution: Contribution,
+        by_table: bool,
+    ) -> Result<PendingCall<HeldNorms>, E> {
         let session = &self.lockstep.session;
-        self.run(session.hold(contribution))
+        self.run(session.hold(contribution, by_table))
     }
 
     /// [`Client::commit`].

@@ -1,7 +1,9 @@
 //! A worker's part in a round, on all shards: in one phase, or in two.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
+use rowferry_table::Norms;
 use tonic::Code;
 
 use super::handle::Client;
@@ -15,6 +17,14 @@ use crate::transport::ClientError;
 
 type Result<T> = std::result::Result<T, ClientError>;
 
+/// Of the gradients that the shards hold. They have the same bits on every worker.
+#[derive(Debug, Default)]
+pub struct HeldNorms {
+    pub squares: f64,
+    /// By name, if they were asked for.
+    pub tables: BTreeMap<String, Norms>,
+}
+
 impl Client {
     /// Sends this worker's part of the next round; the pending call ends once all shards have
     /// applied the round. `lookups` go with it, and read the rows as they are after it.
@@ -25,9 +35,12 @@ impl Client {
         )
     }
 
-    /// Like `send`, but the shards only merge the gradients. The pending call has their sum of squares.
-    pub fn hold(&self, contribution: Contribution) -> PendingCall<f64> {
-        self.enqueue("a row update", |session| async move { session.hold(contribution).await })
+    /// Like `send`, but the shards only merge the gradients.
+    pub fn hold(&self, contribution: Contribution, by_table: bool) -> PendingCall<HeldNorms> {
+        self.enqueue(
+            "a row update",
+            |session| async move { session.hold(contribution, by_table).await },
+        )
     }
 
     /// Applies the held gradients times `scale`, or drops them if there is none.
@@ -51,7 +64,7 @@ impl Session {
     ) -> Result<()> {
         let answers = if self.may_refuse.load(Relaxed) {
             // One shard must not apply what another has no room for.
-            match self.merge(&contribution).await {
+            match self.merge(&contribution, false).await {
                 Ok(_) => self.decide(&contribution.optimizer, Some(1.0), &lookups).await,
                 Err(error) => Err(error),
             }
@@ -61,8 +74,12 @@ impl Session {
         self.finish_round(lookups, answers)
     }
 
-    pub(super) async fn hold(&self, contribution: Contribution) -> Result<f64> {
-        self.merge(&contribution).await.map_err(|error| self.fail(error))
+    pub(super) async fn hold(
+        &self,
+        contribution: Contribution,
+        by_table: bool,
+    ) -> Result<HeldNorms> {
+        self.merge(&contribution, by_table).await.map_err(|error| self.fail(error))
     }
 
     pub(super) async fn commit(
@@ -93,16 +110,25 @@ impl Session {
         self.fetch_with(Some(seat), lookups, carry, |reply| reply.rows).await
     }
 
-    async fn merge(&self, contribution: &Contribution) -> Result<f64> {
+    async fn merge(&self, contribution: &Contribution, wants_norms: bool) -> Result<HeldNorms> {
         let seat = &self.next_seat(&contribution.optimizer);
         let last = self.send_all_but_last(contribution, seat, true).await?.into_iter().enumerate();
-        let calls = last.map(|(shard, request)| Outgoing { shard, request, reply_bytes: 0 });
+        let calls = last.map(|(shard, request)| Outgoing {
+            shard,
+            request: SendRequest { wants_norms, ..request },
+            reply_bytes: 0,
+        });
         let replies = self.call_shards(Some(seat), calls.collect()).await?;
         if let Some((shard, reply)) = replies.iter().find(|(_, reply)| !reply.refusal.is_empty()) {
             self.decide(&contribution.optimizer, None, &[]).await?;
             return Err(self.links[*shard].error(Code::ResourceExhausted, &reply.refusal));
         }
-        Ok(replies.iter().flat_map(|(_, reply)| &reply.squared_norms).sum())
+        let squares = replies.iter().flat_map(|(_, reply)| &reply.squared_norms).sum();
+        let mut tables = BTreeMap::new();
+        for norms in replies.iter().flat_map(|(_, reply)| &reply.norms) {
+            norms.add_to(tables.entry(norms.table.clone()).or_default());
+        }
+        Ok(HeldNorms { squares, tables })
     }
 
     async fn decide(

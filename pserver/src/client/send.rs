@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use rowferry_kernels::Adjustment;
 use rowferry_serialization::Envelope;
 use tonic::Code;
 
@@ -20,6 +21,7 @@ pub struct Gradient {
     selection: Arc<Selection>,
     precision: Precision,
     values: Bytes,
+    adjustment: Adjustment,
 }
 
 impl Gradient {
@@ -33,7 +35,13 @@ impl Gradient {
         precision: Precision,
     ) -> Self {
         assert_eq!(values.len(), selection.ids().len() * table.width as usize);
-        Self { table, optimizer, selection, precision, values: precision.encode(values) }
+        let values = precision.encode(values);
+        Self { table, optimizer, selection, precision, values, adjustment: Adjustment::default() }
+    }
+
+    /// With a penalty on all of the table's weights, or a limit.
+    pub fn adjusted(self, adjustment: Adjustment) -> Self {
+        Self { adjustment, ..self }
     }
 
     fn row_bytes(&self) -> usize {
@@ -59,9 +67,19 @@ impl Contribution {
             values.slice(rows.start * gradient.row_bytes()..rows.end * gradient.row_bytes());
         let dtype = gradient.precision.dtype();
         let ids = selection.id_bytes(rows);
+        // A shard adds up the penalties of all pieces.
+        let is_first = rows.start == selection.of_shard(link.position.shard).start;
+        let Adjustment { l1, l2, limit, .. } = gradient.adjustment;
+        let (l1, l2) = if is_first { (l1, l2) } else { (0.0, 0.0) };
         let rows = Envelope::rows(&table.name, dtype, table.width as usize, ids, values)
             .map_err(|error| link.error(Code::Internal, error))?;
-        Ok(Update { gradient: Some(rows.with_distinct_ids()), optimizer: Some(gradient.optimizer) })
+        Ok(Update {
+            gradient: Some(rows.with_distinct_ids()),
+            optimizer: Some(gradient.optimizer),
+            l1,
+            l2,
+            limit,
+        })
     }
 
     /// Sends all of this shard's share but the last part, which it returns: that one ends the send.
@@ -84,6 +102,7 @@ impl Contribution {
                 updates: updates.collect::<Result<_, _>>()?,
                 lookups: Vec::new(),
                 hold,
+                wants_norms: false,
             })
         };
         stream::iter(0..last)

@@ -16,6 +16,7 @@ use super::parts::pack;
 use super::pending::PendingCall;
 use super::selection::Selection;
 use super::session::Session;
+use super::settings::Settings;
 use crate::proto::{
     self, AcceptRequest, ContainsRequest, DeclareRequest, DeleteRequest, DescribeReply,
     DescribeRequest, DropTableRequest, LoadRequest, PublishRequest, RowFile, SaveRequest,
@@ -110,7 +111,7 @@ async fn describe(link: &Link) -> Result<DescribeReply, ClientError> {
 }
 
 /// The rows of a selection that each message to one shard gets. There is at least one message.
-fn messages(selection: &Selection, row_bytes: usize, link: &Link) -> Vec<Range<usize>> {
+pub(super) fn messages(selection: &Selection, row_bytes: usize, link: &Link) -> Vec<Range<usize>> {
     let rows = (selection.of_shard(link.position.shard), row_bytes);
     let parts = pack([rows].into_iter(), link.part_bytes());
     parts.into_iter().flatten().map(|piece| piece.rows).collect()
@@ -169,11 +170,38 @@ impl Client {
 
     /// Removes a table from all shards, or only checks that it could. The pending call has its state.
     pub fn drop_table(&self, table: &str, only_check: bool) -> PendingCall<TableState> {
-        let request = DropTableRequest { table: table.to_owned(), only_check };
+        let request =
+            DropTableRequest { table: table.to_owned(), only_check, ..Default::default() };
         self.enqueue("a drop of a table", |session| async move {
             let replies = session.broadcast(&request).await?;
             Ok(combined(&replies.into_iter().filter_map(|reply| reply.state).collect::<Vec<_>>()))
         })
+    }
+
+    /// Removes one of this job's tables, at once or when all workers have `released` it.
+    pub fn drop_own_table(&self, table: &str, is_released: bool) -> PendingCall<()> {
+        let Settings { caller, worker, .. } = self.session.settings;
+        let released_by = is_released.then_some(worker as u32);
+        let request =
+            DropTableRequest { table: table.to_owned(), only_check: false, caller, released_by };
+        self.enqueue("a drop of a table", |session| async move {
+            session.broadcast(&request).await.map(drop)
+        })
+    }
+
+    /// Like `set`, but the optimizer's state stays.
+    pub fn set_weights(
+        &self,
+        table: Arc<proto::Table>,
+        selection: Selection,
+        values: Vec<f32>,
+    ) -> PendingCall<()> {
+        self.assign(
+            table,
+            selection,
+            values,
+            SetRequest { keeps_state: true, ..SetRequest::default() },
+        )
     }
 
     /// Overwrites the rows of a selection's distinct ids with `values`.

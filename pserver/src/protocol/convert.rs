@@ -14,6 +14,9 @@ impl From<Rule> for table::Rule {
             Rule::RowwiseAdagrad => Self::RowwiseAdagrad,
             Rule::SparseAdam => Self::SparseAdam,
             Rule::Ftrl => Self::Ftrl,
+            Rule::DecayingSgd => Self::DecayingSgd,
+            Rule::Momentum => Self::Momentum,
+            Rule::Adam => Self::Adam,
         }
     }
 }
@@ -25,19 +28,55 @@ impl Rule {
 
     /// The largest gradient that this rule takes. A sum of squares must not overflow.
     pub fn largest_gradient(self) -> f32 {
-        if self == Self::Sgd { f32::MAX } else { 1e15 }
+        if matches!(self, Self::Sgd | Self::DecayingSgd) { f32::MAX } else { 1e15 }
     }
 }
 
 impl From<Optimizer> for table::Optimizer {
     fn from(optimizer: Optimizer) -> Self {
         let Optimizer { lr, eps, lr_decay, beta1, beta2, l1, l2, beta, .. } = optimizer;
-        Self { rule: optimizer.rule().into(), lr, eps, lr_decay, beta1, beta2, l1, l2, beta }
+        let Optimizer { weight_decay, is_decoupled, momentum, dampening, is_nesterov, .. } =
+            optimizer;
+        Self {
+            rule: optimizer.rule().into(),
+            lr,
+            eps,
+            lr_decay,
+            beta1,
+            beta2,
+            l1,
+            l2,
+            beta,
+            weight_decay,
+            is_decoupled,
+            momentum,
+            dampening,
+            is_nesterov,
+        }
     }
 }
 
 pub fn check_optimizer(optimizer: &Optimizer) -> Result<(), String> {
     table::Optimizer::from(*optimizer).check()
+}
+
+impl proto::Norms {
+    pub(crate) fn of(table: &str, partitions: &[table::Norms]) -> Self {
+        let used = || partitions.iter().filter(|norms| norms.magnitudes != 0.0);
+        Self {
+            table: table.to_owned(),
+            magnitudes: used().map(|norms| norms.magnitudes).collect(),
+            squares: used().map(|norms| norms.squares).collect(),
+            largest: used().fold(0.0, |largest, norms| norms.largest.max(largest)),
+        }
+    }
+
+    /// Adds these to the sums of the shards before.
+    pub(crate) fn add_to(&self, sums: &mut table::Norms) {
+        for (&magnitudes, &squares) in self.magnitudes.iter().zip(&self.squares) {
+            sums.add(table::Norms { magnitudes, squares, largest: self.largest });
+        }
+    }
 }
 
 impl From<WhenFull> for table::WhenFull {

@@ -19,7 +19,7 @@ const FORGOTTEN_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 
 pub(crate) struct Job {
     pub lease: Arc<Lease>,
-    workers: usize,
+    pub workers: usize,
     timeout: Duration,
     pub optimizers: Barriers<SendPart, MaybeHeld>,
     pub channels: Barriers<ExchangeInput, Combined>,

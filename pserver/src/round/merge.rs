@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rowferry_kernels::{Executor, dedupe, first_beyond, scatter_add, shares};
+use rowferry_kernels::{Adjustment, Executor, dedupe, first_beyond, scatter_add, shares};
 use rowferry_serialization::Shared;
 use rowferry_timeline::{Track, span};
 use tonic::Status;
 
 use crate::catalog::Entry;
-use crate::catalog::requests::{RowGradients, SendPart};
+use crate::catalog::requests::{RowGradients, SendPart, sweeps};
 use crate::proto::Optimizer;
 
 /// What one rank sent for one table, and the share that it has in the mean.
@@ -24,6 +24,7 @@ struct Term {
 pub(crate) struct Merged {
     pub entry: Arc<Entry>,
     pub optimizer: Optimizer,
+    pub adjustment: Adjustment,
     pub blocks: Vec<(Shared<u64>, Shared<f32>)>,
 }
 
@@ -32,9 +33,19 @@ impl Merged {
         self.blocks.iter().map(|(ids, values)| (&**ids, &**values))
     }
 
+    /// Whether applying it visits every row.
+    pub(crate) fn sweeps(&self) -> bool {
+        sweeps(self.optimizer, self.adjustment)
+    }
+
     /// Refuses a gradient that finite terms have made infinite.
     pub(crate) fn checked(self) -> Result<Self, Status> {
         let name = self.entry.name();
+        let Adjustment { l1, l2, .. } = self.adjustment;
+        if first_beyond(&[l1, l2], self.optimizer.rule().largest_gradient()).is_some() {
+            let why = format!("table {name:?}: its penalties add up to {l1:?} and {l2:?}");
+            return Err(Status::invalid_argument(why));
+        }
         for (ids, values) in self.pieces() {
             if let Some(at) = first_beyond(values, self.optimizer.rule().largest_gradient()) {
                 let id = ids[at / self.entry.spec.width];
@@ -79,10 +90,17 @@ fn merge(terms: Vec<Term>, executor: &Executor) -> Result<Merged, Status> {
             other.gradients.optimizer
         )));
     }
+    let mut adjustment = Adjustment::default();
+    for Term { share, gradients, .. } in &terms {
+        let own = gradients.adjustment;
+        adjustment.l1 += share * own.l1;
+        adjustment.l2 += share * own.l2;
+        adjustment.limit = adjustment.limit.into_iter().chain(own.limit).reduce(f32::min);
+    }
     let is_whole = terms.iter().all(|term| term.share == 1.0);
     let unmerged = |terms: Vec<Term>| {
         let blocks = terms.into_iter().map(|term| (term.gradients.ids, term.gradients.values));
-        Ok(Merged { entry: entry.clone(), optimizer, blocks: blocks.collect() })
+        Ok(Merged { entry: entry.clone(), optimizer, adjustment, blocks: blocks.collect() })
     };
     if is_whole && terms.len() == 1 && first.gradients.is_distinct {
         return unmerged(terms);
@@ -103,5 +121,5 @@ fn merge(terms: Vec<Term>, executor: &Executor) -> Result<Merged, Status> {
         executor.by_target((&gradients.values, width), own, (&mut sums, width), add);
         index = rest;
     }
-    Merged { entry, optimizer, blocks: vec![(distinct.into(), sums.into())] }.checked()
+    Merged { entry, optimizer, adjustment, blocks: vec![(distinct.into(), sums.into())] }.checked()
 }

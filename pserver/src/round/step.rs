@@ -1,22 +1,36 @@
 //! The end of a round: its gradients are applied, held, or dropped.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use rowferry_table::partition_of;
+use rowferry_table::Norms;
 use rowferry_timeline::{Track, span};
 use tonic::Status;
 
 use super::merge::{Merged, merge_all};
-use crate::catalog::requests::{Action, SendPart};
+use crate::catalog::requests::{Action, RowGradients, SendPart};
 use crate::catalog::{Catalog, Lease};
-use crate::limits;
+use crate::{limits, proto};
 
 /// Merged gradients that wait for the next round to commit or drop them.
 pub(crate) struct Held {
     tables: Vec<Merged>,
-    pub squared_norms: Vec<f64>,
+    /// For each of the tables, and each partition.
+    norms: Vec<Vec<Norms>>,
     pub refusal: Option<String>,
+}
+
+impl Held {
+    /// One sum for each of so many partitions. A partition's rows come in the same order at any shard
+    /// count, so adding these up in order gives the same bits too.
+    pub(crate) fn squared_norms(&self, partitions: usize) -> Vec<f64> {
+        let sum = |partition: usize| self.norms.iter().map(|table| table[partition].squares).sum();
+        (0..partitions).map(sum).collect()
+    }
+
+    pub(crate) fn norms(&self) -> Vec<proto::Norms> {
+        let tables = self.tables.iter().zip(&self.norms);
+        tables.map(|(merged, norms)| proto::Norms::of(merged.entry.name(), norms)).collect()
+    }
 }
 
 /// What a round leaves behind.
@@ -27,6 +41,7 @@ pub(crate) fn cost(part: &SendPart) -> usize {
     match part.action {
         // What is held is not known here, and may be much.
         Action::Commit(_) => limits::MESSAGE_BYTES,
+        _ if part.gradients.iter().any(RowGradients::sweeps) => limits::MESSAGE_BYTES,
         _ => part.gradients.iter().map(|gradients| gradients.values.len()).sum(),
     }
 }
@@ -58,9 +73,9 @@ pub(crate) fn close(
         }
         (Action::Hold, None) => {
             let tables = merge_all(sends, executor)?;
-            let squared_norms = squared_norms(&tables, catalog.partitions());
             let refusal = refusal(&tables)?;
-            Ok(Some(Arc::new(Held { tables, squared_norms, refusal })))
+            let norms = tables.iter().map(norms).collect::<Result<_, _>>()?;
+            Ok(Some(Arc::new(Held { tables, norms, refusal })))
         }
         (Action::Commit(scale), Some(held)) => match &held.refusal {
             Some(why) => Err(Status::resource_exhausted(why)),
@@ -86,7 +101,9 @@ fn apply(job: &Arc<Lease>, tables: &[Merged]) -> Result<MaybeHeld, Status> {
     }
     for merged in tables {
         let _span = span(Track::Shard, format_args!("update {}", merged.entry.name()));
-        let updated = merged.entry.table.write().update(&merged.optimizer.into(), merged.pieces());
+        let mut table = merged.entry.table.write();
+        let updated =
+            table.update_adjusted(&merged.optimizer.into(), merged.adjustment, merged.pieces());
         updated.map_err(|error| merged.entry.failed(error))?;
     }
     Ok(None)
@@ -94,6 +111,7 @@ fn apply(job: &Arc<Lease>, tables: &[Merged]) -> Result<MaybeHeld, Status> {
 
 fn scaled(merged: &Merged, scale: f32) -> Result<Merged, Status> {
     let mut scaled = merged.clone();
+    scaled.adjustment = merged.adjustment.scaled(scale);
     for (_, values) in &mut scaled.blocks {
         *values = values.iter().map(|value| value * scale).collect::<Vec<f32>>().into();
     }
@@ -102,11 +120,16 @@ fn scaled(merged: &Merged, scale: f32) -> Result<Merged, Status> {
 
 /// Why a memory cap forbids this step, if one does.
 fn refusal(tables: &[Merged]) -> Result<Option<String>, Status> {
+    for merged in tables.iter().filter(|merged| merged.sweeps()) {
+        merged.entry.check_pass(&merged.entry.table.read())?;
+    }
     let mut reserved = 0;
     for merged in tables.iter().filter(|merged| merged.entry.may_refuse) {
         let table = merged.entry.table.read();
         let growth = table.growth(merged.pieces().map(|(ids, _)| ids), true);
         let growth = growth.map_err(|why| merged.entry.failed(why))?;
+        let growth =
+            if merged.sweeps() { growth.max(table.bytes_of_unstored_rows()) } else { growth };
         if let Some(why) = table.refusal(growth, reserved) {
             return Ok(Some(why));
         }
@@ -115,17 +138,7 @@ fn refusal(tables: &[Merged]) -> Result<Option<String>, Status> {
     Ok(None)
 }
 
-/// One sum for each partition. A partition's rows come in the same order at any shard count, so
-/// adding these up in order gives the same bits too.
-fn squared_norms(tables: &[Merged], partitions: Range<usize>) -> Vec<f64> {
-    let mut sums = vec![0.0; partitions.len()];
-    for merged in tables {
-        let width = merged.entry.spec.width;
-        let rows = merged.pieces().flat_map(|(ids, values)| ids.iter().zip(values.chunks(width)));
-        for (&id, row) in rows {
-            let squares: f64 = row.iter().map(|&value| f64::from(value) * f64::from(value)).sum();
-            sums[partition_of(id) - partitions.start] += squares;
-        }
-    }
-    sums
+fn norms(merged: &Merged) -> Result<Vec<Norms>, Status> {
+    let norms = merged.entry.table.read().gradient_norms(merged.adjustment, merged.pieces());
+    norms.map_err(|why| merged.entry.failed(why))
 }

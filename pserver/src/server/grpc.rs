@@ -26,7 +26,8 @@ use crate::{limits, proto};
 const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// What the read-only token may call.
-const READS: [&str; 5] = ["Contains", "Describe", "Prefetch", "Scan", "Summarize"];
+const READS: [&str; 8] =
+    ["Contains", "Describe", "GetState", "Measure", "Prefetch", "Scan", "Summarize", "TopK"];
 
 /// Who may call a server, and how.
 #[derive(Default)]

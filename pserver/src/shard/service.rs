@@ -13,8 +13,9 @@ use tonic::body::Body;
 use super::state::Shard;
 use super::{bundle, storage};
 use crate::catalog::requests::{self, Assignment, Read, SendPart};
-use crate::catalog::{Lease, edits};
+use crate::catalog::{Lease, edits, queries};
 use crate::host::compute;
+use crate::limits;
 use crate::proto::{self as rpc, Caller, Lookup, Rule, Seat};
 use crate::round::exchange::{self, ExchangeInput};
 use crate::round::step::{self, MaybeHeld};
@@ -116,6 +117,9 @@ methods! {
     Delete(DeleteRequest) -> DeleteReply = shard.on_delete(request);
     Contains(ContainsRequest) -> ContainsReply = shard.on_contains(request);
     Scan(ScanRequest) -> ScanReply = shard.on_scan(request, quota);
+    GetState(GetStateRequest) -> GetStateReply = shard.on_get_state(request, quota);
+    Measure(MeasureRequest) -> MeasureReply = shard.on_measure(request);
+    TopK(TopKRequest) -> TopKReply = shard.on_top_k(request, quota);
     Exchange(ExchangeRequest) -> ExchangeReply = shard.on_exchange(request);
     Bundle(BundleRequest) -> BundleReply = bundle::answer(shard, request, quota);
     Summarize(SummarizeRequest) -> SummarizeReply = shard.on_summarize(request);
@@ -219,10 +223,24 @@ impl Shard {
         let Ok(entry) = self.catalog.find(&request.table) else {
             return Ok(rpc::DropTableReply { state: None });
         };
-        self.unless_closed(entry.take(None)).await?;
+        let job = self.lease_of(request.caller)?;
+        self.unless_closed(entry.take(job.as_ref())).await?;
+        if let Some(worker) = request.released_by {
+            let workers = self.jobs.find(request.caller)?.workers;
+            let mut released = entry.released_by.lock();
+            released.extend(Some(worker).filter(|&worker| (worker as usize) < workers));
+            if released.len() < workers {
+                return Ok(rpc::DropTableReply { state: None });
+            }
+        }
         let catalog = self.catalog.clone();
-        let remove =
-            move || if request.only_check { Ok(entry.state()) } else { catalog.remove(&entry) };
+        let remove = move || {
+            if request.only_check {
+                Ok(entry.state())
+            } else {
+                catalog.remove(&entry, job.as_ref())
+            }
+        };
         let state = self.offload(remove).await?;
         self.has_freed_memory.store(true, Relaxed);
         Ok(rpc::DropTableReply { state: Some(state) })
@@ -260,16 +278,18 @@ impl Shard {
     ) -> Result<rpc::SendReply> {
         let seat = request.seat.take().unwrap_or_default();
         let lookups = std::mem::take(&mut request.lookups);
+        let wants_norms = request.wants_norms;
         if !seat.is_last && !lookups.is_empty() {
             return Err(Status::invalid_argument("only the last part of a send may have lookups"));
         }
         let (held, reads) =
             self.join_round(&seat, || SendPart::check(&self.catalog, request), &lookups).await?;
         let rows = self.read(seat.worker, reads, quota).await?;
-        let squared_norms =
-            held.as_ref().map(|held| held.squared_norms.clone()).unwrap_or_default();
-        let refusal = held.and_then(|held| held.refusal.clone()).unwrap_or_default();
-        Ok(rpc::SendReply { rows, squared_norms, refusal })
+        let Some(held) = held else { return Ok(rpc::SendReply { rows, ..Default::default() }) };
+        let squared_norms = held.squared_norms(self.catalog.partitions().len());
+        let norms = if wants_norms { held.norms() } else { Vec::new() };
+        let refusal = held.refusal.clone().unwrap_or_default();
+        Ok(rpc::SendReply { rows, squared_norms, refusal, norms })
     }
 
     async fn on_commit(
@@ -335,6 +355,37 @@ impl Shard {
             quota.reserve_reply(PAGE_BYTES).await?;
         }
         self.offload(move || edits::scan(&entry, request.cursor)).await
+    }
+
+    async fn on_get_state(
+        &self,
+        request: rpc::GetStateRequest,
+        quota: Option<&CallQuota>,
+    ) -> Result<rpc::GetStateReply> {
+        let (entry, ids) = requests::check_ids(&self.catalog, &request.ids.unwrap_or_default())?;
+        let bytes = ids.len() * entry.spec.state_width() * size_of::<f32>();
+        requests::check_reply_fits(bytes)?;
+        if let Some(quota) = quota {
+            quota.reserve_reply(bytes).await?;
+        }
+        self.offload(move || queries::get_state(&entry, bytemuck::cast_slice(&ids))).await
+    }
+
+    async fn on_measure(&self, request: rpc::MeasureRequest) -> Result<rpc::MeasureReply> {
+        let entry = self.catalog.find(&request.table)?;
+        self.offload(move || queries::measure(&entry)).await
+    }
+
+    async fn on_top_k(
+        &self,
+        request: rpc::TopKRequest,
+        quota: Option<&CallQuota>,
+    ) -> Result<rpc::TopKReply> {
+        let entry = self.catalog.find(request.queries.as_ref().map_or("", Envelope::name))?;
+        if let Some(quota) = quota {
+            quota.reserve_reply(limits::MATCHES * (size_of::<u64>() + size_of::<f32>())).await?;
+        }
+        self.offload(move || queries::top_k(&entry, request)).await
     }
 
     async fn on_exchange(&self, mut request: rpc::ExchangeRequest) -> Result<rpc::ExchangeReply> {

@@ -10,7 +10,7 @@ use tonic::Status;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::state::Shard;
-use super::storage::{SavedFiles, Storage, cannot_write, file_path};
+use super::storage::{Leeway, SavedFiles, Storage, cannot_write, file_path};
 use crate::catalog::{CHANGED, DROPPED, Owner, Restored};
 use crate::host::{FolderLock, sync_folder};
 use crate::proto::{self, Layer, Position, RowFile};
@@ -189,7 +189,13 @@ fn read(folder: &Path, shard: &Shard) -> io::Result<()> {
         shard.catalog.take_position(file.position.unwrap_or_default(), 0).map_err(refused)?;
         let entry = shard.catalog.declare(declared.clone()).map_err(refused)?;
         let layer = Layer { folder: folder.display().to_string(), files: vec![file] };
-        let saved = SavedFiles::open(&Storage::Anywhere, &entry, &declared, &[layer.into()]);
+        let saved = SavedFiles::open(
+            &Storage::Anywhere,
+            &entry,
+            &declared,
+            &[layer.into()],
+            Leeway::default(),
+        );
         saved.and_then(|saved| saved.replace(&entry, shard.executor())).map_err(refused)?;
         // A snapshot is no checkpoint: the next stop replaces it.
         entry.table.write().checkpoint = saved_in.into_iter().map(Into::into).collect();

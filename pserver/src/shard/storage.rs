@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLockUpgradableReadGuard;
 use rowferry_kernels::Executor;
-use rowferry_table::{Layer, PARTITIONS, RowFile, Rule, Source, Spec, Written, partitions_of};
+use rowferry_table::{Layer, PARTITIONS, RowFile, Rule, Source, Table, Written, partitions_of};
 use tonic::{Code, Status};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -171,6 +171,14 @@ pub(super) struct SavedFiles {
     steps: u64,
     /// The files that have this shard's rows.
     own: Vec<Layer>,
+    is_weights_only: bool,
+}
+
+/// How a table may differ from the one that was saved.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Leeway {
+    is_weights_only: bool,
+    may_grow: bool,
 }
 
 impl SavedFiles {
@@ -179,13 +187,19 @@ impl SavedFiles {
         entry: &Entry,
         declared: &proto::Table,
         layers: &[Layer],
+        leeway: Leeway,
     ) -> Result<Self, Status> {
         let saved = declared.to_spec().map_err(Status::invalid_argument)?;
         // A frozen table takes the weights, and leaves the optimizer's state.
-        let needed = match entry.spec.rule {
-            Rule::None => Spec { rule: Rule::None, initial_accumulator: 0.0, ..saved.clone() },
-            _ => saved.clone(),
-        };
+        let is_weights_only = leeway.is_weights_only || entry.spec.rule == Rule::None;
+        let mut needed = saved.clone();
+        if is_weights_only {
+            needed.rule = entry.spec.rule;
+            needed.initial_accumulator = entry.spec.initial_accumulator;
+        }
+        if leeway.may_grow && saved.height.is_some() {
+            needed.height = entry.spec.height.max(saved.height);
+        }
         if let Some((then, now)) = needed.difference(&entry.spec) {
             return Err(Status::invalid_argument(format!(
                 "table {:?} was saved with {then}, but now has {now}; declare it as it was",
@@ -212,7 +226,7 @@ impl SavedFiles {
         let rows = rows.saturating_mul(own.len() as u64) / partitions.max(1);
         entry.table.read().check_room_for(rows).map_err(Status::invalid_argument)?;
         let steps = newest.first().map_or(0, |file| file.steps);
-        Ok(Self { layers: sources, steps, own: own_layers })
+        Ok(Self { layers: sources, steps, own: own_layers, is_weights_only })
     }
 
     /// Replaces the table's rows. If that fails, it is left with none rather than some.
@@ -222,7 +236,8 @@ impl SavedFiles {
         let name = entry.name();
         let replaced_rows = entry.table.read().stored_rows();
         let mut table = entry.table.write().empty();
-        if let Err(error) = table.load(&self.layers, self.steps, executor) {
+        let load = if self.is_weights_only { Table::load_weights } else { Table::load };
+        if let Err(error) = load(&mut table, &self.layers, self.steps, executor) {
             table.empty();
             tracing::error!(table = ?name, rows = replaced_rows, %error, "lost rows in a failed load");
             return Err(Status::internal(format!("table {name:?} is now empty: {error}")));
@@ -246,7 +261,9 @@ pub(super) fn load(
     let owner = Owner::new(job.caller.job, request.run.unwrap_or(job.caller.job));
     entry.check_may_replace(&entry.table.read(), owner)?;
     let layers: Vec<Layer> = request.layers.into_iter().map(Into::into).collect();
-    let saved = SavedFiles::open(storage, entry, &request.table.unwrap_or_default(), &layers)?;
+    let leeway = Leeway { is_weights_only: request.is_weights_only, may_grow: request.may_grow };
+    let declared = request.table.unwrap_or_default();
+    let saved = SavedFiles::open(storage, entry, &declared, &layers, leeway)?;
     if request.only_verify {
         let mut sources = saved.layers.iter().flatten();
         return sources.try_for_each(|source| source.verify(executor)).map_err(cannot_read);

@@ -88,7 +88,11 @@ pub fn send(worker: u32, round: u64, ids: &[u64], values: &[f32]) -> SendRequest
             ..Seat::default()
         }),
         weight: 1.0,
-        updates: vec![Update { gradient: Some(gradient.unwrap()), optimizer: Some(optimizer) }],
+        updates: vec![Update {
+            gradient: Some(gradient.unwrap()),
+            optimizer: Some(optimizer),
+            ..Update::default()
+        }],
         ..SendRequest::default()
     }
 }

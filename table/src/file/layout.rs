@@ -6,6 +6,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
+use crate::history::IdleStep;
 use crate::placement::PARTITIONS;
 
 /// Values move between a file and a table about this many at a time.
@@ -66,6 +67,7 @@ pub(super) struct Head {
     pub shapes: [Shape; 2],
     pub eviction: [[u64; 3]; 2],
     pub groups: Vec<Group>,
+    pub history: Vec<IdleStep>,
 }
 
 pub(super) fn invalid(why: impl ToString) -> io::Error {
@@ -79,6 +81,10 @@ impl Head {
             ("eviction".to_owned(), Dtype::U64, vec![2, 3]),
             ("groups".to_owned(), Dtype::U64, vec![self.groups.len(), 5]),
         ];
+        if !self.history.is_empty() {
+            let shape = vec![self.history.len(), size_of::<IdleStep>() / size_of::<f64>()];
+            wide.push(("history".to_owned(), Dtype::F64, shape));
+        }
         let mut narrow = Vec::new();
         for (store, (name, shape)) in STORES.iter().zip(self.shapes).enumerate() {
             let own = || self.groups.iter().filter(|group| group.store == store as u64);
@@ -99,6 +105,11 @@ impl Head {
         wide.into_iter().chain(narrow).map(place).collect()
     }
 
+    /// How many of the tensors belong to the head.
+    fn own_tensors(&self) -> usize {
+        2 + usize::from(!self.history.is_empty())
+    }
+
     /// The head's bytes. Their number does not depend on the checksums.
     pub(super) fn encode(&self) -> io::Result<Vec<u8>> {
         let mut header =
@@ -106,7 +117,8 @@ impl Head {
         header.resize(header.len().next_multiple_of(LENGTH_BYTES), b' ');
         let length = (header.len() as u64).to_le_bytes();
         let eviction = bytemuck::bytes_of(&self.eviction);
-        Ok([&length, &*header, eviction, bytemuck::cast_slice(&self.groups)].concat())
+        let groups = bytemuck::cast_slice(&self.groups);
+        Ok([&length, &*header, eviction, groups, bytemuck::cast_slice(&self.history)].concat())
     }
 
     /// Reads the head of a file of `file_bytes`, for `partitions` of a table with these strides.
@@ -123,6 +135,11 @@ impl Head {
         let found: Metadata = serde_json::from_slice(header)?;
         let (eviction, groups) =
             rest.split_at_checked(size_of::<[[u64; 3]; 2]>()).ok_or_else(malformed)?;
+        let history_bytes =
+            found.info("history").map_or(0, |it| it.data_offsets.1 - it.data_offsets.0);
+        let history_start = groups.len().checked_sub(history_bytes).ok_or_else(malformed)?;
+        let (groups, history) = groups.split_at(history_start);
+        let history = history.chunks_exact(size_of::<IdleStep>()).map(bytemuck::pod_read_unaligned);
         let shape = |store: usize| {
             let ages = found.info(&format!("{}.touched", STORES[store]));
             Shape { stride: strides[store], has_ages: ages.is_some_and(|ages| ages.shape != [0]) }
@@ -139,7 +156,7 @@ impl Head {
             return Err(malformed());
         }
         let eviction = bytemuck::pod_read_unaligned(eviction);
-        let head = Self { shapes: [0, 1].map(shape), eviction, groups };
+        let head = Self { shapes: [0, 1].map(shape), eviction, groups, history: history.collect() };
         let agrees = head.tensors().iter().all(|(name, due)| {
             found.info(name).is_some_and(|info| {
                 (info.dtype, &info.shape, info.data_offsets)
@@ -147,20 +164,21 @@ impl Head {
             })
         });
         let is_whole = (LENGTH_BYTES + header.len() + found.data_len()) as u64 == file_bytes;
-        let has_all_groups = rest.len() == head.tensors()[1].1.data_offsets.1;
+        let has_all_groups = rest.len() == head.tensors()[head.own_tensors() - 1].1.data_offsets.1;
         if agrees && is_whole && has_all_groups { Ok(head) } else { Err(malformed()) }
     }
 
     /// Where each group lies if the head takes `head_bytes`, and where the file ends.
     pub(super) fn offsets(&self, head_bytes: usize) -> (Vec<Offsets>, u64) {
         let tensors = self.tensors();
-        let data = head_bytes - tensors[1].1.data_offsets.1;
-        let start = |tensor: usize| (data + tensors[tensor].1.data_offsets.0) as u64;
+        let columns = &tensors[self.own_tensors()..];
+        let data = head_bytes - columns[0].1.data_offsets.0;
+        let start = |column: usize| (data + columns[column].1.data_offsets.0) as u64;
         let mut next = [0, 2].map(|store| Offsets {
-            ids: start(2 + store),
-            removed: start(3 + store),
-            touched: start(6 + store),
-            values: start(7 + store),
+            ids: start(store),
+            removed: start(1 + store),
+            touched: start(4 + store),
+            values: start(5 + store),
         });
         let offsets = self.groups.iter().map(|group| {
             let next = &mut next[group.store as usize];

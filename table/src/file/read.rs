@@ -12,12 +12,16 @@ use rowferry_kernels::Executor;
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::layout::{CHUNK_VALUES, Group, Head, Layer, Offsets, RowFile, invalid};
+use crate::history::{History, IdleStep, MOST_STEPS};
 use crate::placement::{PARTITIONS, partition_of, partitions_of};
 use crate::records::Records;
 use crate::spec::Spec;
 
-/// Far above the head of a file with all groups.
-const LONGEST_HEAD: u32 = 1 << 20;
+/// Far above the head of a file with all groups and the longest history.
+const LONGEST_HEAD: u32 = (1 << 20) + (MOST_STEPS * size_of::<IdleStep>()) as u32;
+
+/// Makes a table's records from saved ones that are not like them.
+pub(crate) type Convert<'a> = Option<&'a (dyn Fn(&[f32]) -> Vec<f32> + Sync)>;
 
 /// The part of a file that a shard needs. Its head has been checked.
 pub struct Source {
@@ -143,6 +147,15 @@ impl Source {
         executor.try_for_each(values, self.groups.iter(), stream_group).map_err(named(&self.path))
     }
 
+    /// That of the table, which is the same in all of its shards' files.
+    pub(crate) fn history(&self) -> History {
+        History::of(&self.head.history)
+    }
+
+    pub(crate) fn stride(&self) -> usize {
+        self.head.shapes[0].stride
+    }
+
     /// Reads the records and compares their checksums.
     pub fn verify(&self, executor: &Executor) -> io::Result<()> {
         self.stream(executor, |_, _, _, _| Ok(()))
@@ -153,6 +166,7 @@ impl Source {
 pub(crate) fn load(
     mut stores: [&mut Records; 2],
     layers: &[Vec<Source>],
+    convert: Convert<'_>,
     executor: &Executor,
 ) -> io::Result<()> {
     let [full, ..] = layers else { return Ok(()) };
@@ -164,7 +178,7 @@ pub(crate) fn load(
         store.index.prepare(records)?;
     }
     for sources in layers {
-        apply(&mut stores, sources, executor)?;
+        apply(&mut stores, sources, convert, executor)?;
     }
     for source in layers[layers.len() - 1].iter().filter(|source| source.is_own) {
         for (store, state) in stores.iter_mut().zip(source.head.eviction) {
@@ -178,6 +192,7 @@ pub(crate) fn load(
 pub(crate) fn apply(
     stores: &mut [&mut Records; 2],
     sources: &[Source],
+    convert: Convert<'_>,
     executor: &Executor,
 ) -> io::Result<()> {
     // Removing first keeps the table from ever holding more than it did.
@@ -191,7 +206,8 @@ pub(crate) fn apply(
     let stores = stores.each_mut().map(Mutex::new);
     for source in sources {
         source.stream(executor, |store, ids, values, touched| {
-            stores[store].lock().restore(ids, values, touched)
+            let converted = convert.filter(|_| store == 0).map(|convert| convert(values));
+            stores[store].lock().restore(ids, converted.as_deref().unwrap_or(values), touched)
         })?;
     }
     Ok(())

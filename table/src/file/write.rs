@@ -12,6 +12,7 @@ use rustix::fs::{Advice, fadvise};
 use xxhash_rust::xxh3::{Xxh3Default, xxh3_64};
 
 use super::layout::{CHUNK_VALUES, Group, Head, Offsets, RowFile, Shape};
+use crate::history::History;
 use crate::placement::{PARTITIONS, partition_of};
 use crate::records::Records;
 
@@ -42,6 +43,7 @@ struct Task<'a> {
 pub(crate) fn write(
     file: &File,
     stores: [&Records; 2],
+    history: &History,
     partitions: &Range<usize>,
     only_changed: bool,
     executor: &Executor,
@@ -51,7 +53,8 @@ pub(crate) fn write(
         .map(|n| count(n, stores[n], partitions, &removed[n], only_changed, executor))
         .concat();
     let shapes = stores.map(|store| Shape { stride: store.stride, has_ages: store.tracks_age() });
-    let mut head = Head { shapes, eviction: stores.map(Records::eviction_state), groups };
+    let eviction = stores.map(Records::eviction_state);
+    let mut head = Head { shapes, eviction, groups, history: history.entries() };
     let (offsets, bytes) = head.offsets(head.encode()?.len());
 
     let mut tasks = Vec::new();

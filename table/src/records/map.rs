@@ -233,6 +233,28 @@ impl Records {
         self.index.entries_in(span).into_iter().filter(|&(_, slot)| !self.has_expired(slot)).unzip()
     }
 
+    /// The ids of all records that have not expired, in no order.
+    pub(crate) fn ids(&self) -> Vec<u64> {
+        let mut ids = Vec::with_capacity(self.len());
+        for run in self.index.runs() {
+            self.index.visit(run, |id, slot| {
+                if !self.has_expired(slot) {
+                    ids.push(id);
+                }
+            });
+        }
+        ids
+    }
+
+    /// For each slot, whether it holds a record and is none of `others`.
+    pub(crate) fn used_slots_but(&self, others: &[u32]) -> Vec<bool> {
+        let mut is_used = vec![true; self.slots];
+        for &slot in self.free.iter().chain(others) {
+            is_used[slot as usize] = false;
+        }
+        is_used
+    }
+
     /// Looks at about `records` more records, and removes those of at least this age.
     fn sweep(&mut self, records: usize, age: i32) -> u64 {
         let span = self.span(self.sweep_cursor, records);

@@ -15,6 +15,11 @@ impl Records {
         self.changes = Some(Changes::default());
     }
 
+    /// The next checkpoint will be a full one.
+    pub(crate) fn note_all_changed(&mut self) {
+        self.changes = None;
+    }
+
     pub(crate) fn knows_changes(&self) -> bool {
         self.changes.is_some()
     }
@@ -65,7 +70,7 @@ impl Records {
         [self.slots as u64, self.sweep_cursor, self.touches as u64]
     }
 
-    /// Writes the records of the distinct `ids`, cut to `stride`. With no `touched`, they count as new.
+    /// Writes the records of the distinct `ids`. With no `touched`, they count as new.
     pub(crate) fn restore(
         &mut self,
         ids: &[u64],
@@ -79,10 +84,9 @@ impl Records {
         }
         self.index.end_step();
         let stride = self.stride;
-        let saved_stride = values.len() / ids.len().max(1);
         self.store.write(&slots, &mut |stored, places| {
-            for (&place, record) in places.iter().zip(values.chunks(saved_stride)) {
-                stored[place as usize * stride..][..stride].copy_from_slice(&record[..stride]);
+            for (&place, record) in places.iter().zip(values.chunks(stride)) {
+                stored[place as usize * stride..][..stride].copy_from_slice(record);
             }
         })?;
         if self.tracks_age() {

@@ -2,12 +2,11 @@
 
 use std::io;
 
-use rowferry_kernels::{ABSENT, scatter};
+use rowferry_kernels::{ABSENT, scale, scatter};
 
 use super::rows::Table;
 use crate::budget::WhenFull;
 use crate::records::{Records, absent_ids};
-use crate::spec::Spec;
 
 impl Table {
     /// The bytes that the table would grow by to give the distinct `ids` their rows or, if
@@ -60,7 +59,7 @@ impl Table {
             (positions, new_ids) =
                 candidates.filter_map(|(pair, is_admitted)| is_admitted.then_some(pair)).unzip();
         }
-        let created = self.create_rows(&new_ids, &self.initial_weights(&new_ids))?;
+        let created = self.create_rows(&new_ids)?;
         for (position, slot) in positions.into_iter().zip(created) {
             slots[position as usize] = slot;
         }
@@ -97,24 +96,43 @@ impl Table {
         Ok(admitted)
     }
 
-    /// Gives distinct, absent ids rows with these weights and fresh state, and returns the slots.
-    /// Under a cap that evicts, the last ids may get none.
-    pub(super) fn create_rows(&mut self, ids: &[u64], weights: &[f32]) -> io::Result<Vec<u32>> {
+    /// Gives distinct, absent ids the rows that they read as, and returns the slots. Under a cap that
+    /// evicts, the last ids may get none.
+    pub(super) fn create_rows(&mut self, ids: &[u64]) -> io::Result<Vec<u32>> {
+        self.store_records(ids, &self.new_records(ids))
+    }
+
+    /// The records that ids with no row stand for.
+    pub(super) fn new_records(&self, ids: &[u64]) -> Vec<f32> {
+        let mut records = self.fresh_records(&self.initial_weights(ids));
+        // Weight decay has given such a row a velocity.
+        let velocity = self.unstored_drift().mw as f32;
+        if velocity != 0.0 {
+            let mut velocities = self.drawn_weights(ids);
+            scale(&mut velocities, velocity);
+            let width = self.spec.width;
+            for (record, own) in records.chunks_mut(self.rows.stride).zip(velocities.chunks(width))
+            {
+                record[width..2 * width].copy_from_slice(own);
+            }
+        }
+        records
+    }
+
+    /// Records with these weights and fresh state, which are up to date.
+    pub(super) fn fresh_records(&self, weights: &[f32]) -> Vec<f32> {
+        self.spec.fresh_records(weights, self.history.len())
+    }
+
+    /// Like `create_rows`, with these records.
+    pub(super) fn store_records(&mut self, ids: &[u64], records: &[f32]) -> io::Result<Vec<u32>> {
         let before = self.bytes();
         let removals = self.rows.removals;
         let fitting = self.rows.make_room(ids.len(), self.budget.room(WhenFull::Evict, before, 0));
         self.note_evicted(self.rows.removals - removals);
-        let Spec { width, initial_accumulator, .. } = self.spec;
         let stride = self.rows.stride;
-        let accumulators = self.spec.accumulators();
         let slots = self.rows.create(&ids[..fitting], |values, places| {
-            scatter(&weights[..fitting * width], width, places, stride, values);
-            for &place in places {
-                let state = &mut values[place as usize * stride..][width..stride];
-                let (sums, others) = state.split_at_mut(accumulators);
-                sums.fill(initial_accumulator);
-                others.fill(0.0);
-            }
+            scatter(&records[..fitting * stride], stride, places, stride, values);
         })?;
         self.budget.charge(self.bytes() - before);
         Ok(slots)

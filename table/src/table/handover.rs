@@ -53,7 +53,10 @@ impl Table {
         self.remove_partition(partition);
         // The new records are not marked as changed, so the next checkpoint must be a full one.
         self.saved_as = None;
-        self.fill(file.steps, |mut stores| file::apply(&mut stores, &sources, executor))
+        if let Some(source) = sources.first() {
+            self.history = source.history();
+        }
+        self.fill(file.steps, |mut stores| file::apply(&mut stores, &sources, None, executor))
     }
 
     /// Forgets the rows and counts of one partition.

@@ -1,4 +1,4 @@
-//! Reading, updating and scanning a table's rows.
+//! A table, and reading its rows.
 
 use std::io;
 use std::ops::Range;
@@ -6,21 +6,23 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rowferry_kernels::{ABSENT, Executor, block_rows, initial_rows, scatter, update_rows};
+use rowferry_kernels::{
+    ABSENT, Drift, Executor, block_rows, catch_up_rows, gather, initial_rows, read_caught_up,
+    scale, scatter,
+};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::passes::Norms;
 use super::slot_cache::SlotCache;
 use crate::budget::{Budget, MemoryCap, Pool, WhenFull};
 use crate::file::{Layer, RowFile};
+use crate::history::History;
 use crate::index::{HASHES, Index};
-use crate::optimizer::Optimizer;
 use crate::placement::PARTITIONS;
 use crate::records::{Ageing, Records, absent_ids};
 use crate::spec::Spec;
 use crate::store::{MemoryStore, RowStore};
 
-/// Each thread of an executor gets this many blocks of an update at a time.
-const BLOCKS_PER_THREAD: usize = 32;
 /// About the values on one page of a scan.
 const PAGE_VALUES: usize = 1 << 18;
 /// The most that a page takes.
@@ -72,7 +74,10 @@ pub struct Table {
     pub(super) evicted: u64,
     pub(super) budget: Budget,
     pub(super) resources: Resources,
-    slot_cache: Mutex<SlotCache>,
+    pub(super) slot_cache: Mutex<SlotCache>,
+    pub(super) history: History,
+    /// Of the weights, until the next change. Every rank asks for them.
+    pub(super) norms: Mutex<Option<Vec<Norms>>>,
     pub(super) steps: u64,
 }
 
@@ -102,6 +107,8 @@ impl Table {
             budget,
             resources,
             slot_cache: Mutex::default(),
+            history: History::starting_from(Drift::NONE),
+            norms: Mutex::default(),
             steps: 0,
         }
     }
@@ -170,6 +177,7 @@ impl Table {
     pub(super) fn note_change(&mut self) {
         self.written = None;
         self.checkpoint.clear();
+        *self.norms.get_mut() = None;
     }
 
     /// The weights of `ids`, in their order. An absent id reads as its initial value.
@@ -179,6 +187,13 @@ impl Table {
 
     /// Like `read`, for a `worker` whose gradients the next update will have.
     pub fn read_for(&self, worker: u32, ids: &[u64]) -> io::Result<Vec<f32>> {
+        let (weights, slots) = self.read_uncached(ids)?;
+        self.slot_cache.lock().insert(&self.rows, worker, ids, slots);
+        Ok(weights)
+    }
+
+    /// The weights, and the slots that they were found in.
+    pub(super) fn read_uncached(&self, ids: &[u64]) -> io::Result<(Vec<f32>, Vec<u32>)> {
         let width = self.spec.width;
         let found = Mutex::new(vec![0; ids.len()]);
         let failure = OnceLock::new();
@@ -188,7 +203,13 @@ impl Table {
             let mut unwritten = Some(part);
             let outcome = self.rows.store.read(&slots, &mut |values, places| {
                 let Some(part) = unwritten.take() else { return };
-                let block = part.gathered(values, self.rows.stride, width, places);
+                let block = if self.history.len() == 0 {
+                    part.gathered(values, self.rows.stride, width, places)
+                } else {
+                    let block = part.zeroed();
+                    self.copy_weights(values, places, block);
+                    block
+                };
                 if slots.contains(&ABSENT) {
                     let (positions, absent) = absent_ids(ids, &slots);
                     scatter(&self.initial_weights(&absent), width, &positions, width, block);
@@ -205,8 +226,7 @@ impl Table {
         if let Some(error) = failure.into_inner() {
             return Err(error);
         }
-        self.slot_cache.lock().insert(&self.rows, worker, ids, found.into_inner());
-        Ok(weights)
+        Ok((weights, found.into_inner()))
     }
 
     /// For each id, whether it has a row.
@@ -214,7 +234,17 @@ impl Table {
         self.rows.find(ids).into_iter().map(|slot| slot != ABSENT).collect()
     }
 
+    /// The weights of ids that have no row.
     pub(super) fn initial_weights(&self, ids: &[u64]) -> Vec<f32> {
+        let mut weights = self.drawn_weights(ids);
+        let factor = self.unstored_drift().ww as f32;
+        if factor != 1.0 {
+            scale(&mut weights, factor);
+        }
+        weights
+    }
+
+    pub(super) fn drawn_weights(&self, ids: &[u64]) -> Vec<f32> {
         let Spec { distribution, seed, width, .. } = self.spec;
         let key = xxh3_64_with_seed(self.spec.origin.as_bytes(), seed);
         let mut weights = vec![0.0; ids.len() * width];
@@ -222,106 +252,37 @@ impl Table {
         weights
     }
 
-    /// One step: applies a merged gradient, given in pieces among which no id repeats.
-    pub fn update<'a>(
-        &mut self,
-        optimizer: &Optimizer,
-        pieces: impl Iterator<Item = (&'a [u64], &'a [f32])> + Clone,
-    ) -> io::Result<()> {
-        let Some(rule) = optimizer.at_step(self.steps + 1) else { return Ok(()) };
-        self.note_change();
-        let width = self.spec.width;
-        let stride = self.rows.stride;
-        let rows = self.block_rows();
-        if self.budget.has(WhenFull::Evict) {
-            // Otherwise an early block could evict a row that a later one updates.
-            for ids in pieces.clone().flat_map(|(ids, _)| ids.chunks(rows)) {
-                self.rows.touch(&self.rows.find(ids));
+    /// With a height, all rows exist from the start, stored or not. Without, each from its first update.
+    pub(super) fn unstored_drift(&self) -> Drift {
+        if self.spec.height.is_some() { self.history.whole() } else { Drift::NONE }
+    }
+
+    /// Writes the present weights of the records at `places` to `out`, and skips `ABSENT`.
+    fn copy_weights(&self, values: &[f32], places: &[u32], out: &mut [f32]) {
+        let (width, stride) = (self.spec.width, self.rows.stride);
+        if self.history.len() == 0 {
+            return gather(values, stride, width, places, out);
+        }
+        read_caught_up(&|stamp| self.history.gap(stamp), (values, stride), width, places, out);
+    }
+
+    /// The optimizer's state of `ids`, in their order.
+    pub fn read_state(&self, ids: &[u64]) -> io::Result<Vec<f32>> {
+        let (width, stride) = (self.spec.width, self.rows.stride);
+        let mut state = Vec::with_capacity(ids.len() * self.spec.state_width());
+        for ids in ids.chunks(self.block_rows()) {
+            let mut records = self.new_records(ids);
+            self.rows.gather(&self.rows.find(ids), stride, &mut records)?;
+            if self.history.len() > 0 {
+                let places: Vec<u32> = (0..ids.len() as u32).collect();
+                let gap = |stamp| self.history.gap(stamp);
+                catch_up_rows(&gap, (&mut records, stride), width, &places, 0.0);
+            }
+            for record in records.chunks(stride) {
+                state.extend_from_slice(&record[width..][..self.spec.state_width()]);
             }
         }
-        // What a cap evicts must not depend on the number of threads.
-        let executor = self.resources.executor.clone();
-        let threads = executor.threads();
-        let is_shared = threads > 1 && !self.budget.has(WhenFull::Evict);
-        let stretch = if is_shared { rows * BLOCKS_PER_THREAD * threads } else { rows };
-        let mut reads = self.slot_cache.get_mut().walk(&self.rows);
-        for (ids, gradients) in
-            pieces.flat_map(|(ids, values)| ids.chunks(stretch).zip(values.chunks(stretch * width)))
-        {
-            let cached = reads.next_slots(ids);
-            let mut slots = cached.unwrap_or_else(|| self.rows.find_to_change(ids, &executor));
-            for (ids, slots) in ids.chunks(rows).zip(slots.chunks_mut(rows)) {
-                if slots.contains(&ABSENT) {
-                    self.admit(ids, slots)?;
-                }
-                self.rows.touch(slots);
-            }
-            self.rows.store.write(&slots, &mut |values, places| {
-                let apply = |gradients: &[f32], places: &[u32], values: &mut [f32]| {
-                    update_rows(rule, values, stride, width, places, gradients)
-                };
-                executor.by_target((gradients, width), places, (values, stride), apply);
-            })?;
-        }
-        self.steps += 1;
-        self.rows.end_step();
-        self.counts.end_step();
-        Ok(())
-    }
-
-    /// Gives the distinct `ids` these weights and fresh optimizer state, whatever their counts.
-    pub fn set(&mut self, ids: &[u64], weights: &[f32]) -> io::Result<()> {
-        let width = self.spec.width;
-        let rows = self.block_rows();
-        for (ids, weights) in ids.chunks(rows).zip(weights.chunks(rows * width)) {
-            // Deleting first frees the slots that the same ids then take again.
-            self.delete(ids);
-            let slots = self.create_rows(ids, weights)?;
-            self.rows.touch(&slots);
-            if slots.len() < ids.len() {
-                let why = "its memory cap leaves no room, even after evicting";
-                return Err(io::Error::new(io::ErrorKind::OutOfMemory, why));
-            }
-        }
-        Ok(())
-    }
-
-    /// Gives the distinct `ids` this optimizer state. Their weights stay as they read now.
-    pub fn set_state(&mut self, ids: &[u64], state: &[f32]) -> io::Result<()> {
-        let width = self.spec.width;
-        let stride = self.rows.stride;
-        let rows = self.block_rows();
-        for (ids, state) in ids.chunks(rows).zip(state.chunks(rows * (stride - width))) {
-            self.set(ids, &self.read(ids)?)?;
-            let slots = self.rows.find(ids);
-            self.rows.store.write(&slots, &mut |values, places| {
-                for (&place, state) in places.iter().zip(state.chunks(stride - width)) {
-                    values[place as usize * stride..][width..stride].copy_from_slice(state);
-                }
-            })?;
-        }
-        Ok(())
-    }
-
-    /// Sets the step count that the optimizer's rule sees. Ages keep their own count, which a
-    /// checkpoint does not store apart, so the two may differ only where ages do not matter.
-    pub fn set_steps(&mut self, steps: u64) -> Result<(), String> {
-        if self.rows.tracks_age() && steps != self.steps {
-            let name = &self.spec.name;
-            return Err(format!(
-                "table {name:?} expires or evicts rows by its step count, so only a checkpoint can set that"
-            ));
-        }
-        self.steps = steps;
-        self.note_change();
-        Ok(())
-    }
-
-    /// Forgets the rows and counts of the distinct `ids`.
-    pub fn delete(&mut self, ids: &[u64]) {
-        self.note_change();
-        self.rows.forget(ids, &self.resources.executor);
-        self.counts.forget(ids, &self.resources.executor);
+        Ok(state)
     }
 
     /// One page of ids and weights, and the cursor of the next, which is 0 after the last.
@@ -336,7 +297,9 @@ impl Table {
             (ids, slots) = self.rows.entries_in(span.clone());
         }
         let mut weights = vec![0.0; ids.len() * width];
-        self.rows.gather(&slots, width, &mut weights)?;
+        self.rows
+            .store
+            .read(&slots, &mut |values, places| self.copy_weights(values, places, &mut weights))?;
         Ok((ids, weights, span.end % HASHES))
     }
 }

@@ -4,12 +4,19 @@ use std::fs::{self, File};
 use std::io;
 use std::path::Path;
 
-use rowferry_kernels::Executor;
+use rowferry_kernels::{Drift, Executor, read_caught_up};
 
 use super::rows::{Table, Written};
 use crate::file::{self, Layer, RowFile, Source};
+use crate::history::History;
+use crate::optimizer::Rule;
 use crate::placement::partitions_of;
 use crate::records::Records;
+
+/// A file of the last layer. A table's history only grows from one layer to the next.
+fn newest(layers: &[Vec<Source>]) -> Option<&Source> {
+    layers.last()?.first()
+}
 
 impl Table {
     /// Writes the rows that `shard` of `shards` owns to a new file, or only what has changed.
@@ -23,7 +30,14 @@ impl Table {
     ) -> io::Result<RowFile> {
         let out = File::create_new(path)?;
         let own = partitions_of(shard as usize, shards as usize);
-        let written = file::write(&out, [&self.rows, &self.counts], &own, only_changed, executor);
+        let written = file::write(
+            &out,
+            [&self.rows, &self.counts],
+            &self.history,
+            &own,
+            only_changed,
+            executor,
+        );
         // Half a file is of no use, and would be in the way of a repeat.
         let written = written.inspect_err(|_| drop(fs::remove_file(path)))?;
         let name = path.file_name().unwrap_or_default().display().to_string();
@@ -38,7 +52,32 @@ impl Table {
         steps: u64,
         executor: &Executor,
     ) -> io::Result<()> {
-        self.fill(steps, |stores| file::load(stores, layers, executor))
+        self.history = newest(layers).map_or(History::of(&[]), Source::history);
+        self.fill(steps, |stores| file::load(stores, layers, None, executor))
+    }
+
+    /// Like `load`, but takes only the weights, from files of any optimizer. The state is fresh, and
+    /// so is the step count, unless that is what ages go by.
+    pub fn load_weights(
+        &mut self,
+        layers: &[Vec<Source>],
+        steps: u64,
+        executor: &Executor,
+    ) -> io::Result<()> {
+        let Some(newest) = newest(layers) else { return Ok(()) };
+        let (history, stride) = (newest.history(), newest.stride());
+        let spec = self.spec.clone();
+        let convert = |records: &[f32]| {
+            let places: Vec<u32> = (0..(records.len() / stride) as u32).collect();
+            let mut weights = vec![0.0; places.len() * spec.width];
+            let gap = |stamp| history.gap(stamp);
+            read_caught_up(&gap, (records, stride), spec.width, &places, &mut weights);
+            spec.fresh_records(&weights, 0)
+        };
+        self.history = History::starting_from(Drift { ww: history.whole().ww, ..Drift::NONE });
+        let keeps_steps = self.rows.tracks_age() || spec.rule == Rule::None;
+        let steps = if keeps_steps { steps } else { 0 };
+        self.fill(steps, |stores| file::load(stores, layers, Some(&convert), executor))
     }
 
     /// Lets `read` add rows and counts as of `steps`. Their memory is charged even if it fails.
@@ -48,6 +87,7 @@ impl Table {
         read: impl FnOnce([&mut Records; 2]) -> io::Result<()>,
     ) -> io::Result<()> {
         self.steps = steps;
+        *self.norms.get_mut() = None;
         self.rows.now = steps as u32;
         self.counts.now = steps as u32;
         let rows_before = self.rows.bytes();
