@@ -2,6 +2,7 @@
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use rowferry::framework::{LoadOptions, TableInCheckpoint};
 
 use crate::rank::Rank;
 use crate::table::Table;
@@ -28,11 +29,49 @@ impl Checkpoints {
         self.rank.call(py, |_| self.folder.lock().save(step, &[], extra))
     }
 
-    fn peek(&self, py: Python<'_>) -> PyResult<Option<Vec<u8>>> {
-        self.rank.call(py, |_| Ok(self.folder.lock().peek()?.map(|saved| saved.extra)))
+    fn peek(&self, py: Python<'_>) -> PyResult<Option<(Vec<u8>, Vec<SavedTable>)>> {
+        let saved = self.rank.call(py, |_| self.folder.lock().peek())?;
+        Ok(saved.map(|saved| (saved.extra, saved.tables.into_iter().map(SavedTable).collect())))
     }
 
-    fn load(&self, py: Python<'_>) -> PyResult<Option<Vec<u8>>> {
-        self.rank.call(py, |_| Ok(self.folder.lock().load(&mut [])?.map(|saved| saved.extra)))
+    /// An empty table that `saved` can be loaded into.
+    fn declare(&self, py: Python<'_>, saved: &SavedTable, name: &str) -> PyResult<Table> {
+        let table = self.rank.call(py, |job| saved.0.declare(job, name))?;
+        Ok(Table::new(&self.rank, table, saved.0.height()))
+    }
+
+    /// Loads the selected tables, and leaves any others out.
+    #[pyo3(signature = (*, weights_only, grow))]
+    fn load(&self, py: Python<'_>, weights_only: bool, grow: bool) -> PyResult<Option<Vec<u8>>> {
+        let options = LoadOptions { is_weights_only: weights_only, may_grow: grow, may_skip: true };
+        let saved = self.rank.call(py, |_| self.folder.lock().load_with(&mut [], options))?;
+        Ok(saved.map(|saved| saved.extra))
+    }
+}
+
+#[pyclass(frozen)]
+pub(crate) struct SavedTable(TableInCheckpoint);
+
+#[pymethods]
+impl SavedTable {
+    #[getter]
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    #[getter]
+    fn width(&self) -> usize {
+        self.0.width()
+    }
+
+    #[getter]
+    fn height(&self) -> Option<u64> {
+        self.0.height()
+    }
+
+    /// As `Optimizer` takes it, or `none`.
+    #[getter]
+    fn rule(&self) -> String {
+        self.0.rule().trim_start_matches("RULE_").to_lowercase()
     }
 }

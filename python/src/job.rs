@@ -3,7 +3,6 @@
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use rowferry::framework::{self, GradientAccumulator, PrefetchQueue, Round};
 use rowferry::{Initializer, Place, ReduceOp, bf16, f16};
 
 use crate::bucket::Bucket;
@@ -13,7 +12,8 @@ use crate::lookup::{Lookup, OwnedLayout};
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
 use crate::rank::{Rank, invalid, to_exception};
-use crate::table::Table;
+use crate::rounds::{Rounds, Update};
+use crate::table::{Table, as_tuple};
 
 /// Evaluates `$body` with `$T` as the type called `$dtype`.
 macro_rules! with_type {
@@ -36,33 +36,11 @@ fn reduce_op(name: &str) -> PyResult<ReduceOp> {
     op.ok_or_else(|| invalid(format!("op is {name:?}; choose sum, mean, min, max or product")))
 }
 
-/// A round with these tables' gradients, each times its factor.
-fn new_round(
-    job: &rowferry::Job,
-    optimizer: &str,
-    tables: &[(Py<Table>, f32)],
-) -> rowferry::Result<Round> {
-    // All ranks count alike, since each has scaled its gradients by its own weight.
-    let mut round = job.round(optimizer, 1.0)?;
-    for (table, factor) in tables {
-        table.get().gradient.lock().add_to(&mut round, *factor)?;
-    }
-    Ok(round)
-}
-
-/// Gradients that the servers have merged, and hold until `Job.commit`.
-#[pyclass(frozen)]
-pub(crate) struct HeldRound {
-    #[pyo3(get)]
-    squared_norm: f64,
-    round: Mutex<Option<framework::HeldRound>>,
-}
-
 #[pyclass(frozen)]
 pub(crate) struct Job {
     pub rank: Rank,
     /// Locked only without the GIL.
-    pub prefetches: Mutex<PrefetchQueue>,
+    pub rounds: Mutex<Rounds>,
 }
 
 #[pymethods]
@@ -97,6 +75,10 @@ impl Job {
         self.rank.job().add_to_plan(name, description);
     }
 
+    fn explain_in_plan(&self, name: &str, choice: &str) {
+        self.rank.job().explain_in_plan(name, choice);
+    }
+
     fn show_plan(&self) {
         self.rank.job().show_plan();
     }
@@ -107,6 +89,10 @@ impl Job {
 
     fn abort(&self, py: Python<'_>, cause: &str) {
         py.detach(|| self.rank.abort(cause));
+    }
+
+    fn check_running(&self, py: Python<'_>) -> PyResult<()> {
+        self.rank.call(py, rowferry::Job::check_running)
     }
 
     fn should_stop(&self, py: Python<'_>) -> PyResult<bool> {
@@ -249,17 +235,16 @@ impl Job {
             }
             table.build()
         })?;
-        let gradient = Mutex::new(GradientAccumulator::new(&table));
-        Ok(Table { rank: self.rank.clone(), table, gradient, height })
+        Ok(Table::new(&self.rank, table, height))
     }
 
     fn prefetch(&self, py: Python<'_>, table: &Table, ids: Memory) -> PyResult<()> {
         let ids = table.ids(&ids)?;
-        py.detach(|| self.prefetches.lock().push(&table.table, ids)).map_err(to_exception)
+        py.detach(|| self.rounds.lock().prefetches.push(&table.table, ids)).map_err(to_exception)
     }
 
-    fn clear_prefetches(&self, py: Python<'_>) {
-        py.detach(|| *self.prefetches.lock() = PrefetchQueue::default());
+    fn forget_prefetches(&self, py: Python<'_>, table: &Table) {
+        py.detach(|| self.rounds.lock().prefetches.forget(&table.table));
     }
 
     fn look_up(
@@ -272,40 +257,28 @@ impl Job {
         let ids = table.get().ids(&ids)?;
         let rows = self.rank.call(py, |job| {
             job.check_running()?;
-            self.prefetches.lock().take(&table.get().table, ids)
+            self.rounds.lock().prefetches.take(&table.get().table, ids)
         })?;
         Ok(Lookup { table, rows, padding: padding.map(|id| id as u64), layout: OwnedLayout::Each })
     }
 
-    fn send(&self, py: Python<'_>, optimizer: &str, tables: Vec<(Py<Table>, f32)>) -> PyResult<()> {
-        self.rank.call(py, |job| {
-            let mut round = new_round(job, optimizer, &tables)?;
-            let mut prefetches = self.prefetches.lock();
-            prefetches.refetch(|ids| round.prefetch(ids))?;
-            round.send()
-        })
+    fn send(&self, py: Python<'_>, optimizer: &str, updates: Vec<Update>) -> PyResult<()> {
+        self.rank.call(py, |job| self.rounds.lock().send(job, optimizer, &updates))
     }
 
     fn hold(
         &self,
         py: Python<'_>,
         optimizer: &str,
-        tables: Vec<(Py<Table>, f32)>,
-    ) -> PyResult<HeldRound> {
-        let round = self.rank.call(py, |job| new_round(job, optimizer, &tables)?.hold())?;
-        Ok(HeldRound { squared_norm: round.squared_norm(), round: Mutex::new(Some(round)) })
+        updates: Vec<Update>,
+    ) -> PyResult<Vec<(f64, f64, f64)>> {
+        let norms = self.rank.call(py, |job| self.rounds.lock().hold(job, optimizer, &updates))?;
+        Ok(norms.into_iter().map(as_tuple).collect())
     }
 
-    /// Applies the held gradients times `scale`, or drops them.
-    fn commit(&self, py: Python<'_>, held: &HeldRound, scale: Option<f32>) -> PyResult<()> {
-        let mut round = held.round.lock().take().ok_or_else(|| invalid("this round has ended"))?;
-        self.rank.call(py, |_| {
-            let mut prefetches = self.prefetches.lock();
-            if scale.is_some() {
-                prefetches.refetch(|ids| round.prefetch(ids))?;
-            }
-            round.commit(scale)
-        })
+    fn commit(&self, py: Python<'_>, optimizer: &str, scale: f32) -> PyResult<()> {
+        let was_held = self.rank.call(py, |_| self.rounds.lock().commit(optimizer, scale))?;
+        if was_held { Ok(()) } else { Err(invalid("no gradients are held")) }
     }
 
     #[pyo3(signature = (path, *, resume, read_only))]

@@ -66,6 +66,6 @@ impl Joining {
                 }
             }
         };
-        Ok(Job { rank: Rank::new(job), prefetches: Mutex::default() })
+        Ok(Job { rank: Rank::new(job), rounds: Mutex::default() })
     }
 }

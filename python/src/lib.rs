@@ -11,6 +11,7 @@ mod lookup;
 mod memory;
 mod optimizer;
 mod rank;
+mod rounds;
 mod table;
 
 #[pyo3::pymodule]
@@ -18,17 +19,32 @@ mod _native {
     use std::ffi::OsString;
 
     use pyo3::prelude::*;
+    use pyo3::pybacked::PyBackedStr;
+    use pyo3::types::PyByteArray;
+    use xxhash_rust::xxh3::xxh3_64;
 
     #[pymodule_export]
     use crate::{
-        bucket::Bucket, checkpoints::Checkpoints, cuda::CudaSum, job::HeldRound, job::Job,
+        bucket::Bucket, checkpoints::Checkpoints, checkpoints::SavedTable, cuda::CudaSum, job::Job,
         joining::Joining, joining::launcher, lookup::Lookup, memory::keep_only_used_memory,
-        optimizer::Optimizer, table::Table,
+        optimizer::Optimizer, table::Scan, table::Table,
     };
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    /// The XXH3-64 of each string's UTF-8, as int64.
+    #[pyfunction]
+    fn hash_strings<'py>(py: Python<'py>, strings: Vec<PyBackedStr>) -> Bound<'py, PyByteArray> {
+        let hashes: Vec<u64> = strings.iter().map(|text| xxh3_64(text.as_bytes())).collect();
+        PyByteArray::new(py, bytemuck::cast_slice(&hashes))
+    }
+
+    #[pyfunction]
+    fn usable_memory() -> u64 {
+        rowferry_pserver::usable_memory()
+    }
 
     #[pyfunction]
     fn main(py: Python<'_>, arguments: Vec<OsString>, itself: Vec<OsString>) -> u8 {

@@ -15,14 +15,26 @@ impl Optimizer {
     fn new(rule: &str, settings: HashMap<String, f64>) -> PyResult<Self> {
         let get = |name: &str| settings.get(name).copied().unwrap_or(0.0);
         let start = match rule {
-            "sgd" => rowferry::Optimizer::sgd,
+            "sgd" | "decaying_sgd" | "momentum" => rowferry::Optimizer::sgd,
             "adagrad" => rowferry::Optimizer::adagrad,
             "rowwise_adagrad" => rowferry::Optimizer::rowwise_adagrad,
-            "adam" => rowferry::Optimizer::adam,
+            "sparse_adam" => rowferry::Optimizer::adam,
+            "adam" if get("decoupled_weight_decay") != 0.0 => rowferry::Optimizer::adamw,
+            "adam" => rowferry::Optimizer::dense_adam,
             "ftrl" => rowferry::Optimizer::ftrl,
             _ => return Err(invalid(format!("there is no rule {rule:?}"))),
         };
-        let optimizer = start(get("lr"))
+        let mut optimizer = start(get("lr"));
+        // These two choose the rule, whatever their values.
+        if rule == "momentum" {
+            optimizer = optimizer.momentum(get("momentum"));
+        }
+        if rule != "sgd" {
+            optimizer = optimizer.weight_decay(get("weight_decay"));
+        }
+        let optimizer = optimizer
+            .dampening(get("dampening"))
+            .nesterov(get("nesterov") != 0.0)
             .eps(get("eps"))
             .lr_decay(get("lr_decay"))
             .initial_accumulator(get("initial_accumulator_value"))

@@ -4,11 +4,15 @@ use std::cell::Cell;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use rowferry::ErrorKind;
 use rowferry_collective::with_signal_check;
+
+/// How long a lone rank's call may go on after an interrupt, so that the job outlives it.
+const GRACE: Duration = Duration::from_secs(10);
 
 thread_local!(static IS_IN_CALL: Cell<bool> = const { Cell::new(false) });
 
@@ -45,7 +49,8 @@ struct Shared {
     job: rowferry::Job,
     /// Set once the program knows that the job has ended.
     is_over: AtomicBool,
-    interruption: Mutex<Option<PyErr>>,
+    /// What a signal's handler has raised during the running call, and when.
+    interruption: Mutex<Option<(PyErr, Instant)>>,
 }
 
 impl Rank {
@@ -58,7 +63,8 @@ impl Rank {
         &self.0.job
     }
 
-    /// Runs `call`. While it waits, Python's signal handlers run, and one that raises ends the job.
+    /// Runs `call`. While it waits, Python's signal handlers run, and the call raises what they do. That
+    /// ends a job of several ranks, which would no longer agree on how far they are.
     pub(crate) fn call<T: Send>(
         &self,
         py: Python<'_>,
@@ -77,7 +83,7 @@ impl Rank {
             self.0.is_over.store(true, Relaxed);
         }
         match interruption {
-            Some(error) => Err(error),
+            Some((error, _)) => Err(error),
             None => outcome.map_err(to_exception),
         }
     }
@@ -87,9 +93,17 @@ impl Rank {
         let handled =
             Python::attach(|py| py.check_signals().map_err(|error| (error.to_string(), error)));
         IS_IN_CALL.set(false);
-        if let Err((cause, error)) = handled {
-            *self.0.interruption.lock() = Some(error);
-            self.abort(cause.trim_end_matches([':', ' ']));
+        let mut interruption = self.0.interruption.lock();
+        match (handled, &*interruption) {
+            (Err((_, error)), None) if self.job().size() == 1 => {
+                *interruption = Some((error, Instant::now()))
+            }
+            (Err((cause, error)), _) => {
+                *interruption = Some((error, Instant::now()));
+                self.abort(cause.trim_end_matches([':', ' ']));
+            }
+            (Ok(()), Some((_, since))) if since.elapsed() > GRACE => self.abort("interrupted"),
+            (Ok(()), _) => {}
         }
     }
 

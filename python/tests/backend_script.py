@@ -5,6 +5,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -47,6 +48,40 @@ def collectives(rank, size):
         yield data
 
 
+def point_to_point(rank, size):
+    after, before = (rank + 1) % size, (rank - 1) % size
+    own = torch.arange(3_000_000.0) + rank
+    first, second = torch.empty(3_000_000), torch.empty(2, dtype=torch.bfloat16)
+    works = [dist.irecv(second, before, tag=1), dist.irecv(first, before)]
+    works += [dist.isend(own, after), dist.isend(own[1:3].bfloat16(), after, tag=1)]
+    for work in works:
+        work.wait()
+    yield from [first, second]
+    sends = [
+        dist.P2POp(dist.isend, own[:2], after),
+        dist.P2POp(dist.irecv, data := torch.empty(2), before),
+    ]
+    for work in dist.batch_isend_irecv(sends):
+        work.wait()
+    yield data
+    if rank == 0:
+        yield torch.tensor(dist.recv(data := torch.empty(1), tag=5))
+        yield data
+        dist.recv_object_list(objects := [None], 1)
+        yield torch.tensor(objects[0]["ranks"])
+    elif rank == 1:
+        dist.send(own[:1], 0, tag=5)
+        dist.send_object_list([{"ranks": size}], 0)
+
+
+def meshes(rank, size):
+    for shape, names in [((size,), ("all",)), ((1, size), ("hosts", "ranks"))]:
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+        for name in names:
+            dist.all_reduce(data := torch.tensor([rank + 1.0]), group=mesh[name].get_group())
+            yield torch.cat([data, torch.tensor([mesh.get_local_rank(name)])])
+
+
 def training(rank):
     torch.manual_seed(rank)
     model = nn.Sequential(nn.Embedding(9, 4, sparse=True), nn.BatchNorm1d(4), nn.Linear(4, 1))
@@ -67,5 +102,6 @@ if __name__ == "__main__":
         )
         assert dist.get_backend() == backend
         results = [list(collectives(rank, size)), training(rank)]
+        results += [list(point_to_point(rank, size)), list(meshes(rank, size))]
         torch.save(results, f"{sys.argv[1]}/{backend}-{rank}.pt")
         dist.destroy_process_group()

@@ -116,7 +116,8 @@ def an_optimizer_whose_state_is_sharded():
 @scenario("this state has nothing for the rows of weight")
 def an_earlier_state_of_a_tables_optimizer():
     rf.init()
-    table = nn.Embedding(1, 1, sparse=True)
+    # A sized table's state would be in it.
+    table = rf.Embedding(1)
     _, optimizer = rf.distribute(table, optim.SparseAdam(table.parameters()))
     earlier = optimizer.state_dict()
     table(torch.tensor(0)).backward()
@@ -126,6 +127,69 @@ def an_earlier_state_of_a_tables_optimizer():
     except rowferry.Error as error:
         raise AssertionError("its present state was refused") from error
     optimizer.load_state_dict(earlier)
+
+
+def resident_mib():
+    return psutil.Process().memory_info().rss >> 20
+
+
+@scenario()
+def a_table_goes_once_all_ranks_have_dropped_its_model():
+    job = rf.init()
+    model = nn.Sequential(nn.Embedding(1 << 20, 32), nn.BatchNorm1d(32))
+    optimizer = optim.Adam(model.parameters())
+    rf.distribute(model, optimizer)
+    model(torch.arange(4)).sum().backward()
+    job.prefetch({model[0]: torch.arange(4)})
+    optimizer.step()
+    expected = model[0](torch.arange(9)).detach()
+    full = resident_mib()
+    if job.rank == 0:
+        del model
+    # The ranks must agree on a step while only some have the first model.
+    _, other, other_optimizer = small()
+    other(ONE).backward()
+    other_optimizer.step()
+    if job.rank == 1:
+        assert torch.equal(model[0](torch.arange(9)), expected)
+        del model
+    # Each shard has half of 384 MiB.
+    deadline = time.monotonic() + 20
+    while resident_mib() > full - 150:
+        assert time.monotonic() < deadline, f"{resident_mib()} MiB of {full} are left"
+        time.sleep(0.05)
+    job.barrier()
+
+
+@scenario("0.weight is distributed already, so DDP cannot wrap")
+def ddp_around_a_distributed_model():
+    nn.parallel.DistributedDataParallel(small()[1])
+
+
+@scenario("writing to weight")
+def a_write_to_a_table_on_one_rank():
+    job = rf.init()
+    table, _ = rf.distribute(nn.Embedding(2, 1), tables="all")
+    if job.rank == 0:
+        nn.init.ones_(table.weight)
+    job.barrier()
+
+
+@scenario('cannot go with reduce="sum"')
+def weights_for_a_summed_loss():
+    job = rf.init()
+    rf.distribute(nn.Linear(1, 1), reduce="sum")
+    job.weight(3)
+
+
+@scenario('with reduce="sum", a tensor that is assigned')
+def an_assigned_gradient_of_a_summed_loss():
+    rf.init()
+    model = nn.Linear(1, 1, bias=False)
+    _, optimizer = rf.distribute(model, optim.SGD(model.parameters()), reduce="sum")
+    (model.weight.grad,) = torch.autograd.grad(model(ONE), [model.weight])
+    assert model.weight.grad == 1
+    optimizer.step()
 
 
 @scenario()

@@ -1,7 +1,6 @@
 """A table behaves as torch's own module does, or says why it cannot."""
 
 import copy
-import io
 import os
 
 import pytest
@@ -127,9 +126,9 @@ class Renamed(optim.SGD):
 @pytest.mark.parametrize(
     "options, make, phrase",
     [
-        ({}, lambda p: optim.SGD(p, 0.1, momentum=0.9), "momentum .* no momentum"),
-        ({}, lambda p: optim.Adagrad(p, weight_decay=0.1), "weight_decay"),
-        ({}, optim.AdamW, "AdamW cannot train .* SparseAdam"),
+        ({}, lambda p: optim.Adam(p, amsgrad=True), "amsgrad .* no amsgrad"),
+        ({}, lambda p: optim.AdamW(p, 1.0, weight_decay=1.0), "wipe out the weights"),
+        ({}, optim.RMSprop, "RMSprop cannot train .* AdamW"),
         ({}, Reckless, "Reckless cannot train"),
         ({}, lambda p: [optim.SGD(p), optim.SGD(p)], "two optimizers"),
         ({"max_norm": 1.0}, optim.SGD, "max_norm.*sparse=False"),
@@ -173,18 +172,13 @@ def test_optimizer_state_that_does_not_fit_the_rows_is_refused(rows, make, gradi
 @pytest.mark.parametrize(
     "misuse, phrase",
     [
-        (lambda m: nn.utils.clip_grad_norm_(m.parameters(), 1.0), "rf.clip_grad_norm_"),
-        (lambda m: nn.utils.clip_grad_norm_(m.parameters(), 1.0, foreach=True), "rf.clip_grad"),
-        (lambda m: nn.utils.clip_grad_value_(m.parameters(), 1.0), "rf.clip_grad_norm_"),
-        (lambda m: m[0].weight.grad.data.norm(), "rf.clip_grad_norm_"),
-        (lambda m: torch.save(m.state_dict(), io.BytesIO()), "rf.save .* rf.full_state_dict"),
-        (lambda m: torch.save(m, io.BytesIO()), "rf.save"),
-        (copy.deepcopy, "rf.save"),
-        (lambda m: m[0].weight[1], "on the servers"),
-        (lambda m: m[0].weight.data.normal_(), "on the servers"),
-        (lambda m: m[0].weight.square().sum(), "on the servers"),
+        (lambda m: nn.utils.clip_grad_norm_(m.parameters(), 1.0, norm_type=3), "inf-norm"),
+        (lambda m: m[0].weight.grad.clamp_(0, 1), "clamped"),
+        (lambda m: m[0].weight.grad.norm(dim=1), "merged on the servers"),
+        (lambda m: m[0].weight.data.add_(m[0].weight.grad), "merged on the servers"),
+        (lambda m: m[0].weight.register_hook(print), "on the servers"),
+        (lambda m: m[0].weight.data.fill_(torch.nan), "only finite"),
         (lambda m: m.half(), "on the servers"),
-        (lambda m: m.load_state_dict(m.state_dict()), "on the servers"),
         (rf.distribute, "already"),
         (lambda m: optim.SGD(m.parameters()).step(), "make the optimizer first"),
         (lambda m: m[0].weight.grad.mul_(torch.tensor([1, 0])), "by a number"),

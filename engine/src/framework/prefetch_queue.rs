@@ -27,6 +27,10 @@ struct Entry {
 pub struct PrefetchQueue(VecDeque<Entry>);
 
 impl Entry {
+    fn has_table(&self) -> bool {
+        self.prepared.table.check_exists().is_ok()
+    }
+
     fn is_of(&self, table: &Table) -> bool {
         self.prepared.table.name() == table.name()
     }
@@ -54,7 +58,7 @@ impl PrefetchQueue {
         &mut self,
         mut prefetch: impl FnMut(PreparedIds) -> Result<Prefetch>,
     ) -> Result<()> {
-        self.0.retain(|entry| entry.rounds < MOST_ROUNDS);
+        self.0.retain(|entry| entry.rounds < MOST_ROUNDS && entry.has_table());
         for entry in &mut self.0 {
             entry.rounds += 1;
             entry.prefetch = Some(prefetch(entry.prepared.clone())?);
@@ -64,6 +68,7 @@ impl PrefetchQueue {
 
     /// Waits for the rows of `ids`, whether or not they were announced.
     pub fn take(&mut self, table: &Table, ids: &[u64]) -> Result<Rows> {
+        self.0.retain(Entry::has_table);
         let Some(at) = self.0.iter().position(|entry| entry.is_of(table) && entry.ids == ids)
         else {
             return table.prefetch(ids)?.wait();

@@ -181,7 +181,14 @@ impl<'job> TableBuilder<'job> {
         let proto::TableState { rows, steps, is_empty, saved_in, .. } = found;
         let when_declared =
             Arc::new(TableState { rows, steps, is_empty, saved_in: saved_in.map(Into::into) });
-        Ok(Table { state, spec, optimizer: Arc::new(Mutex::new(optimizer)), wire, when_declared })
+        Ok(Table {
+            state,
+            spec,
+            optimizer: Arc::new(Mutex::new(optimizer)),
+            wire,
+            when_declared,
+            is_gone: Arc::default(),
+        })
     }
 }
 

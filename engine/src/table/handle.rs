@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rowferry_kernels::{first_non_finite, scatter};
@@ -35,6 +36,8 @@ pub struct Table {
     pub(crate) optimizer: Arc<Mutex<Option<Optimizer>>>,
     pub(crate) wire: proto::Precision,
     pub(super) when_declared: Arc<TableState>,
+    /// Set once this rank has dropped or released it.
+    pub(crate) is_gone: Arc<AtomicBool>,
 }
 
 /// What the servers had of a table, from [`Table::when_declared`].
@@ -189,7 +192,18 @@ impl Table {
         Ok((selection, distinct))
     }
 
+    pub(crate) fn check_exists(&self) -> Result<()> {
+        if self.is_gone.load(Relaxed) {
+            return Err(Error::invalid(format!(
+                "table {:?} was dropped; declare it anew",
+                self.name()
+            )));
+        }
+        Ok(())
+    }
+
     pub(crate) fn select(&self, ids: &[u64]) -> Result<Selection> {
+        self.check_exists()?;
         select(&self.spec, ids, self.state.client().shards())
     }
 

@@ -48,6 +48,7 @@ impl Table {
     /// Makes a call that sees this rank's committed steps.
     fn query<T>(&self, call: impl FnOnce() -> PendingCall<T>) -> Result<T> {
         self.state.monitor().check_running("a read of a table")?;
+        self.check_exists()?;
         self.state.check_no_rows_are_lost()?;
         self.state.wait_for_last_round()?;
         self.state.monitor().wait(&call())

@@ -87,7 +87,7 @@ impl Entry {
         if bytes <= *MEMORY {
             return Ok(());
         }
-        Err(Status::resource_exhausted(format!(
+        Err(Status::invalid_argument(format!(
             "table {:?} is too large for a pass over all of its ids, whose rows would take {bytes} \
              bytes on this shard; use AdamW's decay, penalise only a batch's rows, or add shards",
             self.name()

@@ -9,6 +9,8 @@ The training loop stays as it was. Importing this also registers the `torch.dist
 A training step passes through `_tables` in forward, `_gradients` in backward, and then `_step`.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from . import _backend, _meta
 from ._checkpoint import full_state_dict, load, save
 from ._clip import clip_grad_norm_
@@ -16,10 +18,17 @@ from ._distribute import distribute
 from ._job import Job, init, offer_rendezvous
 from ._modules import Embedding, EmbeddingBag
 from ._optimizers import FTRL, RowwiseAdagrad
+from ._rows import Table, ids, table
+from ._tables.proxies import track_shared_weights
+
+if TYPE_CHECKING:
+    from ._lightning import LightningEnvironment as LightningEnvironment
+    from ._lightning import LightningStrategy as LightningStrategy
 
 _backend.register()
 offer_rendezvous()
 _meta.track_new_embeddings()
+track_shared_weights()
 
 __all__ = [
     "FTRL",
@@ -27,10 +36,22 @@ __all__ = [
     "EmbeddingBag",
     "Job",
     "RowwiseAdagrad",
+    "Table",
     "clip_grad_norm_",
     "distribute",
     "full_state_dict",
+    "ids",
     "init",
     "load",
     "save",
+    "table",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Lightning is imported only for those who use it."""
+    if name in ("LightningEnvironment", "LightningStrategy"):
+        from . import _lightning
+
+        return getattr(_lightning, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,25 +1,28 @@
 """The `torch.distributed` backend "rowferry".
 
 The group that `rf.init` makes is the job itself. Any other is a job of its own, for tensors on the
-CPU. A call is complete when it returns, also with `async_op`.
+CPU. A call is complete when it returns, also with `async_op`. Only an `irecv` needs its `wait`.
 """
 
 # torch's stubs declare overloads that it never calls on a backend.
 # mypy: disable-error-code="override, assignment"
 
 import contextlib
+import secrets
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import Store, _create_work_from_future
+from torch._C._distributed_c10d import PrefixStore, Store, _create_work_from_future
 
 from .. import _native
 from .._errors import InvalidError
 from ._comm.collectives import Collectives
+from ._comm.mailbox import Mailbox, Receipt
 from ._process import lifetime, rendezvous
 
 NAME = "rowferry"
@@ -81,9 +84,16 @@ class ProcessGroup(dist.ProcessGroup):
         else:
             self._job = _existing_jobs[-1]
         self._all = Collectives(self._job)
+        # A store can outlive the ranks, with what they had sent.
+        name = self._all.allgather_bytes(secrets.token_hex().encode(), "a process group")[0]
+        self._mailbox = Mailbox(self._job, PrefixStore(f"rowferry/{name.decode()}", store), timeout)
 
     def getBackendName(self) -> str:
         return NAME
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """`batch_isend_irecv` asks this whether to make one call of several."""
+        return SimpleNamespace(supports_coalescing=False, supports_splitting=False)
 
     def shutdown(self) -> None:
         if self._is_owner:
@@ -187,10 +197,13 @@ class ProcessGroup(dist.ProcessGroup):
                 _fill(outputs, parts)
         return _completed_work(outputs)
 
-    def send(self, *_: Any) -> NoReturn:
-        raise InvalidError(
-            "the backend rowferry has only collectives; for send and recv, make a second group "
-            'with dist.new_group(backend="gloo")'
-        )
+    def send(self, tensors: list[Tensor], to: int, tag: int = 0) -> Any:
+        self._mailbox.send(tensors[0], to, tag)
+        return _completed_work(tensors)
 
-    recv = recv_anysource = send
+    def recv(self, tensors: list[Tensor], source: int, tag: int = 0) -> Any:
+        return Receipt(self._mailbox, tensors[0], [source], tag)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Any:
+        others = [rank for rank in range(self._all.size) if rank != self._all.rank]
+        return Receipt(self._mailbox, tensors[0], others, tag)

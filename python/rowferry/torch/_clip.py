@@ -23,10 +23,10 @@ def clip_grad_norm_(model: nn.Module | Iterable[Tensor], max_norm: float) -> Ten
     job.reducer.reduce_pending()
     given = [model] if isinstance(model, Tensor) else model
     parameters = list(given.parameters() if isinstance(given, nn.Module) else given)
-    tables = {p.table for p in parameters if isinstance(p, TableParameter)}
+    tables = dict.fromkeys(p.table for p in parameters if isinstance(p, TableParameter))
     dense = [p.grad for p in parameters if not isinstance(p, TableParameter) and p.grad is not None]
 
-    squares = sum(hook.hold(tables) for hook in job.optimizer_hooks.values())
+    squares = sum(table.gradient_norms(table)[1] for table in tables if table.gradient_norms)
     squares += sum(float(torch.linalg.vector_norm(g, dtype=torch.float64)) ** 2 for g in dense)
     norm = math.sqrt(squares)
     if not (scale := max_norm / (norm + 1e-6)) >= 1:

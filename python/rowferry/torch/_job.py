@@ -143,6 +143,7 @@ class Job:
         weight = float(weight)
         if not 0 <= weight < math.inf:
             raise InvalidError(f"the weight is {weight}, but must be finite and not negative")
+        reducer.check_is_mean("job.weight")
         reducer.check_weight(weight)
         undo = contextlib.ExitStack()
         undo.callback(reducer.set_weight, reducer.weight)

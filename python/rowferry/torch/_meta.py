@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from .._errors import InvalidError
-from ._tables.proxies import name_of
+from ._tables.lazy import name_of
 
 Distribution = tuple[str, float, float]
 STANDARD_NORMAL: Distribution = ("normal", 0.0, 1.0)

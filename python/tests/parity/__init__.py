@@ -9,6 +9,9 @@ from . import random_loops, uneven  # noqa: F401
 
 # isort: split
 from . import data, gradients, models, optimizers  # noqa: F401
+
+# isort: split
+from . import stock  # noqa: F401
 from .harness import CASES, Distributed, SingleProcess
 
 __all__ = ["CASES", "Distributed", "SingleProcess"]

@@ -19,7 +19,7 @@ class SingleProcess:
         self.size = size
         self.ranks = range(size)
 
-    def distribute(self, model, optimizer):
+    def distribute(self, model, optimizer, **options):
         pass
 
     def clip(self, model, most):
@@ -62,12 +62,12 @@ class Distributed:
     def gathered(self, parts):
         return rf.init().allgather(*parts)
 
-    def distribute(self, model, optimizer):
+    def distribute(self, model, optimizer, **options):
         if self.ranks != [0]:
             with torch.no_grad():
                 for tensor in [*model.parameters(), *model.buffers()]:
                     tensor.add_(1)
-        assert rf.distribute(model, optimizer) == (model, optimizer)
+        assert rf.distribute(model, optimizer, **options) == (model, optimizer)
 
     def save_and_reload(self, model, optimizer):
         """The first job saves. A later one loads that in place of what it has, which is wrong."""

@@ -34,6 +34,24 @@ def _accumulator_of(parameter: nn.Parameter) -> torch.autograd.graph.Node:
     return node
 
 
+def _scale_incoming(parameter: nn.Parameter, scale: int) -> None:
+    """Makes the mean of the ranks' new gradients their sum. What `grad` has already stays as it is."""
+
+    def scaled(gradient: Tensor | None) -> Tensor | None:
+        try:
+            # It raises within `autograd.grad`, whose result is this rank's own.
+            torch._C._will_engine_execute_node(_accumulator_of(parameter))
+        except RuntimeError:
+            return gradient
+        return None if gradient is None else gradient * scale
+
+    was_trainable = parameter.requires_grad
+    parameter.requires_grad_(True).register_hook(scaled)
+    parameter.requires_grad_(was_trainable)
+    if parameter.grad is not None:
+        parameter.grad.mul_(scale)
+
+
 class Reducer:
     def __init__(self, ranks: ActiveRanks, checksum: StepChecksum) -> None:
         self.ranks = ranks
@@ -43,6 +61,9 @@ class Reducer:
         self.buckets: list[Bucket] = []
         self.tables: list[TableGradient] = []
         self.weight = 1.0
+        # The parameters whose gradients are summed, where there are several ranks.
+        self._summed: set[int] = set()
+        self.has_sums = False
         self.is_syncing = True
         # Whether sums may start before backward ends. If it has collectives of its own, ranks whose
         # graphs differ would start them on different sides of those.
@@ -61,7 +82,7 @@ class Reducer:
         # Autograd holds the only strong reference, so a backward that raises leaves none behind.
         self._running: weakref.ref[Reduction] | None = None
 
-    def add(self, parameters: dict[str, nn.Parameter]) -> None:
+    def add(self, parameters: dict[str, nn.Parameter], loss_scale: int) -> None:
         """Takes on parameters, given in the order in which forward uses them."""
         members: dict[int, nn.Parameter] = {}
         values = 0
@@ -77,7 +98,13 @@ class Reducer:
                 members[len(self.parameters)] = parameter
                 values += parameter.numel()
                 self._register_hook(name, parameter, len(self.parameters))
+            if loss_scale != 1:
+                self._summed.add(len(self.parameters))
+                if parameter.grad is not None:
+                    self.local.add(len(self.parameters))
+                _scale_incoming(parameter, loss_scale)
             self.parameters.append(parameter)
+        self.has_sums |= loss_scale != 1
         self.set_weight(self.weight)
 
     def _register_hook(self, name: str, parameter: nn.Parameter, number: int) -> None:
@@ -122,6 +149,13 @@ class Reducer:
         if self.weight > 0:
             return gradients
         return tuple(None if one is None else torch.zeros_like(one) for one in gradients)
+
+    def check_is_mean(self, call: str) -> None:
+        if self.has_sums:
+            raise InvalidError(
+                f'{call} shapes a mean, and cannot go with reduce="sum", which needs no weights; '
+                "give a rank that has no examples an empty batch"
+            )
 
     def check_weight(self, weight: float) -> None:
         """Refuses a weight that is not that of the local gradients."""
@@ -182,6 +216,11 @@ class Reducer:
                     continue
                 averaged = self._averaged.get(number)
                 if number in self.local or averaged is None or averaged() is not gradient:
+                    if number in self._summed and number not in self.local:
+                        raise InvalidError(
+                            'with reduce="sum", a tensor that is assigned to grad could be a rank\'s '
+                            "own part or the sum; change grad only in place, or use a mean loss"
+                        )
                     self.local.add(number)
                     is_pending = True
         if is_pending:

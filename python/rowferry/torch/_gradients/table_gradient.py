@@ -13,6 +13,9 @@ from torch._C import DisableTorchFunctionSubclass
 from ... import _native
 from ..._errors import InvalidError
 
+# The sum of some values' magnitudes, that of their squares, and the largest magnitude.
+Norms = tuple[float, float, float]
+
 # The statuses of a local gradient. The highest among the ranks counts.
 _UNUSED, _FINITE, _NOT_FINITE = range(3)
 
@@ -30,6 +33,11 @@ class TableGradient:
         # What the mean was multiplied by before `factors` last started again from 1.
         self._mean_factor = 0.0
         self._has_local = False
+        # The magnitude that the mean was clamped to, before any factor.
+        self.limit: float | None = None
+        # The shards compute a penalty's gradient from the weights that they have at the step.
+        self._has_penalty = False
+        self._is_stale = False
 
     def factor(self) -> float | None:
         """What the gradient has been multiplied by since backward, or None if there is none."""
@@ -48,6 +56,29 @@ class TableGradient:
         factor = self.factor()
         return None if factor is None else self._mean_factor * factor
 
+    def clamp(self, limit: float) -> None:
+        if factor := abs(self.mean_factor() or 0.0):
+            self.limit = min(limit / factor, math.inf if self.limit is None else self.limit)
+
+    def add_penalty(self, l1: float, l2: float) -> None:
+        self._native.add_penalty(l1, l2)
+        self._has_penalty |= bool(l1 or l2)
+
+    def note_change(self) -> None:
+        """The table's weights have changed."""
+        self._is_stale = self._has_penalty
+
+    def check_is_current(self) -> None:
+        if self._is_stale and self.factor():
+            raise InvalidError(
+                f"the gradient of {self._name} has a penalty on weights that have changed since; "
+                "call zero_grad() after each step, and change weights only before forward"
+            )
+
+    def discard(self) -> None:
+        self.set_visible(False)
+        self._native.share_gradient(0.0, 0.0)
+
     def set_mean_factor(self, factor: float | None) -> None:
         """Makes the gradient that of a rank with this `mean_factor` and nothing local."""
         self.drop_local()
@@ -62,6 +93,14 @@ class TableGradient:
     def prepare_to_add(self) -> None:
         """Carries out the scaling or zeroing that the script has done, before more is added."""
         factor = self.factor()
+        if not factor:
+            self.limit = None
+            self._has_penalty = self._is_stale = False
+        if self.limit is not None:
+            raise InvalidError(
+                f"the gradient of {self._name} was clamped, and cannot take more; clamp it once, "
+                "after the last backward of a step"
+            )
         if factor is None or (factor != 1 and math.isfinite(factor)):
             self._native.scale_local_gradient(factor or 0.0)
             self._mean_factor *= factor or 0.0

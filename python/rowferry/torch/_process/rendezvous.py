@@ -31,7 +31,7 @@ def network_id() -> str:
         return boot.read().strip() + os.readlink("/proc/self/ns/net")
 
 
-def _polls(timeout: float) -> Iterator[None]:
+def polls(timeout: float) -> Iterator[None]:
     start = time.monotonic()
     while (waited := time.monotonic() - start) <= timeout:
         yield
@@ -42,7 +42,7 @@ def _host(joining: _native.Joining, store: Store, size: int, timeout: float) -> 
     name = secrets.token_hex()
     store.set("rowferry/host", name)
     keys = {rank: f"rowferry/{name}/{rank}" for rank in range(1, size)}
-    for _ in _polls(timeout):
+    for _ in polls(timeout):
         if not keys or store.check(list(keys.values())):
             peers = [store.get(key).decode().split() for key in keys.values()]
             credentials = joining.host(size, {network for _, network in peers} <= {network_id()})
@@ -56,7 +56,7 @@ def _host(joining: _native.Joining, store: Store, size: int, timeout: float) -> 
 def _request_credentials(store: Store, rank: int, timeout: float) -> str:
     name = secrets.token_hex()
     asked = None
-    for _ in _polls(timeout):
+    for _ in polls(timeout):
         if store.check([f"rowferry/{name}"]):
             return store.get(f"rowferry/{name}").decode()
         # The first host found may be one of an earlier attempt, which will never answer.

@@ -4,28 +4,14 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._comm.active_ranks import ActiveRanks
+from .models import Models
 
 # Larger buffers are mostly constants, such as features, and are sent only when they have changed.
 _ALWAYS_SENT_VALUES = 1 << 18
 _SAMPLES = 1 << 10
-
-
-def _buffers(models: list[nn.Module]) -> list[Tensor]:
-    """Runs at every step, for which `Module.buffers`, which names each module, is too slow."""
-    modules = list(models)
-    seen = set(models)
-    buffers: list[Tensor] = []
-    for module in modules:
-        if module._buffers:
-            buffers += [buffer for buffer in module._buffers.values() if buffer is not None]
-        for child in module._modules.values():
-            if child is not None and child not in seen:
-                seen.add(child)
-                modules.append(child)
-    return buffers
 
 
 def _fingerprint(buffer: Tensor) -> tuple[Any, ...]:
@@ -36,7 +22,7 @@ def _fingerprint(buffer: Tensor) -> tuple[Any, ...]:
 
 
 class BufferSync:
-    def __init__(self, ranks: ActiveRanks, models: list[nn.Module]) -> None:
+    def __init__(self, ranks: ActiveRanks, models: Models) -> None:
         self._ranks = ranks
         self._collectives = ranks.collectives
         self._models = models
@@ -50,7 +36,7 @@ class BufferSync:
         self._ranks.announce("step")
         kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
         large = []
-        for buffer in _buffers(self._models):
+        for buffer in self._models.buffers():
             if buffer.numel() > _ALWAYS_SENT_VALUES:
                 large.append(buffer)
             else:

@@ -7,17 +7,22 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from ... import _native
+from ..._errors import InvalidError
 from .._comm.active_ranks import ActiveRanks
 from .._comm.collectives import Collectives
 from .._comm.step_checksum import StepChecksum
 from .._gradients.reducer import Reducer
 from .._process import lifetime
+from .._tables.lazy import TableView
 from .._tables.proxies import TableParameter
 from .buffers import BufferSync
+from .models import Models
 from .optimizer_hook import OptimizerHook
+from .row_state import RowStateHooks
 
 
 class Stateful(Protocol):
@@ -42,10 +47,11 @@ class JobState:
         self.ranks = ActiveRanks(self.collectives)
         self.checksum = StepChecksum()
         self.reducer = Reducer(self.ranks, self.checksum)
-        self.models: list[nn.Module] = []
+        self.models = Models()
         self.buffers = BufferSync(self.ranks, self.models)
         self.dense_parameters: set[nn.Parameter] = set()
         self.optimizer_hooks: dict[Optimizer, OptimizerHook] = {}
+        self._row_states: dict[Optimizer, RowStateHooks] = {}
         # The optimizers that `distribute` never saw, each with a name that all ranks give it.
         self.late_optimizers: weakref.WeakKeyDictionary[Optimizer, str]
         self.late_optimizers = weakref.WeakKeyDictionary()
@@ -56,13 +62,27 @@ class JobState:
         register_module_module_registration_hook(self._note_wrapper)
 
     def _note_wrapper(self, parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        if isinstance(parent, DistributedDataParallel) and child is not None:
+            self._refuse_ddp(parent, child)
         if any(child is known for known in (*self.models, *self.wrappers)):
             self.wrappers.add(parent)
+
+    def _refuse_ddp(self, wrapper: DistributedDataParallel, model: nn.Module) -> None:
+        for name, parameter in model.named_parameters():
+            is_ours = isinstance(parameter, TableParameter) or parameter in self.dense_parameters
+            if is_ours and name not in getattr(wrapper, "parameters_to_ignore", ()):
+                raise InvalidError(
+                    f"{name} is distributed already, so DDP cannot wrap its model; use the model "
+                    "as it is. With Lightning, pass strategy=rf.LightningStrategy(). With "
+                    "Accelerate, call prepare_model(model, evaluation_mode=True). With Fabric, "
+                    "leave the model out of setup"
+                )
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizer_hooks:
             number = len(self.optimizer_hooks)
             self.optimizer_hooks[optimizer] = OptimizerHook(optimizer, number, self.reducer)
+            self._row_states[optimizer] = RowStateHooks(optimizer, self.optimizer_hooks[optimizer])
             self.checksum.optimizers.append(optimizer)
 
     def is_distributed(self, optimizer: Optimizer) -> bool:
@@ -94,14 +114,25 @@ class JobState:
     def broadcast_state(self, root: int, owner: Stateful) -> None:
         if self.collectives.size == 1:
             return
-        state = self.collectives.broadcast_object(root, owner.state_dict(), type(owner).__name__)
+        state = self.collectives.broadcast_object(
+            root, self.dense_state(owner), type(owner).__name__
+        )
         if self.collectives.rank != root:
             self.load_dense_state(owner, state)
+
+    def dense_state(self, owner: Stateful) -> Any:
+        """Its `state_dict`, without what is on the servers."""
+        if isinstance(owner, Optimizer) and owner in self._row_states:
+            return self._row_states[owner].dense_state_dict()
+        state = owner.state_dict()
+        if isinstance(owner, nn.Module):
+            return {key: value for key, value in state.items() if not isinstance(value, TableView)}
+        return state
 
     def load_dense_state(self, owner: Stateful, state: Any) -> None:
         """For an optimizer, the state of its tables must be right already."""
         if isinstance(owner, Optimizer) and owner in self.optimizer_hooks:
-            state = self.optimizer_hooks[owner].mark_as_current(state)
+            state = self._row_states[owner].mark_as_current(state)
         owner.load_state_dict(state)
 
 

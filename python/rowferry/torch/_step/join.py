@@ -17,6 +17,7 @@ from .job_state import JobState, Stateful
 def enter(job: JobState, stateful: Sequence[Stateful]) -> None:
     if job.ranks.is_in_join:
         raise InvalidError("job.join() is already running; do not nest it")
+    job.reducer.check_is_mean("job.join")
     for owner in stateful:
         if isinstance(owner, Optimizer):
             job.note_if_late(owner)
@@ -66,8 +67,8 @@ def _shadow(job: JobState) -> None:
 
 
 def _broadcast_everything(job: JobState, root: int, stateful: Sequence[Stateful]) -> None:
-    for model in job.models:
-        job.broadcast_tensors(root, model)
+    for name, tensor in job.models.dense_tensors():
+        job.collectives.broadcast(tensor, root, name)
     _broadcast_gradients(job, root)
     for hook in job.optimizer_hooks.values():
         hook.discard_held()

@@ -10,22 +10,27 @@ from .._optimizers import FTRL, RowwiseAdagrad
 Rule = tuple[str, dict[str, float]]
 
 _ADAGRAD = ["lr", "lr_decay", "eps", "initial_accumulator_value"]
+_ADAM = ["lr", "eps", "weight_decay", "decoupled_weight_decay"]
 _RULES: dict[type[optim.Optimizer], tuple[str, list[str]]] = {
-    optim.SGD: ("sgd", ["lr"]),
-    optim.Adagrad: ("adagrad", _ADAGRAD),
-    optim.SparseAdam: ("adam", ["lr", "eps"]),
+    optim.SGD: ("sgd", ["lr", "weight_decay", "momentum", "dampening", "nesterov"]),
+    optim.Adagrad: ("adagrad", [*_ADAGRAD, "weight_decay"]),
+    optim.Adam: ("adam", _ADAM),
+    optim.SparseAdam: ("sparse_adam", ["lr", "eps"]),
     RowwiseAdagrad: ("rowwise_adagrad", _ADAGRAD),
     FTRL: ("ftrl", ["lr", "l1", "l2", "beta", "initial_accumulator_value"]),
 }
+# Each can do all that those before it can, and keeps more beside a row.
+_KINDS_OF_SGD = ["sgd", "decaying_sgd", "momentum"]
 _INEXACT = {
-    "momentum": "keeps moving rows that are in no batch",
-    "weight_decay": "shrinks rows that are in no batch",
-    "fused": "unscales inside the step",
+    "amsgrad": "has no rule on the servers",
     "differentiable": "needs the step in the autograd graph",
 }
+KEEP_DENSE = 'set sparse=False and pass tables="sparse" to keep it dense'
 
 
-def rule_of(optimizer: optim.Optimizer, group: dict[str, Any], table: str) -> Rule:
+def rule_of(
+    optimizer: optim.Optimizer, group: dict[str, Any], table: str, declared: str | None = None
+) -> Rule:
     """The rule and the hyperparameters that `group` has just now."""
     # A subclass follows its base's rule only if it has no step of its own.
     stepping = next(
@@ -36,14 +41,14 @@ def rule_of(optimizer: optim.Optimizer, group: dict[str, Any], table: str) -> Ru
     if stepping not in _RULES:
         raise InvalidError(
             f"{type(optimizer).__name__} cannot train the rows of {table}; give the table to a "
-            "second optimizer (SGD, Adagrad, SparseAdam, rf.RowwiseAdagrad or rf.FTRL), or set "
-            "sparse=False to keep it dense"
+            "second optimizer (SGD, Adagrad, Adam, AdamW, SparseAdam, rf.RowwiseAdagrad or "
+            f"rf.FTRL), or {KEEP_DENSE}"
         )
     for option, why in _INEXACT.items():
         if group.get(option):
             raise InvalidError(
                 f"{option} cannot be exact on the rows of {table}, since it {why}; put the table "
-                f"in a parameter group or an optimizer with no {option}, or set sparse=False"
+                f"in a parameter group or an optimizer with no {option}, or {KEEP_DENSE}"
             )
     rule, names = _RULES[stepping]
     settings = {name: float(group[name]) for name in names}
@@ -53,9 +58,33 @@ def rule_of(optimizer: optim.Optimizer, group: dict[str, Any], table: str) -> Ru
     if is_paused(optimizer, group):
         # The servers refuse 0. They get no rows in such a step, so any rate will do.
         settings["lr"] = 1.0
-    if rule == "adam":
+    if "betas" in group and rule in ("adam", "sparse_adam"):
         settings["beta1"], settings["beta2"] = map(float, group["betas"])
+    if rule == "sgd":
+        rule = _kind_of_sgd(settings, table, declared)
     return rule, settings
+
+
+def _kind_of_sgd(settings: dict[str, float], table: str, declared: str | None) -> str:
+    if not settings["momentum"]:
+        del settings["dampening"], settings["nesterov"]
+    needed = 2 if settings["momentum"] else 1 if settings["weight_decay"] else 0
+    if declared not in _KINDS_OF_SGD:
+        return _KINDS_OF_SGD[needed]
+    if needed > _KINDS_OF_SGD.index(declared):
+        option = "momentum" if settings["momentum"] else "weight_decay"
+        raise InvalidError(
+            f"{table} became a table with no {option}, and has no room for it; set {option}, and "
+            "make any scheduler that does, before rf.distribute"
+        )
+    return declared
+
+
+def sweeps(rule: Rule) -> bool:
+    """Whether a step goes through all rows, since those in no batch cannot be caught up later."""
+    kind, settings = rule
+    is_coupled = settings.get("weight_decay") and not settings.get("decoupled_weight_decay")
+    return kind in ("adam", "adagrad") and bool(is_coupled)
 
 
 def is_paused(optimizer: optim.Optimizer, group: dict[str, Any]) -> bool:

@@ -1,6 +1,10 @@
 """A table on the servers: reading rows in forward, and collecting their gradients in backward."""
 
-from typing import Any
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +15,18 @@ from ... import _native
 from ..._errors import InvalidError, RangeError
 from .._comm import cuda
 from .._gradients.reducer import Reducer
-from .._gradients.table_gradient import TableGradient
+from .._gradients.table_gradient import Norms, TableGradient
+from . import download, upload
+
+# A tensor of a table's size may take this share of a host's memory.
+_MEMORY_SHARE = 1 / 4
+_usable_memory = functools.cache(_native.usable_memory)
+
+
+class Snapshot(Protocol):
+    """A tensor that was computed from a table's rows, and has not fetched them yet."""
+
+    def settle(self) -> None: ...
 
 
 def flat_ids(ids: Tensor) -> Tensor:
@@ -28,7 +43,7 @@ def check_options(name: str, max_norm: float | None, scale_grad_by_freq: bool) -
         option = "scale_grad_by_freq" if max_norm is None else "max_norm"
         raise InvalidError(
             f"{name} has {option}, which cannot be exact on rows that ranks share; drop it, or "
-            "with one rank, set sparse=False to keep this embedding dense"
+            "with one rank, set sparse=False and leave it out of tables= to keep it dense"
         )
 
 
@@ -42,6 +57,7 @@ class Table:
         name: str,
         height: int | None,
         is_frozen: bool,
+        loss_scale: int,
     ) -> None:
         self._reducer = reducer
         self._job = reducer.collectives.native
@@ -51,12 +67,93 @@ class Table:
         self.width = parameter.shape[1]
         self.gradient = TableGradient(name, native, parameter)
         # Autograd records a look-up only if this requires a gradient.
-        self._graph_input = self.gradient.factors if is_frozen else parameter
+        self.graph_input = self.gradient.factors if is_frozen else parameter
+        # Undoes the mean over the ranks, where their losses are summed.
+        self._loss_scale = loss_scale
+        # Whether its rows came from a weight's values, and not from an initialiser.
+        self.was_uploaded = height is not None and not parameter.is_meta
+        # Of the merged gradient, from the optimizer that trains it. This is a collective call.
+        self.gradient_norms: Callable[[Table], Norms] | None = None
+        self.snapshots: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
+        self.changes = 0
+        # What has become of it, once its rows are gone.
+        self.end: str | None = None
+        self._notes: set[str] = set()
         # Where rows are delivered for ids that are on the CPU.
         self.device = torch.device("cpu") if parameter.is_meta else parameter.device
         self.last_copied_to = self.device
 
+    def check_exists(self) -> None:
+        if self.end:
+            raise InvalidError(f"{self.name} {self.end}; build and distribute another model")
+
+    def note_in_plan(self, note: str) -> None:
+        if note not in self._notes:
+            self._notes.add(note)
+            self._job.explain_in_plan(self.name, note)
+
+    def fits(self, rows: int) -> bool:
+        """Whether a rank may fetch so many rows."""
+        return self.height is not None and 4 * rows * self.width <= _MEMORY_SHARE * _usable_memory()
+
+    def check_fits(self, rows: int) -> None:
+        self.check_exists()
+        if not self.fits(rows):
+            size = "has no size" if self.height is None else f"is too large, with {rows} rows"
+            raise InvalidError(
+                f"{self.name} is on the servers and {size}, so it cannot be fetched whole; call its "
+                "module for some rows, use rf.table(module) to scan, set or search them, and "
+                "rf.save and rf.load to keep them"
+            )
+
+    def read(self, ids: range) -> Tensor:
+        self.check_fits(len(ids))
+        return download.read_rows(self._job, self.native, ids, self.width)
+
+    def before_change(self) -> None:
+        self.check_exists()
+        if self.snapshots:
+            for snapshot in list(self.snapshots.values()):
+                snapshot.settle()
+        self.changes += 1
+
+    def before_edit(self) -> None:
+        """Comes before any change but a step."""
+        self.before_change()
+        self.gradient.note_change()
+        self._job.forget_prefetches(self.native)
+
+    @contextlib.contextmanager
+    def edited_by_first_rank(self, what: str) -> Iterator[bool]:
+        """All ranks enter, and see the change when they leave. It yields whether this is rank 0."""
+        if self._reducer.ranks.is_in_join:
+            raise InvalidError(f"{what} {self.name} needs all ranks; do it after job.join()")
+        self.before_edit()
+        self._job.barrier(f"{what} {self.name}")
+        yield self._reducer.collectives.rank == 0
+        self._job.barrier(f"{what} {self.name}")
+
+    def write(self, first: int, rows: Tensor) -> None:
+        """Gives consecutive rows rank 0's values. As in torch, the optimizer's state stays."""
+        if not torch.stack(rows.aminmax()).isfinite().all():
+            raise InvalidError(f"{self.name} can hold only finite values, and was given others")
+        with self.edited_by_first_rank("writing to") as is_first:
+            for places, part in upload.row_chunks(rows) if is_first else ():
+                self.native.set(places + first, part.cpu().contiguous(), True)
+
+    def set_state(self, state: upload.RowState | None) -> None:
+        """Gives the rows rank 0's optimizer state, or a fresh one."""
+        with self.edited_by_first_rank("loading the optimizer state of") as is_first:
+            if is_first and state:
+                state.upload(self.native)
+            elif is_first and download.read_steps(self.native):
+                nothing = torch.empty(0, dtype=torch.int64, device="cpu")
+                self.native.set_optimizer_state(nothing, nothing.float(), 0)
+                for ids, rows in download.stored_rows(self.native, self.width):
+                    self.native.set(ids, rows, False)
+
     def _look_up(self, ids: Tensor, padding: int | None) -> _native.Lookup:
+        self.check_exists()
         if padding is not None and self.height is not None:
             if not -self.height <= padding < self.height:
                 raise RangeError(
@@ -67,7 +164,7 @@ class Table:
 
     def _read(self, lookup: _native.Lookup, shape: tuple[int, ...], like: Tensor) -> Tensor:
         device = self.device if like.is_cpu else like.device
-        rows: Tensor = TableLookup.apply(self._graph_input, self, lookup, shape, device)
+        rows: Tensor = TableLookup.apply(self.graph_input, self, lookup, shape, device)
         return rows
 
     def embedding(
@@ -128,22 +225,42 @@ class Table:
             padding_idx=padding,
         )
 
-    def add_gradient(self, lookup: _native.Lookup, gradient: Tensor) -> None:
+    def add_gradient(self, add: Callable[[Tensor], None], gradient: Tensor) -> None:
+        """From within backward. `add` passes the gradient on to the bindings, if it counts."""
         reducer = self._reducer
         with reducer.lock:
             reducer.check_weight(reducer.weight)
             self.gradient.prepare_to_add()
-            if reducer.weight > 0 and cuda.is_on_gpu(gradient):
-                lookup.add_gradient_cuda(cuda.describe(gradient))
-            elif reducer.weight > 0:
-                lookup.add_gradient(gradient)
+            if reducer.weight > 0:
+                add(gradient if self._loss_scale == 1 else gradient * self._loss_scale)
             reducer.on_gradient()
+
+    def wants_gradient(self, context: Any) -> bool:
+        """Whether the running backward is for this table, which is the first input of `context`."""
+        try:
+            return torch._C._will_engine_execute_node(context.next_functions[0][0])
+        except RuntimeError as error:
+            raise InvalidError(
+                f"autograd.grad cannot return the gradient of {self.name}, whose rows are on the "
+                'servers; leave it out of the inputs, use backward(), or pass tables="sparse"'
+            ) from error
+
+    def reduce_pending(self) -> None:
+        self._reducer.reduce_pending()
 
     def take_over_gradient(self, gradient: Tensor) -> None:
         """Keeps what backward had left in `grad` before `distribute`, as a dense weight does."""
         rows = gradient.cpu().to_sparse(1).coalesce()
         self.gradient.prepare_to_add()
-        self._look_up(rows.indices()[0], None).add_gradient(rows.values().contiguous())
+        values = rows.values() * self._loss_scale
+        self.native.add_gradient(rows.indices()[0].contiguous(), values.contiguous())
+
+
+def _merge(lookup: _native.Lookup, gradient: Tensor) -> None:
+    if cuda.is_on_gpu(gradient):
+        lookup.add_gradient_cuda(cuda.describe(gradient))
+    else:
+        lookup.add_gradient(gradient)
 
 
 class TableLookup(torch.autograd.Function):
@@ -168,13 +285,7 @@ class TableLookup(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[None, ...]:
-        try:
-            is_wanted = torch._C._will_engine_execute_node(context.next_functions[0][0])
-        except RuntimeError as error:
-            raise InvalidError(
-                f"autograd.grad cannot return the gradient of {context.table.name}, whose rows are "
-                "on the servers; leave it out of the inputs, or use backward()"
-            ) from error
-        if is_wanted:
-            context.table.add_gradient(context.lookup, gradient.contiguous())
+        if context.table.wants_gradient(context):
+            merge = functools.partial(_merge, context.lookup)
+            context.table.add_gradient(merge, gradient.contiguous())
         return None, None, None, None, None

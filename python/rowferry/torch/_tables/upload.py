@@ -12,14 +12,23 @@ from ..._errors import InvalidError
 from .._comm.collectives import from_bytes
 
 # Each rule's tensors, in the order in which a row keeps them.
-_KEYS = {
+STATE_KEYS = {
+    "none": [],
     "sgd": [],
+    "decaying_sgd": [],
+    "momentum": ["momentum_buffer"],
+    "sparse_adam": ["exp_avg", "exp_avg_sq"],
     "adagrad": ["sum"],
     "rowwise_adagrad": ["sum"],
     "adam": ["exp_avg", "exp_avg_sq"],
     "ftrl": ["squares", "linear"],
 }
 _CHUNK_VALUES = 1 << 20
+
+
+def state_width(rule: str, width: int) -> int:
+    """That of each of the rule's tensors."""
+    return 1 if rule == "rowwise_adagrad" else width
 
 
 def row_chunks(tensor: Tensor, values: int = _CHUNK_VALUES) -> Iterator[tuple[Tensor, Tensor]]:
@@ -40,7 +49,8 @@ def upload_rows(table: _native.Table, chunks: Iterable[tuple[Tensor, Tensor]], s
         rows = rows.cpu().contiguous()
         if stored:
             if kept is None:
-                kept = from_bytes(table.scan()[0], torch.int64).sort().values
+                pages = bytearray().join(ids for ids, _ in table.scan())
+                kept = from_bytes(pages, torch.int64).sort().values
             is_new = kept[torch.searchsorted(kept, ids).clamp(max=len(kept) - 1)] != ids
             ids = ids[is_new]
             rows = rows[is_new]
@@ -82,16 +92,20 @@ def read_row_state(
             "on the meta device; load it into a sized table after rf.distribute, or use rf.load"
         )
     shapes = {key: list(getattr(value, "shape", [])) for key, value in found.items()}
-    expected = {key: [height, 1 if rule == "rowwise_adagrad" else width] for key in _KEYS[rule]}
+    expected = {key: [height, state_width(rule, width)] for key in STATE_KEYS[rule]}
     if shapes != expected:
         raise InvalidError(
             f"the optimizer's state for {name} has {shapes}, but {rule} on this table keeps "
             f"{expected or 'nothing'}; load the state of the same kind of optimizer and model"
         )
+    # This fetches the state of a table once, and copies no other.
+    found = {key: value.detach()[:] for key, value in found.items()}
     for key, value in found.items():
         # Unlike isfinite, this needs no second tensor of the table's size.
         if not torch.stack(value.aminmax()).isfinite().all():
             raise InvalidError(
                 f"the optimizer's {key} for {name} is not finite; load another state"
             )
-    return RowState([found[key] for key in _KEYS[rule]], int(state.get("step", 0)))
+    # Momentum counts no steps, and only its first differs from the others.
+    steps = int(state.get("step", rule == "momentum"))
+    return RowState([found[key] for key in STATE_KEYS[rule]], steps)
