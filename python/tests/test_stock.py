@@ -23,6 +23,10 @@ def test_two_ranks_match_one_process(cases, tmp_path):
     run(*variables, PYTHON, "-m", "stock", tmp_path, "plain", *cases.split())
     run(*variables, *rowferry_run(2, python=PYTHON), "-m", "stock", tmp_path, "job", *cases.split())
     for case in cases.split():
-        plain, *ranks = (torch.load(tmp_path / place / f"{case}.pt") for place in ["plain/0", "job/0", "job/1"])
-        torch.testing.assert_close(ranks[0], plain, atol=1e-5, rtol=0, msg=lambda why, case=case: f"{case}: {why}")
+        plain, *ranks = (
+            torch.load(tmp_path / place / f"{case}.pt") for place in ["plain/0", "job/0", "job/1"]
+        )
+        torch.testing.assert_close(
+            ranks[0], plain, atol=1e-5, rtol=0, msg=lambda why, case=case: f"{case}: {why}"
+        )
         torch.testing.assert_close(ranks[1], ranks[0], atol=0, rtol=0)

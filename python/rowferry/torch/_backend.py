@@ -91,6 +91,14 @@ class ProcessGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return NAME
 
+    # torch keeps a group's name in its backends, of which this has none. A device mesh needs it.
+    def _set_group_name(self, name: str) -> None:
+        self._name = name
+
+    @property
+    def group_name(self) -> Any:
+        return self._name
+
     def _get_backend(self, device: torch.device) -> Any:
         """`batch_isend_irecv` asks this whether to make one call of several."""
         return SimpleNamespace(supports_coalescing=False, supports_splitting=False)

@@ -16,10 +16,12 @@ from ._job import current, init
 
 # Lightning comes under two names, whose classes do not mix.
 _IS_STANDALONE = "lightning" not in sys.modules and "pytorch_lightning" in sys.modules
-_pytorch = importlib.import_module("pytorch_lightning" if _IS_STANDALONE else "lightning.pytorch")
+_PACKAGE = "pytorch_lightning" if _IS_STANDALONE else "lightning.pytorch"
+_pytorch = importlib.import_module(_PACKAGE)
+_environments = importlib.import_module(f"{_PACKAGE}.plugins.environments")
 
 
-class LightningEnvironment(_pytorch.plugins.environments.ClusterEnvironment):
+class LightningEnvironment(_environments.ClusterEnvironment):
     """Tells Lightning and Fabric the ranks of the job, whatever has started them."""
 
     def __init__(self) -> None:

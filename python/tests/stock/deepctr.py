@@ -13,12 +13,16 @@ with patch("threading.Thread.start"):
     from deepctr_torch.models import DIN, DeepFM
 
 COLUMNS = [SparseFeat("user", 300, 8), SparseFeat("item", 200, 8)]
-HISTORY = VarLenSparseFeat(SparseFeat("hist_item", 200, 8, embedding_name="item"), 4, length_name="length")
+HISTORY = VarLenSparseFeat(
+    SparseFeat("hist_item", 200, 8, embedding_name="item"), 4, length_name="length"
+)
 
 
 def inputs(count, seed, part=slice(None)):
     users, items, histories, labels = (tensor[part].numpy() for tensor in clicks(count, seed))
-    return {"user": users, "item": items, "hist_item": histories, "length": users % 4 + 1}, labels[:, 0]
+    return {"user": users, "item": items, "hist_item": histories, "length": users % 4 + 1}, labels[
+        :, 0
+    ]
 
 
 def fit(world, model):
@@ -30,7 +34,13 @@ def fit(world, model):
     callbacks = [EarlyStopping(min_delta=0.05, patience=2, **watch), ModelCheckpoint(path, **watch)]
     valid = inputs(128, 1)
     history = model.fit(
-        *inputs(512, 0, world.own), 64 // world.size, 9, 0, validation_data=valid, shuffle=False, callbacks=callbacks
+        *inputs(512, 0, world.own),
+        64 // world.size,
+        9,
+        0,
+        validation_data=valid,
+        shuffle=False,
+        callbacks=callbacks,
     )
     saved = torch.load(path, weights_only=False)
     assert 1 < len(history.epoch) < 9

@@ -32,7 +32,10 @@ class OwnPart:
 def fit(world, name, **settings):
     os.chdir(world.folder)
     users, items, _, _ = clicks(1500, 0)
-    lines = [f"{user % 60}\t{item}\t{time}" for time, (user, item) in enumerate(zip(users, items, strict=True))]
+    lines = [
+        f"{user % 60}\t{item}\t{time}"
+        for time, (user, item) in enumerate(zip(users, items, strict=True))
+    ]
     (world.folder / "clicks").mkdir(exist_ok=True)
     header = "user_id:token\titem_id:token\ttimestamp:float"
     (world.folder / "clicks/clicks.inter").write_text("\n".join([header, *lines]))

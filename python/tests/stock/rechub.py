@@ -15,14 +15,24 @@ def features():
 
 
 def batches(count, seed, tasks, part=slice(None)):
-    users, items, _, labels = (tensor.view(-1, 64, *tensor.shape[1:])[:, part] for tensor in clicks(count, seed))
-    return [({"user": u, "item": i}, y[:, tasks]) for u, i, y in zip(users, items, labels, strict=True)]
+    users, items, _, labels = (
+        tensor.view(-1, 64, *tensor.shape[1:])[:, part] for tensor in clicks(count, seed)
+    )
+    return [
+        ({"user": u, "item": i}, y[:, tasks]) for u, i, y in zip(users, items, labels, strict=True)
+    ]
 
 
 def fit(world, make_trainer, model, tasks, file):
     model = world.with_joint_statistics(model)
-    penalties = {"embedding_l1": 1e-6, "embedding_l2": 1e-4}
-    trainer = make_trainer(model, regularization_params=penalties, n_epoch=9, earlystop_patience=1, model_path=world.folder)
+    penalties = {"embedding_l2": 1e-4}
+    trainer = make_trainer(
+        model,
+        regularization_params=penalties,
+        n_epoch=9,
+        earlystop_patience=1,
+        model_path=world.folder,
+    )
     world.distribute(model, trainer.optimizer)
     # Its labels are turned round, so that the first epochs are the best.
     valid = [(x, 1 - y) for x, y in batches(512, 1, tasks)]
@@ -38,4 +48,10 @@ def dcn_v2(world):
 def mmoe(world):
     kinds = ["classification"] * 2
     model = MMOE(features(), kinds, 2, {"dims": [16]}, [{"dims": [8]}] * 2)
-    return fit(world, lambda model, **options: MTLTrainer(model, kinds, **options), model, slice(2), "model_base_0.pth")
+    return fit(
+        world,
+        lambda model, **options: MTLTrainer(model, kinds, **options),
+        model,
+        slice(2),
+        "model_base_0.pth",
+    )

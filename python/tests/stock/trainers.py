@@ -16,7 +16,11 @@ class Model(lightning.LightningModule):
     def __init__(self, seed=0):
         super().__init__()
         torch.manual_seed(seed)
-        self.users, self.items, self.head = nn.Embedding(300, 4), nn.Embedding(200, 4), nn.Linear(4, 1)
+        self.users, self.items, self.head = (
+            nn.Embedding(300, 4),
+            nn.Embedding(200, 4),
+            nn.Linear(4, 1),
+        )
 
     def forward(self, users, items, _, labels):
         scores = self.head(self.users(users) * self.items(items))[:, 0]
@@ -46,7 +50,10 @@ def lightning_trainer(world):
             max_epochs=epochs,
             gradient_clip_val=0.1,
             accumulate_grad_batches=2,
-            callbacks=[EarlyStopping("loss", 0.5, 4), ModelCheckpoint(world.shared / "lightning", monitor="loss", save_last=True)],
+            callbacks=[
+                EarlyStopping("loss", 0.5, 4),
+                ModelCheckpoint(world.shared / "lightning", monitor="loss", save_last=True),
+            ],
             logger=False,
             enable_progress_bar=False,
         )
@@ -70,7 +77,9 @@ def lightning_trainer(world):
 def fabric(world):
     plugins = [rf.LightningEnvironment()] if world.is_job else None
     strategy = "ddp" if world.is_job else "auto"
-    fabric = lightning.Fabric("cpu", strategy, devices=world.size, plugins=plugins)
+    fabric = lightning.Fabric(
+        accelerator="cpu", strategy=strategy, devices=world.size, plugins=plugins
+    )
     fabric.launch()
     for seed in range(2):
         model = Model(seed)

@@ -309,12 +309,18 @@ def _next_form(func: Any, own: Lazy, form: Form, other: Any) -> Form | None:
         return Form("magnitudes", abs(form.factor))
     if isinstance(other, Lazy):
         theirs = other.form()
-        is_alike = (other.table, other.stride(), other.requires_grad) == (own.table, own.stride(), own.requires_grad)
+        is_alike = (other.table, other.stride(), other.requires_grad) == (
+            own.table,
+            own.stride(),
+            own.requires_grad,
+        )
         if operator is aten.mul and is_alike and theirs and theirs.kind == form.kind != "squares":
             return Form("squares", form.factor * theirs.factor)
         return None
     number = _number(other)
-    if form.kind != "squares" and (operator is aten.square or (operator is aten.pow and number == 2)):
+    if form.kind != "squares" and (
+        operator is aten.square or (operator is aten.pow and number == 2)
+    ):
         return Form("squares", form.factor * form.factor)
     if operator is aten.mul and number is not None:
         return Form(form.kind, form.factor * number)
