@@ -18,6 +18,7 @@ import pages
 import results
 from comparison import Comparison, Settings, Unavailable, python_package
 from comparisons import (
+    adamw,
     allreduce,
     checkpoint,
     gpu,
@@ -31,7 +32,19 @@ from comparisons import (
 )
 from results import Result
 
-MODULES = [train, workers, logistic, read, allreduce, rows, checkpoint, pytorch, paddle_server, gpu]
+MODULES = [
+    train,
+    workers,
+    logistic,
+    read,
+    allreduce,
+    rows,
+    checkpoint,
+    pytorch,
+    adamw,
+    paddle_server,
+    gpu,
+]
 COMPARISONS = {module.COMPARISON.name: module.COMPARISON for module in MODULES}
 
 

@@ -1,4 +1,4 @@
-"""Reads the golden checkpoint by docs/checkpoints.md alone, with no code of rowferry's."""
+"""Reads the golden checkpoints by docs/checkpoints.md alone, with no code of rowferry's."""
 
 import json
 from pathlib import Path
@@ -50,3 +50,20 @@ assert xxh3(data) == newest["dense_checksum"]
 dense = load(data)
 assert dense["extra"].tobytes() == b"second"
 assert (dense["head/weights"].tolist(), dense["head/squares"].tolist()) == ([-0.5] * 2, [9.0] * 2)
+
+# Rows of ones took three steps of AdamW, with a gradient of 1 for id 0 and then twice for id 1.
+# The expected weights are those of torch.optim.AdamW(lr=0.1, weight_decay=0.5).
+tensors = load(
+    (GOLDEN.parent / "torch-v2/checkpoint-000001/table-0.shard-0-of-1.safetensors").read_bytes()
+)
+weights = {}
+for row_id, (w, _, m, _, v, _, stamp) in zip(
+    tensors["rows.ids"].tolist(), tensors["rows.values"], strict=True
+):
+    for ww, wm, mw, mm, vv, size, c, eps in tensors["history"][int(stamp) + 1 :]:
+        w, m, v = ww * w + wm * m, mw * w + mm * m, vv * v
+        w -= size * m / (np.sqrt(v) * c + eps)
+    weights[row_id] = w
+assert np.allclose(
+    [weights[row_id] for row_id in range(3)], [0.6516737, 0.7008358, 0.857375], atol=1e-6
+)

@@ -16,7 +16,7 @@ def large(**options):
 def reasons(job, name):
     """What the plan says of an embedding of the last model."""
     lines = re.findall(
-        rf"^ +(model\d+\.)?{name}\.weight +(.*)", job.plan.partition("embeddings:")[2], re.M
+        rf"^ +(model\d+\.)?{name}\.weight +(.*)", job.plan.partition("embeddings:")[2], re.MULTILINE
     )
     return "; ".join(text for prefix, text in lines if prefix == lines[-1][0])
 

@@ -98,6 +98,39 @@ def test_a_blocking_call_lets_threads_run_and_obeys_ctrl_c(route, tmp_path):
     assert "job.barrier()" in done.stderr and done.stderr.endswith(": KeyboardInterrupt\n"), done
 
 
+def test_a_lone_rank_trains_on_after_interrupts_that_were_caught(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import random, signal
+        rf.init()
+        table = torch.nn.Embedding(1 << 19, 16)
+        _, optimizer = rf.distribute(table, torch.optim.SGD(table.parameters(), 1))
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+        def step(ids):
+            optimizer.zero_grad()
+            table(ids).sum().backward()
+            torch.nn.utils.clip_grad_norm_(table.parameters(), 1e9)
+            optimizer.step()
+
+        step(torch.tensor([1]))
+        random.seed(0)
+        for attempt in range(40):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(0.001, 0.15))
+                while True:
+                    step(torch.arange(1, 1 << (19 if attempt % 2 else 4)))
+            except KeyboardInterrupt:
+                pass
+            before = table(torch.tensor([0, 1])).detach()
+            step(torch.tensor([0]))
+            assert torch.equal(table(torch.tensor([0, 1])), before - torch.tensor([[1], [0]]))
+        """,
+    )
+    run(FORKED_PYTHON, path)
+
+
 @pytest.mark.parametrize(
     "failure",
     ["sys.exit('bad config')", "try: 1 / 0\n            finally: job.finish()"],

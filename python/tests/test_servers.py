@@ -99,3 +99,21 @@ def test_a_later_job_carries_on_and_no_upload_or_load_replaces_its_rows(tmp_path
     # Adagrad moves by 3 / 3, and then by 4 / 5.
     expected = [[-0.8, 1, 1], [-1.8, 0, 0], [50, 0, 50]]
     assert rows == [pytest.approx(table) for table in expected]
+
+
+def test_a_running_server_keeps_a_table_until_it_is_dropped(tmp_path, server):
+    source = script(
+        tmp_path,
+        """
+        job = rf.init()
+        model = torch.nn.ModuleDict({name: torch.nn.Embedding(4, 1) for name in ["kept", "gone"]})
+        rf.distribute(model, torch.optim.AdamW(model.parameters()), tables="all")
+        rf.table(model.gone).drop()
+        del model
+        gc.collect()
+        job.barrier()
+        """,
+    )
+    run(*rowferry_run(2, "--connect", server), source)
+    listed = run(PYTHON, "-m", "rowferry", "tables", "list", "--connect", server).stdout
+    assert "kept.weight" in listed and "gone.weight" not in listed

@@ -1,6 +1,7 @@
 //! The public API, with ranks as threads that talk over real sockets and shared memory.
 
 mod checkpoints;
+mod dense_rules;
 mod failures;
 mod holding;
 mod lockstep;

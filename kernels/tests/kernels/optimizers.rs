@@ -143,6 +143,57 @@ fn dense_updates_match_their_twins() {
 }
 
 #[test]
+fn a_dense_step_after_a_gap_matches_its_twin() {
+    use rowferry_kernels::{AdamStep, Adjustment, Drift, Gap, Pair, catch_up_rows, read_caught_up};
+
+    let pairs = [Pair { weights: [0.5, 0.25], eps: [1e-3, 2e-3] }];
+    let drift = Drift { ww: 0.75, wm: -0.25, mw: 0.125, mm: 0.5, vv: 0.875 };
+    let gap = |stamp| (stamp == 3.0).then_some(Gap { drift, pairs: &pairs, pairs_left: 0.5 });
+    let adjustment = Adjustment { l1: 0.1, l2: 0.2, limit: Some(0.7), decay: 0.3 };
+    let step = AdamStep {
+        shrink: 0.99,
+        step_size: 0.1,
+        uptake1: 0.1,
+        beta2: 0.9,
+        uptake2: 0.1,
+        correction: 1.5,
+        eps: 1e-8,
+    };
+    at_each_level(300, |inputs| {
+        let width = inputs.width().max(1);
+        let stride = 3 * width + 1;
+        let mut slab: Vec<f32> = (0..2 * stride).map(|_| inputs.ordinary()).collect();
+        slab[stride + 2 * width..].iter_mut().for_each(|v| *v = v.abs());
+        slab[2 * stride - 1] = 3.0;
+        let mut gradient: Vec<f32> = (0..width).map(|_| inputs.ordinary()).collect();
+        let mut expected = slab.clone();
+        expected[2 * stride - 1] = 9.0;
+        let mut expected_read = Vec::new();
+        for (at, &g) in gradient.iter().enumerate() {
+            let places = [0, 1, 2].map(|array| stride + array * width + at);
+            let [w, m, v] = places.map(|place| slab[place]);
+            let moved = 0.25 * (m / (v.sqrt() + 1e-3)) + 0.125 * (m / (v.sqrt() + 2e-3));
+            let (w, m, v) = (0.75 * w - 0.25 * m - moved, 0.125 * w + 0.5 * m, 0.875 * v);
+            expected_read.push(w);
+            let sign = if w == 0.0 { 0.0 } else { w.signum() };
+            let g = (g + (0.2 * w + 0.1 * sign)).clamp(-0.7, 0.7) + 0.3 * w;
+            let (m, v) = (m + 0.1 * (g - m), 0.9 * v + 0.1 * g * g);
+            let w = 0.99 * w - 0.1 * (m / (v.sqrt() * 1.5 + 1e-8));
+            for (place, value) in places.into_iter().zip([w, m, v]) {
+                expected[place] = value;
+            }
+        }
+        let mut read = vec![0.0; width];
+        read_caught_up(&gap, (&slab, stride), width, &[1], &mut read);
+        inputs.assert_same(&read, &expected_read);
+        catch_up_rows(&gap, (&mut slab, stride), width, &[ABSENT, 1], 9.0);
+        adjustment.apply(&slab, stride, width, &[1], &mut gradient);
+        update_rows(RowRule::Adam(step), &mut slab, stride, width, &[1], &gradient);
+        inputs.assert_same(&slab, &expected);
+    });
+}
+
+#[test]
 fn rowwise_adagrad_sparse_adam_and_ftrl_match_their_twins() {
     let lr = 0.1;
     let eps = 1e-8;

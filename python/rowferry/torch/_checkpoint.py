@@ -79,10 +79,12 @@ def load(
     """Loads the newest checkpoint in `dir` that is whole, and returns its `extra`.
 
     All ranks must call this, after `distribute`; their number may have changed, and so may which
-    embeddings are tables. A folder with no checkpoint is an error, or with `missing_ok` returns None.
+    embeddings are tables. A folder with no checkpoint is an error, or with `missing_ok` returns
+    None.
 
     With `weights_only`, the optimizers may be any, and the tables' state starts afresh. The modules
-    in `skip`, or the names, stay as they are. With `grow`, embeddings may have more rows than they had.
+    in `skip`, or the names, stay as they are. With `grow`, embeddings may have more rows than they
+    had.
     """
     job = current()
     path = os.path.abspath(dir)

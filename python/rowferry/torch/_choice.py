@@ -210,7 +210,8 @@ def _check_table(choice: Choice) -> None:
     name, weight = choice.name, choice.weight
     if weight.dtype != torch.float32:
         raise InvalidError(
-            f"{name} is {weight.dtype}, but tables are float32; call .float() on it, or {KEEP_DENSE}"
+            f"{name} is {weight.dtype}, but tables are float32; call .float() on it, or "
+            f"{KEEP_DENSE}"
         )
     if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         raise InvalidError(

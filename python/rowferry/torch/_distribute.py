@@ -43,9 +43,9 @@ def distribute(
 ) -> tuple[Model, Optimizers]:
     """Makes `model` and its optimizers, one or a list, part of the job. All ranks must call this.
 
-    Embeddings with `sparse=True`, and rowferry's own, move to the servers. So do others of 16 MiB or
-    more that are on the CPU and can stay exact, unless `tables` chooses: a list of modules, "all" or
-    "sparse". `job.plan` has each reason. Gradients are averaged during backward or, with
+    Embeddings with `sparse=True`, and rowferry's own, move to the servers. So do others of 16 MiB
+    or more that are on the CPU and can stay exact, unless `tables` chooses: a list of modules,
+    "all" or "sparse". `job.plan` has each reason. Gradients are averaged during backward or, with
     `reduce="sum"`, summed. Everything starts from rank 0's values, except for rows that running
     servers have already. It changes its arguments in place, and returns them.
     """
@@ -121,8 +121,9 @@ def _find_handovers(
                 continue
             if training.rule[0] != declared:
                 raise InvalidError(
-                    f"{table.name} keeps the state of {declared}, and {training.rule[0]} cannot take "
-                    "it over; rf.save it, and rf.load it into a new model with weights_only=True"
+                    f"{table.name} keeps the state of {declared}, and {training.rule[0]} cannot "
+                    "take it over; rf.save it, and rf.load it into a new model with "
+                    "weights_only=True"
                 )
             handovers.append((weight, earlier, training))
     return handovers
@@ -140,11 +141,8 @@ def _hand_over(
 
 
 def _compare_ranks(job: JobState, model: nn.Module, choices: list[Choice], reduce: str) -> None:
-    roles = {
-        choice.name: f", a table with {choice.training.rule[0] if choice.training else 'no optimizer'}"
-        for choice in choices
-        if choice.is_table
-    }
+    rules = {c.name: c.training and c.training.rule[0] for c in choices if c.is_table}
+    roles = {name: f", a table with {rule or 'no optimizer'}" for name, rule in rules.items()}
     tensors = [*model.named_parameters(), *model.named_buffers()]
     own = [f"reduce={reduce!r}"]
     own += [f"{name} {list(t.shape)} of {t.dtype}{roles.get(name, '')}" for name, t in tensors]
@@ -221,7 +219,7 @@ def _create_table(job: JobState, choice: Choice, prefix: str, loss_scale: int) -
 
 
 class _Uncompiled:
-    """A module's `forward`, out of reach of torch.compile, which would look for the weight's storage."""
+    """Hides a module's `forward` from torch.compile, which would look for the weight's storage."""
 
     def __init__(self, module: nn.Module) -> None:
         # A cycle would keep the module, and so its table, until the next garbage collection.

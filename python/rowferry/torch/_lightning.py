@@ -56,7 +56,7 @@ class LightningEnvironment(_environments.ClusterEnvironment):
 
 
 class LightningStrategy(_pytorch.strategies.DDPStrategy):
-    """`Trainer(strategy=rf.LightningStrategy())` trains through `rf.distribute`, with its options."""
+    """Has a `Trainer` train through `rf.distribute`, whose options these are."""
 
     def __init__(self, *, tables: Tables = None, reduce: Reduce = "mean") -> None:
         super().__init__(cluster_environment=LightningEnvironment())

@@ -63,7 +63,7 @@ class Loading:
             return part.removesuffix(".")
         for name, module in self._model.named_modules():
             if module is part:
-                return name
+                return str(name)
         raise InvalidError(f"skip has a {type(part).__name__} that is no module of this model")
 
     def _is_skipped(self, key: str) -> bool:
@@ -81,7 +81,8 @@ class Loading:
             name: own.table for name in tables if isinstance(own := self._own[name], TableParameter)
         }
         with contextlib.ExitStack() as stack:
-            # The shards alone can read their files, so a table that is now dense passes through them.
+            # The shards alone can read their files, so a table that is now dense passes through
+            # them.
             passing = {}
             for name in sorted(tables.keys() - staying.keys()):
                 unique = self._job.collectives.broadcast_object(0, secrets.token_hex(8), "rf.load")
@@ -153,7 +154,7 @@ class Loading:
         shapes: dict[str, list[Any]] = {key: _shape(value) for key, value in saved["model"].items()}
         for name, table in tables.items():
             keys = [key for key, value in self._own.items() if value is self._own.get(name)]
-            shapes |= dict.fromkeys(keys or [name], [table.height, table.width])
+            shapes |= {key: [table.height, table.width] for key in keys or [name]}
         then = {fact(key, shape) for key, shape in shapes.items() if not self._is_skipped(key)}
         now = {fact(key, own_shape(v)) for key, v in self._own.items() if not self._is_skipped(key)}
         advice = (

@@ -54,7 +54,7 @@ class Table:
         table.native.set(flat_ids(ids), values, False)
 
     def delete(self, ids: Tensor) -> None:
-        """Forgets rows, whose ids then read as the table's initialiser. It acts at once, like `set`."""
+        """Forgets rows, whose ids then read as the initialiser. It acts at once, like `set`."""
         self._table.before_edit()
         self._table.native.delete(flat_ids(_as_ids(ids)))
 
@@ -75,8 +75,8 @@ class Table:
     ) -> tuple[Tensor, Tensor]:
         """The scores and the ids of the `k` best rows for each query, as `torch.topk` orders them.
 
-        The shards search all rows of a sized table, and the stored ones of any other. Of equal scores
-        the lower id comes first, and a table with fewer than `k` rows gives all that it has.
+        The shards search all rows of a sized table, and the stored ones of any other. Of equal
+        scores the lower id comes first, and a table with fewer than `k` rows gives all that it has.
         """
         table = self._table
         table.check_exists()
@@ -87,7 +87,8 @@ class Table:
             )
         if queries.shape[-1:] != (table.width,):
             raise InvalidError(
-                f"{table.name} has rows of {table.width} values, but the queries have shape {list(queries.shape)}"
+                f"{table.name} has rows of {table.width} values, but the queries have shape "
+                f"{list(queries.shape)}"
             )
         flat = queries.reshape(-1, table.width)
         values = download.empty_rows(*flat.shape).copy_(flat)

@@ -1,4 +1,4 @@
-"""Models as they are usually written: dense embeddings, one optimizer, penalties and `state_dict`."""
+"""Models as people write them: dense embeddings, one optimizer, penalties and `state_dict`."""
 
 import copy
 from functools import partial

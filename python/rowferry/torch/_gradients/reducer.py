@@ -35,7 +35,7 @@ def _accumulator_of(parameter: nn.Parameter) -> torch.autograd.graph.Node:
 
 
 def _scale_incoming(parameter: nn.Parameter, scale: int) -> None:
-    """Makes the mean of the ranks' new gradients their sum. What `grad` has already stays as it is."""
+    """Makes the mean of the ranks' new gradients their sum. What `grad` has stays as it is."""
 
     def scaled(gradient: Tensor | None) -> Tensor | None:
         try:
@@ -218,8 +218,8 @@ class Reducer:
                 if number in self.local or averaged is None or averaged() is not gradient:
                     if number in self._summed and number not in self.local:
                         raise InvalidError(
-                            'with reduce="sum", a tensor that is assigned to grad could be a rank\'s '
-                            "own part or the sum; change grad only in place, or use a mean loss"
+                            'with reduce="sum", a tensor that is assigned to grad could be '
+                            "a rank's own part or the sum; change grad only in place, or use a mean loss"
                         )
                     self.local.add(number)
                     is_pending = True

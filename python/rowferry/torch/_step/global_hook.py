@@ -119,8 +119,9 @@ class GlobalHook:
                 table = parameter.table
                 if (not hook or table not in hook.tables) and parameter.requires_grad:
                     raise InvalidError(
-                        f"{table.name} was not in this optimizer when rf.distribute was last called, "
-                        "so it cannot train it; make the optimizer first, and pass it to rf.distribute"
+                        f"{table.name} was not in this optimizer when rf.distribute was last "
+                        "called, so it cannot train it; make the optimizer first, and pass it to "
+                        "rf.distribute"
                     )
             elif parameter not in job.dense_parameters and (
                 parameter.grad is not None or has_closure

@@ -1,4 +1,4 @@
-"""The models that have been distributed. The job does not keep them alive, so that their tables go."""
+"""The distributed models. The job does not keep them alive, so that their tables can go."""
 
 import weakref
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ class _Model:
         self.members()
 
     def members(self) -> list[tuple[Members, Members]]:
-        """Each module's parameters and buffers. They stay, since ranks collect garbage at different times."""
+        """Each module's parameters and buffers. They stay, since ranks free a model at any time."""
         if (model := self.reference()) is not None:
             # This runs at every step, for which `Module.modules`, which names each, is too slow.
             modules = [model]

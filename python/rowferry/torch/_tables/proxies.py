@@ -187,11 +187,11 @@ class RowGradient(Stub):
             if order := order_of_norm(name, args[1:], kwargs):
                 return own.norm_of(order)
             bounds = dict(zip(["min", "max"], args[1:], strict=False)) | kwargs
-            if name in ("clamp_", "clip_") and bounds.keys() == {"min", "max"}:
-                if -float(bounds["min"]) == (limit := float(bounds["max"])) >= 0:
-                    own.table.reduce_pending()
-                    own.table.gradient.clamp(limit)
-                    return own
+            is_clamp = name in ("clamp_", "clip_") and bounds.keys() == {"min", "max"}
+            if is_clamp and -float(bounds["min"]) == (limit := float(bounds["max"])) >= 0:
+                own.table.reduce_pending()
+                own.table.gradient.clamp(limit)
+                return own
         return call(func, args, kwargs)
 
     def norm_of(self, order: float) -> Tensor:

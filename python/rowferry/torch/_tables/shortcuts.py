@@ -1,4 +1,4 @@
-"""The uses of a whole weight that need no fetch of it: sums of squares or magnitudes, and some rows."""
+"""The uses of a weight that need no fetch of it: sums of squares or magnitudes, and some rows."""
 
 import math
 from collections.abc import Sequence

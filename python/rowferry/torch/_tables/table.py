@@ -101,8 +101,8 @@ class Table:
         if not self.fits(rows):
             size = "has no size" if self.height is None else f"is too large, with {rows} rows"
             raise InvalidError(
-                f"{self.name} is on the servers and {size}, so it cannot be fetched whole; call its "
-                "module for some rows, use rf.table(module) to scan, set or search them, and "
+                f"{self.name} is on the servers and {size}, so it cannot be fetched whole; call "
+                "its module for some rows, use rf.table(module) to scan, set or search them, and "
                 "rf.save and rf.load to keep them"
             )
 
