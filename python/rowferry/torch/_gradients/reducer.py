@@ -219,7 +219,8 @@ class Reducer:
                     if number in self._summed and number not in self.local:
                         raise InvalidError(
                             'with reduce="sum", a tensor that is assigned to grad could be '
-                            "a rank's own part or the sum; change grad only in place, or use a mean loss"
+                            "a rank's own part or the sum; change grad only in place, or use a "
+                            "mean loss"
                         )
                     self.local.add(number)
                     is_pending = True
