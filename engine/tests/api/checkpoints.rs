@@ -286,8 +286,8 @@ fn other_variables_and_a_newer_format_are_refused_with_no_fallback() {
     );
 
     let manifest = checkpoints_in(folder.path()).last().unwrap().join("manifest.json");
-    fs::write(manifest, r#"{"rowferry_checkpoint": 2, "anything": "else"}"#).unwrap();
-    assert_all_fail_with(vec![load(folder.path())], &["format version 2", "upgrade rowferry"]);
+    fs::write(manifest, r#"{"rowferry_checkpoint": 3, "anything": "else"}"#).unwrap();
+    assert_all_fail_with(vec![load(folder.path())], &["format version 3", "upgrade rowferry"]);
 }
 
 #[test]
