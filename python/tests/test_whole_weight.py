@@ -220,3 +220,57 @@ def test_a_gradient_that_would_be_wrong_is_refused():
     optimizer.zero_grad()
     with pytest.raises(ValueError, match="read-only"):
         model[0].weight.detach().numpy()[0] = 1
+
+
+def test_assigning_to_data_leaves_earlier_views_their_values():
+    found = []
+    for model, optimizer in twins():
+        weight = model[0].weight
+        live = weight.data
+        weight.data = live
+        step(model, optimizer)
+        first_rows = weight.detach()[:2]
+        backup, weight.data = weight.data, torch.zeros(7, 3)
+        shadowed = model[0](IDS)
+        backup[1].mul_(2)
+        kept = [first_rows.clone(), live.clone(), backup.norm()]
+        weight.data = backup
+        step(model, optimizer)
+        found.append([shadowed, *kept, weight.detach().clone()])
+    torch.testing.assert_close(*found)
+
+
+def test_a_tensor_that_takes_over_a_tables_memory_says_so():
+    (plain, _), (ours, _) = twins()
+    assert ours.share_memory() is ours
+    plain[0].weight.data = ours[0].weight.data
+    with pytest.raises(RuntimeError, match=r"points into .*0.weight.*clone"):
+        plain(IDS)
+    with pytest.raises(RuntimeError, match="points into"):
+        ours[0].weight.detach().share_memory_()
+
+
+def test_collectives_take_a_tables_weight(job):
+    (plain, _), (ours, _) = twins()
+    torch.distributed.broadcast(ours[0].weight.data, 0)
+    torch.distributed.all_reduce(ours[0].weight.data)
+    torch.testing.assert_close(job.allgather(ours[0].weight.data), plain[0].weight.data)
+
+
+def test_a_load_with_no_optimizer_brings_no_state_whether_or_not_it_is_a_table(tmp_path):
+    _, (trained, optimizer) = twins()
+    step(trained, optimizer, extra=torch.sum)
+    rf.save(tmp_path, trained)
+    (plain, plain_optimizer), (ours, optimizer) = twins()
+    plain.load_state_dict(rf.full_state_dict(trained))
+    rf.load(tmp_path, ours)
+    step(plain, plain_optimizer)
+    step(ours, optimizer)
+    torch.testing.assert_close(rf.full_state_dict(ours), dict(plain.state_dict()))
+
+
+def test_saving_a_model_with_a_dropped_table_names_it(tmp_path):
+    _, (ours, optimizer) = twins()
+    rf.table(ours[0]).drop()
+    with pytest.raises(ValueError, match=r"0.weight was dropped; take its module out"):
+        rf.save(tmp_path, ours, optimizer)

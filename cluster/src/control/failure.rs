@@ -51,7 +51,8 @@ impl FailureState {
         (done < needed).then(|| {
             format!(
                 "rank {rank} finished after {done} {what}s, but {what} {needed} needs it; all ranks \
-                 must take the same number of steps, with weight 0 where they have no examples"
+                 must take the same number of steps, with weight 0 where they have no examples, \
+                 and all must save, load and change weights"
             )
         })
     }

@@ -59,7 +59,7 @@ pub(crate) fn close(
         sends.iter().filter_map(|parts| Some(parts.last()?.action)).collect();
     if let Some(other) = actions.iter().position(|action| *action != actions[0]) {
         return Err(Status::invalid_argument(format!(
-            "rank 0 ends the step with {:?}, but rank {other} with {:?}; all ranks must do the same",
+            "rank 0 ends the step with {:?}, but rank {other} with {:?}; all ranks must do the same, so clip or measure a table's gradient on all or on none",
             actions[0], actions[other]
         )));
     }

@@ -37,6 +37,9 @@ def save(
     optimizers = optimizer_list(optimizer)
     if keep < 1:
         raise InvalidError(f"keep is {keep}, but must be at least 1")
+    tables = {n: p.table for n, p in model.named_parameters() if isinstance(p, TableParameter)}
+    for table in tables.values():
+        table.check_exists()
     try:
         deserialize(serialize(extra))
     except (pickle.PickleError, TypeError, AttributeError) as error:
@@ -58,10 +61,7 @@ def save(
         resume = path in job.loaded_folders
         job.checkpoints[path] = job.native.checkpoints(path, resume=resume, read_only=False)
     checkpoints = job.checkpoints[path]
-    weights = model.named_parameters()
-    checkpoints.select(
-        [(name, p.table.native) for name, p in weights if isinstance(p, TableParameter)]
-    )
+    checkpoints.select([(name, table.native) for name, table in tables.items()])
     checkpoints.set_keep(keep)
     checkpoints.save(int(steps), serialize(saved) if job.collectives.rank == 0 else b"")
 

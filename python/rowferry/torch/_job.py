@@ -23,6 +23,7 @@ from ._process.rendezvous import meet
 from ._step import join
 from ._step.global_hook import GlobalHook
 from ._step.job_state import JobState, Stateful
+from ._tables import claims
 from ._tables.proxies import TableParameter
 from ._tables.table import flat_ids
 
@@ -194,6 +195,7 @@ class Job:
     def finish(self) -> None:
         """Ends this rank's part now, and not at exit. It returns once all ranks have finished."""
         lifetime.finish(self._state.native)
+        claims.end_all()
         _default_group.destroy()
         lifetime.restore_ctrl_c()
 

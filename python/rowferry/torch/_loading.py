@@ -110,9 +110,18 @@ class Loading:
                 for name, it in passing.items()
             }
         self._load_weights(saved["model"])
+        if not self._optimizers and not self._weights_only:
+            self._reset_dense_embeddings(list(staying.values()))
         for optimizer, (_, state) in zip(self._optimizers, saved["optimizers"], strict=False):
             self._load_optimizer(optimizer, state, entries)
         return saved
+
+    def _reset_dense_embeddings(self, loaded: list[Table]) -> None:
+        """Had such an embedding stayed dense, it would have got no state without its optimizer."""
+        weights = [m.weight for m in self._model.modules() if isinstance(m, Sized) and not m.sparse]
+        dense = {weight.table for weight in weights if isinstance(weight, TableParameter)}
+        for table in filter(dense.__contains__, loaded):
+            table.set_state(None)
 
     def _decode(self, data: bytes) -> Any:
         try:

@@ -106,7 +106,7 @@ class Table:
         for hook in current().optimizer_hooks.values():
             hook.discard_held()
         table.native.remove()
-        table.end = "was dropped"
+        table.end = "was dropped; take its module out of the model, or distribute another"
         table.gradient.discard()
 
 

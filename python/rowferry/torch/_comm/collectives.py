@@ -16,12 +16,18 @@ def from_bytes(data: bytearray, dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)
 
 
+def _is_of_table(tensor: Tensor) -> bool:
+    return hasattr(tensor, "is_on_servers")
+
+
 def _to_supported(tensor: Tensor) -> Tensor:
     """The tensor's own memory if a collective can work on that, and otherwise a copy."""
     if tensor.layout is not torch.strided:
         raise InvalidError(
             f"a collective takes dense tensors, not {tensor.layout}; call to_dense()"
         )
+    if _is_of_table(tensor):
+        tensor = tensor.detach().clone()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     if tensor.dtype not in TYPES:
@@ -67,7 +73,8 @@ class Collectives:
             self.native.broadcast_cuda(name, cuda.describe(data), root)
         else:
             self.native.broadcast(name, data, TYPES[data.dtype], root)
-        if self.rank != root:
+        # Writing to a table takes all ranks.
+        if self.rank != root or _is_of_table(tensor):
             _write_back(data, tensor)
 
     def allgather(self, tensor: Tensor, name: str = "") -> list[Tensor]:

@@ -32,8 +32,13 @@ def keep_with(module: nn.Module, table: Table) -> None:
     _of_modules.setdefault(module, set()).add(claim(table))
 
 
+def end_all() -> None:
+    for table in list(_of_tables):
+        table.end = table.end or "is out of reach once the job has finished; save it before that"
+
+
 def _release(table: Table, process: int) -> None:
     if not table.end and os.getpid() == process:
-        table.end = "went with its model"
+        table.end = "went with its model; build and distribute another"
         table.gradient.discard()
         table.native.release()

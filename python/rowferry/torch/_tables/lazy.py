@@ -38,6 +38,7 @@ class Proxy(Tensor):
     """A tensor that stands for something of a table."""
 
     table: Table
+    is_on_servers = True
 
     def operand(self, operation: str) -> Tensor:
         """What torch's own code may compute with in its place."""
@@ -92,6 +93,13 @@ class Lazy(Proxy):
             dtype=torch.float32,
             device=device,
         )
+        # It has no memory, and `other.data = own` asks no subclass before it takes that over.
+        with DisableTorchFunctionSubclass():
+            torch._C._set_storage_data_ptr_access_error_msg(
+                own.untyped_storage()._cdata,
+                f"this tensor points into {table.name}, whose rows are on the servers; give it "
+                "a clone(), or use copy_ in place of assigning to data",
+            )
         own.table = table
         own.is_attached = is_attached
         own._claim = claims.claim(table)
@@ -167,12 +175,28 @@ class TableView(Lazy):
 
     # The same view of a tensor on the meta device.
     _place: Tensor
+    # The rows that it shows since the weight was given others, as by `weight.data = values`.
+    former_rows: Tensor | None
 
     @classmethod
-    def at(cls, table: Table, place: Tensor, is_attached: bool) -> Self:
+    def at(
+        cls, table: Table, place: Tensor, is_attached: bool, former_rows: Tensor | None = None
+    ) -> Self:
         own = cls.like(table, place, is_attached, table.device)
         own._place = place
+        own.former_rows = former_rows
+        if former_rows is None:
+            table.views[id(own)] = own
         return own
+
+    @classmethod
+    def unbind_all(cls, table: Table) -> None:
+        """Has the table's views keep the values that they show now, whatever becomes of it."""
+        if views := list(table.views.values()):
+            rows = table.read(range(table.height or 0)).to(table.device)
+            table.views.clear()
+            for view in views:
+                view.former_rows = rows
 
     @classmethod
     def whole(cls, table: Table, is_attached: bool = False) -> Self:
@@ -190,7 +214,9 @@ class TableView(Lazy):
         if any(place.dtype != torch.float32 for place in tree_leaves(places)):
             return func(self.fetch(), *args, **kwargs)
         is_attached = self.is_attached and not is_detach
-        return tree_map_only(Tensor, lambda place: self.at(self.table, place, is_attached), places)
+        return tree_map_only(
+            Tensor, lambda place: self.at(self.table, place, is_attached, self.former_rows), places
+        )
 
     def rows(self) -> range:
         """Those that it has values of."""
@@ -218,16 +244,24 @@ class TableView(Lazy):
 
     def read_rows(self, needs_values: bool = True) -> Tensor:
         rows = self.rows()
+        if self.former_rows is not None:
+            return self.former_rows[rows.start : rows.stop].clone()
         if needs_values or not self.covers(len(rows)):
             return self.table.read(rows).to(self.device)
         self.table.check_fits(len(rows))
         return download.empty_rows(len(rows), self.table.width).to(self.device)
 
+    def write_rows(self, rows: Tensor) -> None:
+        if self.former_rows is not None:
+            self.former_rows[self.rows().start : self.rows().stop] = rows
+        elif len(rows):
+            self.table.write(self.rows().start, rows)
+
     def fetch(self) -> Tensor:
         return self.within(self.read_rows())
 
     def form(self) -> Form | None:
-        is_known = self.is_attached or not self.requires_grad
+        is_known = self.former_rows is None and (self.is_attached or not self.requires_grad)
         return Form("weights") if is_known and self.covers(self.table.height or 1) else None
 
 
@@ -384,8 +418,7 @@ def _compute(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     args, kwargs = tree_map_only(Lazy, to_plain, (tuple(args), kwargs))
     result = func(*args, **kwargs)
     for view, rows in changed:
-        if len(rows):
-            view.table.write(view.rows().start, rows)
+        view.write_rows(rows)
     return tree_map_only(Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
 
 

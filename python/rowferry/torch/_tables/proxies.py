@@ -85,7 +85,7 @@ class Stub(Proxy):
                 return func(
                     torch.empty(height, own.table.width, device="meta"), *args[1:], **kwargs
                 )
-            if name == "contiguous":
+            if name in ("contiguous", "share_memory_"):
                 return own
             # Rows stay on the servers wherever the model moves, and are delivered there.
             if name in _MOVES:
@@ -127,18 +127,24 @@ class TableParameter(Stub, nn.Parameter):
             if name in _HOOKS or name in MEMORY_QUERIES or func.__name__ == "__set__":
                 raise InvalidError(
                     f"{name} cannot work on {own.table.name}, whose rows are on the servers; use "
-                    'its module\'s output or its detach(), or pass tables="sparse" to rf.distribute'
+                    "its module's output, its detach() or a deepcopy of the model, or pass "
+                    'tables="sparse" to rf.distribute'
                 )
         return call(func, args, kwargs)
 
     def _assign(self, values: Tensor) -> None:
-        whole = TableView.whole(self.table)
-        if values.dtype != torch.float32 or values.shape != whole.shape:
+        shape = 1 if self.table.height is None else self.table.height, self.table.width
+        if values.dtype != torch.float32 or values.shape != shape:
             raise InvalidError(
-                f"{self.table.name} is on the servers as float32 {list(whole.shape)}, and cannot "
-                f"become {values.dtype} {list(values.shape)}; change it before rf.distribute"
+                f"{self.table.name} is on the servers as float32 {list(shape)}, "
+                f"and cannot become {values.dtype} {list(values.shape)}; change it before "
+                "rf.distribute"
             )
-        whole.copy_(
+        if id(values) in self.table.views and values.is_contiguous():
+            return
+        # In torch, this gives the weight other memory, and its views so far keep the old.
+        TableView.unbind_all(self.table)
+        TableView.whole(self.table).copy_(
             values.operand("data").detach() if isinstance(values, Proxy) else values.detach()
         )
 

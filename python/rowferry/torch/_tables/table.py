@@ -75,8 +75,9 @@ class Table:
         # Of the merged gradient, from the optimizer that trains it. This is a collective call.
         self.gradient_norms: Callable[[Table], Norms] | None = None
         self.snapshots: weakref.WeakValueDictionary[int, Snapshot] = weakref.WeakValueDictionary()
+        self.views: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.changes = 0
-        # What has become of it, once its rows are gone.
+        # What has become of it, and the way out, once its rows are gone.
         self.end: str | None = None
         self._notes: set[str] = set()
         # Where rows are delivered for ids that are on the CPU.
@@ -85,7 +86,7 @@ class Table:
 
     def check_exists(self) -> None:
         if self.end:
-            raise InvalidError(f"{self.name} {self.end}; build and distribute another model")
+            raise InvalidError(f"{self.name} {self.end}")
 
     def note_in_plan(self, note: str) -> None:
         if note not in self._notes:
