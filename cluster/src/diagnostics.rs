@@ -10,6 +10,9 @@ use crate::host::{Gpus, HostInfo, MpiState, network};
 use crate::launcher::Placement;
 use crate::plan::Plan;
 
+/// What NVRTC is tried with on a machine that has no GPU.
+const COMMON_ARCHITECTURE: u32 = 80;
+
 /// The plan of a job on this host, whose ranks `mpirun` of `family` starts if there is one.
 pub fn dry_run(
     size: JobSize,
@@ -50,13 +53,22 @@ pub fn findings() -> Result<Vec<(&'static str, String)>> {
         ("network", format!("{} ({})", interface.name, interface.address)),
         ("CUDA driver", or_none(driver)),
     ];
-    for (ordinal, gpu) in cuda::devices().unwrap_or_default().into_iter().enumerate() {
+    let gpus = cuda::devices().unwrap_or_default();
+    for (ordinal, gpu) in gpus.iter().enumerate() {
         let description = format!("{ordinal}: {}, sm_{}, {}", gpu.name, gpu.architecture, gpu.uuid);
         found.push(("GPU", description));
     }
-    found.push(("NVRTC", or_none(cuda::nvrtc_version())));
+    let architecture = gpus.first().map_or(COMMON_ARCHITECTURE, |gpu| gpu.architecture);
+    found.push(("NVRTC", or_none(try_nvrtc(architecture))));
     found.push(("NCCL", or_none(NcclLibrary::get().map(|nccl| nccl.description.clone()))));
     Ok(found)
+}
+
+/// A library that loads may still lack its built-ins, or be too old for the GPU.
+fn try_nvrtc(architecture: u32) -> Result<String, cuda::CudaError> {
+    let version = cuda::nvrtc_version()?;
+    cuda::compile(architecture)?;
+    Ok(format!("{version}, which compiles the kernels for sm_{architecture}"))
 }
 
 fn or_none(found: Result<String, impl std::fmt::Display>) -> String {

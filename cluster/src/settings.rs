@@ -21,6 +21,8 @@ pub struct Settings {
     pub timeout: Option<f64>,
     pub threads: Option<usize>,
     pub is_cpu_only: bool,
+    /// The GPU that the program has taken already, in place of the one that the plan would give it.
+    pub gpu: Option<usize>,
     pub servers: Option<Servers>,
     pub timeline: Option<PathBuf>,
 }
@@ -38,6 +40,7 @@ impl Settings {
                 .read_within(variables::THREADS, 1..=MOST_THREADS)?
                 .or(self.threads),
             is_cpu_only: self.is_cpu_only,
+            gpu: self.gpu,
             servers: Servers::from_environment_or(self.servers)?,
             timeline: timeline.map(PathBuf::from).or(self.timeline),
         })

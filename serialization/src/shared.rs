@@ -27,6 +27,19 @@ impl<T: Pod + Send> Shared<T> {
         values.into()
     }
 
+    /// The values that `owner` has, which lives as long as any part of them.
+    ///
+    /// # Panics
+    /// When they are read, if its bytes are not whole, aligned values.
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + 'static) -> Self {
+        Self(Bytes::from_owner(owner), PhantomData)
+    }
+
+    /// The values in `range`.
+    pub fn slice(&self, range: std::ops::Range<usize>) -> Self {
+        Self(self.bytes(range), PhantomData)
+    }
+
     /// The bytes of the values in `range`.
     pub fn bytes(&self, range: std::ops::Range<usize>) -> Bytes {
         self.0.slice(range.start * size_of::<T>()..range.end * size_of::<T>())

@@ -20,8 +20,7 @@ fn the_real_nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
         let text = String::from_utf8_lossy(&code);
         let has = |kernel: &&str| text.contains(&format!(".text.{kernel}\0"));
         assert!(
-            code.starts_with(b"\x7fELF")
-                && ["pack", "unpack", "fold", "gather_rows", "sum_rows"].iter().all(has)
+            code.starts_with(b"\x7fELF") && ["pack", "unpack", "fold", "sum_rows"].iter().all(has)
         );
     }
     assert!(
@@ -38,6 +37,12 @@ fn the_real_nccl_loads_from_where_pip_puts_it() {
     let shown = run(rowferry("doctor").env("VIRTUAL_ENV", python_environment())).succeeded().stdout;
     let line = shown.lines().find(|line| line.starts_with("NCCL")).unwrap();
     assert!(line.contains(" 2.") && line.ends_with("libnccl.so.2)"), "{shown}");
+}
+
+#[test]
+fn the_doctor_compiles_the_kernels() {
+    let shown = run(rowferry("doctor").env("VIRTUAL_ENV", python_environment())).succeeded().stdout;
+    assert!(shown.contains(", which compiles the kernels for sm_"), "{shown}");
 }
 
 #[test]
@@ -122,6 +127,6 @@ fn the_example_learns_the_same_on_gpus_and_on_the_cpu() {
 
 #[test]
 fn the_kernel_benchmark_runs_every_kernel_or_says_that_there_is_no_gpu() {
-    assert_eq!(run(&mut rowferry_on_gpus("bench kernels --size 64KiB --json")).json().len(), 7);
+    assert_eq!(run(&mut rowferry_on_gpus("bench kernels --size 64KiB --json")).json().len(), 8);
     run(rowferry("bench kernels").env("ROWFERRY_CUDA_LIBRARY", "none")).failed_with(&["is `none`"]);
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use rowferry::{Gpu, Job, Optimizer, Place, ReduceOp::Sum};
+use rowferry::{DType, Gpu, Job, Optimizer, Place, ReduceOp::Sum};
 
 use super::upload;
 use crate::support::{
@@ -70,8 +70,46 @@ fn only_distinct_rows_cross_the_bus() {
         let mut step = job.step(1.0).unwrap();
         step.rows_cuda(&rows, &rows.to_gpus(&[gpu]).unwrap()[0].expand().unwrap()).unwrap();
         step.commit(0.0).unwrap();
-        // Three rows each way. Up there also go 3,000 positions twice, and 4 offsets.
-        assert_eq!(traffic(), [before[0] + 3 * 1024 + 2 * 12_000 + 16, before[1] + 3 * 1024]);
+        let [up, down] = [0, 1].map(|way| traffic()[way] - before[way]);
+        // Three rows each way. Up there also go 3,000 positions twice, and some short lists.
+        assert!((0..1024).contains(&(up - 3 * 1024 - 2 * 12_000)), "{up}");
+        assert_eq!(down, 3 * 1024);
+    });
+    if let Some(finished) = finished {
+        finished.succeeded();
+    }
+}
+
+#[test]
+fn a_graph_capture_survives_the_watchdog_and_takes_no_call_of_ours() {
+    let finished = simulate("CASE", "", |job, gpu, simulator| {
+        let captured = simulator.new_stream(gpu);
+        let mut refused = upload(captured, &[1.0f32]);
+        let mut data = upload(gpu, &[1.0f32]);
+        simulator.stall(true);
+        job.allreduce_cuda(&mut data, Sum).unwrap();
+
+        simulator.capture(captured, true);
+        let before = simulator.count("event_queries");
+        let start = Instant::now();
+        while simulator.count("event_queries") < before + 2 {
+            assert!(start.elapsed() < Duration::from_secs(30), "the watchdog never looked");
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        let refusals = [
+            job.allreduce_cuda(&mut refused, Sum).unwrap_err(),
+            job.start_sum_cuda(&[&refused], 1.0).unwrap_err(),
+            refused.to_vec::<f32>().unwrap_err(),
+            captured.zeros(DType::F32, &[1]).unwrap_err(),
+        ];
+        for refusal in refusals {
+            assert!(refusal.to_string().contains("is capturing a CUDA graph"), "{refusal}");
+        }
+        simulator.capture(captured, false);
+
+        simulator.stall(false);
+        job.allreduce_cuda(&mut refused, Sum).unwrap();
+        assert_eq!([data, refused].map(|sum| sum.to_vec::<f32>().unwrap()), [[2.0]; 2]);
     });
     if let Some(finished) = finished {
         finished.succeeded();
@@ -127,7 +165,7 @@ fn a_collective_that_is_overdue_is_aborted_and_named() {
 }
 
 #[test]
-fn a_call_that_nccl_never_returns_from_is_aborted_and_named() {
+fn a_call_that_nccl_never_completes_is_aborted_and_named() {
     let finished = simulate("ROWFERRY_TIMEOUT", "4", |job, gpu, simulator| {
         simulator.cause("block_calls");
         assert_is_aborted(job, gpu, &simulator);

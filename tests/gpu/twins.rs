@@ -145,7 +145,9 @@ fn rows_are_expanded_pooled_and_merged_with_the_bits_of_the_cpu() {
         let offsets: Vec<usize> =
             (0..=lengths.len()).map(|bag| lengths[..bag].iter().sum()).collect();
         let count = offsets[lengths.len()];
-        let ids: Vec<i64> = (0..count).map(|_| random.random_range(0..40)).collect();
+        // In the longer batches, the first two ids each have several chunks of terms.
+        let mut id = |at| if at % 5 > 0 { at as i64 % 2 } else { random.random_range(0..40) };
+        let ids: Vec<i64> = (0..count).map(&mut id).collect();
         let mut floats = |count: usize| -> Vec<f32> {
             (0..count).map(|_| random.random_range(-9.0..9.0)).collect()
         };

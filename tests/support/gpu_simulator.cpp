@@ -67,6 +67,7 @@ static const bool host_is_gpu = setting("SIMULATOR_HOST_IS_GPU", 0);
 // What tests set and read.
 static std::atomic<bool> is_stalled, is_network_broken, are_calls_stuck;
 static std::atomic<long> uploaded_bytes, downloaded_bytes, nccl_operations, aborts;
+static std::atomic<long> uploads, downloads, launches, waits, event_queries;
 
 // ---- Devices and streams
 
@@ -78,6 +79,7 @@ struct CUctx_st {
 struct CUstream_st {
   int gpu;
   bool is_default;
+  std::atomic<bool> is_capturing{false};
   std::mutex mutex;
   std::condition_variable has_work;
   std::deque<Work> queue;
@@ -101,6 +103,7 @@ struct CUstream_st {
   }
 
   void add(Work work) {
+    require(!is_capturing, "the work would go into a graph, whose replay leaves out the host's part");
     if (is_default && host_is_gpu) return work();
     Lock lock(mutex);
     queue.push_back(std::move(work));
@@ -112,6 +115,23 @@ struct CUstream_st {
 struct CUevent_st {
   int gpu;
   std::shared_ptr<std::atomic<bool>> has_happened;
+  // The host cannot go on without what a download brings, so each such event that it asks for is a wait.
+  bool follows_download = false;
+};
+
+static thread_local bool has_just_downloaded;
+
+// In the global mode, which torch uses, a call that is unsafe on any thread invalidates a capture.
+static thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+static std::atomic<int> captures;
+
+static void unsafe_during_capture() {
+  require(!captures || capture_mode != CU_STREAM_CAPTURE_MODE_GLOBAL, "this call has invalidated a graph capture");
+}
+
+struct CUmemPoolHandle_st {
+  int gpu;
+  bool is_default;
 };
 
 static thread_local std::vector<CUcontext> contexts;
@@ -205,6 +225,7 @@ struct ncclComm {
   std::vector<int> sockets;
   std::atomic<ncclResult_t> state{ncclSuccess};
   std::atomic<bool> is_aborted{false};
+  std::atomic<int> calls_inside{0};
 
   // As on a real network, a lost peer is an error to poll for, and the work hangs until an abort.
   bool move(int socket, char* bytes, size_t count, bool sends) {
@@ -255,6 +276,16 @@ struct ncclComm {
   void connect_all(ncclUniqueId id);
 };
 
+// Counts a call that is inside a communicator.
+struct Inside {
+  ncclComm_t comm;
+  explicit Inside(ncclComm_t comm) : comm(comm) {
+    comm->calls_inside++;
+    require(!comm->is_aborted, "the communicator was aborted");
+  }
+  ~Inside() { comm->calls_inside--; }
+};
+
 static int listener = -1;
 
 static sockaddr_un address_of(const ncclUniqueId& id) {
@@ -297,7 +328,8 @@ static thread_local struct {
 
 static ncclResult_t join_group(ncclComm_t comm, CUstream stream, Work work) {
   require(group.is_open, "this simulator takes NCCL calls only in a group");
-  require(!comm->is_aborted, "the communicator was aborted");
+  Inside inside(comm);
+  require(comm->state != ncclInProgress, "the communicator's last call is not complete");
   require(checked(stream)->gpu == comm->gpu, "the stream is not of the communicator's GPU");
   group.comm = comm, group.stream = checked(stream);
   if (work) group.collectives.push_back(work);
@@ -328,6 +360,20 @@ long simulator_uploaded_bytes() { return uploaded_bytes; }
 long simulator_downloaded_bytes() { return downloaded_bytes; }
 long simulator_nccl_operations() { return nccl_operations; }
 long simulator_aborts() { return aborts; }
+long simulator_uploads() { return uploads; }
+long simulator_downloads() { return downloads; }
+long simulator_launches() { return launches; }
+long simulator_waits() { return waits; }
+long simulator_event_queries() { return event_queries; }
+
+// A stream like those that torch makes for a program.
+CUstream simulator_new_stream(int gpu) { return new CUstream_st(gpu, false); }
+void simulator_capture(CUstream stream, int captures_now) { stream->is_capturing = captures_now, captures += captures_now ? 1 : -1; }
+
+// Queues a copy within the host's memory that takes a while, as a kernel of torch's would.
+void simulator_copy_late(CUstream stream, void* to, const void* from, size_t bytes) {
+  stream->add([=] { sleep_us(200000), memcpy(to, from, bytes); });
+}
 
 long simulator_live_allocations() {
   Lock lock(memory_mutex);
@@ -343,14 +389,26 @@ CUresult cuDeviceGetCount(int* count) OK(*count = visible_gpus().size())
 CUresult cuDeviceGetName(char* name, int room, CUdevice gpu) OK(snprintf(name, room, "Simulated GPU %d", gpu))
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice gpu) OK(memset(uuid, gpu + 1, sizeof *uuid))
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) OK(*value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0)
-CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice) OK(*pool = nullptr)
-CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, void*) OK()
+CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice gpu) OK(*pool = new CUmemPoolHandle_st{gpu, true})
+CUresult cuMemPoolSetAttribute(CUmemoryPool pool, CUmemPool_attribute, void*) OK(require(!pool->is_default, "the default pool is torch's too"))
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) OK(std::swap(*mode, capture_mode))
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) OK(*status = (CUstreamCaptureStatus)(bool)checked(stream)->is_capturing)
 CUresult cuCtxPushCurrent(CUcontext context) OK(contexts.push_back(context))
 CUresult cuCtxSetCurrent(CUcontext context) OK(contexts = {context})
 CUresult cuCtxPopCurrent(CUcontext* context) OK(*context = current(), contexts.pop_back())
 CUresult cuEventCreate(CUevent* event, unsigned) OK(*event = new CUevent_st{current()->gpu, nullptr})
 CUresult cuEventDestroy(CUevent event) OK(delete event)
-CUresult cuEventQuery(CUevent event) { return *event->has_happened ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; }
+
+CUresult cuEventQuery(CUevent event) {
+  unsafe_during_capture();
+  event_queries++, waits += std::exchange(event->follows_download, false);
+  return *event->has_happened ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* properties) {
+  require(properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED && properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE, "the pool is not of a GPU's memory");
+  OK(*pool = new CUmemPoolHandle_st{visible_gpus().at(properties->location.id), false})
+}
 
 CUresult cuDeviceGet(CUdevice* gpu, int ordinal) {
   if (ordinal >= (int)visible_gpus().size()) return CUDA_ERROR_INVALID_DEVICE;
@@ -371,6 +429,7 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   require(event->gpu == checked(stream)->gpu, "the event is of another GPU");
+  event->follows_download = std::exchange(has_just_downloaded, false);
   auto has_happened = event->has_happened = std::make_shared<std::atomic<bool>>(false);
   OK(checked(stream)->add([=] { *has_happened = true; }))
 }
@@ -387,9 +446,15 @@ CUresult cuMemAllocAsync(CUdeviceptr* out, size_t bytes, CUstream stream) {
   OK(checked(stream)->add([=] { set_live(address, true); }))
 }
 
+CUresult cuMemAllocFromPoolAsync(CUdeviceptr* out, size_t bytes, CUmemoryPool pool, CUstream stream) {
+  require(pool->gpu == current()->gpu, "the pool is of another GPU");
+  return cuMemAllocAsync(out, bytes, stream);
+}
+
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) OK(checked(stream)->add([=] { set_live(address, false); }))
 
 CUresult cuMemHostAlloc(void** out, size_t bytes, unsigned flags) {
+  unsafe_during_capture();
   require(current() && flags == CU_MEMHOSTALLOC_PORTABLE, "the memory would be pinned for one GPU only");
   OK(*out = (void*)reserve(bytes, PINNED), set_live((CUdeviceptr)*out, true))
 }
@@ -399,12 +464,12 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
 }
 
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
-  uploaded_bytes += bytes;
+  uploads++, uploaded_bytes += bytes;
   return copy(to, current()->gpu, (CUdeviceptr)from, PINNED, bytes, stream);
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
-  downloaded_bytes += bytes;
+  downloads++, downloaded_bytes += bytes, has_just_downloaded = true;
   return copy((CUdeviceptr)to, PINNED, from, current()->gpu, bytes, stream);
 }
 
@@ -420,13 +485,14 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
   require(module == (CUmodule)current(), "the module is of another GPU");
 #define KERNEL(known) if (!strcmp(name, #known)) OK(*function = function_of(kernels::known))
-  KERNEL(pack) KERNEL(unpack) KERNEL(fold) KERNEL(gather_rows) KERNEL(sum_rows) KERNEL(backward) KERNEL(descend)
+  KERNEL(pack) KERNEL(unpack) KERNEL(fold) KERNEL(sum_rows) KERNEL(backward) KERNEL(descend)
   return CUDA_ERROR_NOT_FOUND;
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks_x, unsigned blocks_y, unsigned blocks_z, unsigned threads,
                         unsigned, unsigned, unsigned, CUstream stream, void** arguments, void**) {
   require(blocks_x && blocks_y && blocks_y < 65536 && blocks_z == 1 && threads && threads <= 1024, "the launch's size is invalid");
+  launches++;
   OK(checked(stream)->add([=, thread = function->bind(arguments)] {
     using namespace kernels;
     // Fewer blocks than were asked for make the threads loop, as they do over a big input.
@@ -461,41 +527,51 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* out, int size, ncclUniqueId id, int rank, ncclConfig_t* settings) {
   require(settings->magic == NCCL_API_MAGIC && settings->size <= sizeof *settings && settings->maxCTAs == NCCL_CONFIG_UNDEF_INT, "the settings are malformed");
-  require(settings->blocking == 1, "this simulator has only communicators that block");
+  require(settings->blocking == 0, "a communicator that blocks cannot be aborted while a call waits in it");
   ncclComm_t comm = *out = new ncclComm{rank, size, current()->gpu};
-  comm->connect_all(id);
-  return comm->state;
+  comm->state = ncclInProgress;
+  std::thread([=] { comm->connect_all(id); }).detach();
+  return ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
-  require(!comm->is_aborted, "the communicator was aborted");
+  Inside inside(comm);
   return *state = comm->state, ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  unsafe_during_capture();
   require(!comm->is_aborted.exchange(true), "the communicator is aborted twice");
+  require(!comm->calls_inside, "the communicator is aborted while a call is inside it");
   return aborts++, ncclSuccess;
 }
 
 ncclResult_t ncclGroupStart() { return group = {true}, ncclSuccess; }
 
+// The group reaches its stream in the background, and a little later.
 ncclResult_t ncclGroupEnd() {
   auto ended = std::exchange(group, {});
   ncclComm_t comm = ended.comm;
   require(comm && ended.sends.size() == ended.receives.size(), "the group is empty, or a send has no receive");
-  if (comm->state != ncclSuccess) return comm->state;
-  while (are_calls_stuck && !comm->is_aborted) sleep_us(1000);
-  if (comm->is_aborted) return ncclInternalError;
-  ended.stream->add([=] {
-    for (const Work& collective : ended.collectives) collective();
-    for (size_t turn = 0; turn < ended.sends.size(); turn++) {
-      auto [data, bytes, peer] = ended.sends[turn];
-      auto all = comm->exchange("send " + std::to_string(bytes) + " to " + std::to_string(peer), data, bytes);
-      for (const Swap& receive : ended.receives)
-        if (peer == comm->rank && !all.empty()) comm->deliver(all[receive.peer], receive.data);
-    }
-  });
-  return ncclSuccess;
+  Inside inside(comm);
+  ncclResult_t state = ncclSuccess;
+  if (!comm->state.compare_exchange_strong(state, ncclInProgress)) return state;
+  std::thread([=] {
+    do sleep_us(50); while (are_calls_stuck && !comm->is_aborted);
+    if (comm->is_aborted) return;
+    ended.stream->add([=] {
+      for (const Work& collective : ended.collectives) collective();
+      for (size_t turn = 0; turn < ended.sends.size(); turn++) {
+        auto [data, bytes, peer] = ended.sends[turn];
+        auto all = comm->exchange("send " + std::to_string(bytes) + " to " + std::to_string(peer), data, bytes);
+        for (const Swap& receive : ended.receives)
+          if (peer == comm->rank && !all.empty()) comm->deliver(all[receive.peer], receive.data);
+      }
+    });
+    ncclResult_t running = ncclInProgress;
+    comm->state.compare_exchange_strong(running, ncclSuccess);
+  }).detach();
+  return ncclInProgress;
 }
 
 ncclResult_t ncclSend(const void* data, size_t bytes, ncclDataType_t, int peer, ncclComm_t comm, CUstream stream) {

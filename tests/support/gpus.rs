@@ -1,11 +1,12 @@
 //! GPUs for tests: simulated ones, unless `TEST_GPUS` says how many real ones there are.
 
-use std::ffi::{c_int, c_long};
+use std::ffi::{c_int, c_long, c_void};
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::LazyLock;
 
 use libloading::Library;
+use rowferry::{Gpu, Place};
 
 use super::{rowferry, run, skip_unavailable, workspace};
 
@@ -81,6 +82,24 @@ impl Simulator {
         // SAFETY: as above, for each fault.
         unsafe { self.0.get::<extern "C" fn()>(format!("simulator_{fault}").as_bytes()) }.unwrap()(
         );
+    }
+
+    /// A stream of `gpu` that is not its default one.
+    pub fn new_stream(&self, gpu: Gpu) -> Gpu {
+        let Place::Cuda(ordinal) = gpu.place() else { unreachable!() };
+        // SAFETY: as above. The stream is of this GPU, and lives for good.
+        unsafe {
+            let create = self.0.get::<extern "C" fn(c_int) -> *mut c_void>(b"simulator_new_stream");
+            gpu.with_stream(create.unwrap()(ordinal as c_int))
+        }
+    }
+
+    /// Starts or ends a graph capture, in the mode that torch uses.
+    pub fn capture(&self, gpu: Gpu, captures: bool) {
+        // SAFETY: as above.
+        let capture =
+            unsafe { self.0.get::<extern "C" fn(*mut c_void, c_int)>(b"simulator_capture") };
+        capture.unwrap()(gpu.stream(), captures.into());
     }
 
     pub fn count(&self, what: &str) -> c_long {

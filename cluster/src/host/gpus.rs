@@ -14,6 +14,8 @@ pub(crate) struct Gpus {
     /// False for a program that computes only on the CPU.
     pub was_probed: bool,
     pub uuids: Vec<String>,
+    /// The one that the program has taken already.
+    pub chosen: Option<usize>,
     pub why_none: String,
     pub no_nccl: Option<String>,
     pub may_share: bool,

@@ -121,6 +121,7 @@ pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Wor
 fn probe(login: &Login, settings: &Settings) -> Result<HostInfo> {
     let mut info = HostInfo::probe(settings.collective.unwrap_or_default());
     info.gpus = Gpus::probe(settings.is_cpu_only && settings.collective != Some(Collective::Nccl));
+    info.gpus.chosen = settings.gpu;
     if let Some(servers) = &settings.servers {
         info.servers = servers.addresses.clone();
     }

@@ -6,12 +6,13 @@ use crate::collective::Collective;
 use crate::error::{Error, Result};
 use crate::host::HostInfo;
 
-/// Each rank's GPU, by its number in that rank's process. The ranks of a host take its GPUs in turn.
+/// Each rank's GPU, by its number in that rank's process. The ranks of a host take its GPUs in turn,
+/// unless they have chosen.
 pub(super) fn assign(infos: &[HostInfo]) -> Vec<Option<usize>> {
     let mut seen = HashMap::new();
     let gpu_of = |info: &HostInfo| {
         let local_rank = seen.entry(info.machine.clone()).and_modify(|n| *n += 1).or_insert(0usize);
-        local_rank.checked_rem(info.gpus.uuids.len())
+        info.gpus.chosen.unwrap_or(*local_rank).checked_rem(info.gpus.uuids.len())
     };
     infos.iter().map(gpu_of).collect()
 }

@@ -3,16 +3,22 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use cudarc::driver::sys::CUstream;
-use cudarc::nccl::sys::{ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
+use cudarc::nccl::sys::{
+    ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId,
+};
+use parking_lot::Mutex;
 use rowferry_kernels::cuda::{CudaError, Loaded, Span, Stream};
 
 type Result<T> = std::result::Result<T, CudaError>;
 
 /// The version whose settings this fills in, and the oldest that it accepts.
 const OLDEST: u32 = 21803;
+const IN_PROGRESS: u32 = ncclResult_t::ncclInProgress as u32;
+/// A call takes this long only if `NCCL_COMM_BLOCKING` has overridden our setting.
+const LONGEST_CALL: Duration = Duration::from_secs(2);
 const BYTE: ncclDataType_t = ncclDataType_t::ncclUint8;
 
 rowferry_kernels::c_functions! {
@@ -67,7 +73,7 @@ impl NcclLibrary {
     }
 
     fn check(&self, status: u32) -> Result<()> {
-        if status == 0 {
+        if status == 0 || status == IN_PROGRESS {
             return Ok(());
         }
         // SAFETY: it returns a static string for any number.
@@ -94,15 +100,21 @@ pub(super) enum Operation {
     Receive { data: Span, peer: usize },
 }
 
-/// Its calls block while NCCL connects to a peer, or while the stream is full. Dropping it aborts it.
+/// Its calls return at once, and NCCL carries them out in the background. Only such a communicator
+/// may be aborted, and only while no call is inside it. Dropping it aborts it.
 pub(super) struct Communicator {
     library: &'static NcclLibrary,
     stream: Stream,
-    raw: usize,
-    is_aborted: AtomicBool,
+    /// Every call holds the lock. An abort takes the handle away.
+    raw: Mutex<Option<usize>>,
+}
+
+fn live(raw: Option<usize>) -> Result<ncclComm_t> {
+    raw.map(|raw| raw as ncclComm_t).ok_or_else(|| CudaError("NCCL has been aborted".to_owned()))
 }
 
 impl Communicator {
+    /// Starts to connect to the other ranks.
     pub(super) fn start(id: UniqueId, rank: usize, size: usize, stream: Stream) -> Result<Self> {
         let library = NcclLibrary::get()?;
         let id = ncclUniqueId { internal: bytemuck::cast(id) };
@@ -111,8 +123,7 @@ impl Communicator {
             size: size_of::<ncclConfig_t>(),
             magic: 0xcafe_beef,
             version: OLDEST,
-            // Otherwise NCCL starts a thread for every collective.
-            blocking: 1,
+            blocking: 0,
             cgaClusterSize: c_int::MIN,
             minCTAs: c_int::MIN,
             maxCTAs: c_int::MIN,
@@ -124,29 +135,24 @@ impl Communicator {
         let status = stream
             .enter(|| unsafe { init(&mut raw, size as c_int, id, rank as c_int, &mut settings) });
         library.check(status?)?;
-        Ok(Self { library, stream, raw: raw as usize, is_aborted: false.into() })
+        Ok(Self { library, stream, raw: Mutex::new(Some(raw as usize)) })
     }
 
-    fn handle(&self) -> Result<ncclComm_t> {
-        match self.is_aborted.load(SeqCst) {
-            true => Err(CudaError("NCCL has been aborted".to_owned())),
-            false => Ok(self.raw as ncclComm_t),
-        }
-    }
-
-    /// Fails if NCCL has met an error in the background.
-    pub(super) fn poll(&self) -> Result<()> {
-        let comm = self.handle()?;
+    /// Whether the last call is complete. It fails if NCCL has met an error in the background.
+    pub(super) fn is_ready(&self) -> Result<bool> {
+        let Some(raw) = self.raw.try_lock() else { return Ok(false) };
         let mut state = 0;
+        let get_state = self.library.functions.ncclCommGetAsyncError;
         // SAFETY: the handle is live, and it writes one value.
-        let status = unsafe { (self.library.functions.ncclCommGetAsyncError)(comm, &mut state) };
-        self.library.check(status).and(self.library.check(state))
+        self.library.check(unsafe { get_state(live(*raw)?, &mut state) })?;
+        self.library.check(state).map(|()| state != IN_PROGRESS)
     }
 
-    /// Queues `operations` as one group.
+    /// Starts to queue `operations` as one group. They are on the stream once it is ready again.
     pub(super) fn issue(&self, operations: &[Operation]) -> Result<()> {
         let nccl = &self.library.functions;
-        let comm = self.handle()?;
+        let raw = self.raw.lock();
+        let comm = live(*raw)?;
         let stream = self.stream.raw();
         let at = |span: Span| span.address() as *mut c_void;
         // SAFETY: each span is GPU memory of the length given, and `transfer` sizes the gathered one.
@@ -179,12 +185,12 @@ impl Communicator {
         })?
     }
 
-    /// Ends its kernels, and a call that is blocked.
+    /// Ends its kernels, and its work in the background.
     pub(super) fn abort(&self) {
-        if !self.is_aborted.swap(true, SeqCst) {
+        if let Some(raw) = self.raw.try_lock_for(LONGEST_CALL).and_then(|mut raw| raw.take()) {
             let abort = self.library.functions.ncclCommAbort;
-            // SAFETY: no later call gets the handle.
-            let _ = self.stream.enter(|| unsafe { abort(self.raw as ncclComm_t) });
+            // SAFETY: no call has the handle, and no later one gets it.
+            let _ = self.stream.enter(|| unsafe { abort(raw as ncclComm_t) });
         }
     }
 }

@@ -3,25 +3,24 @@
 //! A collective that has lost a peer keeps its GPU busy for ever, and only an abort frees it.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::Builder;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, RwLock};
-use rowferry_kernels::cuda::{Event, Stream};
+use parking_lot::Mutex;
+use rowferry_kernels::cuda::{Event, Stream, ignore_other_threads_captures};
 
 use super::config::NcclConfig;
 use super::library::{Communicator, Operation};
 use crate::{CollectiveError, Result, Signature, WaitPolicy};
 
-/// An abort frees the communicator, so it lets a call return first, unless that is stuck too.
-const GRACE: Duration = Duration::from_secs(2);
+/// NCCL queues a group within this, unless it must connect to a peer first.
+const USUAL_CALL: Duration = Duration::from_millis(2);
+const PAUSE: Duration = Duration::from_micros(200);
 
 /// A communicator, with a thread that watches it.
 pub(super) struct WatchedCommunicator {
     communicator: Communicator,
-    /// Every call on the communicator holds this for reading.
-    calls: RwLock<()>,
     /// The collective that NCCL is queueing just now.
     issuing: Mutex<Option<(Signature, Instant)>>,
     /// The collectives that are queued and not yet done, oldest first.
@@ -30,20 +29,16 @@ pub(super) struct WatchedCommunicator {
     wait_policy: WaitPolicy,
 }
 
-/// Nothing can end NCCL's wait for the other ranks, so a thread waits that can be left behind.
 fn connect(config: &NcclConfig, stream: Stream, call: &Signature) -> Result<Communicator> {
     let &NcclConfig { id, rank, size, .. } = config;
-    let (sender, outcome) = mpsc::channel();
-    let start = move || drop(sender.send(Communicator::start(id, rank, size, stream)));
-    let thread = Builder::new().name("rf-nccl-start".to_owned());
-    thread.spawn(start).map_err(CollectiveError::no_thread)?;
+    let communicator =
+        Communicator::start(id, rank, size, stream).map_err(|why| failed(call, why))?;
     let deadline = config.wait_policy.deadline(call);
-    loop {
-        match outcome.recv_timeout(WaitPolicy::POLL) {
-            Ok(communicator) => return communicator.map_err(|why| failed(call, why)),
-            Err(_) => deadline.check(Vec::new)?,
-        }
+    while !communicator.is_ready().map_err(|why| failed(call, why))? {
+        deadline.check(Vec::new)?;
+        std::thread::sleep(PAUSE);
     }
+    Ok(communicator)
 }
 
 fn failed(call: &Signature, why: impl std::fmt::Display) -> CollectiveError {
@@ -59,7 +54,6 @@ impl WatchedCommunicator {
     ) -> Result<Arc<Self>> {
         let watched = Arc::new(Self {
             communicator: connect(config, stream, call)?,
-            calls: RwLock::default(),
             issuing: Mutex::default(),
             in_flight: Mutex::default(),
             failure: OnceLock::new(),
@@ -75,9 +69,18 @@ impl WatchedCommunicator {
     /// Returns once `operations` are on the stream.
     pub(super) fn issue(&self, call: &Signature, operations: &[Operation]) -> Result<()> {
         self.check()?;
-        let _calling = self.calls.read();
-        *self.issuing.lock() = Some((*call, Instant::now()));
-        let outcome = self.communicator.issue(operations);
+        let start = Instant::now();
+        *self.issuing.lock() = Some((*call, start));
+        // If this takes too long, the watchdog aborts the communicator, which ends the loop.
+        let outcome = self.communicator.issue(operations).and_then(|()| {
+            while !self.communicator.is_ready()? {
+                match start.elapsed() < USUAL_CALL {
+                    true => std::thread::yield_now(),
+                    false => std::thread::sleep(PAUSE),
+                }
+            }
+            Ok(())
+        });
         *self.issuing.lock() = None;
         self.check().and(outcome.map_err(|why| failed(call, why)))
     }
@@ -94,7 +97,6 @@ impl WatchedCommunicator {
     }
 
     pub(super) fn abort(&self) {
-        let _no_calls = self.calls.try_write_for(GRACE);
         self.communicator.abort();
     }
 
@@ -120,8 +122,7 @@ impl WatchedCommunicator {
         if let Some(reason) = self.wait_policy.cancellation.failure() {
             return Err(CollectiveError::Interrupted { reason, call: call.to_string() });
         }
-        let _calling = self.calls.read();
-        self.communicator.poll().map_err(|why| failed(&call, why))?;
+        self.communicator.is_ready().map_err(|why| failed(&call, why))?;
         if since.elapsed() < self.wait_policy.timeout {
             return Ok(());
         }
@@ -134,6 +135,9 @@ impl WatchedCommunicator {
 }
 
 fn watch(watched: &Weak<WatchedCommunicator>, fail: &dyn Fn(&str)) {
+    if let Err(error) = ignore_other_threads_captures() {
+        fail(&error.to_string());
+    }
     loop {
         std::thread::sleep(WaitPolicy::POLL);
         let Some(watched) = watched.upgrade() else { return };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rowferry_kernels::cuda::{self, Allocation, Event, Span};
 
-use super::tensor::CudaTensor;
+use super::tensor::{CudaTensor, Gpu};
 use crate::job::Group;
 use crate::{DType, Error, ReduceOp, Result};
 
@@ -14,32 +14,37 @@ use crate::{DType, Error, ReduceOp, Result};
 impl Group {
     /// [`allreduce`](Self::allreduce) on a GPU.
     pub fn allreduce_cuda(&self, data: &mut CudaTensor, op: ReduceOp) -> Result<()> {
-        self.run(|ops| match ops.start_allreduce_cuda(data.span, data.dtype, op)? {
-            Some(done) => Ok(data.span.stream().follow(&done)?),
+        let span = data.ready_span()?;
+        self.run(|ops| match ops.start_allreduce_cuda(span, data.dtype, op)? {
+            Some(done) => Ok(span.stream().follow(&done)?),
             None => Ok(()),
         })
     }
 
     /// [`broadcast`](Self::broadcast) on a GPU.
     pub fn broadcast_cuda(&self, data: &mut CudaTensor, root: usize) -> Result<()> {
-        self.run(|ops| ops.broadcast_cuda(data.span, data.dtype, root))
+        let span = data.ready_span()?;
+        self.run(|ops| ops.broadcast_cuda(span, data.dtype, root))
     }
 
     /// [`allgather`](Self::allgather) on a GPU. The tensors are flat.
     pub fn allgather_cuda(&self, data: &CudaTensor) -> Result<Vec<CudaTensor>> {
-        let parts = self.run(|ops| ops.allgather_cuda(data.span, data.dtype))?;
+        let span = data.ready_span()?;
+        let parts = self.run(|ops| ops.allgather_cuda(span, data.dtype))?;
         Ok(parts.into_iter().map(|part| CudaTensor::flat(part, data.dtype)).collect())
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter) on a GPU. The tensor is flat.
     pub fn reduce_scatter_cuda(&self, data: &CudaTensor, op: ReduceOp) -> Result<CudaTensor> {
-        let part = self.run(|ops| ops.reduce_scatter_cuda(data.span, data.dtype, op))?;
+        let span = data.ready_span()?;
+        let part = self.run(|ops| ops.reduce_scatter_cuda(span, data.dtype, op))?;
         Ok(CudaTensor::flat(part, data.dtype))
     }
 
     /// [`all_to_all`](Self::all_to_all) on a GPU. The tensor is flat.
     pub fn all_to_all_cuda(&self, data: &CudaTensor) -> Result<CudaTensor> {
-        let parts = self.run(|ops| ops.all_to_all_cuda(data.span, data.dtype))?;
+        let span = data.ready_span()?;
+        let parts = self.run(|ops| ops.all_to_all_cuda(span, data.dtype))?;
         Ok(CudaTensor::flat(parts, data.dtype))
     }
 
@@ -49,8 +54,8 @@ impl Group {
     /// With `share` as this rank's part of all examples, that is the gradient of the joined batch.
     /// A share of 0 leaves this rank's values out, even if they are NaN.
     pub fn start_sum_cuda(&self, tensors: &[&CudaTensor], share: f32) -> Result<CudaSum> {
-        let stream =
-            tensors.first().ok_or_else(|| Error::invalid("a bucket needs a tensor"))?.span.stream();
+        let first = tensors.first().ok_or_else(|| Error::invalid("a bucket needs a tensor"))?;
+        let stream = first.ready_span()?.stream();
         let members = members(tensors.iter().copied(), stream)?;
         self.run(|ops| {
             let bucket = Allocation::new(stream, size_of::<f32>() * cuda::bucket_len(&members))?;
@@ -97,6 +102,7 @@ impl CudaSum {
         self.group.state.monitor().check_running("a collective")?;
         let home = self.bucket.span().stream();
         let stream = tensors.first().map_or(home, |tensor| tensor.span.stream());
+        Gpu(stream).check_runs_work()?;
         let members = members(tensors.iter().map(|tensor| &**tensor), stream)?;
         if lengths(&members) != self.lengths || stream.ordinal() != home.ordinal() {
             let due = &self.lengths;
@@ -112,7 +118,7 @@ impl CudaSum {
             }
             cuda::unpack(self.bucket.span().on(stream), &members)?;
             // The bucket is freed on the stream that packed it.
-            if stream == home { Ok(()) } else { home.follow(&stream.record()?) }
+            home.follow_stream(stream)
         };
         unpack().map_err(|error| self.group.state.monitor().fail(Error::from_cuda(error)))
     }

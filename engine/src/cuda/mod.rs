@@ -3,8 +3,10 @@
 mod collectives;
 mod foreign;
 mod rows;
+mod tables;
 mod tensor;
 
 pub use collectives::CudaSum;
 pub use rows::CudaRows;
+pub use tables::{CudaWindow, merge_cuda, write_cuda};
 pub use tensor::{CudaTensor, Gpu};

@@ -47,7 +47,26 @@ impl Gpu {
         self.0.raw().cast()
     }
 
+    /// Has later work on this stream wait for all that `other` has queued. The host does not wait.
+    pub fn follow(self, other: Self) -> Result<()> {
+        self.check_runs_work()?
+            .0
+            .follow_stream(other.check_runs_work()?.0)
+            .map_err(Error::from_cuda)
+    }
+
+    /// A replay of a graph would repeat the GPU's part of a call without the host's.
+    pub(crate) fn check_runs_work(self) -> Result<Self> {
+        if self.0.is_capturing().map_err(Error::from_cuda)? {
+            return Err(Error::invalid(format!(
+                "{self:?} is capturing a CUDA graph, which cannot hold rowferry's look-ups or collectives; capture only the dense layers"
+            )));
+        }
+        Ok(self)
+    }
+
     pub(crate) fn allocate(self, dtype: DType, shape: &[usize]) -> Result<CudaTensor> {
+        self.check_runs_work()?;
         let memory =
             Allocation::new(self.0, byte_count(dtype, shape)?).map_err(Error::from_cuda)?;
         Ok(CudaTensor::owning(memory, dtype, shape.to_vec()))
@@ -99,6 +118,21 @@ impl CudaTensor {
         Self::owning(memory, dtype, vec![len])
     }
 
+    /// Its memory, for work that is about to be queued.
+    pub(super) fn ready_span(&self) -> Result<Span> {
+        self.gpu().check_runs_work().map(|_| self.span)
+    }
+
+    /// Queues a copy of `source`, which has as many values of the same type, on the same stream.
+    pub fn copy_from(&mut self, source: &Self) -> Result<()> {
+        let kind = |tensor: &Self| (tensor.gpu(), tensor.dtype, tensor.span.bytes());
+        if kind(self) != kind(source) {
+            let why = format!("{self:?} needs its own type, size and stream, but got {source:?}");
+            return Err(Error::invalid(why));
+        }
+        self.ready_span()?.copy_from(source.span).map_err(Error::from_cuda)
+    }
+
     /// Its GPU and stream.
     pub fn gpu(&self) -> Gpu {
         Gpu(self.span.stream())
@@ -133,7 +167,8 @@ impl CudaTensor {
             let why = format!("the tensor is of {}, not of {}", self.dtype, T::DTYPE);
             return Err(Error::invalid(why));
         }
-        Ok(bytemuck::cast_slice(&Pinned::receive(self.span).map_err(Error::from_cuda)?).to_vec())
+        let received = Pinned::receive(self.ready_span()?).map_err(Error::from_cuda)?;
+        Ok(bytemuck::cast_slice(&received).to_vec())
     }
 }
 

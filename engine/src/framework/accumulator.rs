@@ -31,10 +31,10 @@ impl GradientAccumulator {
         Self { table: table.clone(), terms: Vec::new() }
     }
 
-    /// Adds a local gradient.
-    pub fn add(&mut self, gradient: RowGradient) {
-        let is_finite = gradient.is_finite();
-        self.terms.push(Term { gradient, factor: 1.0, is_local: true, is_finite });
+    /// Adds a local gradient, times `factor`.
+    pub fn add(&mut self, gradient: RowGradient, factor: f32) {
+        let is_finite = gradient.is_finite_times(factor);
+        self.terms.push(Term { gradient, factor, is_local: true, is_finite });
     }
 
     /// Whether the local gradients have only finite values.
@@ -71,11 +71,7 @@ impl GradientAccumulator {
             return round.add(RowGradient::empty(&self.table)?);
         }
         for term in self.terms.iter().filter(|term| !term.is_local) {
-            let mut gradient = term.gradient.clone();
-            if term.factor * factor != 1.0 {
-                gradient.scale(term.factor * factor);
-            }
-            round.add(gradient)?;
+            round.add(term.gradient.scaled(term.factor * factor))?;
         }
         Ok(())
     }

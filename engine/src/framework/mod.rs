@@ -11,8 +11,8 @@
 //! let mut queue = PrefetchQueue::default();
 //! let mut accumulator = GradientAccumulator::new(&table);
 //!
-//! let rows = queue.take(&table, &[7, 8, 7])?; // forward
-//! accumulator.add(rows.merge(Layout::Each, &[1.0, 4.0, 1.0])?); // backward
+//! let rows = queue.take(&[(&table, &[7, 8, 7])])?; // forward
+//! accumulator.add(rows[0].ids().merge(Layout::Each, &[1.0, 4.0, 1.0], 1)?, 1.0); // backward
 //! accumulator.share(1.0, 1.0);
 //! queue.push(&table, &[7, 8])?;
 //!
@@ -20,7 +20,7 @@
 //! accumulator.add_to(&mut round, 1.0)?;
 //! queue.refetch(|ids| round.prefetch(ids))?;
 //! round.send()?;
-//! assert_eq!(queue.take(&table, &[7, 8])?.expand(), [0.0, -1.0]);
+//! assert_eq!(queue.take(&[(&table, &[7, 8])])?.remove(0).join().expand(), [0.0, -1.0]);
 //! job.finish()?;
 //! # Ok::<(), rowferry::Error>(())
 //! ```
@@ -33,5 +33,6 @@ pub use accumulator::GradientAccumulator;
 pub use prefetch_queue::PrefetchQueue;
 
 pub use crate::checkpoint::{LoadOptions, TableInCheckpoint};
-pub use crate::rows::{Layout, RowGradient};
+pub use crate::cuda::{CudaWindow, merge_cuda, write_cuda};
+pub use crate::rows::{Layout, RowGradient, RowPieces};
 pub use crate::step::{HeldRound, Round};

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::Result;
-use crate::rows::{Prefetch, PreparedIds, Rows};
+use crate::rows::{Prefetch, PreparedIds, RowPieces};
 use crate::table::Table;
 
 /// An entry that has outlived this many rounds was a mistake, and is dropped.
@@ -27,6 +27,10 @@ struct Entry {
 pub struct PrefetchQueue(VecDeque<Entry>);
 
 impl Entry {
+    fn new(ids: Vec<u64>, prepared: PreparedIds) -> Self {
+        Self { ids, prepared, prefetch: None, rounds: 0 }
+    }
+
     fn has_table(&self) -> bool {
         self.prepared.table.check_exists().is_ok()
     }
@@ -44,7 +48,7 @@ impl PrefetchQueue {
         if let Some(oldest) = newest_first.nth(MOST_PER_TABLE - 1) {
             self.0.remove(oldest);
         }
-        self.0.push_back(Entry { ids: ids.to_vec(), prepared, prefetch: None, rounds: 0 });
+        self.0.push_back(Entry::new(ids.to_vec(), prepared));
         Ok(())
     }
 
@@ -66,23 +70,32 @@ impl PrefetchQueue {
         Ok(())
     }
 
-    /// Waits for the rows of `ids`, whether or not they were announced.
-    pub fn take(&mut self, table: &Table, ids: &[u64]) -> Result<Rows> {
+    /// Waits for the rows of some batches, whether or not they were announced. Those that nobody has
+    /// asked for yet come in one call to each shard.
+    pub fn take(&mut self, batches: &[(&Table, &[u64])]) -> Result<Vec<RowPieces>> {
         self.0.retain(Entry::has_table);
-        let Some(at) = self.0.iter().position(|entry| entry.is_of(table) && entry.ids == ids)
-        else {
-            return table.prefetch(ids)?.wait();
-        };
-        if self.0[at].prefetch.is_none() {
-            let waiting: Vec<_> =
-                self.0.iter_mut().filter(|entry| entry.prefetch.is_none()).collect();
+        let mut taken = Vec::new();
+        let mut needs_others = false;
+        for &(table, ids) in batches {
+            let at = self.0.iter().position(|entry| entry.is_of(table) && entry.ids == ids);
+            taken.push(match at.and_then(|at| self.0.remove(at)) {
+                Some(entry) => {
+                    needs_others |= entry.prefetch.is_none();
+                    entry
+                }
+                None => Entry::new(Vec::new(), table.prepare(ids)?),
+            });
+        }
+        let others = self.0.iter_mut().filter(|_| needs_others);
+        let waiting: Vec<_> =
+            taken.iter_mut().chain(others).filter(|entry| entry.prefetch.is_none()).collect();
+        if let Some(first) = waiting.first() {
             let ids = waiting.iter().map(|entry| entry.prepared.clone()).collect();
-            let prefetches = PreparedIds::prefetch_all(&table.state, ids)?;
+            let prefetches = PreparedIds::prefetch_all(&first.prepared.table.state, ids)?;
             for (entry, prefetch) in waiting.into_iter().zip(prefetches) {
                 entry.prefetch = Some(prefetch);
             }
         }
-        let prefetch = self.0.remove(at).and_then(|entry| entry.prefetch);
-        prefetch.expect("it has just been asked for").wait()
+        taken.into_iter().flat_map(|entry| entry.prefetch).map(Prefetch::wait_for_pieces).collect()
     }
 }

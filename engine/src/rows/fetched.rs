@@ -1,14 +1,11 @@
 //! Rows that have arrived: expanding them for a model, and merging its gradient.
 
-use std::sync::Arc;
-
-use rowferry_kernels::{pool_backward, scatter_add};
-use rowferry_pserver::Selection;
+use rowferry_kernels::strided_len;
 use rowferry_serialization::Shared;
 
 use super::gradient::RowGradient;
 use super::layout::{Bags, Layout};
-use crate::table::Table;
+use super::prepared::PreparedIds;
 use crate::{Error, Result};
 
 /// The rows of one batch of ids. Each distinct id's row is held once.
@@ -26,9 +23,31 @@ use crate::{Error, Result};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Rows {
-    pub(crate) table: Table,
-    pub(super) selection: Arc<Selection>,
-    pub(super) values: Shared<f32>,
+    pub(crate) ids: PreparedIds,
+    pub(crate) values: Shared<f32>,
+}
+
+/// [`Rows`] in the pieces that the shards sent, which a GPU takes as they are.
+#[derive(Debug)]
+pub struct RowPieces {
+    pub(crate) ids: PreparedIds,
+    pub(crate) pieces: Vec<Shared<f32>>,
+}
+
+impl RowPieces {
+    /// The ids that they were fetched for.
+    pub fn ids(&self) -> &PreparedIds {
+        &self.ids
+    }
+
+    /// Copies them into one array, unless they are one.
+    pub fn join(self) -> Rows {
+        let values = match &self.pieces[..] {
+            [whole] => whole.clone(),
+            pieces => pieces.iter().map(|piece| &**piece).collect::<Vec<_>>().concat().into(),
+        };
+        Rows { ids: self.ids, values }
+    }
 }
 
 impl Rows {
@@ -44,20 +63,20 @@ impl Rows {
 
     /// The row of each id asked for, in order.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[f32]> {
-        let width = self.table.width();
+        let width = self.ids.table.width();
         self.index().iter().map(move |&at| &self.values[at as usize * width..][..width])
     }
 
     /// The row of each id asked for, in order, as one array.
     pub fn expand(&self) -> Vec<f32> {
-        self.table.state.executor().expand(&self.values, self.table.width(), self.index())
+        self.ids.table.state.executor().expand(&self.values, self.ids.table.width(), self.index())
     }
 
     /// One row for each bag, whose ids these rows were fetched for. An empty bag gives zeros.
     pub fn pool(&self, bags: &Bags<'_>) -> Result<Vec<f32>> {
         let layout = self.layout_of(bags)?;
-        let mut pooled = vec![0.0; self.count(layout)? * self.table.width()];
-        self.write(layout, &mut pooled)?;
+        let mut pooled = vec![0.0; self.ids.count(layout)? * self.ids.table.width()];
+        self.write(layout, &mut pooled, self.ids.table.width())?;
         Ok(pooled)
     }
 
@@ -68,75 +87,43 @@ impl Rows {
         }
         Err(Error::invalid(format!(
             "table {:?}: these rows were not fetched for `bags.ids()`",
-            self.table.name()
+            self.ids.table.name()
         )))
     }
 
-    /// The number of rows in `layout`. It fails if that has bags which do not fit the ids.
-    pub fn count(&self, layout: Layout<'_>) -> Result<usize> {
-        match layout {
-            Layout::Each => Ok(self.len()),
-            Layout::Distinct => Ok(self.distinct_ids().len()),
-            Layout::Bags { offsets: offsets @ [0, ..], weights, .. }
-                if offsets.last() == Some(&self.len())
-                    && offsets.is_sorted()
-                    && weights.is_none_or(|weights| weights.len() == self.len()) =>
-            {
-                Ok(offsets.len() - 1)
-            }
-            Layout::Bags { .. } => Err(Error::invalid(format!(
-                "table {:?}: the bags' offsets must rise from 0 to the {} ids, and any weights must be as many",
-                self.table.name(),
-                self.len()
-            ))),
-        }
-    }
-
-    /// Writes the rows in `layout` to `out`.
-    pub fn write(&self, layout: Layout<'_>, out: &mut [f32]) -> Result<()> {
-        self.table.check_length("out", out, self.count(layout)?)?;
-        let executor = self.table.state.executor();
-        let width = self.table.width();
+    /// Writes the rows in `layout` to `out`, each `stride` values after the one before it.
+    pub fn write(&self, layout: Layout<'_>, out: &mut [f32], stride: usize) -> Result<()> {
+        let count = self.ids.count_in("output", out.len(), layout, stride)?;
+        let executor = self.ids.table.state.executor();
+        let width = self.ids.table.width();
+        let out = &mut out[..strided_len(count, width, stride)];
         match (layout, layout.bagging()) {
-            (_, Some(bags)) => executor.pool(&self.values, width, self.index(), bags, out),
-            (Layout::Distinct, _) => out.copy_from_slice(&self.values),
-            _ => executor.expand_into(&self.values, width, self.index(), out),
+            (_, Some(bags)) => {
+                executor.pool(&self.values, width, self.index(), bags, (out, stride))
+            }
+            (Layout::Distinct, _) => {
+                for (out, row) in out.chunks_mut(stride).zip(self.values.chunks(width)) {
+                    out[..width].copy_from_slice(row);
+                }
+            }
+            _ => executor.expand_into(&self.values, width, self.index(), (out, stride)),
         }
         Ok(())
     }
 
-    /// Takes a gradient in `layout` back to the distinct rows. Repeated ids add up, in order.
-    pub fn merge(&self, layout: Layout<'_>, gradient: &[f32]) -> Result<RowGradient> {
-        self.table.check_length("gradient", gradient, self.count(layout)?)?;
-        if let Layout::Distinct = layout {
-            return Ok(self.gradient_of(gradient.to_vec()));
-        }
-        let width = self.table.width();
-        let mut merged = self.zero_gradient();
-        match layout.bagging() {
-            Some(bags) => pool_backward(gradient, width, self.index(), bags, &mut merged.values),
-            None => self.table.state.executor().by_target(
-                (gradient, width),
-                self.index(),
-                (&mut merged.values, width),
-                |rows, index, sums| scatter_add(rows, width, index, 1.0, sums),
-            ),
-        }
-        Ok(merged)
+    /// Takes a gradient that is just the rows of `layout` back to the distinct rows.
+    pub(crate) fn merge(&self, layout: Layout<'_>, gradient: &[f32]) -> Result<RowGradient> {
+        self.ids.table.check_length("gradient", gradient, self.ids.count(layout)?)?;
+        self.ids.merge(layout, gradient, self.ids.table.width())
     }
 
-    pub(crate) fn zero_gradient(&self) -> RowGradient {
-        let executor = self.table.state.executor();
-        self.gradient_of(executor.zeros(self.distinct_ids().len(), self.table.width()))
-    }
-
-    pub(crate) fn gradient_of(&self, values: Vec<f32>) -> RowGradient {
-        RowGradient::of(&self.table, self.selection.clone(), values)
+    pub(crate) fn zeros(&self) -> Vec<f32> {
+        self.ids.table.state.executor().zeros(self.distinct_ids().len(), self.ids.table.width())
     }
 
     /// The distinct ids. Their order depends on the number of shards.
     pub fn distinct_ids(&self) -> &[u64] {
-        self.selection.ids()
+        self.ids.distinct()
     }
 
     /// The row of each distinct id, as one array.
@@ -146,6 +133,6 @@ impl Rows {
 
     /// For each id asked for, its position among the distinct ones.
     pub fn index(&self) -> &[u32] {
-        self.selection.index()
+        self.ids.index()
     }
 }

@@ -2,33 +2,36 @@
 
 use std::sync::Arc;
 
-use rowferry_kernels::{Adjustment, first_beyond, first_non_finite, scale, scatter_add};
+use rowferry_kernels::{Adjustment, first_beyond, largest_magnitude, scale};
 use rowferry_pserver::{Gradient, Selection};
+use rowferry_serialization::Shared;
 
+use super::layout::Layout;
 use crate::table::Table;
 use crate::{Error, Result, wire};
 
-/// One gradient row for each distinct id of a batch, from [`Rows::merge`](crate::Rows::merge).
+/// One gradient row for each distinct id of a batch, from
+/// [`PreparedIds::merge`](crate::PreparedIds::merge). A clone shares the values.
 #[derive(Clone, Debug)]
 pub struct RowGradient {
     pub(crate) table: Table,
-    pub(super) selection: Arc<Selection>,
-    pub(crate) values: Vec<f32>,
-    pub(crate) adjustment: Adjustment,
+    selection: Arc<Selection>,
+    values: Shared<f32>,
+    /// Of the values, found while they are in the cache. It answers every check of their range.
+    largest: f32,
+    adjustment: Adjustment,
 }
 
 impl RowGradient {
-    pub(super) fn of(table: &Table, selection: Arc<Selection>, values: Vec<f32>) -> Self {
-        Self { table: table.clone(), selection, values, adjustment: Adjustment::default() }
+    pub(super) fn of(table: &Table, selection: Arc<Selection>, values: Shared<f32>) -> Self {
+        let largest = largest_magnitude(&values);
+        Self { table: table.clone(), selection, values, largest, adjustment: Adjustment::default() }
     }
 
     /// One row for each of `ids`, which need not have been fetched. Repeated ids add up.
     pub fn new(table: &Table, ids: &[u64], values: &[f32]) -> Result<Self> {
         table.check_length("gradient", values, ids.len())?;
-        let selection = table.select(ids)?;
-        let mut sums = vec![0.0; selection.ids().len() * table.width()];
-        scatter_add(values, table.width(), selection.index(), 1.0, &mut sums);
-        Ok(Self::of(table, Arc::new(selection), sums))
+        table.prepare(ids)?.merge(Layout::Each, values, table.width())
     }
 
     /// `l1 × sign(w) + l2 × w` for every weight `w`, as in [`Step::penalty`](crate::Step::penalty).
@@ -45,50 +48,61 @@ impl RowGradient {
         Ok(Self { adjustment, ..Self::empty(table)? })
     }
 
-    pub(crate) fn is_finite(&self) -> bool {
+    pub(crate) fn is_finite_times(&self, factor: f32) -> bool {
         let Adjustment { l1, l2, .. } = self.adjustment;
-        l1.is_finite() && l2.is_finite() && first_non_finite(&self.values).is_none()
+        [l1, l2, self.largest].iter().all(|value| (value * factor).is_finite())
     }
 
-    pub(crate) fn scale(&mut self, factor: f32) {
-        scale(&mut self.values, factor);
-        self.adjustment = self.adjustment.scaled(factor);
+    pub(crate) fn scaled(&self, factor: f32) -> Self {
+        if factor == 1.0 {
+            return self.clone();
+        }
+        let mut values = self.values.to_vec();
+        scale(&mut values, factor);
+        Self {
+            values: values.into(),
+            largest: self.largest * factor.abs(),
+            adjustment: self.adjustment.scaled(factor),
+            ..self.clone()
+        }
     }
 
     /// A gradient of no rows. In a round, it still counts as a step of the table.
     pub fn empty(table: &Table) -> Result<Self> {
-        Ok(Self::of(table, Arc::new(table.select(&[])?), Vec::new()))
+        Ok(Self::of(table, Arc::new(table.select(&[])?), Vec::new().into()))
     }
 
     /// Leaves one id out, such as the padding. Even a gradient of zeros would update its row.
-    pub fn without(mut self, id: u64) -> Result<Self> {
+    pub fn without(self, id: u64) -> Result<Self> {
         let Some(at) = self.selection.ids().iter().position(|&other| other == id) else {
             return Ok(self);
         };
         // The other ids keep their order.
         let mut others = self.selection.ids().to_vec();
         others.remove(at);
-        self.selection = Arc::new(self.table.select(&others)?);
-        self.values.drain(at * self.table.width()..(at + 1) * self.table.width());
-        Ok(self)
+        let (before, rest) = self.values.split_at(at * self.table.width());
+        let values = [before, &rest[self.table.width()..]].concat();
+        Ok(Self::of(&self.table, Arc::new(self.table.select(&others)?), values.into()))
     }
 
     /// The form in which it travels. A value that is out of range ends the job.
     pub(crate) fn check(self) -> Result<Gradient> {
-        let Self { table, selection, values, adjustment } = self;
+        let Self { table, selection, values, largest, adjustment } = self;
         let optimizer = table.optimizer_for_step()?;
         let monitor = table.state.monitor();
-        if let Some(at) = first_beyond(&values, optimizer.rule().largest_gradient()) {
+        let limit = optimizer.rule().largest_gradient();
+        if let Some(at) = first_beyond(&[largest], limit).and_then(|_| first_beyond(&values, limit))
+        {
             let id = selection.ids()[at / table.width()];
             let what = format_args!("the gradient of id {id} in table {:?}", table.name());
             return Err(monitor.fail(Error::non_finite(what, values[at])));
         }
         let penalties = [adjustment.l1, adjustment.l2];
-        if let Some(at) = first_beyond(&penalties, optimizer.rule().largest_gradient()) {
+        if let Some(at) = first_beyond(&penalties, limit) {
             let what = format_args!("a penalty on table {:?}", table.name());
             return Err(monitor.fail(Error::non_finite(what, penalties[at])));
         }
-        wire::check_range(&values, table.wire, table.name())
+        wire::check_range(&[largest], table.wire, table.name())
             .map_err(|error| monitor.fail(error))?;
         Ok(Gradient::new(table.spec.clone(), optimizer, selection, values, table.wire)
             .adjusted(adjustment))

@@ -3,19 +3,13 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use rowferry_pserver::{Fetched, Lookup, PendingCall, Selection};
+use rowferry_pserver::{Fetched, Lookup, PendingCall};
 
-use super::fetched::Rows;
+use super::fetched::{RowPieces, Rows};
+use super::prepared::PreparedIds;
 use crate::job::{Job, JobState};
 use crate::table::Table;
 use crate::{Error, Result};
-
-/// A batch's ids, deduplicated and grouped by shard, whose rows nobody has asked for yet.
-#[derive(Clone, Debug)]
-pub struct PreparedIds {
-    pub(crate) table: Table,
-    selection: Arc<Selection>,
-}
 
 /// Rows that are being fetched in the background.
 #[must_use = "the rows arrive through `wait`"]
@@ -36,11 +30,6 @@ impl Table {
     pub fn prefetch(&self, ids: &[u64]) -> Result<Prefetch> {
         self.state.monitor().check_running("a prefetch")?;
         self.prepare(ids)?.prefetch()
-    }
-
-    /// Does the part of a prefetch that needs no server, so that another thread can do it early.
-    pub fn prepare(&self, ids: &[u64]) -> Result<PreparedIds> {
-        Ok(PreparedIds { table: self.clone(), selection: Arc::new(self.select(ids)?) })
     }
 }
 
@@ -93,14 +82,22 @@ impl PreparedIds {
 impl Prefetch {
     /// Waits for the rows.
     pub fn wait(self) -> Result<Rows> {
+        let values = self.arrival()?.into_values().map_err(Error::from_client)?;
+        Ok(Rows { ids: self.ids, values })
+    }
+
+    pub(crate) fn wait_for_pieces(self) -> Result<RowPieces> {
+        let pieces = self.arrival()?.into_pieces().map_err(Error::from_client)?;
+        Ok(RowPieces { ids: self.ids, pieces })
+    }
+
+    fn arrival(&self) -> Result<Fetched> {
         if self.unsent_round.strong_count() > 0 {
             return Err(Error::invalid(
                 "rows from `Step::prefetch` exist only after that step's `commit`, and those from `Round::prefetch` after its `send`",
             ));
         }
-        let PreparedIds { table, selection } = self.ids;
-        let fetched = table.state.monitor().wait_behind(self.rounds, &self.pending)?;
-        Ok(Rows { table, selection, values: fetched.into_values().map_err(Error::from_client)? })
+        self.ids.table.state.monitor().wait_behind(self.rounds, &self.pending)
     }
 }
 

@@ -73,10 +73,10 @@ impl<'a> Step<'a> {
     /// Calls `backward` to fill in a gradient that starts as zeros and is laid out like
     /// [`Rows::distinct_values`]. This saves a pass when the model merges repeats anyway.
     pub fn distinct_rows(&mut self, rows: &Rows, backward: impl FnOnce(&mut [f32])) -> Result<()> {
-        self.round.check_trains(&rows.table)?;
-        let mut gradient = rows.zero_gradient();
-        backward(&mut gradient.values);
-        self.round.add(gradient)
+        self.round.check_trains(&rows.ids.table)?;
+        let mut gradient = rows.zeros();
+        backward(&mut gradient);
+        self.round.add(rows.ids.gradient_of(gradient))
     }
 
     /// [`dense`](Self::dense) and [`distinct_rows`](Self::distinct_rows) at once, for a first layer
@@ -87,10 +87,10 @@ impl<'a> Step<'a> {
         rows: &Rows,
         backward: impl FnOnce(&[f32], &mut [f32], &mut [f32]),
     ) -> Result<()> {
-        self.round.check_trains(&rows.table)?;
-        let mut of_rows = rows.zero_gradient();
-        self.dense(dense, |weights, gradient| backward(weights, gradient, &mut of_rows.values))?;
-        self.round.add(of_rows)
+        self.round.check_trains(&rows.ids.table)?;
+        let mut of_rows = rows.zeros();
+        self.dense(dense, |weights, gradient| backward(weights, gradient, &mut of_rows))?;
+        self.round.add(rows.ids.gradient_of(of_rows))
     }
 
     /// Adds the gradient of `l1 × Σ|w| + l2 / 2 × Σw²`, over all weights of `table` that

@@ -84,12 +84,13 @@ pub(crate) fn select(table: &proto::Table, ids: &[u64], shards: usize) -> Result
             limits::IDS
         )));
     }
+    let selection = Selection::new(ids, shards);
     if let Some(height) = table.height
-        && let Some(&id) = ids.iter().find(|&&id| id >= height)
+        && let Some(&id) = selection.ids().iter().find(|&&id| id >= height)
     {
         return Err(Error::invalid(out_of_range(&table.name, id, height)));
     }
-    Ok(Selection::new(ids, shards))
+    Ok(selection)
 }
 
 impl Table {

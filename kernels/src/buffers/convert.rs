@@ -45,6 +45,17 @@ pub fn scale(values: &mut [f32], factor: f32) {
     });
 }
 
+/// The largest distance from 0, or NaN if there is one.
+pub fn largest_magnitude(values: &[f32]) -> f32 {
+    dispatch!(move |_| {
+        let mut largest = 0;
+        for value in values {
+            largest = largest.max(value.abs().to_bits() as i32);
+        }
+        f32::from_bits(largest as u32)
+    })
+}
+
 /// The position of the first NaN or infinity.
 pub fn first_non_finite(values: &[f32]) -> Option<usize> {
     first_beyond(values, f32::MAX)

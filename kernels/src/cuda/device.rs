@@ -6,13 +6,14 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{
-    CUcontext, CUevent, CUevent_flags, CUmemPool_attribute, CUstream, CUstream_flags,
+    CUcontext, CUevent, CUevent_flags, CUmemAllocationHandleType, CUmemAllocationType,
+    CUmemLocationType, CUmemPool_attribute, CUmemPoolProps, CUstream, CUstream_flags,
 };
 
 use super::driver::{Driver, NOT_READY, driver};
 use super::error::{CudaError, Result};
 
-/// What the driver's pool keeps of freed memory. At its default of 0, every step allocates anew.
+/// What our pool keeps of freed memory. At its default of 0, every step allocates anew.
 const POOL_BYTES: u64 = 1 << 30;
 /// Only a stuck GPU takes this long. A collective that is stuck is aborted by its own deadline.
 const LONGEST_WAIT: Duration = Duration::from_secs(3600);
@@ -23,6 +24,8 @@ pub(super) struct Device {
     pub driver: &'static Driver,
     ordinal: usize,
     context: usize,
+    /// Our own, since the default pool is also that of PyTorch's `cudaMallocAsync` backend.
+    pub pool: usize,
     pub architecture: u32,
     /// The handles of the kernels, once `program` has loaded them.
     pub kernels: OnceLock<Result<Vec<usize>>>,
@@ -38,20 +41,34 @@ impl Device {
         let driver = driver()?;
         let handle = driver.device(ordinal)?;
         let mut context = null_mut();
+        // SAFETY: it writes one value.
+        let status = unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut context, handle) };
+        driver.check("open a GPU", status)?;
+        let architecture = driver.architecture(handle)?;
+        let context = context as usize;
+        let mut device =
+            Self { driver, ordinal, context, pool: 0, architecture, kernels: OnceLock::new() };
+        device.pool = device.create_pool()?;
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(device))))
+    }
+
+    fn create_pool(&self) -> Result<usize> {
         let mut pool = null_mut();
         let mut kept = POOL_BYTES;
         let threshold = CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
-        // SAFETY: each call reads or writes one value of the type given.
+        // SAFETY: zero is a value of every field. Each call reads or writes one value of its type.
         unsafe {
-            driver.check("open a GPU", (driver.cuDevicePrimaryCtxRetain)(&mut context, handle))?;
-            driver.check("pool memory", (driver.cuDeviceGetDefaultMemPool)(&mut pool, handle))?;
-            let status = (driver.cuMemPoolSetAttribute)(pool, threshold, (&raw mut kept).cast());
-            driver.check("pool memory", status)?;
+            let mut properties: CUmemPoolProps = std::mem::zeroed();
+            properties.allocType = CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+            properties.handleTypes = CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_NONE;
+            properties.location.type_ = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+            properties.location.id = self.ordinal as i32;
+            self.call("pool memory", |d| (d.cuMemPoolCreate)(&mut pool, &properties))?;
+            self.call("pool memory", |d| {
+                (d.cuMemPoolSetAttribute)(pool, threshold, (&raw mut kept).cast())
+            })?;
         }
-        let architecture = driver.architecture(handle)?;
-        let context = context as usize;
-        let device = Self { driver, ordinal, context, architecture, kernels: OnceLock::new() };
-        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(device))))
+        Ok(pool as usize)
     }
 
     /// Runs `work` with this GPU current, and leaves the thread's own as it was.
@@ -115,6 +132,21 @@ impl Stream {
     /// Runs `work` with this stream's GPU current.
     pub fn enter<T>(self, work: impl FnOnce() -> T) -> Result<T> {
         self.device.enter(work)
+    }
+
+    /// Whether its work goes into a CUDA graph just now, and is not run.
+    pub fn is_capturing(self) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: it writes one value.
+        self.device.call("ask about a graph capture", |d| unsafe {
+            (d.cuStreamIsCapturing)(self.raw(), &mut status)
+        })?;
+        Ok(status != 0)
+    }
+
+    /// Has later work on this stream start only after all that `other` has queued so far.
+    pub fn follow_stream(self, other: Self) -> Result<()> {
+        if self == other { Ok(()) } else { self.follow(&other.record()?) }
     }
 
     /// An event that happens once all work queued so far is done.

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use cudarc::driver::sys::{
     CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUmemPool_attribute,
-    CUmemoryPool, CUmodule, CUresult, CUstream, CUuuid,
+    CUmemPoolProps, CUmemoryPool, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUuuid,
 };
 
 use super::error::{CudaError, Result};
@@ -21,18 +21,20 @@ crate::c_functions! {
         fn cuDeviceGetName(*mut c_char, c_int, CUdevice) -> u32;
         fn cuDeviceGetUuid_v2(*mut CUuuid, CUdevice) -> u32;
         fn cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice) -> u32;
-        fn cuDeviceGetDefaultMemPool(*mut CUmemoryPool, CUdevice) -> u32;
+        fn cuMemPoolCreate(*mut CUmemoryPool, *const CUmemPoolProps) -> u32;
         fn cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, *mut c_void) -> u32;
         fn cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice) -> u32;
         fn cuCtxPushCurrent_v2(CUcontext) -> u32;
         fn cuCtxPopCurrent_v2(*mut CUcontext) -> u32;
         fn cuStreamCreateWithPriority(*mut CUstream, c_uint, c_int) -> u32;
         fn cuStreamWaitEvent(CUstream, CUevent, c_uint) -> u32;
+        fn cuStreamIsCapturing(CUstream, *mut u32) -> u32;
+        fn cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode) -> u32;
         fn cuEventCreate(*mut CUevent, c_uint) -> u32;
         fn cuEventRecord(CUevent, CUstream) -> u32;
         fn cuEventQuery(CUevent) -> u32;
         fn cuEventDestroy_v2(CUevent) -> u32;
-        fn cuMemAllocAsync(*mut CUdeviceptr, usize, CUstream) -> u32;
+        fn cuMemAllocFromPoolAsync(*mut CUdeviceptr, usize, CUmemoryPool, CUstream) -> u32;
         fn cuMemFreeAsync(CUdeviceptr, CUstream) -> u32;
         fn cuMemHostAlloc(*mut *mut c_void, usize, c_uint) -> u32;
         fn cuMemsetD8Async(CUdeviceptr, c_uchar, usize, CUstream) -> u32;
@@ -137,4 +139,13 @@ pub fn driver_version() -> Result<(i32, i32)> {
     // SAFETY: it writes one value.
     driver.check("tell its version", unsafe { (driver.cuDriverGetVersion)(&mut version) })?;
     Ok((version / 1000, version % 1000 / 10))
+}
+
+/// For a thread of our own. By default, its queries would invalidate any thread's graph capture.
+pub fn ignore_other_threads_captures() -> Result<()> {
+    let driver = driver()?;
+    let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+    // SAFETY: it reads and writes one value.
+    let status = unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+    driver.check("set a thread's capture mode", status)
 }

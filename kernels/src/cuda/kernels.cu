@@ -134,45 +134,48 @@ extern "C" __global__ void fold(const void* parts, u64 part_count, u64 count, u6
 // Dividing 64 bits is slow on a GPU, and seldom needed.
 __device__ u64 row_of(u64 at, u64 lanes) { return at >> 32 ? at / lanes : (u32)at / (u32)lanes; }
 
-template <class V>
-__device__ void gather_as(const V* source, u64 lanes, const u32* index, u64 rows, V* out) {
-  FOR_EACH(at, rows * lanes) {
-    u64 row = row_of(at, lanes);
-    out[at] = source[index[row] * lanes + (at - row * lanes)];
-  }
-}
+// One table's part of a launch, as `Task` in rows.rs has it. Strides count floats.
+struct Task {
+  const float* source;
+  u64 source_stride, width;
+  // The values that one thread moves, which is 1 or 4.
+  u64 step;
+  const u32 *offsets, *index;
+  const float* factors;
+  u64 is_mean, rows;
+  float* out;
+  u64 out_stride;
+};
 
-// Row `i` of `out` is row `index[i]` of `source`. A thread moves `step` values, which is 1 or 4.
-extern "C" __global__ void gather_rows(const float* source, u64 width, u64 step, const u32* index,
-                                       u64 rows, float* out) {
-  if (step == 4) gather_as((const Four*)source, width / 4, index, rows, (Four*)out);
-  if (step == 1) gather_as((const One*)source, width, index, rows, (One*)out);
-}
-
-template <class V>
-__device__ void sum_as(const V* source, u64 lanes, const u32* offsets, const u32* index,
-                       const float* factors, bool is_mean, u64 rows, V* out) {
+template <class V> __device__ void sum_as(const Task& task) {
   const int step = sizeof(V) / sizeof(float);
-  FOR_EACH(at, rows * lanes) {
-    u64 row = row_of(at, lanes);
-    u32 first = offsets[row], end = offsets[row + 1];
+  const V* source = (const V*)task.source;
+  u64 lanes = task.width / step, stride = task.source_stride / step;
+  FOR_EACH(at, task.rows * lanes) {
+    u64 row = row_of(at, lanes), lane = at - row * lanes;
+    V* out = (V*)(task.out + row * task.out_stride) + lane;
+    if (!task.offsets) {
+      *out = source[(task.index ? task.index[row] : row) * stride + lane];
+      continue;
+    }
+    u32 first = task.offsets[row], end = task.offsets[row + 1];
     V sum = {};
 #pragma unroll 4
     for (u32 term = first; term < end; term++) {
-      V value = source[index[term] * lanes + (at - row * lanes)];
-      float factor = factors ? factors[term] : 1.0f;
+      V value = source[task.index[term] * stride + lane];
+      float factor = task.factors ? task.factors[term] : 1.0f;
       for (int k = 0; k < step; k++) sum.v[k] += factor * value.v[k];
     }
-    for (int k = 0; k < step && is_mean && end - first > 1; k++) sum.v[k] /= (float)(end - first);
-    out[at] = sum;
+    for (int k = 0; k < step && task.is_mean && end - first > 1; k++) sum.v[k] /= (float)(end - first);
+    *out = sum;
   }
 }
 
-// Row `i` of `out` is the sum of the terms from `offsets[i]` to `offsets[i + 1]`, each a row of
-// `source` times its factor, if there are any. It pools bags, and merges the gradients of an id.
-extern "C" __global__ void sum_rows(const float* source, u64 width, u64 step, const u32* offsets,
-                                    const u32* index, const float* factors, u64 is_mean, u64 rows,
-                                    float* out) {
-  if (step == 4) sum_as((const Four*)source, width / 4, offsets, index, factors, is_mean, rows, (Four*)out);
-  if (step == 1) sum_as((const One*)source, width, offsets, index, factors, is_mean, rows, (One*)out);
+// Does the task that is this block's layer. Row `i` of `out` is the sum of the terms from
+// `offsets[i]` to `offsets[i + 1]`, each a row of `source` times its factor, if there are any. With
+// no offsets it is a copy of row `index[i]`, or with no index either, of row `i`.
+extern "C" __global__ void sum_rows(const Task* tasks) {
+  Task task = tasks[blockIdx.y];
+  if (task.step == 4) sum_as<Four>(task);
+  if (task.step == 1) sum_as<One>(task);
 }

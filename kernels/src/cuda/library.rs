@@ -4,6 +4,8 @@
 //! are used. Results are plain numbers, since a newer library may return one that no enum has.
 
 use std::env;
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
@@ -61,6 +63,21 @@ impl Loaded {
         let missing =
             || CudaError(format!("{} was not found; {variable} can give its path", names[0]));
         by_name(libc::RTLD_NOLOAD).or_else(|| by_name(0)).or_else(by_pip).ok_or_else(missing)
+    }
+
+    /// Loads `name` for good, if it lies in the folder of the file that defines `symbol`.
+    pub(super) fn open_beside(&self, symbol: &str, name: &str) {
+        // SAFETY: any symbol is an address, which `dladdr` takes to its file's name or to nothing.
+        unsafe {
+            let mut found: libc::Dl_info = std::mem::zeroed();
+            if let Ok(address) = self.symbol::<*const c_void>(symbol)
+                && libc::dladdr(address, &mut found) != 0
+            {
+                let file = Path::new(OsStr::from_bytes(CStr::from_ptr(found.dli_fname).to_bytes()));
+                let path = file.with_file_name(name);
+                std::mem::forget(Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL));
+            }
+        }
     }
 
     /// # Safety

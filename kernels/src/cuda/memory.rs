@@ -77,7 +77,7 @@ impl Allocation {
         let empty = Span { stream, address: 0, bytes };
         // SAFETY: it writes one value.
         empty.queue(&format!("allocate {bytes} bytes"), |d| unsafe {
-            (d.cuMemAllocAsync)(&mut address, bytes, stream.raw())
+            (d.cuMemAllocFromPoolAsync)(&mut address, bytes, stream.device.pool as _, stream.raw())
         })?;
         Ok(Self(Span { address, ..empty }))
     }
@@ -90,7 +90,7 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let span = self.0;
-        // SAFETY: the address came from `cuMemAllocAsync`, and is freed once.
+        // SAFETY: the address came from the pool, and is freed once.
         let _ = span.queue("free memory", |d| unsafe {
             (d.cuMemFreeAsync)(span.address, span.stream.raw())
         });

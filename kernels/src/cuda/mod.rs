@@ -12,14 +12,16 @@ mod memory;
 mod pinned;
 mod program;
 mod rows;
+mod tasks;
 mod wheels;
 
 pub use buckets::{bucket_len, fold, pack, unpack};
 pub use device::{Event, Stream};
-pub use driver::{Description, devices, driver_version};
+pub use driver::{Description, devices, driver_version, ignore_other_threads_captures};
 pub use error::CudaError;
 pub use library::Loaded;
 pub use memory::{Allocation, Span};
 pub use pinned::{Arriving, Pinned};
 pub use program::{compile, nvrtc_version};
-pub use rows::{Index, Sums};
+pub use rows::{Distinct, Expansion};
+pub use tasks::RowTasks;

@@ -22,11 +22,10 @@ pub(super) enum Kernel {
     Pack,
     Unpack,
     Fold,
-    GatherRows,
     SumRows,
 }
 
-const NAMES: [&CStr; 5] = [c"pack", c"unpack", c"fold", c"gather_rows", c"sum_rows"];
+const NAMES: [&CStr; 4] = [c"pack", c"unpack", c"fold", c"sum_rows"];
 
 crate::c_functions! {
     struct Nvrtc {
@@ -48,18 +47,29 @@ fn nvrtc() -> Result<&'static Nvrtc> {
             Ok((..=12, _)) => &["libnvrtc.so.12"],
             _ => &["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"],
         };
-        Nvrtc::resolve(&Loaded::open("ROWFERRY_NVRTC_LIBRARY", names)?)
+        let library = Loaded::open("ROWFERRY_NVRTC_LIBRARY", names)?;
+        let nvrtc = Nvrtc::resolve(&library)?;
+        // NVRTC opens this by name, and that of the CUDA 13.0 wheel does not look in its own folder.
+        let builtins = format!("libnvrtc-builtins.so.{}", nvrtc.version());
+        library.open_beside("nvrtcVersion", &builtins);
+        Ok(nvrtc)
     });
     NVRTC.as_ref().map_err(Clone::clone)
 }
 
+impl Nvrtc {
+    fn version(&self) -> String {
+        let mut major = 0;
+        let mut minor = 0;
+        // SAFETY: it writes two values.
+        unsafe { (self.nvrtcVersion)(&mut major, &mut minor) };
+        format!("{major}.{minor}")
+    }
+}
+
 /// Such as `13.0`.
 pub fn nvrtc_version() -> Result<String> {
-    let mut major = 0;
-    let mut minor = 0;
-    // SAFETY: it writes two values.
-    unsafe { (nvrtc()?.nvrtcVersion)(&mut major, &mut minor) };
-    Ok(format!("{major}.{minor}"))
+    nvrtc().map(Nvrtc::version)
 }
 
 /// The machine code of all kernels for an architecture, such as 90 for `sm_90`. It needs no GPU.
@@ -91,7 +101,7 @@ pub fn compile(architecture: u32) -> Result<Vec<u8>> {
     output.pop();
     Err(CudaError(format!(
         "NVRTC {} cannot compile for sm_{architecture}: {}; ROWFERRY_NVRTC_LIBRARY can name another",
-        nvrtc_version()?,
+        nvrtc.version(),
         String::from_utf8_lossy(&output).trim()
     )))
 }

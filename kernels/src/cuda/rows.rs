@@ -1,109 +1,141 @@
 //! Rows on a GPU. Only the distinct ones cross the bus: they are expanded or pooled there, and so
-//! are their gradients merged.
+//! are their gradients merged. Many tables take as many copies and launches as one.
+
+use std::borrow::Cow;
 
 use super::device::Stream;
 use super::error::Result;
-use super::memory::{Allocation, Span};
-use super::pinned::Pinned;
-use super::program::Kernel;
-use crate::rows::{Bagging, Pooling};
+use super::memory::Span;
+use super::tasks::{Memory, RowTasks, Task, Upload};
+use crate::rows::{Bagging, Chunks, Pooling};
 
-/// The values that one thread moves: 4 where that keeps them aligned.
-fn step(width: usize, spans: [Span; 2]) -> usize {
-    let is_aligned = spans.iter().all(|span| span.address().is_multiple_of(16));
-    if width.is_multiple_of(4) && is_aligned { 4 } else { 1 }
+/// A table's distinct rows, and their other form, which a model has on the GPU.
+#[derive(Clone, Copy)]
+pub struct Expansion<'a> {
+    pub width: usize,
+    pub distinct: usize,
+    /// None if the model takes the distinct rows as they are.
+    pub index: Option<&'a [u32]>,
+    pub bags: Option<Bagging<'a>>,
+    /// The model's rows, or their gradient.
+    pub expanded: Span,
+    pub stride: usize,
 }
 
-/// A list of row numbers on a GPU.
-pub struct Index {
-    rows: Allocation,
-    len: usize,
-    /// One past the highest.
-    end: usize,
-}
-
-impl Index {
-    /// Queues a copy of `index`.
-    pub fn new(stream: Stream, index: &[u32]) -> Result<Self> {
+impl Expansion<'_> {
+    fn rows(&self) -> usize {
+        let Some(index) = self.index else { return self.distinct };
         let end = index.iter().max().map_or(0, |&highest| highest as usize + 1);
-        Ok(Self { rows: Allocation::of(stream, index)?, len: index.len(), end })
-    }
-
-    /// Queues the twin of [`gather`](crate::gather).
-    pub fn gather(&self, source: Span, width: usize, out: Span) -> Result<()> {
-        assert!(source.bytes() >= 4 * self.end * width && out.bytes() == 4 * self.len * width);
-        let step = step(width, [source, out]);
-        let index = self.rows.span().address();
-        let len = self.len as u64;
-        let arguments =
-            &mut [source.address(), width as u64, step as u64, index, len, out.address()];
-        // SAFETY: the lengths were checked above.
-        unsafe { out.stream().launch(Kernel::GatherRows, self.len * width / step, 1, arguments) }
+        assert!(end <= self.distinct, "the index is beyond the rows");
+        self.bags.map_or(index.len(), |bags| bags.count(index))
     }
 }
 
-/// For each row of an output, the rows that add up to it, in order.
-pub struct Sums {
-    offsets: Allocation,
-    terms: Index,
-    factors: Option<Allocation>,
-    is_mean: bool,
-    rows: usize,
+/// The values of a table's distinct rows.
+pub enum Distinct<'a> {
+    /// In pieces, which go straight into pinned memory.
+    OnHost(Vec<&'a [f32]>),
+    OnGpu(Span),
 }
 
-impl Sums {
-    fn new(
-        stream: Stream,
-        offsets: &[u32],
-        terms: &[u32],
-        factors: Option<&[f32]>,
-        is_mean: bool,
-    ) -> Result<Self> {
-        assert!(offsets.is_sorted() && offsets.last() == Some(&(terms.len() as u32)));
-        assert!(factors.is_none_or(|factors| factors.len() == terms.len()));
-        Ok(Self {
-            offsets: Allocation::of(stream, offsets)?,
-            terms: Index::new(stream, terms)?,
-            factors: factors.map(|factors| Allocation::of(stream, factors)).transpose()?,
-            is_mean,
-            rows: offsets.len() - 1,
-        })
+fn words(values: &[f32]) -> Cow<'_, [u32]> {
+    bytemuck::cast_slice(values).into()
+}
+
+impl RowTasks {
+    /// The twin of [`Executor::expand_into`](crate::Executor::expand_into) and
+    /// [`Executor::pool`](crate::Executor::pool).
+    pub fn expanding(stream: Stream, tables: &[(Distinct<'_>, Expansion<'_>)]) -> Result<Self> {
+        let mut upload = Upload::default();
+        let mut tasks = Vec::new();
+        for (values, it) in tables {
+            let source = match values {
+                Distinct::OnGpu(span) => Memory::Given(*span),
+                Distinct::OnHost(pieces) => {
+                    let len: usize = pieces.iter().map(|piece| piece.len()).sum();
+                    assert_eq!(len, it.distinct * it.width, "the pieces are not the rows");
+                    Memory::Uploaded(upload.add(pieces.iter().map(|piece| words(piece))))
+                }
+            };
+            let bags = it.index.and(it.bags);
+            let offsets = bags.map(|bags| bags.offsets.iter().map(|&at| at as u32).collect());
+            tasks.push(Task {
+                source: (source, it.width),
+                source_rows: it.distinct,
+                width: it.width,
+                offsets: offsets.map(|offsets| upload.add([offsets])),
+                index: it.index.map(|index| upload.add([index.into()])),
+                factors: bags.and_then(|bags| bags.weights).map(|all| upload.add([words(all)])),
+                is_mean: bags.is_some_and(|bags| bags.pooling == Pooling::Mean),
+                rows: it.rows(),
+                out: (Memory::Given(it.expanded), it.stride),
+            });
+        }
+        // SAFETY: `rows` has checked the index, the offsets and the weights.
+        unsafe { upload.send(stream, &[tasks]) }
     }
 
-    /// The twin of [`Executor::pool`](crate::Executor::pool).
-    pub fn pooling(stream: Stream, index: &[u32], bags: Bagging<'_>) -> Result<Self> {
-        let offsets: Vec<u32> = bags.offsets.iter().map(|&offset| offset as u32).collect();
-        Self::new(stream, &offsets, index, bags.weights, bags.pooling == Pooling::Mean)
-    }
-
-    /// The twin of [`scatter_add`](crate::scatter_add) into `rows` rows of zeros or, with `bags`, of
-    /// [`pool_backward`](crate::pool_backward).
-    pub fn merging(
-        stream: Stream,
-        index: &[u32],
-        rows: usize,
-        bags: Option<Bagging<'_>>,
-    ) -> Result<Self> {
-        let mut offsets = vec![0u32; rows + 1];
-        for &row in index {
-            offsets[row as usize + 1] += 1;
-        }
-        for row in 0..rows {
-            offsets[row + 1] += offsets[row];
-        }
-        let mut next = offsets.clone();
-        let mut terms = vec![0; index.len()];
-        let mut place_of = |entry: usize| {
-            next[index[entry] as usize] += 1;
-            next[index[entry] as usize] as usize - 1
-        };
-        let Some(Bagging { offsets: bags, weights, pooling }) = bags else {
-            for entry in 0..index.len() {
-                terms[place_of(entry)] = entry as u32;
+    /// The twin of [`Executor::merge`](crate::Executor::merge). Each table has the span for its sums.
+    pub fn merging(stream: Stream, tables: &[(Expansion<'_>, Span)]) -> Result<Self> {
+        let mut upload = Upload::default();
+        let [mut of_terms, mut of_chunks] = [Vec::new(), Vec::new()];
+        for &(it, sums) in tables {
+            let copy = Task {
+                source: (Memory::Given(it.expanded), it.stride),
+                source_rows: it.rows(),
+                width: it.width,
+                offsets: None,
+                index: None,
+                factors: None,
+                is_mean: false,
+                rows: it.distinct,
+                out: (Memory::Given(sums), it.width),
+            };
+            let Some(index) = it.index else {
+                of_terms.push(copy);
+                continue;
+            };
+            let Chunks { index, owners } = Chunks::new(index, it.distinct);
+            if owners.is_empty() {
+                of_terms.push(sum_by_target(&mut upload, &index, it.bags, copy));
+                continue;
             }
-            return Self::new(stream, &offsets, &terms, None, false);
-        };
-        let mut factors = vec![0.0; index.len()];
+            let chunks = it.distinct + owners.len();
+            let partial = (upload.scratch(chunks * it.width), it.width);
+            let into_chunks = Task { rows: chunks, out: partial, ..copy };
+            of_terms.push(sum_by_target(&mut upload, &index, it.bags, into_chunks));
+            let owners: Vec<u32> = (0..it.distinct as u32).chain(owners).collect();
+            let into_rows = Task { source: partial, source_rows: chunks, ..copy };
+            of_chunks.push(sum_by_target(&mut upload, &owners, None, into_rows));
+        }
+        // SAFETY: each term is the number of an entry or a bag, and so of a row of its source.
+        unsafe { upload.send(stream, &[of_terms, of_chunks]) }
+    }
+}
+
+/// `task`, with the lists that add each entry's row of its source to that entry's target.
+fn sum_by_target(
+    upload: &mut Upload<'_>,
+    targets: &[u32],
+    bags: Option<Bagging<'_>>,
+    task: Task,
+) -> Task {
+    let mut offsets = vec![0u32; task.rows + 1];
+    for &row in targets {
+        offsets[row as usize + 1] += 1;
+    }
+    for row in 0..task.rows {
+        offsets[row + 1] += offsets[row];
+    }
+    let mut next = offsets.clone();
+    let mut place_of = |entry: usize| {
+        next[targets[entry] as usize] += 1;
+        next[targets[entry] as usize] as usize - 1
+    };
+    let mut terms = vec![0; targets.len()];
+    let mut factors = None;
+    if let Some(Bagging { offsets: bags, weights, pooling }) = bags {
+        let factors = factors.insert(vec![0; targets.len()]);
         for (bag, entries) in bags.windows(2).enumerate() {
             let divisor =
                 if pooling == Pooling::Mean { (entries[1] - entries[0]) as f32 } else { 1.0 };
@@ -111,37 +143,18 @@ impl Sums {
                 let place = place_of(entry);
                 let weight = weights.map_or(1.0, |weights| weights[entry]);
                 terms[place] = bag as u32;
-                factors[place] = weight / divisor;
+                factors[place] = (weight / divisor).to_bits();
             }
         }
-        Self::new(stream, &offsets, &terms, Some(&factors), false)
+    } else {
+        for entry in 0..targets.len() {
+            terms[place_of(entry)] = entry as u32;
+        }
     }
-
-    /// Queues the sums over the rows of `source`.
-    pub fn run(&self, source: Span, width: usize, out: Span) -> Result<()> {
-        assert!(source.bytes() >= 4 * self.terms.end * width);
-        assert!(out.bytes() == 4 * self.rows * width);
-        let step = step(width, [source, out]);
-        let arguments = &mut [
-            source.address(),
-            width as u64,
-            step as u64,
-            self.offsets.span().address(),
-            self.terms.rows.span().address(),
-            self.factors.as_ref().map_or(0, |factors| factors.span().address()),
-            self.is_mean.into(),
-            self.rows as u64,
-            out.address(),
-        ];
-        // SAFETY: the lengths were checked above and in `new`.
-        unsafe { out.stream().launch(Kernel::SumRows, self.rows * width / step, 1, arguments) }
-    }
-
-    /// Runs the sums, and waits for them to reach the host.
-    pub fn run_to_host(&self, source: Span, width: usize, out: &mut [f32]) -> Result<()> {
-        let sums = Allocation::new(source.stream(), size_of_val(out))?;
-        self.run(source, width, sums.span())?;
-        out.copy_from_slice(bytemuck::cast_slice(&Pinned::receive(sums.span())?));
-        Ok(())
+    Task {
+        offsets: Some(upload.add([offsets.into()])),
+        index: Some(upload.add([terms.into()])),
+        factors: factors.map(|factors| upload.add([factors.into()])),
+        ..task
     }
 }

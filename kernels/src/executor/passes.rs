@@ -5,7 +5,10 @@
 use std::ops::Range;
 
 use super::threads::Executor;
-use crate::rows::{ABSENT, Bagging, Fresh, build_in_parts, gather, pool_from};
+use crate::rows::{
+    ABSENT, Bagging, Chunks, Fresh, build_in_parts, gather, gather_strided, pool_backward_strided,
+    pool_from, scatter_add, scatter_add_strided, strided_len,
+};
 
 /// Rows are handled about this many values at a time, so that each pass over a block finds in the
 /// cache what the pass before it touched.
@@ -48,16 +51,24 @@ impl Executor {
         })
     }
 
-    /// Like `expand`, into an array that exists.
-    pub fn expand_into(&self, source: &[f32], width: usize, index: &[u32], out: &mut [f32]) {
-        assert_eq!(out.len(), index.len() * width, "`out` needs one row for each index");
+    /// Like `expand`, into an array that exists and has its rows `stride` apart.
+    pub fn expand_into(
+        &self,
+        source: &[f32],
+        width: usize,
+        index: &[u32],
+        (out, stride): (&mut [f32], usize),
+    ) {
+        let needed = strided_len(index.len(), width, stride);
+        assert_eq!(out.len(), needed, "`out` needs one row for each index");
         if out.is_empty() {
             return;
         }
-        let values = out.len();
         let block = block_rows(width);
-        let blocks = index.chunks(block).zip(out.chunks_mut(block * width));
-        self.for_each(values, blocks, |(index, out)| gather(source, width, width, index, out));
+        let blocks = index.chunks(block).zip(out.chunks_mut(block * stride));
+        self.for_each(index.len() * width, blocks, |(index, out)| {
+            gather_strided((source, width), width, index, (out, stride));
+        });
     }
 
     /// Writes one pooled row for each bag to `out`. An empty bag gives zeros.
@@ -67,20 +78,47 @@ impl Executor {
         width: usize,
         index: &[u32],
         bags: Bagging<'_>,
-        out: &mut [f32],
+        (out, stride): (&mut [f32], usize),
     ) {
-        assert_eq!(out.len(), bags.count(index) * width, "`out` needs a row per bag");
+        let needed = strided_len(bags.count(index), width, stride);
+        assert_eq!(out.len(), needed, "`out` needs a row per bag");
         if out.is_empty() {
             return;
         }
         let block = block_rows(width);
-        self.for_each(
-            index.len() * width,
-            out.chunks_mut(block * width).enumerate(),
-            |(number, out)| {
-                pool_from(number * block, rows, width, index, bags, out);
-            },
-        );
+        let blocks = out.chunks_mut(block * stride).enumerate();
+        self.for_each(index.len() * width, blocks, |(number, out)| {
+            pool_from(number * block, rows, width, index, bags, (out, stride));
+        });
+    }
+
+    /// Takes the gradient of `expand_into`, or with `bags` of `pool`, back to its `rows` rows.
+    pub fn merge(
+        &self,
+        (gradient, stride): (&[f32], usize),
+        width: usize,
+        index: &[u32],
+        bags: Option<Bagging<'_>>,
+        rows: usize,
+    ) -> Vec<f32> {
+        let count = bags.map_or(index.len(), |bags| bags.count(index));
+        assert_eq!(gradient.len(), strided_len(count, width, stride), "the gradient lacks rows");
+        let Chunks { index, owners } = Chunks::new(index, rows);
+        let mut sums = self.zeros(rows + owners.len(), width);
+        match bags {
+            Some(bags) => pool_backward_strided((gradient, stride), width, &index, bags, &mut sums),
+            None if stride == width => self.by_target(
+                (gradient, width),
+                &index,
+                (&mut sums, width),
+                |terms, index, sums| scatter_add(terms, width, index, 1.0, sums),
+            ),
+            None => scatter_add_strided((gradient, stride), width, &index, 1.0, &mut sums),
+        }
+        let (first, further) = sums.split_at_mut(rows * width);
+        scatter_add(further, width, &owners, 1.0, first);
+        sums.truncate(rows * width);
+        sums
     }
 
     /// Brings row `i` of `values` to row `index[i]` of `out` by `work(values, index, out)`. Each

@@ -12,14 +12,22 @@ const PREFETCH_AHEAD: usize = 28;
 /// `out` as it is.
 pub fn gather(source: &[f32], stride: usize, width: usize, index: &[u32], out: &mut [f32]) {
     assert_eq!(out.len(), index.len() * width, "`out` needs one row for each index");
-    if out.is_empty() {
-        return;
+    if !out.is_empty() {
+        gather_strided((source, stride), width, index, (out, width));
     }
+}
+
+pub(crate) fn gather_strided(
+    (source, stride): (&[f32], usize),
+    width: usize,
+    index: &[u32],
+    (out, out_stride): (&mut [f32], usize),
+) {
     dispatch_rows!(width, move |width| {
-        for (at, (out, &row)) in out.chunks_exact_mut(width).zip(index).enumerate() {
+        for (at, (out, &row)) in out.chunks_mut(out_stride).zip(index).enumerate() {
             prefetch_ahead(source, stride, width, index, at);
             if row != ABSENT {
-                assign(out, &source[row as usize * stride..][..width]);
+                assign(&mut out[..width], &source[row as usize * stride..][..width]);
             }
         }
     });
@@ -42,14 +50,26 @@ pub fn scatter(values: &[f32], width: usize, index: &[u32], stride: usize, out: 
 /// is skipped.
 pub fn scatter_add(values: &[f32], width: usize, index: &[u32], factor: f32, out: &mut [f32]) {
     assert_eq!(values.len(), index.len() * width, "`values` needs one row for each index");
-    if values.is_empty() {
-        return;
+    if !values.is_empty() {
+        scatter_add_strided((values, width), width, index, factor, out);
     }
+}
+
+pub(crate) fn scatter_add_strided(
+    (values, stride): (&[f32], usize),
+    width: usize,
+    index: &[u32],
+    factor: f32,
+    out: &mut [f32],
+) {
     dispatch_rows!(width, move |width| {
-        for (at, (values, &row)) in values.chunks_exact(width).zip(index).enumerate() {
+        for (at, (own, &row)) in values.chunks(stride).zip(index).enumerate() {
             prefetch_ahead(out, width, width, index, at);
+            if stride != width {
+                prefetch_span(values, (at + PREFETCH_AHEAD) * stride, width);
+            }
             if row != ABSENT {
-                add_scaled(&mut out[row as usize * width..][..width], values, factor);
+                add_scaled(&mut out[row as usize * width..][..width], &own[..width], factor);
             }
         }
     });

@@ -47,10 +47,11 @@ pub(crate) fn pool_from(
     width: usize,
     index: &[u32],
     Bagging { offsets, weights, pooling }: Bagging<'_>,
-    out: &mut [f32],
+    (out, stride): (&mut [f32], usize),
 ) {
     dispatch_rows!(width, move |width| {
-        for (out, bag) in out.chunks_exact_mut(width).zip(offsets[first..].windows(2)) {
+        for (out, bag) in out.chunks_mut(stride).zip(offsets[first..].windows(2)) {
+            let out = &mut out[..width];
             out.fill(0.0);
             for at in bag[0]..bag[1] {
                 prefetch_ahead(rows, width, width, index, at);
@@ -77,12 +78,21 @@ pub fn pool_backward(
 ) {
     let needed = bags.count(index) * width;
     assert_eq!(bag_gradients.len(), needed, "`bag_gradients` needs a row per bag");
-    let Bagging { offsets, weights, pooling } = bags;
-    if bag_gradients.is_empty() {
-        return;
+    if !bag_gradients.is_empty() {
+        pool_backward_strided((bag_gradients, width), width, index, bags, row_gradients);
     }
+}
+
+pub(crate) fn pool_backward_strided(
+    (bag_gradients, stride): (&[f32], usize),
+    width: usize,
+    index: &[u32],
+    Bagging { offsets, weights, pooling }: Bagging<'_>,
+    row_gradients: &mut [f32],
+) {
     dispatch_rows!(width, move |width| {
-        for (gradient, bag) in bag_gradients.chunks_exact(width).zip(offsets.windows(2)) {
+        for (gradient, bag) in bag_gradients.chunks(stride).zip(offsets.windows(2)) {
+            let gradient = &gradient[..width];
             let divisor = match pooling {
                 Pooling::Sum => 1.0,
                 Pooling::Mean => (bag[1] - bag[0]) as f32,

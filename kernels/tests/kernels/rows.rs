@@ -107,10 +107,40 @@ fn pooling_and_its_gradient_match_their_twins() {
         }
 
         let bags = Bagging { offsets: &offsets, weights, pooling };
-        Executor::serial().pool(&rows, width, &index, bags, &mut out);
+        Executor::serial().pool(&rows, width, &index, bags, (&mut out, width));
         inputs.assert_same(&out, &expected_out);
         pool_backward(&bag_gradients, width, &index, bags, &mut gradients);
         inputs.assert_same(&gradients, &expected_gradients);
+    });
+}
+
+#[test]
+fn a_merge_sums_each_rows_terms_in_chunks_of_128() {
+    at_each_level(60, |inputs| {
+        let width = inputs.width();
+        let stride = width + inputs.pick(&[0, 5]);
+        let mut index: Vec<u32> = (0..TABLE_ROWS as u32).collect();
+        let more = inputs.pick(&[0, 127, 128, 129, 700]);
+        let hot = inputs.pick(&[1, 3]);
+        index.extend((0..more).map(|_| inputs.below(hot) as u32));
+        let offsets: Vec<usize> = (0..=index.len()).collect();
+        let weights = inputs.floats(index.len());
+        let bags = Bagging { offsets: &offsets, weights: Some(&weights), pooling: Pooling::Sum };
+        let bags = inputs.pick(&[None, Some(bags)]);
+        let gradient = inputs.floats((index.len() - 1) * stride + width);
+
+        let mut expected = Vec::new();
+        for row in 0..TABLE_ROWS as u32 {
+            let entries: Vec<usize> = (0..index.len()).filter(|&at| index[at] == row).collect();
+            for column in 0..width {
+                let term =
+                    |at: usize| bags.map_or(1.0, |_| weights[at]) * gradient[at * stride + column];
+                let sum = |chunk: &[usize]| chunk.iter().fold(0.0, |sum, &at| sum + term(at));
+                expected.push(entries.chunks(128).fold(0.0, |total, chunk| total + sum(chunk)));
+            }
+        }
+        let merged = Executor::serial().merge((&gradient, stride), width, &index, bags, TABLE_ROWS);
+        inputs.assert_same(&merged, &expected);
     });
 }
 
@@ -122,7 +152,7 @@ fn pooling_agrees_with_torch() {
         let offsets = [0, 3, 3, 4];
         let mut out = [f32::NAN; 6];
         let bags = Bagging { offsets: &offsets, weights, pooling };
-        Executor::serial().pool(&[1.0, 2.0, 3.0, 5.0, 8.0, 13.0], 2, &index, bags, &mut out);
+        Executor::serial().pool(&[1.0, 2.0, 3.0, 5.0, 8.0, 13.0], 2, &index, bags, (&mut out, 2));
         assert_close(&out, &pooled);
         let upstream = [3.0, 6.0, 7.0, 7.0, 1.0, -1.0];
         let mut out = [0.0; 6];

@@ -68,6 +68,7 @@ impl JobFlags {
             timeout: self.timeout,
             threads: self.threads,
             is_cpu_only: !self.seeks_gpus,
+            gpu: None,
             servers: token::servers(connect, token_file.as_deref(), tls_ca.as_deref())?,
             timeline: self.timeline.clone(),
         })

@@ -3,12 +3,12 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::SliceRandom;
+use rand::{Rng, SeedableRng};
 use rowferry::{DType, Pooling};
-use rowferry_kernels::Bagging;
-use rowferry_kernels::cuda::{self, Allocation, CudaError, Index, Stream, Sums};
+use rowferry_kernels::cuda::{self, Allocation, CudaError, Distinct, Expansion, RowTasks, Stream};
+use rowferry_kernels::{Bagging, dedupe};
 use serde::Serialize;
 
 use super::median;
@@ -40,26 +40,44 @@ pub(super) fn run(arguments: &BenchKernels) -> Result<u8> {
     from.zero()?;
     // Every row is read once, so that no cache helps.
     let mut order: Vec<u32> = (0..rows as u32).collect();
-    order.shuffle(&mut SmallRng::seed_from_u64(0));
+    let mut random = SmallRng::seed_from_u64(0);
+    order.shuffle(&mut random);
     let offsets: Vec<usize> = (0..=rows).step_by(BAG).collect();
     let repeated: Vec<u32> = order.iter().map(|row| row / BAG as u32).collect();
     let bags = Bagging { offsets: &offsets, weights: None, pooling: Pooling::Mean };
-    let index = Index::new(stream, &order)?;
-    let pooling = Sums::pooling(stream, &order, bags)?;
-    let merging = Sums::merging(stream, &repeated, rows / BAG, None)?;
-    let fewer = to.slice(0..bytes / BAG);
+    // Log-uniform numbers are close to a Zipf law: the first id has several percent of all terms.
+    let draw = |_| ((rows / BAG) as f64).powf(random.random()) as u64;
+    let (hot, skewed) = dedupe(&(0..rows).map(draw).collect::<Vec<_>>());
+
+    let each = Expansion {
+        width,
+        distinct: rows,
+        index: Some(&order),
+        bags: None,
+        expanded: to,
+        stride: width,
+    };
+    let expanding = RowTasks::expanding(stream, &[(Distinct::OnGpu(from), each)])?;
+    let pooled = Expansion { bags: Some(bags), ..each };
+    let pooling = RowTasks::expanding(stream, &[(Distinct::OnGpu(from), pooled)])?;
+    let merge = |index, distinct| {
+        RowTasks::merging(stream, &[(Expansion { distinct, index, expanded: from, ..each }, to)])
+    };
+    let merging = merge(Some(&repeated[..]), rows / BAG)?;
+    let merging_skewed = merge(Some(&skewed[..]), hot.len())?;
 
     type Case<'a> = (&'static str, usize, &'a dyn Fn() -> Result<(), CudaError>);
-    let cases: [Case<'_>; 7] = [
+    let cases: [Case<'_>; 8] = [
         ("copy", 2 * bytes, &|| to.copy_from(from)),
         ("pack and scale", 2 * bytes, &|| cuda::pack(&[(from, DType::F32)], 0.5, to)),
         ("pack from bf16", bytes * 3 / 2, &|| {
             cuda::pack(&[(from.slice(0..bytes / 2), DType::BF16)], 0.5, to)
         }),
         ("unpack", 2 * bytes, &|| cuda::unpack(from, &[(to, DType::F32)])),
-        ("expand", 2 * bytes, &|| index.gather(from, width, to)),
-        ("pool", bytes + bytes / BAG, &|| pooling.run(from, width, fewer)),
-        ("merge", bytes + bytes / BAG, &|| merging.run(from, width, fewer)),
+        ("expand", 2 * bytes, &|| expanding.run()),
+        ("pool", bytes + bytes / BAG, &|| pooling.run()),
+        ("merge", bytes + bytes / BAG, &|| merging.run()),
+        ("merge, skewed", bytes + 4 * hot.len() * width, &|| merging_skewed.run()),
     ];
     let mut copy = None;
     for (kernel, moved, queue) in cases {

@@ -77,8 +77,13 @@ impl Read {
             return Err(refuse(&self.entry, why));
         }
         let shape = [self.ids.len(), spec.width];
-        Envelope::dense(&spec.name, self.precision.dtype(), &shape, self.precision.encode(values))
-            .map_err(|error| Status::internal(error.to_string()))
+        Envelope::dense(
+            &spec.name,
+            self.precision.dtype(),
+            &shape,
+            self.precision.encode(values.into()),
+        )
+        .map_err(|error| Status::internal(error.to_string()))
     }
 }
 

@@ -45,6 +45,11 @@ pub struct Fetched {
 }
 
 impl Fetched {
+    /// Like `into_values`, in the pieces in which they came.
+    pub fn into_pieces(self) -> Result<Vec<Shared<f32>>, ClientError> {
+        Ok(self.pieces.iter().map(floats).collect::<Result<_, _>>()?)
+    }
+
     /// One row for each distinct id of the selection, in its order.
     pub fn into_values(self) -> Result<Shared<f32>, ClientError> {
         if let [whole] = &self.pieces[..] {

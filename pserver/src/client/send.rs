@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use rowferry_kernels::Adjustment;
-use rowferry_serialization::Envelope;
+use rowferry_serialization::{Envelope, Shared};
 use tonic::Code;
 
 use super::link::{CALLS_IN_FLIGHT, Link};
@@ -31,7 +31,7 @@ impl Gradient {
         table: Arc<proto::Table>,
         optimizer: proto::Optimizer,
         selection: Arc<Selection>,
-        values: Vec<f32>,
+        values: Shared<f32>,
         precision: Precision,
     ) -> Self {
         assert_eq!(values.len(), selection.ids().len() * table.width as usize);

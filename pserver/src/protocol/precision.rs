@@ -17,9 +17,9 @@ impl Precision {
         }
     }
 
-    pub(crate) fn encode(self, values: Vec<f32>) -> Bytes {
+    pub(crate) fn encode(self, values: Shared<f32>) -> Bytes {
         if self == Self::F32 {
-            return bytes_of(values);
+            return values.bytes(0..values.len());
         }
         let mut halves = vec![0u16; values.len()];
         narrow(self.dtype(), &values, bytemuck::cast_slice_mut(&mut halves));

@@ -105,7 +105,7 @@ fn push(
         table.clone(),
         optimizer,
         selection.clone(),
-        values.collect(),
+        values.collect::<Vec<_>>().into(),
         Precision::F32,
     )];
     client.send(Contribution { optimizer: String::new(), weight: 1.0, gradients }, Vec::new())
