@@ -27,6 +27,33 @@ pub(crate) fn tensors(described: &[OnGpu]) -> PyResult<Vec<CudaTensor>> {
     described.iter().map(OnGpu::tensor).collect()
 }
 
+/// Has a GPU's `stream` wait for all that the `earlier` ones have queued.
+#[pyfunction]
+#[allow(unsafe_code)]
+pub(crate) fn follow_streams(ordinal: usize, stream: usize, earlier: Vec<usize>) -> PyResult<()> {
+    let gpu = Gpu::new(Place::Cuda(ordinal)).map_err(to_exception)?;
+    // SAFETY: these are torch's streams of this GPU, which it never destroys.
+    let on = |stream: usize| unsafe { gpu.with_stream(stream as *mut _) };
+    earlier.into_iter().try_for_each(|other| on(stream).follow(on(other))).map_err(to_exception)
+}
+
+/// What each rank has given to an allgather.
+#[pyclass(frozen)]
+pub(crate) struct CudaParts(pub Vec<CudaTensor>);
+
+#[pymethods]
+impl CudaParts {
+    #[getter]
+    fn lengths(&self) -> Vec<usize> {
+        self.0.iter().map(|part| part.shape()[0]).collect()
+    }
+
+    fn copy_to(&self, outputs: Vec<OnGpu>) -> PyResult<()> {
+        let mut pairs = tensors(&outputs)?.into_iter().zip(&self.0);
+        pairs.try_for_each(|(mut output, part)| output.copy_from(part)).map_err(to_exception)
+    }
+}
+
 /// A bucket of gradients that is being summed.
 #[pyclass]
 pub(crate) struct CudaSum {

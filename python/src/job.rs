@@ -7,8 +7,8 @@ use rowferry::{Initializer, Place, ReduceOp, bf16, f16};
 
 use crate::bucket::Bucket;
 use crate::checkpoints::Checkpoints;
-use crate::cuda::{self, CudaSum, OnGpu};
-use crate::lookup::{Lookup, OwnedLayout};
+use crate::cuda::{self, CudaParts, CudaSum, OnGpu};
+use crate::lookup::Lookup;
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
 use crate::rank::{Rank, invalid, to_exception};
@@ -175,6 +175,17 @@ impl Job {
         self.rank.call(py, |job| job.named(name).broadcast_cuda(&mut data, root))
     }
 
+    fn allgather_cuda(&self, py: Python<'_>, name: &str, data: OnGpu) -> PyResult<CudaParts> {
+        let data = data.tensor()?;
+        self.rank.call(py, |job| job.named(name).allgather_cuda(&data)).map(CudaParts)
+    }
+
+    fn all_to_all_cuda(&self, py: Python<'_>, data: OnGpu, out: OnGpu) -> PyResult<()> {
+        let data = data.tensor()?;
+        let mut out = out.tensor()?;
+        self.rank.call(py, |job| out.copy_from(&job.all_to_all_cuda(&data)?))
+    }
+
     fn start_sum_cuda(
         &self,
         py: Python<'_>,
@@ -239,27 +250,37 @@ impl Job {
     }
 
     fn prefetch(&self, py: Python<'_>, table: &Table, ids: Memory) -> PyResult<()> {
-        let ids = table.ids(&ids)?;
-        py.detach(|| self.rounds.lock().prefetches.push(&table.table, ids)).map_err(to_exception)
+        let values = ids.values()?;
+        let pushed = py.detach(|| self.rounds.lock().prefetches.push(&table.table, values));
+        pushed.or_else(|error| table.ids(&ids).and(Err(to_exception(error))))
     }
 
     fn forget_prefetches(&self, py: Python<'_>, table: &Table) {
         py.detach(|| self.rounds.lock().prefetches.forget(&table.table));
     }
 
+    /// Each batch is a table, its ids and its padding.
     fn look_up(
         &self,
         py: Python<'_>,
-        table: Py<Table>,
-        ids: Memory,
-        padding: Option<i128>,
-    ) -> PyResult<Lookup> {
-        let ids = table.get().ids(&ids)?;
-        let rows = self.rank.call(py, |job| {
+        batches: Vec<(Py<Table>, Memory, Option<i128>)>,
+    ) -> PyResult<Vec<Lookup>> {
+        let mut ids = Vec::new();
+        for (table, memory, _) in &batches {
+            ids.push((&table.get().table, memory.values()?));
+        }
+        let found = self.rank.call(py, |job| {
             job.check_running()?;
-            self.rounds.lock().prefetches.take(&table.get().table, ids)
-        })?;
-        Ok(Lookup { table, rows, padding: padding.map(|id| id as u64), layout: OwnedLayout::Each })
+            self.rounds.lock().prefetches.take(&ids)
+        });
+        if found.is_err() {
+            // An id that is out of range must be an `IndexError`.
+            batches.iter().try_for_each(|(table, ids, _)| table.get().ids(ids).map(drop))?;
+        }
+        let lookups = batches.into_iter().zip(found?).map(|((table, _, padding), rows)| {
+            Lookup::new(table, rows.ids().clone(), Some(rows), padding)
+        });
+        Ok(lookups.collect())
     }
 
     fn send(&self, py: Python<'_>, optimizer: &str, updates: Vec<Update>) -> PyResult<()> {

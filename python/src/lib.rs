@@ -13,6 +13,7 @@ mod optimizer;
 mod rank;
 mod rounds;
 mod table;
+mod windows;
 
 #[pyo3::pymodule]
 mod _native {
@@ -25,9 +26,11 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        bucket::Bucket, checkpoints::Checkpoints, checkpoints::SavedTable, cuda::CudaSum, job::Job,
-        joining::Joining, joining::launcher, lookup::Lookup, memory::keep_only_used_memory,
-        optimizer::Optimizer, table::Scan, table::Table,
+        bucket::Bucket, checkpoints::Checkpoints, checkpoints::SavedTable, cuda::CudaParts,
+        cuda::CudaSum, cuda::follow_streams, job::Job, joining::Joining, joining::launcher,
+        lookup::Lookup, memory::keep_only_used_memory, optimizer::Optimizer, table::Scan,
+        table::Table, windows::add_gradients, windows::add_gradients_cuda, windows::read_rows,
+        windows::read_rows_cuda,
     };
 
     #[pymodule_export]

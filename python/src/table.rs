@@ -6,6 +6,7 @@ use pyo3::types::PyByteArray;
 use rowferry::framework::{GradientAccumulator, RowGradient};
 use rowferry::{Metric, Norms, Page};
 
+use crate::lookup::Lookup;
 use crate::memory::Memory;
 use crate::optimizer::Optimizer;
 use crate::rank::{Rank, exception, to_exception};
@@ -156,16 +157,30 @@ impl Table {
         Ok((PyByteArray::new(py, bytemuck::cast_slice(&state)), steps))
     }
 
+    /// A look-up that fetches nothing, to add a gradient through.
+    fn prepare(
+        this: Py<Self>,
+        py: Python<'_>,
+        ids: Memory,
+        padding: Option<i128>,
+    ) -> PyResult<Lookup> {
+        let Self { rank, table, .. } = this.get();
+        let ids = ids.values()?;
+        let ids = rank.call(py, |_| table.prepare(ids))?;
+        Ok(Lookup::new(this, ids, None, padding))
+    }
+
     fn add_gradient(&self, py: Python<'_>, ids: Memory, values: Memory) -> PyResult<()> {
         let ids = self.ids(&ids)?;
         let values = values.values()?;
         let gradient = self.rank.call(py, |_| RowGradient::new(&self.table, ids, values))?;
-        self.gradient.lock().add(gradient);
+        self.gradient.lock().add(gradient, 1.0);
         Ok(())
     }
 
     fn add_penalty(&self, l1: f32, l2: f32) -> PyResult<()> {
-        self.gradient.lock().add(RowGradient::penalty(&self.table, l1, l2).map_err(to_exception)?);
+        let penalty = RowGradient::penalty(&self.table, l1, l2).map_err(to_exception)?;
+        self.gradient.lock().add(penalty, 1.0);
         Ok(())
     }
 

@@ -1,22 +1,19 @@
 """Runs the cases as a rank with a GPU, and has rank 0 compare them with one plain process."""
 
-import ctypes
-import os
 import sys
 from pathlib import Path
 
 import torch
 from parity import CASES, Distributed, SingleProcess, harness
+from simulation import Simulator
 
 import rowferry.torch as rf
-from rowferry.torch._comm import cuda
 
 if __name__ == "__main__":
     job = rf.init()
     is_simulated = "--simulated" in sys.argv
     if is_simulated:
-        cuda.is_on_gpu = lambda _: True
-        cuda.gpu_and_stream = lambda _: (job.rank, 0)
+        simulator = Simulator(job.rank)
     else:
         harness.DEVICE = job.device
         assert harness.DEVICE.type == "cuda", "this rank has no GPU"
@@ -33,6 +30,5 @@ if __name__ == "__main__":
             torch.testing.assert_close(result, expected, atol=1e-5, rtol=0, check_device=False)
         count = ""
         if is_simulated:
-            library = ctypes.CDLL(os.environ["ROWFERRY_CUDA_LIBRARY"])
-            count = f", after {library.simulator_nccl_operations()} operations of NCCL"
+            count = f", after {simulator.count('nccl_operations')} operations of NCCL"
         print(f"{len(names)} cases match{count}")

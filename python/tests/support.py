@@ -1,6 +1,7 @@
 """Running scripts as the ranks of a job."""
 
 import contextlib
+import importlib.util
 import os
 import shlex
 import shutil
@@ -84,6 +85,13 @@ def mpirun(ranks, python=FORKED_PYTHON):
 def torchrun(ranks, *flags, port=None, python=FORKED_PYTHON):
     place = ["--master-addr", "127.0.0.1", "--master-port", str(port or free_port())]
     return [python, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks), *place, *flags]
+
+
+def with_rowferry(python, folder):
+    """A command for the Python of another environment, which borrows this one's rowferry."""
+    [package] = importlib.util.find_spec("rowferry").submodule_search_locations
+    folder.joinpath("rowferry").symlink_to(package)
+    return ["env", f"PYTHONPATH={folder}", python]
 
 
 def start(*command, **options):

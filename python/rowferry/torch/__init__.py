@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING, Any
 from . import _backend, _meta
 from ._checkpoint import full_state_dict, load, save
 from ._clip import clip_grad_norm_
+from ._collection import EmbeddingCollection, KeyedRows
 from ._distribute import distribute
 from ._job import Job, init, offer_rendezvous
 from ._modules import Embedding, EmbeddingBag
 from ._optimizers import FTRL, RowwiseAdagrad
 from ._rows import Table, ids, table
-from ._tables.proxies import track_shared_weights
+from ._tables.forward import track_shared_weights
 
 if TYPE_CHECKING:
     from ._lightning import LightningEnvironment as LightningEnvironment
@@ -34,7 +35,9 @@ __all__ = [
     "FTRL",
     "Embedding",
     "EmbeddingBag",
+    "EmbeddingCollection",
     "Job",
+    "KeyedRows",
     "RowwiseAdagrad",
     "Table",
     "clip_grad_norm_",

@@ -1,7 +1,7 @@
 """The `torch.distributed` backend "rowferry".
 
-The group that `rf.init` makes is the job itself. Any other is a job of its own, for tensors on the
-CPU. A call is complete when it returns, also with `async_op`. Only an `irecv` needs its `wait`.
+The group that `rf.init` makes is the job itself. Any other is a job of its own. A call that has
+returned is complete or queued on its GPU, also with `async_op`. Only an `irecv` needs its `wait`.
 """
 
 # torch's stubs declare overloads that it never calls on a backend.
@@ -18,9 +18,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store, _create_work_from_future
+from torch.utils._pytree import tree_leaves
 
 from .. import _native
 from .._errors import InvalidError
+from ._comm import cuda
 from ._comm.collectives import Collectives
 from ._comm.mailbox import Mailbox, Receipt
 from ._process import lifetime, rendezvous
@@ -30,11 +32,13 @@ _OPS = {"SUM": "sum", "AVG": "mean", "MIN": "min", "MAX": "max", "PRODUCT": "pro
 
 # torch passes a backend's constructor nothing of ours.
 _existing_jobs: list[_native.Job] = []
+# The GPU of each group so far. A subgroup's ranks keep theirs, whatever their places in it.
+_gpus: list[int | None] = [None]
 
 
 def register() -> None:
     if NAME not in dist.Backend.backend_list:
-        dist.Backend.register_backend(NAME, ProcessGroup, devices=["cpu"])
+        dist.Backend.register_backend(NAME, ProcessGroup, devices=["cpu", "cuda"])
 
 
 @contextlib.contextmanager
@@ -48,7 +52,9 @@ def running_on(job: _native.Job) -> Iterator[None]:
 
 
 def _completed_work(result: Any) -> Any:
-    future: torch.futures.Future[Any] = torch.futures.Future()
+    # With its GPUs, a future orders another stream that waits for it after the current one.
+    gpus = list({tensor.device for tensor in tree_leaves(result) if tensor.is_cuda})
+    future: torch.futures.Future[Any] = torch.futures.Future(devices=gpus)
     future.set_result(result)
     return _create_work_from_future(future)
 
@@ -78,11 +84,12 @@ class ProcessGroup(dist.ProcessGroup):
         super().__init__(rank, size)
         self._is_owner = not _existing_jobs
         if self._is_owner:
-            joining = _native.Joining(None, timeout.total_seconds(), is_cpu_only=True)
+            joining = _native.Joining(None, timeout.total_seconds(), cuda.chosen_gpu() or _gpus[-1])
             rendezvous.meet(joining, store, rank, size, timeout.total_seconds())
             self._job = lifetime.join(joining)
         else:
             self._job = _existing_jobs[-1]
+        _gpus.append(self._job.gpu)
         self._all = Collectives(self._job)
         # A store can outlive the ranks, with what they had sent.
         name = self._all.allgather_bytes(secrets.token_hex().encode(), "a process group")[0]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._errors import InvalidError
+from ._comm import cuda
 from ._job import current
 from ._tables.proxies import TableParameter
 
@@ -27,7 +28,8 @@ def clip_grad_norm_(model: nn.Module | Iterable[Tensor], max_norm: float) -> Ten
     dense = [p.grad for p in parameters if not isinstance(p, TableParameter) and p.grad is not None]
 
     squares = sum(table.gradient_norms(table)[1] for table in tables if table.gradient_norms)
-    squares += sum(float(torch.linalg.vector_norm(g, dtype=torch.float64)) ** 2 for g in dense)
+    norms = cuda.to_host([torch.linalg.vector_norm(g, dtype=torch.float64) for g in dense])
+    squares += sum(float(norm) ** 2 for norm in norms)
     norm = math.sqrt(squares)
     if not (scale := max_norm / (norm + 1e-6)) >= 1:
         for gradient in dense:

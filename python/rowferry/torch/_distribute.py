@@ -1,10 +1,8 @@
 """Moves a model's tables to the servers, and has the rest averaged over the ranks."""
 
-import functools
 import json
-import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import nn
@@ -17,7 +15,9 @@ from ._choice import Choice, Sized, Tables, Training, choose, find_training
 from ._job import current
 from ._step.job_state import JobState, dense_tensors
 from ._step.optimizer_hook import OptimizerHook
-from ._tables import claims, upload
+from ._tables import upload
+from ._tables.forward import install_forward
+from ._tables.operators import install_anchor
 from ._tables.proxies import TableParameter, install_proxies
 from ._tables.table import Table
 
@@ -206,9 +206,9 @@ def _create_table(job: JobState, choice: Choice, prefix: str, loss_scale: int) -
         loss_scale=loss_scale,
     )
     install_proxies(table, weight)
+    install_anchor(table)
     for owner in [*choice.modules, *choice.others]:
-        claims.keep_with(owner, table)
-        owner.forward = _Uncompiled(owner)
+        install_forward(owner, table)
     if training:
         training.optimizer.state.pop(weight, None)
         training.row_state = None
@@ -216,24 +216,3 @@ def _create_table(job: JobState, choice: Choice, prefix: str, loss_scale: int) -
         job.reducer.tables.append(table.gradient)
         if gradient is not None and not gradient.is_meta:
             table.take_over_gradient(gradient)
-
-
-class _Uncompiled:
-    """Hides a module's `forward` from torch.compile, which would look for the weight's storage."""
-
-    def __init__(self, module: nn.Module) -> None:
-        # A cycle would keep the module, and so its table, until the next garbage collection.
-        self._module = weakref.ref(module)
-        self._own = vars(module).get("forward")
-
-    def _plain(self) -> Any:
-        module: Any = self._module()
-        return self._own or functools.partial(type(module).forward, module)
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._plain()(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module has a plain weight, and needs nothing of rowferry."""
-        return functools.partial, (self._plain(),)

@@ -4,28 +4,27 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch.distributed.rendezvous import _rendezvous_handlers, rendezvous
 
 from .. import _native
 from .._errors import InvalidError
-from . import _default_group
+from . import _default_group, _prefetch
 from ._gradients import differentiable
+from ._prefetch import Batch
 from ._process import lifetime, loader_workers
 from ._process.rendezvous import meet
 from ._step import join
 from ._step.global_hook import GlobalHook
 from ._step.job_state import JobState, Stateful
 from ._tables import claims
-from ._tables.proxies import TableParameter
-from ._tables.table import flat_ids
 
 # The process that has joined, and its numbers. Its children inherit this, and must not join again.
 _JOINED = "ROWFERRY_JOINED"
@@ -167,22 +166,24 @@ class Job:
             state.ranks.is_in_join = False
         join.leave(state, stateful)
 
-    def prefetch(self, ids: Mapping[nn.Module, Tensor | Sequence[Tensor]]) -> None:
+    def prefetch(self, ids: _prefetch.Ids) -> None:
         """Says which ids each table's module will be called with, to fetch them in one call.
 
-        Before `optimizer.step()`, the ids travel with the gradients and the rows come back while
-        the loop goes on. It changes only the timing, never a result.
+        For an `EmbeddingCollection`, pass its input. Before `optimizer.step()`, the ids travel with
+        the gradients and the rows come back while the loop goes on. It never changes a result.
         """
-        native = self._state.native
-        for module, batches in ids.items():
-            weight = getattr(module, "weight", None)
-            if not isinstance(weight, TableParameter):
-                raise InvalidError(
-                    f"job.prefetch got a {type(module).__name__} that is no table; its keys are "
-                    "the modules that rf.distribute has moved to the servers"
-                )
-            for batch in [batches] if isinstance(batches, Tensor) else batches:
-                native.prefetch(weight.table.native, flat_ids(batch))
+        self._state.native.check_running()
+        _prefetch.announce(_prefetch.requests_of(ids, takes_dense=False))
+
+    def batches(
+        self, loader: Iterable[Batch], *, ids: Callable[[Batch], _prefetch.Ids]
+    ) -> _prefetch.Batches[Batch]:
+        """Yields the batches of `loader`, and prefetches the rows of each during the step before.
+
+        `ids` takes a batch, and returns what `prefetch` takes. The loader is read one batch ahead.
+        """
+        self._state.native.check_running()
+        return _prefetch.Batches(loader, ids)
 
     def should_stop(self) -> bool:
         """Whether SIGINT or SIGTERM has reached the launcher or any rank. All ranks must call this.

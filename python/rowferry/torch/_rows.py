@@ -11,8 +11,9 @@ from .._errors import InvalidError
 from ._comm.collectives import from_bytes
 from ._job import current
 from ._tables import claims, download
+from ._tables.lookup import embedding
 from ._tables.proxies import TableParameter
-from ._tables.table import flat_ids
+from ._tables.requests import flat_ids
 
 
 class Table:
@@ -34,7 +35,7 @@ class Table:
     @torch.no_grad()
     def lookup(self, ids: Tensor) -> Tensor:
         """A row for each id, with no gradient and no pooling."""
-        return self._table.embedding(_as_ids(ids))
+        return embedding(self._table, _as_ids(ids))
 
     def set(self, ids: Tensor, rows: Tensor) -> None:
         """Gives each id its row, and fresh optimizer state. Of repeated ids, the last counts.

@@ -8,7 +8,7 @@ agree. `harness` has what they share, and importing one of the other modules add
 from . import random_loops, uneven  # noqa: F401
 
 # isort: split
-from . import data, gradients, models, optimizers  # noqa: F401
+from . import collections, data, gradients, models, optimizers  # noqa: F401
 
 # isort: split
 from . import stock  # noqa: F401

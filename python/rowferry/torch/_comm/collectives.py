@@ -79,15 +79,23 @@ class Collectives:
 
     def allgather(self, tensor: Tensor, name: str = "") -> list[Tensor]:
         """Every rank's values, flat. Their numbers may differ."""
-        data = _to_supported(tensor.detach().cpu())
+        data = _to_supported(tensor.detach())
+        if cuda.is_on_gpu(data):
+            gathered = self.native.allgather_cuda(name, cuda.describe(data))
+            outputs = [data.new_empty(length) for length in gathered.lengths]
+            gathered.copy_to([cuda.describe(output) for output in outputs])
+            return [_like(output, tensor) for output in outputs]
         parts = self.native.allgather(name, data, TYPES[data.dtype])
         return [_like(from_bytes(part, data.dtype), tensor) for part in parts]
 
     def all_to_all(self, tensor: Tensor) -> Tensor:
         """The equal part that each rank has for this one, flat."""
-        data = _to_supported(tensor.detach().cpu())
+        data = _to_supported(tensor.detach())
         out = data.new_empty(data.numel())
-        self.native.all_to_all("", data, TYPES[data.dtype], out)
+        if cuda.is_on_gpu(data):
+            self.native.all_to_all_cuda(cuda.describe(data), cuda.describe(out))
+        else:
+            self.native.all_to_all("", data, TYPES[data.dtype], out)
         return _like(out, tensor)
 
     def allgather_bytes(self, data: bytes, name: str) -> list[bytearray]:

@@ -13,6 +13,8 @@ class Bucket:
     def __init__(self, name: str, parameters: dict[int, nn.Parameter]) -> None:
         self._name = name
         self.parameters = parameters
+        # Each GPU and stream on which backward has written one of the gradients.
+        self.streams: set[tuple[int, int]] = set()
         self._on_host: _native.Bucket | None = None
         self._views: list[Tensor] = []
         self._on_gpu: _native.CudaSum | None = None
@@ -20,6 +22,9 @@ class Bucket:
     def start(self, job: _native.Job, share: float) -> None:
         """Starts to sum the gradients, each rank's times its share."""
         parameters = self.parameters.values()
+        if self.streams:
+            cuda.follow(parameters, self.streams)
+            self.streams.clear()
         if all(cuda.is_on_gpu(p) and p.dtype != torch.float64 for p in parameters):
             gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
             gradients = [gradient.contiguous() for gradient in gradients]

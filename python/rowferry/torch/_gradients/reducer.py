@@ -1,26 +1,29 @@
 """Averages gradients over the ranks during backward.
 
-One backward pass is one `Reduction`, which makes three kinds of collective call:
+One backward pass is one `Reduction`. It sums each *bucket* in a fixed order, once this rank has its
+gradients. A *tally* then shares the ranks' weights, which parameters and tables have a gradient
+anywhere, whether it is finite, and which buckets got more after their sum had started.
 
-1. The *gradient presence* shares the ranks' weights, and which parameters get a gradient anywhere.
-2. Each *bucket* with such a parameter is summed in a fixed order, once this rank has its gradients.
-3. The *final status* shares what only the end of backward shows: which tables have a gradient,
-   whether it is finite, and which buckets got more after their sum had started.
+The sums need the total weight and the buckets in use. While those stay the same from step to step,
+the ranks count on that, and sum again if the tally proves them wrong. Otherwise they first wait
+for a tally of what they expect.
 """
 
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..._errors import InvalidError
+from .._comm import cuda
 from .._comm.active_ranks import ActiveRanks
 from .._comm.step_checksum import StepChecksum
 from .bucket import Bucket
+from .merges import Merges
 from .table_gradient import TableGradient
 
 _BUCKET_VALUES = 1 << 20
@@ -52,6 +55,23 @@ def _scale_incoming(parameter: nn.Parameter, scale: int) -> None:
         parameter.grad.mul_(scale)
 
 
+class Schedule(NamedTuple):
+    """What the ranks must agree on before they sum a bucket."""
+
+    total_weight: float
+    # If all weights are 0, nothing was added, and each active rank's old gradient counts as 1.
+    is_weightless: bool
+    buckets: tuple[Bucket, ...]
+
+
+class Tally(NamedTuple):
+    schedule: Schedule
+    used: set[int]
+    late: list[Bucket]
+    # For each table: whether it has a new gradient, whether that is finite, and its mean factor.
+    tables: list[tuple[bool, bool, float]]
+
+
 class Reducer:
     def __init__(self, ranks: ActiveRanks, checksum: StepChecksum) -> None:
         self.ranks = ranks
@@ -60,6 +80,10 @@ class Reducer:
         self.parameters: list[nn.Parameter] = []
         self.buckets: list[Bucket] = []
         self.tables: list[TableGradient] = []
+        self.merges = Merges()
+        # That of the last reduction, and whether the one before it had the same.
+        self.schedule: Schedule | None = None
+        self.is_steady = False
         self.weight = 1.0
         # The parameters whose gradients are summed, where there are several ranks.
         self._summed: set[int] = set()
@@ -97,7 +121,7 @@ class Reducer:
                     self.buckets.append(Bucket(f"gradients from {name}", members))
                 members[len(self.parameters)] = parameter
                 values += parameter.numel()
-                self._register_hook(name, parameter, len(self.parameters))
+                self._register_hook(name, parameter, len(self.parameters), self.buckets[-1])
             if loss_scale != 1:
                 self._summed.add(len(self.parameters))
                 if parameter.grad is not None:
@@ -107,7 +131,9 @@ class Reducer:
         self.has_sums |= loss_scale != 1
         self.set_weight(self.weight)
 
-    def _register_hook(self, name: str, parameter: nn.Parameter, number: int) -> None:
+    def _register_hook(
+        self, name: str, parameter: nn.Parameter, number: int, bucket: Bucket
+    ) -> None:
         def on_accumulated(parameter: Tensor) -> None:
             if parameter.grad is not None and parameter.grad.layout is not torch.strided:
                 raise InvalidError(
@@ -116,8 +142,10 @@ class Reducer:
                 )
             with self.lock:
                 self.local.add(number)
+                if cuda.is_on_gpu(parameter):
+                    bucket.streams.add(cuda.gpu_and_stream(parameter))
                 if running := self.on_gradient():
-                    running.mark_ready(number)
+                    running.mark_ready(number, bucket)
 
         # A frozen parameter may be thawed later, and hooks can only be put on a thawed one.
         was_trainable = parameter.requires_grad
@@ -243,6 +271,7 @@ class Reduction:
         expected: set[int],
         name: str | None = None,
         is_active: bool = True,
+        is_repeat: bool = False,
     ) -> None:
         """A reduction with a `name` is one that the other ranks already know of."""
         self._reducer = reducer
@@ -251,10 +280,9 @@ class Reduction:
         self._name = name
         self._is_active = is_active
         self.is_finished = False
-        # Known once the gradient presence has been exchanged.
-        self._used: set[int] | None = None
-        self._share = 0.0
-        self._mean_factors: list[float] = []
+        self._is_repeat = is_repeat
+        # Known once it has begun.
+        self._schedule: Schedule | None = None
         self._waiting: list[Bucket] = []
         self._started: list[Bucket] = []
         self._late: set[int] = set()
@@ -273,55 +301,63 @@ class Reduction:
 
         hook = outer.register_hook(finish_with_outer)
 
-    def mark_ready(self, number: int) -> None:
-        if self._used is not None and number not in self._expected:
+    def mark_ready(self, number: int, bucket: Bucket) -> None:
+        if self._schedule and number not in self._expected:
             # It belongs to another backward, around or inside the one that began this reduction.
             self._late.add(number)
         self._expected.discard(number)
-        if self._used is None:
-            is_ready = self._expected.isdisjoint(self._bucket_of(number).parameters)
-            if not is_ready or not self._reducer.overlaps:
-                return
-            self._exchange_presence()
-        self._start_ready_buckets()
+        if self._schedule or (
+            self._reducer.overlaps and self._expected.isdisjoint(bucket.parameters)
+        ):
+            self._start_ready_buckets()
 
-    def _bucket_of(self, number: int) -> Bucket:
-        return next(bucket for bucket in self._reducer.buckets if number in bucket.parameters)
-
-    def _allreduce(self, name: str, values: Sequence[float], op: str) -> list[float]:
-        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        self._reducer.collectives.native.allreduce(name, tensor, "f64", op)
-        return tensor.tolist()
-
-    def _exchange_presence(self) -> set[int]:
+    def _begin(self) -> Schedule:
         reducer = self._reducer
         if self._name is None:
             # The calls of ranks that have diverged then mismatch.
             self._name = reducer.checksum.call_name("backward")
             reducer.ranks.announce("gradients", self._name)
         reducer.collectives.native.show_plan()
+        if reducer.schedule and reducer.is_steady and not self._is_repeat:
+            return reducer.schedule
+        return self._tally().schedule
+
+    def _share(self, schedule: Schedule) -> float:
+        return (self._is_active if schedule.is_weightless else self._weight) / schedule.total_weight
+
+    def _tally(self) -> Tally:
+        reducer = self._reducer
+        assert self._name
         own = [0.0] * len(reducer.parameters)
         for number in self._expected | reducer.local:
             own[number] = number in self._expected or reducer.parameters[number].grad is not None
-        factors = [table.mean_factor() or 0.0 for table in reducer.tables]
-        # If all weights are 0, nothing was added, and the active ranks keep what they had.
-        for weight in (self._weight, float(self._is_active)):
-            weighted = [weight * factor if weight else 0.0 for factor in factors]
-            *sums, total = self._allreduce(self._name, [*own, *weighted, weight], "sum")
-            if total:
+        own += [not self._late.isdisjoint(bucket.parameters) for bucket in reducer.buckets]
+        statuses = [table.local_status() for table in reducer.tables]
+        for is_weightless in (False, True):
+            weight = float(self._is_active) if is_weightless else self._weight
+            values = [*own, weight]
+            for is_used, is_not_finite, factor in statuses:
+                values += is_used, is_not_finite, weight * factor if weight else 0.0
+            tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+            reducer.collectives.native.allreduce(self._name, tensor, "f64", "sum")
+            sums = iter(tensor.tolist())
+            used = {number for number in range(len(reducer.parameters)) if next(sums)}
+            late = [bucket for bucket in reducer.buckets if next(sums)]
+            if total := next(sums):
                 break
-        self._share = weight / total
-        self._mean_factors = [factor / total for factor in sums[len(own) :]]
-        used = {number for number in range(len(own)) if sums[number]}
-        self._used = used
-        self._waiting = [b for b in reducer.buckets if not used.isdisjoint(b.parameters)]
-        return used
+        tables = [(next(sums) > 0, next(sums) == 0, next(sums) / total) for _ in reducer.tables]
+        buckets = tuple(b for b in reducer.buckets if not used.isdisjoint(b.parameters))
+        return Tally(Schedule(total, is_weightless, buckets), used, late, tables)
 
     @torch.no_grad()
-    def _start_ready_buckets(self) -> None:
+    def _start_ready_buckets(self) -> Schedule:
+        if self._schedule is None:
+            self._schedule = self._begin()
+            self._waiting = list(self._schedule.buckets)
         while self._waiting and self._expected.isdisjoint(self._waiting[0].parameters):
             self._started.append(self._waiting.pop(0))
-            self._started[-1].start(self._reducer.collectives.native, self._share)
+            self._started[-1].start(self._reducer.collectives.native, self._share(self._schedule))
+        return self._schedule
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -329,20 +365,23 @@ class Reduction:
         self.is_finished = True
         reducer.reduction_count += 1
         self._expected.clear()
-        used = self._exchange_presence() if self._used is None else self._used
-        self._start_ready_buckets()
-        own: list[float] = [not self._late.isdisjoint(b.parameters) for b in reducer.buckets]
-        own += [table.local_status() for table in reducer.tables]
-        final_status = self._allreduce("the end of backward", own, "max")
-        late = [b for b, is_late in zip(reducer.buckets, final_status, strict=False) if is_late]
+        assumed = self._start_ready_buckets()
+        reducer.merges.finish()
+        schedule, used, late, tables = self._tally()
+        if not self._is_repeat:
+            reducer.is_steady = schedule == reducer.schedule
+            reducer.schedule = schedule
+        are_shares_right = schedule._replace(buckets=assumed.buckets) == assumed
+        late += [b for b in schedule.buckets if not are_shares_right or b not in self._started]
         repeated = {number for bucket in late for number in bucket.parameters}
         for bucket in self._started:
             bucket.finish(used - repeated)
         reducer.mark_averaged(used - repeated)
-        statuses = final_status[len(reducer.buckets) :]
-        for table, status, factor in zip(reducer.tables, statuses, self._mean_factors, strict=True):
-            table.average(int(status), factor, self._share * reducer.collectives.size)
+        share = self._share(schedule) * reducer.collectives.size
+        for table, (is_used, is_finite, factor) in zip(reducer.tables, tables, strict=True):
+            if is_used:
+                table.average(is_finite, factor, share)
         reducer.local &= repeated
         reducer.local_weight = None
         if late:
-            Reduction(reducer, self._weight, set(), self._name, self._is_active).finish()
+            Reduction(reducer, self._weight, set(), self._name, self._is_active, True).finish()

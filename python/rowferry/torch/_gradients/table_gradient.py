@@ -16,9 +16,6 @@ from ..._errors import InvalidError
 # The sum of some values' magnitudes, that of their squares, and the largest magnitude.
 Norms = tuple[float, float, float]
 
-# The statuses of a local gradient. The highest among the ranks counts.
-_UNUSED, _FINITE, _NOT_FINITE = range(3)
-
 
 class TableGradient:
     # What the script sees as the parameter's `grad`. It shares the memory of `factors`.
@@ -111,23 +108,21 @@ class TableGradient:
     def has_local(self) -> bool:
         return self._has_local and self.factor() is not None
 
-    def local_status(self) -> int:
-        """What this rank has added since the last average."""
-        if not self.has_local():
-            return _UNUSED
-        is_finite = self._native.local_gradient_is_finite() or self.factor() == 0
-        return _FINITE if is_finite else _NOT_FINITE
+    def local_status(self) -> tuple[bool, bool, float]:
+        """Whether this rank has added to it, whether that is not finite, and `mean_factor` or 0."""
+        factor = self.factor()
+        has_local = self._has_local and factor is not None
+        is_not_finite = has_local and factor != 0 and not self._native.local_gradient_is_finite()
+        return has_local, is_not_finite, 0.0 if factor is None else self._mean_factor * factor
 
-    def average(self, status: int, mean_factor: float, share: float) -> None:
-        """Makes the new mean.
+    def average(self, is_finite: bool, mean_factor: float, share: float) -> None:
+        """Makes the new mean, once some rank has added to the gradient.
 
-        It takes the ranks' highest `local_status`, the average of their `mean_factor`, and this
+        It takes whether all that is finite, the average of the ranks' `mean_factor`, and this
         rank's share of the mean times the number of ranks.
         """
-        if status == _UNUSED:
-            return
         self.prepare_to_add()
         self._native.share_gradient(mean_factor, share)
         self._mean_factor = 1.0
         self._has_local = False
-        self.factors.fill_(1 if status == _FINITE and math.isfinite(mean_factor) else math.inf)
+        self.factors.fill_(1 if is_finite and math.isfinite(mean_factor) else math.inf)

@@ -20,7 +20,8 @@ def empty_rows(count: int, width: int) -> Tensor:
 def read_rows(job: _native.Job, table: _native.Table, ids: range, width: int) -> Tensor:
     rows = empty_rows(len(ids), width)
     for places, part in row_chunks(rows, READ_VALUES):
-        job.look_up(table, places + ids.start, None).read(part)
+        [lookup] = job.look_up([(table, places + ids.start, None)])
+        _native.read_rows([(lookup, 0, width)], part)
     return rows
 
 

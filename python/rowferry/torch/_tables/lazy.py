@@ -438,7 +438,7 @@ class WholeWeight(torch.autograd.Function):
         def add(rows: Tensor) -> None:
             table.native.add_gradient(torch.arange(len(rows), device="cpu"), rows)
 
-        if table.wants_gradient(context):
+        if table.wants_gradient(context.next_functions[0][0]):
             table.check_fits(len(gradient))
             table.note_in_plan(_SLOW)
             rows = gradient.fetch() if isinstance(gradient, Lazy) else gradient.to_dense()

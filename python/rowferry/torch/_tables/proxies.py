@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch.nn import functional
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..._errors import InvalidError
-from . import claims
+from . import lookup
 from .lazy import MEMORY_QUERIES, Proxy, TableView, WholeWeight, call, name_of
 from .shortcuts import order_of_norm
 from .table import Table
@@ -116,9 +115,9 @@ class TableParameter(Stub, nn.Parameter):
         cls, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         if func is functional.embedding and isinstance(args[1], TableParameter):
-            return args[1].table.embedding(args[0], *args[2:], **kwargs)
+            return lookup.embedding(args[1].table, args[0], *args[2:], **kwargs)
         if func is functional.embedding_bag and isinstance(args[1], TableParameter):
-            return args[1].table.embedding_bag(args[0], *args[2:], **kwargs)
+            return lookup.embedding_bag(args[1].table, args[0], *args[2:], **kwargs)
         if args and isinstance(own := args[0], TableParameter):
             if name in ("data", "detach") and len(args) == 1:
                 return TableView.whole(own.table)
@@ -240,13 +239,3 @@ def install_proxies(table: Table, parameter: nn.Parameter) -> None:
     gradient = table.gradient.factors.as_subclass(RowGradient)
     gradient.table = table
     table.gradient.proxy = gradient
-
-
-def _on_registration(module: nn.Module, name: str, weight: nn.Parameter) -> None:
-    if isinstance(weight, TableParameter):
-        claims.keep_with(module, weight.table)
-
-
-def track_shared_weights() -> None:
-    """A module that takes over a table's weight keeps its rows too."""
-    register_module_parameter_registration_hook(_on_registration)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from .lookup import embedding
 from .table import Table
 
 _PENALTY = "has a penalty in the loss, for which each shard goes through all of its rows in a step"
@@ -55,7 +56,7 @@ def shortcut(
     if name == "__getitem__" and table.height:
         ids = torch.where((ids < 0) & (ids >= -table.height), ids + table.height, ids)
     with torch.set_grad_enabled(own.requires_grad and torch.is_grad_enabled()):
-        return table.embedding(ids)
+        return embedding(table, ids)
 
 
 def _row_ids(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -97,7 +98,7 @@ class _Penalty(torch.autograd.Function):
             if context.changes != table.changes:
                 table.gradient.note_change()
 
-        if table.wants_gradient(context):
+        if table.wants_gradient(context.next_functions[0][0]):
             if float(gradient) and any(context.slopes):
                 table.note_in_plan(_PENALTY)
             table.add_gradient(add, gradient)

@@ -1,4 +1,4 @@
-"""A table on the servers: reading rows in forward, and collecting their gradients in backward."""
+"""A table on the servers: its rows as a whole, and its gradient."""
 
 import contextlib
 import functools
@@ -8,12 +8,9 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
-from torch.nn import functional
 
 from ... import _native
-from ..._errors import InvalidError, RangeError
-from .._comm import cuda
+from ..._errors import InvalidError
 from .._gradients.reducer import Reducer
 from .._gradients.table_gradient import Norms, TableGradient
 from . import download, upload
@@ -29,15 +26,6 @@ class Snapshot(Protocol):
     def settle(self) -> None: ...
 
 
-def flat_ids(ids: Tensor) -> Tensor:
-    if getattr(ids, "is_nested", False):
-        raise InvalidError("ids cannot be a nested tensor; pass its values() and offsets()")
-    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32, torch.uint64):
-        found = getattr(ids, "dtype", type(ids).__name__)
-        raise InvalidError(f"ids must be a tensor of int64 or int32, not {found}; use .long()")
-    return (ids.long() if ids.dtype == torch.int32 else ids).cpu().contiguous()
-
-
 def check_options(name: str, max_norm: float | None, scale_grad_by_freq: bool) -> None:
     if max_norm is not None or scale_grad_by_freq:
         option = "scale_grad_by_freq" if max_norm is None else "max_norm"
@@ -48,6 +36,9 @@ def check_options(name: str, max_norm: float | None, scale_grad_by_freq: bool) -
 
 
 class Table:
+    # What stands for its weight in a compiled graph.
+    anchor: Tensor
+
     def __init__(
         self,
         reducer: Reducer,
@@ -59,17 +50,18 @@ class Table:
         is_frozen: bool,
         loss_scale: int,
     ) -> None:
-        self._reducer = reducer
-        self._job = reducer.collectives.native
+        self.reducer = reducer
+        self.job = reducer.collectives.native
         self.native = native
         self.name = name
         self.height = height
         self.width = parameter.shape[1]
         self.gradient = TableGradient(name, native, parameter)
+        self.is_frozen = is_frozen
         # Autograd records a look-up only if this requires a gradient.
         self.graph_input = self.gradient.factors if is_frozen else parameter
         # Undoes the mean over the ranks, where their losses are summed.
-        self._loss_scale = loss_scale
+        self.loss_scale = loss_scale
         # Whether its rows came from a weight's values, and not from an initialiser.
         self.was_uploaded = height is not None and not parameter.is_meta
         # Of the merged gradient, from the optimizer that trains it. This is a collective call.
@@ -91,7 +83,7 @@ class Table:
     def note_in_plan(self, note: str) -> None:
         if note not in self._notes:
             self._notes.add(note)
-            self._job.explain_in_plan(self.name, note)
+            self.job.explain_in_plan(self.name, note)
 
     def fits(self, rows: int) -> bool:
         """Whether a rank may fetch so many rows."""
@@ -109,7 +101,7 @@ class Table:
 
     def read(self, ids: range) -> Tensor:
         self.check_fits(len(ids))
-        return download.read_rows(self._job, self.native, ids, self.width)
+        return download.read_rows(self.job, self.native, ids, self.width)
 
     def before_change(self) -> None:
         self.check_exists()
@@ -122,17 +114,17 @@ class Table:
         """Comes before any change but a step."""
         self.before_change()
         self.gradient.note_change()
-        self._job.forget_prefetches(self.native)
+        self.job.forget_prefetches(self.native)
 
     @contextlib.contextmanager
     def edited_by_first_rank(self, what: str) -> Iterator[bool]:
         """All ranks enter, and see the change when they leave. It yields whether this is rank 0."""
-        if self._reducer.ranks.is_in_join:
+        if self.reducer.ranks.is_in_join:
             raise InvalidError(f"{what} {self.name} needs all ranks; do it after job.join()")
         self.before_edit()
-        self._job.barrier(f"{what} {self.name}")
-        yield self._reducer.collectives.rank == 0
-        self._job.barrier(f"{what} {self.name}")
+        self.job.barrier(f"{what} {self.name}")
+        yield self.reducer.collectives.rank == 0
+        self.job.barrier(f"{what} {self.name}")
 
     def write(self, first: int, rows: Tensor) -> None:
         """Gives consecutive rows rank 0's values. As in torch, the optimizer's state stays."""
@@ -153,93 +145,24 @@ class Table:
                 for ids, rows in download.stored_rows(self.native, self.width):
                     self.native.set(ids, rows, False)
 
-    def _look_up(self, ids: Tensor, padding: int | None) -> _native.Lookup:
-        self.check_exists()
-        if padding is not None and self.height is not None:
-            if not -self.height <= padding < self.height:
-                raise RangeError(
-                    f"{self.name} has {self.height} rows, and padding_idx is {padding}"
-                )
-            padding %= self.height
-        return self._job.look_up(self.native, flat_ids(ids), padding)
-
-    def _read(self, lookup: _native.Lookup, shape: tuple[int, ...], like: Tensor) -> Tensor:
-        device = self.device if like.is_cpu else like.device
-        rows: Tensor = TableLookup.apply(self.graph_input, self, lookup, shape, device)
-        return rows
-
-    def embedding(
-        self,
-        input: Tensor,
-        padding_idx: int | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
-    ) -> Tensor:
-        check_options(self.name, max_norm, scale_grad_by_freq)
-        return self._read(self._look_up(input, padding_idx), input.shape, input)
-
-    def embedding_bag(
-        self,
-        input: Tensor,
-        offsets: Tensor | None = None,
-        max_norm: float | None = None,
-        norm_type: float = 2.0,
-        scale_grad_by_freq: bool = False,
-        mode: str = "mean",
-        sparse: bool = False,
-        per_sample_weights: Tensor | None = None,
-        include_last_offset: bool = False,
-        padding_idx: int | None = None,
-    ) -> Tensor:
-        check_options(self.name, max_norm, scale_grad_by_freq)
-        lookup = self._look_up(input, padding_idx)
-        weights = per_sample_weights
-        is_native = padding_idx is None and mode in ("sum", "mean")
-        if weights is not None:
-            is_native &= mode == "sum" and weights.dtype == torch.float32
-            is_native &= weights.shape == input.shape and not weights.requires_grad
-        starts = None
-        has_last = False
-        if is_native and input.dim() == 2 and offsets is None and input.numel():
-            starts = torch.arange(0, input.numel(), input.shape[1], device="cpu")
-        elif is_native and input.dim() == 1 and offsets is not None and offsets.dim() == 1:
-            starts = flat_ids(offsets)
-            has_last = include_last_offset
-        if starts is not None:
-            flat_weights = None if weights is None else weights.cpu().contiguous()
-            if lookup.as_bags(starts, has_last, flat_weights, mode == "mean"):
-                return self._read(lookup, (len(starts) - has_last,), input)
-
-        # Whatever is rare or wrong is left to torch, on just the rows that the batch has.
-        index = torch.empty(input.shape, dtype=torch.int64, device="cpu")
-        count, padding = lookup.as_distinct(index)
-        rows = self._read(lookup, (count,), input)
-        return functional.embedding_bag(
-            index.to(rows.device),
-            rows,
-            None if offsets is None else offsets.to(rows.device),
-            mode=mode,
-            per_sample_weights=None if weights is None else weights.to(rows.device),
-            include_last_offset=include_last_offset,
-            padding_idx=padding,
-        )
+    def device_for(self, ids: Tensor) -> torch.device:
+        """Where the rows of `ids` are delivered."""
+        return self.device if ids.is_cpu else ids.device
 
     def add_gradient(self, add: Callable[[Tensor], None], gradient: Tensor) -> None:
         """From within backward. `add` passes the gradient on to the bindings, if it counts."""
-        reducer = self._reducer
+        reducer = self.reducer
         with reducer.lock:
             reducer.check_weight(reducer.weight)
             self.gradient.prepare_to_add()
             if reducer.weight > 0:
-                add(gradient if self._loss_scale == 1 else gradient * self._loss_scale)
+                add(gradient if self.loss_scale == 1 else gradient * self.loss_scale)
             reducer.on_gradient()
 
-    def wants_gradient(self, context: Any) -> bool:
-        """Whether the running backward is for this table, which is the first input of `context`."""
+    def wants_gradient(self, accumulator: Any) -> bool:
+        """Whether the running backward is for this table, whose weight has that node."""
         try:
-            return torch._C._will_engine_execute_node(context.next_functions[0][0])
+            return torch._C._will_engine_execute_node(accumulator)
         except RuntimeError as error:
             raise InvalidError(
                 f"autograd.grad cannot return the gradient of {self.name}, whose rows are on the "
@@ -247,46 +170,11 @@ class Table:
             ) from error
 
     def reduce_pending(self) -> None:
-        self._reducer.reduce_pending()
+        self.reducer.reduce_pending()
 
     def take_over_gradient(self, gradient: Tensor) -> None:
         """Keeps what backward had left in `grad` before `distribute`, as a dense weight does."""
         rows = gradient.cpu().to_sparse(1).coalesce()
         self.gradient.prepare_to_add()
-        values = rows.values() * self._loss_scale
+        values = rows.values() * self.loss_scale
         self.native.add_gradient(rows.indices()[0].contiguous(), values.contiguous())
-
-
-def _merge(lookup: _native.Lookup, gradient: Tensor) -> None:
-    if cuda.is_on_gpu(gradient):
-        lookup.add_gradient_cuda(cuda.describe(gradient))
-    else:
-        lookup.add_gradient(gradient)
-
-
-class TableLookup(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        context: Any,
-        weight: Tensor,
-        table: Table,
-        lookup: _native.Lookup,
-        shape: tuple[int, ...],
-        device: torch.device,
-    ) -> Tensor:
-        context.table = table
-        context.lookup = lookup
-        rows = torch.empty(*shape, table.width, dtype=torch.float32, device=device)
-        if cuda.is_on_gpu(rows):
-            lookup.read_cuda(cuda.describe(rows))
-        else:
-            lookup.read(rows)
-        return rows
-
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[None, ...]:
-        if context.table.wants_gradient(context):
-            merge = functools.partial(_merge, context.lookup)
-            context.table.add_gradient(merge, gradient.contiguous())
-        return None, None, None, None, None
