@@ -27,6 +27,7 @@ from comparisons import (
     pytorch,
     read,
     rows,
+    torchrec,
     train,
     workers,
 )
@@ -40,6 +41,7 @@ MODULES = [
     allreduce,
     rows,
     checkpoint,
+    torchrec,
     pytorch,
     adamw,
     paddle_server,

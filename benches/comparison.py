@@ -107,7 +107,7 @@ def peer_script(name: str) -> list[str | Path]:
     return [sys.executable, harness.PEERS / name]
 
 
-def torchrun(ranks: int, script: Path) -> list[str | Path]:
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+def torchrun(ranks: int, script: Path, python: str | Path = sys.executable) -> list[str | Path]:
+    launcher = [python, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
     on_loopback = ["env", "GLOO_SOCKET_IFNAME=lo", "NCCL_SOCKET_IFNAME=lo"]
     return [*on_loopback, *launcher, f"--nproc-per-node={ranks}", script]

@@ -2,7 +2,8 @@
 
 Both benches/all.py and scripts/run-gpu-checks start it.
 
-dlrm       one rank: a step of examples/dlrm with the MLPs on the GPU and the rows on the host
+dlrm       one rank: a step of examples/dlrm with the MLPs on the GPU and the rows on the host,
+           beside PyTorch with its tables on the host and with them in GPU memory
 allreduce  under torchrun, one rank a GPU: an f32 sum, beside torch.distributed on NCCL
 """
 
@@ -10,15 +11,16 @@ import argparse
 import json
 import runpy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle, pairwise
+from itertools import cycle
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 import rowferry.torch as rf
 
@@ -47,31 +49,53 @@ def report(job: rf.Job, case: str, pytorch_ms: float, rowferry_ms: float) -> Non
         print(json.dumps({"case": case, "device": job.device.type, **times}), flush=True)
 
 
-def trainer(job: rf.Job, rows: int, batch: int, with_rowferry: bool) -> Callable[[], None]:
+class Collected(nn.Module):
+    """The example's model, with its tables in a collection."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.tables = rf.EmbeddingCollection({str(n): it for n, it in enumerate(model.tables)})
+        self.bottom, self.top, self.pairs = model.bottom, model.top, model.pairs
+
+    def forward(self, numbers: Tensor, ids: Tensor) -> Tensor:
+        bottom = self.bottom(numbers)
+        rows = self.tables(by_name(ids)).values()
+        vectors = torch.cat([bottom, rows], dim=1).unflatten(1, (len(ids) + 1, -1))
+        products = (vectors @ vectors.mT)[:, self.pairs[0], self.pairs[1]]
+        logits: Tensor = self.top(torch.cat([bottom, products], dim=1))
+        return logits.squeeze(1)
+
+
+def by_name(ids: Tensor) -> dict[str, Tensor]:
+    return {str(number): column for number, column in enumerate(ids)}
+
+
+def trainer(job: rf.Job, rows: int, batch: int, way: str) -> Callable[[], None]:
     torch.manual_seed(0)
     device = job.device
     model = EXAMPLE["DLRM"](rows)
-    for part in [model.bottom, model.top]:
+    for part in [model] if way == "in GPU memory" else [model.bottom, model.top]:
         part.to(device)
     model.pairs = model.pairs.to(device)
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.02, initial_accumulator_value=1e-6)
-    if with_rowferry:
-        rf.distribute(model, optimizer)
+    # Log-uniform ranks are close to a Zipf law. The multiplier scatters them over the table.
+    ranks = (rows ** torch.rand(64, len(model.tables), batch, dtype=torch.float64)).long()
+    batches: Iterator[Tensor] = cycle(ranks * 2_654_435_761 % rows)
+    if way == "rowferry":
+        model, _ = rf.distribute(Collected(model), optimizer)
         model.to(device)
+        batches = iter(job.batches(batches, ids=lambda ids: {model.tables: by_name(ids)}))
+    elif way == "in GPU memory":
+        batches = (ids.to(device) for ids in batches)
     else:
         for table in model.tables:
             table.register_forward_hook(lambda _module, _ids, found: found.to(device))
-    # Log-uniform ranks are close to a Zipf law. The multiplier scatters them over the table.
-    ranks = (rows ** torch.rand(64, len(model.tables), batch, dtype=torch.float64)).long()
-    batches = pairwise(cycle(ranks * 2_654_435_761 % rows))
     numbers = torch.randn(batch, EXAMPLE["NUMBERS"], device=device)
     clicks = (numbers[:, 0] > 0).float()
 
     def step() -> None:
-        ids, next_ids = next(batches)
-        nn.functional.binary_cross_entropy_with_logits(model(numbers, ids), clicks).backward()
-        if with_rowferry:
-            job.prefetch(dict(zip(model.tables, next_ids, strict=True)))
+        logits = model(numbers, next(batches))
+        nn.functional.binary_cross_entropy_with_logits(logits, clicks).backward()
         optimizer.step()
         optimizer.zero_grad()
 
@@ -79,11 +103,11 @@ def trainer(job: rf.Job, rows: int, batch: int, with_rowferry: bool) -> Callable
 
 
 def dlrm(job: rf.Job, rows: int, batch: int) -> None:
-    steps = [
-        trainer(job, rows // EXAMPLE["TABLES"], batch, with_rowferry)
-        for with_rowferry in (False, True)
-    ]
-    report(job, "DLRM step", *run_interleaved(job.device, *steps))
+    ways = ["on the host", "in GPU memory", "rowferry"]
+    steps = [trainer(job, rows // EXAMPLE["TABLES"], batch, way) for way in ways]
+    *theirs, ours = run_interleaved(job.device, *steps)
+    for way, pytorch_ms in zip(ways, theirs, strict=False):
+        report(job, f"DLRM step, PyTorch's tables {way}", pytorch_ms, ours)
 
 
 def allreduce(job: rf.Job) -> None:

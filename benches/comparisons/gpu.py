@@ -19,7 +19,7 @@ from rounding import format_median
 
 SCRIPT = harness.ROOT / "benches" / "gpu.py"
 ROWS = 10_000_000
-DLRM = "DLRM step"
+DLRM = "DLRM step, "
 FIND_GPUS = """
 import json, torch
 for index in range(torch.cuda.device_count()):
@@ -63,7 +63,11 @@ def measure(settings: Settings) -> Figures:
 def headlines(figures: Figures) -> list[Headline]:
     times = {name: medians(case, "ms") for name, case in figures.items()}
     speedups = {name: time["PyTorch"] / time["rowferry"] for name, time in times.items()}
-    lines = [Headline("DLRM on a GPU, with rows on the host", "PyTorch", [speedups.pop(DLRM)])]
+    lines = [
+        Headline("DLRM on a GPU, rows on the host", name.removeprefix(DLRM), [speedups.pop(name)])
+        for name in times
+        if name.startswith(DLRM)
+    ]
     if speedups:
         lines.append(Headline("Allreduce on GPUs", "PyTorch's NCCL backend", [*speedups.values()]))
     return lines
