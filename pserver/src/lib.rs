@@ -19,8 +19,9 @@ pub mod transport;
 
 pub use catalog::out_of_range;
 pub use client::{
-    Address, Client, Contribution, Cursor, ExchangeChannel, Fetched, Gradient, HeldNorms, Listed,
-    LockstepRound, Lookup, Page, PendingCall, Selection, Settings, Summary, Turn, run_scoped,
+    Address, BagGradient, Client, Contribution, Cursor, ExchangeChannel, Fetched, Gradient,
+    HeldNorms, Listed, LockstepRound, Lookup, Page, PendingCall, Selection, Settings, Summary,
+    Turn, run_scoped,
 };
 pub use host::{FolderLock, Threads, is_damage, sync_folder, usable_memory};
 pub use protocol::{MemoryCap, check_optimizer};

@@ -35,6 +35,12 @@ impl<T: Pod + Send> Shared<T> {
         Self(Bytes::from_owner(owner), PhantomData)
     }
 
+    /// The same bytes as values of another type, of the same size and alignment.
+    pub fn cast<U: Pod>(self) -> Shared<U> {
+        const { assert!(size_of::<T>() == size_of::<U>() && align_of::<T>() == align_of::<U>()) };
+        Shared(self.0, PhantomData)
+    }
+
     /// The values in `range`.
     pub fn slice(&self, range: std::ops::Range<usize>) -> Self {
         Self(self.bytes(range), PhantomData)

@@ -3,29 +3,51 @@
 use std::sync::Arc;
 
 use rowferry_kernels::{Adjustment, first_beyond, largest_magnitude, scale};
-use rowferry_pserver::{Gradient, Selection};
+use rowferry_pserver::{BagGradient, Gradient, Selection};
 use rowferry_serialization::Shared;
 
 use super::layout::Layout;
 use crate::table::Table;
 use crate::{Error, Result, wire};
 
-/// One gradient row for each distinct id of a batch, from
+#[derive(Clone, Debug)]
+enum Values {
+    /// One for each distinct id.
+    Rows(Shared<f32>),
+    /// Left for the shards to merge.
+    Bags(Arc<BagGradient>),
+}
+
+/// The gradient of each distinct id of a batch, from
 /// [`PreparedIds::merge`](crate::PreparedIds::merge). A clone shares the values.
 #[derive(Clone, Debug)]
 pub struct RowGradient {
     pub(crate) table: Table,
     selection: Arc<Selection>,
-    values: Shared<f32>,
-    /// Of the values, found while they are in the cache. It answers every check of their range.
+    values: Values,
+    /// No value is larger. It is found while they are in the cache, and spares later checks a pass.
     largest: f32,
     adjustment: Adjustment,
 }
 
 impl RowGradient {
     pub(super) fn of(table: &Table, selection: Arc<Selection>, values: Shared<f32>) -> Self {
-        let largest = largest_magnitude(&values);
+        let (largest, values) = (largest_magnitude(&values), Values::Rows(values));
         Self { table: table.clone(), selection, values, largest, adjustment: Adjustment::default() }
+    }
+
+    pub(super) fn of_bags(table: &Table, selection: Arc<Selection>, bags: BagGradient) -> Self {
+        let (largest, values) = (bags.bound, Values::Bags(Arc::new(bags)));
+        Self { table: table.clone(), selection, values, largest, adjustment: Adjustment::default() }
+    }
+
+    fn rows(&self) -> Shared<f32> {
+        match &self.values {
+            Values::Rows(rows) => rows.clone(),
+            Values::Bags(bags) => {
+                bags.merge(self.table.state.executor(), self.table.width(), &self.selection).into()
+            }
+        }
     }
 
     /// One row for each of `ids`, which need not have been fetched. Repeated ids add up.
@@ -57,11 +79,11 @@ impl RowGradient {
         if factor == 1.0 {
             return self.clone();
         }
-        let mut values = self.values.to_vec();
+        let mut values = self.rows().to_vec();
         scale(&mut values, factor);
         Self {
-            values: values.into(),
-            largest: self.largest * factor.abs(),
+            largest: largest_magnitude(&values),
+            values: Values::Rows(values.into()),
             adjustment: self.adjustment.scaled(factor),
             ..self.clone()
         }
@@ -80,7 +102,8 @@ impl RowGradient {
         // The other ids keep their order.
         let mut others = self.selection.ids().to_vec();
         others.remove(at);
-        let (before, rest) = self.values.split_at(at * self.table.width());
+        let rows = self.rows();
+        let (before, rest) = rows.split_at(at * self.table.width());
         let values = [before, &rest[self.table.width()..]].concat();
         Ok(Self::of(&self.table, Arc::new(self.table.select(&others)?), values.into()))
     }
@@ -89,6 +112,12 @@ impl RowGradient {
     pub(crate) fn check(self) -> Result<Gradient> {
         let Self { table, selection, values, largest, adjustment } = self;
         let optimizer = table.optimizer_for_step()?;
+        let values = match values {
+            Values::Rows(rows) => rows,
+            Values::Bags(bags) => {
+                return Ok(Gradient::of_bags(table.spec.clone(), optimizer, selection, bags));
+            }
+        };
         let monitor = table.state.monitor();
         let limit = optimizer.rule().largest_gradient();
         if let Some(at) = first_beyond(&[largest], limit).and_then(|_| first_beyond(&values, limit))

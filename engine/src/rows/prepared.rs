@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use rowferry_kernels::strided_len;
-use rowferry_pserver::Selection;
+use rowferry_pserver::proto::Precision;
+use rowferry_pserver::{BagGradient, Selection};
 use rowferry_serialization::Shared;
 
 use super::gradient::RowGradient;
@@ -81,6 +82,12 @@ impl PreparedIds {
         let count = self.count_in("gradient", gradient.len(), layout, stride)?;
         let width = self.table.width();
         let gradient = &gradient[..strided_len(count, width, stride)];
+        // A 16-bit wire rounds the merged rows, which only this rank can then make.
+        if let Some(bags) = layout.bagging().filter(|_| self.table.wire == Precision::F32)
+            && let Some(bags) = BagGradient::new((gradient, stride), width, &self.selection, bags)
+        {
+            return Ok(RowGradient::of_bags(&self.table, self.selection.clone(), bags));
+        }
         let sums = match layout {
             Layout::Distinct => {
                 gradient.chunks(stride).flat_map(|row| &row[..width]).copied().collect()

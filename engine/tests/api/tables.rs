@@ -83,6 +83,45 @@ fn a_bounded_table_refuses_other_ids_and_the_job_goes_on() {
     });
 }
 
+/// Long bags travel as they are. The same terms, given one for each id, are merged by the worker.
+#[test]
+fn bags_that_the_shards_merge_give_the_bits_of_the_workers_merge() {
+    const WIDTH: usize = 64;
+    let offsets = vec![0, 0, 300, 301, 700];
+    for (size, pooling) in [(1, Pooling::Mean), (2, Pooling::Sum), (3, Pooling::Mean)] {
+        succeed(size, |job| {
+            let declare = |name| job.table(name, WIDTH).optimizer(Optimizer::adagrad(0.1)).build();
+            let (pooled, twin) = (declare("pooled")?, declare("twin")?);
+            let all: Vec<u64> = (0..1000).collect();
+            pooled.set(&all, &[0.5; 1000 * WIDTH]).and(twin.set(&all, &[0.5; 1000 * WIDTH]))?;
+            job.barrier()?;
+
+            let id =
+                |at: usize| if at.is_multiple_of(2) { 7 } else { (at * 3 + job.rank()) % 1000 };
+            let ids = Tensor::from_vec(&[700], (0..700).map(|at| id(at) as i64).collect())?;
+            let ids = LoDTensor::new(ids, vec![offsets.clone()])?;
+            let wave = |len: usize| (0..len).map(|at| ((at + job.rank()) as f32).sin()).collect();
+            let (weights, gradient): (Vec<f32>, Vec<f32>) = (wave(700), wave(4 * WIDTH));
+            let bags = Bags::new(&ids, pooling)?.weighted(&weights)?;
+            let mut each = Vec::new();
+            for (bag, row) in offsets.windows(2).zip(gradient.chunks(WIDTH)) {
+                let divisor = if pooling == Pooling::Mean { (bag[1] - bag[0]) as f32 } else { 1.0 };
+                for weight in &weights[bag[0]..bag[1]] {
+                    each.extend(row.iter().map(|value| weight / divisor * value));
+                }
+            }
+
+            let rows = [pooled.prefetch(bags.ids())?.wait()?, twin.prefetch(bags.ids())?.wait()?];
+            let mut step = job.step(1.0 + job.rank() as f64)?;
+            step.pooled_rows(&rows[0], &bags, &gradient).and(step.rows(&rows[1], &each))?;
+            step.commit(0.0)?;
+            let trained = pull(&pooled, &all)?;
+            assert!(trained == pull(&twin, &all)? && trained[7 * WIDTH] != 0.5);
+            Ok(())
+        });
+    }
+}
+
 #[test]
 fn bags_pool_and_train_as_an_embedding_bag_does() {
     let ids = Tensor::from_vec(&[4, 1], vec![1i64, -2, 1, 3]).unwrap();

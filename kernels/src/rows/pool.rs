@@ -3,8 +3,10 @@
 //! Bag `b` is the entries `offsets[b]..offsets[b + 1]` of `index`. Entry `i` stands for row
 //! `index[i]`, times `weights[i]` if there are weights.
 
+use std::ops::Range;
+
 use super::gather::prefetch_ahead;
-use crate::simd::{add_scaled, dispatch_rows};
+use crate::simd::{add_scaled, assign, dispatch_rows};
 
 /// How a bag's rows become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,11 +54,15 @@ pub(crate) fn pool_from(
     dispatch_rows!(width, move |width| {
         for (out, bag) in out.chunks_mut(stride).zip(offsets[first..].windows(2)) {
             let out = &mut out[..width];
-            out.fill(0.0);
-            for at in bag[0]..bag[1] {
-                prefetch_ahead(rows, width, width, index, at);
-                let weight = weights.map_or(1.0, |weights| weights[at]);
-                add_scaled(out, &rows[index[at] as usize * width..][..width], weight);
+            let entries = bag[0]..bag[1];
+            if width == 16 || width == 64 {
+                // With a constant width, this sum stays in registers.
+                let mut sum = [0.0; 64];
+                add_bag(&mut sum[..width], rows, index, weights, entries);
+                assign(out, &sum[..width]);
+            } else {
+                out.fill(0.0);
+                add_bag(out, rows, index, weights, entries);
             }
             let count = bag[1] - bag[0];
             if pooling == Pooling::Mean && count > 1 {
@@ -66,6 +72,27 @@ pub(crate) fn pool_from(
             }
         }
     });
+}
+
+#[inline(always)]
+fn add_bag(
+    sum: &mut [f32],
+    rows: &[f32],
+    index: &[u32],
+    weights: Option<&[f32]>,
+    bag: Range<usize>,
+) {
+    let width = sum.len();
+    for at in bag {
+        prefetch_ahead(rows, width, width, index, at);
+        let weight = weights.map_or(1.0, |weights| weights[at]);
+        let row = &rows[index[at] as usize * width..][..width];
+        if width == 16 || width == 64 {
+            sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
+        } else {
+            add_scaled(sum, row, weight);
+        }
+    }
 }
 
 /// Adds the gradient of the pooling with respect to its rows to `row_gradients`, in order of entry.

@@ -3,6 +3,7 @@
 //! Start at `tables` and `entry`. `requests` checks calls against them, and `edits` carries out
 //! those that need no round. `queries` read more than weights.
 
+mod bags;
 pub(crate) mod edits;
 mod entry;
 mod lease;

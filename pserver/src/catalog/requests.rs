@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use rowferry_kernels::{Adjustment, first_beyond};
+use rowferry_kernels::{Adjustment, Executor, first_beyond, largest_magnitude};
 use rowferry_serialization::{DecodeError, Envelope, Shared};
 use rowferry_table::Rule;
 use rowferry_timeline::{Track, span};
 use tonic::Status;
 
+use super::bags::Bags;
 use super::entry::Entry;
 use super::tables::Catalog;
 use crate::limits;
@@ -87,13 +88,20 @@ impl Read {
     }
 }
 
+enum Values {
+    Rows(Shared<f32>),
+    Bags(Bags),
+}
+
 /// Finite gradients of the right width, for ids that this shard owns.
 pub(crate) struct RowGradients {
     pub entry: Arc<Entry>,
     pub optimizer: Optimizer,
     pub adjustment: Adjustment,
     pub ids: Shared<u64>,
-    pub values: Shared<f32>,
+    values: Values,
+    /// No sum of some of the rows has a larger value, but for rounding.
+    pub bound: f32,
     /// Whether it is known that no id repeats.
     pub is_distinct: bool,
 }
@@ -102,6 +110,14 @@ impl RowGradients {
     /// Whether applying them visits every row.
     pub(crate) fn sweeps(&self) -> bool {
         sweeps(self.optimizer, self.adjustment)
+    }
+
+    /// One row for each of the ids.
+    pub(crate) fn rows(&self, executor: &Executor) -> Shared<f32> {
+        match &self.values {
+            Values::Rows(rows) => rows.clone(),
+            Values::Bags(bags) => bags.merge(executor, self.entry.spec.width).into(),
+        }
     }
 
     fn check(catalog: &Catalog, update: Update) -> Result<Self, Status> {
@@ -118,8 +134,25 @@ impl RowGradients {
             return Err(refuse(&entry, why));
         }
         check_optimizer(&optimizer).map_err(|why| refuse(&entry, why))?;
-        let (ids, values) =
-            check_rows(&entry, &gradient, entry.spec.width, sent.largest_gradient())?;
+        let width = entry.spec.width;
+        let (ids, values, bound) = match update.bags {
+            None => {
+                let (ids, rows, largest) =
+                    check_rows(&entry, &gradient, width, sent.largest_gradient())?;
+                let bound = largest * ids.len() as f32;
+                (ids, Values::Rows(rows), bound)
+            }
+            Some(lists) => {
+                let bags =
+                    Bags::check(&gradient, lists, width).map_err(|why| refuse(&entry, why))?;
+                entry.check_ids(&bags.ids)?;
+                let bound = bags.bound();
+                if !bound.is_finite() {
+                    return Err(refuse(&entry, "its bags' gradient is too large, or not finite"));
+                }
+                (bags.ids.clone(), Values::Bags(bags), bound)
+            }
+        };
         let Update { l1, l2, limit, .. } = update;
         if first_beyond(&[l1, l2], sent.largest_gradient()).is_some() {
             return Err(refuse(&entry, format!("its penalties are {l1:?} and {l2:?}")));
@@ -134,6 +167,7 @@ impl RowGradients {
             adjustment,
             ids,
             values,
+            bound,
             is_distinct: gradient.has_distinct_ids(),
         })
     }
@@ -143,12 +177,13 @@ pub(crate) fn sweeps(optimizer: Optimizer, adjustment: Adjustment) -> bool {
     adjustment.has_penalty() || rowferry_table::Optimizer::from(optimizer).needs_sweep()
 }
 
+/// The ids, their values, and the largest magnitude among those.
 fn check_rows(
     entry: &Entry,
     rows: &Envelope,
     width: usize,
-    largest: f32,
-) -> Result<(Shared<u64>, Shared<f32>), Status> {
+    limit: f32,
+) -> Result<(Shared<u64>, Shared<f32>, f32), Status> {
     let malformed = |error: DecodeError| refuse(entry, error);
     let layout = rows.layout().map_err(malformed)?;
     if !layout.is_rows() || layout.shape().get(1..) != Some(&[width]) {
@@ -161,11 +196,12 @@ fn check_rows(
     let ids = rows.ids().map_err(malformed)?;
     entry.check_ids(&ids)?;
     let values = precision::floats(rows).map_err(malformed)?;
-    if let Some(at) = first_beyond(&values, largest) {
+    let largest = largest_magnitude(&values);
+    if let Some(at) = first_beyond(&[largest], limit).and_then(|_| first_beyond(&values, limit)) {
         let id = ids[at / width];
         return Err(refuse(entry, format!("a value for id {id} is {:?}", values[at])));
     }
-    Ok((ids, values))
+    Ok((ids, values, largest))
 }
 
 /// Finite weights or optimizer state, for ids that this shard owns.
@@ -192,7 +228,7 @@ impl Assignment {
         if let Some(steps) = steps.filter(|&steps| steps > i64::MAX as u64) {
             return Err(refuse(&entry, format!("it cannot have taken {steps} steps")));
         }
-        let (ids, values) = check_rows(&entry, &rows, width, f32::MAX)?;
+        let (ids, values, _) = check_rows(&entry, &rows, width, f32::MAX)?;
         let columns = match entry.spec.rule {
             Rule::SparseAdam | Rule::Adam => entry.spec.width..width,
             _ => 0..entry.spec.accumulators(),

@@ -4,6 +4,7 @@
 //! shards at a time, and each starts only after all that were asked for before it. Start at `handle` and
 //! `round`. Only a round in `lockstep` runs on the caller's thread.
 
+mod bags;
 mod exchange;
 mod handle;
 mod hosts;
@@ -22,6 +23,7 @@ mod session;
 mod settings;
 mod tables;
 
+pub use bags::BagGradient;
 pub use exchange::ExchangeChannel;
 pub use handle::{Client, Turn};
 pub use lockstep::LockstepRound;

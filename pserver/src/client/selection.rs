@@ -54,6 +54,10 @@ impl Selection {
         &self.index
     }
 
+    pub(super) fn shards(&self) -> usize {
+        self.bounds.len() - 1
+    }
+
     pub(super) fn of_shard(&self, shard: u32) -> Range<usize> {
         let shard = shard as usize;
         self.bounds[shard]..self.bounds[shard + 1]

@@ -12,6 +12,9 @@ use crate::catalog::Entry;
 use crate::catalog::requests::{RowGradients, SendPart, sweeps};
 use crate::proto::Optimizer;
 
+/// Rounding makes no sum this many times its exact bound.
+const ROUNDING_MARGIN: f32 = 16.0;
+
 /// What one rank sent for one table, and the share that it has in the mean.
 struct Term {
     rank: usize,
@@ -58,11 +61,16 @@ impl Merged {
     }
 }
 
-/// The gradient of each table, in the order of their names. `sends` is each worker's parts.
-pub(crate) fn merge_all(
-    sends: Vec<Vec<SendPart>>,
-    executor: &Executor,
-) -> Result<Vec<Merged>, Status> {
+/// All that the ranks have sent for one table.
+pub(crate) struct Unmerged {
+    pub entry: Arc<Entry>,
+    optimizer: Optimizer,
+    adjustment: Adjustment,
+    terms: Vec<Term>,
+}
+
+/// The terms of each table, in the order of their names. `sends` is each worker's parts.
+pub(crate) fn by_table(sends: Vec<Vec<SendPart>>) -> Result<Vec<Unmerged>, Status> {
     let weight = |parts: &Vec<SendPart>| parts.last().map_or(0.0, |last| last.weight);
     let shares = shares(&sends.iter().map(weight).collect::<Vec<_>>());
     let mut tables: BTreeMap<String, Vec<Term>> = BTreeMap::new();
@@ -72,54 +80,77 @@ pub(crate) fn merge_all(
             tables.entry(name).or_default().push(Term { rank, share, gradients });
         }
     }
-    tables.into_values().map(|terms| merge(terms, executor)).collect()
+    tables.into_values().map(Unmerged::new).collect()
 }
 
-fn merge(terms: Vec<Term>, executor: &Executor) -> Result<Merged, Status> {
-    let first = &terms[0];
-    let entry = first.gradients.entry.clone();
-    let optimizer = first.gradients.optimizer;
-    let _span = span(Track::Shard, format_args!("merge {}", entry.name()));
-    if let Some(other) = terms.iter().find(|term| term.gradients.optimizer != optimizer) {
-        return Err(Status::invalid_argument(format!(
-            "table {:?}: rank {} sent {optimizer:?}, but rank {} sent {:?}; all ranks must use the \
-             same hyperparameters",
-            entry.name(),
-            first.rank,
-            other.rank,
-            other.gradients.optimizer
-        )));
+impl Unmerged {
+    fn new(terms: Vec<Term>) -> Result<Self, Status> {
+        let first = &terms[0];
+        let entry = first.gradients.entry.clone();
+        let optimizer = first.gradients.optimizer;
+        if let Some(other) = terms.iter().find(|term| term.gradients.optimizer != optimizer) {
+            return Err(Status::invalid_argument(format!(
+                "table {:?}: rank {} sent {optimizer:?}, but rank {} sent {:?}; all ranks must use \
+                 the same hyperparameters",
+                entry.name(),
+                first.rank,
+                other.rank,
+                other.gradients.optimizer
+            )));
+        }
+        let mut adjustment = Adjustment::default();
+        for Term { share, gradients, .. } in &terms {
+            let own = gradients.adjustment;
+            adjustment.l1 += share * own.l1;
+            adjustment.l2 += share * own.l2;
+            adjustment.limit = adjustment.limit.into_iter().chain(own.limit).reduce(f32::min);
+        }
+        Ok(Self { entry, optimizer, adjustment, terms })
     }
-    let mut adjustment = Adjustment::default();
-    for Term { share, gradients, .. } in &terms {
-        let own = gradients.adjustment;
-        adjustment.l1 += share * own.l1;
-        adjustment.l2 += share * own.l2;
-        adjustment.limit = adjustment.limit.into_iter().chain(own.limit).reduce(f32::min);
+
+    /// Whether it is certain, before the merge, that nothing will refuse the result.
+    pub(crate) fn is_safe(&self) -> bool {
+        let bound: f32 = self.terms.iter().map(|term| term.gradients.bound).sum();
+        bound < self.optimizer.rule().largest_gradient() / ROUNDING_MARGIN
+            && !sweeps(self.optimizer, self.adjustment)
+            && !self.entry.may_refuse
     }
+
+    pub(crate) fn merge(self, executor: &Executor) -> Result<Merged, Status> {
+        let _span = span(Track::Shard, format_args!("merge {}", self.entry.name()));
+        let is_safe = self.is_safe();
+        let Self { entry, optimizer, adjustment, terms } = self;
+        let blocks = sum(&terms, entry.spec.width, executor);
+        let merged = Merged { entry, optimizer, adjustment, blocks };
+        if is_safe { Ok(merged) } else { merged.checked() }
+    }
+}
+
+fn sum(terms: &[Term], width: usize, executor: &Executor) -> Vec<(Shared<u64>, Shared<f32>)> {
     let is_whole = terms.iter().all(|term| term.share == 1.0);
-    let unmerged = |terms: Vec<Term>| {
-        let blocks = terms.into_iter().map(|term| (term.gradients.ids, term.gradients.values));
-        Ok(Merged { entry: entry.clone(), optimizer, adjustment, blocks: blocks.collect() })
+    let as_they_are = || {
+        terms
+            .iter()
+            .map(|term| (term.gradients.ids.clone(), term.gradients.rows(executor)))
+            .collect()
     };
-    if is_whole && terms.len() == 1 && first.gradients.is_distinct {
-        return unmerged(terms);
+    if is_whole && terms.len() == 1 && terms[0].gradients.is_distinct {
+        return as_they_are();
     }
     let ids = terms.iter().map(|term| &term.gradients.ids[..]).collect::<Vec<_>>().concat();
     let (distinct, index) = dedupe(&ids);
     if is_whole && distinct.len() == ids.len() {
-        return unmerged(terms);
+        return as_they_are();
     }
-    let width = entry.spec.width;
     let mut sums = executor.zeros(distinct.len(), width);
     let mut index = &index[..];
     for Term { share, gradients, .. } in terms {
         let (own, rest) = index.split_at(gradients.ids.len());
         let add = |values: &[f32], index: &[u32], sums: &mut [f32]| {
-            scatter_add(values, width, index, share, sums)
+            scatter_add(values, width, index, *share, sums)
         };
-        executor.by_target((&gradients.values, width), own, (&mut sums, width), add);
+        executor.by_target((&gradients.rows(executor), width), own, (&mut sums, width), add);
         index = rest;
     }
-    Merged { entry, optimizer, adjustment, blocks: vec![(distinct.into(), sums.into())] }.checked()
+    vec![(distinct.into(), sums.into())]
 }

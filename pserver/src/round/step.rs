@@ -6,7 +6,7 @@ use rowferry_table::Norms;
 use rowferry_timeline::{Track, span};
 use tonic::Status;
 
-use super::merge::{Merged, merge_all};
+use super::merge::{Merged, Unmerged, by_table};
 use crate::catalog::requests::{Action, RowGradients, SendPart};
 use crate::catalog::{Catalog, Lease};
 use crate::{limits, proto};
@@ -42,7 +42,7 @@ pub(crate) fn cost(part: &SendPart) -> usize {
         // What is held is not known here, and may be much.
         Action::Commit(_) => limits::MESSAGE_BYTES,
         _ if part.gradients.iter().any(RowGradients::sweeps) => limits::MESSAGE_BYTES,
-        _ => part.gradients.iter().map(|gradients| gradients.values.len()).sum(),
+        _ => part.gradients.iter().map(|it| it.ids.len() * it.entry.spec.width).sum(),
     }
 }
 
@@ -63,16 +63,26 @@ pub(crate) fn close(
             actions[0], actions[other]
         )));
     }
+    let merge_all = |tables: Vec<Unmerged>| {
+        tables.into_iter().map(|table| table.merge(executor)).collect::<Result<Vec<_>, _>>()
+    };
     match (actions[0], held) {
         (Action::Apply, None) => {
-            let tables = merge_all(sends, executor)?;
+            let tables = by_table(sends)?;
+            if tables.iter().all(Unmerged::is_safe) {
+                // Each table's sums are then applied while they are in the cache.
+                tables.iter().try_for_each(|table| table.entry.begin_step(job))?;
+                tables.into_iter().try_for_each(|table| update(&table.merge(executor)?))?;
+                return Ok(None);
+            }
+            let tables = merge_all(tables)?;
             if let Some(why) = refusal(&tables)? {
                 return Err(Status::resource_exhausted(why));
             }
             apply(job, &tables)
         }
         (Action::Hold, None) => {
-            let tables = merge_all(sends, executor)?;
+            let tables = merge_all(by_table(sends)?)?;
             let refusal = refusal(&tables)?;
             let norms = tables.iter().map(norms).collect::<Result<_, _>>()?;
             Ok(Some(Arc::new(Held { tables, norms, refusal })))
@@ -99,14 +109,15 @@ fn apply(job: &Arc<Lease>, tables: &[Merged]) -> Result<MaybeHeld, Status> {
     for merged in tables {
         merged.entry.begin_step(job)?;
     }
-    for merged in tables {
-        let _span = span(Track::Shard, format_args!("update {}", merged.entry.name()));
-        let mut table = merged.entry.table.write();
-        let updated =
-            table.update_adjusted(&merged.optimizer.into(), merged.adjustment, merged.pieces());
-        updated.map_err(|error| merged.entry.failed(error))?;
-    }
-    Ok(None)
+    tables.iter().try_for_each(update).map(|()| None)
+}
+
+fn update(merged: &Merged) -> Result<(), Status> {
+    let _span = span(Track::Shard, format_args!("update {}", merged.entry.name()));
+    let mut table = merged.entry.table.write();
+    let updated =
+        table.update_adjusted(&merged.optimizer.into(), merged.adjustment, merged.pieces());
+    updated.map_err(|error| merged.entry.failed(error))
 }
 
 fn scaled(merged: &Merged, scale: f32) -> Result<Merged, Status> {

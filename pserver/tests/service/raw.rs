@@ -102,6 +102,23 @@ pub fn lookup(table: &str, ids: usize) -> proto::Lookup {
     proto::Lookup { ids: Some(ids), precision: 0 }
 }
 
+/// One bag with this gradient, and these entries among the ids 2 and 3.
+fn send_bag(gradient: &[f32], offsets: &[i32], index: &[i32]) -> SendRequest {
+    let list = |values: &[i32]| {
+        Envelope::dense("", DType::I32, &[values.len()], bytes_of(values.to_vec())).ok()
+    };
+    let rows = bytes_of(gradient.to_vec());
+    let mut request = send(0, 1, &[2], &[1.0; 2]);
+    request.updates[0].gradient = Envelope::dense("w", DType::F32, &[1, gradient.len()], rows).ok();
+    request.updates[0].bags = Some(proto::Bags {
+        ids: Envelope::dense("", DType::I64, &[2], bytes_of(vec![2i64, 3])).ok(),
+        offsets: list(offsets),
+        index: list(index),
+        factors: None,
+    });
+    request
+}
+
 #[test]
 fn a_bad_send_is_refused_whole_and_the_round_stays_open() {
     let cluster = Cluster::start(1);
@@ -119,6 +136,12 @@ fn a_bad_send_is_refused_whole_and_the_round_stays_open() {
         (with(send(0, 1, &[2], &[1.0, f32::NAN])), "id 2 is NaN"),
         (with(send(0, 1, &[2], &[f32::INFINITY, 1.0])), "id 2 is inf"),
         (with(send(0, 1, &[10], &[1.0; 2])), "ids 0 to 9, and no id 10"),
+        (with(send_bag(&[1.0; 3], &[0, 2], &[0, 1])), "a row of 2 for each bag"),
+        (with(send_bag(&[1.0; 2], &[0, 3], &[0, 1])), "must rise from 0 to the 2 entries"),
+        (with(send_bag(&[1.0; 2], &[], &[])), "must rise from 0 to the 0 entries"),
+        (with(send_bag(&[1.0; 2], &[0, 2], &[0, 2])), "needs an id"),
+        (with(send_bag(&[1.0; 2], &[0, 2], &[0, -1])), "needs an id"),
+        (with(send_bag(&[1.0, f32::NAN], &[0, 2], &[0, 1])), "not finite"),
         (with(other_rule), "trained by SGD, not by Adagrad"),
         (SendRequest { weight: f64::NAN, ..good.clone() }, "weight is NaN"),
         (SendRequest { lookups: vec![lookup("absent", 1)], ..good.clone() }, "no table \"absent\""),

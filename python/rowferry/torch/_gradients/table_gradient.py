@@ -4,6 +4,7 @@ The gradient is the *mean* from the ranks' last average, of which each rank hold
 what this rank has added since, which is *local*. It follows the arithmetic of a dense gradient.
 """
 
+import ctypes
 import math
 
 import torch
@@ -26,7 +27,8 @@ class TableGradient:
         self._native = native
         self._parameter = parameter
         self.factors = torch.ones(1, parameter.shape[1], dtype=torch.float32, device="cpu")
-        self._first_factor = self.factors[0, 0]
+        # All factors are equal, and this reads one without a call into torch.
+        self._first_factor = ctypes.c_float.from_address(self.factors.data_ptr())
         # What the mean was multiplied by before `factors` last started again from 1.
         self._mean_factor = 0.0
         self._has_local = False
@@ -42,7 +44,11 @@ class TableGradient:
             gradient = self._parameter.grad
         if gradient is not None and gradient is not self.proxy:
             raise InvalidError(f"the grad of {self._name} was replaced; change it only in place")
-        return None if gradient is None else float(self._first_factor)
+        return None if gradient is None else self._first_factor.value
+
+    def _set_factor(self, factor: float) -> None:
+        if self._first_factor.value != factor:
+            self.factors.fill_(factor)
 
     def set_visible(self, is_visible: bool) -> None:
         with DisableTorchFunctionSubclass():
@@ -80,7 +86,7 @@ class TableGradient:
         """Makes the gradient that of a rank with this `mean_factor` and nothing local."""
         self.drop_local()
         self._mean_factor = 1.0
-        self.factors.fill_(factor or 0.0)
+        self._set_factor(factor or 0.0)
         self.set_visible(factor is not None)
 
     def drop_local(self) -> None:
@@ -101,7 +107,7 @@ class TableGradient:
         if factor is None or (factor != 1 and math.isfinite(factor)):
             self._native.scale_local_gradient(factor or 0.0)
             self._mean_factor *= factor or 0.0
-            self.factors.fill_(1)
+            self._set_factor(1)
             self.set_visible(True)
         self._has_local = True
 
@@ -125,4 +131,4 @@ class TableGradient:
         self._native.share_gradient(mean_factor, share)
         self._mean_factor = 1.0
         self._has_local = False
-        self.factors.fill_(1 if is_finite and math.isfinite(mean_factor) else math.inf)
+        self._set_factor(1 if is_finite and math.isfinite(mean_factor) else math.inf)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from ... import _native
@@ -26,8 +25,6 @@ from .table import Table, check_options
 
 def look_up(requests: Sequence[Request]) -> Tensor:
     """The rows of all requests in one tensor, as `arrange` places them."""
-    for request in requests:
-        check_ids(request.ids)
     device = requests[0].table.device_for(requests[0].ids)
     if torch.compiler.is_compiling():
         return operators.look_up(requests, device)
@@ -47,7 +44,6 @@ class _Lookup(torch.autograd.Function):
         return transfer.read_rows(*inputs[-1])
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[None, ...]:
         tables: list[Table]
         lookups: list[_native.Lookup]
@@ -71,6 +67,7 @@ def embedding(
     sparse: bool = False,
 ) -> Tensor:
     check_options(table.name, max_norm, scale_grad_by_freq)
+    check_ids(input)
     return look_up([Request(table, input, padding_of(table, padding_idx))])
 
 

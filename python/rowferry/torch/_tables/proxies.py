@@ -31,6 +31,7 @@ _METADATA = _words(
     _has_compatible_shallow_copy_type __hash__ __dir__ _is_view new_zeros new_ones
     new_empty new_full new_tensor backward"""
 )
+_GRAD_ACCESSORS = (Tensor.grad.__get__, Tensor.grad.__set__)  # type: ignore[union-attr]
 _DEVICE_QUERIES = _words("device is_cpu is_cuda get_device")
 _SIZES = _words("shape size numel nelement __len__")
 _MOVES = _words("to cpu cuda float")
@@ -61,7 +62,6 @@ class Stub(Proxy):
         raise NotImplementedError
 
     @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(
         cls,
         func: Callable[..., Any],
@@ -69,8 +69,18 @@ class Stub(Proxy):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        # An optimizer asks each table for this several times a step.
+        if not torch.compiler.is_compiling() and func in _GRAD_ACCESSORS:
+            with DisableTorchFunctionSubclass():
+                return func(*args)
+        return cls._dispatch(func, args, kwargs or {})
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _dispatch(
+        cls, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
         name = name_of(func)
-        kwargs = kwargs or {}
         own = args[0] if args else None
         with DisableTorchFunctionSubclass():
             if name in _DEVICE_QUERIES and isinstance(own, TableParameter):

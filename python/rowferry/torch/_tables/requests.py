@@ -43,6 +43,8 @@ def check_ids(ids: Tensor) -> None:
 
 
 def flat_ids(ids: Tensor) -> Tensor:
+    if type(ids) is Tensor and ids.dtype is torch.int64 and ids.is_cpu and not ids.is_nested:
+        return ids.contiguous()
     check_ids(ids)
     return (ids.long() if ids.dtype == torch.int32 else ids).cpu().contiguous()
 
@@ -88,6 +90,8 @@ def arrange(shapes: Sequence[Shape], widths: Sequence[int]) -> tuple[Shape, list
 
     Rows of equal shapes lie side by side, as after a `cat`. Others lie one after another.
     """
+    if len(shapes) == 1:
+        return (*shapes[0], widths[0]), [(0, widths[0])]
     total = sum(widths)
     is_wide = are_side_by_side(shapes)
     places = []
