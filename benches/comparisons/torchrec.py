@@ -31,9 +31,13 @@ THEIRS = {"TorchRec": [], "TorchRec, pipelined": ["--pipeline"]}
 UNCHANGED = "loop unchanged"
 COLLECTION = "collection and job.batches"
 OURS = {UNCHANGED: ["unchanged"], "job.prefetch": ["prefetch"], COLLECTION: ["collection"]}
+BUILT_OTHERWISE = {
+    f"{UNCHANGED}, tables built in memory": ["unchanged", "--in-memory"],
+    f"{COLLECTION}, rows left to their initialiser": ["collection", "--lazy"],
+}
 # Each case's model, its timed steps, and rowferry's set-ups.
 CASES = {
-    DLRM: ("dlrm", 100, OURS | {f"{UNCHANGED}, built in memory": ["unchanged", "--in-memory"]}),
+    DLRM: ("dlrm", 100, OURS | BUILT_OTHERWISE),
     POOLED: ("pooled", 20, OURS),
 }
 FLOOR = "no tables and no communication"

@@ -5,7 +5,8 @@
   collection  rf.EmbeddingCollection and job.batches
   floor       no tables and no communication: what the step would cost if rows were free
 
-The tables are built on the meta device, as TorchRec's are, unless --in-memory is given.
+The tables are built on the meta device, as TorchRec's are, unless --in-memory is given. They are
+then filled with TorchRec's initial values, unless --lazy is given.
 """
 
 from typing import Any
@@ -53,6 +54,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("way", choices=["unchanged", "prefetch", "collection", "floor"])
     parser.add_argument("--in-memory", action="store_true", help="build all tables on each rank")
+    parser.add_argument("--lazy", action="store_true", help="leave rows to their initialiser")
     arguments = parser.parse_args()
     way = arguments.way
     work = Workload(arguments)
@@ -63,9 +65,11 @@ def main() -> None:
         model.parameters(), lr=RATE, initial_accumulator_value=INITIAL_SUM
     )
     tables: list[Any] = list(model.tables.children())
+    for table in tables if arguments.lazy else []:
+        nn.init.normal_(table.weight, std=0.05)
     if tables:
         rf.distribute(model, optimizer)
-    for table, rows in zip(tables, work.initial_rows(), strict=False):
+    for table, rows in zip([] if arguments.lazy else tables, work.initial_rows(), strict=False):
         table.weight.data.copy_(rows)
 
     remaining = iter(batches)

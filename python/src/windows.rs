@@ -36,7 +36,7 @@ pub(crate) fn read_rows(
         let rows = lookup.take_rows()?;
         let layout = lookup.layout();
         let out = out.get_mut(start..).ok_or_else(beyond)?;
-        py.detach(|| rows.join().write(layout, out, stride)).map_err(to_exception)?;
+        py.detach(|| rows.write(layout, out, stride)).map_err(to_exception)?;
     }
     Ok(())
 }

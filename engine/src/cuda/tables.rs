@@ -45,7 +45,7 @@ impl<'a> CudaWindow<'a> {
     }
 }
 
-/// [`Rows::write`](crate::Rows::write) for each table, with the same bits. It is queued on the first
+/// [`RowPieces::write`] for each table, with the same bits. It is queued on the first
 /// tensor's stream, and the host does not wait.
 pub fn write_cuda(tables: &[(&RowPieces, CudaWindow<'_>)]) -> Result<()> {
     let Some((_, first)) = tables.first() else { return Ok(()) };

@@ -20,7 +20,10 @@
 //! accumulator.add_to(&mut round, 1.0)?;
 //! queue.refetch(|ids| round.prefetch(ids))?;
 //! round.send()?;
-//! assert_eq!(queue.take(&[(&table, &[7, 8])])?.remove(0).join().expand(), [0.0, -1.0]);
+//!
+//! let mut next = [9.0; 2];
+//! queue.take(&[(&table, &[7, 8])])?[0].write(Layout::Each, &mut next, 1)?;
+//! assert_eq!(next, [0.0, -1.0]);
 //! job.finish()?;
 //! # Ok::<(), rowferry::Error>(())
 //! ```

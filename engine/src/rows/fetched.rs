@@ -27,7 +27,7 @@ pub struct Rows {
     pub(crate) values: Shared<f32>,
 }
 
-/// [`Rows`] in the pieces that the shards sent, which a GPU takes as they are.
+/// [`Rows`] in the pieces that the shards sent.
 #[derive(Debug)]
 pub struct RowPieces {
     pub(crate) ids: PreparedIds,
@@ -40,13 +40,26 @@ impl RowPieces {
         &self.ids
     }
 
-    /// Copies them into one array, unless they are one.
-    pub fn join(self) -> Rows {
-        let values = match &self.pieces[..] {
-            [whole] => whole.clone(),
-            pieces => pieces.iter().map(|piece| &**piece).collect::<Vec<_>>().concat().into(),
-        };
-        Rows { ids: self.ids, values }
+    /// Writes the rows in `layout` to `out`, each `stride` values after the one before it.
+    pub fn write(&self, layout: Layout<'_>, out: &mut [f32], stride: usize) -> Result<()> {
+        let Self { ids, pieces } = self;
+        let count = ids.count_in("output", out.len(), layout, stride)?;
+        let executor = ids.table.state.executor();
+        let width = ids.table.width();
+        let out = &mut out[..strided_len(count, width, stride)];
+        let pieces: Vec<&[f32]> = pieces.iter().map(|piece| &**piece).collect();
+        match (layout, layout.bagging(), &pieces[..]) {
+            (_, Some(bags), _) => executor.pool(&pieces, width, ids.index(), bags, (out, stride)),
+            (Layout::Distinct, ..) => {
+                let rows = pieces.iter().flat_map(|piece| piece.chunks(width));
+                for (out, row) in out.chunks_mut(stride).zip(rows) {
+                    out[..width].copy_from_slice(row);
+                }
+            }
+            (.., [whole]) => executor.expand_into(whole, width, ids.index(), (out, stride)),
+            _ => executor.expand_into(&pieces.concat(), width, ids.index(), (out, stride)),
+        }
+        Ok(())
     }
 }
 
@@ -76,7 +89,8 @@ impl Rows {
     pub fn pool(&self, bags: &Bags<'_>) -> Result<Vec<f32>> {
         let layout = self.layout_of(bags)?;
         let mut pooled = vec![0.0; self.ids.count(layout)? * self.ids.table.width()];
-        self.write(layout, &mut pooled, self.ids.table.width())?;
+        let whole = RowPieces { ids: self.ids.clone(), pieces: vec![self.values.clone()] };
+        whole.write(layout, &mut pooled, self.ids.table.width())?;
         Ok(pooled)
     }
 
@@ -89,26 +103,6 @@ impl Rows {
             "table {:?}: these rows were not fetched for `bags.ids()`",
             self.ids.table.name()
         )))
-    }
-
-    /// Writes the rows in `layout` to `out`, each `stride` values after the one before it.
-    pub fn write(&self, layout: Layout<'_>, out: &mut [f32], stride: usize) -> Result<()> {
-        let count = self.ids.count_in("output", out.len(), layout, stride)?;
-        let executor = self.ids.table.state.executor();
-        let width = self.ids.table.width();
-        let out = &mut out[..strided_len(count, width, stride)];
-        match (layout, layout.bagging()) {
-            (_, Some(bags)) => {
-                executor.pool(&self.values, width, self.index(), bags, (out, stride))
-            }
-            (Layout::Distinct, _) => {
-                for (out, row) in out.chunks_mut(stride).zip(self.values.chunks(width)) {
-                    out[..width].copy_from_slice(row);
-                }
-            }
-            _ => executor.expand_into(&self.values, width, self.index(), (out, stride)),
-        }
-        Ok(())
     }
 
     /// Takes a gradient that is just the rows of `layout` back to the distinct rows.

@@ -71,10 +71,11 @@ impl Executor {
         });
     }
 
-    /// Writes one pooled row for each bag to `out`. An empty bag gives zeros.
+    /// Writes one pooled row for each bag to `out`. An empty bag gives zeros. The rows that `index`
+    /// counts are those of `pieces`, one after another.
     pub fn pool(
         &self,
-        rows: &[f32],
+        pieces: &[&[f32]],
         width: usize,
         index: &[u32],
         bags: Bagging<'_>,
@@ -86,9 +87,13 @@ impl Executor {
             return;
         }
         let block = block_rows(width);
+        let mut rows = Vec::with_capacity(pieces.iter().map(|piece| piece.len() / width).sum());
+        for piece in pieces {
+            rows.extend(piece.chunks_exact(width));
+        }
         let blocks = out.chunks_mut(block * stride).enumerate();
         self.for_each(index.len() * width, blocks, |(number, out)| {
-            pool_from(number * block, rows, width, index, bags, (out, stride));
+            pool_from(number * block, &rows, width, index, bags, (out, stride));
         });
     }
 

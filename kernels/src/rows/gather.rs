@@ -6,7 +6,7 @@ use crate::simd::{add_scaled, assign, dispatch_rows, prefetch_span};
 pub const ABSENT: u32 = u32::MAX;
 
 /// Enough rows in flight to hide a trip to memory.
-const PREFETCH_AHEAD: usize = 28;
+pub(super) const PREFETCH_AHEAD: usize = 28;
 
 /// Copies `source[index[i] * stride..][..width]` to row `i` of `out`. [`ABSENT`] leaves that row of
 /// `out` as it is.
@@ -26,6 +26,9 @@ pub(crate) fn gather_strided(
     dispatch_rows!(width, move |width| {
         for (at, (out, &row)) in out.chunks_mut(out_stride).zip(index).enumerate() {
             prefetch_ahead(source, stride, width, index, at);
+            if out_stride != width {
+                prefetch_span(out, PREFETCH_AHEAD * out_stride, width);
+            }
             if row != ABSENT {
                 assign(&mut out[..width], &source[row as usize * stride..][..width]);
             }

@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use super::gather::prefetch_ahead;
-use crate::simd::{add_scaled, assign, dispatch_rows};
+use super::gather::{PREFETCH_AHEAD, prefetch_ahead};
+use crate::simd::{add_scaled, assign, dispatch_rows, prefetch_span};
 
 /// How a bag's rows become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,7 +45,7 @@ impl Bagging<'_> {
 /// Fills `out` with the pooled rows of the bags from `first` on.
 pub(crate) fn pool_from(
     first: usize,
-    rows: &[f32],
+    rows: &[&[f32]],
     width: usize,
     index: &[u32],
     Bagging { offsets, weights, pooling }: Bagging<'_>,
@@ -77,16 +77,18 @@ pub(crate) fn pool_from(
 #[inline(always)]
 fn add_bag(
     sum: &mut [f32],
-    rows: &[f32],
+    rows: &[&[f32]],
     index: &[u32],
     weights: Option<&[f32]>,
     bag: Range<usize>,
 ) {
     let width = sum.len();
     for at in bag {
-        prefetch_ahead(rows, width, width, index, at);
+        if let Some(&row) = index.get(at + PREFETCH_AHEAD) {
+            prefetch_span(rows[row as usize], 0, width);
+        }
         let weight = weights.map_or(1.0, |weights| weights[at]);
-        let row = &rows[index[at] as usize * width..][..width];
+        let row = &rows[index[at] as usize][..width];
         if width == 16 || width == 64 {
             sum.iter_mut().zip(row).for_each(|(sum, value)| *sum += weight * value);
         } else {

@@ -107,7 +107,8 @@ fn pooling_and_its_gradient_match_their_twins() {
         }
 
         let bags = Bagging { offsets: &offsets, weights, pooling };
-        Executor::serial().pool(&rows, width, &index, bags, (&mut out, width));
+        let (first, second) = rows.split_at(inputs.below(TABLE_ROWS) * width);
+        Executor::serial().pool(&[first, second], width, &index, bags, (&mut out, width));
         inputs.assert_same(&out, &expected_out);
         pool_backward(&bag_gradients, width, &index, bags, &mut gradients);
         inputs.assert_same(&gradients, &expected_gradients);
@@ -152,7 +153,13 @@ fn pooling_agrees_with_torch() {
         let offsets = [0, 3, 3, 4];
         let mut out = [f32::NAN; 6];
         let bags = Bagging { offsets: &offsets, weights, pooling };
-        Executor::serial().pool(&[1.0, 2.0, 3.0, 5.0, 8.0, 13.0], 2, &index, bags, (&mut out, 2));
+        Executor::serial().pool(
+            &[&[1.0, 2.0, 3.0, 5.0, 8.0, 13.0]],
+            2,
+            &index,
+            bags,
+            (&mut out, 2),
+        );
         assert_close(&out, &pooled);
         let upstream = [3.0, 6.0, 7.0, 7.0, 1.0, -1.0];
         let mut out = [0.0; 6];

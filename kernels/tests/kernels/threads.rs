@@ -20,7 +20,7 @@ fn outputs(threads: usize) -> Vec<Vec<f32>> {
     let bags = Bagging { offsets: &offsets, weights: None, pooling: Pooling::Mean };
     initial_rows(Distribution::Normal { mean: 0.0, std: 1.0 }, 1, &ids, WIDTH, &mut table);
     executor.expand_into(&table, WIDTH, &index[..ROWS], (&mut gathered, WIDTH));
-    executor.pool(&table, WIDTH, &index[..offsets[ROWS]], bags, (&mut pooled, WIDTH));
+    executor.pool(&[&table], WIDTH, &index[..offsets[ROWS]], bags, (&mut pooled, WIDTH));
     sgd(&executor, &mut table, &gathered, 0.1);
     adagrad(&executor, &mut table, &mut second, &pooled, 0.1, 1e-10);
     adam(&executor, ADAM, 1, &mut table, &mut first, &mut second, &gathered);
