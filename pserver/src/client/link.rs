@@ -89,9 +89,8 @@ impl Link {
     /// How many bytes of rows go in one message.
     pub(super) fn part_bytes(&self) -> usize {
         match self.transport {
-            Transport::Local(_) => limits::MESSAGE_BYTES / 2,
-            // One part is then copied while the next is read, into memory that malloc has kept.
-            Transport::Neighbour { .. } | Transport::Remote { .. } => 4 << 20,
+            Transport::Local(_) | Transport::Neighbour { .. } => limits::MESSAGE_BYTES / 2,
+            Transport::Remote { .. } => 4 << 20,
         }
     }
 

@@ -9,6 +9,7 @@ mod http2;
 mod in_flight;
 mod neighbours;
 pub(crate) mod outbox;
+mod spare;
 pub mod unary;
 
 pub use connections::{Acceptor, Connection, Socket};

@@ -10,6 +10,7 @@ use rowferry_shm::Rings;
 use tokio::net::unix::pipe;
 
 use super::outbox::{Outbox, Request};
+use super::spare::SpareBuffers;
 
 /// The processes of a job that share memory with this one, numbered with the workers first.
 pub struct Neighbours {
@@ -42,7 +43,9 @@ impl Neighbours {
         answer: impl Fn(Request),
     ) -> io::Result<impl Future<Output = ()>> {
         let doorbell = pipe::Receiver::from_file_unchecked(rings.doorbell()?)?;
-        let mut streams: Vec<_> = (0..self.processes).map(|_| Stream::default()).collect();
+        let spare = SpareBuffers::default();
+        let stream = |_| Stream { spare: spare.clone(), ..Stream::default() };
+        let mut streams: Vec<_> = (0..self.processes).map(stream).collect();
         Ok(async move {
             loop {
                 if self.pass(&mut rings, &mut streams, &answer) {
@@ -90,6 +93,7 @@ struct Stream {
     unsent: VecDeque<Rope>,
     /// The start of the next.
     received: Vec<u8>,
+    spare: SpareBuffers,
 }
 
 impl Stream {
@@ -102,8 +106,11 @@ impl Stream {
             }
         };
         let missing = len - self.received.len();
-        self.received.reserve_exact(missing);
+        if self.received.capacity() < len {
+            let start = std::mem::replace(&mut self.received, self.spare.take(len));
+            self.received.extend_from_slice(&start);
+        }
         self.received.extend_from_slice(bytes.split_off(..missing.min(bytes.len()))?);
-        (self.received.len() == len).then(|| std::mem::take(&mut self.received).into())
+        (self.received.len() == len).then(|| self.spare.lend(std::mem::take(&mut self.received)))
     }
 }
