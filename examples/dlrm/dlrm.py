@@ -64,11 +64,12 @@ def main() -> None:
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.05, initial_accumulator_value=1e-6)
     model, optimizer = rf.distribute(model, optimizer)
 
-    data = batches(arguments.rows, arguments.steps + 1, job.rank, job.size)
-    for step, ((numbers, ids, clicks), (_, next_ids, _)) in enumerate(pairwise(data), 1):
+    data = batches(arguments.rows, arguments.steps, job.rank, job.size)
+    # This is optional, and fetches each batch's rows during the step before.
+    ahead = job.batches(data, ids=lambda batch: dict(zip(model.tables, batch[1], strict=True)))
+    for step, (numbers, ids, clicks) in enumerate(ahead, 1):
         loss = nn.functional.binary_cross_entropy_with_logits(model(numbers, ids), clicks)
         loss.backward()
-        job.prefetch(dict(zip(model.tables, next_ids, strict=True)))  # optional, and faster
         optimizer.step()
         optimizer.zero_grad()
         if step % 20 == 0:

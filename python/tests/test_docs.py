@@ -42,7 +42,7 @@ def test_the_pytorch_snippets_run_in_their_order(tmp_path):
     own_group = "torch.distributed.init_process_group"
     pages = pages.replace(own_group, f"torch.distributed.destroy_process_group()\n{own_group}")
     path = script(tmp_path, PLACE.format(port=free_port()) + pages + "print(job.plan)")
-    assert run(FORKED_PYTHON, path).stdout.count("is a table, because it has sparse=True") == 2
+    assert run(FORKED_PYTHON, path).stdout.count("is a table, because it has sparse=True") == 4
 
 
 def test_the_columns_pages_id_is_right():

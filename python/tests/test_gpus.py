@@ -8,7 +8,7 @@ import json
 import re
 
 import pytest
-from support import FORKED_PYTHON, HERE, ROOT, rowferry_run, run, script
+from support import FORKED_PYTHON, HERE, PYTHON, ROOT, rowferry_run, run, script
 
 pytestmark = pytest.mark.launches
 
@@ -117,6 +117,14 @@ def test_gradients_that_another_stream_is_still_writing_are_waited_for(on_gpus, 
 def test_the_backend_takes_gpu_tensors_through_nccl(on_gpus):
     done = run(*on_gpus, *rowferry_run(3), HERE / "gpu_backend.py", "--simulated")
     assert done.stdout.count("the backend's collectives are right") == 3
+
+
+@pytest.mark.slow
+def test_the_nvrtc_of_cuda_13_0_finds_its_built_ins():
+    wheels = ROOT / ".venv/torchrec/lib"
+    [library] = wheels.glob("python3*/site-packages/nvidia/cu13/lib/libnvrtc.so.13")
+    said = run("env", f"ROWFERRY_NVRTC_LIBRARY={library}", PYTHON, "-m", "rowferry", "doctor")
+    assert "13.0, which compiles the kernels" in said.stdout
 
 
 def test_the_multi_gpu_example_says_that_it_runs_on_the_cpu():

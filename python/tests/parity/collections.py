@@ -1,7 +1,7 @@
 """Collections, look-ahead, and steps that stop being like the ones before them."""
 
 import torch
-from torch import nn, optim
+from torch import nn
 
 import rowferry.torch as rf
 
@@ -92,7 +92,7 @@ def a_collection_of_sequences_dense_and_padded_tables(world):
 
 @case
 def an_id_with_hundreds_of_terms(world):
-    model, optimizer = one_optimizer(world, lambda parameters: optim.SGD(parameters, 0.05))
+    model, optimizer = one_optimizer(world)
 
     def loss(model, ids, targets, rank, step):
         hot = (torch.arange(len(ids) * 200, device=ids.device) % 7 // 5).view(-1, 200)
