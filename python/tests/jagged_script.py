@@ -7,20 +7,20 @@ from torch import nn
 import rowferry.torch as rf
 
 KEYS = ["unused", "history", "tags", "clicked"]
-FEATURES = {"items": ["clicked", "history"]}
+FEATURES = {"goods": ["clicked", "history"]}
 
 
-def jagged(is_weighted):
+def jagged():
     lengths = torch.randint(4, [len(KEYS) * 6], dtype=torch.int32)
     ids = torch.randint(20, [int(lengths.sum())])
-    weights = torch.rand(len(ids)) if is_weighted else None
+    weights = torch.rand(len(ids))
     return torchrec.KeyedJaggedTensor(KEYS, ids, weights, lengths=lengths)
 
 
 def pooled(is_weighted):
     kind = torchrec.PoolingType
     configs = [
-        torchrec.EmbeddingBagConfig(20, 8, "items", feature_names=FEATURES["items"]),
+        torchrec.EmbeddingBagConfig(20, 8, "goods", feature_names=FEATURES["goods"]),
         torchrec.EmbeddingBagConfig(
             20, 4, "tags", feature_names=["tags"], pooling=kind.SUM if is_weighted else kind.MEAN
         ),
@@ -36,15 +36,15 @@ def pooled(is_weighted):
 
 
 def unpooled():
-    configs = [torchrec.EmbeddingConfig(20, 8, "items", feature_names=FEATURES["items"])]
+    configs = [torchrec.EmbeddingConfig(20, 8, "goods", feature_names=FEATURES["goods"])]
     theirs = torchrec.EmbeddingCollection(configs)
-    weight = theirs.embeddings["items"].weight.detach().clone()
-    tables = {"items": nn.Embedding.from_pretrained(weight, freeze=False, sparse=True)}
+    weight = theirs.embeddings["goods"].weight.detach().clone()
+    tables = {"goods": nn.Embedding.from_pretrained(weight, freeze=False, sparse=True)}
     return theirs, tables, lambda found: {key: it.values() for key, it in found.items()}
 
 
 def compare(theirs, tables, to_dict, is_weighted=False, is_compiled=False):
-    ours = rf.EmbeddingCollection(tables, features=FEATURES)
+    ours = rf.EmbeddingCollection(tables, features=FEATURES, is_weighted=is_weighted)
     optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (theirs, ours)]
     rf.distribute(ours, optimizers[1])
 
@@ -53,7 +53,7 @@ def compare(theirs, tables, to_dict, is_weighted=False, is_compiled=False):
 
     if is_compiled:
         look_up = torch.compile(look_up, fullgraph=True, backend="aot_eager")
-    loader = [jagged(is_weighted) for _ in range(3)]
+    loader = [jagged() for _ in range(3)]
     for features in rf.init().batches(loader, ids=lambda features: {ours: features}):
         both = [to_dict(theirs(features)), look_up(features)]
         torch.testing.assert_close(*both)

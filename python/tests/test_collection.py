@@ -49,7 +49,8 @@ def test_a_collection_trains_as_its_modules_do_in_torch(job, seed):
             job.prefetch({ours: features})
         expected = {name: module(*features[name]) for name, module in plain.items()}
         found = ours(features | {"labels": None})
-        assert found.keys() == list(plain)
+        assert found.keys() == list(found) == list(plain)
+        assert found.length_per_key() == [module.embedding_dim for module in plain.values()]
         torch.testing.assert_close(found.to_dict(), expected)
         if len({rows.shape[:-1] for rows in expected.values()}) == 1:
             torch.testing.assert_close(found.values(), torch.cat(list(expected.values()), -1))

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from support import rowferry_run, run, script
 from torch import nn
 
 import rowferry.torch as rf
@@ -57,6 +58,31 @@ def test_one_graph_trains_as_torch_does(models, backend):
     torch.testing.assert_close(rf.full_state_dict(ours), dict(plain.state_dict()))
     with torch.no_grad():
         torch.testing.assert_close(compiled(ids), plain(ids))
+
+
+def test_ranks_whose_first_backward_is_compiled_match_one_process(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import copy
+        from torch import nn
+        job = rf.init()
+        torch.manual_seed(0)
+        plain = nn.Sequential(nn.Embedding(9, 2, sparse=True), nn.Linear(2, 1))
+        ours = copy.deepcopy(plain)
+        optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (plain, ours)]
+        rf.distribute(ours, optimizers[1])
+        compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+        for ids in torch.randint(9, (5, 2, 4)):
+            plain(ids).square().mean().backward()
+            compiled(ids[job.rank]).square().mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.testing.assert_close(rf.full_state_dict(ours), dict(plain.state_dict()))
+        """,
+    )
+    run(*rowferry_run(2), path)
 
 
 def test_a_backward_for_other_weights_leaves_the_tables_alone(models):

@@ -1,7 +1,7 @@
 """Many tables, looked up in one call."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from .._errors import InvalidError
 from ._modules import EmbeddingBag, Unsized
-from ._tables.forward import TableForward
+from ._tables.forward import TableForward, Uncompiled
 from ._tables.lookup import look_up
 from ._tables.requests import Request, Shape, are_side_by_side, shape_of
 
@@ -30,6 +30,10 @@ class KeyedRows:
     def keys(self) -> list[str]:
         """The features, in the collection's order."""
         return list(self._keys)
+
+    def length_per_key(self) -> list[int]:
+        """The width of each feature's rows."""
+        return list(self._widths)
 
     def values(self) -> Tensor:
         """All features' rows side by side, as from `torch.cat(…, dim=-1)`, but with no copy."""
@@ -57,6 +61,10 @@ class KeyedRows:
         """One feature's rows."""
         return self.to_dict()[key]
 
+    def __iter__(self) -> Iterator[str]:
+        """The features."""
+        return iter(self._keys)
+
     def __repr__(self) -> str:
         return f"KeyedRows({self._keys})"
 
@@ -67,7 +75,8 @@ class EmbeddingCollection(nn.Module):
     `tables` has a module for each name, and that name is also its feature. `features` may give a
     table other features in its place, which then share its rows. Call the collection with a dict
     that has, for each feature, the ids or a tuple of its module's arguments, or with TorchRec's
-    `KeyedJaggedTensor`. It also works without `distribute`, and with modules that stay dense.
+    `KeyedJaggedTensor`, whose weights count only with `is_weighted`, as in TorchRec. It also works
+    without `distribute`, and with modules that stay dense.
     """
 
     def __init__(
@@ -75,8 +84,10 @@ class EmbeddingCollection(nn.Module):
         tables: Mapping[str, nn.Module],
         *,
         features: Mapping[str, Sequence[str]] | None = None,
+        is_weighted: bool = False,
     ) -> None:
         super().__init__()
+        self._is_weighted = is_weighted
         features = features or {}
         if not isinstance(tables, Mapping | nn.ModuleDict) or not tables:
             raise InvalidError("tables must be a dict from names to embeddings, with at least one")
@@ -99,6 +110,8 @@ class EmbeddingCollection(nn.Module):
                     f"torch cannot name a module {name!r}; name the table otherwise, and pass "
                     f"features={{that name: [{name!r}]}}"
                 )
+            if is_weighted and getattr(module, "mode", "sum") != "sum":
+                raise InvalidError(f'{name!r} cannot take weights, since its mode is not "sum"')
             self.add_module(name, module)
             for feature in features.get(name, [name]):
                 if feature in self._features:
@@ -124,9 +137,7 @@ class EmbeddingCollection(nn.Module):
             return _rows_of(requests)
 
         found = _rows_of(requests).to_dict() if requests else {}
-        parts = [
-            found[key] if key in found else call(*given) for key, (call, given) in calls.items()
-        ]
+        parts = [found[key] if key in found else _call_alone(*call) for key, call in calls.items()]
         shapes = [tuple(part.shape[:-1]) for part in parts]
         joined = torch.cat(parts if are_side_by_side(shapes) else [p.flatten() for p in parts], -1)
         return KeyedRows(list(calls), joined, shapes, [part.shape[-1] for part in parts])
@@ -139,7 +150,7 @@ class EmbeddingCollection(nn.Module):
                 "a collection takes a dict of its features' ids or a KeyedJaggedTensor, not a "
                 f"{type(features).__name__}"
             )
-        given = _split_jagged(features) if is_jagged else features
+        given = _split_jagged(features, self._is_weighted) if is_jagged else features
         calls = {}
         for key, name in self._features.items():
             if key not in given:
@@ -160,13 +171,24 @@ class EmbeddingCollection(nn.Module):
         return calls
 
 
+def _call_alone(module: Any, arguments: tuple[Any, ...]) -> Tensor:
+    if not isinstance(module.forward, Uncompiled):
+        # Ids may stay on the CPU for the tables' sake, and a dense weight needs them beside it.
+        device = module.weight.device
+        arguments = tuple(one.to(device) if isinstance(one, Tensor) else one for one in arguments)
+    rows: Tensor = module(*arguments)
+    return rows
+
+
 def _rows_of(requests: dict[str, Request]) -> KeyedRows:
     shapes = [shape_of(request.ids, request.bags) for request in requests.values()]
     widths = [request.table.width for request in requests.values()]
     return KeyedRows(list(requests), look_up(list(requests.values())), shapes, widths)
 
 
-def _split_jagged(jagged: Any) -> dict[str, tuple[Tensor, Tensor, Tensor | None]]:
+def _split_jagged(
+    jagged: Any, is_weighted: bool
+) -> dict[str, tuple[Tensor, Tensor, Tensor | None]]:
     """Each key's ids, offsets with the last one, and weights."""
     if jagged.variable_stride_per_key():
         raise InvalidError(
@@ -178,6 +200,8 @@ def _split_jagged(jagged: Any) -> dict[str, tuple[Tensor, Tensor, Tensor | None]
     ids = jagged.values().split(counts)
     ends = jagged.lengths().view(len(keys), jagged.stride()).cumsum(1)
     offsets = functional.pad(ends, (1, 0)).unbind()
-    joined_weights = jagged.weights_or_none()
+    joined_weights = jagged.weights_or_none() if is_weighted else None
+    if is_weighted and joined_weights is None:
+        raise InvalidError("this KeyedJaggedTensor has no weights; add them, or drop is_weighted")
     weights = [None] * len(keys) if joined_weights is None else joined_weights.split(counts)
     return {key: (ids[at], offsets[at], weights[at]) for at, key in enumerate(keys)}

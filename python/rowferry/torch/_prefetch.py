@@ -25,9 +25,10 @@ def requests_of(ids: Ids, takes_dense: bool) -> list[Request]:
             f"ids to prefetch must be a dict from modules to their ids, not a {type(ids).__name__}"
         )
     requests = []
-    for module, own in ids.items():
+    for given, own in ids.items():
+        module = getattr(given, "_orig_mod", given)
         if isinstance(module, EmbeddingCollection):
-            calls = [(member, given[0]) for member, given in module._calls(own).values()]
+            calls = [(member, inputs[0]) for member, inputs in module._calls(own).values()]
         elif isinstance(getattr(module, "weight", None), TableParameter):
             calls = [(module, one) for one in (own if isinstance(own, list | tuple) else [own])]
         elif takes_dense and isinstance(module, nn.Embedding | nn.EmbeddingBag | Unsized):

@@ -24,10 +24,10 @@ _POOLED = (nn.EmbeddingBag.forward, EmbeddingBag.forward)
 def install_forward(module: nn.Module, table: Table) -> None:
     claims.keep_with(module, table)
     is_known = "forward" not in vars(module) and type(module).forward in _UNPOOLED + _POOLED
-    module.forward = TableForward(module, table) if is_known else _Uncompiled(module)
+    module.forward = TableForward(module, table) if is_known else Uncompiled(module)
 
 
-class _Uncompiled:
+class Uncompiled:
     """For a `forward` that may do anything with the weight. It runs outside the compiled graph."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -54,7 +54,7 @@ class _Uncompiled:
         return functools.partial, (self._plain(),)
 
 
-class TableForward(_Uncompiled):
+class TableForward(Uncompiled):
     """For torch's and rowferry's own embeddings, whose `forward` is just a look-up."""
 
     def __init__(self, module: nn.Module, table: Table) -> None:

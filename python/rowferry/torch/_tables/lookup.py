@@ -54,6 +54,9 @@ class _Lookup(torch.autograd.Function):
             for table, (node, _) in zip(tables, context.next_functions, strict=True)
         ]
         transfer.add_gradients(tables, lookups, shapes, gradient, are_wanted)
+        if any(are_wanted):
+            with tables[0].reducer.lock:
+                tables[0].reducer.on_gradient()
         return (None,) * (len(tables) + 1)
 
 

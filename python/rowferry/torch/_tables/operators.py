@@ -20,6 +20,8 @@ from .table import Table
 # An operator takes only tensors and numbers, so each request is spelled out in these flags.
 _HAS_PADDING, _IS_POOLED, _HAS_OFFSETS, _HAS_LAST, _HAS_WEIGHTS, _IS_MEAN = 1, 2, 4, 8, 16, 32
 
+_TAGS = [torch.Tag.cudagraph_unsafe]
+
 _tables: weakref.WeakValueDictionary[int, Table] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -27,10 +29,16 @@ _numbers = itertools.count()
 class _Anchor(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, weight: Tensor, number: int) -> Tensor:
+        context.number = number
         return torch.tensor(number, dtype=torch.float32, device="cpu")
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[None, None]:
+        # The operator has added the gradient. It runs below autograd, whose graph this needs.
+        table = _tables[context.number]
+        with table.reducer.lock:
+            if table.gradient.has_local():
+                table.reducer.on_gradient()
         return None, None
 
 
@@ -91,7 +99,7 @@ def _requests(
     return requests, tables, [shape_of(*one) for one in inputs]
 
 
-@torch.library.custom_op("rowferry::look_up", mutates_args=())
+@torch.library.custom_op("rowferry::look_up", mutates_args=(), tags=_TAGS)
 def _look_up(
     anchors: list[Tensor],
     arrays: list[Tensor],
@@ -117,7 +125,7 @@ def _empty_rows(
     return torch.empty(shape, dtype=torch.float32, device=device)
 
 
-@torch.library.custom_op("rowferry::add_gradients", mutates_args=())
+@torch.library.custom_op("rowferry::add_gradients", mutates_args=(), tags=_TAGS)
 def _add_gradients(
     gradient: Tensor,
     anchors: list[Tensor],

@@ -39,7 +39,8 @@ def check_ids(ids: Tensor) -> None:
         raise InvalidError("ids cannot be a nested tensor; pass its values() and offsets()")
     if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32, torch.uint64):
         found = getattr(ids, "dtype", type(ids).__name__)
-        raise InvalidError(f"ids must be a tensor of int64 or int32, not {found}; use .long()")
+        advice = "use .long()" if isinstance(ids, Tensor) else "pass a tensor of its values"
+        raise InvalidError(f"ids must be a tensor of int64 or int32, not {found}; {advice}")
 
 
 def flat_ids(ids: Tensor) -> Tensor:

@@ -35,7 +35,10 @@ def add_gradients(
     gradient: Tensor,
     are_wanted: Sequence[bool],
 ) -> None:
-    """From within backward, for a tensor that `read_rows` has made."""
+    """From within backward, for a tensor that `read_rows` has made.
+
+    The caller then tells the reducer, with `on_gradient`.
+    """
     if not any(are_wanted):
         return
     _, places = arrange(shapes, [table.width for table in tables])
@@ -59,4 +62,3 @@ def add_gradients(
                 windows.append(((lookup, *place), table.loss_scale))
         if reducer.weight > 0:
             reducer.merges.add(windows, gradient.contiguous())
-        reducer.on_gradient()
