@@ -1,4 +1,4 @@
-"""An ordinary DDP script, which records what each call gives. It does not import rowferry."""
+"""An ordinary DDP script, which records what each call gives."""
 
 import sys
 
@@ -95,6 +95,9 @@ def training(rank):
 
 
 if __name__ == "__main__":
+    if torch.__version__ < "2.16":
+        # It does not find a backend by itself.
+        import rowferry.torch  # noqa: F401
     for backend in ["rowferry", "gloo"]:
         store, rank, size = next(dist.rendezvous("env://"))
         dist.init_process_group(

@@ -12,6 +12,10 @@ import rowferry.torch as rf
 
 pytestmark = pytest.mark.usefixtures("job")
 ROWS = 2000
+# Older torch runs these initialisers on the meta device, where only their operators can be seen.
+TRUNCATED, ORTHOGONAL = (
+    ("trunc_normal_", "orthogonal_") if torch.__version__ >= "2.16" else ("clamp_", "copy_")
+)
 
 
 def embedding(device, kind=nn.Embedding):
@@ -59,8 +63,8 @@ def replace(module):
 @pytest.mark.parametrize(
     "change, phrase",
     [
-        (lambda m: init.trunc_normal_(m.weight), "cannot start from trunc_normal_"),
-        (lambda m: init.orthogonal_(m.weight), "cannot start from orthogonal_"),
+        (lambda m: init.trunc_normal_(m.weight), f"cannot start from {TRUNCATED}"),
+        (lambda m: init.orthogonal_(m.weight), f"cannot start from {ORTHOGONAL}"),
         (lambda m: m.weight.data.clamp_(-1, 1), "cannot start from clamp_"),
         (lambda m: m.weight.data[:, 0].zero_(), "cannot start from fill_"),
         (lambda m: m.weight.data[:5].normal_(), "cannot start from normal_"),

@@ -140,6 +140,9 @@ class _Tracked(Tensor):
                 own.record.initializer.set_unknown(caller.f_code.co_name.removeprefix("_no_grad_"))
             if name == "data" and len(args) == 2 and not _is_alias(args[1], args[0]):
                 own.record.initializer.set_unknown("an assignment to its data")
+            if name == "__setitem__" and args[0] is own and isinstance(args[2], int | float):
+                # Older torch would first put the number on the meta device, where it is lost.
+                args = (own, args[1], torch.tensor(args[2], dtype=own.dtype, device="cpu"))
             with _Recorder(own):
                 result = func(*args, **kwargs)
             if type(result) is Tensor and _is_alias(result, own):
