@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
-from ranking_workload import INITIAL_SUM, NAMES, RATE, Workload, make_parser
+from ranking_workload import INITIAL_SUM, NAMES, RATE, Dense, Workload, make_parser
 from torch import Tensor, nn
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor, KeyedTensor
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
@@ -34,18 +34,28 @@ class JaggedBatch(Pipelineable):  # type: ignore[misc]
         pass
 
 
+class Top(nn.Module):
+    """The pipeline traces the model, but leaves a module with no tables whole."""
+
+    def __init__(self, dense: Dense) -> None:
+        super().__init__()
+        self.dense = dense
+
+    def forward(self, numbers: Tensor, rows: KeyedTensor) -> Tensor:
+        # This runs while the rows travel.
+        bottom = self.dense.start(numbers)
+        return self.dense.finish(bottom, [rows.values()], rows.keys())
+
+
 class Model(nn.Module):
     def __init__(self, work: Workload) -> None:
         super().__init__()
         tables = [EmbeddingBagConfig(work.rows, work.width, it, feature_names=[it]) for it in NAMES]
         self.tables = EmbeddingBagCollection(tables, device=torch.device("meta"))
-        self.dense = work.dense
+        self.top = Top(work.dense)
 
     def forward(self, batch: JaggedBatch) -> tuple[Tensor, Tensor]:
-        rows = self.tables(batch.ids)
-        # This runs while the rows travel.
-        bottom = self.dense.start(batch.numbers)
-        logits = self.dense.finish(bottom, [rows.values()], rows.keys())
+        logits = self.top(batch.numbers, self.tables(batch.ids))
         loss = nn.functional.binary_cross_entropy_with_logits(logits, batch.clicks)
         return loss, loss.detach()
 
