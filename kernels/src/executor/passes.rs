@@ -108,6 +108,9 @@ impl Executor {
     ) -> Vec<f32> {
         let count = bags.map_or(index.len(), |bags| bags.count(index));
         assert_eq!(gradient.len(), strided_len(count, width, stride), "the gradient lacks rows");
+        if width == 0 {
+            return Vec::new();
+        }
         let Chunks { index, owners } = Chunks::new(index, rows);
         let mut sums = self.zeros(rows + owners.len(), width);
         match bags {

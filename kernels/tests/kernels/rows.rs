@@ -125,10 +125,11 @@ fn a_merge_sums_each_rows_terms_in_chunks_of_128() {
         let hot = inputs.pick(&[1, 3]);
         index.extend((0..more).map(|_| inputs.below(hot) as u32));
         let offsets: Vec<usize> = (0..=index.len()).collect();
-        let weights = inputs.floats(index.len());
+        // Among so many terms, special values would leave nothing but NaN.
+        let weights = inputs.unaligned(index.len(), Inputs::ordinary);
         let bags = Bagging { offsets: &offsets, weights: Some(&weights), pooling: Pooling::Sum };
         let bags = inputs.pick(&[None, Some(bags)]);
-        let gradient = inputs.floats((index.len() - 1) * stride + width);
+        let gradient = inputs.unaligned((index.len() - 1) * stride + width, Inputs::ordinary);
 
         let mut expected = Vec::new();
         for row in 0..TABLE_ROWS as u32 {
