@@ -307,8 +307,9 @@ void ncclComm::connect_all(ncclUniqueId id) {
     move(accepted, (char*)&peer, sizeof peer, false);
     sockets[peer] = accepted;
   }
-  std::vector<std::string> gpus = exchange(std::to_string(gpu));
-  bool is_shared = std::count(gpus.begin(), gpus.end(), std::to_string(gpu)) > 1;
+  std::string own = std::to_string(gpu) + " on " + (getenv("NCCL_HOSTID") ? getenv("NCCL_HOSTID") : "");
+  std::vector<std::string> gpus = exchange(own);
+  bool is_shared = std::count(gpus.begin(), gpus.end(), own) > 1;
   state = is_shared && !setting("NCCL_MULTI_RANK_GPU_ENABLE", 0) ? ncclInvalidUsage : ncclSuccess;
 }
 
