@@ -53,7 +53,8 @@ def running_on(job: _native.Job) -> Iterator[None]:
 
 def _completed_work(result: Any) -> Any:
     # With its GPUs, a future orders another stream that waits for it after the current one.
-    gpus = list({tensor.device for tensor in tree_leaves(result) if tensor.is_cuda})
+    tensors = tree_leaves(result) if torch.cuda.is_initialized() else []
+    gpus = list({tensor.device for tensor in tensors if tensor.is_cuda})
     future: torch.futures.Future[Any] = torch.futures.Future(devices=gpus)
     future.set_result(result)
     return _create_work_from_future(future)
