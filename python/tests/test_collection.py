@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import deque
 
 import pytest
 import torch
@@ -138,6 +139,12 @@ def test_batches_yields_what_the_loader_does_with_its_errors_at_their_own_step(j
     epochs = job.batches([IDS] * 3, ids=lambda ids: {table: ids})
     assert len(epochs) == len(list(epochs)) == len(list(epochs)) == 3
     assert list(job.batches([], ids=lambda ids: {table: ids})) == []
+
+
+def test_prefetch_takes_any_sequence_of_a_tables_ids(job):
+    collection, _ = distributed()
+    with pytest.raises(IndexError, match="no row 10"):
+        job.prefetch({collection["user"]: deque([IDS, IDS * 5])})
 
 
 def test_batches_refuses_a_loader_that_overwrites_its_batch(job):

@@ -30,7 +30,7 @@ def requests_of(ids: Ids, takes_dense: bool) -> list[Request]:
         if isinstance(module, EmbeddingCollection):
             calls = [(member, inputs[0]) for member, inputs in module._calls(own).values()]
         elif isinstance(getattr(module, "weight", None), TableParameter):
-            calls = [(module, one) for one in (own if isinstance(own, list | tuple) else [own])]
+            calls = [(module, one) for one in ([own] if isinstance(own, Tensor) else own)]
         elif takes_dense and isinstance(module, nn.Embedding | nn.EmbeddingBag | Unsized):
             calls = []
         else:
