@@ -65,19 +65,13 @@ pub fn first_non_finite(values: &[f32]) -> Option<usize> {
 pub fn first_beyond(values: &[f32], limit: f32) -> Option<usize> {
     // A search that may stop at any value does not vectorise, so it goes a block at a time.
     const BLOCK: usize = 1024;
-    dispatch!(move |_| {
-        for (number, block) in values.chunks(BLOCK).enumerate() {
-            let mut largest = 0;
-            for value in block {
-                largest = largest.max(value.abs().to_bits() as i32);
-            }
-            if largest > limit.to_bits() as i32 {
-                let at = block.iter().position(|value| value.is_nan() || value.abs() > limit)?;
-                return Some(number * BLOCK + at);
-            }
+    for (number, block) in values.chunks(BLOCK).enumerate() {
+        if largest_magnitude(block).to_bits() as i32 > limit.to_bits() as i32 {
+            let at = block.iter().position(|value| value.is_nan() || value.abs() > limit)?;
+            return Some(number * BLOCK + at);
         }
-        None
-    })
+    }
+    None
 }
 
 #[inline(always)]

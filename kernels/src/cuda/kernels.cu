@@ -134,7 +134,7 @@ extern "C" __global__ void fold(const void* parts, u64 part_count, u64 count, u6
 // Dividing 64 bits is slow on a GPU, and seldom needed.
 __device__ u64 row_of(u64 at, u64 lanes) { return at >> 32 ? at / lanes : (u32)at / (u32)lanes; }
 
-// One table's part of a launch, as `Task` in rows.rs has it. Strides count floats.
+// One table's part of a launch, as `Task` in tasks.rs has it. Strides count floats.
 struct Task {
   const float* source;
   u64 source_stride, width;

@@ -37,7 +37,7 @@ impl BagGradient {
         let distinct = selection.ids().len();
         let values = (offsets.len() - 1) * width;
         let sent = selection.shards() * (values + offsets.len()) + 2 * entries;
-        let fits = 4 * (values + offsets.len() + 2 * entries + 2 * distinct) <= MOST_BYTES
+        let fits = most_bytes(values, offsets, selection) <= MOST_BYTES
             && 4 * distinct * width <= limits::MESSAGE_BYTES;
         if !fits || 2 * sent > distinct * width {
             return None;
@@ -66,8 +66,7 @@ impl BagGradient {
 
     /// The most that one shard is sent.
     pub(super) fn bytes(&self, selection: &Selection) -> usize {
-        let lists = self.offsets.len() + 2 * (selection.index().len() + selection.ids().len());
-        4 * (self.rows.len() + lists)
+        most_bytes(self.rows.len(), &self.offsets, selection)
     }
 
     /// The rows, and the entries of the distinct ids in `own`.
@@ -107,6 +106,10 @@ impl BagGradient {
         let rows = self.rows.bytes(0..self.rows.len());
         Ok((Envelope::dense(&table.name, DType::F32, &shape, rows)?, bags))
     }
+}
+
+fn most_bytes(values: usize, offsets: &[usize], selection: &Selection) -> usize {
+    4 * (values + offsets.len() + 2 * (selection.index().len() + selection.ids().len()))
 }
 
 fn mean_factors(offsets: &[usize], weights: Option<&[f32]>) -> Vec<f32> {

@@ -47,6 +47,9 @@ class KeyedRows:
 
     def to_dict(self) -> dict[str, Tensor]:
         """Each feature's rows, in the shape that its module would return."""
+        return dict(self._split())
+
+    def _split(self) -> dict[str, Tensor]:
         if self._parts is None:
             if are_side_by_side(self._shapes):
                 parts = list(self._joined.split(self._widths, dim=-1))
@@ -55,11 +58,11 @@ class KeyedRows:
                 flat = self._joined.split([math.prod(shape) for shape in shapes])
                 parts = [part.view(shape) for part, shape in zip(flat, shapes, strict=True)]
             self._parts = dict(zip(self._keys, parts, strict=True))
-        return dict(self._parts)
+        return self._parts
 
     def __getitem__(self, key: str) -> Tensor:
         """One feature's rows."""
-        return self.to_dict()[key]
+        return self._split()[key]
 
     def __iter__(self) -> Iterator[str]:
         """The features."""

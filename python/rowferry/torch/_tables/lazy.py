@@ -200,8 +200,8 @@ class TableView(Lazy):
 
     @classmethod
     def whole(cls, table: Table, is_attached: bool = False) -> Self:
-        shape = 1 if table.height is None else table.height, table.width
-        return cls.at(table, torch.empty(shape, dtype=torch.float32, device="meta"), is_attached)
+        place = torch.empty(table.shape, dtype=torch.float32, device="meta")
+        return cls.at(table, place, is_attached)
 
     def view_by(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # In inference mode, operators that only may be views arrive as they are.

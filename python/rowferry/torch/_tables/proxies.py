@@ -90,10 +90,7 @@ class Stub(Proxy):
             if not isinstance(own, Stub):
                 return cls._carry_out(name, func, args, kwargs)
             if name in _SIZES:
-                height = 1 if own.table.height is None else own.table.height
-                return func(
-                    torch.empty(height, own.table.width, device="meta"), *args[1:], **kwargs
-                )
+                return func(torch.empty(own.table.shape, device="meta"), *args[1:], **kwargs)
             if name in ("contiguous", "share_memory_"):
                 return own
             # Rows stay on the servers wherever the model moves, and are delivered there.
@@ -142,7 +139,7 @@ class TableParameter(Stub, nn.Parameter):
         return call(func, args, kwargs)
 
     def _assign(self, values: Tensor) -> None:
-        shape = 1 if self.table.height is None else self.table.height, self.table.width
+        shape = self.table.shape
         if values.dtype != torch.float32 or values.shape != shape:
             raise InvalidError(
                 f"{self.table.name} is on the servers as float32 {list(shape)}, "

@@ -56,6 +56,8 @@ class Table:
         self.name = name
         self.height = height
         self.width = parameter.shape[1]
+        # What its weight shows, which for a table with no size is one row.
+        self.shape = 1 if height is None else height, self.width
         self.gradient = TableGradient(name, native, parameter)
         self.is_frozen = is_frozen
         # Autograd records a look-up only if this requires a gradient.
