@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::simd::{add_scaled, assign, dispatch, dispatch_dim};
+use crate::simd::{add, add_scaled, assign, dispatch, dispatch_dim};
 
 /// The examples, as numbers of rows. A row is a linear term, and then a vector.
 pub struct Batch<'a> {
@@ -36,6 +36,20 @@ impl Batch<'_> {
                 for (&field, vector) in fields.iter().zip(&mut vectors) {
                     assign(vector, &self.row(rows[field], dim)[1..]);
                 }
+            }
+        });
+    }
+
+    /// The sum of one example's linear terms.
+    pub fn linear_terms(&self, example: usize) -> f32 {
+        self.example(example).iter().map(|&row| self.row(row, self.dim)[0]).sum()
+    }
+
+    /// Adds the gradients of all examples' vectors, field by field, to those of their rows.
+    pub fn scatter(&self, vectors: &[f32], gradients: &mut RowGradients<'_>) {
+        dispatch_dim!(self.dim, move |dim| {
+            for (&row, vector) in self.index.iter().zip(vectors.chunks_exact(dim)) {
+                add(&mut gradients.row(row, dim)[1..], vector);
             }
         });
     }

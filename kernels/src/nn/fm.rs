@@ -20,6 +20,8 @@ pub fn fm_forward(batch: &Batch<'_>, examples: Range<usize>, sums: &mut [f32], l
 /// so that each row is visited once. Any two fields may share a row, so it runs on one thread.
 pub struct FmBackward<'a> {
     pub batch: &'a Batch<'a>,
+    /// Without them, the model has only the linear terms, and `sums` may hold any finite values.
+    pub has_pairs: bool,
     /// What [`fm_forward`] left, for all examples.
     pub sums: &'a [f32],
     /// One for each example.
@@ -32,17 +34,18 @@ impl FmBackward<'_> {
     /// Some fields of some examples. `mlp` has the perceptron's gradient of each of these vectors,
     /// example by example, or is empty.
     pub fn by_example(&mut self, examples: Range<usize>, fields: &[usize], mlp: &[f32]) {
-        let Self { batch, sums, logit_gradients, ref mut gradients } = *self;
+        let Self { batch, has_pairs, sums, logit_gradients, ref mut gradients } = *self;
         dispatch_dim!(@usual [0, 16, 32, 64], batch.dim, move |dim| {
             let mut mlp = mlp.chunks_exact(dim.max(1));
             for example in examples {
                 let sum = &sums[example * dim..][..dim];
-                let scale = logit_gradients[example];
+                let linear = logit_gradients[example];
+                let scale = if has_pairs { linear } else { 0.0 };
                 let rows = batch.example(example);
                 for &field in fields {
                     let own = &batch.row(rows[field], dim)[1..];
                     let gradient = gradients.row(rows[field], dim);
-                    gradient[0] += scale;
+                    gradient[0] += linear;
                     let vector = [&mut gradient[1..]];
                     match mlp.next() {
                         Some(mlp) => update(vector, [sum, own, mlp], |[g], [sum, own, mlp]| {
@@ -60,18 +63,21 @@ impl FmBackward<'_> {
     /// One field of all examples, where example `i` has the row `rows[groups[i]]`. `mlp` has the
     /// perceptron's gradient of each of `rows`' vectors, and is used up.
     pub fn by_group(&mut self, rows: &[u32], groups: &[u32], mlp: &mut [f32]) {
-        let Self { batch, sums, logit_gradients, ref mut gradients } = *self;
+        let Self { batch, has_pairs, sums, logit_gradients, ref mut gradients } = *self;
         let mut scales = vec![0.0; rows.len()];
         dispatch_dim!(batch.dim, move |dim| {
             let examples = sums.chunks_exact(dim).zip(logit_gradients);
             for (&group, (sum, &scale)) in groups.iter().zip(examples) {
                 scales[group as usize] += scale;
-                add_scaled(&mut mlp[group as usize * dim..][..dim], sum, scale);
+                if has_pairs {
+                    add_scaled(&mut mlp[group as usize * dim..][..dim], sum, scale);
+                }
             }
             for (&row, (sum, &scale)) in rows.iter().zip(mlp.chunks_exact(dim).zip(&scales)) {
                 let own = &batch.row(row, dim)[1..];
                 let gradient = gradients.row(row, dim);
                 gradient[0] += scale;
+                let scale = if has_pairs { scale } else { 0.0 };
                 update([&mut gradient[1..]], [own, sum], |[g], [own, sum]| {
                     [g + (sum - scale * own)]
                 });

@@ -268,7 +268,7 @@ fn the_fm_gradient_by_example_matches_its_twin() {
             }
         }
         let gradients = examples.gradients(&mut found);
-        FmBackward { batch: &examples.batch(), sums, logit_gradients, gradients }
+        FmBackward { batch: &examples.batch(), has_pairs: true, sums, logit_gradients, gradients }
             .by_example(range, &fields, &mlp);
         inputs.assert_same(&found, &expected);
     });
@@ -300,7 +300,7 @@ fn the_fm_gradient_by_group_matches_its_twin() {
             }
         }
         let gradients = examples.gradients(&mut found);
-        FmBackward { batch: &examples.batch(), sums, logit_gradients, gradients }
+        FmBackward { batch: &examples.batch(), has_pairs: true, sums, logit_gradients, gradients }
             .by_group(&rows, &groups, &mut mlp);
         inputs.assert_same(&found, &expected);
     });
