@@ -152,7 +152,8 @@ impl Optimizer {
         Self { l1, ..self }
     }
 
-    /// For FTRL: the strength of L2 regularization.
+    /// For plain SGD, both Adagrads and [`adam`](Self::adam), on a table: adds `l2` times a row to
+    /// its gradient, once in each step that has one. For FTRL: the strength of its L2 regularization.
     pub fn l2(self, l2: f64) -> Self {
         Self { l2, ..self }
     }
@@ -209,6 +210,18 @@ impl Optimizer {
         check_optimizer(&self.on_rows()).map_err(refuse)
     }
 
+    /// Refuses what only rows have, for the dense variable `name`.
+    pub(crate) fn check_suits_dense(&self, name: &str) -> Result<()> {
+        let why = match self.kind {
+            Kind::RowwiseAdagrad | Kind::Ftrl => {
+                format!("{:?} is for rows; use SGD, Adagrad or Adam", self.kind)
+            }
+            _ if self.l2 != 0.0 => "`l2` is for rows; use `weight_decay`".to_owned(),
+            _ => return Ok(()),
+        };
+        Err(Error::invalid(format!("{name:?} is dense, and {why}")))
+    }
+
     /// One that was set, and that the rule would ignore.
     fn stray_hyperparameter(&self) -> Option<&'static str> {
         use Kind::{Adagrad, Adam, AdamW, DecayingSgd, DenseAdam, Ftrl, Momentum, RowwiseAdagrad};
@@ -219,7 +232,7 @@ impl Optimizer {
             ("initial_accumulator", accumulates, &[Adagrad, RowwiseAdagrad, Ftrl]),
             ("betas", self.betas != BETAS, &[Adam, DenseAdam, AdamW]),
             ("l1", self.l1 != 0.0, &[Ftrl]),
-            ("l2", self.l2 != 0.0, &[Ftrl]),
+            ("l2", self.l2 != 0.0, &[Kind::Sgd, Adagrad, RowwiseAdagrad, Adam, Ftrl]),
             ("beta", self.beta != 0.0, &[Ftrl]),
             (
                 "weight_decay",
@@ -253,6 +266,9 @@ impl fmt::Display for Optimizer {
         write!(f, "{kind:?} lr {lr:?}")?;
         if self.weight_decay != 0.0 {
             write!(f, " weight decay {:?}", self.weight_decay)?;
+        }
+        if *l2 != 0.0 && *kind != Kind::Ftrl {
+            write!(f, " l2 {l2:?}")?;
         }
         match kind {
             Kind::Sgd | Kind::DecayingSgd => Ok(()),

@@ -97,6 +97,8 @@ def test_bad_input_raises_what_torch_raises(module, arguments):
     "make, first, second",
     [
         (rf.RowwiseAdagrad, [0.891912, 0.966667], [0.936754, 1.126491]),
+        (lambda p, lr: rf.Adagrad(p, lr, l2=0.5), [0.912132, 0.805463], [0.9, 1.1]),
+        (lambda p, lr: rf.RowwiseAdagrad(p, lr, l2=0.5), [0.876241, 0.94043], [0.873509, 1.063246]),
         (rf.FTRL, [0.845683, -0.095346], [0.380962, 0.793835]),
         (lambda p, lr: rf.FTRL(p, lr, l1=1, l2=0.5), [0.800820, 0], [0.181288, 0.637688]),
     ],

@@ -114,6 +114,14 @@ impl Optimizer {
         }
     }
 
+    /// The same, but only for the rows that a step has a gradient for. FTRL has an `l2` of its own.
+    pub fn decay_of_given_rows(&self) -> f32 {
+        match self.rule {
+            Rule::Sgd | Rule::Adagrad | Rule::RowwiseAdagrad | Rule::SparseAdam => self.l2 as f32,
+            _ => 0.0,
+        }
+    }
+
     /// Whether each step must visit every row, since the path of an idle one has no closed form.
     pub fn needs_sweep(&self) -> bool {
         matches!(self.rule, Rule::Adagrad | Rule::Adam) && self.coupled_decay() != 0.0

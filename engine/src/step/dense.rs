@@ -49,6 +49,13 @@ pub struct Dense {
 /// The weights and the optimizer's state.
 pub(crate) type Arrays<'a> = [Cow<'a, [f32]>; 3];
 
+/// What one rank has of a variable at some step.
+pub(crate) struct DenseCopy {
+    arrays: [Vec<f32>; 3],
+    own_slice: Option<Range<usize>>,
+    steps: u64,
+}
+
 /// The mean gradient, with the ranks' total weight and their stop signal.
 pub(crate) type Reduced = (Buffer<f32>, Tally);
 
@@ -80,20 +87,15 @@ impl Job {
     /// Declares dense weights, which start as rank 0's `initial`. This is a collective call.
     pub fn dense(&self, name: &str, initial: &[f32], optimizer: Optimizer) -> Result<Dense> {
         optimizer.check(name)?;
+        optimizer.check_suits_dense(name)?;
         let group = self.named(name);
         let mut weights = initial.to_vec();
         let len = initial.len();
         let (first_moment, squares) = match optimizer.kind {
-            Kind::Sgd | Kind::DecayingSgd => (Vec::new(), Vec::new()),
+            Kind::Sgd | Kind::DecayingSgd | Kind::RowwiseAdagrad | Kind::Ftrl => Default::default(),
             Kind::Momentum => (vec![0.0; len], Vec::new()),
             Kind::Adagrad => (Vec::new(), vec![optimizer.initial_accumulator as f32; len]),
             Kind::Adam | Kind::DenseAdam | Kind::AdamW => (vec![0.0; len], vec![0.0; len]),
-            Kind::RowwiseAdagrad | Kind::Ftrl => {
-                return Err(Error::invalid(format!(
-                    "{name:?} is dense, and {:?} is for rows; use SGD, Adagrad or Adam",
-                    optimizer.kind
-                )));
-            }
         };
         self.state.worker.plan.lock().add_dense(name, len)?;
         group.broadcast(&mut weights, 0)?;
@@ -146,6 +148,17 @@ impl Dense {
         [&mut self.weights, &mut self.first_moment, &mut self.squares]
     }
 
+    pub(crate) fn copy(&self) -> DenseCopy {
+        let arrays = [&self.weights, &self.first_moment, &self.squares].map(Vec::clone);
+        DenseCopy { arrays, own_slice: self.own_slice.clone(), steps: self.steps }
+    }
+
+    pub(crate) fn restore(&mut self, copy: &DenseCopy) {
+        [self.weights, self.first_moment, self.squares] = copy.arrays.clone();
+        self.own_slice = copy.own_slice.clone();
+        self.steps = copy.steps;
+    }
+
     /// Takes over rank 0's weights and optimizer state.
     pub(crate) fn copy_first_rank(&mut self) -> Result<()> {
         let group = self.group.clone();
@@ -169,6 +182,7 @@ impl Dense {
     /// Changes the hyperparameters from the next step on. Do it on every rank.
     pub fn set_optimizer(&mut self, optimizer: Optimizer) -> Result<()> {
         optimizer.check_successor(Some(&self.optimizer), &self.name)?;
+        optimizer.check_suits_dense(&self.name)?;
         self.optimizer = optimizer;
         Ok(())
     }

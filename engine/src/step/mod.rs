@@ -9,8 +9,8 @@ mod held;
 mod open;
 mod round;
 
-pub(crate) use dense::Arrays;
 pub use dense::Dense;
+pub(crate) use dense::{Arrays, DenseCopy};
 pub use held::HeldStep;
 pub use open::Step;
 pub use round::{HeldRound, Round};

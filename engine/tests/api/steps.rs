@@ -44,6 +44,10 @@ fn row_optimizers_reach_their_reference_values() {
         (Optimizer::rowwise_adagrad(0.1), [0.891912, 0.966667, 0.936754, 1.126491]),
         (Optimizer::ftrl(0.1), [0.845683, -0.095346, 0.380962, 0.793835]),
         (Optimizer::ftrl(0.1).l1(1.0).l2(0.5), [0.800820, 0.0, 0.181288, 0.637688]),
+        // Row 0 has no L2 in step 2, which lacks it.
+        (Optimizer::sgd(0.1).l2(0.5), [0.6225, 0.8025, 0.9, 1.05]),
+        (Optimizer::adagrad(0.1).l2(0.5), [0.912132, 0.805463, 0.9, 1.1]),
+        (Optimizer::rowwise_adagrad(0.1).l2(0.5), [0.876241, 0.94043, 0.873509, 1.063246]),
         // Steps 2 and 3 have a rate of 0.05 and of 0.1 / 3; sums of squares start at 9.
         (
             Optimizer::adagrad(0.1).lr_decay(1.0).initial_accumulator(9.0),

@@ -18,7 +18,7 @@ from ._collection import EmbeddingCollection, KeyedRows
 from ._distribute import distribute
 from ._job import Job, init, offer_rendezvous
 from ._modules import Embedding, EmbeddingBag
-from ._optimizers import FTRL, RowwiseAdagrad
+from ._optimizers import FTRL, Adagrad, RowwiseAdagrad
 from ._rows import Table, ids, table
 from ._tables.forward import track_shared_weights
 
@@ -33,6 +33,7 @@ track_shared_weights()
 
 __all__ = [
     "FTRL",
+    "Adagrad",
     "Embedding",
     "EmbeddingBag",
     "EmbeddingCollection",

@@ -46,7 +46,50 @@ class RowOptimizer(Optimizer):
         return loss
 
 
-class RowwiseAdagrad(RowOptimizer):
+class Adagrad(RowOptimizer):
+    """torch's Adagrad, with an `l2` that costs only a batch's rows.
+
+    In each step that has a gradient for a row, that gradient gains `l2` times the row.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 0.01,
+        *,
+        lr_decay: float = 0.0,
+        initial_accumulator_value: float = 0.0,
+        eps: float = 1e-10,
+        l2: float = 0.0,
+    ) -> None:
+        first = initial_accumulator_value
+        super().__init__(
+            params, lr=lr, lr_decay=lr_decay, initial_accumulator_value=first, eps=eps, l2=l2
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group.setdefault("l2", 0.0)  # Release 0.1.0 saved none.
+
+    def _squares(self, grad: Tensor) -> Tensor:
+        return grad.square()
+
+    def _new_state(self, weights: Tensor, group: Group) -> State:
+        first = group["initial_accumulator_value"]
+        return {"step": 0, "sum": self._squares(weights).fill_(first)}
+
+    def _update(self, weights: Tensor, rows: Any, grad: Tensor, state: State, group: Group) -> None:
+        lr = group["lr"] / (1 + state["step"] * group["lr_decay"])
+        state["step"] = state["step"] + 1
+        if group["l2"]:
+            has_gradient = grad.ne(0).any(-1, keepdim=True) if rows is ... else 1
+            grad = grad + group["l2"] * has_gradient * weights[rows]
+        state["sum"][rows] += self._squares(grad)
+        weights[rows] -= lr * grad / (state["sum"][rows].sqrt() + group["eps"])
+
+
+class RowwiseAdagrad(Adagrad):
     """Adagrad with one sum of squares for each row, which about halves a table's memory."""
 
     def __init__(
@@ -57,24 +100,15 @@ class RowwiseAdagrad(RowOptimizer):
         lr_decay: float = 0.0,
         initial_accumulator_value: float = 0.0,
         eps: float = 1e-8,
+        l2: float = 0.0,
     ) -> None:
+        first = initial_accumulator_value
         super().__init__(
-            params,
-            lr=lr,
-            lr_decay=lr_decay,
-            initial_accumulator_value=initial_accumulator_value,
-            eps=eps,
+            params, lr, lr_decay=lr_decay, initial_accumulator_value=first, eps=eps, l2=l2
         )
 
-    def _new_state(self, weights: Tensor, group: Group) -> State:
-        first = group["initial_accumulator_value"]
-        return {"step": 0, "sum": torch.full_like(weights.sum(-1, keepdim=True), first)}
-
-    def _update(self, weights: Tensor, rows: Any, grad: Tensor, state: State, group: Group) -> None:
-        lr = group["lr"] / (1 + state["step"] * group["lr_decay"])
-        state["step"] += 1
-        state["sum"][rows] += grad.square().mean(-1, keepdim=True)
-        weights[rows] -= lr * grad / (state["sum"][rows].sqrt() + group["eps"])
+    def _squares(self, grad: Tensor) -> Tensor:
+        return grad.square().mean(-1, keepdim=True)
 
 
 class FTRL(RowOptimizer):

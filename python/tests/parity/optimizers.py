@@ -33,6 +33,8 @@ for name, make in {
     "sgd_maximizing": partial(optim.SGD, lr=0.01, maximize=True),
     "adagrad": adagrad,
     "rowwise_adagrad": partial(rf.RowwiseAdagrad, lr=0.05, lr_decay=0.1, eps=1e-4),
+    "adagrad_with_l2": partial(rf.Adagrad, lr=0.05, eps=1e-4, l2=0.05),
+    "rowwise_adagrad_with_l2": partial(rf.RowwiseAdagrad, lr=0.05, eps=1e-4, l2=0.05),
     "ftrl": partial(rf.FTRL, lr=0.5, l1=0.001, l2=0.01, beta=0.1),
 }.items():
     CASES[name] = partial(by_rule, make)

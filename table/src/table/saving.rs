@@ -28,21 +28,26 @@ impl Table {
         only_changed: bool,
         executor: &Executor,
     ) -> io::Result<RowFile> {
-        let out = File::create_new(path)?;
-        let own = partitions_of(shard as usize, shards as usize);
-        let written = file::write(
-            &out,
-            [&self.rows, &self.counts],
-            &self.history,
-            &own,
-            only_changed,
-            executor,
-        );
+        let written =
+            self.write_to(&File::create_new(path)?, shard, shards, only_changed, executor);
         // Half a file is of no use, and would be in the way of a repeat.
         let written = written.inspect_err(|_| drop(fs::remove_file(path)))?;
-        let name = path.file_name().unwrap_or_default().display().to_string();
-        let table = self.spec.name.clone();
-        Ok(RowFile { table, name, shard, shards, steps: self.steps, ..written })
+        Ok(RowFile { name: path.file_name().unwrap_or_default().display().to_string(), ..written })
+    }
+
+    /// Like `save`, into an empty file. The result has no name.
+    pub fn write_to(
+        &self,
+        out: &File,
+        shard: u32,
+        shards: u32,
+        only_changed: bool,
+        executor: &Executor,
+    ) -> io::Result<RowFile> {
+        let own = partitions_of(shard as usize, shards as usize);
+        let stores = [&self.rows, &self.counts];
+        let written = file::write(out, stores, &self.history, &own, only_changed, executor)?;
+        Ok(RowFile { table: self.spec.name.clone(), shard, shards, steps: self.steps, ..written })
     }
 
     /// Fills an empty table from a full checkpoint and then from each increment on it.

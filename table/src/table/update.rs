@@ -55,7 +55,9 @@ impl Table {
             self.store_all_rows()?;
         }
         let mut updated = Vec::new();
-        self.update_given(visit, pieces, |slots| {
+        let decay = adjustment.decay + optimizer.decay_of_given_rows();
+        let with_l2 = Visit { adjustment: Adjustment { decay, ..adjustment }, ..visit };
+        self.update_given(with_l2, pieces, |slots| {
             if sweeps {
                 updated.extend(slots.iter().filter(|&&slot| slot != ABSENT));
             }

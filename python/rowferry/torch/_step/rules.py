@@ -5,7 +5,7 @@ from typing import Any
 from torch import optim
 
 from ..._errors import InvalidError
-from .._optimizers import FTRL, RowwiseAdagrad
+from .._optimizers import FTRL, Adagrad, RowwiseAdagrad
 
 Rule = tuple[str, dict[str, float]]
 
@@ -16,7 +16,8 @@ _RULES: dict[type[optim.Optimizer], tuple[str, list[str]]] = {
     optim.Adagrad: ("adagrad", [*_ADAGRAD, "weight_decay"]),
     optim.Adam: ("adam", _ADAM),
     optim.SparseAdam: ("sparse_adam", ["lr", "eps"]),
-    RowwiseAdagrad: ("rowwise_adagrad", _ADAGRAD),
+    Adagrad: ("adagrad", [*_ADAGRAD, "l2"]),
+    RowwiseAdagrad: ("rowwise_adagrad", [*_ADAGRAD, "l2"]),
     FTRL: ("ftrl", ["lr", "l1", "l2", "beta", "initial_accumulator_value"]),
 }
 # Each can do all that those before it can, and keeps more beside a row.
