@@ -37,7 +37,7 @@ mod step;
 mod table;
 mod wire;
 
-pub use checkpoint::{Checkpoints, CheckpointsBuilder, Saved};
+pub use checkpoint::{Checkpoints, CheckpointsBuilder, Saved, Stash};
 pub use cuda::{CudaRows, CudaSum, CudaTensor, Gpu};
 pub use job::{Group, Job, JobBuilder, Pending};
 pub use optimizer::Optimizer;

@@ -111,6 +111,7 @@ impl<'job> CheckpointsBuilder<'job> {
             lock,
             chain: Vec::new(),
             retention,
+            best: None,
             next_number,
             unpublished: Vec::new(),
             run,

@@ -10,7 +10,7 @@ use rowferry_cluster::SignalWatch;
 use rowferry_pserver::{FolderLock, proto};
 
 use super::folder::Folder;
-use super::manifest::Manifest;
+use super::manifest::{Base, Manifest};
 use super::options::TableInCheckpoint;
 use super::retention::Retention;
 use crate::job::{Group, JobState};
@@ -54,6 +54,8 @@ pub struct Checkpoints {
     /// The last checkpoint saved here, after those that it builds on.
     pub(super) chain: Vec<Manifest>,
     pub(super) retention: Retention,
+    /// The checkpoint that the next ones name as the best.
+    pub(super) best: Option<Base>,
     pub(super) next_number: u64,
     /// The saves that failed and kept their files, until a later one succeeds.
     pub(super) unpublished: Vec<u64>,
@@ -110,29 +112,27 @@ impl Checkpoints {
         }
         self.state.tables.lock().iter().map(|table| (table.name.clone(), table.clone())).collect()
     }
+}
 
-    /// Returns once every rank has come here with all its steps applied.
-    pub(super) fn synchronize<'a>(
-        &self,
-        call: &str,
-        dense: impl Iterator<Item = &'a Dense>,
-    ) -> Result<()> {
-        let own = dense.filter(|dense| Arc::ptr_eq(&dense.state, &self.state));
-        let given: Vec<&str> = own.map(Dense::name).collect();
-        let declared = self.state.worker.plan.lock().dense_count();
-        if given.len() != declared || given.iter().collect::<HashSet<_>>().len() != declared {
-            return Err(Error::invalid(format!(
-                "a checkpoint holds all {declared} dense variables of the job, but got {given:?}"
-            )));
-        }
-        if self.state.is_in_step.load(Relaxed) {
-            return Err(Error::invalid(format!(
-                "the {call} is in the middle of a step; commit first"
-            )));
-        }
-        self.state.wait_for_last_round()?;
-        self.group.named(call).barrier()
+/// Returns once every rank has come here with all its steps applied.
+pub(super) fn synchronize<'a>(
+    group: &Group,
+    call: &str,
+    dense: impl Iterator<Item = &'a Dense>,
+) -> Result<()> {
+    let own = dense.filter(|dense| Arc::ptr_eq(&dense.state, &group.state));
+    let given: Vec<&str> = own.map(Dense::name).collect();
+    let declared = group.state.worker.plan.lock().dense_count();
+    if given.len() != declared || given.iter().collect::<HashSet<_>>().len() != declared {
+        return Err(Error::invalid(format!(
+            "a checkpoint holds all {declared} dense variables of the job, but got {given:?}"
+        )));
     }
+    if group.state.is_in_step.load(Relaxed) {
+        return Err(Error::invalid(format!("the {call} is in the middle of a step; commit first")));
+    }
+    group.state.wait_for_last_round()?;
+    group.named(call).barrier()
 }
 
 impl fmt::Debug for Checkpoints {

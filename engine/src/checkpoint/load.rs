@@ -6,7 +6,7 @@ use rowferry_pserver::proto::{self, Layer, LoadRequest};
 
 use super::dense_file::{self, DenseFile};
 use super::files::{damaged, warn};
-use super::handle::{Checkpoints, Saved};
+use super::handle::{Checkpoints, Saved, synchronize};
 use super::manifest::{Manifest, SavedDense};
 use super::options::{LoadOptions, TableInCheckpoint};
 use crate::step::Dense;
@@ -19,7 +19,10 @@ impl Checkpoints {
     /// The newest checkpoint whose own files can be read, if the folder has any. Nothing is loaded,
     /// and rows are not checked. Use it to compare settings before declaring variables.
     pub fn peek(&mut self) -> Result<Option<Saved>> {
-        self.found_by_first_rank(|this| Ok(this.newest(|_, _, _| Ok(()))?.map(|(saved, ..)| saved)))
+        self.found_by_first_rank(|this| {
+            let found = this.first_whole(this.folder.numbers()?, |_, _, _| Ok(()))?;
+            Ok(found.map(|(saved, ..)| saved))
+        })
     }
 
     /// Replaces all rows, dense weights and optimizer state with those of the newest checkpoint
@@ -36,8 +39,24 @@ impl Checkpoints {
         dense: &mut [&mut Dense],
         options: LoadOptions,
     ) -> Result<Option<Saved>> {
-        self.synchronize("load", dense.iter().map(|dense| &**dense))?;
-        let saved = self.found_by_first_rank(|this| this.read(dense, options))?;
+        self.load_one_of(|this| this.folder.numbers(), dense, options)
+    }
+
+    /// Like [`load`](Self::load), for the checkpoint of the last [`save_best`](Self::save_best) in
+    /// this job or in the run that it has loaded. It returns `None` if there was none.
+    pub fn load_best(&mut self, dense: &mut [&mut Dense]) -> Result<Option<Saved>> {
+        let best = |this: &Self| Ok(Vec::from_iter(this.best.map(|best| best.number)));
+        self.load_one_of(best, dense, LoadOptions::default())
+    }
+
+    fn load_one_of(
+        &mut self,
+        numbers: impl FnOnce(&Self) -> Result<Vec<u64>>,
+        dense: &mut [&mut Dense],
+        options: LoadOptions,
+    ) -> Result<Option<Saved>> {
+        synchronize(&self.group, "load", dense.iter().map(|dense| &**dense))?;
+        let saved = self.found_by_first_rank(|this| this.read(numbers(this)?, dense, options))?;
         if saved.is_some() {
             for dense in dense {
                 dense.copy_first_rank()?;
@@ -66,13 +85,14 @@ impl Checkpoints {
         Ok(Some(Saved { path, step, extra: group.bytes_of_first_rank(&extra)?, skipped, tables }))
     }
 
-    /// The newest checkpoint in which neither `check` nor this finds damage.
-    fn newest(
+    /// The first of these checkpoints in which neither `check` nor this finds damage.
+    fn first_whole(
         &mut self,
+        numbers: Vec<u64>,
         check: impl Fn(&Self, &[Manifest], &DenseFile) -> Result<()>,
     ) -> Result<Option<Found>> {
         let mut skipped = Vec::new();
-        for number in self.folder.numbers()? {
+        for number in numbers {
             let path = self.folder.path_of(number);
             let examine = || {
                 let chain = self.folder.chain(number)?;
@@ -102,8 +122,13 @@ impl Checkpoints {
         Err(damaged(self.path(), format_args!("no checkpoint is whole: {}", skipped.join("; "))))
     }
 
-    fn read(&mut self, dense: &mut [&mut Dense], options: LoadOptions) -> Result<Option<Saved>> {
-        let found = self.newest(|this, chain, file| {
+    fn read(
+        &mut self,
+        numbers: Vec<u64>,
+        dense: &mut [&mut Dense],
+        options: LoadOptions,
+    ) -> Result<Option<Saved>> {
+        let found = self.first_whole(numbers, |this, chain, file| {
             this.check_variables(&chain[chain.len() - 1], dense, options)?;
             file.arrays(dense)?;
             this.load_tables(chain, true, options)
@@ -115,6 +140,7 @@ impl Checkpoints {
             warn(format_args!("{why}; loading the earlier {path}, of step {step}"));
         }
         self.chain.clear();
+        self.best = chain[chain.len() - 1].best;
         // From here on a failure leaves the tables incomplete.
         self.load_tables(&chain, false, options)
             .map_err(|error| self.state.monitor().fail(error))?;

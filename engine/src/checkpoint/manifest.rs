@@ -13,7 +13,7 @@ use crate::{Error, Result};
 
 const NAME: &str = "manifest.json";
 pub(super) const DENSE_FILE: &str = "dense.safetensors";
-/// Version 1 is the same, without the rules that move idle rows and without their history.
+/// Version 1 is the same, without `best`, the rules that move idle rows, and their history.
 const VERSION: u64 = 2;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -26,6 +26,9 @@ pub(super) struct Manifest {
     pub step: u64,
     /// The checkpoint since which this one holds the changes to rows. A full one has none.
     pub base: Option<Base>,
+    /// This one or an earlier one, which stays for as long as this does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub best: Option<Base>,
     pub tables: Vec<SavedTable>,
     pub dense: Vec<SavedDense>,
     pub dense_bytes: u64,

@@ -15,6 +15,7 @@ const FULL_ONES: usize = 2;
 struct Known {
     id: u64,
     base: Option<u64>,
+    best: Option<u64>,
 }
 
 /// Every checkpoint of the folder is in one of these, by its number.
@@ -38,8 +39,9 @@ impl Retention {
         });
     }
 
-    /// Removes all but the newest `keep` good checkpoints, those that they build on, and the newest
-    /// full ones. An error that is not damage says nothing about a checkpoint, so it removes none.
+    /// Removes all but the newest `keep` good checkpoints, those that they build on or name as the
+    /// best, and the newest full ones.
+    /// An error that is not damage says nothing about a checkpoint, so it removes none.
     pub(super) fn prune(&mut self, folder: &Folder, keep: usize) -> Result<()> {
         self.read_new(folder)?;
         if self.good.len() + self.damaged.len() <= keep {
@@ -67,8 +69,9 @@ impl Retention {
                 base.number < number && known.is_some_and(|known| known.id == base.id)
             };
             match manifest.filter(|manifest| manifest.base.is_none_or(is_good)) {
-                Some(Manifest { id, base, .. }) => {
-                    self.good.insert(number, Known { id, base: base.map(|base| base.number) });
+                Some(Manifest { id, base, best, .. }) => {
+                    let [base, best] = [base, best].map(|other| other.map(|it| it.number));
+                    self.good.insert(number, Known { id, base, best });
                     self.unread.remove(&number);
                 }
                 None => self.note_damage(number),
@@ -99,11 +102,11 @@ impl Retention {
         let Some(&oldest_kept) = self.good.keys().rev().nth(keep - 1) else { return Vec::new() };
         let full = self.good.iter().rev().filter(|(_, known)| known.base.is_none());
         let mut needed: BTreeSet<u64> = full.take(keep.min(FULL_ONES)).map(|(&it, _)| it).collect();
-        for (_, known) in self.good.range(oldest_kept..) {
-            let mut base = known.base.filter(|&base| base < oldest_kept);
-            while let Some(number) = base {
+        let kept = self.good.range(oldest_kept..).map(|(_, known)| known);
+        for mut other in kept.flat_map(|known| [known.base, known.best]) {
+            while let Some(number) = other.filter(|&number| number < oldest_kept) {
                 needed.insert(number);
-                base = self.good.get(&number).and_then(|known| known.base);
+                other = self.good.get(&number).and_then(|known| known.base);
             }
         }
         let good = self.good.range(..oldest_kept).map(|(number, _)| number);

@@ -9,7 +9,7 @@ use super::dense_file::{self, Gathered};
 use super::directory::Directory;
 use super::files::{warn, write_file};
 use super::folder::Folder;
-use super::handle::Checkpoints;
+use super::handle::{Checkpoints, synchronize};
 use super::manifest::{Base, DENSE_FILE, Manifest, SavedTable};
 use crate::job::JobState;
 use crate::step::Dense;
@@ -31,30 +31,55 @@ pub(super) fn try_saving(state: &JobState, folder: &Folder) -> Result<()> {
     save().and(directory.remove())
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Occasion {
+    Usual,
+    Best,
+    Last,
+}
+
 impl Checkpoints {
     /// Saves the job's state as a new checkpoint, and removes old ones. `dense` must be all of the
     /// job's dense variables. `step` and rank 0's `extra` come back from `load`.
     pub fn save(&mut self, step: u64, dense: &[&Dense], extra: &[u8]) -> Result<()> {
-        self.save_as(step, dense, extra, false)
+        self.save_as(step, dense, extra, Occasion::Usual)
+    }
+
+    /// Like [`save`](Self::save), for the best weights so far. This checkpoint is not removed until a
+    /// better one has taken its place, and [`load_best`](Self::load_best) goes back to it.
+    pub fn save_best(&mut self, step: u64, dense: &[&Dense], extra: &[u8]) -> Result<()> {
+        self.save_as(step, dense, extra, Occasion::Best)
     }
 
     /// Like [`save`](Self::save), for a run's last checkpoint. If it fails, the files that it has
     /// written stay, and the error says where.
     pub fn save_last(&mut self, step: u64, dense: &[&Dense], extra: &[u8]) -> Result<()> {
-        self.save_as(step, dense, extra, true)
+        self.save_as(step, dense, extra, Occasion::Last)
     }
 
-    fn save_as(&mut self, step: u64, dense: &[&Dense], extra: &[u8], is_last: bool) -> Result<()> {
+    fn save_as(
+        &mut self,
+        step: u64,
+        dense: &[&Dense],
+        extra: &[u8],
+        occasion: Occasion,
+    ) -> Result<()> {
         if self.is_read_only {
             return Err(Error::invalid(format!("{} was opened read-only", self.path().display())));
         }
-        self.synchronize(&format!("save of step {step}"), dense.iter().copied())?;
+        synchronize(&self.group, &format!("save of step {step}"), dense.iter().copied())?;
         self.state.check_no_rows_are_lost()?;
         let dense = dense_file::gather(dense)?;
-        self.group.clone().by_first_rank(|| self.write(step, &dense, extra, is_last))
+        self.group.clone().by_first_rank(|| self.write(step, &dense, extra, occasion))
     }
 
-    fn write(&mut self, step: u64, dense: &[Gathered], extra: &[u8], is_last: bool) -> Result<()> {
+    fn write(
+        &mut self,
+        step: u64,
+        dense: &[Gathered],
+        extra: &[u8],
+        occasion: Occasion,
+    ) -> Result<()> {
         if self.lock.as_ref().is_some_and(FolderLock::is_lost) {
             return Err(Error::invalid(format!(
                 "another job has taken {} meanwhile; give each job a folder of its own",
@@ -71,9 +96,9 @@ impl Checkpoints {
                 format!("{error}; what was written stays in {}{advice}", partial.display());
             Error::new(error.kind(), message)
         };
-        let manifest = match self.write_files(number, &partial, step, dense, extra) {
+        let manifest = match self.write_files(number, &partial, step, dense, extra, occasion) {
             Ok(manifest) => manifest,
-            Err(error) if is_last => {
+            Err(error) if occasion == Occasion::Last => {
                 return Err(kept(error, " until a job opens the folder again"));
             }
             Err(error) => {
@@ -92,6 +117,7 @@ impl Checkpoints {
         if manifest.base.is_none() {
             self.chain.clear();
         }
+        self.best = manifest.best;
         self.chain.push(manifest);
         if let Err(error) = self.retention.prune(&self.folder, self.keep) {
             warn(format_args!("{error}; old checkpoints stay until the next save"));
@@ -126,6 +152,7 @@ impl Checkpoints {
         step: u64,
         dense: &[Gathered],
         extra: &[u8],
+        occasion: Occasion,
     ) -> Result<Manifest> {
         let id = getrandom::u64().map_err(Error::cannot("name the checkpoint"))?;
         let declared = self.tables();
@@ -159,6 +186,7 @@ impl Checkpoints {
             run: self.run,
             step,
             base,
+            best: if occasion == Occasion::Best { Some(Base { id, number }) } else { self.best },
             tables: saved.collect(),
             dense: dense.iter().map(|(dense, _)| dense_file::describe(dense)).collect(),
             dense_bytes,

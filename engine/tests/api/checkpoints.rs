@@ -394,3 +394,35 @@ fn a_load_counts_the_rows_of_its_increments_against_a_cap() {
     });
     assert_all_fail_with(outcomes, &["needs 300000 bytes", "raise the cap"]);
 }
+
+#[test]
+fn going_back_to_the_best_or_to_a_stash_undoes_the_steps_since() {
+    let adagrad = Optimizer::adagrad(0.1);
+    let straight = train(TempDir::new().unwrap().path(), 1, 6, adagrad, |it| it.min_count(2));
+    for (ranks, is_stashed) in [(1, true), (3, true), (2, false)] {
+        let folder = TempDir::new().unwrap();
+        let digests = succeed(ranks, |job| {
+            let mut checkpoints = job.checkpoints(&folder).keep(1).open()?;
+            let mut stash = job.stash(&folder);
+            let mut model = Model::new(job, adagrad, |table| table.min_count(2))?;
+            assert!(checkpoints.load_best(&mut [&mut model.head])?.is_none());
+            assert!(stash.load(&mut [&mut model.head]).is_err());
+            for number in [1, 2, 3, 4, 12, 13, 14, 24, 25] {
+                model.step(job, number, if number % 12 < 3 { 3000 } else { 40 })?;
+                match number {
+                    4 if is_stashed => stash.save(&[&model.head])?,
+                    1 | 4 => checkpoints.save_best(number, &[&model.head], b"")?,
+                    _ => checkpoints.save(number, &[&model.head], b"")?,
+                }
+            }
+            if is_stashed {
+                stash.load(&mut [&mut model.head])?;
+            } else {
+                assert_eq!(checkpoints.load_best(&mut [&mut model.head])?.unwrap().step, 4);
+            }
+            (5..=6).try_for_each(|number| model.step(job, number, 40))?;
+            model.digest(job)
+        });
+        assert_eq!(digests, vec![straight; ranks]);
+    }
+}

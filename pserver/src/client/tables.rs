@@ -20,7 +20,7 @@ use super::settings::Settings;
 use crate::proto::{
     self, AcceptRequest, ContainsRequest, DeclareRequest, DeleteRequest, DescribeReply,
     DescribeRequest, DropTableRequest, LoadRequest, PublishRequest, RowFile, SaveRequest,
-    ScanRequest, SetRequest, SummarizeRequest, TableState,
+    ScanRequest, SetRequest, StashRequest, SummarizeRequest, TableState,
 };
 use crate::protocol::history::find_loss;
 use crate::transport::ClientError;
@@ -333,6 +333,14 @@ impl Client {
     pub fn publish(&self, checkpoint: u64, folder: String) -> PendingCall<()> {
         self.enqueue("a save", |session| async move {
             let request = PublishRequest { caller: session.settings.caller, checkpoint, folder };
+            session.broadcast(&request).await.map(drop)
+        })
+    }
+
+    /// Has every shard copy its part of a table to scratch, or put that copy back.
+    pub fn stash(&self, request: StashRequest) -> PendingCall<()> {
+        self.enqueue("a stash", |session| async move {
+            let request = StashRequest { caller: session.settings.caller, ..request };
             session.broadcast(&request).await.map(drop)
         })
     }

@@ -1,10 +1,12 @@
 //! The jobs that have joined a shard, and each one's rounds.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rowferry_table::RowFile;
 use tonic::Status;
 
 use super::barrier::Barriers;
@@ -23,6 +25,8 @@ pub(crate) struct Job {
     timeout: Duration,
     pub optimizers: Barriers<SendPart, MaybeHeld>,
     pub channels: Barriers<ExchangeInput, Combined>,
+    /// By table: a file with no name, and what is in it.
+    pub stashes: Mutex<HashMap<String, (File, RowFile)>>,
 }
 
 impl Job {
@@ -44,6 +48,7 @@ impl Job {
             timeout,
             optimizers: Barriers::new(workers, timeout),
             channels: Barriers::new(workers, timeout),
+            stashes: Mutex::default(),
         }
     }
 
@@ -140,6 +145,9 @@ impl Jobs {
             if has_given_up && job.optimizers.abandon() + job.channels.abandon() > 0 {
                 tracing::warn!(job = job.lease.name, "dropped the half-sent round of a silent job");
                 has_dropped = true;
+            }
+            if has_given_up && let Some(mut stashes) = job.stashes.try_lock() {
+                stashes.clear();
             }
             is_live || silence < FORGOTTEN_AFTER
         });

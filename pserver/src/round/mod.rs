@@ -10,4 +10,4 @@ mod merge;
 mod sequence;
 pub(crate) mod step;
 
-pub(crate) use jobs::Jobs;
+pub(crate) use jobs::{Job, Jobs};

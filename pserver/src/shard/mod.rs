@@ -7,6 +7,7 @@ mod bundle;
 mod metrics;
 mod service;
 mod snapshot;
+mod stash;
 mod state;
 mod storage;
 

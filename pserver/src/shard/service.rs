@@ -11,7 +11,7 @@ use tonic::Status;
 use tonic::body::Body;
 
 use super::state::Shard;
-use super::{bundle, storage};
+use super::{bundle, stash, storage};
 use crate::catalog::requests::{self, Assignment, Read, SendPart};
 use crate::catalog::{Lease, edits, queries};
 use crate::host::compute;
@@ -126,6 +126,7 @@ methods! {
     Save(SaveRequest) -> SaveReply = shard.on_save(request);
     Publish(PublishRequest) -> PublishReply = shard.on_publish(request);
     Load(LoadRequest) -> LoadReply = shard.on_load(request);
+    Stash(StashRequest) -> StashReply = shard.on_stash(request);
     Terminate(TerminateRequest) -> TerminateReply = shard.on_terminate(request);
 }
 
@@ -430,6 +431,16 @@ impl Shard {
         let load = move |executor: &_| storage::load(&storage, &entry, &job, request, executor);
         self.unless_closed(storage::on_own_threads(self.executor().threads(), load)).await?;
         Ok(rpc::LoadReply {})
+    }
+
+    async fn on_stash(&self, request: rpc::StashRequest) -> Result<rpc::StashReply> {
+        let job = self.jobs.find(request.caller)?;
+        let entry = self.catalog.find(&request.table)?;
+        self.unless_closed(entry.take(Some(&job.lease))).await?;
+        let storage = self.storage.clone();
+        let work = move |executor: &_| stash::answer(&storage, &entry, &job, request, executor);
+        self.unless_closed(storage::on_own_threads(self.executor().threads(), work)).await?;
+        Ok(rpc::StashReply {})
     }
 
     async fn on_terminate(&self, _: rpc::TerminateRequest) -> Result<rpc::TerminateReply> {
