@@ -1,66 +1,30 @@
-//! The rows of a training run: where they come from, and their split into training and test.
+//! The rows of a training run, and their split. `passes` reads the parts.
 
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::Path;
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::batching::{Batch, BatchBuilder, Batches, Order, RowSource, Shuffle, Worker};
+use crate::batching::{Batch, BatchBuilder, RowSource, Sample};
 use crate::columns::{Columns, Field, FieldKind};
 use crate::demo::{self, Demo};
-use crate::error::{DataError, Problem};
-use crate::files::{expand, resolve};
-use crate::loading::{Loaded, Peers, load, spread};
+use crate::error::DataError;
+use crate::loading::{Loaded, Peers, Totals, load, spread};
+use crate::source::Source;
 
 /// A sample has fewer rows if their lists are long.
 const MAX_SAMPLE_MEMBERS: usize = 1 << 19;
 /// The name under which the first release's checkpoints identify their rows, and no others do.
 pub const DATA_OF_VERSION_1: &str = "the data";
 
-#[derive(Clone, Debug)]
-#[expect(clippy::large_enum_variant, reason = "a run has one")]
-pub enum Source {
-    /// Files, folders, patterns or pipes.
-    Files {
-        /// Read one after the other, as one table.
-        train: Vec<PathBuf>,
-        /// Without any, the last tenth of `train` is held out.
-        test: Vec<PathBuf>,
-        columns: Columns,
-    },
-    /// A generated log with a known signal.
-    Demo,
-}
-
-impl Source {
-    /// Checks that the files exist and that the first header has the columns that flags name.
-    /// It reads no pipe, and takes the same short time for files of any size.
-    pub fn check(&self) -> Result<(), DataError> {
-        let Source::Files { train, test, columns } = self else { return Ok(()) };
-        let train = expand(train)?;
-        let test = expand(test)?;
-        if !train.iter().chain(&test).any(|input| input.is_pipe) {
-            resolve(&train, &test, columns)?;
-        }
-        Ok(())
-    }
-
-    /// Refuses input that a second start of the job could not read.
-    pub fn check_repeatable(&self) -> Result<(), DataError> {
-        let Source::Files { train, test, .. } = self else { return Ok(()) };
-        match expand(train)?.into_iter().chain(expand(test)?).find(|input| input.is_pipe) {
-            Some(pipe) => Err(Problem::PipeWithRestarts.in_file(pipe.path())),
-            None => Ok(()),
-        }
-    }
-}
-
-/// A table whose rows have been parsed: the training rows, then the test rows.
+/// A table whose rows have been parsed: the training rows, the test rows, and those of `--valid`.
 #[derive(Debug)]
 pub struct Dataset {
     origin: Origin,
     train_rows: u64,
     test_rows: u64,
+    /// The training rows that epochs leave out.
+    pub(crate) set_aside: Sample,
 }
 
 #[derive(Debug)]
@@ -73,14 +37,15 @@ enum Origin {
 impl Dataset {
     /// Parses and checks every row, together with all `peers`. The files are not needed after that.
     pub fn open(source: &Source, peers: &dyn Peers) -> Result<Dataset, DataError> {
-        let Source::Files { train, test, columns } = source else {
-            let test_rows = demo::ROWS / 10;
-            let origin = Origin::Demo(Demo::new());
-            return Ok(Dataset { origin, train_rows: demo::ROWS - test_rows, test_rows });
+        let (train_rows, test_rows, origin) = match source {
+            Source::Demo => (demo::TRAIN_ROWS, demo::TEST_ROWS, Origin::Demo(Demo::new())),
+            Source::Files(files) => {
+                let loaded = load(peers, files)?;
+                (loaded.train_rows, loaded.test_rows, Origin::Files(loaded))
+            }
         };
-        let loaded = load(peers, train, test, columns)?;
-        let Loaded { train_rows, test_rows, .. } = loaded;
-        Ok(Dataset { origin: Origin::Files(loaded), train_rows, test_rows })
+        let set_aside = Sample { rows: train_rows, count: 0, seed: 0 };
+        Ok(Dataset { origin, train_rows, test_rows, set_aside })
     }
 
     pub(crate) fn loaded(&self) -> Option<&Loaded> {
@@ -106,7 +71,7 @@ impl Dataset {
     }
 
     /// Named values that identify the training examples. Checkpoints store them, to check a resume.
-    pub fn identity(&self) -> [(&'static str, String); 5] {
+    pub fn identity(&self) -> [(&'static str, String); 6] {
         let field = |field: &Field| match field.kind() {
             FieldKind::Id | FieldKind::Text => field.name().to_lowercase(),
             kind => format!("{} ({})", field.name().to_lowercase(), kind.name()),
@@ -127,6 +92,9 @@ impl Dataset {
             self.columns().libsvm.iter().flat_map(|libsvm| libsvm.cuts.values().flatten());
         let cuts: Vec<f64> =
             self.fields().iter().flat_map(Field::cuts).chain(of_features).copied().collect();
+        let valid = self.loaded().map(|loaded| &loaded.valid).filter(|valid| valid.rows > 0);
+        let describe_valid =
+            |it: &Totals| format!("{} rows with checksum {:016x}", it.rows, it.hash);
         [
             (rows, format!("{} training rows with checksum {hash:016x}", self.train_rows)),
             (
@@ -134,12 +102,13 @@ impl Dataset {
                 format!("that with checksum {:016x}", xxh3_64(bytemuck::cast_slice(&cuts))),
             ),
             ("--weight", weight.as_deref().unwrap_or("unset").to_lowercase()),
+            ("--valid", valid.map_or("unset".to_owned(), describe_valid)),
             ("the label", label),
             ("the list of columns", self.fields().iter().map(field).collect::<Vec<_>>().join(", ")),
         ]
     }
 
-    /// The number of rows in one epoch, over all workers.
+    /// Over all workers, with those that are set aside.
     pub fn train_rows(&self) -> u64 {
         self.train_rows
     }
@@ -149,39 +118,51 @@ impl Dataset {
         self.test_rows
     }
 
+    /// Whether the test rows are the last of the training files, and not files of their own.
+    pub fn holds_out(&self) -> bool {
+        self.loaded().is_none_or(|loaded| !loaded.has_test_files)
+    }
+
+    /// The rows of `--valid`.
+    pub fn given_valid_rows(&self) -> u64 {
+        self.loaded().map_or(0, |loaded| loaded.valid.rows)
+    }
+
+    /// Leaves a random sample of the training rows out of the epochs. There must be more than `count`.
+    pub fn set_aside(&mut self, count: u64, seed: u64) {
+        assert!(count < self.train_rows, "an epoch needs a row");
+        self.set_aside = Sample { count, seed, ..self.set_aside };
+    }
+
+    /// The weight of the negative training rows, and of the positive.
+    pub fn train_weight(&self) -> [f64; 2] {
+        match &self.origin {
+            Origin::Files(Loaded { totals, held_out_weight, .. }) => {
+                [0, 1].map(|class| (totals.weight[class] - held_out_weight[class]).max(0.0))
+            }
+            Origin::Demo(demo) => demo.weight(0..self.train_rows),
+        }
+    }
+
+    /// The same for the test rows, if they are held out.
+    pub(crate) fn held_out_weight(&self) -> [f64; 2] {
+        match &self.origin {
+            Origin::Files(loaded) => loaded.held_out_weight,
+            Origin::Demo(demo) => demo.weight(self.test_range()),
+        }
+    }
+
+    /// Where this worker keeps the parsed rows.
+    pub fn scratch_folder(&self) -> Option<&Path> {
+        Some(self.loaded()?.table.files.first()?.records.folder())
+    }
+
     /// For the demo, the true logits of the test rows, and their labels.
     pub fn true_test_logits(&self) -> Option<(Vec<f32>, Vec<f32>)> {
         match &self.origin {
             Origin::Files(_) => None,
             Origin::Demo(demo) => Some(demo.logits_and_labels(self.test_range())),
         }
-    }
-
-    /// One worker's part of each shuffled global batch of an epoch.
-    ///
-    /// # Panics
-    /// If `batch` is 0 or `worker.rank` is not below `worker.world_size`.
-    pub fn train_batches(
-        &self,
-        worker: Worker,
-        batch: usize,
-        order: Order,
-        seed: u64,
-        epoch: u64,
-    ) -> Batches<'_> {
-        self.batches(0..self.train_rows, Some(Shuffle { order, seed, epoch }), worker, batch)
-    }
-
-    /// One worker's part of each batch of test rows, in file order.
-    ///
-    /// # Panics
-    /// As [`Dataset::train_batches`].
-    pub fn test_batches(&self, worker: Worker, batch: usize) -> Batches<'_> {
-        self.batches(self.test_range(), None, worker, batch)
-    }
-
-    pub(crate) fn in_order(&self, rows: Range<u64>) -> Batches<'_> {
-        self.batches(rows, None, Worker::ALONE, 1024)
     }
 
     pub(crate) fn test_range(&self) -> Range<u64> {
@@ -206,17 +187,7 @@ impl Dataset {
         Ok(examples.into_batch())
     }
 
-    fn batches(
-        &self,
-        rows: Range<u64>,
-        shuffle: Option<Shuffle>,
-        worker: Worker,
-        batch: usize,
-    ) -> Batches<'_> {
-        Batches::new(self.source(), BatchBuilder::new(self.columns()), rows, shuffle, worker, batch)
-    }
-
-    fn source(&self) -> Box<dyn RowSource + '_> {
+    pub(crate) fn source(&self) -> Box<dyn RowSource + '_> {
         match &self.origin {
             Origin::Files(loaded) => Box::new(loaded.table.source(&loaded.columns)),
             Origin::Demo(demo) => Box::new(demo),

@@ -11,7 +11,8 @@ use crate::batching::{BatchBuilder, Random, RowSource};
 use crate::columns::{Columns, Field, FieldKind};
 use crate::error::DataError;
 
-pub(crate) const ROWS: u64 = 200_000;
+pub(crate) const TRAIN_ROWS: u64 = 180_000;
+pub(crate) const TEST_ROWS: u64 = 20_000;
 
 /// Names and numbers of ids. The numbers are even, for the opposite pairs.
 const FIELDS: [(&str, usize); 6] =
@@ -67,6 +68,13 @@ impl Demo {
 
     pub(crate) fn logits_and_labels(&self, rows: Range<u64>) -> (Vec<f32>, Vec<f32>) {
         rows.map(|row| self.row(row)).map(|row| (row.logit as f32, f32::from(row.clicked))).unzip()
+    }
+
+    /// The number of negative `rows` and of positive ones, judged by the first of them.
+    pub(crate) fn weight(&self, rows: Range<u64>) -> [f64; 2] {
+        let first = rows.start..rows.start + TEST_ROWS;
+        let rate = first.filter(|&row| self.row(row).clicked).count() as f64 / TEST_ROWS as f64;
+        [1.0 - rate, rate].map(|share| share * (rows.end - rows.start) as f64)
     }
 
     fn row(&self, row: u64) -> Row {

@@ -18,18 +18,22 @@ mod formats;
 mod header;
 mod limits;
 mod loading;
+mod passes;
 mod scan;
 mod scratch;
+mod source;
 mod statistics;
 #[cfg(test)]
 mod tests;
 
 pub use batching::{Batch, Batches, Order, SHUFFLE_WINDOW, Worker};
 pub use columns::{Columns, DateOrder, Field, FieldKind, Flags, LineStart, Purpose, Rates};
-pub use dataset::{DATA_OF_VERSION_1, Dataset, Source};
+pub use dataset::{DATA_OF_VERSION_1, Dataset};
 pub use encoding_rs::Encoding;
 pub use error::DataError;
 pub use files::{MODEL_CONFIG_FILE, SkippedRows};
 pub use loading::{Alone, Peers};
+pub use passes::Replay;
 pub use scan::{Chunk, IgnoredRows, InputRow, Scan};
+pub use source::{Files, Source};
 pub use statistics::{Coverage, Judgement, Profile};

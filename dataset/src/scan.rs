@@ -35,7 +35,7 @@ pub struct Chunk {
 pub struct InputRow {
     /// Whether it is in the batch.
     pub is_good: bool,
-    /// The cells of `--keep`.
+    /// The cells of the columns to keep.
     pub kept: Vec<Vec<u8>>,
 }
 

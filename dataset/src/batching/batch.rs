@@ -14,6 +14,8 @@ pub struct Batch {
     pub labels: Vec<f32>,
     /// How much each example counts: 1 without `--weight`.
     pub weights: Vec<f32>,
+    /// How many examples of the global batch come before these.
+    pub first_place: u64,
 }
 
 /// A [`Batch`] that can still grow.
@@ -70,6 +72,10 @@ impl BatchBuilder {
         self.targets.reserve_exact(rows);
     }
 
+    pub(super) fn weights(&mut self) -> impl Iterator<Item = &mut f32> {
+        self.targets.iter_mut().map(|(_, weight)| weight)
+    }
+
     fn singles_of(&self, example: usize) -> &[u64] {
         &self.singles[example * self.single_fields..][..self.single_fields]
     }
@@ -97,6 +103,6 @@ impl BatchBuilder {
     pub(crate) fn into_batch(mut self) -> Batch {
         self.singles.append(&mut self.members);
         let (labels, weights) = self.targets.into_iter().unzip();
-        Batch { ids: self.singles, bag_offsets: self.bag_offsets, labels, weights }
+        Batch { ids: self.singles, bag_offsets: self.bag_offsets, labels, weights, first_place: 0 }
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::batch::{Batch, BatchBuilder};
 use super::schedule::{Schedule, Shuffle, Window, Worker};
+use super::subset::Subset;
 use crate::error::DataError;
 
 /// A table whose rows can be read in any order.
@@ -16,7 +17,7 @@ pub(crate) trait RowSource: Send {
 /// It ends after an error.
 pub struct Batches<'a> {
     source: Box<dyn RowSource + 'a>,
-    first_row: u64,
+    subset: Subset,
     schedule: Schedule,
     step: u64,
     window: Window,
@@ -28,7 +29,7 @@ impl<'a> Batches<'a> {
     pub(crate) fn new(
         source: Box<dyn RowSource + 'a>,
         examples: BatchBuilder,
-        rows: Range<u64>,
+        subset: Subset,
         shuffle: Option<Shuffle>,
         worker: Worker,
         batch: usize,
@@ -37,17 +38,17 @@ impl<'a> Batches<'a> {
         assert!(worker.rank < worker.world_size, "{worker:?} is not one of the workers");
         Batches {
             source,
-            first_row: rows.start,
-            schedule: Schedule {
-                rows: rows.end - rows.start,
-                batch: batch as u64,
-                shuffle,
-                worker,
-            },
+            schedule: Schedule { rows: subset.len(), batch: batch as u64, shuffle, worker },
+            subset,
             step: 0,
             window: Window::default(),
             examples,
         }
+    }
+
+    /// Over all workers.
+    pub fn rows(&self) -> u64 {
+        self.schedule.rows
     }
 
     /// Skips ahead to batch number `step`. Earlier windows are not read.
@@ -59,6 +60,7 @@ impl<'a> Batches<'a> {
 
     fn assemble(&mut self, step: u64) -> Result<Batch, DataError> {
         let Range { mut start, end } = self.schedule.own_positions(step);
+        let first_place = start - step * self.schedule.batch;
         let mut batch = self.examples.empty_like();
         batch.reset((end - start) as usize);
         while start < end {
@@ -71,17 +73,23 @@ impl<'a> Batches<'a> {
             batch.gather(&self.examples, examples);
             start += run;
         }
-        Ok(batch.into_batch())
+        Ok(Batch { first_place, ..batch.into_batch() })
     }
 
     fn load_window_at(&mut self, position: u64) -> Result<(), DataError> {
         self.window = self.schedule.window_at(position);
         let mut rows = std::mem::take(&mut self.window.rows);
         for row in &mut rows {
-            *row += self.first_row;
+            *row = self.subset.row(*row);
         }
         self.examples.reset(rows.len());
-        self.source.read(&rows, &mut self.examples)
+        self.source.read(&rows, &mut self.examples)?;
+        if let Subset::Mixed { factor, later, .. } = &self.subset {
+            for (weight, _) in self.examples.weights().zip(rows).filter(|it| it.1 < later.start) {
+                *weight *= factor;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -5,6 +5,7 @@ mod batches;
 mod encoded;
 mod random;
 mod schedule;
+mod subset;
 
 pub use batch::Batch;
 pub(crate) use batch::BatchBuilder;
@@ -14,3 +15,4 @@ pub(crate) use encoded::{EncodedRows, Row, RowDecoder, RowShape};
 pub(crate) use random::Random;
 pub(crate) use schedule::{BLOCK_ROWS, Shuffle};
 pub use schedule::{Order, SHUFFLE_WINDOW, Worker};
+pub(crate) use subset::{Sample, Subset};

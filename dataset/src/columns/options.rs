@@ -52,8 +52,8 @@ pub struct Flags {
     pub multi: Vec<String>,
     /// `--ids`: columns that are neither.
     pub ids: Vec<String>,
-    /// `--keep`: columns whose text goes along with the scores.
-    pub keep: Vec<String>,
+    /// Columns whose text goes along with the scores, each after the flag that names it.
+    pub keep: Vec<(&'static str, String)>,
     /// `--allow-unseen`: columns that may be mostly unknown to the model.
     pub allow_unseen: Vec<String>,
     /// `--encoding`, for text with no byte-order mark.

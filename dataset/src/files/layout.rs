@@ -51,8 +51,12 @@ impl FileLayout {
             (Some(name), Purpose::Evaluate) => header.column(name),
             _ => None,
         };
-        let kept =
-            columns.flags.keep.iter().map(|name| find("--keep", name)).collect::<Result<_, _>>()?;
+        let kept = columns
+            .flags
+            .keep
+            .iter()
+            .map(|(flag, name)| find(flag, name))
+            .collect::<Result<_, _>>()?;
         let of_field = |field: &Field| {
             let missing = || Problem::MissingColumn {
                 name: field.name().to_owned(),

@@ -1,7 +1,7 @@
 //! From the user's paths to a table in scratch, with a type for each column.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -11,19 +11,24 @@ use super::readers::{Peers, Readers};
 use super::share::{Totals, Written};
 use super::survey::Survey;
 use super::{checksum, cuts};
+use crate::batching::RowShape;
 use crate::columns::{Columns, Field, Purpose};
 use crate::error::{DataError, Problem};
 use crate::files::{CHECKED_ROWS, DataFile, Input, RowBuffer, SkippedRows, expand, resolve};
 use crate::formats::to_string;
 use crate::scratch::{Extent, RowFiles, ScratchFile, ScratchTable};
+use crate::source::Files;
 
 #[derive(Debug)]
 pub(crate) struct Loaded {
-    /// The training rows, and then the test rows.
+    /// The training rows, the test rows, and those of `--valid`.
     pub(crate) table: ScratchTable,
     pub(crate) columns: Columns,
     /// Of the files of `DATA`, without those of `--test`.
     pub(crate) totals: Totals,
+    pub(crate) valid: Totals,
+    /// Of the negative and the positive rows of `DATA` that are test rows.
+    pub(crate) held_out_weight: [f64; 2],
     pub(crate) train_rows: u64,
     pub(crate) test_rows: u64,
     pub(crate) has_test_files: bool,
@@ -33,25 +38,23 @@ pub(crate) struct Loaded {
 }
 
 /// All workers call it together, and get the same rows or the same error.
-pub(crate) fn load(
-    peers: &dyn Peers,
-    train: &[PathBuf],
-    test: &[PathBuf],
-    given: &Columns,
-) -> Result<Loaded, DataError> {
+pub(crate) fn load(peers: &dyn Peers, source: &Files) -> Result<Loaded, DataError> {
+    let given = &source.columns;
     let create = || ScratchFile::create(given.flags.scratch.as_deref());
     let own = RowFiles { records: create()?, members: create()? };
     let (readers, files) = Readers::join(peers, &own)?;
-    let Listing { mut data, mut test, mut warnings } =
-        readers.on_rank(0, || list(train, test, given))?;
-    let _copies = copy_pipes(data.iter_mut().chain(&mut test), &readers, &given.flags)?;
+    let Listing { mut data, mut test, mut valid, mut warnings } =
+        readers.on_rank(0, || list(source))?;
+    let inputs = data.iter_mut().chain(&mut test).chain(&mut valid);
+    let _copies = copy_pipes(inputs, &readers, &given.flags)?;
     // Flags are not sent, since every worker has them.
     let received = |columns| Columns { flags: given.flags.clone(), ..columns };
     let read = |written, inputs: &[Input], columns: &Columns, purpose, survey| {
         pass::read(&readers, &own, written, inputs, columns, purpose, survey)
     };
 
-    let (guess, survey) = readers.on_rank(0, || first_look(&readers, &data, &test, given))?;
+    let (guess, survey) =
+        readers.on_rank(0, || first_look(&readers, &data, [&test, &valid], given))?;
     let mut columns = received(guess);
     let mut pass = read(Written::default(), &data, &columns, Purpose::Train, survey.as_ref())?;
     if let Some(survey) = &pass.survey {
@@ -66,26 +69,28 @@ pub(crate) fn load(
             pass = read(Written::default(), &data, &columns, Purpose::Train, None)?;
         }
     }
-    let Pass { totals, mut extents, mut skipped, written, .. } = pass;
+    let Pass { totals, mut extents, mut skipped, mut written, .. } = pass;
     if totals.rows == 0 {
         return Err(Problem::NoRows.in_file(data[0].path()));
     }
-    let mut test_rows = totals.rows / 10;
-    let mut train_rows = totals.rows - test_rows;
-    if !test.is_empty() {
-        let pass = read(written, &test, &columns, Purpose::Evaluate, None)?;
+    let mut end = totals.rows;
+    let mut append = |inputs: &[Input]| {
+        let Some(first) = inputs.first() else { return Ok(Totals::default()) };
+        let pass = read(written, inputs, &columns, Purpose::Evaluate, None)?;
         if pass.totals.rows == 0 {
-            return Err(Problem::NoRows.in_file(test[0].path()));
+            return Err(Problem::NoRows.in_file(first.path()));
         }
-        train_rows = totals.rows;
-        test_rows = pass.totals.rows;
-        let shift = |it: Extent| Extent {
-            rows: train_rows + it.rows.start..train_rows + it.rows.end,
-            ..it
-        };
+        let shift = |it: Extent| Extent { rows: end + it.rows.start..end + it.rows.end, ..it };
         extents.extend(pass.extents.into_iter().map(shift));
         skipped.append(pass.skipped);
-    }
+        written = pass.written;
+        end += pass.totals.rows;
+        Ok::<_, DataError>(pass.totals)
+    };
+    let held_out = if test.is_empty() { source.held_out_rows(totals.rows) } else { 0 };
+    let train_rows = totals.rows - held_out;
+    let test_rows = held_out + append(&test)?.rows;
+    let valid = append(&valid)?;
     if !columns.positive.is_empty() && totals.first_row[1].is_none_or(|row| row >= train_rows) {
         return Err(positive_never_matches(&data[0], &columns)?);
     }
@@ -97,6 +102,8 @@ pub(crate) fn load(
         let widen = || cuts::with_wider_cuts(&table, &columns, train_rows);
         columns = received(readers.on_rank(0, widen)?);
     }
+    let held_out_weight =
+        readers.on_rank(0, || weigh(&table, &columns, train_rows..totals.rows))?;
     let mut checksum_of_version_1 = None;
     if given.flags.resumes_version_1 {
         checksum_of_version_1 =
@@ -106,6 +113,8 @@ pub(crate) fn load(
         table,
         columns,
         totals,
+        valid,
+        held_out_weight,
         train_rows,
         test_rows,
         has_test_files: !test.is_empty(),
@@ -115,46 +124,70 @@ pub(crate) fn load(
     })
 }
 
+/// The weight of the negative `rows`, and of the positive.
+fn weigh(table: &ScratchTable, columns: &Columns, rows: Range<u64>) -> Result<[f64; 2], DataError> {
+    const AT_ONCE: u64 = 1 << 16;
+    let mut weight = [0.0; 2];
+    for start in rows.clone().step_by(AT_ONCE as usize) {
+        let rows = Vec::from_iter(start..rows.end.min(start + AT_ONCE));
+        table.for_each(RowShape::of(columns), &rows, |row| {
+            weight[usize::from(row.is_positive())] += f64::from(row.weight())
+        })?;
+    }
+    Ok(weight)
+}
+
 #[derive(Serialize, Deserialize)]
 struct Listing {
     data: Vec<Input>,
     test: Vec<Input>,
+    valid: Vec<Input>,
     warnings: Vec<String>,
 }
 
-/// A file that is among both is only tested on.
-fn list(train: &[PathBuf], test: &[PathBuf], given: &Columns) -> Result<Listing, DataError> {
-    let mut data = expand(train)?;
-    let test = expand(test)?;
-    if let Some(again) = data.iter().chain(&test).filter(|input| input.is_stdin()).nth(1) {
+/// A file that is to be scored is not trained on, unless no other is left.
+fn list(source: &Files) -> Result<Listing, DataError> {
+    let mut data = expand(&source.train)?;
+    let test = expand(&source.test)?;
+    let valid = expand(&source.valid)?;
+    let all = data.iter().chain(&test).chain(&valid);
+    if let Some(again) = all.filter(|input| input.is_stdin()).nth(1) {
         return Err(Problem::PipeTwice.in_file(again.path()));
     }
-    let tested: HashSet<_> = test.iter().filter_map(Input::identity).collect();
-    let is_tested = |input: &Input| {
-        !tested.is_empty() && input.identity().is_some_and(|it| tested.contains(&it))
-    };
     let mut warnings = Vec::new();
-    if let Some(both) = data.iter().find(|input| is_tested(input)) {
-        if given.flags.resumes_version_1 || data.iter().all(is_tested) {
-            warnings.push(format!(
-                "{:?} is trained on and tested on, so the scores will be too good",
-                both.path()
-            ));
+    let mut warn = |both: &Input, roles: &str| {
+        warnings.push(format!("{:?} is {roles}, so the scores will be too good", both.path()))
+    };
+    if let Some(both) = valid.iter().find(|input| is_among(&test)(input)) {
+        warn(both, "validated on and tested on");
+    }
+    for (scored, roles) in
+        [(&test, "trained on and tested on"), (&valid, "trained on and validated on")]
+    {
+        let is_scored = is_among(scored);
+        let Some(both) = data.iter().find(|input| is_scored(input)) else { continue };
+        if source.columns.flags.resumes_version_1 || data.iter().all(&is_scored) {
+            warn(both, roles);
         } else {
-            data.retain(|input| !is_tested(input));
+            data.retain(|input| !is_scored(input));
         }
     }
-    Ok(Listing { data, test, warnings })
+    Ok(Listing { data, test, valid, warnings })
+}
+
+fn is_among(inputs: &[Input]) -> impl Fn(&Input) -> bool + use<> {
+    let known: HashSet<_> = inputs.iter().filter_map(Input::identity).collect();
+    move |input| !known.is_empty() && input.identity().is_some_and(|it| known.contains(&it))
 }
 
 /// The columns, with the types that the first rows suggest, and the survey that will confirm them.
 fn first_look(
     readers: &Readers,
     data: &[Input],
-    test: &[Input],
+    scored: [&[Input]; 2],
     given: &Columns,
 ) -> Result<(Columns, Option<Survey>), DataError> {
-    let mut columns = resolve(data, test, given)?;
+    let mut columns = resolve(data, &scored.concat(), given)?;
     let mut survey = None;
     if given.fields.is_empty() && !given.is_version_1() {
         columns = survey.insert(Survey::of_first_rows(readers, data, &columns)?).decide(&columns);
@@ -162,7 +195,7 @@ fn first_look(
     columns.fields.sort_by_key(|field| field.kind().is_list());
     let (file, rows) = DataFile::open(&data[0], &columns, Purpose::Train)?;
     file.check_first_rows(rows)?;
-    if let Some(first) = test.first() {
+    for first in scored.iter().filter_map(|inputs| inputs.first()) {
         DataFile::open(first, &columns, Purpose::Evaluate)?;
     }
     Ok((columns, survey))

@@ -15,3 +15,4 @@ pub(crate) use load::{Loaded, load};
 pub(crate) use pipes::copy_pipes;
 pub(crate) use readers::Readers;
 pub use readers::{Alone, Peers};
+pub(crate) use share::Totals;

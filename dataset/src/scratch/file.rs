@@ -50,6 +50,10 @@ impl ScratchFile {
         on_disk.find_map(|folder| create(folder).ok()).map_or_else(|| create(&temporary), Ok)
     }
 
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     fn failed(&self, why: io::Error) -> DataError {
         Problem::Scratch(why).in_file(&self.folder)
     }

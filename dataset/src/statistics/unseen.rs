@@ -169,7 +169,7 @@ impl Scan {
     /// The text of a field in good row number `row`.
     fn cell(&self, mut row: usize, field: &Field) -> Result<String, DataError> {
         let mut columns = self.columns.clone();
-        columns.flags.keep = vec![field.name().to_owned()];
+        columns.flags.keep = vec![("the model", field.name().to_owned())];
         let mut text = String::new();
         self.read(&columns, |chunk| {
             if let Some(found) = chunk.rows.iter().filter(|it| it.is_good).nth(row) {

@@ -69,9 +69,8 @@ impl Dataset {
 
     /// Compares the training rows with test rows whose negatives and positives have these weights.
     pub fn drift_warning(&self, test: [f64; 2]) -> Option<String> {
-        let loaded = self.loaded()?;
-        let held_out = |class: usize| if loaded.has_test_files { 0.0 } else { test[class] };
-        let train = [0, 1].map(|class| (loaded.totals.weight[class] - held_out(class)).max(0.0));
+        self.loaded()?;
+        let train = self.train_weight();
         let expected = train[1] / (train[0] + train[1]);
         let found = test[1] / (test[0] + test[1]);
         let factor = (test[1] * train[0]) / (test[0] * train[1]);

@@ -9,9 +9,7 @@ fn paths_that_are_not_files() {
     let log = Log::new(numbered(0..1));
     let socket = log.folder.path().join("socket");
     let _listener = std::os::unix::net::UnixListener::bind(&socket).unwrap();
-    let error = |train| {
-        Source::Files { train, test: Vec::new(), columns: Columns::default() }.check().unwrap_err()
-    };
+    let error = |train| Source::Files(Files { train, ..Files::default() }).check().unwrap_err();
     let missing = log.folder.path().join("missing.csv");
     assert_eq!(error(vec![missing.clone()]).path(), Some(&*missing));
     assert!(matches!(error(vec![missing]).problem(), Problem::Io(_)));

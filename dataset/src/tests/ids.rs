@@ -31,7 +31,13 @@ fn single_ids_come_before_bags_whatever_the_order_of_the_columns() {
     let ids = [&singles[..], &[A, B, NO_TAG]].concat();
     assert_eq!(
         batch,
-        Batch { ids, bag_offsets: vec![0, 2, 3], labels: vec![1.0, 0.0], weights: vec![1.0; 2] }
+        Batch {
+            ids,
+            bag_offsets: vec![0, 2, 3],
+            labels: vec![1.0, 0.0],
+            weights: vec![1.0; 2],
+            first_place: 0
+        }
     );
 }
 

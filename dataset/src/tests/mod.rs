@@ -70,11 +70,9 @@ impl Log {
     }
 
     fn source(&self) -> Source {
-        Source::Files {
-            train: self.train.clone(),
-            test: self.test.clone(),
-            columns: self.columns.clone(),
-        }
+        let Log { train, test, columns, .. } = self;
+        let (train, test, columns) = (train.clone(), test.clone(), columns.clone());
+        Source::Files(Files { train, test, columns, ..Files::default() })
     }
 
     fn open(&self) -> Dataset {
