@@ -12,11 +12,13 @@ pub mod metrics;
 pub mod model;
 mod network;
 mod reading;
+mod settings;
 pub mod train;
 pub mod trained;
 
 pub use error::Error;
-pub use folder::config::{ModelConfig, Settings};
+pub use folder::config::ModelConfig;
 pub use folder::history::Epoch;
 pub use network::{ModelFolder, TABLE};
 pub use reading::{FieldReport, open_dataset};
+pub use settings::{Choices, Settings};

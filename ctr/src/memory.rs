@@ -4,7 +4,6 @@ use rowferry_dataset::{Profile, SHUFFLE_WINDOW};
 use serde::Serialize;
 
 use crate::folder::config::ModelConfig;
-use crate::model::Model;
 
 /// The most that a table's index takes for one row. A test holds it to what the servers count.
 const INDEX_BYTES: u64 = 26;
@@ -37,7 +36,7 @@ pub(crate) fn table_bytes(rows: u64, width: usize) -> u64 {
 impl Estimate {
     /// For so many training `rows`, with no limit on the table.
     pub fn new(config: &ModelConfig, profile: &Profile, rows: u64) -> Estimate {
-        let table = table_bytes(profile.ids, Model::new(config.architecture()).row_width());
+        let table = table_bytes(profile.ids, config.architecture().row_width());
         let ahead = batches_ahead(config.settings.batch) * config.settings.batch as u64;
         let held = rows.min(SHUFFLE_WINDOW) + rows.min(ahead);
         let window = (held as f64 * 8.0 * (profile.ids_per_row + 2.0)) as u64;

@@ -36,6 +36,28 @@ pub struct Scores {
     pub test_rows: u64,
 }
 
+impl Scores {
+    /// Says so if the model does no better than a guess, in ranking or in its probabilities.
+    pub(crate) fn verdict(&self) -> Option<String> {
+        let (auc, rate, rows) = (self.auc?, self.positive_rate?, self.test_rows as f64);
+        let (logloss, constant) = (self.logloss?, self.constant_logloss?);
+        // Of the AUC of random scores.
+        let standard_error = ((rows + 1.0) / (12.0 * rate * (1.0 - rate))).sqrt() / rows;
+        if auc < 0.5 + 2.0 * standard_error {
+            return Some(format!(
+                "This model is no better than a guess: on these {rows} test rows, random scores \
+                 could reach its AUC of {auc:.3} as well."
+            ));
+        }
+        (logloss >= constant).then(|| {
+            format!(
+                "This model ranks the test rows, but its probabilities are no better than a guess: \
+                 its logloss is {logloss:.4}, and always predicting their rate has {constant:.4}."
+            )
+        })
+    }
+}
+
 /// The click probability that a logit stands for.
 pub fn probability(logit: f64) -> f64 {
     1.0 / (1.0 + (-logit).exp())

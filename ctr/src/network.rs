@@ -8,7 +8,7 @@ use rowferry_dataset::{Batch, Coverage, DataError, Dataset};
 use crate::error::{Error, Result};
 use crate::folder::completion::check_run_finished;
 use crate::folder::config::ModelConfig;
-use crate::model::{Input, Model};
+use crate::model::{self, Input, Model, Role};
 
 /// The table's name in checkpoints. Initial values and the digest go by it too, whatever the table
 /// is called on the servers.
@@ -23,9 +23,21 @@ pub struct ModelFolder {
 }
 
 pub(crate) struct Network {
-    pub(crate) model: Model,
+    pub(crate) model: Box<dyn Model>,
     pub(crate) table: Table,
     pub(crate) layers: Vec<Dense>,
+    roles: Vec<Role>,
+}
+
+/// What a new model needs beside its config.
+pub(crate) struct Declaration<'a> {
+    /// The table's name on the servers.
+    pub table: &'a str,
+    pub wire: DType,
+    /// The most that a batch has on this rank.
+    pub examples: u64,
+    pub expects_load: bool,
+    pub base_logit: f32,
 }
 
 pub(crate) fn input<'a>(batch: &'a Batch, rows: &'a Rows) -> Input<'a> {
@@ -34,19 +46,18 @@ pub(crate) fn input<'a>(batch: &'a Batch, rows: &'a Rows) -> Input<'a> {
         rows: rows.distinct_values(),
         index: rows.index(),
         bag_offsets: &batch.bag_offsets,
+        training: None,
     }
 }
 
 impl Network {
-    /// Declares the variables, for batches of up to so many `examples` on this rank.
+    /// Declares the variables.
     pub(crate) fn new(
         job: &Job,
         config: &ModelConfig,
-        table: &str,
-        wire: DType,
-        examples: u64,
-        expects_load: bool,
+        declaration: Declaration,
     ) -> Result<Network> {
+        let Declaration { table, wire, examples, expects_load, base_logit } = declaration;
         let architecture = config.architecture();
         let settings = &config.settings;
         let needed = architecture.training_bytes(examples);
@@ -54,8 +65,9 @@ impl Network {
         if needed > usable {
             return Err(Error::TooLarge { needed, usable });
         }
-        let model = Model::new(architecture);
-        let table = job.table(table, model.row_width()).origin(TABLE).expects_load(expects_load);
+        let model = model::build(&architecture);
+        let table =
+            job.table(table, architecture.row_width()).origin(TABLE).expects_load(expects_load);
         let mut table = table.seed(settings.seed).wire(wire).min_count(settings.min_count);
         if let Some(steps) = settings.max_age {
             table = table.max_age(steps);
@@ -66,13 +78,32 @@ impl Network {
         }
         let table = table.optimizer(Optimizer::adagrad(settings.row_lr)).build()?;
         let mut layers = Vec::new();
-        for layer in model.layers(settings.seed) {
-            let mut dense =
-                job.dense(&layer.name, &layer.initial, Optimizer::adam(settings.dense_lr))?;
+        let mut roles = Vec::new();
+        for variable in model.variables(settings.seed, base_logit) {
+            let (optimizer, wire) = match variable.role {
+                Role::Weights => (Optimizer::adam(settings.dense_lr), wire),
+                Role::Statistics => (Optimizer::sgd(1.0), DType::F32),
+            };
+            let mut dense = job.dense(&variable.name, &variable.initial, optimizer)?;
             dense.set_wire(wire)?;
             layers.push(dense);
+            roles.push(variable.role);
         }
-        Ok(Network { model, table, layers })
+        Ok(Network { model, table, layers, roles })
+    }
+
+    pub(crate) fn set_optimizers(&mut self, rows: Optimizer, dense: Optimizer) -> Result<()> {
+        self.table.set_optimizer(rows)?;
+        for (layer, role) in self.layers.iter_mut().zip(&self.roles) {
+            if *role == Role::Weights {
+                layer.set_optimizer(dense)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn weights(&self) -> Vec<&[f32]> {
+        self.layers.iter().map(Dense::weights).collect()
     }
 
     /// Has `checkpoints` save and load the table under the name that all models give it.

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use rowferry::{Group, Job};
 use rowferry_dataset::{Dataset, Field, FieldKind, Peers, Rates, Source, Worker};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 
@@ -61,7 +61,7 @@ impl Peers for Ranks<'_> {
 }
 
 /// One column, as `--json` has it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct FieldReport {
     pub name: String,
     #[serde(rename = "type")]
@@ -72,6 +72,9 @@ pub struct FieldReport {
     /// With `--init`, the share of the training rows whose value was new to that model.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub new: Option<f64>,
+    /// With `--out`, the AUC that the test rows lose when this column is shuffled among them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub importance: Option<f64>,
 }
 
 impl FieldReport {
@@ -82,6 +85,7 @@ impl FieldReport {
             unseen: rates.map(|rates| rates.unseen),
             empty: rates.map(|rates| rates.empty),
             new: None,
+            importance: None,
         }
     }
 }

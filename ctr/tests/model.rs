@@ -2,12 +2,17 @@
 
 mod support;
 
-use rowferry_ctr::model::Kind;
+use std::sync::{Barrier, Mutex};
+
+use rowferry_ctr::model::{Kind, Norm};
 use rowferry_kernels::{Executor, at_each_simd_level, simd_level};
 use support::{Case, ODD, Outcome, Shape};
 
-const SHAPES: [Shape; 4] = [
+const SHAPES: [Shape; 7] = [
     ODD,
+    Shape { norm: Norm::Batch, dropout: 0.2, ..ODD },
+    Shape { norm: Norm::Layer, dropout: 0.2, ..ODD },
+    Shape { kind: Kind::DcnV2, dim: 5, ..ODD },
     Shape { multi_fields: 0, dim: 16, hidden: &[300, 70], ..ODD },
     Shape { kind: Kind::Fm, ..ODD },
     Shape { kind: Kind::Lr, ..ODD },
@@ -41,7 +46,7 @@ fn the_simd_level_changes_no_bit_except_in_the_baselines_products() {
         let widest = case.step(&mut shape.model());
         executor.install(|| {
             at_each_simd_level(|| {
-                if shape.kind != Kind::DeepFm || simd_level() != "baseline" {
+                if !shape.kind.has_perceptron() || simd_level() != "baseline" {
                     assert_same_bits(&case.step(&mut shape.model()), &widest, &shape);
                 }
             })
@@ -91,7 +96,9 @@ fn an_empty_batch_has_no_loss_and_zero_gradients() {
         let outcome = Shape { examples: 0, ..shape }.case(3).step(&mut shape.model());
         assert!(outcome.logits.is_empty());
         assert_eq!(outcome.loss, 0.0);
-        assert!(outcome.layer_gradients.concat().iter().all(|&value| value == 0.0), "{shape:?}");
+        let of_weights = outcome.layer_gradients.len() - usize::from(shape.norm == Norm::Batch);
+        let gradients = outcome.layer_gradients[..of_weights].concat();
+        assert!(gradients.iter().all(|&value| value == 0.0), "{shape:?}");
     }
 }
 
@@ -99,7 +106,7 @@ fn an_empty_batch_has_no_loss_and_zero_gradients() {
 fn a_nan_in_any_layer_or_row_reaches_the_loss() {
     for shape in SHAPES {
         let clean = shape.case(4);
-        for layer in 0..clean.layers.len() {
+        for layer in 0..clean.layers.len() - usize::from(shape.norm == Norm::Batch) {
             let mut case = clean.clone();
             case.layers[layer][0] = f32::NAN;
             assert!(case.step(&mut shape.model()).loss.is_nan(), "layer {layer} of {shape:?}");
@@ -114,27 +121,55 @@ fn a_nan_in_any_layer_or_row_reaches_the_loss() {
 
 #[test]
 fn the_weighted_mean_over_uneven_workers_is_the_gradient_of_the_joined_batch() {
-    let shape = Shape { multi_fields: 0, ..ODD };
-    let whole = shape.case(5);
-    let fields = shape.cardinalities.len();
-    let gradient = |case: &support::Case| {
-        let outcome = case.step(&mut shape.model());
-        [outcome.layer_gradients.concat(), outcome.row_gradients].concat()
-    };
-    let joined = gradient(&whole);
-    let mut residue = joined.clone();
-    for examples in [0..400, 400..612, 612..613] {
-        let index = whole.index[examples.start * fields..examples.end * fields].to_vec();
-        let part = support::Case {
-            index,
-            labels: whole.labels[examples.clone()].to_vec(),
-            ..whole.clone()
+    for shape in SHAPES.map(|shape| Shape { multi_fields: 0, ..shape }) {
+        let whole = shape.case(5);
+        let fields = shape.cardinalities.len();
+        let flat =
+            |outcome: Outcome| [outcome.layer_gradients.concat(), outcome.row_gradients].concat();
+        let joined = flat(whole.step(&mut shape.model()));
+        // The third has one example with no weight, and the last has none.
+        let parts = [0..400, 400..610, 610..611, 611..613, 613..613];
+        let barrier = Barrier::new(parts.len());
+        let posted = Mutex::new(vec![Vec::new(); parts.len()]);
+        let residue = Mutex::new(joined.clone());
+        let work = |rank: usize, examples: std::ops::Range<usize>| {
+            let allreduce = |values: &mut [f64]| {
+                posted.lock().unwrap()[rank] = values.to_vec();
+                barrier.wait();
+                for (at, value) in values.iter_mut().enumerate() {
+                    *value = posted.lock().unwrap().iter().map(|of_rank| of_rank[at]).sum();
+                }
+                barrier.wait();
+            };
+            let part = Case {
+                index: whole.index[examples.start * fields..examples.end * fields].to_vec(),
+                labels: whole.labels[examples.clone()].to_vec(),
+                weights: whole.weights[examples.clone()].to_vec(),
+                first_place: examples.start as u64,
+                ..whole.clone()
+            };
+            let share = part.weights.iter().sum::<f32>() / whole.weights.iter().sum::<f32>();
+            let step = || part.step_among(&mut shape.model(), &allreduce);
+            let gradient = flat(Executor::new(1).unwrap().install(step));
+            for (residue, part) in residue.lock().unwrap().iter_mut().zip(gradient) {
+                *residue -= share * part;
+            }
         };
-        let share = examples.len() as f32 / shape.examples as f32;
-        for (residue, part) in residue.iter_mut().zip(gradient(&part)) {
-            *residue -= share * part;
-        }
+        std::thread::scope(|scope| {
+            for (rank, examples) in parts.iter().cloned().enumerate() {
+                scope.spawn(move || work(rank, examples));
+            }
+        });
+        // The running moments would drown the rest.
+        let is_small = |pair: &(&f32, &f32)| pair.0.abs() < 1.0;
+        let residue = residue.into_inner().unwrap();
+        let (joined, residue): (Vec<f32>, Vec<f32>) =
+            joined.iter().zip(&residue).filter(is_small).unzip();
+        let norm = |values: &[f32]| values.iter().map(|x| x * x).sum::<f32>().sqrt();
+        assert!(
+            norm(&residue) < 1e-5 * norm(&joined),
+            "{shape:?}: {}",
+            norm(&residue) / norm(&joined)
+        );
     }
-    let norm = |values: &[f32]| values.iter().map(|x| x * x).sum::<f32>().sqrt();
-    assert!(norm(&residue) < 1e-5 * norm(&joined), "{} of {}", norm(&residue), norm(&joined));
 }

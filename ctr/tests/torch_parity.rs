@@ -6,7 +6,7 @@ use std::io::{Seek, Write};
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use rowferry_ctr::model::Kind;
+use rowferry_ctr::model::{Kind, Norm};
 use rowferry_kernels::{Executor, at_each_simd_level, simd_level};
 use serde_json::json;
 use support::{Case, ODD, Outcome, Shape};
@@ -23,6 +23,13 @@ const SHAPES: &[Shape] = &[
     Shape { cardinalities: &[2, 9, 30], multi_fields: 0, ..ODD }, // every field is grouped
     Shape { cardinalities: &[2000; 14], multi_fields: 0, ..ODD }, // no field is
     Shape { cardinalities: &[], ..ODD },
+    Shape { norm: Norm::Batch, ..ODD },
+    Shape { norm: Norm::Layer, dim: 16, hidden: &[64, 32], ..ODD },
+    Shape { dropout: 0.3, ..ODD },
+    Shape { norm: Norm::Batch, dropout: 0.2, dim: 16, hidden: &[128, 64], ..ODD },
+    Shape { norm: Norm::Layer, dropout: 0.5, ..ODD },
+    Shape { kind: Kind::DcnV2, dim: 5, ..ODD },
+    Shape { kind: Kind::DcnV2, multi_fields: 0, dim: 16, norm: Norm::Batch, dropout: 0.1, ..ODD },
     Shape { kind: Kind::Fm, ..ODD },
     Shape { kind: Kind::Fm, multi_fields: 0, dim: 32, ..ODD },
     Shape { kind: Kind::Lr, ..ODD },
@@ -74,6 +81,8 @@ fn run_pytorch(cases: &[Case]) -> Vec<Outcome> {
             "single_fields": shape.cardinalities.len(),
             "multi_fields": shape.multi_fields,
             "hidden": shape.hidden,
+            "norm": shape.norm,
+            "dropout": shape.dropout,
             "case": case,
         })
     };

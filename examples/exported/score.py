@@ -46,7 +46,7 @@ class Exported:
         self.columns = config["columns"]
         if "libsvm" in self.columns:
             raise SystemExit("this example scores tables, and the model is of libSVM files")
-        self.seed = config["settings"]["seed"]
+        self.settings = config["settings"]
         self.dense = load_file(folder / "dense.safetensors")
         table = pq.read_table(folder / "rows.parquet")
         self.places = {id_: place for place, id_ in enumerate(table["id"].to_pylist())}
@@ -57,7 +57,7 @@ class Exported:
         id_ = xxh3(token, seed=xxh3(hashed_as.encode()))
         if id_ in self.places:
             return self.rows[self.places[id_]]
-        return untrained_row(id_, self.seed, self.rows.shape[1])
+        return untrained_row(id_, self.settings["seed"], self.rows.shape[1])
 
     def score(self, example: dict[str, str]) -> float:
         cells = {normalize("NFC", name.strip().lower()): cell for name, cell in example.items()}
@@ -67,17 +67,33 @@ class Exported:
             rows.append(torch.stack([self.row(one, field["hashed_as"]) for one in members]).mean(0))
         linear = torch.stack(rows)[:, 0]
         vectors = torch.stack(rows)[:, 1:]
-        pairs = 0.5 * (vectors.sum(0).square().sum() - vectors.square().sum())
-        return float(torch.sigmoid(linear.sum() + pairs + self.deep(vectors.flatten())))
+        values = vectors.flatten()
+        if "cross.head" in self.dense:
+            interactions = self.cross(values)
+        else:
+            interactions = 0.5 * (vectors.sum(0).square().sum() - vectors.square().sum())
+        return float(torch.sigmoid(linear.sum() + interactions + self.deep(values)))
+
+    def linear(self, name: str, values: Tensor) -> Tensor:
+        return self.dense[f"{name}.weight"] @ values + self.dense[f"{name}.bias"]
+
+    def cross(self, first: Tensor) -> Tensor:
+        values = first
+        for layer in range(self.settings["cross_layers"]):
+            values = first * self.linear(f"cross.{layer}", values) + values
+        return self.dense["cross.head"] @ values
 
     def deep(self, values: Tensor) -> Tensor:
         if "bias" in self.dense:
             return self.dense["bias"]
-        for layer in range(len(self.dense) // 2):
-            weight = self.dense[f"mlp.{layer}.weight"]
-            bias = self.dense[f"mlp.{layer}.bias"]
-            values = nn.functional.linear(values.relu() if layer else values, weight, bias)
-        return values
+        hidden = self.settings["hidden"]
+        for layer, width in enumerate(hidden):
+            values = self.linear(f"mlp.{layer}", values)
+            if self.settings["norm"] == "layer":
+                gain, shift = (self.dense[f"mlp.{layer}.norm.{it}"] for it in ("weight", "bias"))
+                values = nn.functional.layer_norm(values, [width], gain, shift)
+            values = values.relu()
+        return self.linear(f"mlp.{len(hidden)}", values)
 
 
 def main(folder: str, data: str) -> None:

@@ -7,8 +7,8 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use rowferry::internal::inspect::{InspectedTable, Inspection, inspect};
 use rowferry_cluster::count;
+use rowferry_ctr::ModelConfig;
 use rowferry_ctr::memory::Estimate;
-use rowferry_ctr::{ModelConfig, Settings};
 use rowferry_dataset::{Alone, Columns, Dataset};
 use serde_json::json;
 
@@ -77,7 +77,7 @@ fn show_data(arguments: &Inspect) -> Result<u8> {
     let data =
         Dataset::open(&arguments.reading.source(&arguments.paths, Columns::default())?, &Alone)?;
     let profile = data.profile()?;
-    let config = ModelConfig::new(&arguments.shape.apply_to(Settings::default()), data.columns());
+    let config = ModelConfig::new(&arguments.shape.choices().for_data(&data), data.columns());
     let memory = Estimate::new(&config, &profile, data.train_rows());
     let mut warnings = data.warnings();
     if let Some(warning) = data.drift_warning(profile.test_weight) {

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 
 use anyhow::Result;
 use rowferry_ctr::metrics::Scores;
-use rowferry_ctr::trained::TrainedModel;
+use rowferry_ctr::trained::{Breakdown, GroupScores, Slice, TrainedModel};
 use rowferry_ctr::{Error, ModelConfig};
 use rowferry_dataset::{Purpose, Scan};
 
@@ -18,7 +18,7 @@ pub(crate) fn warn(warning: impl std::fmt::Display) {
 pub(crate) fn predict(arguments: &Predict) -> Result<u8> {
     let config = ModelConfig::read(&arguments.model.model_dir)?;
     let mut columns = arguments.files.apply_to(config.columns.clone());
-    columns.flags.keep = arguments.keep.clone();
+    columns.flags.keep = arguments.keep.iter().map(|name| ("--keep", name.clone())).collect();
     columns.flags.allow_unseen = arguments.allow_unseen.clone();
     let scan = Scan::open(&arguments.data, &columns, Purpose::Predict)?;
     let write = |model: &mut TrainedModel| {
@@ -49,8 +49,12 @@ pub(crate) fn evaluate(arguments: &Eval) -> Result<u8> {
     let mut columns = arguments.target.apply_to(arguments.files.apply_to(config.columns.clone()));
     columns.flags.needs_weight = arguments.target.weight.is_some();
     columns.flags.allow_unseen = arguments.allow_unseen.clone();
+    let mut breakdown = Breakdown::new(arguments.group_by.clone(), &arguments.slice);
+    columns.flags.keep = breakdown.columns();
     let scan = Scan::open(&arguments.data, &columns, Purpose::Evaluate)?;
-    let work = |model: &mut TrainedModel| Ok((model.judge(&scan)?, model.evaluate(&scan)?));
+    let work = |model: &mut TrainedModel| {
+        Ok((model.judge(&scan)?, model.evaluate(&scan, &mut breakdown)?))
+    };
     let ((fields, mut warnings), (scores, ignored)) =
         TrainedModel::with(&arguments.model.folder(), &config, work)?;
     if let Some(report) = ignored.skipped.report() {
@@ -63,7 +67,47 @@ pub(crate) fn evaluate(arguments: &Eval) -> Result<u8> {
     json["skipped_rows"] = ignored.skipped.rows.into();
     json["fields"] = serde_json::to_value(fields)?;
     json["warnings"] = warnings.into();
-    print(if arguments.json { json.to_string() } else { describe(&scores, None) }).map(|()| 0)
+    let mut lines = vec![describe(&scores, None)];
+    let (groups, slices) = breakdown.finish();
+    if let Some(groups) = groups {
+        lines.push(describe_groups(&groups));
+        json["group_by"] = serde_json::to_value(groups)?;
+    }
+    if !arguments.slice.is_empty() {
+        lines.push(slice_table(&slices));
+        json["slices"] = serde_json::to_value(slices)?;
+    }
+    print(if arguments.json { json.to_string() } else { lines.join("\n") }).map(|()| 0)
+}
+
+fn describe_groups(scores: &GroupScores) -> String {
+    let GroupScores { column, groups, groups_without_auc, .. } = scores;
+    match (scores.auc, scores.weighted_auc) {
+        (Some(auc), Some(weighted)) => format!(
+            "mean AUC {auc:.4} within {groups} groups by {column:?}, or {weighted:.4} weighted by their \
+             rows; {groups_without_auc} more have only one label"
+        ),
+        _ => format!(
+            "no AUC by {column:?}, because each of its {groups_without_auc} groups has only one label"
+        ),
+    }
+}
+
+fn slice_table(slices: &[Slice]) -> String {
+    let mut text = format!(
+        "{:>10} {:>8} {:>8} {:>9} {:>16}  slice",
+        "rows", "AUC", "logloss", "positive", "predicted/actual"
+    );
+    for Slice { column, value, scores } in slices {
+        let figures =
+            [scores.auc, scores.logloss, scores.positive_rate, scores.predicted_over_actual];
+        let [auc, loss, rate, ratio] =
+            figures.map(|it| it.map_or("-".to_owned(), |it| format!("{it:.4}")));
+        let (rows, column) = (scores.test_rows, column.escape_debug());
+        text +=
+            &format!("\n{rows:>10} {auc:>8} {loss:>8} {rate:>9} {ratio:>16}  {column} = {value:?}");
+    }
+    text
 }
 
 pub(crate) fn export(arguments: &Export) -> Result<u8> {

@@ -6,11 +6,11 @@ use anyhow::{Result, ensure};
 use rowferry::{Collective, DType};
 use rowferry_cluster::variables;
 use rowferry_ctr::train::{CheckpointOptions, Options, Report, train};
-use rowferry_ctr::{Error, ModelConfig, ModelFolder, Settings};
+use rowferry_ctr::{Error, ModelConfig, ModelFolder};
 use rowferry_dataset::{Columns, Order, Source};
 
 use crate::arguments::{JobFlags, OrderName, Train, Wire};
-use crate::progress::Progress;
+use crate::progress::{self, Progress};
 use crate::rank::{is_launcher, on_every_rank};
 use crate::{Invocation, print_as, say, scoring, tuning};
 
@@ -63,15 +63,15 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
 }
 
 fn options(arguments: &Train) -> Result<Options> {
-    let mut settings = arguments.override_settings(Settings::default());
+    let choices = arguments.choices();
     let mut columns = Columns::default();
     let mut init = None;
     if let Some(path) = &arguments.init {
         let trained = ModelConfig::read(path)?;
-        settings = arguments.override_settings(trained.settings.clone());
-        settings.check_matches(&trained.settings)?;
+        choices.over(trained.settings.clone()).check_matches(&trained.settings)?;
         columns = trained.columns;
-        init = Some(ModelFolder { path: path.clone(), allow_unfinished: arguments.unfinished });
+        let folder = ModelFolder { path: path.clone(), allow_unfinished: arguments.unfinished };
+        init = Some((folder, trained.settings));
     }
     let timeout = rowferry_cluster::Settings::default().with_environment()?.timeout;
     let timeout = arguments.job.timeout.or(timeout);
@@ -85,8 +85,9 @@ fn options(arguments: &Train) -> Result<Options> {
             OrderName::Shuffle => Order::Shuffle,
             OrderName::File => Order::File,
         }),
-        settings,
-        epochs: arguments.epochs,
+        choices,
+        epochs: arguments.epochs.0,
+        sets_aside: !arguments.no_valid,
         table: arguments.table.clone(),
         init,
         checkpoints: arguments.out.clone().map(|out| CheckpointOptions {
@@ -106,7 +107,14 @@ fn options(arguments: &Train) -> Result<Options> {
 fn describe(report: &Report) -> String {
     let Report { examples_per_second, steps, rows, digest, .. } = report;
     let scores = scoring::describe(&report.scores, report.best_auc);
-    format!(
-        "{scores}\n{steps} steps at {examples_per_second} examples/s, {rows} rows, digest {digest}"
-    )
+    let mut lines = vec![scores];
+    lines.extend(report.verdict.clone());
+    if let Some(best) = &report.validation {
+        let [best, all] = [best.epoch, report.epochs].map(progress::epochs);
+        lines.push(format!("the weights are those of epoch {best} of {all}"));
+    }
+    lines.push(format!(
+        "{steps} steps at {examples_per_second} examples/s, {rows} rows, digest {digest}"
+    ));
+    lines.join("\n")
 }

@@ -8,87 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::atomic::write_atomically;
 use crate::error::{Error, Result};
-use crate::model::{Architecture, Kind};
+use crate::model::Architecture;
+use crate::settings::Settings;
 
 const VERSION: u32 = 2;
-
-/// The flags that decide a model and its steps.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Settings {
-    pub model: Kind,
-    pub dim: usize,
-    pub hidden: Vec<usize>,
-    /// Over all workers.
-    pub batch: usize,
-    pub seed: u64,
-    /// Adagrad's rate, on rows.
-    pub row_lr: f64,
-    /// Adam's rate, on dense weights.
-    pub dense_lr: f64,
-    pub min_count: u32,
-    pub max_age: Option<u32>,
-    /// In bytes.
-    pub max_memory: Option<u64>,
-    /// Whether rows are evicted at `max_memory`.
-    pub evicts: bool,
-}
-
-impl Default for Settings {
-    fn default() -> Settings {
-        Settings {
-            model: Kind::DeepFm,
-            dim: 16,
-            hidden: vec![400, 400],
-            batch: 256,
-            seed: 0,
-            row_lr: 0.02,
-            dense_lr: 0.001,
-            min_count: 1,
-            max_age: None,
-            max_memory: None,
-            evicts: false,
-        }
-    }
-}
-
-impl Settings {
-    /// Each flag with its value. Checkpoints keep these, so names and forms are part of their format.
-    pub fn flags(&self) -> [(&'static str, String); 10] {
-        let hidden: Vec<String> = self.hidden.iter().map(usize::to_string).collect();
-        let when_full = match (self.max_memory, self.evicts) {
-            (None, _) => "unset, with no --max-memory",
-            (_, true) => "evict",
-            _ => "refuse",
-        };
-        [
-            ("--model", format!("{:?}", self.model).to_lowercase()),
-            ("--dim", self.dim.to_string()),
-            ("--hidden", hidden.join(",")),
-            ("--batch", self.batch.to_string()),
-            ("--seed", self.seed.to_string()),
-            ("--row-lr", self.row_lr.to_string()),
-            ("--dense-lr", self.dense_lr.to_string()),
-            ("--min-count", self.min_count.to_string()),
-            ("--max-age", self.max_age.map_or("unset".to_owned(), |steps| steps.to_string())),
-            ("--when-full", when_full.to_owned()),
-        ]
-    }
-
-    /// Refuses flags that do not fit the weights of a model with the `trained` settings.
-    pub fn check_matches(&self, trained: &Settings) -> Result<()> {
-        let may_change = |flag| matches!(flag, "--batch" | "--row-lr" | "--dense-lr");
-        let mut pairs = trained.flags().into_iter().zip(self.flags());
-        match pairs.find(|(then, now)| then != now && !may_change(then.0)) {
-            Some((("--when-full", _), _)) => Err(Error::Refused(
-                "only the size of --max-memory can differ from the model of --init, and only if that had one; drop --max-memory, or give --when-full as it was".to_owned(),
-            )),
-            Some(((flag, then), (_, now))) => Err(Error::Refused(format!(
-                "{flag} is {now}, but the model of --init was trained with {then}; drop the flag"
-            ))),
-            None => Ok(()),
-        }
-    }
-}
 
 /// A model without its weights. docs/models.md has the format.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -124,8 +47,10 @@ impl ModelConfig {
         // Version 1 is read as it is, and written back as this version.
         let config =
             ModelConfig { version: VERSION, ..serde_json::from_value(found).map_err(damaged)? };
-        let Settings { dim, hidden, .. } = &config.settings;
+        let Settings { dim, hidden, cross_layers, dropout, .. } = &config.settings;
         let is_valid = hidden.iter().chain([dim]).all(|width| (1..=1 << 20).contains(width))
+            && *cross_layers <= 1 << 10
+            && (0.0..1.0).contains(dropout)
             && config.columns.is_valid();
         is_valid.then_some(config).ok_or_else(|| refuse("has been altered".to_owned()))
     }
@@ -141,6 +66,11 @@ impl ModelConfig {
             multi_fields: self.columns.list_fields(),
             dim: self.settings.dim,
             hidden: self.settings.hidden.clone(),
+            norm: self.settings.norm,
+            dropout: self.settings.dropout as f32,
+            // L2 would wear the rows down before a silent perceptron has any use for them.
+            starts_silent: self.settings.l2 == 0.0,
+            cross_layers: self.settings.cross_layers,
         }
     }
 }

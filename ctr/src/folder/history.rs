@@ -35,6 +35,10 @@ pub struct Epoch {
     pub train_loss: Option<f64>,
     #[serde(flatten)]
     pub scores: Scores,
+    #[serde(default)]
+    pub valid_auc: Option<f64>,
+    #[serde(default)]
+    pub valid_logloss: Option<f64>,
     pub(crate) ms_per_step: BTreeMap<Phase, f64>,
     pub(crate) losses: Vec<(u64, f64)>,
 }

@@ -7,22 +7,8 @@ use rayon::prelude::*;
 use rowferry_kernels::matmul::{Mode, multiply_sparse, transpose};
 use rowferry_kernels::nn;
 
+use super::interface::Tensor;
 use super::matrix::{self, Matrix, TILE};
-
-/// What follows a layer's sum.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Activation {
-    Relu,
-    Identity,
-}
-
-impl Activation {
-    pub fn apply(self, values: &mut [f32]) {
-        if self == Activation::Relu {
-            nn::relu(values);
-        }
-    }
-}
 
 /// Splits a layer's variable into its weights, `[inputs, outputs]`, and its bias.
 pub fn split(variable: &[f32], outputs: usize) -> (ArrayView2<'_, f32>, &[f32]) {
@@ -30,8 +16,18 @@ pub fn split(variable: &[f32], outputs: usize) -> (ArrayView2<'_, f32>, &[f32]) 
     (matrix::view(weights, weights.len() / outputs, outputs), bias)
 }
 
+/// A layer's variable as `torch.nn.Linear` has it: weights as `[outputs, inputs]`, and a bias.
+pub fn tensors(name: &str, variable: &[f32], outputs: usize) -> [Tensor; 2] {
+    let (weights, bias) = split(variable, outputs);
+    let values = weights.t().iter().copied().collect();
+    [
+        Tensor { name: format!("{name}.weight"), shape: vec![outputs, weights.nrows()], values },
+        Tensor::vector(format!("{name}.bias"), bias),
+    ]
+}
+
 /// Fills `outputs`, which already has its shape. The inputs come from a ReLU.
-pub fn forward(inputs: &Matrix, variable: &[f32], activation: Activation, outputs: &mut Matrix) {
+pub fn forward(inputs: &Matrix, variable: &[f32], has_relu: bool, outputs: &mut Matrix) {
     let width = outputs.view().ncols();
     let (weights, bias) = split(variable, width);
     outputs.par_tiles_mut().for_each(|(examples, tile)| {
@@ -43,7 +39,9 @@ pub fn forward(inputs: &Matrix, variable: &[f32], activation: Activation, output
             let target = matrix::view_mut(tile, inputs.nrows(), width);
             multiply_sparse(inputs, weights, target, Mode::Add);
         }
-        activation.apply(tile);
+        if has_relu {
+            nn::relu(tile);
+        }
     });
 }
 

@@ -6,21 +6,9 @@ use rayon::prelude::*;
 use rowferry_kernels::nn::{self, Batch, RowGradients};
 use rowferry_kernels::{Bagging, Pooling, pool_backward};
 
+use super::architecture::Architecture;
+use super::interface::Input;
 use super::matrix::TILE;
-
-/// One batch, as references into the embedding rows that it uses.
-#[derive(Clone, Copy, Debug)]
-pub struct Input<'a> {
-    /// The number of examples, which may be 0.
-    pub examples: usize,
-    /// The batch's distinct rows in any order, each [`row_width`](super::Model::row_width) long.
-    pub rows: &'a [f32],
-    /// Positions in `rows`: every example's single fields, and then the members of all bags.
-    pub index: &'a [u32],
-    /// Where each bag starts among the members, example by example, and where the last one ends.
-    /// Not read if the model has no multi fields.
-    pub bag_offsets: &'a [usize],
-}
 
 /// The field layout, and the buffers for pooling.
 pub struct Fields {
@@ -34,11 +22,13 @@ pub struct Fields {
 }
 
 impl Fields {
-    pub fn new(single: usize, multi: usize, dim: usize) -> Fields {
+    pub fn new(architecture: &Architecture) -> Fields {
+        let Architecture { single_fields: single, multi_fields: multi, .. } = *architecture;
+        let dim = architecture.row_width() - 1;
         Fields { single, multi, dim, index: vec![], pooled: vec![], pooled_gradients: vec![] }
     }
 
-    pub fn row_width(&self) -> usize {
+    fn row_width(&self) -> usize {
         self.dim + 1
     }
 

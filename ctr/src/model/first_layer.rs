@@ -14,7 +14,7 @@ use rowferry_kernels::gather;
 use rowferry_kernels::matmul::{Mode, multiply, multiply_sparse};
 use rowferry_kernels::nn::{self, Batch, FmBackward};
 
-use super::dense::{self, Activation, GradientSum};
+use super::dense::{self, GradientSum};
 use super::groups::{Grouper, Groups};
 use super::matrix::{self, Matrix, TILE};
 
@@ -60,7 +60,7 @@ impl FirstLayer {
         &mut self,
         batch: &Batch<'_>,
         variable: &[f32],
-        activation: Activation,
+        has_relu: bool,
         outputs: &mut Matrix,
     ) {
         let width = outputs.view().ncols();
@@ -86,7 +86,9 @@ impl FirstLayer {
                 let vectors = matrix::view(vectors, rows.len(), inputs);
                 let target = matrix::view_mut(tile, rows.len(), width);
                 multiply(vectors, self.direct.weights.view(), target, Mode::Add);
-                activation.apply(tile);
+                if has_relu {
+                    nn::relu(tile);
+                }
             });
         }
         self.direct.vectors = scratch;

@@ -1,31 +1,17 @@
-//! The perceptron's initial weights, which depend on the seed and the widths alone.
+//! Initial weights, which depend on the seed and the widths alone.
 
 use rowferry_kernels::mix64;
 
-/// One dense variable: a layer's weights, as `[inputs, outputs]`, followed by its bias.
-#[derive(Clone, Debug)]
-pub struct Layer {
-    /// Unique within the model.
-    pub name: String,
-    pub initial: Vec<f32>,
-}
-
-/// Draws every weight and bias uniformly from ±1/√inputs, as `torch.nn.Linear` does. One
-/// SplitMix64 stream, started at `seed`, fills the layers in order.
-pub fn perceptron(widths: &[usize], seed: u64) -> Vec<Layer> {
-    let mut stream = SplitMix64(seed);
-    let mut layers = Vec::new();
-    for (number, &[inputs, outputs]) in widths.array_windows().enumerate() {
-        let bound = 1.0 / (inputs as f32).sqrt();
-        let initial = (0..(inputs + 1) * outputs).map(|_| bound * stream.next_signed()).collect();
-        layers.push(Layer { name: format!("mlp.{number}"), initial });
-    }
-    layers
-}
-
-struct SplitMix64(u64);
+/// One stream fills a network's layers in order.
+pub struct SplitMix64(pub u64);
 
 impl SplitMix64 {
+    /// Weights as `[inputs, outputs]` and then a bias, all uniform in ±1/√inputs, as in `torch.nn.Linear`.
+    pub fn linear(&mut self, inputs: usize, outputs: usize) -> Vec<f32> {
+        let bound = 1.0 / (inputs as f32).sqrt();
+        (0..(inputs + 1) * outputs).map(|_| bound * self.next_signed()).collect()
+    }
+
     fn next_bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
         mix64(self.0)
@@ -50,16 +36,17 @@ mod tests {
 
     #[test]
     fn each_layer_is_uniform_within_the_bound_of_its_inputs() {
-        let layers = perceptron(&[400, 100, 100], 7);
+        let mut stream = SplitMix64(7);
+        let layers = [stream.linear(400, 100), stream.linear(100, 100)];
         for (layer, (size, bound)) in layers.iter().zip([(40_100, 0.05), (10_100, 0.1)]) {
-            assert_eq!(layer.initial.len(), size);
-            assert!(layer.initial.iter().all(|value| value.abs() <= bound));
+            assert_eq!(layer.len(), size);
+            assert!(layer.iter().all(|value| value.abs() <= bound));
             for quarter in [-1.0, -0.5, 0.0, 0.5] {
                 let range = quarter * bound..(quarter + 0.5) * bound;
-                let count = layer.initial.iter().filter(|&value| range.contains(value)).count();
+                let count = layer.iter().filter(|&value| range.contains(value)).count();
                 assert!((count as f32 / size as f32 - 0.25).abs() < 0.02, "{count} in {range:?}");
             }
         }
-        assert_ne!(layers[0].initial, perceptron(&[400, 100, 100], 8)[0].initial);
+        assert_ne!(layers[0], SplitMix64(8).linear(400, 100));
     }
 }

@@ -7,7 +7,7 @@ const SIZE: [f64; 2] = [360.0, 290.0];
 const PLOT: [[f64; 2]; 2] = [[58.0, 344.0], [242.0, 12.0]];
 
 pub(super) struct Series {
-    /// `main`, `second` or `guide`, which the style sheet knows.
+    /// `main`, `second`, `third` or `guide`, which the style sheet knows.
     pub class: &'static str,
     pub name: &'static str,
     pub points: Vec<[f64; 2]>,

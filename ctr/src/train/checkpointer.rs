@@ -1,19 +1,30 @@
 //! When `rowferry train` saves, and what must be as it was for a run to resume.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use rowferry::{Checkpoints, Dense, Job, Saved};
+use rowferry::{Checkpoints, DType, Dense, Job, Saved};
 use rowferry_dataset::{DATA_OF_VERSION_1, Dataset, Order, Source};
+use serde::{Deserialize, Serialize};
 
-use super::options::{CheckpointOptions, Options};
+use super::course::Progress;
+use super::options::CheckpointOptions;
 use crate::error::{Error, Result};
-use crate::folder::completion;
 use crate::network::Network;
+use crate::settings::Settings;
 
-/// All that decides the next step, besides the weights and the step's number. It is a checkpoint's
-/// extra bytes, as JSON, so a key's name and form are part of the format.
+/// All that decides the next step, besides the weights and the progress.
 type RunConfig = BTreeMap<String, String>;
+
+/// A checkpoint's extra bytes, as JSON, so a key's name and form are part of the format.
+#[derive(Serialize, Deserialize)]
+struct Extra {
+    /// The first release had none. The name is `completion::PROGRESS`.
+    #[serde(rename = "the progress")]
+    progress: Option<Progress>,
+    #[serde(flatten)]
+    config: RunConfig,
+}
 
 const ORDER: &str = "--order";
 
@@ -21,14 +32,41 @@ fn name_of(order: Order) -> String {
     format!("{order:?}").to_lowercase()
 }
 
+fn read(saved: &Saved) -> Result<(RunConfig, Progress)> {
+    let Ok(Extra { progress, mut config }) = serde_json::from_slice(&saved.extra) else {
+        let why = "it was not saved by `rowferry train`".to_owned();
+        return Err(Error::CannotResume { checkpoint: saved.path.clone(), why });
+    };
+    if let Some(progress) = progress {
+        return Ok((config, progress));
+    }
+    let flags = Settings::of_first_release().flags();
+    for (flag, value) in
+        flags.into_iter().chain([(ORDER, name_of(Order::File)), ("--valid", "unset".to_owned())])
+    {
+        config.entry(flag.to_owned()).or_insert(value);
+    }
+    let mut progress = Progress { step: saved.step, ..Progress::default() };
+    progress.search.steps = saved.step;
+    progress.search.checked = saved.step.saturating_sub(1);
+    Ok((config, progress))
+}
+
+/// As much of a run's progress as tells its checkpoints apart.
+type Place = (u64, u64, bool);
+
+fn place(progress: &Progress) -> Option<Place> {
+    Some((progress.step, progress.search.checked, progress.is_finished))
+}
+
 pub(super) struct Checkpointer {
     checkpoints: Checkpoints,
     every: Option<u64>,
-    run_config: RunConfig,
-    /// That of the checkpoint to resume, and its path.
-    resumed: Option<(RunConfig, PathBuf)>,
-    saved_step: Option<u64>,
-    last_step: u64,
+    config: RunConfig,
+    /// What the checkpoint to resume has, and its path.
+    resumed: Option<(RunConfig, Progress, PathBuf)>,
+    /// That of the newest checkpoint.
+    saved: Option<Place>,
 }
 
 impl Checkpointer {
@@ -36,89 +74,98 @@ impl Checkpointer {
         let builder = job.checkpoints(&options.out).resume(options.resume).keep(options.keep);
         let mut checkpoints = builder.stop_on_signal(true).open()?;
         let mut resumed = None;
-        if let Some(Saved { extra, path, .. }) = checkpoints.peek()? {
-            let Ok(mut then) = serde_json::from_slice::<RunConfig>(&extra) else {
-                let why = "it was not saved by `rowferry train`".to_owned();
-                return Err(Error::CannotResume { checkpoint: path, why });
-            };
-            // The first release had only this one.
-            then.entry(ORDER.to_owned()).or_insert(name_of(Order::File));
-            resumed = Some((then, path));
+        if let Some(saved) = checkpoints.peek()? {
+            let (config, progress) = read(&saved)?;
+            resumed = Some((config, progress, saved.path));
         }
-        let run_config = RunConfig::new();
-        Ok(Self {
-            checkpoints,
-            every: options.every,
-            run_config,
-            resumed,
-            saved_step: None,
-            last_step: 0,
-        })
+        let every = options.every;
+        Ok(Self { checkpoints, every, config: RunConfig::new(), resumed, saved: None })
+    }
+
+    /// Whether it resumes a run that the first release began.
+    pub(super) fn is_of_first_release(&self) -> bool {
+        self.resumed.as_ref().is_some_and(|(_, progress, _)| !progress.learns_held_out)
     }
 
     /// Has a run that is resumed read its rows as it did before, where no flag says otherwise.
     pub(super) fn restore(&self, source: &mut Source, order: &mut Option<Order>) {
-        let Some((then, _)) = &self.resumed else { return };
-        if then[ORDER] == name_of(Order::File) {
+        let Some((then, ..)) = &self.resumed else { return };
+        if then.get(ORDER) == Some(&name_of(Order::File)) {
             order.get_or_insert(Order::File);
         }
-        if let Source::Files { columns, .. } = source {
-            columns.flags.resumes_version_1 = then.contains_key(DATA_OF_VERSION_1);
+        if let Source::Files(files) = source {
+            files.columns.flags.resumes_version_1 = then.contains_key(DATA_OF_VERSION_1);
         }
     }
 
     /// Refuses to resume a run that had other data or flags.
-    pub(super) fn check(&mut self, options: &Options, order: Order, data: &Dataset) -> Result<()> {
-        let more = [("--wire", options.wire.to_string()), (ORDER, name_of(order))];
-        let entries = options.settings.flags().into_iter().chain(more).chain(data.identity());
-        self.run_config = entries.map(|(key, value)| (key.to_owned(), value)).collect();
-        let Some((then, path)) = &self.resumed else { return Ok(()) };
-        let refuse = |why| Error::CannotResume { checkpoint: path.clone(), why };
-        for (key, then) in then {
-            if let Some(now) = self.run_config.get(key).filter(|now| *now != then) {
-                return Err(refuse(format!("{key} was {then}, but is now {now}")));
+    pub(super) fn check(
+        &mut self,
+        settings: &Settings,
+        wire: DType,
+        order: Order,
+        data: &Dataset,
+    ) -> Result<()> {
+        let more = [("--wire", wire.to_string()), (ORDER, name_of(order))];
+        // Defaults follow from the data, so a change of that is named first.
+        let entries = data.identity().into_iter().chain(settings.flags()).chain(more);
+        let entries: Vec<_> = entries.map(|(key, value)| (key.to_owned(), value)).collect();
+        self.config = entries.iter().cloned().collect();
+        let Some((then, _, path)) = &self.resumed else { return Ok(()) };
+        for (key, now) in entries {
+            if let Some(then) = then.get(&key).filter(|then| **then != now) {
+                let why = format!("{key} was {then}, but is now {now}");
+                return Err(Error::CannotResume { checkpoint: path.clone(), why });
             }
         }
         Ok(())
     }
 
-    /// Loads the newest good checkpoint, and returns its step and path.
-    pub(super) fn resume(
-        &mut self,
-        network: &mut Network,
-        last_step: u64,
-    ) -> Result<Option<(u64, PathBuf)>> {
+    /// Loads the newest good checkpoint, and returns its progress and its path.
+    pub(super) fn resume(&mut self, network: &mut Network) -> Result<Option<(Progress, PathBuf)>> {
         network.attach(&mut self.checkpoints);
-        let saved = self.checkpoints.load(&mut network.layers.iter_mut().collect::<Vec<_>>())?;
-        if let Some(saved) = saved.as_ref().filter(|saved| saved.step > last_step) {
-            let why =
-                format!("it is at step {}, and --epochs now ends at step {last_step}", saved.step);
-            return Err(Error::CannotResume { checkpoint: saved.path.clone(), why });
-        }
-        // With other --epochs, the same step is saved again, to say where the run ends now.
-        let has_same_end =
-            |saved: &&Saved| completion::last_step(saved).is_none_or(|it| it == last_step);
-        self.saved_step = saved.as_ref().filter(has_same_end).map(|saved| saved.step);
-        self.last_step = last_step;
-        Ok(saved.map(|saved| (saved.step, saved.path)))
+        let Some(saved) = self.checkpoints.load(&mut Vec::from_iter(&mut network.layers))? else {
+            return Ok(None);
+        };
+        let (_, progress) = read(&saved)?;
+        self.saved = place(&progress);
+        Ok(Some((progress, saved.path)))
     }
 
-    pub(super) fn save(&mut self, step: u64, layers: &[Dense]) -> Result<()> {
-        self.save_as(step, layers, step == self.last_step)
+    pub(super) fn folder(&self) -> &Path {
+        self.checkpoints.path()
     }
 
-    fn save_as(&mut self, step: u64, layers: &[Dense], is_last: bool) -> Result<()> {
-        if self.saved_step.replace(step) == Some(step) {
+    fn extra(&self, progress: &Progress) -> Result<Vec<u8>> {
+        let extra = Extra { progress: Some(progress.clone()), config: self.config.clone() };
+        serde_json::to_vec(&extra).map_err(Error::writing(self.folder()))
+    }
+
+    /// Does nothing if the newest checkpoint has this very progress.
+    pub(super) fn save(
+        &mut self,
+        progress: &Progress,
+        layers: &[Dense],
+        is_last: bool,
+    ) -> Result<()> {
+        if std::mem::replace(&mut self.saved, place(progress)) == self.saved {
             return Ok(());
         }
-        let mut extra = serde_json::json!(self.run_config);
-        extra[completion::LAST_STEP] = self.last_step.to_string().into();
-        let extra = extra.to_string();
-        let layers = Vec::from_iter(layers);
-        if is_last {
-            self.checkpoints.save_last(step, &layers, extra.as_bytes())?;
-        } else {
-            self.checkpoints.save(step, &layers, extra.as_bytes())?;
+        let extra = self.extra(progress)?;
+        let save = if is_last { Checkpoints::save_last } else { Checkpoints::save };
+        Ok(save(&mut self.checkpoints, progress.step, &Vec::from_iter(layers), &extra)?)
+    }
+
+    pub(super) fn save_best(&mut self, progress: &Progress, layers: &[Dense]) -> Result<()> {
+        self.saved = place(progress);
+        let extra = self.extra(progress)?;
+        Ok(self.checkpoints.save_best(progress.step, &Vec::from_iter(layers), &extra)?)
+    }
+
+    pub(super) fn load_best(&mut self, layers: &mut [Dense]) -> Result<()> {
+        if self.checkpoints.load_best(&mut Vec::from_iter(layers))?.is_none() {
+            let why = "it names no best checkpoint".to_owned();
+            return Err(Error::CannotResume { checkpoint: self.folder().to_owned(), why });
         }
         Ok(())
     }
@@ -128,13 +175,13 @@ impl Checkpointer {
     }
 
     /// Saves if that is due, and fails with `Stopped` if a signal has asked for it.
-    pub(super) fn after_step(&mut self, step: u64, layers: &[Dense]) -> Result<()> {
+    pub(super) fn after_step(&mut self, progress: &Progress, layers: &[Dense]) -> Result<()> {
         if let Some(signal) = self.stop_signal()? {
-            self.save_as(step, layers, true)?;
-            return Err(Error::Stopped { step: Some(step), signal });
+            self.save(progress, layers, true)?;
+            return Err(Error::Stopped { step: Some(progress.step), signal });
         }
-        if self.every.is_some_and(|every| step.is_multiple_of(every)) {
-            self.save(step, layers)?;
+        if self.every.is_some_and(|every| progress.step.is_multiple_of(every)) {
+            self.save(progress, layers, false)?;
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 //! That is a fifth of a small model's work. It fills the time in which a core would wait for
 //! another rank, or for a part of the step that has one thread.
 
+use std::iter::Take;
 use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, Scope};
 
@@ -19,7 +20,7 @@ pub(super) type LoadedBatch = (Batch, PreparedIds);
 /// Starts to read global batches of `batch` rows. Dropping the receiver ends the thread.
 pub(super) fn start<'scope>(
     scope: &'scope Scope<'scope, '_>,
-    mut batches: Batches<'scope>,
+    mut batches: Take<Batches<'scope>>,
     batch: usize,
     table: Table,
 ) -> Result<Receiver<Result<LoadedBatch>>> {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use rowferry::{Job, ReduceOp};
 use rowferry_timeline::Track;
 
+use super::search::Check;
 use crate::error::Result;
 use crate::folder::history::{Epoch, Phase, VERSION};
 use crate::metrics::Scores;
@@ -40,6 +41,11 @@ impl Recorder {
         }
     }
 
+    /// The time since the last lap went into no step.
+    pub(super) fn skip_lap(&mut self) {
+        self.last_lap = Instant::now();
+    }
+
     /// The time since the last lap went into `phase`.
     pub(super) fn lap(&mut self, phase: Phase) {
         let start = std::mem::replace(&mut self.last_lap, Instant::now());
@@ -56,14 +62,20 @@ impl Recorder {
     }
 
     /// Sums it with the other ranks'.
-    pub(super) fn finish(self, job: &Job, epoch: u64, scores: Scores) -> Result<Epoch> {
+    pub(super) fn finish(
+        self,
+        job: &Job,
+        epoch: u64,
+        scores: Scores,
+        valid: Option<Check>,
+    ) -> Result<Epoch> {
         let mut sums = [&self.seconds[..], self.intervals.as_flattened()].concat();
         job.named("epoch").allreduce(&mut sums, ReduceOp::Sum)?;
         let (seconds, intervals) = sums.split_at(PHASES.len());
         let intervals = intervals.as_chunks::<2>().0;
         let mean = |&[sum, weight]: &[f64; 2]| (weight > 0.0).then(|| sum / weight);
         let last_step = |interval: u64| {
-            self.epoch.end.min(self.epoch.start + interval * self.steps_per_interval)
+            self.seen.end.min(self.epoch.start + interval * self.steps_per_interval)
         };
         let steps = (self.seen.end - self.seen.start) * job.size() as u64;
         let times = seconds.iter().filter_map(|seconds| mean(&[1e3 * seconds, steps as f64]));
@@ -72,9 +84,11 @@ impl Recorder {
         Ok(Epoch {
             version: VERSION,
             epoch,
-            step: self.epoch.end,
+            step: self.seen.end,
             train_loss: mean(&total),
             scores,
+            valid_auc: valid.and_then(|check| check.auc),
+            valid_logloss: valid.map(|check| check.logloss),
             ms_per_step: PHASES.into_iter().zip(times).collect(),
             losses: (1..).zip(intervals).filter_map(point).collect(),
         })

@@ -1,297 +1,315 @@
-//! Runs the epochs of one rank, each followed by an evaluation.
+//! Runs one rank's search for the best weights, and then its last passes.
 
+use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use rowferry::{Dense, Job};
+use rowferry::{Dense, Job, Stash};
 use rowferry_dataset::{Dataset, MODEL_CONFIG_FILE, Order, Worker};
 
 use super::checkpointer::Checkpointer;
-use super::options::{Observer, Options};
+use super::course::{Course, Progress};
+use super::evaluation::{Outcome, evaluate, importances};
+use super::loader;
+use super::options::{Observer, Pass};
+use super::page::{PAGE_FILE, Page};
+use super::rates::Rates;
 use super::recorder::Recorder;
-use super::report::{PAGE_FILE, Page, Report};
-use super::{loader, steps};
+use super::report::{Report, Validation, rows_and_digest};
+use super::search::Check;
+use super::steps::Steps;
 use crate::error::Result;
 use crate::folder::atomic::write_atomically;
-use crate::folder::config::{ModelConfig, Settings};
+use crate::folder::config::ModelConfig;
 use crate::folder::history::History;
-use crate::metrics::{Accumulator, Evaluation, Scores, auc};
+use crate::metrics::{Evaluation, auc};
 use crate::network::Network;
-use crate::reading::{FieldReport, open_dataset};
+use crate::reading::FieldReport;
+use crate::settings::Settings;
 
-/// The examples that one rank scores at a time.
-const EVALUATION_BATCH: usize = 2048;
 /// Fewer test rows may all be known by chance, so the model does not keep their rates.
 const MIN_TELLING_ROWS: u64 = 10;
 
-/// Trains and evaluates as one rank of `job`.
-pub fn train(job: &Job, options: &Options, observer: &mut dyn Observer) -> Result<Report> {
-    job.install(|| Trainer::new(job, options, observer)?.run(observer))
+/// Where the best weights are kept.
+pub(super) enum Keeper {
+    Folder(Box<Checkpointer>),
+    Scratch(Stash),
 }
 
-struct Trainer<'a> {
-    job: &'a Job,
-    options: &'a Options,
-    data: Dataset,
-    order: Order,
-    config: ModelConfig,
-    network: Network,
-    checkpointer: Option<Checkpointer>,
+impl Keeper {
+    pub(super) fn folder(checkpointer: Checkpointer) -> Keeper {
+        Keeper::Folder(Box::new(checkpointer))
+    }
+
+    fn save_best(&mut self, progress: &Progress, layers: &[Dense], has_ended: bool) -> Result<()> {
+        match self {
+            Keeper::Folder(checkpointer) => checkpointer.save_best(progress, layers),
+            Keeper::Scratch(_) if has_ended => Ok(()),
+            Keeper::Scratch(stash) => Ok(stash.save(&Vec::from_iter(layers))?),
+        }
+    }
+
+    fn load_best(&mut self, layers: &mut [Dense]) -> Result<()> {
+        match self {
+            Keeper::Folder(checkpointer) => checkpointer.load_best(layers),
+            Keeper::Scratch(stash) => Ok(stash.load(&mut Vec::from_iter(layers))?),
+        }
+    }
+}
+
+pub(super) struct Trainer<'a> {
+    pub job: &'a Job,
+    pub observer: &'a mut dyn Observer,
+    pub data: Dataset,
+    pub order: Order,
+    pub config: ModelConfig,
+    pub network: Network,
+    pub course: Course,
+    pub progress: Progress,
+    pub keeper: Keeper,
     /// The folder to write to, on rank 0 alone.
-    out: Option<&'a Path>,
-    history: History,
-    warnings: Vec<String>,
-    fields: Vec<FieldReport>,
-    steps_per_epoch: u64,
-    /// The steps that were taken before this run.
-    start_step: u64,
-    start: Instant,
+    pub out: Option<&'a Path>,
+    pub history: History,
+    pub warnings: Vec<String>,
+    pub fields: Vec<FieldReport>,
+    /// Those that this job has trained on, and the time for that and for reading the data.
+    pub examples: u64,
+    pub training: Duration,
 }
 
-impl<'a> Trainer<'a> {
-    fn new(job: &'a Job, options: &'a Options, observer: &mut dyn Observer) -> Result<Self> {
-        let start = Instant::now();
-        let batch = options.settings.batch as u64;
-        let mut checkpointer = match &options.checkpoints {
-            Some(checkpoints) => Some(Checkpointer::open(job, checkpoints)?),
-            None => None,
-        };
-        let mut source = options.source.clone();
-        let mut order = options.order;
-        if let Some(checkpointer) = &checkpointer {
-            checkpointer.restore(&mut source, &mut order);
+impl Trainer<'_> {
+    pub(super) fn run(mut self) -> Result<Report> {
+        let plain_pass = self.search()?;
+        let [set_aside, held_out] = self.course.last_passes(&self.progress.search);
+        let is_untouched = self.progress.step == set_aside.start && held_out.end > set_aside.start;
+        if is_untouched && self.progress.search.best.is_none() {
+            // A resume with more epochs starts from here.
+            self.keeper.save_best(&self.progress, &self.network.layers, true)?;
         }
-        let order = order.unwrap_or(Order::Shuffle);
-        let stop_signal = || match &checkpointer {
-            Some(checkpointer) => checkpointer.stop_signal(),
-            None => Ok(None),
-        };
-        let data = open_dataset(job, &source, &stop_signal)?;
-        if let Some(checkpointer) = &mut checkpointer {
-            checkpointer.check(options, order, &data)?;
-        }
-        let mut config = ModelConfig::new(&options.settings, data.columns());
-        let examples = batch.min(data.train_rows()).div_ceil(job.size() as u64);
-        let expects_load = options.init.is_some();
-        let mut network =
-            Network::new(job, &config, &options.table, options.wire, examples, expects_load)?;
-        let steps_per_epoch = data.train_rows().div_ceil(batch).max(1);
-        let steps = steps_per_epoch.saturating_mul(options.epochs);
-        let resumed = match &mut checkpointer {
-            Some(checkpointer) => checkpointer.resume(&mut network, steps)?,
-            None => None,
-        };
-        if resumed.is_none() {
-            network.check_table_is_free(options.init.as_ref())?;
-            if let Some(folder) = &options.init {
-                network.load(job, folder)?;
+        let mut recorder =
+            plain_pass.unwrap_or_else(|| Recorder::new(0..held_out.end, self.progress.step));
+        self.fit(Pass::SetAside, set_aside.clone(), set_aside.end, &mut recorder)?;
+        if self.progress.outcome.is_none() {
+            let evaluation = self.test()?;
+            if self.course.is_plain_pass {
+                self.history.add(recorder.finish(self.job, 1, evaluation.scores(), None)?)?;
             }
+            self.progress.outcome = Some(self.examine(&evaluation)?);
         }
-        let resumed = resumed.as_ref().map(|(step, path)| (*step, path.as_path()));
-        observer.started(&job.plan(), &data, steps, resumed);
-        let warnings = if job.rank() == 0 { data.warnings() } else { Vec::new() };
-        for warning in &warnings {
-            observer.warned(warning);
+        let mut recorder = Recorder::new(0..held_out.end, self.progress.step);
+        self.fit(Pass::HeldOut, held_out.clone(), held_out.end, &mut recorder)?;
+        self.progress.is_finished = true;
+        if let Keeper::Folder(checkpointer) = &mut self.keeper {
+            checkpointer.save(&self.progress, &self.network.layers, true)?;
         }
-        let mut fields: Vec<_> =
-            data.fields().iter().map(|it| FieldReport::new(it, None)).collect();
-        if job.rank() == 0 && resumed.is_none() && options.init.is_some() {
-            let coverage = network.coverage(&data, Dataset::train_sample)?;
-            for (field, (_, rates)) in fields.iter_mut().zip(coverage.rates()) {
-                field.new = Some(rates.unseen);
-            }
-            observer.found_new_values(&fields);
-        }
+        self.report()
+    }
 
-        let start_step = resumed.map_or(0, |(step, _)| step);
-        let out = match &options.checkpoints {
-            Some(checkpoints) if job.rank() == 0 => Some(checkpoints.out.as_path()),
-            _ => None,
-        };
-        if let Some(out) = out {
-            // The checkpoint stays a model while this run goes on from it.
-            if resumed.is_some()
-                && let Ok(earlier) = ModelConfig::read(out)
-            {
-                for (field, earlier) in config.columns.fields.iter_mut().zip(earlier.columns.fields)
-                {
-                    field.set_held_out(earlier.held_out());
-                }
-            }
-            config.write(&out.join(MODEL_CONFIG_FILE))?;
+    /// Leaves the best weights in the network. A plain pass has yet to end, so it returns its recorder.
+    fn search(&mut self) -> Result<Option<Recorder>> {
+        let per_epoch = self.course.steps_per_epoch;
+        if self.course.is_plain_pass {
+            let mut recorder =
+                Recorder::new(0..per_epoch + self.course.set_aside_steps, self.progress.step);
+            self.fit(Pass::Epoch(1), 0..per_epoch, per_epoch, &mut recorder)?;
+            return Ok(Some(recorder));
         }
-        let history = History::open(out, start_step)?;
-        // The servers' rows outlive a crash, so a restart needs to know how they began.
-        if job.plan().is_connected()
-            && let Some(checkpointer) = &mut checkpointer
+        let mut recorder = None;
+        // A step that was saved may not have had its check.
+        while !self.course.has_ended(&self.progress.search)
+            || self.progress.search.checked < self.progress.search.steps
         {
-            checkpointer.save(start_step, &network.layers)?;
+            let end = self.course.next_check(self.progress.search.checked);
+            let epoch = end.div_ceil(per_epoch);
+            let steps = (epoch - 1) * per_epoch..epoch * per_epoch;
+            let new = || Recorder::new(steps.clone(), self.progress.step);
+            let mut current = recorder.take().unwrap_or_else(new);
+            self.fit(Pass::Epoch(epoch), steps, end, &mut current)?;
+            recorder = self.check(epoch, current)?;
         }
-        Ok(Trainer {
-            job,
-            options,
-            data,
-            order,
-            config,
-            network,
-            checkpointer,
-            out,
-            history,
-            warnings,
-            fields,
-            steps_per_epoch,
-            start_step,
-            start,
-        })
+        Ok(None)
     }
 
-    fn run(mut self, observer: &mut dyn Observer) -> Result<Report> {
-        let mut evaluation = Accumulator::default().finish();
-        let mut not_training = Duration::ZERO;
-        // An epoch whose last step was saved may not have been evaluated.
-        let first_epoch = self.start_step.saturating_sub(1) / self.steps_per_epoch;
-        for epoch in first_epoch..self.options.epochs {
-            let recorder = self.train_epoch(epoch, observer)?;
-            let pause = Instant::now();
-            if epoch + 1 == self.options.epochs {
-                self.save_model(observer)?;
+    /// Keeps the weights or goes back to the best. It returns the recorder if its epoch goes on.
+    fn check(&mut self, epoch: u64, recorder: Recorder) -> Result<Option<Recorder>> {
+        let check = self.validate()?;
+        let search = &mut self.progress.search;
+        search.checked = search.steps;
+        let is_best = check.map(|check| search.judge(check));
+        let has_ended = self.course.has_ended(search);
+        if let (Some(check), Some(best)) = (&check, &search.best) {
+            self.observer.checked(check, best, (!has_ended).then(|| search.rate()));
+        }
+        let mut recorder = Some(recorder);
+        let is_epoch_over = has_ended || search.steps.is_multiple_of(self.course.steps_per_epoch);
+        if let Some(recorder) = recorder.take_if(|_| is_epoch_over) {
+            let done = recorder.finish(self.job, epoch, self.test()?.scores(), check)?;
+            if check.is_none() && !has_ended {
+                self.observer.evaluated(&done);
             }
-            evaluation = self.evaluate()?;
-            if epoch == first_epoch
-                && self.job.rank() == 0
-                && let Some(warning) = self.data.drift_warning(evaluation.weight)
-            {
-                observer.warned(&warning);
-                self.warnings.push(warning);
-            }
-            let done = recorder.finish(self.job, epoch + 1, evaluation.scores())?;
-            observer.evaluated(&done);
             self.history.add(done)?;
-            not_training += pause.elapsed();
         }
-        let report = self.report(evaluation.scores(), self.start.elapsed() - not_training)?;
-        if let Some(out) = self.out {
-            let page = Page {
-                report: &report,
-                evaluation: &evaluation,
-                epochs: &self.history.epochs,
-                train_rows: self.data.train_rows(),
-                config: &self.config,
-                network: &self.network,
-                plan: self.job.plan().to_string(),
-            };
-            write_atomically(&out.join(PAGE_FILE), &page.render())?;
+        match is_best {
+            Some(true) => self.keeper.save_best(&self.progress, &self.network.layers, has_ended)?,
+            Some(false) => self.keeper.load_best(&mut self.network.layers)?,
+            None => {}
         }
-        Ok(report)
+        Ok(recorder)
     }
 
-    /// The config comes first, so that no finished model lacks the rates of its test rows.
-    fn save_model(&mut self, observer: &mut dyn Observer) -> Result<()> {
-        if self.job.rank() == 0 {
-            let coverage = self.network.coverage(&self.data, Dataset::test_sample)?;
-            let rates = coverage.rates();
-            for (place, field) in self.config.columns.fields.iter_mut().enumerate() {
-                let rates = rates.get(place).map(|&(_, rates)| rates);
-                field.set_held_out(rates.filter(|_| self.data.test_rows() >= MIN_TELLING_ROWS));
-                let report = &mut self.fields[place];
-                *report = FieldReport { new: report.new, ..FieldReport::new(field, rates) };
-            }
-            for warning in self.data.unseen_warnings(&coverage) {
-                observer.warned(&warning);
-                self.warnings.push(warning);
-            }
-        }
-        if let Some(out) = self.out {
-            self.config.write(&out.join(MODEL_CONFIG_FILE))?;
-        }
-        match &mut self.checkpointer {
-            Some(checkpointer) => {
-                checkpointer.save(self.options.epochs * self.steps_per_epoch, &self.network.layers)
-            }
-            None => Ok(()),
-        }
+    /// There is no check without validation rows that have weight.
+    fn validate(&mut self) -> Result<Option<Check>> {
+        let worker = self.worker();
+        let batches = |size| self.data.valid_batches(worker, size);
+        let scores = evaluate(self.job, &mut self.network, batches)?.scores();
+        let search = &self.progress.search;
+        Ok(scores.logloss.map(|logloss| Check {
+            step: search.steps,
+            epoch: search.steps as f64 / self.course.steps_per_epoch as f64,
+            auc: scores.auc,
+            logloss,
+            rate: search.rate(),
+        }))
+    }
+
+    fn test(&mut self) -> Result<Evaluation> {
+        let worker = self.worker();
+        evaluate(self.job, &mut self.network, |size| self.data.test_batches(worker, size))
     }
 
     fn worker(&self) -> Worker {
         Worker { rank: self.job.rank(), world_size: self.job.size() }
     }
 
-    fn train_epoch(&mut self, epoch: u64, observer: &mut dyn Observer) -> Result<Recorder> {
-        let Settings { batch, seed, .. } = self.options.settings;
-        let start = epoch * self.steps_per_epoch;
-        let mut step = self.start_step.max(start);
-        let batches = self
-            .data
-            .train_batches(self.worker(), batch, self.order, seed, epoch)
-            .starting_at(step - start);
-        let mut recorder = Recorder::new(start..start + self.steps_per_epoch, step);
+    fn rates(&self, pass: Pass, steps: Range<u64>) -> Rates {
+        let search = &self.progress.search;
+        let share = search.best.map_or(1.0, |best| best.rate);
+        match pass {
+            Pass::Epoch(_) => Rates::Search(search.rate()),
+            Pass::SetAside if self.course.is_plain_pass => Rates::Search(1.0),
+            Pass::SetAside => Rates::Cooling(share, steps),
+            Pass::HeldOut => {
+                let weight = 2.0 / (1.0 + f64::from(self.data.replay().factor));
+                Rates::RowsAlone { share, weight }
+            }
+        }
+    }
+
+    /// Goes on with a pass that has these `steps`, until step `end`.
+    fn fit(
+        &mut self,
+        pass: Pass,
+        steps: Range<u64>,
+        end: u64,
+        recorder: &mut Recorder,
+    ) -> Result<()> {
+        let taken = self.progress.step;
+        if taken >= end {
+            return Ok(());
+        }
+        let start = Instant::now();
+        let rates = self.rates(pass, steps.clone());
+        let worker = self.worker();
+        let Self { job, data, network, progress, observer, keeper, .. } = self;
+        let settings = &self.config.settings;
+        let Settings { batch, seed, .. } = *settings;
+        let batches = match pass {
+            Pass::Epoch(epoch) => data.train_batches(worker, batch, self.order, seed, epoch - 1),
+            Pass::SetAside => data.set_aside_batches(worker, batch, seed),
+            Pass::HeldOut => data.held_out_batches(worker, batch, seed),
+        };
+        let rows_until = |step: u64| batches.rows().min((step - steps.start) * batch as u64);
+        self.examples += rows_until(end) - rows_until(taken);
+        let batches = batches.starting_at(taken - steps.start).take((end - taken) as usize);
+        observer.passing(pass, taken..steps.end);
         std::thread::scope(|scope| {
-            let loader = loader::start(scope, batches, batch, self.network.table.clone())?;
-            steps::fit(self.job, &mut self.network, loader, &mut recorder, |loss, layers| {
+            let loader = loader::start(scope, batches, batch, network.table.clone())?;
+            Steps { job, network, recorder, settings, rates, taken }.fit(loader, |loss, layers| {
                 observer.stepped(loss);
-                step += 1;
-                match &mut self.checkpointer {
-                    Some(checkpointer) => checkpointer.after_step(step, layers),
-                    None => Ok(()),
+                progress.step += 1;
+                progress.search.steps += u64::from(matches!(pass, Pass::Epoch(_)));
+                match keeper {
+                    Keeper::Folder(checkpointer) => checkpointer.after_step(progress, layers),
+                    Keeper::Scratch(_) => Ok(()),
                 }
             })
         })?;
-        Ok(recorder)
+        self.training += start.elapsed();
+        Ok(())
     }
 
-    /// Scores the test rows of all ranks.
-    fn evaluate(&mut self) -> Result<Evaluation> {
-        let mut own = Accumulator::default();
-        for batch in self.data.test_batches(self.worker(), EVALUATION_BATCH * self.job.size()) {
-            let batch = batch?;
-            own.add(self.network.logits(&batch)?, &batch.labels, &batch.weights);
-        }
-        let gathered = self.job.named("test scores").allgather(&own.into_state())?;
-        let mut all = Accumulator::default();
-        for state in gathered.iter() {
-            all.add_state(state);
-        }
-        all.finish().check_finite()
-    }
-
-    fn report(&self, scores: Scores, training: Duration) -> Result<Report> {
-        let seen = |step: u64| {
-            (step / self.steps_per_epoch) as f64 * self.data.train_rows() as f64
-                + (step % self.steps_per_epoch) as f64 * self.options.settings.batch as f64
+    /// Finds all that the test rows can show, before they are learnt. It writes the config, so that
+    /// no finished model lacks the rates of its test rows.
+    fn examine(&mut self, evaluation: &Evaluation) -> Result<Outcome> {
+        let mut outcome = Outcome {
+            scores: evaluation.scores(),
+            roc: evaluation.roc(),
+            calibration: evaluation.calibration(),
+            ..Outcome::default()
         };
-        let steps = self.steps_per_epoch * self.options.epochs;
+        if self.job.rank() > 0 {
+            return Ok(outcome);
+        }
+        let coverage = self.network.coverage(&self.data, Dataset::test_sample)?;
+        let rates = coverage.rates();
+        for (place, field) in self.config.columns.fields.iter_mut().enumerate() {
+            let rates = rates.get(place).map(|&(_, rates)| rates);
+            field.set_held_out(rates.filter(|_| self.data.test_rows() >= MIN_TELLING_ROWS));
+            let new = self.fields[place].new;
+            outcome.fields.push(FieldReport { new, ..FieldReport::new(field, rates) });
+        }
+        outcome.warnings = self.data.unseen_warnings(&coverage);
+        outcome.warnings.extend(self.data.drift_warning(evaluation.weight));
+        for warning in &outcome.warnings {
+            self.observer.warned(warning);
+        }
+        if let Some(out) = self.out {
+            let importances = importances(&mut self.network, &self.data)?;
+            for (field, importance) in outcome.fields.iter_mut().zip(importances) {
+                field.importance = importance;
+            }
+            self.config.write(&out.join(MODEL_CONFIG_FILE))?;
+        }
+        Ok(outcome)
+    }
+
+    fn report(self) -> Result<Report> {
+        let Progress { step, search, outcome, .. } = &self.progress;
+        let outcome = outcome.clone().unwrap_or_default();
         let plan = self.job.plan();
-        let (rows, digest) = self.rows_and_digest()?;
-        let examples = seen(steps) - seen(self.start_step);
+        let (rows, digest) = rows_and_digest(self.job, &self.network)?;
         let truth = self.data.true_test_logits();
-        Ok(Report {
-            scores,
-            examples_per_second: (examples / training.as_secs_f64()).round(),
-            steps,
+        let report = Report {
+            scores: outcome.scores.clone(),
+            verdict: outcome.scores.verdict(),
+            validation: search.best.map(|best| Validation::new(best, self.data.valid_rows())),
+            epochs: search.steps as f64 / self.course.steps_per_epoch as f64,
+            settings: self.config.settings.clone(),
+            examples_per_second: (self.examples as f64 / self.training.as_secs_f64()).round(),
+            steps: *step,
             workers: self.job.size(),
             servers: plan.servers(),
             collective: plan.collective().to_string(),
             rows,
             digest: format!("{digest:032x}"),
             skipped_rows: self.data.skipped_rows(),
-            fields: self.fields.clone(),
-            warnings: self.warnings.clone(),
+            fields: outcome.fields.clone(),
+            warnings: [&self.warnings[..], &outcome.warnings].concat(),
             best_auc: truth.and_then(|(logits, labels)| auc(&logits, &labels)),
-        })
-    }
-
-    /// The number of rows, and a hash of all weights.
-    fn rows_and_digest(&self) -> Result<(u64, u128)> {
-        // One pass over the table is enough, so rank 0 makes it for all.
-        let mut words = [0; 3];
-        if self.job.rank() == 0 {
-            let table = self.network.table.summary()?;
-            let dense = self.network.layers.iter().map(Dense::digest);
-            let digest = dense.fold(table.digest, u128::wrapping_add);
-            words = [table.rows as i64, (digest >> 64) as i64, digest as i64];
+        };
+        if let Some(out) = self.out {
+            let page = Page {
+                report: &report,
+                outcome: &outcome,
+                epochs: &self.history.epochs,
+                checks: &search.checks,
+                train_rows: self.data.train_rows(),
+                config: &self.config,
+                network: &self.network,
+                plan: plan.to_string(),
+            };
+            write_atomically(&out.join(PAGE_FILE), &page.render())?;
         }
-        self.job.named("digest").broadcast(&mut words, 0)?;
-        let [rows, high, low] = words.map(|word| word as u64);
-        Ok((rows, u128::from(high) << 64 | u128::from(low)))
+        Ok(report)
     }
 }

@@ -9,13 +9,13 @@ use parquet::errors::ParquetError;
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
-use rowferry::{Dense, Table};
+use rowferry::Table;
 use safetensors::SafeTensorError;
 use safetensors::tensor::{Dtype, TensorView};
 
 use crate::error::{Error, Result};
-use crate::folder::config::{ModelConfig, Settings};
-use crate::model::Kind;
+use crate::folder::config::ModelConfig;
+use crate::model::Tensor;
 use crate::network::Network;
 
 const DENSE: &str = "dense.safetensors";
@@ -66,7 +66,8 @@ pub(super) fn export(config: &ModelConfig, network: &Network, folder: &Path) -> 
 fn write_files(config: &ModelConfig, network: &Network, folder: &Path) -> Result<u64> {
     let dense = folder.join(DENSE);
     let rows = folder.join(ROWS);
-    let bytes = dense_file(&config.settings, &network.layers).map_err(Error::writing(&dense))?;
+    let bytes =
+        dense_file(&network.model.tensors(&network.weights())).map_err(Error::writing(&dense))?;
     fs::write(&dense, bytes).map_err(Error::writing(&dense))?;
     let count = write_rows(&network.table, &rows).map_err(Error::writing(&rows))?;
     for path in [dense, rows] {
@@ -76,25 +77,9 @@ fn write_files(config: &ModelConfig, network: &Network, folder: &Path) -> Result
     Ok(count)
 }
 
-/// Each layer as `torch.nn.Linear` has it: weights as `[outputs, inputs]`, and a bias.
-fn dense_file(settings: &Settings, layers: &[Dense]) -> Result<Vec<u8>, SafeTensorError> {
-    let mut tensors = Vec::new();
-    for (layer, &outputs) in layers.iter().zip(settings.hidden.iter().chain(&[1])) {
-        let name = layer.name();
-        let values = layer.weights();
-        if settings.model != Kind::DeepFm {
-            tensors.push((name.to_owned(), vec![1], values.to_vec()));
-            continue;
-        }
-        let (weights, bias) = values.split_at(values.len() - outputs);
-        let transposed =
-            (0..outputs).flat_map(|output| weights.iter().skip(output).step_by(outputs));
-        let shape = vec![outputs, weights.len() / outputs];
-        tensors.push((format!("{name}.weight"), shape, transposed.copied().collect()));
-        tensors.push((format!("{name}.bias"), vec![outputs], bias.to_vec()));
-    }
+fn dense_file(tensors: &[Tensor]) -> Result<Vec<u8>, SafeTensorError> {
     let mut views = Vec::new();
-    for (name, shape, values) in &tensors {
+    for Tensor { name, shape, values } in tensors {
         let view = TensorView::new(Dtype::F32, shape.clone(), bytemuck::cast_slice(values))?;
         views.push((name, view));
     }

@@ -7,11 +7,12 @@ use std::path::Path;
 use rowferry::{DType, Job};
 use rowferry_dataset::{IgnoredRows, Judgement, Scan};
 
+use super::breakdown::Breakdown;
 use super::export::export;
 use crate::error::{Error, Result};
 use crate::folder::config::ModelConfig;
 use crate::metrics::{Accumulator, Scores, probability};
-use crate::network::{ModelFolder, Network, TABLE};
+use crate::network::{Declaration, ModelFolder, Network, TABLE};
 use crate::reading::FieldReport;
 
 const SCORE: &str = "score";
@@ -39,7 +40,14 @@ impl TrainedModel<'_> {
         // One shard holds all rows here, and none may be evicted to fit them.
         let mut unbounded = config.clone();
         unbounded.settings.max_memory = config.settings.max_memory.map(|_| 1 << 60);
-        let mut network = Network::new(&job, &unbounded, TABLE, DType::F32, 0, false)?;
+        let declaration = Declaration {
+            table: TABLE,
+            wire: DType::F32,
+            examples: 0,
+            expects_load: false,
+            base_logit: 0.0,
+        };
+        let mut network = Network::new(&job, &unbounded, declaration)?;
         network.load(&job, folder)?;
         let result = work(&mut TrainedModel { job: &job, config: config.clone(), network })?;
         job.finish()?;
@@ -87,13 +95,17 @@ impl TrainedModel<'_> {
         Ok(ignored)
     }
 
-    /// Scores rows that have labels.
-    pub fn evaluate(&mut self, scan: &Scan) -> Result<(Scores, IgnoredRows)> {
+    /// Scores rows that have labels, and adds them to `breakdown`.
+    pub fn evaluate(
+        &mut self,
+        scan: &Scan,
+        breakdown: &mut Breakdown,
+    ) -> Result<(Scores, IgnoredRows)> {
         let mut accumulator = Accumulator::default();
         let ignored = scan.for_each(|chunk| {
             let logits = self.job.install(|| self.network.logits(&chunk.batch))?;
             accumulator.add(logits, &chunk.batch.labels, &chunk.batch.weights);
-            Ok::<_, Error>(())
+            breakdown.add(&chunk, logits)
         })?;
         Ok((accumulator.finish().check_finite()?.scores(), ignored))
     }

@@ -1,12 +1,13 @@
 //! The flags that say how to read a table, and the commands that read one without training.
 
 use std::path::PathBuf;
-use std::slice;
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use rowferry_ctr::ModelFolder;
-use rowferry_dataset::{Columns, DateOrder, Encoding, Flags, LineStart, Source};
+use rowferry_dataset::{Columns, DateOrder, Encoding, Files, Flags, LineStart, Source};
+
+use super::job::share;
 
 fn separator(text: &str) -> Result<char, &'static str> {
     let found = if matches!(text, "\\t" | "tab") { Some('\t') } else { text.parse().ok() };
@@ -98,9 +99,15 @@ pub(crate) struct DataFlags {
     pub ids: Vec<String>,
     #[command(flatten)]
     pub files: FileFlags,
-    /// The rows to score [default: the last tenth of DATA]
+    /// The rows that choose the best weights [default: a random sample of DATA]
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    pub valid: Vec<PathBuf>,
+    /// The rows to score [default: the last ones of DATA]
     #[arg(long, value_name = "PATH", num_args = 1..)]
     pub test: Vec<PathBuf>,
+    /// How much of DATA is scored before it is learnt [default: 0.1, up to a million rows]
+    #[arg(long, value_name = "SHARE", value_parser = share, conflicts_with = "test")]
+    pub holdout: Option<f64>,
 }
 
 fn given_or(given: &[String], otherwise: Vec<String>) -> Vec<String> {
@@ -153,14 +160,18 @@ impl TargetFlags {
 impl DataFlags {
     /// The table at `paths`, read as `base` says where these flags do not.
     pub(crate) fn source(&self, paths: &[PathBuf], base: Columns) -> Result<Source> {
-        let (train, test) = match (paths, &self.test[..]) {
-            ([_, ..], test) => (paths, test),
-            // `--test` has taken the path after its own.
-            ([], [test, train]) => (slice::from_ref(train), slice::from_ref(test)),
-            ([], _) => bail!(
-                "--test takes all the paths that follow it, so none is left to train on; put those before it"
+        let (mut train, mut valid, mut test) =
+            (paths.to_vec(), self.valid.clone(), self.test.clone());
+        match (train.len(), valid.len(), test.len()) {
+            (1.., ..) => {}
+            // The flag has taken the path after its own.
+            (_, 0 | 1, 2) => train.extend(test.pop()),
+            (_, 2, 0 | 1) => train.extend(valid.pop()),
+            _ => bail!(
+                "{} takes all the paths that follow it, so none is left to train on; put those before it",
+                if test.is_empty() { "--valid" } else { "--test" }
             ),
-        };
+        }
         let mut columns = self.target.apply_to(self.files.apply_to(base));
         let more: Vec<_> =
             self.drop.iter().filter(|name| !columns.drop.contains(name)).cloned().collect();
@@ -168,7 +179,7 @@ impl DataFlags {
         columns.flags.numeric = self.numeric.clone();
         columns.flags.multi = self.multi.clone();
         columns.flags.ids = self.ids.clone();
-        Ok(Source::Files { train: train.to_vec(), test: test.to_vec(), columns })
+        Ok(Source::Files(Files { train, valid, test, holdout: self.holdout, columns }))
     }
 }
 
@@ -214,6 +225,12 @@ pub(crate) struct Eval {
     /// Print the scores as one JSON object
     #[arg(long)]
     pub json: bool,
+    /// Also give the mean AUC within the groups of rows that share this column's value, such as a user
+    #[arg(long, value_name = "COLUMN")]
+    pub group_by: Option<String>,
+    /// Also give the scores of each value of these columns
+    #[arg(long, value_name = "C,…", value_delimiter = ',')]
+    pub slice: Vec<String>,
     /// Columns that may hold mostly values which training never saw
     #[arg(long, value_name = "C,…", value_delimiter = ',')]
     pub allow_unseen: Vec<String>,

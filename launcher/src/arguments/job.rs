@@ -19,6 +19,18 @@ pub(super) fn positive(text: &str) -> Result<f64, &'static str> {
     number.filter(|number| number.is_finite() && *number > 0.0).ok_or("expected a number above 0")
 }
 
+pub(super) fn not_negative(text: &str) -> Result<f64, &'static str> {
+    let number: Option<f64> = text.parse().ok();
+    number.filter(|number| (0.0..1e30).contains(number)).ok_or("expected a number from 0")
+}
+
+pub(super) fn share(text: &str) -> Result<f64, &'static str> {
+    let number: Option<f64> = text.parse().ok();
+    number
+        .filter(|&it| (0.0..1.0).contains(&(it as f32)))
+        .ok_or("expected a share from 0 to below 1, such as 0.2")
+}
+
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Job")]
 pub(crate) struct JobFlags {

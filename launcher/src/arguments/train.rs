@@ -3,21 +3,44 @@
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use rowferry_ctr::Settings;
-use rowferry_ctr::model::Kind;
+use rowferry_ctr::Choices;
+use rowferry_ctr::model::{Kind, Norm};
 
 use super::data::DataFlags;
-use super::job::{JobFlags, positive, within};
+use super::job::{JobFlags, not_negative, positive, share, within};
 use super::serve::{MemoryFlags, WhenFullName};
 
 #[derive(Clone, Copy, ValueEnum)]
 pub(crate) enum ModelName {
     /// A factorization machine plus an MLP over the same rows
     Deepfm,
+    /// A cross network plus an MLP over the same rows
+    Dcnv2,
     /// A factorization machine
     Fm,
     /// Logistic regression
     Lr,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum NormName {
+    /// Over each step's examples, on all workers
+    Batch,
+    /// Over each example's units
+    Layer,
+    None,
+}
+
+/// The most, or none for `auto`.
+#[derive(Clone, Copy)]
+pub(crate) struct Epochs(pub Option<u64>);
+
+fn epochs(text: &str) -> Result<Epochs, &'static str> {
+    match text.parse() {
+        Ok(count @ 1..) => Ok(Epochs(Some(count))),
+        _ if text == "auto" => Ok(Epochs(None)),
+        _ => Err("expected a whole number from 1, or `auto`"),
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -44,35 +67,50 @@ pub(crate) struct ShapeFlags {
     /// The width of an embedding [default: 16]
     #[arg(long, value_parser = within(1..=1024))]
     pub dim: Option<usize>,
-    /// The widths of the MLP's layers [default: 400,400]
+    /// The widths of the MLP's layers [default: from 256 to 400,400, by the number of rows]
     #[arg(long, value_name = "W,…", value_delimiter = ',', value_parser = within(1..=16_384))]
     pub hidden: Option<Vec<usize>>,
-    /// Examples in a step, over all workers [default: 256]
+    /// The layers of dcnv2's cross network [default: 2]
+    #[arg(long, value_name = "N", value_parser = within(1..=16))]
+    pub cross_layers: Option<usize>,
+    /// How the MLP's layers are normalized [default: batch]
+    #[arg(long, value_enum)]
+    pub norm: Option<NormName>,
+    /// Examples in a step, over all workers [default: from 16 to 4096, by the number of rows]
     #[arg(long, value_parser = within(1..=1 << 20))]
     pub batch: Option<usize>,
 }
 
 impl ShapeFlags {
-    /// `base`, overridden by the flags that were given.
-    pub(crate) fn apply_to(&self, base: Settings) -> Settings {
-        let model = self.model.map_or(base.model, |name| match name {
-            ModelName::Deepfm => Kind::DeepFm,
-            ModelName::Fm => Kind::Fm,
-            ModelName::Lr => Kind::Lr,
-        });
-        let dim = self.dim.unwrap_or(base.dim);
-        let batch = self.batch.unwrap_or(base.batch);
-        Settings { model, dim, hidden: self.hidden.clone().unwrap_or(base.hidden), batch, ..base }
+    pub(crate) fn choices(&self) -> Choices {
+        Choices {
+            model: self.model.map(|name| match name {
+                ModelName::Deepfm => Kind::DeepFm,
+                ModelName::Dcnv2 => Kind::DcnV2,
+                ModelName::Fm => Kind::Fm,
+                ModelName::Lr => Kind::Lr,
+            }),
+            norm: self.norm.map(|name| match name {
+                NormName::Batch => Norm::Batch,
+                NormName::Layer => Norm::Layer,
+                NormName::None => Norm::None,
+            }),
+            dim: self.dim,
+            hidden: self.hidden.clone(),
+            cross_layers: self.cross_layers,
+            batch: self.batch,
+            ..Choices::default()
+        }
     }
 }
 
 #[derive(Args)]
 pub(crate) struct Train {
     /// Files, folders, patterns or -: CSV or TSV, Criteo's layout, JSON Lines or libSVM, plain, gzip or zstd; or Parquet
-    #[arg(required_unless_present_any = ["demo", "test"])]
+    #[arg(required_unless_present_any = ["demo", "test", "valid"])]
     pub data: Vec<PathBuf>,
     /// Train on a generated log with a known signal
-    #[arg(long, conflicts_with_all = ["data", "drop", "numeric", "multi", "ids", "test", "init", "TargetFlags", "FileFlags"])]
+    #[arg(long, conflicts_with_all = ["data", "drop", "numeric", "multi", "ids", "test", "valid", "holdout", "init", "TargetFlags", "FileFlags"])]
     pub demo: bool,
     /// Print the result as one JSON object
     #[arg(long)]
@@ -83,16 +121,25 @@ pub(crate) struct Train {
 
     #[command(flatten)]
     pub shape: ShapeFlags,
-    /// Passes over the training rows
-    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u64).range(1..), help_heading = "Model")]
-    pub epochs: u64,
+    /// The most passes over the training rows; training stops once the validation rows gain no more
+    #[arg(long, value_name = "N|auto", default_value = "auto", value_parser = epochs, help_heading = "Model")]
+    pub epochs: Epochs,
+    /// Set no rows aside for validation: take all of --epochs, and keep the last
+    #[arg(long, conflicts_with = "valid", help_heading = "Model")]
+    pub no_valid: bool,
+    /// The share of the MLP's units that each training example leaves out [default: 0.1]
+    #[arg(long, value_name = "SHARE", value_parser = share, help_heading = "Model")]
+    pub dropout: Option<f64>,
+    /// Each step adds this share of a row to its gradient, if the batch has that row [default: 0]
+    #[arg(long, value_name = "STRENGTH", value_parser = not_negative, help_heading = "Model")]
+    pub l2: Option<f64>,
     /// The order of the training rows [default: shuffle]
     #[arg(long, value_enum, help_heading = "Model")]
     pub order: Option<OrderName>,
     /// The seed of the initial weights and of the shuffle [default: 0]
     #[arg(long, help_heading = "Model")]
     pub seed: Option<u64>,
-    /// Adagrad's learning rate, for rows [default: 0.02]
+    /// Adagrad's learning rate, for rows [default: by the model and the number of columns]
     #[arg(long, value_name = "RATE", value_parser = positive, help_heading = "Model")]
     pub row_lr: Option<f64>,
     /// Adam's learning rate, for dense weights [default: 0.001]
@@ -147,19 +194,18 @@ pub(crate) struct Train {
 }
 
 impl Train {
-    /// `base`, overridden by the flags that were given.
-    pub(crate) fn override_settings(&self, base: Settings) -> Settings {
-        let base = self.shape.apply_to(base);
-        let cap = self.memory.max_memory.map(|size| size.as_u64());
-        Settings {
-            seed: self.seed.unwrap_or(base.seed),
-            row_lr: self.row_lr.unwrap_or(base.row_lr),
-            dense_lr: self.dense_lr.unwrap_or(base.dense_lr),
-            min_count: self.min_count.unwrap_or(base.min_count),
-            max_age: self.max_age.or(base.max_age),
-            max_memory: cap.or(base.max_memory),
-            evicts: cap.map_or(base.evicts, |_| self.memory.when_full == WhenFullName::Evict),
-            ..base
+    pub(crate) fn choices(&self) -> Choices {
+        let evicts = self.memory.when_full == WhenFullName::Evict;
+        Choices {
+            dropout: self.dropout,
+            l2: self.l2,
+            seed: self.seed,
+            row_lr: self.row_lr,
+            dense_lr: self.dense_lr,
+            min_count: self.min_count,
+            max_age: self.max_age,
+            max_memory: self.memory.max_memory.map(|size| (size.as_u64(), evicts)),
+            ..self.shape.choices()
         }
     }
 }
@@ -167,7 +213,7 @@ impl Train {
 #[derive(Args)]
 pub(crate) struct Inspect {
     /// Data, with the flags that `train` would get; or a model's folder, or a checkpoint in it
-    #[arg(required_unless_present = "test", value_name = "DATA|MODEL_DIR")]
+    #[arg(required_unless_present_any = ["test", "valid"], value_name = "DATA|MODEL_DIR")]
     pub paths: Vec<PathBuf>,
     /// Print one JSON object for the data, or for each checkpoint
     #[arg(long)]
