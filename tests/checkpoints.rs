@@ -97,7 +97,7 @@ fn an_old_folder_other_flags_and_other_data_are_refused_without_restarts() {
 fn two_jobs_cannot_share_a_folder() {
     let out = TempDir::new().unwrap();
     let endless =
-        format!("train --demo --model lr --epochs 100000 --resume --out {}", out.path().display());
+        format!("train --demo --model lr --no-valid --epochs 100000 --resume --out {}", out.path().display());
     let first = Running::start(&mut rowferry(&endless));
     first.wait_for("plan for");
     run(&mut rowferry(&endless)).failed_with(&["another job is using"]);

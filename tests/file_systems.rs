@@ -43,7 +43,7 @@ fn an_object_store_ends_up_with_the_same_files_as_a_local_disk() {
 #[test]
 fn without_locks_a_second_job_is_refused_on_this_host_and_noticed_from_another() {
     let out = TempDir::new().unwrap();
-    let endless = "train --demo --model lr --epochs 100000 --checkpoint-every 50 --resume --out";
+    let endless = "train --demo --model lr --no-valid --epochs 100000 --checkpoint-every 50 --resume --out";
     let start = || Running::start(with_quirks(rowferry(endless).arg(out.path()), &OBJECT_STORE));
     let first = start();
     first.wait_for("plan for");

@@ -10,7 +10,7 @@ use crate::support::{
     Hosts, OPEN_MPI, Running, command, is_rank, rowferry, run, this_test_as_ranks, with_rowferry,
 };
 
-const ENDLESS: &str = "train --demo --model lr --epochs 100000";
+const ENDLESS: &str = "train --demo --model lr --no-valid --epochs 100000";
 const FOR_A_DEATH: Duration = Duration::from_secs(2);
 /// `ROWFERRY_HEARTBEAT`, in seconds. Ten missed heartbeats are a silence.
 const DEFAULT_HEARTBEAT: f64 = 1.0;

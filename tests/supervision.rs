@@ -10,7 +10,7 @@ use crate::support::{
 };
 
 const SOON: Duration = Duration::from_secs(10);
-const ENDLESS: &str = "train --demo --model fm --epochs 100000 -n 2 --servers 1";
+const ENDLESS: &str = "train --demo --model fm --no-valid --epochs 100000 -n 2 --servers 1";
 
 /// A job in mid-training, and its processes: two workers, then a server.
 fn training() -> (Running, Vec<Pid>) {

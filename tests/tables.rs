@@ -66,7 +66,7 @@ fn a_live_job_keeps_its_table_and_the_run_of_a_killed_one_takes_it_back() {
     let (fleet, root) = servers_with_root();
     let log = Log::new();
     let out = format!("--batch 16 --out {}", root.path().join("out").display());
-    let endless = log.arguments().replace("--epochs 3", "--epochs 100000");
+    let endless = log.arguments().replace("--epochs 3", "--no-valid --epochs 100000");
     let mut endless = rowferry(&format!("{endless} --model fm {} {out}", fleet.flags()));
     let live = Running::start(&mut endless);
     while fleet.tables("list --json").json().first().is_none_or(|table| table["steps"] == 0) {

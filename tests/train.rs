@@ -15,7 +15,7 @@ pub struct Log {
 }
 
 impl Log {
-    /// 1,793 training rows, so the last batch of 256 has one example and leaves workers empty.
+    /// 1,793 training rows, so the last batch of 64 has one example and leaves workers empty.
     const ROWS: u64 = 1992;
 
     pub fn new() -> Self {
@@ -93,7 +93,7 @@ fn one_two_and_three_workers_agree_also_when_a_worker_has_no_examples() {
     let log = Log::new();
     let alone = log.train("");
     assert!(auc(&alone) > 0.75, "{alone}");
-    assert_eq!((&alone["steps"], &alone["rows"]), (&24.into(), &(23 + 11 + 300).into()));
+    assert_eq!((&alone["steps"], &alone["rows"]), (&86.into(), &(23 + 11 + 300).into()));
     for workers in [2, 3] {
         let report = log.train(&format!("-n {workers}"));
         assert_eq!((&report["workers"], &report["rows"]), (&workers.into(), &alone["rows"]));
@@ -121,20 +121,20 @@ fn public_sets_reach_the_auc_of_pytorch_from_their_files_as_they_are() {
     let adult = "--test adult.test.gz --label income --positive >50K,>50K. --numeric age,fnlwgt,gain,loss,hours \
         --columns age,workclass,fnlwgt,education,edu_num,marital,occupation,relationship,race,sex,gain,loss,hours,country,income";
     let bank = "--label y --drop duration --numeric age,campaign,pdays";
-    // PyTorch's AUC with seeds 0 to 2, and how far below its mean ours may be.
+    // PyTorch's AUC with seeds 0 to 2, and that of LightGBM's defaults.
     let sets = [
-        ("criteo-sample.tsv.gz", "-n 2 --servers 1", [0.7430, 0.7477, 0.7396], 0.01),
+        ("criteo-sample.tsv.gz", "--servers 1", [0.7430, 0.7477, 0.7396], 0.7310),
         (
             "movietweetings-100k.csv.gz",
             "--label liked --multi genres",
             [0.7667, 0.7645, 0.7684],
-            0.005,
+            0.7552,
         ),
-        ("avazu-10k.csv.gz", "--label click --drop id", [0.7246, 0.7140, 0.7272], 0.01),
-        ("adult.data.gz", adult, [0.9210, 0.9201, 0.9205], 0.005),
-        ("bank-additional-full.csv.gz", bank, [0.6346, 0.6225, 0.6317], 0.03),
+        ("avazu-10k.csv.gz", "--label click --drop id", [0.7246, 0.7140, 0.7272], 0.6945),
+        ("adult.data.gz", adult, [0.9210, 0.9201, 0.9205], 0.9279),
+        ("bank-additional-full.csv.gz", bank, [0.6346, 0.6225, 0.6317], 0.5970),
     ];
-    for (file, flags, pytorch, margin) in sets {
+    for (file, flags, pytorch, lightgbm) in sets {
         let Some(path) = public_data(file) else { return };
         let train = |seed| {
             run(rowferry(&format!("train {file} {flags} --json --seed {seed}"))
@@ -143,7 +143,7 @@ fn public_sets_reach_the_auc_of_pytorch_from_their_files_as_they_are() {
         let ours = [0, 1, 2].map(|seed| auc(&train(seed).json()[0]));
         let [mean, reference] = [ours, pytorch].map(|scores| scores.iter().sum::<f64>() / 3.0);
         println!("{file}: {mean:.4}, and PyTorch has {reference:.4}");
-        assert!(mean >= reference - margin, "{file}: {ours:?}");
+        assert!(mean >= reference && mean >= lightgbm - 0.003, "{file}: {ours:?}");
     }
 }
 
@@ -179,11 +179,12 @@ fn the_plan_and_the_progress_go_to_stderr() {
     let log = Log::new();
     let stderr = run(&mut rowferry(&format!("{} -n 2", log.arguments()))).succeeded().stderr;
     let phrases = [
-        "mlp.1            160400 values",
+        "mlp.0            13056 values",
         "embeddings       17 values a row",
         "1793 rows to train on",
-        "step 24/24, loss 0.",
-        " examples/s, 0s left",
+        "settings: --model deepfm --dim 16 --hidden 256 --norm batch --dropout 0.1",
+        "validating on 193 rows",
+        "epoch 3: validation AUC 0.",
     ];
     assert!(phrases.iter().all(|phrase| stderr.contains(phrase)), "{stderr}");
 }
