@@ -21,6 +21,7 @@ from comparisons import (
     adamw,
     allreduce,
     checkpoint,
+    frappe,
     gpu,
     logistic,
     paddle_server,
@@ -35,6 +36,7 @@ from results import Result
 
 MODULES = [
     train,
+    frappe,
     workers,
     logistic,
     read,

@@ -151,7 +151,7 @@ def soak(rowferry: Path, minutes: float) -> list[Interval]:
         (log, test) = write_log(Path(folder))
         model = Path(folder, "model")
         flags = (
-            f"--label click -n {WORKERS} --hidden 64,32 --batch {BATCH} --epochs 1000000"
+            f"--label click -n {WORKERS} --hidden 64,32 --batch {BATCH} --epochs 1000000 --no-valid"
             f" --max-age {MAX_AGE} --max-memory {MAX_MIB}MiB --when-full evict"
             f" --checkpoint-every {CHECKPOINT_EVERY}"
         )

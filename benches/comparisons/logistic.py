@@ -15,7 +15,7 @@ from comparison import (
 )
 from rounding import format_median, format_range
 
-from .train import BATCH, ONE_WORKER, SPEED, TWO_WORKERS, synthetic_log
+from .train import BATCH, ONE_WORKER, SPEED, TWO_WORKERS, plain_training, synthetic_log
 
 CASE = "lr"
 VW = "Vowpal Wabbit"
@@ -23,7 +23,7 @@ VW = "Vowpal Wabbit"
 
 def measure(settings: Settings) -> Figures:
     log = synthetic_log(settings)
-    ours: harness.Command = [settings.rowferry, "train", log, "--model", "lr", "--json"]
+    ours: harness.Command = [*plain_training(settings), "--model", "lr"]
     commands: dict[str, harness.Command] = {
         VW: [*peer_script("lr_vw.py"), log],
         ONE_WORKER: [*ours, "--batch", str(BATCH), "--threads", "2"],

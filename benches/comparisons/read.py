@@ -76,7 +76,7 @@ def sharing(settings: Settings, log: Path) -> Case:
 
 def growth(settings: Settings, log: Path) -> Case:
     lines = log.read_bytes().splitlines(keepends=True)
-    flags = ["--batch", str(train.BATCH), "--hidden", "64,32", "--json"]
+    flags = ["--batch", str(train.BATCH), "--hidden", "64,32", *train.PLAIN, "--json"]
     with tempfile.TemporaryDirectory(dir=harness.SCRATCH) as folder:
         longer = Path(folder, "ten-times.tsv")
         tenth = Path(folder, "tenth.tsv")

@@ -27,6 +27,7 @@ TORCH_DDP = "PyTorch, 2 DDP ranks"
 TWO_WORKERS = "rowferry, 2 workers"
 ONE_WORKER = "rowferry, 1 worker"
 SPEED = "examples_per_second"
+PLAIN = ["--norm", "none", "--dropout", "0", "--l2", "0", "--epochs", "1"]
 
 
 def synthetic_log(settings: Settings) -> Path:
@@ -39,10 +40,22 @@ def synthetic_log(settings: Settings) -> Path:
     return path
 
 
+def plain_training(settings: Settings) -> harness.Command:
+    """Trains on the rows that the peers do. The last tenth is a file, so that it is only scored."""
+    log = synthetic_log(settings)
+    train, test = log.with_suffix(".train.tsv"), log.with_suffix(".test.tsv")
+    lines = log.read_bytes().splitlines(keepends=True)
+    end = len(lines) - len(lines) // 10
+    train.write_bytes(b"".join(lines[:end]))
+    test.write_bytes(b"".join(lines[end:]))
+    return [settings.rowferry, "train", train, "--test", test, *PLAIN, "--json"]
+
+
 def setups(settings: Settings, hidden: str) -> Setups:
-    job: harness.Command = [synthetic_log(settings), "--batch", str(BATCH), "--hidden", hidden]
+    shape = ["--batch", str(BATCH), "--hidden", hidden]
+    job: harness.Command = [synthetic_log(settings), *shape]
     peer = [*peer_script("deepfm_torch.py"), *job]
-    ours: harness.Command = [settings.rowferry, "train", *job, "--json"]
+    ours: harness.Command = [*plain_training(settings), *shape]
     commands: dict[str, harness.Command] = {
         TORCH_DDP: [*torchrun(2, harness.PEERS / "deepfm_torch.py"), *job],
         TWO_WORKERS: [*ours, "-n", "2"],

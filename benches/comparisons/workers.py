@@ -17,7 +17,7 @@ from comparison import (
 )
 from rounding import format_median
 
-from .train import SPEED, synthetic_log
+from .train import SPEED, plain_training
 
 CASES = [
     "--hidden 400,400 --batch 256",
@@ -40,8 +40,7 @@ def total_speed(*commands: harness.Command) -> Measurement:
 
 
 def measure_case(settings: Settings, flags: str) -> Case:
-    log = synthetic_log(settings)
-    train: harness.Command = [settings.rowferry, "train", log, *flags.split(), "--json"]
+    train: harness.Command = [*plain_training(settings), *flags.split()]
     pinned = [["taskset", "--cpu-list", str(core), *train] for core in os.sched_getaffinity(0)]
     setups = {
         ONE_CORE: partial(total_speed, pinned[0]),
