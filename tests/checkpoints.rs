@@ -30,9 +30,12 @@ fn a_run_resumes_within_an_epoch_on_other_servers_and_other_workers() {
     let unbroken = log.train("-n 2 --model fm --min-count 2");
     for flags in ["-n 2 --servers 1", "-n 2 --servers 3", "-n 3"] {
         let out = TempDir::new().unwrap();
-        train(&log, &out, "-n 2 --servers 2 --model fm --min-count 2 --checkpoint-every 13")
+        let saving = "--checkpoint-every 13 --keep-checkpoints 99";
+        train(&log, &out, &format!("-n 2 --servers 2 --model fm --min-count 2 {saving}"))
             .succeeded();
-        fs::remove_dir_all(out.path().join("checkpoint-000002")).unwrap();
+        for later in &inspect(&out).json()[1..] {
+            fs::remove_dir_all(out.path().join(later["name"].as_str().unwrap())).unwrap();
+        }
         let resumed = train(&log, &out, &format!("{flags} --model fm --min-count 2 --resume"));
         assert!(resumed.stderr.contains("resuming after step 13"), "{resumed:#?}");
         let report = resumed.json().remove(0);
@@ -43,7 +46,7 @@ fn a_run_resumes_within_an_epoch_on_other_servers_and_other_workers() {
 
 #[test]
 fn a_damaged_checkpoint_is_named_by_inspect_and_passed_over_by_resume() {
-    let log = Log::new();
+    let log = Log::of_24_steps();
     let out = TempDir::new().unwrap();
     let report = train(&log, &out, "--model lr --checkpoint-every 10").json().remove(0);
     let found = inspect(&out).json();
@@ -80,7 +83,7 @@ fn an_old_folder_other_flags_and_other_data_are_refused_without_restarts() {
     let cases = [
         (&log, "--model fm", "holds the checkpoints of an earlier run"),
         (&log, "--model lr --resume", "--model was fm, but is now lr"),
-        (&log, "--model fm --resume --batch 100", "--batch was 256, but is now 100"),
+        (&log, "--model fm --resume --batch 100", "--batch was 64, but is now 100"),
         (&log, "--model fm --resume --max-memory 1GB", "--when-full was unset"),
         (&log, "--model fm --resume --drop item", "list of columns was"),
         (&edited, "--model fm --resume", "the set of rows was 1793 training rows with checksum"),
@@ -96,8 +99,10 @@ fn an_old_folder_other_flags_and_other_data_are_refused_without_restarts() {
 #[test]
 fn two_jobs_cannot_share_a_folder() {
     let out = TempDir::new().unwrap();
-    let endless =
-        format!("train --demo --model lr --no-valid --epochs 100000 --resume --out {}", out.path().display());
+    let endless = format!(
+        "train --demo --model lr --no-valid --epochs 100000 --resume --out {}",
+        out.path().display()
+    );
     let first = Running::start(&mut rowferry(&endless));
     first.wait_for("plan for");
     run(&mut rowferry(&endless)).failed_with(&["another job is using"]);
@@ -125,7 +130,7 @@ fn a_full_disk_leaves_the_earlier_checkpoint_whole() {
 
 #[test]
 fn running_servers_save_only_under_their_root_and_a_restarted_one_is_refilled() {
-    let log = Log::new();
+    let log = Log::of_24_steps();
     let root = TempDir::new().unwrap();
     let elsewhere = TempDir::new().unwrap();
     let rooted = format!("--checkpoint-root {}", root.path().display());

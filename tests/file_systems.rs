@@ -43,7 +43,8 @@ fn an_object_store_ends_up_with_the_same_files_as_a_local_disk() {
 #[test]
 fn without_locks_a_second_job_is_refused_on_this_host_and_noticed_from_another() {
     let out = TempDir::new().unwrap();
-    let endless = "train --demo --model lr --no-valid --epochs 100000 --checkpoint-every 50 --resume --out";
+    let endless =
+        "train --demo --model lr --no-valid --epochs 100000 --checkpoint-every 50 --resume --out";
     let start = || Running::start(with_quirks(rowferry(endless).arg(out.path()), &OBJECT_STORE));
     let first = start();
     first.wait_for("plan for");
@@ -58,7 +59,7 @@ fn without_locks_a_second_job_is_refused_on_this_host_and_noticed_from_another()
 
 #[test]
 fn a_checkpoint_that_is_half_moved_does_not_show_and_a_resume_takes_it_up() {
-    let log = Log::new();
+    let log = Log::of_24_steps();
     let digest = log.train("--model lr")["digest"].take();
     for file in ["manifest.json", "dense.safetensors", "table-0"] {
         let out = TempDir::new().unwrap();
@@ -88,7 +89,7 @@ fn a_folder_that_cannot_take_a_checkpoint_is_refused_before_the_first_step() {
 
 #[test]
 fn a_last_save_that_fails_keeps_what_it_wrote() {
-    let log = Log::new();
+    let log = Log::of_24_steps();
     let out = TempDir::new().unwrap();
     let partial = out.path().join("checkpoint-000001.partial");
     let kept = format!("stays in {}", partial.display());
@@ -105,7 +106,7 @@ fn a_last_save_that_fails_keeps_what_it_wrote() {
 
 #[test]
 fn a_file_that_cannot_be_looked_at_stops_pruning_and_nothing_else() {
-    let log = Log::new();
+    let log = Log::of_24_steps();
     for file in ["manifest.json", "dense.safetensors", "table-0"] {
         let out = TempDir::new().unwrap();
         let last = format!("checkpoint-000003/{file}");

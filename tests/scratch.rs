@@ -106,7 +106,8 @@ fn scratch_is_on_a_disk_and_a_killed_job_leaves_nothing_there() {
     let scratch = folder.path().join("scratch");
     let in_memory = TempDir::new_in("/dev/shm").unwrap();
     for flags in [format!("--scratch {}", scratch.display()), String::new()] {
-        let mut train = rowferry(&format!("train {FLAGS} -n 2 --no-valid --epochs 1000000 {flags}"));
+        let mut train =
+            rowferry(&format!("train {FLAGS} -n 2 --no-valid --epochs 1000000 {flags}"));
         let job = Running::start(train.arg(&path).env("TMPDIR", in_memory.path()));
         job.wait_for("rows to train on");
         let workers = job.descendants();

@@ -355,7 +355,7 @@ fn a_killed_or_frozen_server_is_named_and_an_empty_replacement_is_refused() {
 #[test]
 fn a_mistyped_list_of_servers_or_a_tight_cap_can_be_put_right() {
     let fleet = Fleet::start(&[""]);
-    let log = Log::new();
+    let log = Log::of_24_steps();
     let train =
         |flags: String| run(&mut rowferry(&format!("{} --model fm {flags}", log.arguments())));
     let twice = fleet.flags().replace("--connect ", &format!("--connect {},", fleet.addresses[0]));

@@ -28,7 +28,7 @@ fn row_7(fleet: &Fleet) -> f32 {
 #[test]
 fn a_new_run_needs_a_table_of_its_own_and_gets_the_same_model_there() {
     let (fleet, root) = servers_with_root();
-    let log = Log::new();
+    let log = Log::of_24_steps();
     let first = train(&log, &fleet, "").json().remove(0);
     let out = root.path().join("out");
     for flags in ["-n 2".to_owned(), format!("--out {} --resume", out.display())] {
@@ -65,8 +65,8 @@ fn a_new_run_needs_a_table_of_its_own_and_gets_the_same_model_there() {
 fn a_live_job_keeps_its_table_and_the_run_of_a_killed_one_takes_it_back() {
     let (fleet, root) = servers_with_root();
     let log = Log::new();
-    let out = format!("--batch 16 --out {}", root.path().join("out").display());
-    let endless = log.arguments().replace("--epochs 3", "--no-valid --epochs 100000");
+    let out = format!("--batch 16 --no-valid --out {}", root.path().join("out").display());
+    let endless = log.arguments().replace("--epochs 3", "--epochs 100000");
     let mut endless = rowferry(&format!("{endless} --model fm {} {out}", fleet.flags()));
     let live = Running::start(&mut endless);
     while fleet.tables("list --json").json().first().is_none_or(|table| table["steps"] == 0) {
@@ -81,7 +81,7 @@ fn a_live_job_keeps_its_table_and_the_run_of_a_killed_one_takes_it_back() {
     kill_process(live.pid(), Signal::KILL).unwrap();
     live.finish();
     let resumed = train(&log, &fleet, &format!("{out} --resume")).json().remove(0);
-    assert_eq!(resumed["digest"], log.train("--model fm --batch 16")["digest"]);
+    assert_eq!(resumed["digest"], log.train("--model fm --batch 16 --no-valid")["digest"]);
 }
 
 #[test]

@@ -5,7 +5,8 @@ use crate::support::{Running, rowferry, run};
 #[test]
 fn a_worker_has_just_the_compute_threads_of_the_flag_or_else_the_variable() {
     for (flags, expected) in [("--threads 5", 5), ("", 3)] {
-        let mut command = rowferry(&format!("train --demo --no-valid --epochs 1000 --servers 1 {flags}"));
+        let mut command =
+            rowferry(&format!("train --demo --no-valid --epochs 1000 --servers 1 {flags}"));
         let job = Running::start(command.env("ROWFERRY_THREADS", "3"));
         job.wait_for("plan for");
         let worker = job.descendants()[0].as_raw_nonzero();

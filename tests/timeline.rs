@@ -12,7 +12,6 @@ use crate::support::{
 };
 use crate::train::Log;
 
-/// 1,793 rows make 8 batches of 256, in each of 3 epochs.
 const STEPS: usize = 24;
 
 struct Trace(Vec<Value>);
@@ -58,7 +57,7 @@ fn times(span: &Value) -> (u64, u64) {
 
 #[test]
 fn every_step_of_every_rank_and_server_is_there_on_one_clock() {
-    let log = Log::new();
+    let log = Log::of_24_steps();
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("trace.json");
     let golden = workspace().join("tests/golden/timeline-v1.json");
@@ -127,7 +126,7 @@ fn a_file_that_is_no_timeline_is_refused_and_kept() {
 
 #[test]
 fn the_flag_beats_the_variable_and_only_training_replaces_the_file() {
-    let log = Log::new();
+    let log = Log::of_24_steps();
     for workers in [1, 2] {
         let folder = TempDir::new().unwrap();
         let succeed = |arguments: &str, variable: &str| {
@@ -147,7 +146,7 @@ fn the_flag_beats_the_variable_and_only_training_replaces_the_file() {
 
 #[test]
 fn all_processes_share_the_file_with_no_locks_and_no_renames_or_syncs_of_folders() {
-    let log = Log::new();
+    let log = Log::of_24_steps();
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("trace.json");
     let mut train = rowferry(&format!("{} -n 3 --servers 1 --hidden 8", log.arguments()));

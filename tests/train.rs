@@ -12,6 +12,7 @@ use crate::support::{public_data, rowferry, run};
 /// A small CSV log in which both fields say something about the click.
 pub struct Log {
     folder: TempDir,
+    has_fixed_steps: bool,
 }
 
 impl Log {
@@ -20,6 +21,11 @@ impl Log {
 
     pub fn new() -> Self {
         Self::edited(|_, line| line)
+    }
+
+    /// For tests that name steps and checkpoints: 3 epochs of 8 steps, and nothing after them.
+    pub fn of_24_steps() -> Self {
+        Self { has_fixed_steps: true, ..Self::new() }
     }
 
     pub fn edited(edit: impl Fn(u64, String) -> String) -> Self {
@@ -32,7 +38,7 @@ impl Log {
             let line = format!("{click},u{user},i{item},t{}|t{}", row % 7, row % 300);
             writeln!(text, "{}", edit(row + 2, line)).unwrap();
         }
-        let log = Self { folder: TempDir::new().unwrap() };
+        let log = Self { folder: TempDir::new().unwrap(), has_fixed_steps: false };
         std::fs::write(log.path(), text).unwrap();
         log
     }
@@ -42,7 +48,10 @@ impl Log {
     }
 
     pub fn arguments(&self) -> String {
-        format!("train {} --label click --multi tags --epochs 3 --json", self.path().display())
+        let path = self.path().display().to_string();
+        let fixed = format!("--batch 256 --no-valid --test {path}");
+        let steps = if self.has_fixed_steps { &fixed } else { "" };
+        format!("train {path} --label click --multi tags --epochs 3 --json {steps}")
     }
 
     pub fn saving_to(&self, out: &Path, flags: &str) -> Command {

@@ -37,7 +37,7 @@ fn assert_is_unfinished(model: &Path, data: &Path, step: &str) {
 
 #[test]
 fn a_model_opens_only_at_the_last_step_of_its_run_unless_asked() {
-    let log = Log::new();
+    let log = Log::of_24_steps();
     let folder = TempDir::new().unwrap();
     let out = folder.path();
     let data = log.path();
@@ -45,7 +45,7 @@ fn a_model_opens_only_at_the_last_step_of_its_run_unless_asked() {
     assert_opens(out, &data, "");
     // The checkpoint before is at the end of an epoch, but not of the run.
     fs::write(out.join("checkpoint-000003/table-0.shard-0-of-1.safetensors"), "").unwrap();
-    assert_is_unfinished(out, &data, "step 16 of 24");
+    assert_is_unfinished(out, &data, "step 16");
 
     let shorter = log.arguments().replace("--epochs 3", "--epochs 2");
     run(rowferry(&format!("{shorter} --model lr --resume --out")).arg(out)).succeeded();

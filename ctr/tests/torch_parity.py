@@ -62,7 +62,9 @@ def perceptron(values, layers, hidden, norm, dropout, copies):
         elif norm == "batch":
             mean, variance, running = running.tensor_split([width, 2 * width])
             if copies is not None:
-                variance, mean = torch.var_mean(values.repeat_interleave(copies, 0), 0, correction=0)
+                variance, mean = torch.var_mean(
+                    values.repeat_interleave(copies, 0), 0, correction=0
+                )
                 moments += [mean, variance]
             values = (values - mean) / (variance + 1e-5).sqrt() * gain + shift
         values = values.relu()

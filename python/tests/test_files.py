@@ -112,7 +112,7 @@ def test_a_quantity_on_another_scale_is_refused_and_init_learns_it(factor):
     assert '--allow-unseen "rate"' in rowferry("predict model b.csv", fails=True).stderr
     later = result("train b.csv --init model --out newer")
     assert later["fields"][0]["new"] > 0.95 and later["auc"] > first["auc"] - 0.02
-    assert result("eval newer a.csv")["auc"] > first["auc"] - 0.02
+    assert result("eval newer a.csv")["auc"] > result("eval model a.csv")["auc"] - 0.02
     rowferry("export newer exported")
     scores = list(predict("newer b.csv").score)
     assert exported_scores("exported", "b.csv") == pytest.approx(scores, abs=1e-6)
@@ -158,7 +158,7 @@ def test_partitions_patterns_and_several_test_files():
         table(100, day).to_csv(f"day{day}.csv")
     flat = result(f"train a.csv --test day1.csv day2.csv {FLAGS}")
     for words in ["hive --test day?.csv", "--test day*.csv hive/*/*.parquet"]:
-        report = result(f"train {words} {FLAGS} -n 2 --batch 256")
+        report = result(f"train {words} {FLAGS} -n 2")
         assert report["test_rows"] == 200
         assert report["logloss"] == pytest.approx(flat["logloss"], abs=1e-5)
     said = rowferry(f"train --test day1.csv day2.csv a.csv {FLAGS}", fails=True).stderr

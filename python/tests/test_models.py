@@ -1,10 +1,12 @@
 """`rowferry train --out` and the commands that use its model, beside pandas and scikit-learn."""
 
+import contextlib
 import datetime
 import decimal
 import re
 import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -20,6 +22,8 @@ GOLDEN = ROOT / "tests/golden/model-v1"
 FLAGS = (
     "--label click --numeric price --multi tags --drop request --weight weight --dim 4 --hidden 8,4"
 )
+# It ends with the weights of its last epoch.
+PLAIN_TRAINING = f"train train.csv --test test.csv {FLAGS} -n 2 --batch 256 --no-valid"
 
 
 def table(rows, seed=0):
@@ -43,8 +47,10 @@ def table(rows, seed=0):
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     table(3000).to_csv(folder / "log.csv", index=False)
+    table(3000)[:2700].to_csv(folder / "train.csv", index=False)
     table(3000)[2700:].to_csv(folder / "test.csv", index=False)
-    return folder, result(f"train {folder}/log.csv {FLAGS} -n 2 --epochs 3 --out {folder}/model")
+    with contextlib.chdir(folder):
+        return folder, result(f"{PLAIN_TRAINING} --epochs 3 --out model")
 
 
 @pytest.fixture(autouse=True)
@@ -78,14 +84,20 @@ def test_a_weight_counts_like_copies_of_its_row():
     rows = table(200).assign(weight=lambda rows: 2 * rows.weight)
     rows.to_csv("weighted.csv", index=False)
     rows.loc[rows.index.repeat(rows.weight)].assign(weight=1).to_csv("copied.csv", index=False)
-    flags = f"{FLAGS} --test test.csv --batch 5000 --epochs 4"
+    flags = f"{FLAGS} --test test.csv --batch 5000 --epochs 4 --no-valid --dropout 0"
     weighted = result(f"train weighted.csv {flags} -n 3")
     copied = result(f"train copied.csv {flags}")
     assert weighted["logloss"] == pytest.approx(copied["logloss"], abs=1e-5)
 
 
 @pytest.mark.parametrize(
-    "flags", ["", "--model fm --min-count 2", "--model lr --max-memory 64MB --when-full evict"]
+    "flags",
+    [
+        "",
+        "--model dcnv2 --norm layer",
+        "--model fm --min-count 2",
+        "--model lr --max-memory 64MB --when-full evict",
+    ],
 )
 def test_the_exported_model_matches_predict_also_on_unseen_ids(flags):
     report = result(f"train log.csv {FLAGS} {flags} --seed 5 --out other")
@@ -154,10 +166,10 @@ def test_files_with_no_header_are_scored_with_their_label_or_without(layout, tmp
     )
     (tmp_path / "without").write_text("".join(f"{cells(row)}\n" for row in rows.itertuples()))
     flags = "--columns y,item,user --label y" * (layout == "columns")
-    report = result(f"train with {flags} --model fm --out other")
+    report = result(f"train with --test with {flags} --model fm --out other")
     scores = predict("other without").score
     assert list(scores) == list(predict("other with").score)
-    assert roc_auc_score(rows.click[360:], scores[360:]) == pytest.approx(report["auc"])
+    assert roc_auc_score(rows.click, scores) == pytest.approx(report["auc"])
 
 
 def test_what_may_be_misread_in_scoring_is_said(tmp_path):
@@ -188,16 +200,17 @@ def test_what_may_be_misread_in_scoring_is_said(tmp_path):
 
 def test_init_goes_on_from_a_model_with_its_columns_and_settings(report):
     # With one batch an epoch, the shuffle changes only the order of sums.
-    flags = f"{FLAGS} --batch 3000"
-    whole = result(f"train log.csv {flags} --epochs 4")
-    result(f"train log.csv {flags} --epochs 2 --out half")
-    assert result("train log.csv --init half --epochs 2 -n 2")["logloss"] == pytest.approx(
+    train = "train train.csv --test test.csv --no-valid"
+    flags = f"{FLAGS} --batch 3000 --dropout 0"
+    whole = result(f"{train} {flags} --epochs 4")
+    result(f"{train} {flags} --epochs 2 --out half")
+    assert result(f"{train} --init half --epochs 2 -n 2")["logloss"] == pytest.approx(
         whole["logloss"], abs=1e-5
     )
 
     table(500, seed=2).assign(item=lambda rows: -rows.item).iloc[:, ::-1].to_csv("today.csv")
     today = result("train today.csv --init model --out today")
-    assert today["rows"] == report["rows"] + table(500, seed=2).item[:450].nunique()
+    assert today["rows"] == report["rows"] + table(500, seed=2).item.nunique()
     assert (
         result("eval model test.csv")["auc"]
         == report["auc"]
@@ -212,10 +225,11 @@ def test_init_goes_on_from_a_model_with_its_columns_and_settings(report):
 
 
 def test_a_resumed_run_has_each_epoch_once():
-    with open("model/metrics.jsonl", "r+") as file:
-        file.truncate(len(file.read()) - 20)
-    result(f"train log.csv {FLAGS} -n 2 --epochs 4 --out model --resume")
-    result(f"train log.csv {FLAGS} -n 2 --epochs 4 --out whole")
+    result(f"{PLAIN_TRAINING} --epochs 5 --out longer")
+    # As after a kill: the lines are ahead of the checkpoint, and the last is cut short.
+    Path("model/metrics.jsonl").write_text(Path("longer/metrics.jsonl").read_text()[:-20])
+    result(f"{PLAIN_TRAINING} --epochs 4 --out model --resume")
+    result(f"{PLAIN_TRAINING} --epochs 4 --out whole")
     resumed, whole = (
         pd.read_json(f"{out}/metrics.jsonl", lines=True) for out in ["model", "whole"]
     )
@@ -249,7 +263,7 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path):
     table(300).assign(**{name: range(300)}).to_csv("odd.csv", index=False)
     done = rowferry(f"train odd.csv {FLAGS} --epochs 2 --out odd")
     assert (
-        "epoch 1: AUC" in done.stderr
+        "epoch 1: validation AUC" in done.stderr
         and re.search("quantities +price", done.stderr)
         and "is different in each" in done.stderr
     )
@@ -263,9 +277,10 @@ def test_the_report_stands_alone_and_names_stay_text(tmp_path):
     assert f"item, {name}" in texts and done.stdout.split()[1].rstrip(",") in texts
 
 
-def test_inspect_counts_what_training_then_stores(report):
+def test_inspect_counts_what_training_then_stores():
     found = result(f"inspect log.csv {FLAGS}")
-    rows = table(3000)[:2700]
+    report = result(f"train log.csv {FLAGS} --epochs 1")
+    rows = table(3000)
     distinct = {field["name"]: field["distinct"] for field in found["fields"]}
     assert distinct == {"User": 40, "item": rows.item.nunique(), "price": 6, "tags": 5}
     assert (found["rows"], found["train_rows"]) == (report["rows"], 2700)
@@ -298,8 +313,8 @@ def test_a_golden_model_is_exported_and_trained_on_with_its_own_ids(golden):
 
 def test_a_run_of_version_2_resumes():
     shutil.copytree(GOLDEN.with_name("model-v2"), "old")
-    flags = "--label click --dim 2 --hidden 3 --batch 4 --epochs 6"
-    train = f"train old/log.csv --test old/rows.csv {flags}"
+    flags = "--label click --dim 2 --hidden 3 --batch 4 --norm batch --epochs 4"
+    train = f"train old/log.csv --valid old/rows.csv --test old/rows.csv {flags}"
     assert result(f"{train} --out old --resume")["digest"] == result(train)["digest"]
 
 

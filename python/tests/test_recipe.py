@@ -36,12 +36,12 @@ def save(table, name):
 
 def test_a_model_that_overfits_goes_back_and_stops():
     data = save(log(12_000, 0, visits=9000), "log.csv")
-    flags = f"{data} {SMALL} --row-lr 0.3 --l2 0"
+    flags = f"{data} {SMALL} --row-lr 0.3 --test {save(log(30_000, 1, visits=9000), 'test.csv')}"
     one, forced, chosen = (
         result(f"train {flags} {more}")
         for more in ["--epochs 1", "--epochs 5 --no-valid", "--epochs 50"]
     )
-    assert forced["auc"] < one["auc"] - 0.03 and chosen["auc"] > one["auc"] - 0.005
+    assert forced["logloss"] > one["logloss"] + 0.1 and chosen["logloss"] < one["logloss"] + 0.005
     assert chosen["validation"]["epoch"] < chosen["epochs"] < 8
     assert one["validation"] is forced["validation"] is None
 
@@ -59,7 +59,10 @@ def test_the_test_rows_choose_nothing_and_the_validation_rows_are_not_learnt():
     scores = predict("model valid.csv --allow-unseen visit").score
     best = first["validation"]
     assert best["logloss"] == pytest.approx(log_loss(valid.click, scores), abs=1e-6)
-    assert best["logloss"] == pd.read_json("model/metrics.jsonl", lines=True, precise_float=True).valid_logloss.min()
+    assert (
+        best["logloss"]
+        == pd.read_json("model/metrics.jsonl", lines=True, precise_float=True).valid_logloss.min()
+    )
     assert first["rows"] == pd.read_csv("log.csv").drop(columns="click").nunique().sum()
 
 
@@ -151,7 +154,9 @@ def test_eval_scores_groups_and_slices_as_scikit_learn_does():
         str(site): (len(group), pytest.approx(auc(group))) for site, group in rows.groupby("site")
     }
     assert "more than 1000 values" in rowferry("eval model new.csv --slice line", fails=True).stderr
-    assert '--group-by names "no"' in rowferry("eval model new.csv --group-by no", fails=True).stderr
+    assert (
+        '--group-by names "no"' in rowferry("eval model new.csv --group-by no", fails=True).stderr
+    )
 
 
 def test_the_report_leads_with_the_model():

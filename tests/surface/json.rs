@@ -43,7 +43,7 @@ fn the_json_is_as_recorded() {
             printed("train log.csv --test log.csv --label click --hidden 4 --out model --json"),
         ),
         ("train", printed("train --demo --model lr --batch 65536 --json")),
-        ("eval", printed("eval model log.csv --json")),
+        ("eval", printed("eval model log.csv --json --group-by click --slice click")),
         ("inspect DATA", printed("inspect log.csv --label click --json")),
         ("inspect MODEL_DIR", printed("inspect model --json")),
         ("bench allreduce", printed("bench allreduce -n 1 --json")),

@@ -33,7 +33,7 @@ impl Sketch {
 
 /// What one pass over all rows has found.
 pub struct Profile {
-    /// Among the training rows, for each field.
+    /// For each field, among the rows that are learnt, which include those held out.
     pub distinct: Vec<u64>,
     /// The same over all fields: the rows that the table will have.
     pub ids: u64,
@@ -50,7 +50,8 @@ impl Dataset {
         let fields = self.fields().len();
         let mut sketches = vec![Sketch::default(); fields];
         let mut ids = 0;
-        for batch in self.in_order(0..self.train_rows()) {
+        let learnt = self.train_rows() + if self.holds_out() { self.test_rows() } else { 0 };
+        for batch in self.in_order(0..learnt) {
             let batch = batch?;
             let (single_ids, members) = batch.ids.split_at(batch.labels.len() * singles);
             for (&id, field) in single_ids.iter().zip((0..singles).cycle()) {
@@ -75,7 +76,7 @@ impl Dataset {
             all.add(id);
         }
         let distinct = sketches.iter().map(Sketch::count).collect();
-        let ids_per_row = ids as f64 / self.train_rows() as f64;
+        let ids_per_row = ids as f64 / learnt as f64;
         Ok(Profile { distinct, ids: all.count(), ids_per_row, test_weight })
     }
 }

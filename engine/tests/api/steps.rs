@@ -213,7 +213,7 @@ fn a_hyperparameter_that_the_rule_lacks_is_refused() {
         (Optimizer::adam(0.1).initial_accumulator(0.1), "Adam has no `initial_accumulator`"),
         (Optimizer::ftrl(0.1).betas(0.5, 0.5), "Ftrl has no `betas`"),
         (Optimizer::adagrad(0.1).l1(0.1), "Adagrad has no `l1`"),
-        (Optimizer::sgd(0.1).l2(0.1), "Sgd has no `l2`"),
+        (Optimizer::adamw(0.1).l2(0.1), "AdamW has no `l2`"),
         (Optimizer::adam(0.1).beta(0.9), "Adam has no `beta`"),
     ];
     succeed(1, |job| {
