@@ -33,7 +33,7 @@ pub enum Norm {
     None,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Architecture {
     pub kind: Kind,
     /// Fields that hold one id in every example.
@@ -63,22 +63,41 @@ impl Architecture {
         (self.single_fields + self.multi_fields) * (self.row_width() - 1)
     }
 
-    /// About the memory that training takes with batches of `examples`, without the table.
-    pub fn training_bytes(&self, examples: u64) -> f64 {
-        let inputs = self.inputs() as f64;
-        let mut widths = vec![inputs];
-        if self.kind.has_perceptron() {
-            widths.extend(self.hidden.iter().map(|&width| width as f64));
-        }
-        let mut weights: f64 = widths.windows(2).map(|pair| pair[0] * pair[1]).sum();
+    /// The width of the perceptron's input, and then of each hidden layer.
+    fn widths(&self) -> Vec<f64> {
+        let hidden = if self.kind.has_perceptron() { &self.hidden[..] } else { &[] };
+        [self.inputs()].iter().chain(hidden).map(|&width| width as f64).collect()
+    }
+
+    fn crossings(&self) -> Option<f64> {
+        (self.kind == Kind::DcnV2).then_some(self.cross_layers as f64)
+    }
+
+    /// The values in the weight matrices of the hidden and the cross layers.
+    pub fn dense_weights(&self) -> f64 {
+        let widths = self.widths();
+        let hidden: f64 = widths.windows(2).map(|pair| pair[0] * pair[1]).sum();
+        hidden + self.crossings().unwrap_or(0.0) * widths[0] * widths[0]
+    }
+
+    /// The values that a training step keeps for each example.
+    fn activations(&self) -> f64 {
+        let widths = self.widths();
         // An activation has a delta, and perhaps a normalized value.
         let copies = if self.norm == Norm::None { 2.0 } else { 3.0 };
-        let mut activations = 2.0 * inputs + copies * widths[1..].iter().sum::<f64>();
-        if self.kind == Kind::DcnV2 {
-            weights += self.cross_layers as f64 * inputs * inputs;
-            activations += (2 * self.cross_layers + 3) as f64 * inputs;
-        }
+        let crossed = self.crossings().map_or(0.0, |layers| 2.0 * layers + 3.0);
+        (2.0 + crossed) * widths[0] + copies * widths[1..].iter().sum::<f64>()
+    }
+
+    /// About the memory that training takes with batches of `examples`, without the table.
+    pub fn training_bytes(&self, examples: u64) -> f64 {
         // A weight and its gradient have a transposed copy each, and there are two moments.
-        (6.0 * weights + examples as f64 * activations) * size_of::<f32>() as f64
+        (6.0 * self.dense_weights() + examples as f64 * self.activations())
+            * size_of::<f32>() as f64
+    }
+
+    /// So many that the buffers stay within some tens of megabytes.
+    pub fn examples_to_score_at_once(&self) -> usize {
+        ((f64::from(1 << 24) / self.activations().max(1.0)) as usize).clamp(1, 2048)
     }
 }

@@ -5,6 +5,9 @@
 //! once, and examples add up the results. Backward, a group's deltas are added up before they are
 //! multiplied. The other fields are *direct*: they are copied side by side for one plain product,
 //! a tile at a time, since copying them again costs less than keeping them beyond the cache.
+//!
+//! Which fields are grouped depends on the batch, and a score must not. So scoring adds each field's
+//! whole product in the order of the fields, which has the same bits either way.
 
 use std::ops::Range;
 
@@ -21,6 +24,7 @@ use super::matrix::{self, Matrix, TILE};
 /// A field is grouped if its rows occur at least this often on average. With fewer repeats, the
 /// products fall out of the cache and fetching them costs more than computing them.
 const MIN_REPEATS: usize = 4;
+const MIN_REPEATS_TO_SCORE: usize = 2;
 
 #[derive(Default)]
 pub struct FirstLayer {
@@ -65,12 +69,8 @@ impl FirstLayer {
     ) {
         let width = outputs.view().ncols();
         let (weights, bias) = dense::split(variable, width);
-        self.choose_grouped_fields(batch);
+        self.multiply_groups(batch, weights, batch.examples / MIN_REPEATS);
         self.direct.gather_weights(weights, batch.dim);
-        let fields = self.single_fields.par_iter_mut().enumerate();
-        fields.filter(|(_, field)| field.is_grouped).for_each(|(number, field)| {
-            field.multiply(batch, field_weights(weights, number, batch.dim))
-        });
         let mut scratch = std::mem::take(&mut self.direct.vectors);
         let outputs = outputs.values_mut().chunks_mut(chunk_size() * width);
         for (examples, outputs) in matrix::ranges(batch.examples, chunk_size()).zip(outputs) {
@@ -92,6 +92,52 @@ impl FirstLayer {
             });
         }
         self.direct.vectors = scratch;
+    }
+
+    /// Like `forward`, but an example's outputs do not depend on the others, and no `backward` follows.
+    pub fn score(
+        &mut self,
+        batch: &Batch<'_>,
+        variable: &[f32],
+        has_relu: bool,
+        outputs: &mut Matrix,
+    ) {
+        let width = outputs.view().ncols();
+        let (weights, bias) = dense::split(variable, width);
+        let may_group = batch.dim <= Mode::WHOLE_DEPTH;
+        self.multiply_groups(
+            batch,
+            weights,
+            if may_group { batch.examples / MIN_REPEATS_TO_SCORE } else { 0 },
+        );
+        outputs.par_tiles_mut().for_each(|(examples, tile)| {
+            nn::fill_rows(bias, tile);
+            let mut vectors = vec![0.0; examples.len() * batch.dim];
+            let mut waiting = Vec::new();
+            for number in 0..batch.fields {
+                if let Some(field) = self.single_fields.get(number).filter(|field| field.is_grouped)
+                {
+                    waiting
+                        .push((&field.groups.of_example[examples.clone()], field.outputs.values()));
+                    continue;
+                }
+                nn::add_groups(&waiting, width, tile);
+                waiting.clear();
+                batch.gather(examples.clone(), &[number], &mut vectors);
+                let vectors = matrix::view(&vectors, examples.len(), batch.dim);
+                let target = matrix::view_mut(tile, examples.len(), width);
+                multiply(
+                    vectors,
+                    field_weights(weights, number, batch.dim),
+                    target,
+                    Mode::AddWhole,
+                );
+            }
+            nn::add_groups(&waiting, width, tile);
+            if has_relu {
+                nn::relu(tile);
+            }
+        });
     }
 
     /// Overwrites the gradient of the layer's variable, and hands those of the vectors to `fm`,
@@ -137,12 +183,11 @@ impl FirstLayer {
         }
     }
 
-    /// Decides for this batch which fields are grouped and which are direct.
-    fn choose_grouped_fields(&mut self, batch: &Batch<'_>) {
+    /// Groups the fields that have up to `limit` distinct rows in this batch, and multiplies those.
+    fn multiply_groups(&mut self, batch: &Batch<'_>, weights: ArrayView2<'_, f32>, limit: usize) {
         self.single_fields.resize_with(batch.single_fields, GroupedField::default);
         self.grouped.clear();
         self.direct.fields.clear();
-        let limit = batch.examples / MIN_REPEATS;
         for (number, field) in self.single_fields.iter_mut().enumerate() {
             field.is_grouped = self.grouper.group(batch, number, limit, &mut field.groups);
             if field.is_grouped {
@@ -152,6 +197,10 @@ impl FirstLayer {
             }
         }
         self.direct.fields.extend(batch.single_fields..batch.fields);
+        let fields = self.single_fields.par_iter_mut().enumerate();
+        fields.filter(|(_, field)| field.is_grouped).for_each(|(number, field)| {
+            field.multiply(batch, field_weights(weights, number, batch.dim))
+        });
     }
 
     /// Sets each example's output to the bias plus the products of its groups.

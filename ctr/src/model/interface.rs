@@ -50,7 +50,7 @@ pub struct Input<'a> {
     /// Where each bag starts among the members, example by example, and where the last one ends.
     /// Not read if the model has no multi fields.
     pub bag_offsets: &'a [usize],
-    /// Absent where the examples are only scored.
+    /// Absent where the examples are only scored. Then no logit depends on the other examples.
     pub training: Option<Training<'a>>,
 }
 

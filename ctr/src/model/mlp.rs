@@ -126,6 +126,9 @@ impl Mlp {
             let outputs = &mut later[0];
             outputs.reshape(batch.examples, self.widths[layer + 1]);
             match earlier.last() {
+                None if input.training.is_none() => {
+                    self.first.score(batch, linear, has_relu, outputs)
+                }
                 None => self.first.forward(batch, linear, has_relu, outputs),
                 Some(inputs) => dense::forward(inputs, linear, has_relu, outputs),
             }

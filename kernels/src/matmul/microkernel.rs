@@ -15,7 +15,7 @@ use super::mode::Mode;
 use crate::simd::{Level, dispatch};
 
 /// The most rows of the right operand in one panel.
-const DEPTH: usize = 96;
+const DEPTH: usize = Mode::WHOLE_DEPTH;
 /// The most vectors across one panel.
 const WIDTH: usize = 4;
 
@@ -168,6 +168,15 @@ impl Product {
                     }
                 }
                 left = left.wrapping_offset(step_stride);
+            }
+            if self.mode == Mode::AddWhole {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    let earlier: [V; VECTORS] =
+                        load_row(target.offset(row as isize * self.target_stride), last);
+                    for (sum, earlier) in sums.iter_mut().zip(earlier) {
+                        *sum = sum.mul_add(V::splat(1.0), earlier);
+                    }
+                }
             }
             for (row, &sums) in sums.iter().enumerate() {
                 store_row(target.offset(row as isize * self.target_stride), last, sums);

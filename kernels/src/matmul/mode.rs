@@ -7,4 +7,11 @@ pub enum Mode {
     Overwrite,
     /// `target += left · right`.
     Add,
+    /// The same, with the bits of writing the product elsewhere and then adding it. That holds for
+    /// an inner dimension of up to [`Mode::WHOLE_DEPTH`].
+    AddWhole,
+}
+
+impl Mode {
+    pub const WHOLE_DEPTH: usize = 96;
 }

@@ -32,7 +32,8 @@ pub fn multiply(
         if super::microkernel::try_multiply(left, right, &mut target, mode) {
             return;
         }
-        general_mat_mul(1.0, &left, &right, if mode == Mode::Add { 1.0 } else { 0.0 }, &mut target);
+        let kept = if mode == Mode::Overwrite { 0.0 } else { 1.0 };
+        general_mat_mul(1.0, &left, &right, kept, &mut target);
     }
 }
 
@@ -44,7 +45,7 @@ pub fn multiply_sparse(
     mut target: ArrayViewMut2<'_, f32>,
     mode: Mode,
 ) {
-    if !sparse::try_multiply(left, right, &mut target, mode) {
+    if mode == Mode::AddWhole || !sparse::try_multiply(left, right, &mut target, mode) {
         multiply(left, right, target, mode);
     }
 }

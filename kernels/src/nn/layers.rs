@@ -71,3 +71,23 @@ pub fn sum_groups<'a>(bias: &[f32], fields: &[(&[u32], &'a [f32])], out: &mut [f
         }
     });
 }
+
+/// Adds those rows to row `i` of `out` one by one, so that the bits do not depend on how a list of
+/// fields is cut into calls.
+pub fn add_groups<'a>(fields: &[(&[u32], &'a [f32])], width: usize, out: &mut [f32]) {
+    let (fours, rest) = fields.as_chunks::<4>();
+    dispatch_dim!(width, move |width| {
+        for (example, out) in out.chunks_exact_mut(width).enumerate() {
+            let row = |(groups, rows): (&[u32], &'a [f32])| {
+                &rows[groups[example] as usize * width..][..width]
+            };
+            for &[a, b, c, d] in fours {
+                let rows = [row(a), row(b), row(c), row(d)];
+                update([out], rows, |[sum], [a, b, c, d]| [sum + a + b + c + d]);
+            }
+            for &field in rest {
+                add(out, row(field));
+            }
+        }
+    });
+}

@@ -12,5 +12,7 @@ mod norm;
 pub use batch::{Batch, RowGradients, average_bags};
 pub use cross::{cross_backward, cross_forward};
 pub use fm::{FmBackward, fm_forward};
-pub use layers::{add_to_groups, dot_rows, fill_rows, relu, relu_backward, sum_groups, sum_rows};
+pub use layers::{
+    add_groups, add_to_groups, dot_rows, fill_rows, relu, relu_backward, sum_groups, sum_rows,
+};
 pub use norm::*;

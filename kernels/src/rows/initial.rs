@@ -38,7 +38,7 @@ const LOG2: [f32; 5] = [1.4419652, -0.70965916, 0.41758358, -0.19625364, 0.04637
 
 /// A minimax fit of the quantile divided by `x`, constant term first. In terms of `s`, one
 /// polynomial serves both centre and tails, so no lane has to branch.
-const QUANTILE: [f32; 7] =
+pub const QUANTILE: [f32; 7] =
     [0.8299083, 0.7029689, -0.7298848, 0.61237884, -0.18610154, 0.025828132, -0.0013762554];
 
 const TWO_TO_MINUS_24: f32 = 1.0 / (1 << 24) as f32;

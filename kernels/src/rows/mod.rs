@@ -18,7 +18,7 @@ pub(crate) use fresh::build_in_parts;
 pub use gather::{ABSENT, gather, scatter, scatter_add};
 pub(crate) use gather::{gather_strided, prefetch_ahead, scatter_add_strided};
 pub use hash::mix64;
-pub use initial::{Distribution, initial_rows};
+pub use initial::{Distribution, QUANTILE, initial_rows};
 pub use pool::{Bagging, Pooling, pool_backward};
 pub(crate) use pool::{pool_backward_strided, pool_from};
 pub use scores::score_rows;
