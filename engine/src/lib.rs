@@ -37,7 +37,9 @@ mod step;
 mod table;
 mod wire;
 
-pub use checkpoint::{Checkpoints, CheckpointsBuilder, Saved, Stash};
+pub use checkpoint::{
+    Checkpoint, Checkpoints, CheckpointsBuilder, FrozenTable, Increments, Saved, SavedTable, Stash,
+};
 pub use cuda::{CudaRows, CudaSum, CudaTensor, Gpu};
 pub use job::{Group, Job, JobBuilder, Pending};
 pub use optimizer::Optimizer;

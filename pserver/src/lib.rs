@@ -27,7 +27,7 @@ pub use host::{FolderLock, Threads, is_damage, sync_folder, usable_memory};
 pub use protocol::{MemoryCap, check_optimizer};
 pub use rowferry_table::{Match, Norms, Optimizer, shard_of};
 pub use server::{Access, Server, serve_metrics, serve_neighbours};
-pub use shard::{Call, Shard, Snapshots, Storage, verify_files};
+pub use shard::{Call, Shard, Snapshots, Storage};
 pub use transport::{ClientError, Neighbours};
 
 /// The messages of `proto/rowferry.proto`.

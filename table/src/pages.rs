@@ -66,6 +66,13 @@ impl<T: Pod> Pages<T> {
         self.len = bytes / size_of::<T>();
         Ok(())
     }
+
+    /// Lets forked children read the array, until it next grows.
+    pub(crate) fn show_to_forks(&self) {
+        if let Some(map) = &self.map {
+            let _ = map.advise(Advice::DoFork);
+        }
+    }
 }
 
 impl<T: Pod> Deref for Pages<T> {

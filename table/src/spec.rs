@@ -1,7 +1,7 @@
 //! A table's declaration.
 
-use rowferry_kernels::{Distribution, scatter};
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
+use rowferry_kernels::{Distribution, initial_rows, scatter};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
 use crate::budget::WhenFull;
 use crate::optimizer::Rule;
@@ -10,6 +10,11 @@ use crate::optimizer::Rule;
 pub const NAME_BYTES: usize = 256;
 /// The most values in one row.
 pub const ROW_WIDTH: usize = 1 << 16;
+
+/// What a table's initial values depend on, besides the id.
+pub fn table_key(origin: &str, seed: u64) -> u64 {
+    xxh3_64_with_seed(origin.as_bytes(), seed)
+}
 
 /// What never changes about a table. `Table` in `proto/rowferry.proto` explains the fields.
 #[derive(Clone, Debug)]
@@ -100,6 +105,17 @@ impl Spec {
     /// How many values after the weights start at the initial accumulator.
     pub fn accumulators(&self) -> usize {
         self.rule.state_widths(self.width).1
+    }
+
+    pub fn key(&self) -> u64 {
+        table_key(&self.origin, self.seed)
+    }
+
+    /// The initial values of `ids`.
+    pub(crate) fn drawn_weights(&self, ids: &[u64]) -> Vec<f32> {
+        let mut weights = vec![0.0; ids.len() * self.width];
+        initial_rows(self.distribution, self.key(), ids, self.width, &mut weights);
+        weights
     }
 
     /// Records with these weights, fresh optimizer state and this stamp.

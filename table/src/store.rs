@@ -20,6 +20,9 @@ pub trait RowStore: Send + Sync {
     /// Lets the records in the distinct `slots` be changed.
     fn write(&mut self, slots: &[u32], visit: &mut dyn FnMut(&mut [f32], &[u32]))
     -> io::Result<()>;
+
+    /// Lets forked children read the records, until the store next grows.
+    fn show_to_forks(&self) {}
 }
 
 /// All records in one slab on huge pages, where each one's place is its slot.
@@ -51,5 +54,9 @@ impl RowStore for MemoryStore {
     ) -> io::Result<()> {
         visit(&mut self.slab, slots);
         Ok(())
+    }
+
+    fn show_to_forks(&self) {
+        self.slab.show_to_forks();
     }
 }

@@ -81,6 +81,13 @@ impl DenseFile {
         Ok(tensors.tensor(EXTRA).map_err(|why| damaged(DENSE_FILE.as_ref(), why))?.data().to_vec())
     }
 
+    pub(super) fn weights(&self, name: &str) -> Result<Vec<f32>> {
+        let tensors = self.tensors()?;
+        let found = tensors.tensor(&format!("{name}/{}", Dense::ARRAYS[0]));
+        let found = found.map_err(|why| damaged(DENSE_FILE.as_ref(), why))?;
+        Ok(bytemuck::pod_collect_to_vec(found.data()))
+    }
+
     /// The bytes of each of each variable's arrays, which all have the right length.
     pub(super) fn arrays(&self, dense: &[&mut Dense]) -> Result<Vec<&[u8]>> {
         let tensors = self.tensors()?;

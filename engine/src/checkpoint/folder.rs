@@ -13,6 +13,7 @@ use crate::{Error, Result};
 
 const PREFIX: &str = "checkpoint-";
 
+#[derive(Clone)]
 pub(super) struct Folder(PathBuf);
 
 impl Folder {

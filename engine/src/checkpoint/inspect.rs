@@ -3,17 +3,16 @@
 #![allow(missing_docs)]
 
 use std::collections::{HashMap, HashSet};
-use std::num::NonZero;
 use std::path::Path;
 
 use rowferry_kernels::Executor;
-use rowferry_pserver::verify_files;
 use serde::Serialize;
 
 use super::dense_file::DenseFile;
 use super::folder::{Folder, name_of, number_of};
-use super::manifest::{Manifest, SavedTable};
-use crate::{Error, ErrorKind, Result};
+use super::manifest::{Manifest, TableEntry};
+use super::saved_table::{all_cores, open_layer, unreadable};
+use crate::{Error, Result};
 
 /// One checkpoint. If its manifest cannot be read, only the name and the problem are known.
 #[derive(Default, Serialize)]
@@ -49,8 +48,7 @@ pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
     if numbers.is_empty() {
         return Err(Error::invalid(format!("{} holds no checkpoint", path.display())));
     }
-    let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let executor = Executor::new(threads).map_err(Error::cannot("start a thread"))?;
+    let executor = all_cores()?;
     let mut results = HashMap::new();
     let inspect = |number| {
         let mut verify = || {
@@ -75,16 +73,16 @@ pub fn inspect(path: &Path) -> Result<Vec<Inspection>> {
 }
 
 fn verify_rows(folder: &Folder, manifest: &Manifest, executor: &Executor) -> Result<()> {
-    let path = folder.path_of(manifest.number);
     for table in &manifest.tables {
-        verify_files(&path, &table.declared, &table.files, executor)
-            .map_err(|why| Error::new(ErrorKind::Checkpoint, why.to_string()))?;
+        for source in open_layer(&folder.path_of(manifest.number), table)? {
+            source.verify(executor).map_err(unreadable)?;
+        }
     }
     Ok(())
 }
 
 fn describe(manifest: Manifest) -> Inspection {
-    let table = |table: &SavedTable| InspectedTable {
+    let table = |table: &TableEntry| InspectedTable {
         name: table.declared.name.clone(),
         width: table.declared.width,
         optimizer: table.declared.rule().label(),

@@ -29,7 +29,7 @@ pub(super) struct Manifest {
     /// This one or an earlier one, which stays for as long as this does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub best: Option<Base>,
-    pub tables: Vec<SavedTable>,
+    pub tables: Vec<TableEntry>,
     pub dense: Vec<SavedDense>,
     pub dense_bytes: u64,
     pub dense_checksum: u64,
@@ -42,7 +42,7 @@ pub(super) struct Base {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct SavedTable {
+pub(super) struct TableEntry {
     pub declared: proto::Table,
     /// In shard order.
     pub files: Vec<RowFile>,
@@ -97,7 +97,7 @@ impl Manifest {
             return Err(damaged(&path, "it was altered"));
         }
         let manifest: Self = serde_json::from_str(contents.get()).map_err(malformed)?;
-        if !manifest.tables.iter().all(SavedTable::has_all_shards) {
+        if !manifest.tables.iter().all(TableEntry::has_all_shards) {
             return Err(damaged(&path, "it does not list one file for each shard"));
         }
         Ok(manifest)
@@ -110,10 +110,10 @@ impl Manifest {
     }
 
     pub(super) fn row_bytes(&self) -> u64 {
-        self.tables.iter().map(SavedTable::bytes).sum()
+        self.tables.iter().map(TableEntry::bytes).sum()
     }
 
-    pub(super) fn table(&self, name: &str) -> Option<&SavedTable> {
+    pub(super) fn table(&self, name: &str) -> Option<&TableEntry> {
         self.tables.iter().find(|table| table.declared.name == name)
     }
 
@@ -122,7 +122,7 @@ impl Manifest {
     }
 }
 
-impl SavedTable {
+impl TableEntry {
     pub(super) fn bytes(&self) -> u64 {
         self.files.iter().map(|file| file.bytes).sum()
     }

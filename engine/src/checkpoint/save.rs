@@ -10,7 +10,7 @@ use super::directory::Directory;
 use super::files::{warn, write_file};
 use super::folder::Folder;
 use super::handle::{Checkpoints, synchronize};
-use super::manifest::{Base, DENSE_FILE, Manifest, SavedTable};
+use super::manifest::{Base, DENSE_FILE, Manifest, TableEntry};
 use crate::job::JobState;
 use crate::step::Dense;
 use crate::{Error, Result};
@@ -176,7 +176,7 @@ impl Checkpoints {
             }
         };
         // Each shard lists its files in the order of the tables.
-        let saved = declared.iter().enumerate().map(|(number, (name, table))| SavedTable {
+        let saved = declared.iter().enumerate().map(|(number, (name, table))| TableEntry {
             declared: proto::Table { name: name.clone(), ..(**table).clone() },
             files: files.iter().skip(number).step_by(declared.len()).cloned().collect(),
         });

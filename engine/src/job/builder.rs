@@ -31,7 +31,6 @@ use crate::{Collective, Result, Servers};
 #[must_use]
 pub struct JobBuilder {
     settings: Settings,
-    has_no_timeline: bool,
     credentials: Option<Credentials>,
 }
 
@@ -93,12 +92,6 @@ impl JobBuilder {
         self
     }
 
-    /// Writes no timeline, even if `ROWFERRY_TIMELINE` names one. This is for a small job beside
-    /// the main one, whose timeline it would replace.
-    pub fn without_timeline(self) -> Self {
-        Self { has_no_timeline: true, ..self }
-    }
-
     /// Makes a job whose ranks are threads of this process. Call [`init`](Self::init) on each of
     /// the builders, each on a thread of its own.
     pub fn into_ranks(self, ranks: usize) -> Result<Vec<Self>> {
@@ -108,11 +101,7 @@ impl JobBuilder {
 
     /// Joins the job, and returns once all its processes have.
     pub fn init(self) -> Result<Job> {
-        let mut settings = self.settings.with_environment()?;
-        if self.has_no_timeline {
-            settings.timeline = None;
-        }
-        join(self.credentials, &settings)
+        join(self.credentials, &self.settings.with_environment()?)
     }
 }
 

@@ -112,7 +112,7 @@ impl proto::Table {
         table::Rule::from(self.rule()).state_widths(self.width as usize).0
     }
 
-    pub(crate) fn to_spec(&self) -> Result<Spec, String> {
+    pub fn to_spec(&self) -> Result<Spec, String> {
         use initializer::Distribution::{Constant, Normal, Uniform};
         let distribution = match self.initializer.unwrap_or_default().distribution {
             None => Distribution::Constant(0.0),

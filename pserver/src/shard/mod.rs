@@ -15,4 +15,4 @@ pub use service::Call;
 pub(crate) use service::{SERVICE, answer_body, answer_neighbour};
 pub use snapshot::Snapshots;
 pub use state::Shard;
-pub use storage::{Storage, verify_files};
+pub use storage::Storage;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLockUpgradableReadGuard;
 use rowferry_kernels::Executor;
-use rowferry_table::{Layer, PARTITIONS, RowFile, Rule, Source, Table, Written, partitions_of};
+use rowferry_table::{Layer, RowFile, Rule, Source, Table, Written, partitions_of};
 use tonic::{Code, Status};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -276,17 +276,4 @@ pub(super) fn load(
     let checksums: Vec<u64> = newest_files(&layers).iter().map(|file| file.head_checksum).collect();
     entry.history.lock().restart(xxh3_64(bytemuck::cast_slice(&checksums)));
     Ok(())
-}
-
-/// Checks all of one table's `files` in `folder`, with no shard.
-pub fn verify_files(
-    folder: &Path,
-    table: &proto::Table,
-    files: &[proto::RowFile],
-    executor: &Executor,
-) -> io::Result<()> {
-    let spec = table.to_spec().map_err(io::Error::other)?;
-    let files: Vec<RowFile> = files.iter().cloned().map(Into::into).collect();
-    let sources = Source::open_all(folder, &files, &spec, &(0..PARTITIONS))?;
-    sources.iter().try_for_each(|source| source.verify(executor))
 }

@@ -63,6 +63,10 @@ pub struct Socket {
 }
 
 impl Socket {
+    pub fn connection(&self) -> Arc<Connection> {
+        self.connection.clone()
+    }
+
     fn open(&mut self, context: &Context<'_>) -> io::Result<Pin<&mut TcpStream>> {
         self.connection.waker.register(context.waker());
         if self.connection.is_closed.load(SeqCst) {
@@ -76,7 +80,7 @@ impl Connected for Socket {
     type ConnectInfo = Arc<Connection>;
 
     fn connect_info(&self) -> Arc<Connection> {
-        self.connection.clone()
+        self.connection()
     }
 }
 
@@ -147,7 +151,7 @@ impl Acceptor {
         stream::unfold(self, async |mut this| Some((Ok(this.next().await), this)))
     }
 
-    async fn next(&mut self) -> Socket {
+    pub async fn next(&mut self) -> Socket {
         loop {
             self.close_untrusted(Instant::now());
             let next = self.incoming.next();

@@ -5,9 +5,11 @@
 
 mod layout;
 mod read;
+mod sorted;
 mod write;
 
 pub use layout::{Layer, RowFile};
 pub use read::Source;
 pub(crate) use read::{apply, load};
+pub use sorted::SortedRows;
 pub(crate) use write::write;

@@ -25,23 +25,23 @@ pub(crate) type Convert<'a> = Option<&'a (dyn Fn(&[f32]) -> Vec<f32> + Sync)>;
 
 /// The part of a file that a shard needs. Its head has been checked.
 pub struct Source {
-    path: PathBuf,
+    pub(super) path: PathBuf,
     /// What the manifest says of it.
     pub entry: RowFile,
-    head: Head,
+    pub(super) head: Head,
     /// The groups in the partitions wanted.
-    groups: Vec<(Group, Offsets)>,
+    pub(super) groups: Vec<(Group, Offsets)>,
     /// Whether the file is for exactly those partitions.
     is_own: bool,
     height: Option<u64>,
 }
 
-fn read<T: Pod>(file: &File, at: u64, count: u64) -> io::Result<Vec<T>> {
+pub(super) fn read<T: Pod>(file: &File, at: u64, count: u64) -> io::Result<Vec<T>> {
     let mut values = vec![T::zeroed(); count as usize];
     file.read_exact_at(bytemuck::cast_slice_mut(&mut values), at).map(|()| values)
 }
 
-fn named(path: &Path) -> impl Fn(io::Error) -> io::Error {
+pub(super) fn named(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
@@ -101,6 +101,23 @@ impl Source {
         Ok(sources)
     }
 
+    /// Leaves out the counts of ids that have no row, which only training needs.
+    pub fn without_counts(mut self) -> Self {
+        self.groups.retain(|(group, _)| group.store == 0);
+        self
+    }
+
+    /// The ids that an increment removes from a store.
+    pub(crate) fn removed(&self, store: usize) -> io::Result<Vec<u64>> {
+        let file = File::open(&self.path).map_err(named(&self.path))?;
+        let mut removed = Vec::new();
+        for (group, at) in self.groups.iter().filter(|(group, _)| group.store == store as u64) {
+            let ids = self.read_ids(&file, group, at.removed, group.removed);
+            removed.extend(ids.map_err(named(&self.path))?);
+        }
+        Ok(removed)
+    }
+
     fn read_ids(&self, file: &File, group: &Group, at: u64, count: u64) -> io::Result<Vec<u64>> {
         let ids: Vec<u64> = read(file, at, count)?;
         let belongs = |&id: &u64| {
@@ -114,7 +131,7 @@ impl Source {
     }
 
     /// Calls `take(store, ids, values, touched)` on all records, and checks each group at its end.
-    fn stream(
+    pub(crate) fn stream(
         &self,
         executor: &Executor,
         take: impl Fn(usize, &[u64], &[f32], &[u32]) -> io::Result<()> + Sync,
@@ -197,10 +214,8 @@ pub(crate) fn apply(
 ) -> io::Result<()> {
     // Removing first keeps the table from ever holding more than it did.
     for source in sources {
-        let file = File::open(&source.path).map_err(named(&source.path))?;
-        for (group, at) in &source.groups {
-            let removed = source.read_ids(&file, group, at.removed, group.removed);
-            stores[group.store as usize].forget(&removed.map_err(named(&source.path))?, executor);
+        for (number, store) in stores.iter_mut().enumerate() {
+            store.forget(&source.removed(number)?, executor);
         }
     }
     let stores = stores.each_mut().map(Mutex::new);

@@ -117,6 +117,10 @@ pub(super) struct Buckets {
 }
 
 impl Buckets {
+    pub(super) fn show_to_forks(&self) {
+        self.buckets.show_to_forks();
+    }
+
     pub(super) const fn empty() -> Self {
         Self { buckets: Pages::empty(), len: 0, room: 0 }
     }

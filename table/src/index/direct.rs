@@ -46,6 +46,10 @@ impl Direct {
         }
     }
 
+    pub(super) fn show_to_forks(&self) {
+        self.slots.show_to_forks();
+    }
+
     pub(super) fn reserve(&mut self) -> io::Result<()> {
         self.slots.grow_to(self.places)
     }

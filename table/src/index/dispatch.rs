@@ -100,6 +100,13 @@ impl Index {
         }
     }
 
+    pub(crate) fn show_to_forks(&self) {
+        match self {
+            Self::Hashed(index) => index.show_to_forks(),
+            Self::Direct(index) => index.show_to_forks(),
+        }
+    }
+
     pub(crate) fn end_step(&mut self) {
         if let Self::Hashed(index) = self {
             index.has_rebuilt = false;

@@ -127,6 +127,12 @@ impl Hashed {
         insert_all(&mut self.segments, segment_of, ids, slots);
     }
 
+    pub(super) fn show_to_forks(&self) {
+        for segment in &self.segments {
+            segment.buckets.show_to_forks();
+        }
+    }
+
     pub(super) fn remove(&mut self, id: u64) {
         let segment = self.segment_of(id);
         self.segments[segment].buckets.remove(id, mix64(id));

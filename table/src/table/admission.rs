@@ -108,7 +108,7 @@ impl Table {
         // Weight decay has given such a row a velocity.
         let velocity = self.unstored_drift().mw as f32;
         if velocity != 0.0 {
-            let mut velocities = self.drawn_weights(ids);
+            let mut velocities = self.spec.drawn_weights(ids);
             scale(&mut velocities, velocity);
             let width = self.spec.width;
             for (record, own) in records.chunks_mut(self.rows.stride).zip(velocities.chunks(width))

@@ -1,15 +1,17 @@
 //! One shard of one table. `rows` has [`Table`] with its reads, `update` its steps, and `edits` the
 //! changes between them. `admission` decides which ids get a row, `passes` go over all rows, and
-//! `saving` and `handover` move them through files.
+//! `saving`, `increment` and `handover` move them through files.
 
 mod admission;
 mod edits;
 mod handover;
+mod increment;
 mod passes;
 mod rows;
 mod saving;
 mod slot_cache;
 mod update;
 
+pub use increment::Increment;
 pub use passes::{Match, Norms};
 pub use rows::{PAGE_BYTES, Resources, Table, Written};

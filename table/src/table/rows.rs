@@ -7,10 +7,8 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use rowferry_kernels::{
-    ABSENT, Drift, Executor, block_rows, catch_up_rows, gather, initial_rows, read_caught_up,
-    scale, scatter,
+    ABSENT, Drift, Executor, block_rows, catch_up_rows, gather, read_caught_up, scale, scatter,
 };
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::passes::Norms;
 use super::slot_cache::SlotCache;
@@ -122,6 +120,17 @@ impl Table {
         fresh(self)
     }
 
+    pub fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// Lets forked children read the rows, until the next change. Otherwise they lack the memory.
+    pub fn show_to_forks(&self) {
+        self.rows.index.show_to_forks();
+        self.rows.store.show_to_forks();
+        self.rows.touched.show_to_forks();
+    }
+
     /// Whether a memory cap may refuse new rows.
     pub fn may_refuse(&self) -> bool {
         self.budget.has(WhenFull::Refuse)
@@ -192,6 +201,12 @@ impl Table {
         Ok(weights)
     }
 
+    /// Like `read`, and for each id whether it has a row.
+    pub fn read_and_find(&self, ids: &[u64]) -> io::Result<(Vec<f32>, Vec<bool>)> {
+        let (weights, slots) = self.read_uncached(ids)?;
+        Ok((weights, slots.into_iter().map(|slot| slot != ABSENT).collect()))
+    }
+
     /// The weights, and the slots that they were found in.
     pub(super) fn read_uncached(&self, ids: &[u64]) -> io::Result<(Vec<f32>, Vec<u32>)> {
         let width = self.spec.width;
@@ -236,19 +251,11 @@ impl Table {
 
     /// The weights of ids that have no row.
     pub(super) fn initial_weights(&self, ids: &[u64]) -> Vec<f32> {
-        let mut weights = self.drawn_weights(ids);
+        let mut weights = self.spec.drawn_weights(ids);
         let factor = self.unstored_drift().ww as f32;
         if factor != 1.0 {
             scale(&mut weights, factor);
         }
-        weights
-    }
-
-    pub(super) fn drawn_weights(&self, ids: &[u64]) -> Vec<f32> {
-        let Spec { distribution, seed, width, .. } = self.spec;
-        let key = xxh3_64_with_seed(self.spec.origin.as_bytes(), seed);
-        let mut weights = vec![0.0; ids.len() * width];
-        initial_rows(distribution, key, ids, width, &mut weights);
         weights
     }
 
