@@ -1,6 +1,7 @@
 //! Internal to rowferry: click logs and tables as batches of 64-bit ids, read in bounded memory.
 //!
-//! Start at [`Dataset`], which training reads, or at [`Scan`], which scoring reads. Below them,
+//! Start at [`Dataset`], which training reads, or at [`Scan`] and [`RequestReader`], which
+//! scoring reads. Below them,
 //! `formats` gives a file's rows as cells, `header` names the columns, `columns` turns a cell into
 //! an id, and `files` applies those to a table of many files. `loading` has the workers parse them
 //! into `scratch`, and `batching` shuffles the rows and divides them among the workers.
@@ -19,6 +20,7 @@ mod header;
 mod limits;
 mod loading;
 mod passes;
+mod request;
 mod scan;
 mod scratch;
 mod source;
@@ -34,6 +36,7 @@ pub use error::DataError;
 pub use files::{MODEL_CONFIG_FILE, SkippedRows};
 pub use loading::{Alone, Peers};
 pub use passes::Replay;
+pub use request::{BadRequest, RequestReader};
 pub use scan::{Chunk, IgnoredRows, InputRow, Scan};
 pub use source::{Files, Source};
 pub use statistics::{Coverage, Judgement, Profile};

@@ -50,7 +50,20 @@ pub struct IgnoredRows {
 impl Scan {
     /// `columns` are those that the model was saved with, and the flags of this command.
     pub fn open(paths: &[PathBuf], columns: &Columns, purpose: Purpose) -> Result<Scan, DataError> {
-        let mut inputs = expand(paths)?;
+        Scan::of_inputs(expand(paths)?, columns, purpose)
+    }
+
+    /// For the Parquet file at `location`, into which a data frame has been written.
+    pub fn of_frame(location: PathBuf, columns: &Columns) -> Result<Scan, DataError> {
+        let bytes = location.metadata().map_err(|why| Problem::Io(why).in_file(&location))?.len();
+        Scan::of_inputs(vec![Input::named("the frame", location, bytes)], columns, Purpose::Predict)
+    }
+
+    fn of_inputs(
+        mut inputs: Vec<Input>,
+        columns: &Columns,
+        purpose: Purpose,
+    ) -> Result<Scan, DataError> {
         let columns = resolve(&inputs, &[], columns)?;
         columns.check_allow_unseen()?;
         let copies = copy_pipes(inputs.iter_mut(), &Readers::alone(), &columns.flags)?;

@@ -140,11 +140,16 @@ impl Columns {
     pub(crate) fn check_allow_unseen(&self) -> Result<(), Problem> {
         let columns: Vec<String> =
             self.fields.iter().map(|field| field.name().to_owned()).collect();
-        let is_known = |name: &&String| columns.iter().any(|it| normalize(it) == normalize(name));
-        match self.flags.allow_unseen.iter().find(|name| !is_known(name)) {
+        match self.flags.allow_unseen.iter().find(|name| !self.has_field(name)) {
             Some(name) => Err(Problem::NotInModel { name: name.clone(), columns }),
             None => Ok(()),
         }
+    }
+
+    /// Whether one of the fields has this name.
+    pub fn has_field(&self, name: &str) -> bool {
+        let name = normalize(name);
+        self.fields.iter().any(|field| normalize(field.name()) == name)
     }
 
     /// Whether ids are those of the first release, which hashed a cell's bytes.

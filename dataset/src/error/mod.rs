@@ -4,4 +4,4 @@ mod located;
 mod problem;
 
 pub use located::DataError;
-pub(crate) use problem::{Problem, quote};
+pub(crate) use problem::{Problem, list, quote};

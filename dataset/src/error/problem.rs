@@ -188,7 +188,7 @@ pub(crate) fn quote(text: &str) -> String {
     }
 }
 
-fn list(texts: &[String]) -> String {
+pub(crate) fn list(texts: &[String]) -> String {
     const SHOWN_ITEMS: usize = 24;
     let shown: Vec<String> = texts.iter().take(SHOWN_ITEMS).map(|text| quote(text)).collect();
     match texts.len() - shown.len() {

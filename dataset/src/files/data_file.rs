@@ -1,9 +1,10 @@
 //! One file of a table: turns its rows into labels, weights and ids.
 
+use super::encoder::Encoder;
 use super::input::Input;
-use super::layout::{FileLayout, Run};
+use super::layout::FileLayout;
 use crate::batching::EncodedRows;
-use crate::columns::{Columns, DecimalMark, Dialect, Field, FieldKind, LabelRule, Misfit, Purpose};
+use crate::columns::{Columns, DecimalMark, Dialect, LabelRule, Purpose};
 use crate::error::{DataError, Problem};
 use crate::formats::{CellWriter, Cells, Record, Rows, to_string};
 use crate::header::Format;
@@ -142,16 +143,14 @@ impl<'a> DataFile<'a> {
             let bad = || fail(column, Problem::BadWeight { text: to_string(text) });
             weight = self.dialect.decimal_mark.weight(text).ok_or_else(bad)?;
         }
-        let start = rows.start_row(is_positive, weight);
-        for run in &self.layout.runs {
-            if let Some((place, misfit)) = self.encode_run(run, cells, rows) {
-                rows.drop_row(start);
-                let column = run.columns.start + place;
-                return Err(fail(column, problem(misfit, to_string(cells.get(column)))));
-            }
-        }
-        rows.finish_row(start);
-        Ok(())
+        let encoder = Encoder {
+            fields: &self.columns.fields,
+            runs: &self.layout.runs,
+            dialect: self.dialect,
+        };
+        encoder
+            .encode(cells, is_positive, weight, rows)
+            .map_err(|(column, problem)| fail(column, problem))
     }
 
     fn is_header(&self, cells: Cells) -> bool {
@@ -159,77 +158,9 @@ impl<'a> DataFile<'a> {
         names.iter().enumerate().all(|(column, name)| cells.get(column) == name.as_bytes())
     }
 
-    /// Returns the first cell that does not fit, and its place in the run.
-    #[inline]
-    fn encode_run(
-        &self,
-        run: &Run,
-        cells: Cells,
-        rows: &mut EncodedRows,
-    ) -> Option<(usize, Misfit)> {
-        let dialect = self.dialect;
-        let texts =
-            self.columns.fields[run.fields.clone()].iter().zip(cells.range(run.columns.clone()));
-        match run.kind {
-            FieldKind::Text if !cells.is_simple => {
-                push(rows, texts, |field, text| Ok(field.text_id(text)))
-            }
-            FieldKind::Text | FieldKind::Id => push(rows, texts, |field, text| Ok(field.id(text))),
-            FieldKind::Boolean | FieldKind::Whole => {
-                push(rows, texts, |field, text| field.whole_id(text, dialect))
-            }
-            FieldKind::Quantity => {
-                push(rows, texts, |field, text| Ok(field.quantity(text, dialect)?.0))
-            }
-            FieldKind::Date | FieldKind::Timestamp => {
-                push(rows, texts, |field, text| field.time_id(text, dialect))
-            }
-            FieldKind::Numeric => push(rows, texts, |field, text| field.numeric_id(text, dialect)),
-            FieldKind::Feature => {
-                rows.records.extend(texts.flat_map(|(field, text)| field.feature(text)));
-                None
-            }
-            FieldKind::List | FieldKind::Features | FieldKind::Multi => {
-                for (place, (field, text)) in texts.enumerate() {
-                    if let Err(misfit) = rows.push_bag(|members| field.push_members(text, members))
-                    {
-                        return Some((place, misfit));
-                    }
-                }
-                None
-            }
-        }
-    }
-
     #[cold]
     fn error(&self, line: u64, column: usize, problem: Problem) -> DataError {
         let name = self.layout.header.names.get(column).map_or("", String::as_str);
         problem.in_file(self.input.path()).at_line(line).at_column(column, name)
-    }
-}
-
-/// It goes on after a misfit, because a loop with no exit is faster.
-#[inline]
-fn push<'a>(
-    rows: &mut EncodedRows,
-    texts: impl Iterator<Item = (&'a Field, &'a [u8])>,
-    encode: impl Fn(&Field, &[u8]) -> Result<u64, Misfit>,
-) -> Option<(usize, Misfit)> {
-    let mut first_misfit = None;
-    rows.records.extend(texts.enumerate().map(|(place, (field, text))| {
-        encode(field, text).unwrap_or_else(|misfit| {
-            first_misfit.get_or_insert((place, misfit));
-            0
-        })
-    }));
-    first_misfit
-}
-
-fn problem(misfit: Misfit, text: String) -> Problem {
-    match misfit {
-        Misfit::Number => Problem::BadNumber { text },
-        Misfit::Date => Problem::BadDate { text },
-        Misfit::AmbiguousDate => Problem::AmbiguousDate { text },
-        Misfit::ShortenedList => Problem::ShortenedList { text },
     }
 }

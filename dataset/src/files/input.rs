@@ -74,6 +74,17 @@ impl Input {
         Ok(input)
     }
 
+    /// The file at `location`, which messages call `name`.
+    pub(crate) fn named(name: &str, location: PathBuf, bytes: u64) -> Input {
+        Input {
+            path: name.into(),
+            bytes,
+            is_pipe: false,
+            partitions: Vec::new(),
+            copy: Some(location),
+        }
+    }
+
     pub(crate) fn is_stdin(&self) -> bool {
         self.path == "-" || self.path == "/dev/stdin"
     }

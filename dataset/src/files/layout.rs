@@ -104,7 +104,7 @@ impl FileLayout {
     }
 }
 
-fn runs(fields: &[Field], field_columns: &[usize]) -> Vec<Run> {
+pub(crate) fn runs(fields: &[Field], field_columns: &[usize]) -> Vec<Run> {
     let mut runs: Vec<Run> = Vec::new();
     for (field, &column) in field_columns.iter().enumerate() {
         let kind = fields[field].kind();

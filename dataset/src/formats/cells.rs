@@ -120,13 +120,13 @@ pub(crate) struct CellWriter {
 }
 
 impl CellWriter {
-    pub(super) fn start_row(&mut self) {
+    pub(crate) fn start_row(&mut self) {
         self.text.clear();
         self.starts.clear();
         self.starts.push(0);
     }
 
-    pub(super) fn end_cell(&mut self) {
+    pub(crate) fn end_cell(&mut self) {
         self.text.push(b'\t');
         self.starts.push(self.text.len() as u32);
     }
@@ -178,8 +178,12 @@ impl CellWriter {
         Cells::new(&self.text, &self.starts)
     }
 
+    pub(crate) fn cells(&self) -> Cells<'_> {
+        Cells::new(&self.text, &self.starts)
+    }
+
     pub(super) fn record(&self, line: u64) -> Record<'_> {
-        Record::already_split(line, Cells::new(&self.text, &self.starts))
+        Record::already_split(line, self.cells())
     }
 }
 

@@ -30,7 +30,7 @@ impl<'a> Entries<'a> {
     }
 }
 
-fn replace_special_numbers(mut line: &[u8], out: &mut Vec<u8>) {
+pub(crate) fn replace_special_numbers(mut line: &[u8], out: &mut Vec<u8>) {
     const SPECIAL: [(&str, &str); 3] =
         [("NaN", "null"), ("Infinity", "\"inf\""), ("-Infinity", "\"-inf\"")];
     out.clear();
@@ -139,7 +139,11 @@ fn bad(why: serde_json::Error) -> Problem {
     Problem::BadJson { why: why.to_string().replace(" at line 1 column ", " at character ") }
 }
 
-fn write_value(value: &RawValue, is_version_1: bool, out: &mut CellWriter) -> Result<(), Problem> {
+pub(crate) fn write_value(
+    value: &RawValue,
+    is_version_1: bool,
+    out: &mut CellWriter,
+) -> Result<(), Problem> {
     if value.get().starts_with('[') {
         let members: Vec<&RawValue> = serde_json::from_str(value.get()).map_err(bad)?;
         let members: Vec<Cow<str>> = members.into_iter().map(scalar).collect::<Result<_, _>>()?;
@@ -151,12 +155,15 @@ fn write_value(value: &RawValue, is_version_1: bool, out: &mut CellWriter) -> Re
 }
 
 /// As pandas would write it in CSV.
-fn scalar(value: &RawValue) -> Result<Cow<'_, str>, Problem> {
+pub(crate) fn scalar(value: &RawValue) -> Result<Cow<'_, str>, Problem> {
     match value.get() {
         "null" => Ok("".into()),
         "true" => Ok("True".into()),
         "false" => Ok("False".into()),
         raw if raw.starts_with(['{', '[']) => Err(Problem::Nested),
+        raw if raw.starts_with('"') && !raw.bytes().any(|byte| byte == b'\\') => {
+            Ok(raw[1..raw.len() - 1].into())
+        }
         raw if raw.starts_with('"') => Ok(serde_json::from_str::<Borrowed>(raw).map_err(bad)?.0),
         number => Ok(number.into()),
     }

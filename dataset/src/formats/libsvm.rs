@@ -101,43 +101,55 @@ impl<'a> Lines<'a> {
             cells.text.extend(label);
             cells.end_cell();
 
-            let mut features = Vec::new();
-            if self.wants_features {
-                for word in words {
-                    let bad = || fail(Problem::BadFeature { text: to_string(word) });
-                    let (index, value) = split_feature(word).ok_or_else(bad)?;
-                    if value != 0.0 && !value.is_nan() {
-                        features.push(Feature { word, index, value });
-                    }
-                }
-            } else {
+            if !self.wants_features {
                 // The checksum of version 1 has the whole line here.
                 cells.text.extend(record.text());
             }
-            if !self.is_version_1 {
-                features.sort_unstable_by(Feature::compare);
-            }
-            for (place, feature) in features.iter().enumerate() {
-                if place >= self.list {
-                    cells.text.push(b'|');
-                }
-                match self.is_version_1 {
-                    true => write_feature_token(feature.index, feature.value, &mut cells.text),
-                    false => cells.text.extend(feature.word),
-                }
-                if cells.len() < self.list {
-                    cells.end_cell();
-                }
-            }
-            while cells.len() <= self.list {
-                cells.end_cell();
-            }
+            let words = words.take_while(|_| self.wants_features);
+            write_features(words, self.list - 1, self.is_version_1, cells).map_err(fail)?;
             cells.text.extend(weight);
             cells.end_cell();
             return Ok(Some(cells.record(record.line)));
         }
         Ok(None)
     }
+}
+
+/// Adds a cell for each of the `slots`, and one for the list.
+pub(crate) fn write_features<'a>(
+    words: impl Iterator<Item = &'a [u8]>,
+    slots: usize,
+    is_version_1: bool,
+    cells: &mut CellWriter,
+) -> Result<(), Problem> {
+    let list = cells.len() + slots;
+    let mut features = Vec::new();
+    for word in words {
+        let bad = || Problem::BadFeature { text: to_string(word) };
+        let (index, value) = split_feature(word).ok_or_else(bad)?;
+        if value != 0.0 && !value.is_nan() {
+            features.push(Feature { word, index, value });
+        }
+    }
+    if !is_version_1 {
+        features.sort_unstable_by(Feature::compare);
+    }
+    for (place, feature) in features.iter().enumerate() {
+        if place > slots {
+            cells.text.push(b'|');
+        }
+        match is_version_1 {
+            true => write_feature_token(feature.index, feature.value, &mut cells.text),
+            false => cells.text.extend(feature.word),
+        }
+        if cells.len() < list {
+            cells.end_cell();
+        }
+    }
+    while cells.len() <= list {
+        cells.end_cell();
+    }
+    Ok(())
 }
 
 impl Feature<'_> {

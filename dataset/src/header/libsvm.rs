@@ -41,6 +41,12 @@ pub(crate) fn libsvm_fields(mut lengths: Vec<usize>, is_version_1: bool) -> Vec<
     slots.chain([Field::hashed_as(LIST, list, HASHED_AS)]).collect()
 }
 
+/// Whether these are the columns of a model of libSVM files.
+pub(crate) fn has_libsvm_fields(columns: &Columns) -> bool {
+    let names = slot_names(columns.single_fields()).chain([LIST.to_owned()]);
+    names.eq(columns.fields.iter().map(|field| field.name().to_owned()))
+}
+
 fn slot_names(slots: usize) -> impl Iterator<Item = String> {
     (1..=slots).map(|slot| format!("{HASHED_AS} {slot}"))
 }

@@ -74,6 +74,11 @@ impl<'a> Coverage<'a> {
         self.rows += examples;
     }
 
+    /// For each field, the rates times the rows.
+    pub fn sums(&self) -> &[Rates] {
+        &self.sums
+    }
+
     /// Each field with its rates, to four decimals. There are none if no row was added.
     pub fn rates(&self) -> Vec<(&'a Field, Rates)> {
         let rate = |sum: f64| (1e4 * sum / self.rows as f64).round() / 1e4;
