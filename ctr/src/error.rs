@@ -8,7 +8,7 @@ use rowferry_dataset::DataError;
 /// Each message ends with the way out.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot start the data loader thread: {0}")]
+    #[error("cannot start a thread: {0}")]
     NoThread(std::io::Error),
     #[error(transparent)]
     Data(#[from] DataError),

@@ -1,26 +1,18 @@
 //! A model together with its weights, as variables of a job.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use rowferry::{Checkpoints, DType, Dense, Job, Optimizer, Rows, Table, WhenFull};
+use rowferry::{Checkpoints, DType, Dense, Job, Optimizer, Rows, Saved, Table, WhenFull};
 use rowferry_dataset::{Batch, Coverage, DataError, Dataset};
 
 use crate::error::{Error, Result};
-use crate::folder::completion::check_run_finished;
 use crate::folder::config::ModelConfig;
+use crate::folder::{ModelFolder, no_checkpoint};
 use crate::model::{self, Input, Model, Role};
 
 /// The table's name in checkpoints. Initial values and the digest go by it too, whatever the table
 /// is called on the servers.
 pub const TABLE: &str = "embeddings";
-
-#[derive(Clone, Debug)]
-pub struct ModelFolder {
-    /// What `--out` was.
-    pub path: PathBuf,
-    /// Whether a run that did not finish is accepted.
-    pub allow_unfinished: bool,
-}
 
 pub(crate) struct Network {
     pub(crate) model: Box<dyn Model>,
@@ -102,10 +94,6 @@ impl Network {
         Ok(())
     }
 
-    pub(crate) fn weights(&self) -> Vec<&[f32]> {
-        self.layers.iter().map(Dense::weights).collect()
-    }
-
     /// Has `checkpoints` save and load the table under the name that all models give it.
     pub(crate) fn attach(&self, checkpoints: &mut Checkpoints) {
         checkpoints.select_tables([(TABLE, &self.table)]);
@@ -132,13 +120,9 @@ impl Network {
     pub(crate) fn load(&mut self, job: &Job, folder: &ModelFolder) -> Result<()> {
         let mut checkpoints = job.checkpoints(&folder.path).read_only(true).open()?;
         self.attach(&mut checkpoints);
-        let accept = |saved: Option<_>| match saved {
-            Some(_) if folder.allow_unfinished => Ok(()),
-            Some(saved) => check_run_finished(&folder.path, &saved),
-            None => {
-                let why = "its training ended before the first checkpoint".to_owned();
-                Err(Error::NoModel { folder: folder.path.clone(), why })
-            }
+        let accept = |saved: Option<Saved>| match saved {
+            Some(saved) => folder.accept(saved.step, &saved.extra),
+            None => Err(no_checkpoint(&folder.path)),
         };
         accept(checkpoints.peek()?)?;
         // If the newest has damaged rows, an earlier one loads.

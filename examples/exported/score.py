@@ -7,12 +7,11 @@ import csv
 import json
 import sys
 from pathlib import Path
-from unicodedata import normalize
 
 import numpy as np
 import pyarrow.parquet as pq
 import torch
-from cells import tokens
+from ids import row_ids
 from numpy.polynomial.polynomial import polyval
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -44,8 +43,6 @@ class Exported:
     def __init__(self, folder: Path) -> None:
         config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
         self.columns = config["columns"]
-        if "libsvm" in self.columns:
-            raise SystemExit("this example scores tables, and the model is of libSVM files")
         self.settings = config["settings"]
         self.dense = load_file(folder / "dense.safetensors")
         table = pq.read_table(folder / "rows.parquet")
@@ -53,18 +50,14 @@ class Exported:
         weights = table["weights"].combine_chunks().flatten().to_numpy()
         self.rows = torch.tensor(weights).view(len(table), -1)
 
-    def row(self, token: bytes, hashed_as: str) -> Tensor:
-        id_ = xxh3(token, seed=xxh3(hashed_as.encode()))
+    def row(self, id_: int) -> Tensor:
         if id_ in self.places:
             return self.rows[self.places[id_]]
         return untrained_row(id_, self.settings["seed"], self.rows.shape[1])
 
     def score(self, example: dict[str, str]) -> float:
-        cells = {normalize("NFC", name.strip().lower()): cell for name, cell in example.items()}
-        rows = []
-        for field in self.columns["fields"]:
-            members = tokens(cells[field["hashed_as"]], field, self.columns)
-            rows.append(torch.stack([self.row(one, field["hashed_as"]) for one in members]).mean(0))
+        fields = row_ids(example, self.columns)
+        rows = [torch.stack([*map(self.row, ids)]).mean(0) for ids in fields]
         linear = torch.stack(rows)[:, 0]
         vectors = torch.stack(rows)[:, 1:]
         values = vectors.flatten()

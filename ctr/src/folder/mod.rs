@@ -4,3 +4,7 @@ pub(crate) mod atomic;
 pub(crate) mod completion;
 pub(crate) mod config;
 pub(crate) mod history;
+mod model_folder;
+
+pub use model_folder::ModelFolder;
+pub(crate) use model_folder::no_checkpoint;

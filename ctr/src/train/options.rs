@@ -7,8 +7,8 @@ use rowferry::{DType, Plan};
 use rowferry_dataset::{Dataset, Order, Source};
 
 use super::search::Check;
+use crate::folder::ModelFolder;
 use crate::folder::history::Epoch;
-use crate::network::ModelFolder;
 use crate::reading::FieldReport;
 use crate::settings::{Choices, Settings};
 

@@ -1,139 +1,153 @@
-//! Loads a model into a job of its own, and scores rows with it.
+//! The weights of one checkpoint, without optimizer state, and the scores that they give.
 
-use std::borrow::Cow;
-use std::io::{self, Write};
-use std::path::Path;
+use std::path::PathBuf;
 
-use rowferry::{DType, Job};
-use rowferry_dataset::{IgnoredRows, Judgement, Scan};
+use rowferry::{Checkpoint, FrozenTable, Increments};
+use rowferry_dataset::{Batch, RequestReader};
+use rowferry_kernels::dedupe;
 
-use super::breakdown::Breakdown;
-use super::export::export;
 use crate::error::{Error, Result};
 use crate::folder::config::ModelConfig;
-use crate::metrics::{Accumulator, Scores, probability};
-use crate::network::{Declaration, ModelFolder, Network, TABLE};
-use crate::reading::FieldReport;
+use crate::folder::{ModelFolder, no_checkpoint};
+use crate::metrics::probability;
+use crate::model::{self, Architecture, Input, Model};
+use crate::network::TABLE;
 
-const SCORE: &str = "score";
+/// Any number of threads may score with it, each with a [`Scorer`].
+pub struct TrainedModel {
+    pub(super) head: Head,
+    table: FrozenTable,
+}
 
-/// The weights of a model's newest good checkpoint.
-pub struct TrainedModel<'a> {
-    job: &'a Job,
+/// All of a model but its rows.
+pub(super) struct Head {
+    pub checkpoint: Checkpoint,
     config: ModelConfig,
-    network: Network,
+    architecture: Architecture,
+    requests: RequestReader,
+    dense: Vec<Vec<f32>>,
 }
 
-impl TrainedModel<'_> {
-    /// Loads the model in `folder`, whose config this is, and has `work` use it.
-    pub fn with<T>(
-        folder: &ModelFolder,
-        config: &ModelConfig,
-        work: impl FnOnce(&mut TrainedModel<'_>) -> Result<T>,
-    ) -> Result<T> {
-        // A job of its own, also where a launcher has started this process.
-        let builder = Job::builder().without_timeline();
-        let job = builder.cpu_only(true).into_ranks(1)?.remove(0).init()?;
-        if job.plan().is_connected() {
-            return Err(Error::Refused("loading the model would replace the rows of running servers; unset ROWFERRY_CONNECT".to_owned()));
-        }
-        // One shard holds all rows here, and none may be evicted to fit them.
-        let mut unbounded = config.clone();
-        unbounded.settings.max_memory = config.settings.max_memory.map(|_| 1 << 60);
-        let declaration = Declaration {
-            table: TABLE,
-            wire: DType::F32,
-            examples: 0,
-            expects_load: false,
-            base_logit: 0.0,
+impl Head {
+    pub(super) fn read(checkpoint: Checkpoint, config: ModelConfig) -> Result<Head> {
+        Ok(Head {
+            dense: dense_weights(&checkpoint, &config)?,
+            architecture: config.architecture(),
+            requests: RequestReader::new(&config.columns),
+            checkpoint,
+            config,
+        })
+    }
+}
+
+/// The dense variables in the model's order, if the checkpoint is of that model.
+pub(crate) fn dense_weights(
+    checkpoint: &Checkpoint,
+    config: &ModelConfig,
+) -> Result<Vec<Vec<f32>>> {
+    let architecture = config.architecture();
+    let misfit = || Error::NoModel {
+        folder: checkpoint.path().parent().map(PathBuf::from).unwrap_or_default(),
+        why: format!("its model.json does not describe {}", checkpoint.path().display()),
+    };
+    let mut saved = checkpoint.dense()?;
+    // An altered config must not make `variables` take all memory.
+    let values: usize = saved.iter().map(|(_, weights)| weights.len()).sum();
+    let is_plausible = architecture.dense_weights() <= values as f64;
+    if !is_plausible || checkpoint.table(TABLE)?.width() != architecture.row_width() {
+        return Err(misfit());
+    }
+    let mut dense = Vec::new();
+    for variable in model::build(&architecture).variables(0, 0.0) {
+        let fits = |(name, weights): &(String, Vec<f32>)| {
+            *name == variable.name && weights.len() == variable.initial.len()
         };
-        let mut network = Network::new(&job, &unbounded, declaration)?;
-        network.load(&job, folder)?;
-        let result = work(&mut TrainedModel { job: &job, config: config.clone(), network })?;
-        job.finish()?;
-        Ok(result)
+        dense.push(saved.swap_remove(saved.iter().position(fits).ok_or_else(misfit)?).1);
     }
+    if saved.is_empty() { Ok(dense) } else { Err(misfit()) }
+}
 
-    /// Refuses rows whose values the model mostly lacks, where it had them in training.
-    /// Otherwise it returns the rates of the first rows, and warnings.
-    pub fn judge(&self, scan: &Scan) -> Result<(Vec<FieldReport>, Vec<String>)> {
-        let has_rows = |ids: &[u64]| self.network.table.contains(ids).map_err(Error::from);
-        let Judgement { rates, warnings } = scan.judge(has_rows)?;
-        let fields = rates.into_iter().map(|(field, rates)| FieldReport::new(field, Some(rates)));
-        Ok((fields.collect(), [scan.warnings(), &warnings].concat()))
-    }
-
-    /// Writes CSV with a line for each row: its cells in the columns to `keep`, and its score.
-    pub fn predict(
-        &mut self,
-        scan: &Scan,
-        keep: &[String],
-        out: &mut dyn Write,
-    ) -> Result<IgnoredRows> {
-        if keep.iter().any(|name| name.trim().eq_ignore_ascii_case(SCORE)) {
-            return Err(Error::Refused(format!(
-                "--keep names \"{SCORE}\", which is the column of the results; rename it in the data"
-            )));
-        }
-        let mut out = csv::Writer::from_writer(out);
-        write_line(&mut out, keep.iter().map(|name| name.trim().as_bytes()), SCORE)?;
-        let ignored = scan.for_each(|chunk| {
-            let mut logits = self.job.install(|| self.network.logits(&chunk.batch))?.iter();
-            for row in &chunk.rows {
-                // A row that was skipped has no logit.
-                let logit = if row.is_good { logits.next() } else { None };
-                let score = match logit {
-                    Some(logit) if !logit.is_finite() => return Err(Error::Diverged),
-                    Some(&logit) => (probability(logit.into()) as f32).to_string(),
-                    None => String::new(),
-                };
-                write_line(&mut out, row.kept.iter().map(Vec::as_slice), &score)?;
+impl TrainedModel {
+    /// The newest good checkpoint of the model in `folder`, whose config this is.
+    pub fn load(folder: &ModelFolder, config: &ModelConfig) -> Result<TrainedModel> {
+        let found = Checkpoint::read_newest(&folder.path, |checkpoint| {
+            let accepted = folder.accept(checkpoint.step(), &checkpoint.extra()?);
+            // Only damage to the checkpoint leads on to an earlier one.
+            match accepted.and_then(|()| TrainedModel::of(checkpoint, config.clone())) {
+                Err(Error::Job(error)) => Err(error),
+                outcome => Ok(outcome),
             }
-            Ok(())
         })?;
-        out.flush().map_err(Error::Output)?;
-        Ok(ignored)
+        found.ok_or_else(|| no_checkpoint(&folder.path))?
     }
 
-    /// Scores rows that have labels, and adds them to `breakdown`.
-    pub fn evaluate(
-        &mut self,
-        scan: &Scan,
-        breakdown: &mut Breakdown,
-    ) -> Result<(Scores, IgnoredRows)> {
-        let mut accumulator = Accumulator::default();
-        let ignored = scan.for_each(|chunk| {
-            let logits = self.job.install(|| self.network.logits(&chunk.batch))?;
-            accumulator.add(logits, &chunk.batch.labels, &chunk.batch.weights);
-            breakdown.add(&chunk, logits)
-        })?;
-        Ok((accumulator.finish().check_finite()?.scores(), ignored))
+    pub(super) fn of(checkpoint: Checkpoint, config: ModelConfig) -> Result<TrainedModel> {
+        let head = Head::read(checkpoint, config)?;
+        Ok(TrainedModel { table: head.checkpoint.table(TABLE)?.load()?, head })
     }
 
-    /// Writes the model in formats that other tools read, and returns the number of rows.
-    pub fn export(&self, folder: &Path) -> Result<u64> {
-        export(&self.config, &self.network, folder)
+    pub(super) fn advance(&mut self, head: Head, increments: &Increments) -> Result<()> {
+        self.head = head;
+        Ok(self.table.apply(increments)?)
+    }
+
+    pub fn step(&self) -> u64 {
+        self.head.checkpoint.step()
+    }
+
+    pub fn config(&self) -> &ModelConfig {
+        &self.head.config
+    }
+
+    pub fn requests(&self) -> &RequestReader {
+        &self.head.requests
+    }
+
+    pub(super) fn has_rows(&self, ids: &[u64]) -> Result<Vec<bool>> {
+        Ok(self.table.lookup(ids)?.1)
     }
 }
 
-fn write_line<'a>(
-    out: &mut csv::Writer<impl Write>,
-    kept: impl Iterator<Item = &'a [u8]>,
-    last: &'a str,
-) -> Result<()> {
-    let written = out.write_record(kept.map(as_text).chain([last.as_bytes().into()]));
-    written.map_err(|why| match why.into_kind() {
-        csv::ErrorKind::Io(why) => Error::Output(why),
-        other => Error::Output(io::Error::other(format!("{other:?}"))),
-    })
+/// The buffers that scoring reuses. It follows a model that changes its architecture.
+#[derive(Default)]
+pub struct Scorer(Option<(Architecture, Box<dyn Model>)>);
+
+impl Scorer {
+    /// Each example's logit, and for each id whether it has a row. Call it inside an executor.
+    pub fn logits(&mut self, model: &TrainedModel, batch: &Batch) -> Result<(Vec<f32>, Vec<bool>)> {
+        let Head { architecture, dense, .. } = &model.head;
+        self.0.take_if(|(own, _)| own != architecture);
+        let (_, network) =
+            self.0.get_or_insert_with(|| (architecture.clone(), model::build(architecture)));
+        let (distinct, index) = dedupe(&batch.ids);
+        let (rows, is_stored) = model.table.lookup(&distinct)?;
+        let variables: Vec<&[f32]> = dense.iter().map(Vec::as_slice).collect();
+
+        let examples = batch.labels.len();
+        let Architecture { single_fields: singles, multi_fields: lists, .. } = *architecture;
+        let (single_index, members) = index.split_at(examples * singles);
+        let at_once = architecture.examples_to_score_at_once();
+        let mut logits = Vec::with_capacity(examples);
+        for first in (0..examples).step_by(at_once) {
+            let end = examples.min(first + at_once);
+            let bags = &batch.bag_offsets[first * lists..=end * lists];
+            let own = [
+                &single_index[first * singles..end * singles],
+                &members[bags[0]..bags[bags.len() - 1]],
+            ];
+            let input = Input {
+                examples: end - first,
+                rows: &rows,
+                index: &own.concat(),
+                bag_offsets: &Vec::from_iter(bags.iter().map(|offset| offset - bags[0])),
+                training: None,
+            };
+            logits.extend(network.forward(&variables, &input));
+        }
+        Ok((logits, index.iter().map(|&place| is_stored[place as usize]).collect()))
+    }
 }
 
-/// A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first.
-fn as_text(cell: &[u8]) -> Cow<'_, [u8]> {
-    let is_number =
-        || str::from_utf8(cell).is_ok_and(|text| text.parse().is_ok_and(f64::is_finite));
-    match cell.first() {
-        Some(b'=' | b'@' | b'+' | b'-') if !is_number() => [b"'", cell].concat().into(),
-        _ => cell.into(),
-    }
+pub fn to_score(logit: f32) -> Result<f32> {
+    if logit.is_finite() { Ok(probability(logit.into()) as f32) } else { Err(Error::Diverged) }
 }

@@ -1,6 +1,14 @@
-"""Turns a cell into the tokens that rowferry hashes. See docs/columns.md.
+"""Turns rows into the ids of an exported rowferry model. It needs numpy and xxhash.
 
-It takes the cells to be valid, where rowferry checks them.
+    feeds = inputs(rows, json.loads(Path("config.json").read_bytes()))
+    [scores] = onnxruntime.InferenceSession("model.onnx").run(None, feeds)
+
+A row is a dict from the columns' names to their cells: text as in a CSV file, or numbers, lists and
+None. For a model of libSVM files, it has `features`, such as "3:1 7:0.5". The cells are taken to be
+valid, where rowferry checks them.
+
+Each cell has a token, or one for each member of a list. Its id is the XXH3-64 of the token, with
+the XXH3-64 of the field's `hashed_as` as the seed.
 """
 
 import ast
@@ -9,11 +17,16 @@ import json
 import math
 import re
 import sys
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest as xxh3
 
 Config = dict[str, Any]
 
@@ -30,9 +43,71 @@ TIMES = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
 QUOTED = r""" "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' """
 
 
-def tokens(cell: str, field: Config, columns: Config) -> list[bytes]:
+def inputs(rows: Iterable[Mapping[str, Any]], config: Config) -> dict[str, NDArray[np.int64]]:
+    """`ids` has the fields with one id, and `lists` the others, padded with 0."""
+    fields = config["columns"]["fields"]
+    singles = sum(field["type"] not in ("list", "multi", "features") for field in fields)
+    examples = [row_ids(row, config["columns"]) for row in rows]
+    longest = max((len(bag) for example in examples for bag in example[singles:]), default=1)
+    ids = np.zeros((len(examples), singles), np.uint64)
+    lists = np.zeros((len(examples), len(fields) - singles, longest), np.uint64)
+    for at, example in enumerate(examples):
+        ids[at] = [one for [one] in example[:singles]]
+        for place, bag in enumerate(example[singles:]):
+            lists[at, place, : len(bag)] = bag
+    both = {"ids": ids, "lists": lists}
+    return {name: array.view(np.int64) for name, array in both.items() if array.shape[1]}
+
+
+def row_ids(row: Mapping[str, Any], columns: Config) -> list[list[int]]:
+    """The ids of each field, in the model's order."""
+    cells = {normalize("NFC", name.strip().lower()): cell for name, cell in row.items()}
+    fields = columns["fields"]
+    if (fields[-1]["name"], fields[-1]["hashed_as"]) == ("more features", "feature"):
+        return feature_ids(cells["features"] or "", len(fields) - 1, columns.get("libsvm"))
+    ids = []
+    for field in fields:
+        found = tokens(cells[field["hashed_as"]], field, columns)
+        ids.append([xxh3(token, seed=xxh3(field["hashed_as"].encode())) for token in found])
+    return ids
+
+
+def feature_ids(line: str, slots: int, libsvm: Config | None) -> list[list[int]]:
+    """Features fill the slots, and a list takes the rest. Version 1 has no `libsvm`."""
+    words = (word.rpartition(":") for word in line.partition("#")[0].split())
+    pairs = [(index, float(value)) for index, _, value in words if index not in ("", "qid")]
+    pairs = [(index, value) for index, value in pairs if value and not math.isnan(value)]
+    if libsvm:
+        pairs.sort(key=lambda pair: ([(len(n), n) for n in pair[0].split(":")], pair[1]))
+    pairs += [("", 1.0)] * (slots + 1 - len(pairs))
+    ids = [feature_id(index, value, libsvm) for index, value in pairs]
+    return [*([one] for one in ids[:slots]), ids[slots:]]
+
+
+def feature_id(index: str, value: float, libsvm: Config | None) -> int:
+    if not libsvm and value != 1:
+        index += f":{'-' if value < 0 else '+'}:{math.floor(2 * math.log2(abs(value)))}"
+    id_ = xxh3(index.encode(), seed=xxh3(b"feature"))
+    cuts = libsvm["cuts"].get(str(id_)) if libsvm else None
+    if not libsvm or (cuts is None and value > 0):
+        return id_
+    bucket = -1 if cuts is None else bisect.bisect_right(cuts, value)
+    return xxh3(bucket.to_bytes(8, "little", signed=True), seed=id_)
+
+
+def as_text(cell: Any) -> str:
+    if isinstance(cell, str):
+        return cell
+    is_missing = cell is None or str(cell) in ("nan", "NaT", "<NA>")
+    return "" if is_missing else str(cell)
+
+
+def tokens(value: Any, field: Config, columns: Config) -> list[bytes]:
     kind = field["type"]
-    raw = cell.encode().strip()
+    if isinstance(value, list | tuple | np.ndarray):
+        texts = [as_text(member) for member in value]
+        value = json.dumps(texts, ensure_ascii=False) if kind == "list" else "|".join(texts)
+    raw = as_text(value).encode().strip()
     text = normalize("NFC", raw.decode())
     number = text.replace(",", ".") if columns["decimal_comma"] else text
     if kind in ("id", "multi", "numeric"):
@@ -44,8 +119,8 @@ def tokens(cell: str, field: Config, columns: Config) -> list[bytes]:
     if text.lower() in MISSING:
         return [b""]
     if kind == "quantity":
-        value = max(-sys.float_info.max, min(float(number), sys.float_info.max))
-        bucket = field.get("first_bucket", 0) + bisect.bisect_right(field.get("cuts", []), value)
+        finite = max(-sys.float_info.max, min(float(number), sys.float_info.max))
+        bucket = field.get("first_bucket", 0) + bisect.bisect_right(field.get("cuts", []), finite)
         return [bucket.to_bytes(8, "little", signed=True)]
     if kind in ("date", "timestamp"):
         return [

@@ -1,0 +1,26 @@
+//! A folder that a model is taken from.
+
+use std::path::{Path, PathBuf};
+
+use super::completion::check_run_finished;
+use crate::error::{Error, Result};
+
+#[derive(Clone, Debug)]
+pub struct ModelFolder {
+    /// What `--out` was.
+    pub path: PathBuf,
+    /// Whether a run that did not finish is accepted.
+    pub allow_unfinished: bool,
+}
+
+impl ModelFolder {
+    /// Whether its checkpoint with this step and these extra bytes may be used.
+    pub(crate) fn accept(&self, step: u64, extra: &[u8]) -> Result<()> {
+        if self.allow_unfinished { Ok(()) } else { check_run_finished(&self.path, step, extra) }
+    }
+}
+
+pub(crate) fn no_checkpoint(folder: &Path) -> Error {
+    let why = "its training has saved no checkpoint".to_owned();
+    Error::NoModel { folder: folder.to_owned(), why }
+}
