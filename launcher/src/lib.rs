@@ -6,9 +6,11 @@ mod arguments;
 mod bench;
 mod doctor;
 mod inspect;
+mod listening;
 mod progress;
 mod rank;
 mod run;
+mod score;
 mod scoring;
 mod serve;
 mod tables;
@@ -91,6 +93,7 @@ fn dispatch(command: Command, invocation: &Invocation) -> Result<u8> {
         Command::Train(arguments) => train::run(&arguments, invocation),
         Command::Predict(arguments) => scoring::predict(&arguments),
         Command::Eval(arguments) => scoring::evaluate(&arguments),
+        Command::Score(arguments) => score::run(&arguments),
         Command::Export(arguments) => scoring::export(&arguments),
         Command::Completions { shell } => {
             let mut script = Vec::new();

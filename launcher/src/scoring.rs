@@ -3,12 +3,13 @@
 use std::io::ErrorKind;
 
 use anyhow::Result;
+use rowferry_ctr::export::{self, Format};
 use rowferry_ctr::metrics::Scores;
 use rowferry_ctr::trained::{Breakdown, GroupScores, Slice, TrainedModel};
 use rowferry_ctr::{Error, ModelConfig};
 use rowferry_dataset::{Purpose, Scan};
 
-use crate::arguments::{Eval, Export, Predict};
+use crate::arguments::{Eval, Export, FormatName, Predict};
 use crate::{print, say};
 
 pub(crate) fn warn(warning: impl std::fmt::Display) {
@@ -21,13 +22,11 @@ pub(crate) fn predict(arguments: &Predict) -> Result<u8> {
     columns.flags.keep = arguments.keep.iter().map(|name| ("--keep", name.clone())).collect();
     columns.flags.allow_unseen = arguments.allow_unseen.clone();
     let scan = Scan::open(&arguments.data, &columns, Purpose::Predict)?;
-    let write = |model: &mut TrainedModel| {
-        for warning in model.judge(&scan)?.1 {
-            warn(warning);
-        }
-        model.predict(&scan, &arguments.keep, &mut std::io::stdout().lock())
-    };
-    let ignored = match TrainedModel::with(&arguments.model.folder(), &config, write) {
+    let model = TrainedModel::load(&arguments.model.folder(), &config)?;
+    for warning in model.judge(&scan)?.1 {
+        warn(warning);
+    }
+    let ignored = match model.predict(&scan, &arguments.keep, &mut std::io::stdout().lock()) {
         // As after `| head`.
         Err(Error::Output(why)) if why.kind() == ErrorKind::BrokenPipe => return Ok(0),
         result => result?,
@@ -52,11 +51,9 @@ pub(crate) fn evaluate(arguments: &Eval) -> Result<u8> {
     let mut breakdown = Breakdown::new(arguments.group_by.clone(), &arguments.slice);
     columns.flags.keep = breakdown.columns();
     let scan = Scan::open(&arguments.data, &columns, Purpose::Evaluate)?;
-    let work = |model: &mut TrainedModel| {
-        Ok((model.judge(&scan)?, model.evaluate(&scan, &mut breakdown)?))
-    };
-    let ((fields, mut warnings), (scores, ignored)) =
-        TrainedModel::with(&arguments.model.folder(), &config, work)?;
+    let model = TrainedModel::load(&arguments.model.folder(), &config)?;
+    let (fields, mut warnings) = model.judge(&scan)?;
+    let (scores, ignored) = model.evaluate(&scan, &mut breakdown)?;
     if let Some(report) = ignored.skipped.report() {
         warnings.push(report);
     }
@@ -111,13 +108,11 @@ fn slice_table(slices: &[Slice]) -> String {
 }
 
 pub(crate) fn export(arguments: &Export) -> Result<u8> {
-    let config = ModelConfig::read(&arguments.model.model_dir)?;
-    let rows = TrainedModel::with(&arguments.model.folder(), &config, |model| {
-        model.export(&arguments.out_dir)
-    })?;
-    let out = arguments.out_dir.display();
-    print(format_args!("wrote the dense weights and {rows} rows to {out}"))?;
-    Ok(0)
+    let format = match arguments.format {
+        FormatName::Parquet => Format::Parquet,
+        FormatName::Onnx => Format::Onnx,
+    };
+    print(export::export(&arguments.model.folder(), format, &arguments.out_dir)?).map(|()| 0)
 }
 
 pub(crate) fn describe(scores: &Scores, best_auc: Option<f64>) -> String {

@@ -2,8 +2,7 @@
 
 use std::fs::DirEntry;
 use std::hash::{BuildHasher, RandomState};
-use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
-use std::num::NonZero;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -11,12 +10,11 @@ use anyhow::{Context, Result, anyhow, ensure};
 use rowferry_cluster::supervisor::ending_signals;
 use rowferry_paddle as paddle;
 use rowferry_pserver::proto::WhenFull;
-use rowferry_pserver::{
-    Access, MemoryCap, Server, Shard, Snapshots, Storage, Threads, serve_metrics,
-};
+use rowferry_pserver::{MemoryCap, Server, Shard, Snapshots, Storage, Threads, serve_metrics};
 use signal_hook::iterator::Signals;
 
 use crate::arguments::{Serve, WhenFullName};
+use crate::listening::{bind, threads};
 use crate::{token, tuning};
 
 /// With a server's name, its own folder in its `--checkpoint-root`.
@@ -24,36 +22,15 @@ const SERVER_FOLDER: &str = "server-";
 const CLOSE_POLL: Duration = Duration::from_millis(50);
 
 pub(crate) fn run(arguments: &Serve) -> Result<u8> {
-    let _ = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_max_level(arguments.log)
-        .log_internal_errors(false)
-        .with_target(false)
-        .try_init();
+    arguments.server.start_log();
     if let Some(config) = &arguments.paddle {
         return serve_paddle(arguments, config);
     }
-    let read = |path: &Path| {
-        std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
-    };
-    let tls = match arguments.tls_cert.as_ref().zip(arguments.tls_key.as_ref()) {
-        Some((certificate, key)) => Some((read(certificate)?, read(key)?)),
-        None => None,
-    };
-    let token = arguments.token_file.as_deref().map(token::read).transpose()?;
-    let read_token = arguments.read_token_file.as_deref().map(token::read).transpose()?;
+    let (listener, mut access) = arguments.server.open("read and change the rows")?;
+    access.read_token = arguments.read_token_file.as_deref().map(token::read).transpose()?;
     ensure!(
-        token.is_none() || token != read_token,
+        access.token.is_none() || access.token != access.read_token,
         "--read-token-file has the same token as --token-file, so its holders could change rows; make another"
-    );
-    let access = Access { token, read_token, tls };
-    let listener = bind(&arguments.listen)?;
-    ensure!(
-        access.token.is_some()
-            || arguments.allow_unauthenticated
-            || listener.local_addr()?.ip().is_loopback(),
-        "anyone who can reach {} could read and change the rows; pass --token-file FILE, or --allow-unauthenticated",
-        arguments.listen
     );
 
     if let Some(file) = &arguments.timeline {
@@ -65,8 +42,7 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
     let cap = arguments.memory.max_memory.map(|size| MemoryCap { bytes: size.as_u64(), when_full });
     let root = arguments.checkpoint_root.as_deref().map(checkpoint_root).transpose()?;
     let storage = root.clone().map_or(Storage::None, Storage::Under);
-    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-    let threads = Threads::start(arguments.threads.unwrap_or(cores))?;
+    let threads = Threads::start(threads(arguments.threads))?;
     let shard = Shard::new(cap, storage, threads.executor().clone());
     let runtime = threads.handle();
     if let Some(address) = &arguments.metrics {
@@ -145,17 +121,17 @@ fn start_timeline(file: &Path, address: SocketAddr) -> std::io::Result<()> {
 fn serve_paddle(arguments: &Serve, path: &Path) -> Result<u8> {
     let is_loopback = |address: SocketAddr| address.ip().is_loopback();
     ensure!(
-        arguments.allow_unauthenticated
-            || arguments.listen.to_socket_addrs().into_iter().flatten().all(is_loopback),
+        arguments.server.allow_unauthenticated
+            || arguments.server.listen.to_socket_addrs().into_iter().flatten().all(is_loopback),
         "Paddle's protocol has no authentication, so anyone who can reach {} could read and change the model; pass --allow-unauthenticated to accept that",
-        arguments.listen
+        arguments.server.listen
     );
     // Paddle's own server saves relative to its working directory too.
     let root = checkpoint_root(arguments.checkpoint_root.as_deref().unwrap_or(".".as_ref()))?;
     let server = paddle::Config::read(path).and_then(|config| paddle::Server::new(&config, root));
     let server = server.map_err(|why| anyhow!("{}: {why}", path.display()))?;
     // A trainer takes an open port for a server that is ready.
-    let listener = bind(&arguments.listen)?;
+    let listener = bind(&arguments.server.listen)?;
     let signalled = server.clone();
     on_ending_signal(move || signalled.close())?;
     tracing::info!("listening on {}", listener.local_addr()?);
@@ -176,10 +152,4 @@ fn on_ending_signal(close: impl FnOnce() + Send + 'static) -> Result<()> {
         }
     });
     Ok(())
-}
-
-fn bind(address: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).with_context(|| {
-        format!("cannot listen on {address:?}; it must be a free HOST:PORT of this machine")
-    })
 }

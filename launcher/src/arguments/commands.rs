@@ -7,7 +7,7 @@ use clap::{Args, Parser, Subcommand};
 use super::bench::Bench;
 use super::data::{Eval, Export, Predict};
 use super::job::JobFlags;
-use super::serve::Serve;
+use super::serve::{Score, Serve};
 use super::tables::Tables;
 use super::train::{Inspect, Train};
 
@@ -37,8 +37,15 @@ pub(crate) enum Command {
     /// Measure a model on rows that have labels
     #[command(after_help = "Example:\n  rowferry eval model yesterday.parquet --json")]
     Eval(Eval),
-    /// Write a model as safetensors and Parquet, for other tools
-    #[command(after_help = "Example:\n  rowferry export model exported")]
+    /// Serve a model's scores over HTTP
+    #[command(
+        after_help = "Example:\n  rowferry score model --listen 127.0.0.1:8080 --follow\n  curl 127.0.0.1:8080/v1/score -d '{\"rows\": [{\"user\": \"u1\", \"price\": 3.5}]}'"
+    )]
+    Score(Score),
+    /// Write a model as Parquet and safetensors or as ONNX, for other tools
+    #[command(
+        after_help = "Examples:\n  rowferry export model exported\n  rowferry export model exported --format onnx"
+    )]
     Export(Export),
     /// Start a program as the ranks of one job on this host
     #[command(

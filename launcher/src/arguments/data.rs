@@ -244,6 +244,17 @@ pub(crate) struct Eval {
 pub(crate) struct Export {
     #[command(flatten)]
     pub model: ModelFlags,
-    /// Where to write dense.safetensors, rows.parquet and config.json
+    /// Where to write the files
     pub out_dir: PathBuf,
+    /// What to write
+    #[arg(long, value_enum, default_value = "parquet")]
+    pub format: FormatName,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum FormatName {
+    /// Rows as Parquet, and dense weights as safetensors; also for the folders of rf.save and Rust
+    Parquet,
+    /// A graph from ids to scores
+    Onnx,
 }

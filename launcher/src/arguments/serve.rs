@@ -1,10 +1,11 @@
-//! The flags of `rowferry serve`, and the cap on memory that `train` has too.
+//! The flags of `rowferry serve` and `score`, and the cap on memory that `train` has too.
 
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 
+use super::data::ModelFlags;
 use super::job::within;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -26,18 +27,16 @@ pub(crate) struct MemoryFlags {
     pub when_full: WhenFullName,
 }
 
+/// Where a server listens, and who may call it.
 #[derive(Args)]
-pub(crate) struct Serve {
+pub(crate) struct ListenFlags {
     /// Where to listen, such as 127.0.0.1:7164; port 0 takes a free one
     #[arg(long, value_name = "ADDR")]
     pub listen: String,
     /// A file with the token that clients must show
     #[arg(long, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
-    /// A file with a second token, which lets clients read rows and change nothing
-    #[arg(long, value_name = "FILE", requires = "token_file")]
-    pub read_token_file: Option<PathBuf>,
-    /// Listen beyond loopback with no token, so that anyone there can read and change the rows
+    /// Listen beyond loopback with no token, so that anyone there can use the server
     #[arg(long, conflicts_with = "token_file")]
     pub allow_unauthenticated: bool,
     /// Use TLS, with this PEM certificate chain
@@ -46,6 +45,32 @@ pub(crate) struct Serve {
     /// The certificate's PEM private key
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     pub tls_key: Option<PathBuf>,
+    /// The least severe log lines to show: error, warn, info, debug or trace
+    #[arg(long, value_name = "LEVEL", default_value = "info")]
+    pub log: tracing::Level,
+}
+
+#[derive(Args)]
+pub(crate) struct Score {
+    #[command(flatten)]
+    pub model: ModelFlags,
+    /// Take up each newer model in the folder, also while its run is still training
+    #[arg(long)]
+    pub follow: bool,
+    /// The requests that are scored at once [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = within(1..=1024))]
+    pub threads: Option<usize>,
+    #[command(flatten)]
+    pub server: ListenFlags,
+}
+
+#[derive(Args)]
+pub(crate) struct Serve {
+    #[command(flatten)]
+    pub server: ListenFlags,
+    /// A file with a second token, which lets clients read rows and change nothing
+    #[arg(long, value_name = "FILE", requires = "token_file")]
+    pub read_token_file: Option<PathBuf>,
     /// Keep the rows here while the server is stopped, and let jobs save and load checkpoints below it
     #[arg(long, value_name = "DIR")]
     pub checkpoint_root: Option<PathBuf>,
@@ -64,9 +89,6 @@ pub(crate) struct Serve {
     /// Write a Chrome trace of this server's calls and work; it may be a job's file too
     #[arg(long, value_name = "FILE")]
     pub timeline: Option<PathBuf>,
-    /// The least severe log lines to show: error, warn, info, debug or trace
-    #[arg(long, value_name = "LEVEL", default_value = "info")]
-    pub log: tracing::Level,
     #[command(flatten)]
     pub memory: MemoryFlags,
 }
