@@ -147,7 +147,7 @@ fn an_export_that_is_killed_can_be_repeated_and_a_whole_one_is_never_replaced() 
         export(&to, &[Quirk::KillAtRename(file)]).failed_with(&[]);
         assert!(!to.path().join("config.json").exists());
         export(&to, &OBJECT_STORE).succeeded();
-        assert_eq!(names_in(&to), ["config.json", "dense.safetensors", "rows.parquet"]);
+        assert_eq!(names_in(&to), ["config.json", "dense.safetensors", "ids.py", "rows.parquet"]);
         let read = |folder: &TempDir| fs::read(folder.path().join("dense.safetensors")).unwrap();
         assert_eq!(read(&to), read(&whole));
         export(&to, &[]).failed_with(&["already"]);

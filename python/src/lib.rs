@@ -9,8 +9,10 @@ mod joining;
 mod lookup;
 #[allow(unsafe_code)]
 mod memory;
+mod model;
 mod optimizer;
 mod rank;
+mod reader;
 mod rounds;
 mod table;
 mod windows;
@@ -28,9 +30,9 @@ mod _native {
     use crate::{
         bucket::Bucket, checkpoints::Checkpoints, checkpoints::SavedTable, cuda::CudaParts,
         cuda::CudaSum, cuda::follow_streams, job::Job, joining::Joining, joining::launcher,
-        lookup::Lookup, memory::keep_only_used_memory, optimizer::Optimizer, table::Scan,
-        table::Table, windows::add_gradients, windows::add_gradients_cuda, windows::read_rows,
-        windows::read_rows_cuda,
+        lookup::Lookup, memory::keep_only_used_memory, model::Model, optimizer::Optimizer,
+        reader::Reader, table::Scan, table::Table, windows::add_gradients,
+        windows::add_gradients_cuda, windows::read_rows, windows::read_rows_cuda,
     };
 
     #[pymodule_export]
@@ -42,6 +44,12 @@ mod _native {
     fn hash_strings<'py>(py: Python<'py>, strings: Vec<PyBackedStr>) -> Bound<'py, PyByteArray> {
         let hashes: Vec<u64> = strings.iter().map(|text| xxh3_64(text.as_bytes())).collect();
         PyByteArray::new(py, bytemuck::cast_slice(&hashes))
+    }
+
+    /// What a table's initial values depend on, besides the id.
+    #[pyfunction]
+    fn table_key(origin: &str, seed: u64) -> u64 {
+        rowferry_table::table_key(origin, seed)
     }
 
     #[pyfunction]

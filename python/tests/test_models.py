@@ -308,7 +308,9 @@ def test_a_golden_model_is_exported_and_trained_on_with_its_own_ids(golden):
     result("train more.csv --drop expected --init old --row-lr 1e-9 --dense-lr 1e-9 --out new")
     assert exported_scores("exported", "old/rows.csv") == expected
     assert list(predict("old old/rows.csv").score) == expected
-    assert list(predict("new old/rows.csv").score) == expected
+    # The running moments of batch normalization move at any learning rate.
+    drift = 1e-3 if golden == "model-v2" else 1e-6
+    assert list(predict("new old/rows.csv").score) == pytest.approx(expected.expected, abs=drift)
 
 
 def test_a_run_of_version_2_resumes():

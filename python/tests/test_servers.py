@@ -117,3 +117,32 @@ def test_a_running_server_keeps_a_table_until_it_is_dropped(tmp_path, server):
     run(*rowferry_run(2, "--connect", server), source)
     listed = run(PYTHON, "-m", "rowferry", "tables", "list", "--connect", server).stdout
     assert "kept.weight" in listed and "gone.weight" not in listed
+
+
+def test_a_reader_gets_the_rows_of_running_servers_without_torch(tmp_path):
+    (tmp_path / "token").write_text("sesame")
+    source = script(
+        tmp_path,
+        """
+        job, model = rf.init(), rf.Embedding(2, name="items", std=0.0)
+        rf.distribute(model)
+        rf.table(model).set(torch.tensor([7, -1]), torch.tensor([[1.0, 2], [3, 4]]))
+        """,
+    )
+    reading = """
+import numpy as np, os, pytest, rowferry, sys
+reader = rowferry.Reader(sys.argv[1], token="sesame")
+if child := os.fork():
+    assert os.waitpid(child, 0)[1] == 0
+rows = reader.lookup("items", [[7, 2**64 - 1], [-1, 5]])
+assert rows.tolist() == [[[1, 2], [3, 4]], [[3, 4], [0, 0]]]
+assert reader.lookup("items", np.int32([-1])).tolist() == [[3, 4]]
+assert reader.lookup("items", []).shape == (0, 2) and "torch" not in sys.modules
+pytest.raises(ValueError, reader.lookup, "items", [7.5]).match("integers")
+pytest.raises(ValueError, reader.lookup, "users", [7]).match("items")
+pytest.raises(rowferry.Error, rowferry.Reader, sys.argv[1].split(",")).match("token")
+"""
+    token = ["--token-file", tmp_path / "token"]
+    with serving(*token) as first, serving(*token) as second:
+        run(*rowferry_run(1, "--connect", f"{first},{second}", *token), source)
+        run(PYTHON, "-c", reading, f"{first},{second}")

@@ -17,7 +17,9 @@ def is_public(name: str) -> bool:
 
 def find(file: Path, name: str) -> tuple[Path, Definition] | None:
     """Follows the package's own imports to where `name` is defined."""
-    for node in ast.parse(file.read_text()).body:
+    body = ast.parse(file.read_text()).body
+    # Names that are imported on demand stand under `if TYPE_CHECKING`.
+    for node in [*body, *(it for one in body if isinstance(one, ast.If) for it in one.body)]:
         match node:
             case ast.FunctionDef() | ast.ClassDef() if node.name == name:
                 return file, node

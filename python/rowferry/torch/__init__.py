@@ -12,7 +12,7 @@ A training step passes through `_tables` in forward, `_gradients` in backward, a
 from typing import TYPE_CHECKING, Any
 
 from . import _backend, _meta
-from ._checkpoint import full_state_dict, load, save
+from ._checkpoint import load, save
 from ._clip import clip_grad_norm_
 from ._collection import EmbeddingCollection, KeyedRows
 from ._distribute import distribute
@@ -21,6 +21,7 @@ from ._modules import Embedding, EmbeddingBag
 from ._optimizers import FTRL, Adagrad, RowwiseAdagrad
 from ._rows import Table, ids, table
 from ._tables.forward import track_shared_weights
+from ._undistribute import full_state_dict, undistribute
 
 if TYPE_CHECKING:
     from ._lightning import LightningEnvironment as LightningEnvironment
@@ -49,6 +50,7 @@ __all__ = [
     "load",
     "save",
     "table",
+    "undistribute",
 ]
 
 

@@ -26,6 +26,12 @@ def convert_sync_batch_norms(model: nn.Module) -> None:
             module.__class__ = type(kind.__name__, (kind, SyncBatchNorm), {})
 
 
+def restore_sync_batch_norms(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, SyncBatchNorm):
+            module.__class__ = type(module).__bases__[0]
+
+
 class SyncBatchNorm(nn.SyncBatchNorm):
     def forward(self, input: Tensor) -> Tensor:
         return self._normalize(input) if self.training else super().forward(input)

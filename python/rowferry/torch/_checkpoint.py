@@ -1,4 +1,4 @@
-"""Saving and loading a distributed model, and reading it out as plain tensors."""
+"""Saving and loading a distributed model."""
 
 import os
 import pickle
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from .._errors import InvalidError, NoCheckpointError
@@ -14,10 +14,7 @@ from ._comm.collectives import deserialize, serialize
 from ._distribute import optimizer_list
 from ._job import current
 from ._loading import VERSION, Loading
-from ._tables import download
-from ._tables.lazy import TableView
 from ._tables.proxies import TableParameter
-from ._tables.table import Table
 
 Folder = str | os.PathLike[str]
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -101,33 +98,3 @@ def load(
             hook.steps = saved["step"]
     job.loaded_folders.add(path)
     return saved["extra"]
-
-
-def full_state_dict(model: nn.Module) -> dict[str, Any]:
-    """The model's `state_dict` with every table as a plain tensor. One rank may call it alone.
-
-    For a table with no size, `weight` has the rows that are stored, and `ids` beside it says whose.
-    """
-    state: dict[str, Any] = {}
-    read: dict[Table, dict[str, Tensor]] = {}
-    for key, value in model.state_dict().items():
-        if not isinstance(value, TableView):
-            state[key] = value.clone() if isinstance(value, Tensor) else value
-            continue
-        if value.table not in read:
-            read[value.table] = _read_out(value.table)
-        state.update({key.removesuffix("weight") + k: v for k, v in read[value.table].items()})
-    return state
-
-
-def _read_out(table: Table) -> dict[str, Tensor]:
-    if table.height is not None:
-        return {
-            "weight": download.read_rows(
-                current().native, table.native, range(table.height), table.width
-            )
-        }
-    nothing = torch.empty(0, dtype=torch.int64, device="cpu"), download.empty_rows(0, table.width)
-    all_ids, rows = zip(nothing, *download.stored_rows(table.native, table.width), strict=True)
-    ids, order = torch.cat(all_ids).sort()
-    return {"weight": torch.cat(rows)[order], "ids": ids}

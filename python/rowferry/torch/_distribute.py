@@ -20,6 +20,7 @@ from ._tables.forward import install_forward
 from ._tables.operators import install_anchor
 from ._tables.proxies import TableParameter, install_proxies
 from ._tables.table import Table
+from ._untrained import Untrained
 
 Model = TypeVar("Model", bound=nn.Module)
 Optimizers = TypeVar("Optimizers", bound=Optimizer | Sequence[Optimizer] | None)
@@ -205,6 +206,8 @@ def _create_table(job: JobState, choice: Choice, prefix: str, loss_scale: int) -
         is_frozen=training is None,
         loss_scale=loss_scale,
     )
+    if unsized:
+        table.untrained = Untrained(_native.table_key(origin, unsized.seed), unsized.std)
     install_proxies(table, weight)
     install_anchor(table)
     for owner in [*choice.modules, *choice.others]:

@@ -8,9 +8,14 @@ from torch.nn import functional
 
 from .._errors import InvalidError
 from ._tables.proxies import TableParameter
+from ._untrained import Untrained
 
 
 class Unsized(nn.Module):
+    # After `undistribute`, `weight` has the rows of these sorted ids, and this gives the others.
+    ids: Tensor
+    untrained: Untrained | None = None
+
     def __init__(
         self,
         dim: int,
@@ -45,6 +50,15 @@ class Unsized(nn.Module):
             )
         return self.weight
 
+    def _look_up_here(self, input: Tensor, untrained: Untrained) -> Tensor:
+        input = input.long()
+        rows = untrained.rows(input, self.embedding_dim).to(self.weight.dtype)
+        if not len(self.ids):
+            return rows
+        places = torch.searchsorted(self.ids, input.contiguous()).clamp(max=len(self.ids) - 1)
+        is_stored = (self.ids[places] == input).unsqueeze(-1)
+        return torch.where(is_stored, functional.embedding(places, self.weight), rows)
+
     def extra_repr(self) -> str:
         return str(self.embedding_dim) + (f", name={self.name!r}" if self.name else "")
 
@@ -58,6 +72,8 @@ class Embedding(Unsized):
     """
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.untrained:
+            return self._look_up_here(input, self.untrained)
         return functional.embedding(input, self._table(), self.padding_idx)
 
 
@@ -94,6 +110,9 @@ class EmbeddingBag(Unsized):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        if self.untrained:
+            rows = self._look_up_here(input.flatten(), self.untrained)
+            return self._pool_here(input, rows, offsets, per_sample_weights)
         return functional.embedding_bag(
             input,
             self._table(),
@@ -103,3 +122,29 @@ class EmbeddingBag(Unsized):
             include_last_offset=self.include_last_offset,
             padding_idx=self.padding_idx,
         )
+
+    def _pool_here(
+        self, input: Tensor, rows: Tensor, offsets: Tensor | None, weights: Tensor | None
+    ) -> Tensor:
+        places = torch.arange(input.numel(), device=input.device).view(input.shape)
+
+        def pool(rows: Tensor, mode: str) -> Tensor:
+            return functional.embedding_bag(
+                places,
+                rows,
+                offsets,
+                mode=mode,
+                per_sample_weights=weights,
+                include_last_offset=self.include_last_offset,
+            )
+
+        if self.padding_idx is None:
+            return pool(rows, self.mode)
+        # With torch's own padding, an exported program would take only one size of batch.
+        is_padding = (input == self.padding_idx).reshape(-1, 1)
+        if self.mode == "max":
+            return pool(rows.masked_fill(is_padding, -torch.inf), "max").nan_to_num(neginf=0)
+        sums = pool(rows.masked_fill(is_padding, 0), "sum")
+        if self.mode == "sum":
+            return sums
+        return sums / pool((~is_padding).to(rows.dtype), "sum").clamp(min=1)

@@ -13,6 +13,7 @@ from ... import _native
 from ..._errors import InvalidError
 from .._gradients.reducer import Reducer
 from .._gradients.table_gradient import Norms, TableGradient
+from .._untrained import Untrained
 from . import download, upload
 
 # A tensor of a table's size may take this share of a host's memory.
@@ -38,6 +39,8 @@ def check_options(name: str, max_norm: float | None, scale_grad_by_freq: bool) -
 class Table:
     # What stands for its weight in a compiled graph.
     anchor: Tensor
+    # Only for a table with no size.
+    untrained: Untrained | None = None
 
     def __init__(
         self,
