@@ -60,7 +60,13 @@ def write_requests(lines: list[str], rows: int, path: Path) -> Path:
 @contextlib.contextmanager
 def serving(settings: Settings, *arguments: str | Path) -> Iterator[tuple[str, int]]:
     """Yields the address and the process of a server on one core."""
-    command = [*on_core(0), settings.rowferry, "score", *arguments, "--listen=127.0.0.1:0"]
+    command: harness.Command = [
+        *on_core(0),
+        settings.rowferry,
+        "score",
+        *arguments,
+        "--listen=127.0.0.1:0",
+    ]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert server.stderr
@@ -92,7 +98,14 @@ def follow(settings: Settings, folder: Path, requests: Path) -> Measurement:
     """Moves a run's checkpoints into a folder one by one, as a save does."""
     run, live = folder / "run", folder / "live"
     saving = ["--checkpoint-every=1", "--keep-checkpoints=999", "--batch=2048", "--epochs=1"]
-    train = [settings.rowferry, "train", folder / "log", "--init", folder / "model", *saving]
+    train: harness.Command = [
+        settings.rowferry,
+        "train",
+        folder / "log",
+        "--init",
+        folder / "model",
+        *saving,
+    ]
     harness.run([*train, "--out", run])
     first, *later = sorted(run.glob("checkpoint-*"))
     live.mkdir()
@@ -149,7 +162,7 @@ def measure(settings: Settings) -> Figures:
         # The requests are of rows that the model has not learnt.
         lines = log.read_text().splitlines()
         log.write_text("\n".join(lines[len(lines) // 10 :]))
-        train = [settings.rowferry, "train", log, "--hidden=400,400", "--epochs=1"]
+        train: harness.Command = [settings.rowferry, "train", log, "--hidden=400,400", "--epochs=1"]
         harness.run([*train, "--out", model])
         harness.run([settings.rowferry, "export", model, export, "--format=onnx"])
         for rows in [1, 256]:

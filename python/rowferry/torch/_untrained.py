@@ -27,9 +27,9 @@ class Untrained(NamedTuple):
         x = ((odd ^ 2**24) - 2**24).float() / 2**24
         q = (1 - x) * (1 + x)
         exponent = q.log2().floor()
-        f = q / 2**exponent - 1
+        f = q / exponent.exp2() - 1
         s = ((1 - exponent) - f * _polynomial(_LOG2, f)).sqrt()
-        return (x * _polynomial(_QUANTILE, s)).mul(self.std)
+        return torch.mul(x * _polynomial(_QUANTILE, s), self.std)
 
 
 def _signed(number: int) -> int:
