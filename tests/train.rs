@@ -197,3 +197,40 @@ fn the_plan_and_the_progress_go_to_stderr() {
     ];
     assert!(phrases.iter().all(|phrase| stderr.contains(phrase)), "{stderr}");
 }
+
+#[test]
+fn a_file_sorted_by_a_rare_label_is_learnt_whole_and_useless_validation_ends_the_search() {
+    let labelled = |is_click: fn(u64) -> bool| {
+        Log::edited(|line, text| format!("{}{}", u8::from(is_click(line)), &text[1..]))
+    };
+    let train = |log: &Log, flags: &str| {
+        let words = format!("train {} --label click --json {flags}", log.path().display());
+        run(&mut rowferry(&words)).json().remove(0)
+    };
+    let sorted = labelled(|line| line > 1850);
+    let out = TempDir::new().unwrap();
+    let report = train(&sorted, &format!("--model lr --out {}", out.path().display()));
+    assert!(report["warnings"][0].as_str().unwrap().contains("most of the positives"));
+    let scores = run(rowferry("eval --json").arg(out.path()).arg(sorted.path())).json().remove(0);
+    assert!((0.8..1.25).contains(&scores["predicted_over_actual"].as_f64().unwrap()), "{scores}");
+
+    let no_clicks = labelled(|_| false);
+    assert_eq!(train(&no_clicks, "")["epochs"], 1.0);
+    let report = train(&Log::new(), &format!("--valid {}", no_clicks.path().display()));
+    assert!(report["warnings"][0].as_str().unwrap().contains("--valid has only one label"));
+}
+
+#[test]
+fn the_weights_of_init_stay_if_no_epoch_beats_them_on_the_rows_of_valid() {
+    let log = Log::new();
+    let noise = Log::edited(|line, text| format!("{}{}", line % 2, &text[1..]));
+    let out = TempDir::new().unwrap();
+    let [log, noise, out] =
+        [log.path(), noise.path(), out.path().to_owned()].map(|it| it.display().to_string());
+    run(&mut rowferry(&format!("train {log} --label click --out {out}"))).succeeded();
+    let report =
+        run(&mut rowferry(&format!("train {noise} --init {out} --valid {log} --json"))).json().remove(0);
+    assert_eq!(report["validation"]["step"], 0);
+    let again = run(&mut rowferry(&format!("train {log} --init {out} --json"))).json().remove(0);
+    assert!(again["warnings"][0].as_str().unwrap().contains("has learnt these very rows"));
+}

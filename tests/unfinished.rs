@@ -41,10 +41,14 @@ fn a_model_opens_only_at_the_last_step_of_its_run_unless_asked() {
     let folder = TempDir::new().unwrap();
     let out = folder.path();
     let data = log.path();
-    run(&mut log.saving_to(out, "--model lr --checkpoint-every 8")).succeeded();
+    run(&mut log.saving_to(out, "--model lr --checkpoint-every 8 --keep-checkpoints 3"))
+        .succeeded();
     assert_opens(out, &data, "");
-    // The checkpoint before is at the end of an epoch, but not of the run.
-    fs::write(out.join("checkpoint-000003/table-0.shard-0-of-1.safetensors"), "").unwrap();
+    // The checkpoint before those of the last step is at the end of an epoch, but not of the run.
+    for number in [3, 4] {
+        let rows = format!("checkpoint-00000{number}/table-0.shard-0-of-1.safetensors");
+        fs::write(out.join(rows), "").unwrap();
+    }
     assert_is_unfinished(out, &data, "step 16");
 
     let shorter = log.arguments().replace("--epochs 3", "--epochs 2");

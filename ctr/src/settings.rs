@@ -85,6 +85,18 @@ impl Choices {
         }
     }
 
+    /// The flags that were given to turn on what this model does not have.
+    pub(crate) fn without_effect(&self, settings: &Settings) -> Vec<&'static str> {
+        let given = [
+            ("--cross-layers", self.cross_layers.is_some_and(|layers| layers > 0)),
+            ("--norm", self.norm.is_some_and(|norm| norm != Norm::None)),
+            ("--dropout", self.dropout.is_some_and(|share| share > 0.0)),
+        ];
+        let used = settings.flags_in_effect();
+        let is_idle = |&(flag, is_on): &(&str, bool)| is_on && used.iter().all(|it| it.0 != flag);
+        given.into_iter().filter(is_idle).map(|(flag, _)| flag).collect()
+    }
+
     /// With the defaults for a new model of this `data`. docs/training.md gives their reasons.
     pub fn for_data(&self, data: &Dataset) -> Settings {
         let rows = data.train_rows();

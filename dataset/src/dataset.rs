@@ -3,10 +3,8 @@
 use std::ops::Range;
 use std::path::Path;
 
-use xxhash_rust::xxh3::xxh3_64;
-
 use crate::batching::{Batch, BatchBuilder, RowSource, Sample};
-use crate::columns::{Columns, Field, FieldKind};
+use crate::columns::{Columns, Field};
 use crate::demo::{self, Demo};
 use crate::error::DataError;
 use crate::loading::{Loaded, Peers, Totals, load, spread};
@@ -72,10 +70,6 @@ impl Dataset {
 
     /// Named values that identify the training examples. Checkpoints store them, to check a resume.
     pub fn identity(&self) -> [(&'static str, String); 6] {
-        let field = |field: &Field| match field.kind() {
-            FieldKind::Id | FieldKind::Text => field.name().to_lowercase(),
-            kind => format!("{} ({})", field.name().to_lowercase(), kind.name()),
-        };
         let Columns { label, positive, weight, .. } = self.columns();
         let label = match self.origin {
             Origin::Files(_) => {
@@ -88,23 +82,18 @@ impl Dataset {
             Some(Loaded { checksum_of_version_1: Some(hash), .. }) => (DATA_OF_VERSION_1, *hash),
             loaded => ("the set of rows", loaded.map_or(0, |loaded| loaded.totals.hash)),
         };
-        let of_features =
-            self.columns().libsvm.iter().flat_map(|libsvm| libsvm.cuts.values().flatten());
-        let cuts: Vec<f64> =
-            self.fields().iter().flat_map(Field::cuts).chain(of_features).copied().collect();
+        let [columns, quantiles] = self.columns().identity();
         let valid = self.loaded().map(|loaded| &loaded.valid).filter(|valid| valid.rows > 0);
         let describe_valid =
             |it: &Totals| format!("{} rows with checksum {:016x}", it.rows, it.hash);
+        // What follows from another comes after it, so that a change is named by its cause.
         [
-            (rows, format!("{} training rows with checksum {hash:016x}", self.train_rows)),
-            (
-                "the set of quantiles",
-                format!("that with checksum {:016x}", xxh3_64(bytemuck::cast_slice(&cuts))),
-            ),
             ("--weight", weight.as_deref().unwrap_or("unset").to_lowercase()),
-            ("--valid", valid.map_or("unset".to_owned(), describe_valid)),
             ("the label", label),
-            ("the list of columns", self.fields().iter().map(field).collect::<Vec<_>>().join(", ")),
+            columns,
+            (rows, format!("{} training rows with checksum {hash:016x}", self.train_rows)),
+            quantiles,
+            ("--valid", valid.map_or("unset".to_owned(), describe_valid)),
         ]
     }
 

@@ -76,7 +76,8 @@ impl Dataset {
         self.batches(Subset::Mixed { sample, factor, later }, Some(shuffle), worker, batch)
     }
 
-    fn held_out_rows(&self) -> u64 {
+    /// The test rows that are learnt last.
+    pub fn held_out_rows(&self) -> u64 {
         if self.holds_out() { self.test_rows() } else { 0 }
     }
 

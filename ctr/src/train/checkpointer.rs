@@ -114,7 +114,12 @@ impl Checkpointer {
         let Some((then, _, path)) = &self.resumed else { return Ok(()) };
         for (key, now) in entries {
             if let Some(then) = then.get(&key).filter(|then| **then != now) {
-                let why = format!("{key} was {then}, but is now {now}");
+                let mut why = format!("{key} was {then}, but is now {now}");
+                if then.contains("training rows")
+                    && then.rsplit(' ').next() == now.rsplit(' ').next()
+                {
+                    why += ", as after a change of --holdout or --test";
+                }
                 return Err(Error::CannotResume { checkpoint: path.clone(), why });
             }
         }

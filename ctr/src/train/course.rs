@@ -40,6 +40,7 @@ pub(super) fn rows_to_set_aside(
 pub(super) struct Course {
     pub steps_per_epoch: u64,
     pub max_epochs: u64,
+    is_auto: bool,
     checks_per_epoch: u64,
     /// One epoch with no `--valid`. Nothing is chosen, so it goes straight on to the rows set aside.
     pub is_plain_pass: bool,
@@ -51,13 +52,15 @@ pub(super) struct Course {
 impl Course {
     pub fn new(data: &Dataset, batch: u64, epochs: Option<u64>, learns_held_out: bool) -> Course {
         let validates = data.valid_rows() > 0;
-        let max_epochs = epochs.unwrap_or(if validates { MAX_EPOCHS } else { 1 });
+        let can_gain = validates && !data.train_weight().contains(&0.0);
+        let max_epochs = epochs.unwrap_or(if can_gain { MAX_EPOCHS } else { 1 });
         let steps_per_epoch = data.epoch_rows().div_ceil(batch).max(1);
         let checks = (data.epoch_rows() / ROWS_PER_CHECK).min(MAX_CHECKS_PER_EPOCH);
         let held_out = if learns_held_out && data.holds_out() { data.test_rows() } else { 0 };
         Course {
             steps_per_epoch,
             max_epochs,
+            is_auto: epochs.is_none(),
             checks_per_epoch: if validates { checks.clamp(1, steps_per_epoch) } else { 1 },
             is_plain_pass: max_epochs == 1 && data.given_valid_rows() == 0,
             set_aside_steps: (data.train_rows() - data.epoch_rows()).div_ceil(batch),
@@ -74,7 +77,9 @@ impl Course {
     }
 
     pub fn has_ended(&self, search: &Search) -> bool {
-        search.has_converged() || search.steps >= self.max_steps()
+        // Validation rows with no weight give no check.
+        let is_blind = self.is_auto && search.checked > 0 && search.checks.is_empty();
+        search.has_converged() || is_blind || search.steps >= self.max_steps()
     }
 
     /// The step of the first check after `step`. None is within the first epoch, whose rows are all new.
@@ -116,6 +121,7 @@ mod tests {
         let course = Course {
             steps_per_epoch: 10,
             max_epochs: 3,
+            is_auto: false,
             checks_per_epoch: 4,
             is_plain_pass: false,
             set_aside_steps: 0,

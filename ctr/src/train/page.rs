@@ -97,7 +97,7 @@ impl Page<'_> {
 }
 
 fn input_table(fields: &[FieldReport]) -> Markup {
-    let importance = |field: &FieldReport| field.importance.unwrap_or(0.0).max(0.0);
+    let importance = |field: &FieldReport| field.importance.unwrap_or(0.0);
     let mut fields = Vec::from_iter(fields);
     fields.sort_by(|a, b| importance(b).total_cmp(&importance(a)));
     let most = fields.first().map_or(0.0, |field| importance(field)).max(0.01);
@@ -114,7 +114,7 @@ fn input_table(fields: &[FieldReport]) -> Markup {
                     td.number { (percent(field.unseen)) }
                     td.number { (percent(field.empty)) }
                     td.number { (rounded(field.importance, 4)) }
-                    td { div.bar style={ "width: " (rounded(Some(300.0 * importance(field) / most), 0)) "px" } {} }
+                    td { div.bar style={ "width: " (rounded(Some(300.0 * importance(field).max(0.0) / most), 0)) "px" } {} }
                 }
             }
         } }

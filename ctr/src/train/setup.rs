@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use rowferry::Job;
+use rowferry::{Checkpoint, Job};
 use rowferry_dataset::{Dataset, MODEL_CONFIG_FILE, Order};
+use serde_json::Value;
 
 use super::checkpointer::Checkpointer;
 use super::course::{Course, Progress, rows_to_set_aside};
@@ -12,6 +13,7 @@ use super::options::{Observer, Options, Start};
 use super::report::Report;
 use super::trainer::{Keeper, Trainer};
 use crate::error::{Error, Result};
+use crate::folder::ModelFolder;
 use crate::folder::config::ModelConfig;
 use crate::folder::history::History;
 use crate::network::{Declaration, Network};
@@ -77,10 +79,7 @@ fn set_up<'a>(
     let mut warnings = Vec::new();
     let mut fields: Vec<_> = data.fields().iter().map(|it| FieldReport::new(it, None)).collect();
     if job.rank() == 0 {
-        warnings = data.warnings();
-        if data.valid_rows() == 0 && course.max_epochs > 1 && options.sets_aside {
-            warnings.push("this run has no validation rows, so it keeps its last epoch, even if an earlier one was better".to_owned());
-        }
+        warnings = [data.warnings(), doubts(options, &settings, &data, &course)].concat();
         for warning in &warnings {
             observer.warned(warning);
         }
@@ -109,6 +108,9 @@ fn set_up<'a>(
     Ok(Trainer {
         job,
         observer,
+        start_may_win: options.init.is_some()
+            && data.given_valid_rows() > 0
+            && course.max_epochs > 1,
         keeper: checkpointer.map_or_else(|| Keeper::Scratch(job.stash(scratch)), Keeper::folder),
         data,
         order,
@@ -123,6 +125,31 @@ fn set_up<'a>(
         examples: 0,
         training: start.elapsed(),
     })
+}
+
+/// Where the run may not do what the user expects of its flags.
+fn doubts(options: &Options, settings: &Settings, data: &Dataset, course: &Course) -> Vec<String> {
+    let mut doubts = Vec::new();
+    if data.valid_rows() == 0 && course.max_epochs > 1 && options.sets_aside {
+        doubts.push("this run has no validation rows, so it keeps its last epoch, even if an earlier one was better".to_owned());
+    }
+    let idle = options.choices.without_effect(settings);
+    if !idle.is_empty() {
+        doubts.push(format!(
+            "--model {} has no use for {}",
+            settings.flags()[0].1,
+            idle.join(" or ")
+        ));
+    }
+    let has_learnt = |(folder, _): &(ModelFolder, Settings)| {
+        let extra = Checkpoint::newest(&folder.path).and_then(|newest| newest.extra());
+        let then: Value = serde_json::from_slice(&extra.unwrap_or_default()).unwrap_or_default();
+        data.identity().iter().all(|(key, now)| key.starts_with("--") || then[key] == **now)
+    };
+    if options.init.as_ref().is_some_and(has_learnt) {
+        doubts.push("the model of --init has learnt these very rows, so scores on any of them will be too good; give it new rows, or use --resume for more epochs".to_owned());
+    }
+    doubts
 }
 
 fn read(

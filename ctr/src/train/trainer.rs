@@ -67,6 +67,8 @@ pub(super) struct Trainer<'a> {
     pub course: Course,
     pub progress: Progress,
     pub keeper: Keeper,
+    /// Whether the weights of `--init` are checked too. They may have learnt a validation sample.
+    pub start_may_win: bool,
     /// The folder to write to, on rank 0 alone.
     pub out: Option<&'a Path>,
     pub history: History,
@@ -114,6 +116,9 @@ impl Trainer<'_> {
             self.fit(Pass::Epoch(1), 0..per_epoch, per_epoch, &mut recorder)?;
             return Ok(Some(recorder));
         }
+        if self.start_may_win && self.progress.step == 0 && self.progress.search.checks.is_empty() {
+            self.check_start()?;
+        }
         let mut recorder = None;
         // A step that was saved may not have had its check.
         while !self.course.has_ended(&self.progress.search)
@@ -128,6 +133,13 @@ impl Trainer<'_> {
             recorder = self.check(epoch, current)?;
         }
         Ok(None)
+    }
+
+    fn check_start(&mut self) -> Result<()> {
+        let Some(check) = self.validate()? else { return Ok(()) };
+        self.progress.search.judge(check);
+        self.observer.checked(&check, &check, Some(check.rate));
+        self.keeper.save_best(&self.progress, &self.network.layers, false)
     }
 
     /// Keeps the weights or goes back to the best. It returns the recorder if its epoch goes on.
@@ -303,7 +315,7 @@ impl Trainer<'_> {
                 outcome: &outcome,
                 epochs: &self.history.epochs,
                 checks: &search.checks,
-                train_rows: self.data.train_rows(),
+                train_rows: self.data.train_rows() + self.data.held_out_rows(),
                 config: &self.config,
                 network: &self.network,
                 plan: plan.to_string(),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use encoding_rs::Encoding;
 use serde::{Deserialize, Serialize};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use super::field::Field;
 use super::kind::FieldKind;
@@ -115,6 +115,21 @@ pub enum Purpose {
 }
 
 impl Columns {
+    /// Named values that decide the ids. Checkpoints store them, so names and forms are fixed.
+    pub fn identity(&self) -> [(&'static str, String); 2] {
+        let describe = |field: &Field| match field.kind() {
+            FieldKind::Id | FieldKind::Text => field.name().to_lowercase(),
+            kind => format!("{} ({})", field.name().to_lowercase(), kind.name()),
+        };
+        let of_features = self.libsvm.iter().flat_map(|libsvm| libsvm.cuts.values().flatten());
+        let cuts = self.fields.iter().flat_map(Field::cuts).chain(of_features);
+        let checksum = xxh3_64(bytemuck::cast_slice(&Vec::from_iter(cuts.copied())));
+        [
+            ("the list of columns", Vec::from_iter(self.fields.iter().map(describe)).join(", ")),
+            ("the set of quantiles", format!("that with checksum {checksum:016x}")),
+        ]
+    }
+
     /// The number of fields that give a bag of ids. They come last.
     pub fn list_fields(&self) -> usize {
         self.fields.iter().filter(|field| field.kind().is_list()).count()

@@ -87,23 +87,32 @@ pub(crate) fn load(peers: &dyn Peers, source: &Files) -> Result<Loaded, DataErro
         end += pass.totals.rows;
         Ok::<_, DataError>(pass.totals)
     };
-    let held_out = if test.is_empty() { source.held_out_rows(totals.rows) } else { 0 };
-    let train_rows = totals.rows - held_out;
-    let test_rows = held_out + append(&test)?.rows;
+    let given_test_rows = append(&test)?.rows;
     let valid = append(&valid)?;
+    let table = ScratchTable { files, extents, members_per_row: totals.members / totals.rows };
+
+    let mut held_out = if test.is_empty() { source.held_out_rows(totals.rows) } else { 0 };
+    let mut held_out_weight =
+        readers.on_rank(0, || weigh(&table, &columns, totals.rows - held_out..totals.rows))?;
+    let may_choose = source.holdout.is_none() && !given.flags.resumes_version_1;
+    if may_choose && let Some(class) = mostly_held_out(held_out_weight, &totals) {
+        warnings.push(format!(
+            "the last {held_out} rows have most of the {class}, as in a file that is sorted by its \
+             label, so no rows are held out and there are no test scores; shuffle it or pass --test"
+        ));
+        (held_out, held_out_weight) = (0, [0.0; 2]);
+    }
+    let train_rows = totals.rows - held_out;
+    let test_rows = held_out + given_test_rows;
     if !columns.positive.is_empty() && totals.first_row[1].is_none_or(|row| row >= train_rows) {
         return Err(positive_never_matches(&data[0], &columns)?);
     }
-
-    let table = ScratchTable { files, extents, members_per_row: totals.members / totals.rows };
     if survey.is_some() {
         columns = received(readers.on_rank(0, || cuts::with_cuts(&table, &columns, train_rows))?);
     } else {
         let widen = || cuts::with_wider_cuts(&table, &columns, train_rows);
         columns = received(readers.on_rank(0, widen)?);
     }
-    let held_out_weight =
-        readers.on_rank(0, || weigh(&table, &columns, train_rows..totals.rows))?;
     let mut checksum_of_version_1 = None;
     if given.flags.resumes_version_1 {
         checksum_of_version_1 =
@@ -122,6 +131,14 @@ pub(crate) fn load(peers: &dyn Peers, source: &Files) -> Result<Loaded, DataErro
         warnings,
         checksum_of_version_1,
     })
+}
+
+/// A label that the other rows have too little of to learn it.
+fn mostly_held_out(held_out: [f64; 2], all: &Totals) -> Option<&'static str> {
+    // The last rows may have most of a very rare label by chance.
+    let ten_rows = 10.0 * (all.weight[0] + all.weight[1]) / all.rows as f64;
+    let is_most = |&class: &usize| held_out[class] > ten_rows.max(0.501 * all.weight[class]);
+    (0..2).find(is_most).map(|class| ["negatives", "positives"][class])
 }
 
 /// The weight of the negative `rows`, and of the positive.
@@ -155,15 +172,15 @@ fn list(source: &Files) -> Result<Listing, DataError> {
         return Err(Problem::PipeTwice.in_file(again.path()));
     }
     let mut warnings = Vec::new();
-    let mut warn = |both: &Input, roles: &str| {
-        warnings.push(format!("{:?} is {roles}, so the scores will be too good", both.path()))
-    };
+    let mut warn =
+        |both: &Input, roles: &str| warnings.push(format!("{:?} is {roles}", both.path()));
     if let Some(both) = valid.iter().find(|input| is_among(&test)(input)) {
-        warn(both, "validated on and tested on");
+        warn(both, "validated on and tested on, so the scores will be too good");
     }
-    for (scored, roles) in
-        [(&test, "trained on and tested on"), (&valid, "trained on and validated on")]
-    {
+    for (scored, roles) in [
+        (&test, "trained on and tested on, so the scores will be too good"),
+        (&valid, "trained on and validated on, so nothing keeps the model from overfitting"),
+    ] {
         let is_scored = is_among(scored);
         let Some(both) = data.iter().find(|input| is_scored(input)) else { continue };
         if source.columns.flags.resumes_version_1 || data.iter().all(&is_scored) {

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use crate::columns::{Field, FieldKind};
 use crate::dataset::Dataset;
 use crate::error::quote;
+use crate::loading::Totals;
 
 /// The most ids that are read to look for suspicious columns.
 const SAMPLE_IDS: usize = 1 << 18;
@@ -37,6 +38,16 @@ impl Dataset {
                 ));
             }
         }
+        let Totals { rows, weight, .. } = loaded.valid;
+        let flaw = match weight {
+            _ if rows == 0 => None,
+            [0.0, 0.0] => Some("no weight".to_owned()),
+            [0.0, _] | [_, 0.0] => Some("only one label".to_owned()),
+            _ => (rows < MIN_SAMPLE_ROWS as u64).then(|| format!("only {rows} rows")),
+        };
+        warnings.extend(flaw.map(|flaw| {
+            format!("--valid has {flaw}, so it cannot tell which weights are best; give it more rows, or leave it out")
+        }));
         let (fields, rows) = self.never_repeating();
         for field in fields {
             warnings.push(format!(

@@ -208,25 +208,23 @@ fn suspicious_data_is_warned_of_and_distinct_ids_are_counted() {
             .collect::<Vec<_>>()
     };
     assert_eq!(warnings(Log::new(numbered(0..49))), [""; 0]);
-    let expected = [
-        "no training row is positive",
-        "column \"request\" is different in each",
-        "100.00% of the test rows are positive, but 0.00%",
-    ];
-    let sorted = warnings(table(|row| row >= 18_000));
-    assert!(
-        sorted.len() == 3
-            && sorted.iter().zip(expected).all(|(found, start)| found.starts_with(start)),
-        "{sorted:?}"
-    );
-    assert_eq!(warnings(table(|row| row % 5 == 0)), sorted[1..2]);
+    let request = "column \"request\" is different in each";
+    let check = |is_click, expected: &[&str]| {
+        let found = warnings(table(is_click));
+        let starts = found.iter().zip(expected).all(|(found, start)| found.starts_with(start));
+        assert!(starts && found.len() == expected.len(), "{found:?}");
+    };
+    check(|_| false, &["no training row is positive", request]);
+    check(|row| row >= 18_000, &["the last 2000 rows have most of the positives", request]);
+    check(|row| row >= 9_000, &[request, "100.00% of the test rows are positive, but 50.00%"]);
+    check(|row| row % 5 == 0, &[request]);
 
     let log = table(|row| row % 5 == 0);
     let Profile { distinct, ids, .. } = log.open().profile().unwrap();
     assert!(
-        distinct[0].abs_diff(18_000) < 900
+        distinct[0].abs_diff(20_000) < 900
             && distinct[1..] == [1000, 7]
-            && ids.abs_diff(19_007) < 950,
+            && ids.abs_diff(21_007) < 950,
         "{distinct:?} {ids}"
     );
 }
