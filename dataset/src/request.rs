@@ -62,6 +62,16 @@ impl RequestReader {
         }
     }
 
+    /// The columns that each row must have.
+    pub fn columns(&self) -> &[String] {
+        &self.names
+    }
+
+    /// Whether a row is a line of libSVM's features.
+    pub fn is_libsvm(&self) -> bool {
+        self.is_libsvm
+    }
+
     pub fn read(&self, body: &[u8]) -> Result<Batch, BadRequest> {
         let not_json =
             |why| BadRequest::Invalid(format!("the body is not a request: {why}; {FORM}"));
@@ -95,7 +105,8 @@ impl RequestReader {
         let columns = &self.columns;
         let no_rows = || BadRequest::Invalid(format!("the body has no \"rows\"; {FORM}"));
         let values = parsed.rows.as_ref().ok_or_else(no_rows)?;
-        let dialect = Dialect { decimal_mark: DecimalMark::Point, date_order: columns.date_order };
+        let decimal_mark = DecimalMark::of_typed_data(columns.decimal_comma);
+        let dialect = Dialect { decimal_mark, date_order: columns.date_order };
         let encoder = Encoder { fields: &columns.fields, runs: &self.runs, dialect };
         let is_version_1 = columns.is_version_1();
         let shape = RowShape::of(columns);
@@ -120,11 +131,12 @@ impl RequestReader {
                     _ => return Err(fail(column, &"\"shared\" has it too; keep one of them")),
                 };
                 bytes += value.get().len();
-                self.write(value, is_version_1, &mut cells).map_err(|why| fail(column, &why))?;
+                self.write(value, is_version_1, &mut cells)
+                    .map_err(|why| fail(column, &why.without_flags()))?;
             }
             encoded.clear();
             let outcome = encoder.encode(cells.cells(), false, 1.0, &mut encoded);
-            outcome.map_err(|(column, why)| fail(column, &why))?;
+            outcome.map_err(|(column, why)| fail(column, &why.without_flags()))?;
             ids += columns.fields.len() + encoded.members.len();
             if ids > MAX_IDS || bytes > MAX_CELL_BYTES {
                 return Err(too_many_values());
@@ -255,7 +267,10 @@ impl<'a> DeserializeSeed<'a> for Object<'a, '_> {
     type Value = ();
 
     fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<(), D::Error> {
-        deserializer.deserialize_map(self)
+        match self.row {
+            Some(_) => deserializer.deserialize_map(self),
+            None => deserializer.deserialize_any(self),
+        }
     }
 }
 
@@ -264,6 +279,12 @@ impl<'a> Visitor<'a> for Object<'a, '_> {
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("an object with a value for each column")
+    }
+
+    /// Many clients write null for a `shared` that they do not use.
+    fn visit_unit<E: de::Error>(self) -> Result<(), E> {
+        self.values.resize(self.parsed.reader.names.len(), None);
+        Ok(())
     }
 
     fn visit_map<M: MapAccess<'a>>(self, mut map: M) -> Result<(), M::Error> {

@@ -19,7 +19,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 from unicodedata import normalize
@@ -36,10 +36,14 @@ TRUTHS = {"true": b"1", "false": b"0"}
 ANSWERS = {"yes": b"1", "y": b"1", "t": b"1", "no": b"0", "n": b"0", "f": b"0"}
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE | re.ASCII)
 DAY = 86_400 * 10**9
-DAY_FIRST = ["%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y", "%d/%m/%y"]
-MONTH_FIRST = ["%m/%d/%Y", "%m.%d.%Y", "%m-%d-%Y", "%m/%d/%y"]
-OTHER_DATES = ["%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%Y/%m/%d"]
-TIMES = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
+TIME = re.compile(
+    r"""[T\ ] (\d\d?) : (\d\d) (?: :(\d\d) )? (?: [.,](\d*) )? \s* (?: ([AP])M )? \s*
+    (?: Z | UTC | ([-+]) (\d\d) :? (\d\d)? )? $""",
+    re.IGNORECASE | re.VERBOSE,
+)
+OTHER_DATES = ["%Y %m %d", "%d %b %Y", "%d %B %Y", "%d %b %y", "%d %B %y", "%b %d %Y", "%B %d %Y"]
+DAY_FIRST = ["%d %m %Y", "%d %m %y"]
+MONTH_FIRST = ["%m %d %Y", "%m %d %y"]
 QUOTED = r""" "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' """
 
 
@@ -123,11 +127,8 @@ def tokens(value: Any, field: Config, columns: Config) -> list[bytes]:
         bucket = field.get("first_bucket", 0) + bisect.bisect_right(field.get("cuts", []), finite)
         return [bucket.to_bytes(8, "little", signed=True)]
     if kind in ("date", "timestamp"):
-        return [
-            nanoseconds(time_of(text, columns["date_order"]), text, kind).to_bytes(
-                16, "little", signed=True
-            )
-        ]
+        instant = nanoseconds(text, columns["date_order"], kind)
+        return [instant.to_bytes(16, "little", signed=True)]
     words = TRUTHS | ANSWERS if kind == "boolean" else TRUTHS
     return [whole(number) or words.get(text.lower(), text.encode())]
 
@@ -149,24 +150,25 @@ def whole(text: str) -> bytes | None:
     return str(int(value)).encode() if is_short and value == int(value) else None
 
 
-def time_of(text: str, order: str | None) -> datetime:
-    with suppress(ValueError):
-        return datetime.fromisoformat(text.removesuffix(" UTC"))
-    for date in (MONTH_FIRST if order == "mdy" else DAY_FIRST + MONTH_FIRST) + OTHER_DATES:
-        for time in TIMES:
-            with suppress(ValueError):
-                return datetime.strptime(text, date + time)
+def midnight(text: str, order: str | None) -> int:
+    words = " ".join(re.findall(r"\w+", text))
+    for form in OTHER_DATES + (MONTH_FIRST if order == "mdy" else DAY_FIRST + MONTH_FIRST):
+        with suppress(ValueError):
+            return (datetime.strptime(words, form) - datetime(1970, 1, 1)).days * DAY
     raise ValueError(f"{text!r} is not a date")
 
 
-def nanoseconds(time: datetime, text: str, kind: str) -> int:
-    since = time.replace(tzinfo=time.tzinfo or UTC) - datetime(1970, 1, 1, tzinfo=UTC)
-    fraction = re.search(r":\d\d\.(\d{1,9})", text)
-    instant = since // timedelta(seconds=1) * 10**9
-    instant += int(fraction[1].ljust(9, "0")) if fraction else 0
-    if kind == "date" and instant % DAY:
-        return (time.date() - datetime(1970, 1, 1).date()).days * DAY
-    return instant
+def nanoseconds(text: str, order: str | None, kind: str) -> int:
+    time = TIME.search(text)
+    if not time:
+        return midnight(text, order)
+    day = midnight(text[: time.start()], order)
+    hour, minute, second, fraction, half, sign, zone_hours, zone_minutes = time.groups("")
+    hours = int(hour) % 12 + 12 * (half in "Pp") if half else int(hour)
+    zone = int(f"{sign}1") * (60 * int(zone_hours or 0) + int(zone_minutes or 0))
+    seconds = 60 * (60 * hours + int(minute) - zone) + int(second or 0)
+    instant = day + seconds * 10**9 + int(fraction[:9].ljust(9, "0"))
+    return day if kind == "date" and instant % DAY else instant
 
 
 def members(text: str) -> list[str]:

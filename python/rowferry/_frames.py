@@ -1,8 +1,10 @@
 """Writes the columns that a model reads as Parquet, from any kind of data frame."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from ._errors import InvalidError
 
@@ -36,6 +38,43 @@ def write_parquet(frame: Any, reads: Reads, file: BinaryIO) -> int:
         table, file, compression="none", write_statistics=False, store_schema=False
     )
     return len(table)
+
+
+def _names(frame: Any) -> list[Any]:
+    """Those of a frame that holds its columns. A stream or a query has none."""
+    if hasattr(frame, "column_names"):
+        return list(frame.column_names)
+    return list(frame.columns) if hasattr(frame, "shape") else []
+
+
+def column_values(frame: Any, name: str) -> list[Any]:
+    frame = frame.collect() if hasattr(frame, "collect") else frame
+    for found in _names(frame):
+        if str(found).strip().lower() == name:
+            return list(np.asarray(frame[found], object))
+    raise InvalidError(f'the model reads the column "{name}", which the frame lacks; add it')
+
+
+def altered_columns(frame: Any, types: dict[str, str]) -> Iterator[str]:
+    """Warns where the library that read a file has probably changed its cells."""
+    types = {name.strip().lower(): kind for name, kind in types.items()}
+    for name in _names(frame):
+        kind = types.get(str(name).strip().lower())
+        if kind not in ("text", "whole", "id"):
+            continue
+        column = frame[name]
+        spelling = str(column.type if hasattr(column, "type") else column.dtype).lower()
+        is_float = spelling.startswith(("float", "double"))
+        if not is_float and not spelling.startswith(("int", "uint")):
+            continue
+        values = np.asarray(column, float)
+        if kind == "text" and not np.isnan(values).all():
+            why = "has numbers where training had text, which loses the zeros of 01234 and 1.10"
+        elif is_float and (abs(values) > 2**53).any():
+            why = "has floats, which cannot hold ids as long as these"
+        else:
+            continue
+        yield f"column {name!r} {why}; read it as text, in pandas with dtype=str"
 
 
 def _places(names: Iterable[str], reads: Reads) -> list[int]:

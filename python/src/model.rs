@@ -43,12 +43,33 @@ impl Model {
     }
 
     #[getter]
-    fn columns(&self) -> Vec<&str> {
-        self.0.config().columns.fields.iter().map(|field| field.name()).collect()
+    fn columns(&self) -> &[String] {
+        self.0.requests().columns()
+    }
+
+    #[getter]
+    fn types(&self) -> Vec<String> {
+        self.0.config().columns.fields.iter().map(|field| field.kind().name()).collect()
+    }
+
+    #[getter]
+    fn is_libsvm(&self) -> bool {
+        self.0.requests().is_libsvm()
     }
 
     fn reads(&self, column: &str) -> bool {
         self.0.config().columns.has_field(column)
+    }
+
+    /// The scores as float32, for the body of a request to `rowferry score`.
+    fn predict_request<'py>(
+        &self,
+        py: Python<'py>,
+        body: &str,
+    ) -> PyResult<Bound<'py, PyByteArray>> {
+        let batch = py.detach(|| self.0.requests().read(body.as_bytes())).map_err(invalid)?;
+        let scores = py.detach(|| self.0.scores_of_batch(&batch)).map_err(raise)?;
+        Ok(PyByteArray::new(py, bytemuck::cast_slice(&scores)))
     }
 
     /// The scores as float32, and warnings. With `frame_rows`, `path` is a frame's Parquet.

@@ -78,7 +78,10 @@ def test_shared_columns_spellings_and_metrics():
         own = [{"ITEM ": row["item"], "click": 1} for row in rows]
         assert np.array_equal(server.scores(own, shared={"price": "3.5", "user": "u1"}), expected)
         assert server.scores([ROW | {"item": float("nan")}]) == expected[3]
-        assert server.post({"rows": []}) == (200, {"scores": [], "step": step_of(server)})
+        assert server.post({"rows": [], "shared": None}) == (
+            200,
+            {"scores": [], "step": step_of(server)},
+        )
         found = server.metrics()
     assert found["step"] == manifest(checkpoints("model")[-1])["step"]
     counts = ["rows_total", "seconds_count", 'requests_total{status="200"}']
@@ -105,7 +108,7 @@ def test_bad_requests_get_a_clear_answer_and_the_server_goes_on():
         ({"rows": [ROW, ROW | {"prize": 1}]}, 400, r'rows\[1\], column "prize".*"user", "item"'),
         ({"rows": [ROW, {"user": "u", "item": 1}]}, 400, r'rows\[1\], column "price".*null'),
         ({"rows": [ROW | {"price": "cheap"}]}, 400, r'rows\[0\], column "price".*"cheap"'),
-        ({"rows": [ROW | {"user": {"id": 1}}]}, 400, 'column "user".*flatten'),
+        ({"rows": [ROW | {"user": {"id": 1}}]}, 400, 'column "user".*flat list'),
         ({"rows": [ROW | {"USER": 1}]}, 400, "twice"),
         ({"rows": [ROW], "shared": {"item": 1}}, 400, '"shared" has it too'),
         ({"rows": [ROW] * 16_385}, 413, "16384 rows"),
@@ -202,6 +205,24 @@ def test_a_run_that_validates_is_followed_by_its_best_and_a_new_model_replaces_i
         wait_until(lambda: step_of(server) == steps)
         expected = predict("second log.csv").score.to_numpy(np.float32)
         assert np.array_equal(server.scores(rows.drop(columns="user").to_dict("records")), expected)
+
+
+def test_a_restored_backup_is_taken_up_and_a_half_copied_model_is_not():
+    early = result(f"{TRAIN} --epochs 1 --out run")["steps"]
+    shutil.copytree("run", "backup")
+    result(f"{TRAIN} --epochs 3 --out run --resume")
+    other = result(f"{TRAIN} --epochs 2 --seed 3 --checkpoint-every 5 --out other")["steps"]
+    with ScoreServer("run --follow") as server:
+        shutil.rmtree("run")
+        shutil.copytree("backup", "run")
+        wait_until(lambda: step_of(server) == early)
+        expected = server.scores([ROW])
+        for checkpoint in checkpoints("other"):
+            publish(checkpoint, "run")
+        wait_until(lambda: any("does not describe" in line for line in server.log))
+        assert (step_of(server), server.scores([ROW])) == (early, expected)
+        shutil.copy("other/model.json", "run")
+        wait_until(lambda: step_of(server) == other)
 
 
 def test_the_manuals_example_runs():

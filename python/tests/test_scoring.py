@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -101,7 +102,35 @@ def test_a_model_of_libsvm_files():
     ]
     Path("log").write_text("".join(f"{len(line) % 2} {line}\n" for line in lines))
     result("train log --out model --hidden 8")
-    check_all_ways("model", "log", [{"features": line} for line in lines])
+    expected = check_all_ways("model", "log", [{"features": line} for line in lines])
+    for make in (pd.DataFrame, pl.DataFrame, pl.LazyFrame, pa.table):
+        assert np.array_equal(
+            Model("model").predict(make({"Features": lines * 3})), [*expected] * 3
+        )
+
+
+def test_cells_as_people_write_them():
+    days = [
+        *("2024-3-5", "2024.03.06", "Mar 7 2024", "8-Mar-24", "25/3/2024", "March 9, 2024"),
+        *("2024-03-05 1:00:00", "2024/03/05 01:00:00.25", "2024-03-05 12:10 AM", "3/13/24 1:00 pm"),
+        *("5 Mar 2024 01:00:00 +0100", "2024-03-05T01:02-03:30", "2024-03-05T01:03:00Z"),
+    ]
+    columns = {
+        "when": days * 20,
+        "price": [f"{n % 7},{n}" for n in range(260)],
+        "zip": [["01234", "N1"][n % 9 == 0] for n in range(260)],
+        "user": [str(2**60 + n % 3) for n in range(260)],
+    }
+    frame = pd.DataFrame(columns)
+    frame.assign(click=frame.index % 3 // 2).to_csv("log.csv", sep=";", index=False)
+    result("train log.csv --label click --decimal-comma --out model")
+    expected = check_all_ways("model", "log.csv", records(frame))
+    model = pickle.loads(pickle.dumps(Model("model")))
+    assert np.array_equal(model.predict(frame), expected)
+    with pytest.warns(UserWarning, match="'zip' has numbers"):
+        model.predict(frame[1:9].astype({"zip": int}))
+    with pytest.warns(UserWarning, match="'user' has floats"):
+        model.predict(pl.from_pandas(frame[:9].astype({"user": float})))
 
 
 def score_in_child(model, frame, queue):

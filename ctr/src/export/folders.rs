@@ -37,7 +37,7 @@ pub fn export(folder: &ModelFolder, format: Format, out: &Path) -> Result<String
         if format == Format::Onnx {
             return Err(Error::Refused(format!(
                 "{} has no {MODEL_CONFIG_FILE}, so it holds weights and no graph; leave --format out, \
-                 or in PyTorch, pass rf.undistribute(model) to torch.onnx.export",
+                 or in PyTorch, pass rf.undistribute(model) to torch.export, or to torch.onnx.export if all its tables have a size",
                 folder.path.display()
             )));
         }

@@ -55,6 +55,16 @@ impl ModelConfig {
         is_valid.then_some(config).ok_or_else(|| refuse("has been altered".to_owned()))
     }
 
+    /// Whether the checkpoint with these extra bytes has the same ids and untrained rows. Half way
+    /// through a copy, a folder has the config of one run and the checkpoints of another.
+    pub(crate) fn fits(&self, extra: &[u8]) -> bool {
+        let saved: serde_json::Value = serde_json::from_slice(extra).unwrap_or_default();
+        let flags = self.settings.flags().into_iter();
+        let flags = flags.filter(|(flag, _)| matches!(*flag, "--model" | "--seed" | "--norm"));
+        let mut entries = flags.chain(self.columns.identity());
+        entries.all(|(key, own)| saved.get(key).is_none_or(|saved| *saved == own))
+    }
+
     pub(crate) fn write(&self, path: &Path) -> Result<()> {
         write_atomically(path, &serde_json::to_string_pretty(self).map_err(Error::writing(path))?)
     }

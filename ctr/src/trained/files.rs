@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::io::{self, Write};
 use std::num::NonZero;
 
-use rowferry_dataset::{Chunk, IgnoredRows, Judgement, Scan};
+use rowferry_dataset::{Batch, Chunk, IgnoredRows, Judgement, Scan};
 use rowferry_kernels::Executor;
 
 use super::breakdown::Breakdown;
@@ -55,6 +55,13 @@ impl TrainedModel {
             logits.iter().try_for_each(|&logit| to_score(logit).map(|score| scores.push(score)))
         })?;
         Ok(scores)
+    }
+
+    /// A score for each example, on this thread.
+    pub fn scores_of_batch(&self, batch: &Batch) -> Result<Vec<f32>> {
+        let executor = Executor::new(1).map_err(Error::NoThread)?;
+        let (logits, _) = executor.install(|| Scorer::default().logits(self, batch))?;
+        logits.into_iter().map(to_score).collect()
     }
 
     /// Writes CSV with a line for each row: its cells in the columns to `keep`, and its score.

@@ -127,6 +127,8 @@ impl Follower {
         }
         let numbers = Checkpoint::numbers(&folder)?;
         self.failures.retain(|number, _| numbers.contains(number));
+        // Only a folder that was replaced, as by its backup, has nothing as new as what is served.
+        let served = served.filter(|it| numbers.iter().any(|&number| number >= it.number()));
         for number in numbers {
             if self.failures.get(&number).is_some_and(|failure| Instant::now() < failure.until) {
                 continue;

@@ -50,6 +50,9 @@ pub(crate) fn dense_weights(
         folder: checkpoint.path().parent().map(PathBuf::from).unwrap_or_default(),
         why: format!("its model.json does not describe {}", checkpoint.path().display()),
     };
+    if !config.fits(&checkpoint.extra()?) {
+        return Err(misfit());
+    }
     let mut saved = checkpoint.dense()?;
     // An altered config must not make `variables` take all memory.
     let values: usize = saved.iter().map(|(_, weights)| weights.len()).sum();

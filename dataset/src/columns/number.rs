@@ -12,6 +12,8 @@ const GROUP_SEPARATORS: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', 
 pub(crate) enum DecimalMark {
     Point,
     Comma,
+    /// Typed data has numbers of its own, and text that may be as in a delimited file.
+    Either,
 }
 
 impl DecimalMark {
@@ -20,7 +22,9 @@ impl DecimalMark {
             DecimalMark::Point => parse_number(text),
             // There a point would separate thousands, or be a mistake.
             DecimalMark::Comma if text.contains(&b'.') => None,
-            DecimalMark::Comma => str::from_utf8(text).ok()?.replace(',', ".").parse().ok(),
+            DecimalMark::Comma | DecimalMark::Either => {
+                str::from_utf8(text).ok()?.replace(',', ".").parse().ok()
+            }
         }
     }
 
@@ -29,11 +33,16 @@ impl DecimalMark {
         (0.0..=MAX_WEIGHT).contains(&weight).then_some(weight as f32)
     }
 
-    fn byte(self) -> u8 {
-        match self {
-            DecimalMark::Point => b'.',
-            DecimalMark::Comma => b',',
-        }
+    /// For the cells of Parquet, JSON and the like.
+    pub(crate) fn of_typed_data(has_decimal_comma: bool) -> DecimalMark {
+        if has_decimal_comma { DecimalMark::Either } else { DecimalMark::Point }
+    }
+
+    fn is(self, byte: u8) -> bool {
+        matches!(
+            (self, byte),
+            (Self::Point | Self::Either, b'.') | (Self::Comma | Self::Either, b',')
+        )
     }
 }
 
@@ -76,7 +85,7 @@ impl<'a> Decimal<'a> {
         let has_sign = matches!(text.first()?, b'-' | b'+');
         let (whole, rest) = split_digits(&text[usize::from(has_sign)..]);
         let (fraction, rest) = match rest {
-            [first, rest @ ..] if *first == mark.byte() => split_digits(rest),
+            [first, rest @ ..] if mark.is(*first) => split_digits(rest),
             _ => (&[][..], rest),
         };
         let exponent = match rest {

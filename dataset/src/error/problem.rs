@@ -179,6 +179,27 @@ pub(crate) enum Problem {
     BadFeature { text: String },
 }
 
+impl Problem {
+    /// For those who send rows to a model, and have no flags.
+    pub(crate) fn without_flags(&self) -> String {
+        match self {
+            Problem::BadNumber { text } => {
+                format!("{} is not a number; send a number or null", quote(text))
+            }
+            Problem::BadDate { text } | Problem::AmbiguousDate { text } => {
+                format!(
+                    "{} is not a date that the model can read; write it like 2024-01-31 or 2024-01-31 13:05:00",
+                    quote(text)
+                )
+            }
+            Problem::Nested => {
+                "it holds an object or a list of lists; send one value, or a flat list".to_owned()
+            }
+            other => other.to_string(),
+        }
+    }
+}
+
 /// Users' text, escaped and shortened so that it cannot flood or steer a terminal.
 pub(crate) fn quote(text: &str) -> String {
     const SHOWN_CHARS: usize = 40;

@@ -48,8 +48,10 @@ impl<'a> DataFile<'a> {
         wanted: fn(&FileLayout) -> Vec<bool>,
     ) -> Result<(DataFile<'a>, Rows<'a>), DataError> {
         let (header, mut rows) = input.open(columns, purpose)?;
-        let has_comma = columns.decimal_comma && matches!(header.format, Format::Delimited { .. });
-        let decimal_mark = if has_comma { DecimalMark::Comma } else { DecimalMark::Point };
+        let decimal_mark = match header.format {
+            Format::Delimited { .. } if columns.decimal_comma => DecimalMark::Comma,
+            _ => DecimalMark::of_typed_data(columns.decimal_comma),
+        };
         let dialect = Dialect { decimal_mark, date_order: columns.date_order };
         let layout = FileLayout::new(input.path(), header, columns, purpose)?;
         let wanted = wanted(&layout);
