@@ -10,8 +10,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let for_reflection = Path::new(&std::env::var("OUT_DIR")?).join("descriptors.bin");
     std::fs::write(for_reflection, descriptors.encode_to_vec())?;
     let mut config = prost_build::Config::new();
-    // A checkpoint's manifest holds these as JSON.
-    for message in ["Table", "Initializer", "Position", "RowFile", "Layer"] {
+    // Manifests, snapshots and routes hold these as JSON.
+    for message in ["Table", "Initializer", "Position", "RowFile", "Layer", "Standing", "Caller"] {
         let derive = "#[derive(serde::Serialize, serde::Deserialize)]";
         config.type_attribute(format!(".rowferry.v1.{message}"), derive);
         config.message_attribute(format!(".rowferry.v1.{message}"), "#[serde(default)]");

@@ -10,6 +10,7 @@ mod gpu;
 mod heartbeats;
 mod other_mpis;
 mod paddle;
+mod replicas;
 mod restarts;
 mod scratch;
 mod serve;

@@ -39,6 +39,19 @@ impl Fleet {
         fleet
     }
 
+    /// Starts a server that has ended again, at its address.
+    pub fn restart(&mut self, server: usize, flags: &str) {
+        let address = &self.addresses[server];
+        let mut serve =
+            rowferry(&format!("serve --listen {address} --metrics 127.0.0.1:0 {flags}"));
+        let _ = waitid(
+            WaitId::Pid(self.processes[server].pid()),
+            WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+        );
+        self.processes[server] = Running::start(serve.arg("--token-file").arg(self.token_file()));
+        self.processes[server].wait_for("listening on");
+    }
+
     pub fn token_file(&self) -> PathBuf {
         self.folder.path().join("token")
     }

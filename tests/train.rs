@@ -228,8 +228,9 @@ fn the_weights_of_init_stay_if_no_epoch_beats_them_on_the_rows_of_valid() {
     let [log, noise, out] =
         [log.path(), noise.path(), out.path().to_owned()].map(|it| it.display().to_string());
     run(&mut rowferry(&format!("train {log} --label click --out {out}"))).succeeded();
-    let report =
-        run(&mut rowferry(&format!("train {noise} --init {out} --valid {log} --json"))).json().remove(0);
+    let report = run(&mut rowferry(&format!("train {noise} --init {out} --valid {log} --json")))
+        .json()
+        .remove(0);
     assert_eq!(report["validation"]["step"], 0);
     let again = run(&mut rowferry(&format!("train {log} --init {out} --json"))).json().remove(0);
     assert!(again["warnings"][0].as_str().unwrap().contains("has learnt these very rows"));

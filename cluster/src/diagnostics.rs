@@ -17,10 +17,21 @@ const COMMON_ARCHITECTURE: u32 = 80;
 pub fn dry_run(
     size: JobSize,
     running: Vec<String>,
+    has_replicas: bool,
     requested: Collective,
     family: Option<MpiFamily>,
 ) -> Result<Plan> {
+    let has_own_servers = has_replicas && size.servers > 0;
+    // The servers of a job with replicas take no part in its rendezvous.
+    let (running, size) = match has_own_servers {
+        true => {
+            ((0..size.servers).map(|it| it.to_string()).collect(), JobSize { servers: 0, ..size })
+        }
+        false => (running, size),
+    };
     let info = HostInfo {
+        has_replicas,
+        has_own_servers,
         no_shared_memory: Mailbox::create().err().map(|error| error.to_string()),
         no_mpi: MpiState::find(family.as_slice())?.describe().err(),
         servers: running,

@@ -58,6 +58,16 @@ impl Monitor {
         self.participant.failure.cause().is_some()
     }
 
+    /// Whether the job has ended because a process has died or frozen.
+    pub fn has_lost_a_peer(&self) -> bool {
+        self.participant.failure.has_lost_a_peer.load(Relaxed)
+    }
+
+    /// Asks the launcher to wait for this rank, although the job has failed.
+    pub fn announce_rescue(&self) {
+        self.participant.send(&ToCoordinator::Rescuing);
+    }
+
     /// Fails `call` if the job has ended.
     pub fn check_running(&self, call: &str) -> Result<()> {
         self.check_is_not_forked()?;

@@ -8,7 +8,7 @@ use rowferry_pserver::{Address, Client, Settings, Threads};
 
 use crate::control::Heartbeat;
 use crate::error::{Error, Result};
-use crate::variables::{CONNECT, Environment, SERVER_TOKEN, TLS_CA};
+use crate::variables::{CONNECT, Environment, OWN_SERVERS, SERVER_TOKEN, TLS_CA, TOKEN};
 
 /// Where running servers are, and how to get in.
 #[derive(Clone)]
@@ -18,6 +18,8 @@ pub struct Servers {
     /// Empty if they have none.
     pub(crate) token: String,
     pub(crate) authority: Option<PathBuf>,
+    /// The launcher has started them, and they end with the job.
+    pub(crate) are_own: bool,
 }
 
 /// A token without the line break, spaces or byte-order mark that editors add to its file.
@@ -30,7 +32,7 @@ impl Servers {
     /// their users must list them in the same order.
     pub fn at(addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let addresses = addresses.into_iter().map(Into::into).collect();
-        Self { addresses, token: String::new(), authority: None }
+        Self { addresses, token: String::new(), authority: None, are_own: false }
     }
 
     /// The servers' token. White space around it is ignored, as the servers do in their file.
@@ -60,6 +62,12 @@ impl Servers {
         Ok(Some(servers))
     }
 
+    pub(crate) fn of_launcher() -> Result<Option<Self>> {
+        let Some(list) = Environment::REAL.read::<String>(OWN_SERVERS)? else { return Ok(None) };
+        let token = Environment::REAL.require(TOKEN, OWN_SERVERS)?;
+        Ok(Some(Self { token, are_own: true, ..Self::at(list.split(',')) }))
+    }
+
     /// These servers, with the environment's token and authority where they have none.
     pub fn over_environment(mut self) -> Result<Self> {
         let environment = Environment::REAL;
@@ -83,11 +91,12 @@ impl Servers {
             std::fs::read(path).map_err(Error::cannot(format!("read {}", path.display())))
         };
         let authority = self.authority.as_ref().map(read).transpose()?;
+        let silence = Heartbeat::from_environment()?.longest_silence();
         let settings = Settings {
             authority,
             name: name_of_process(),
             // The job's tables are free as soon as the coordinator would give up on a rank.
-            lease: Some(Heartbeat::from_environment()?.longest_silence()),
+            lease: Some(if self.are_own { Duration::MAX } else { silence }),
             token: self.token.clone(),
             ..settings
         };

@@ -24,6 +24,7 @@ pub struct Settings {
     /// The GPU that the program has taken already, in place of the one that the plan would give it.
     pub gpu: Option<usize>,
     pub servers: Option<Servers>,
+    pub replicas: Option<usize>,
     pub timeline: Option<PathBuf>,
 }
 
@@ -41,7 +42,8 @@ impl Settings {
                 .or(self.threads),
             is_cpu_only: self.is_cpu_only,
             gpu: self.gpu,
-            servers: Servers::from_environment_or(self.servers)?,
+            servers: Servers::from_environment_or(self.servers)?.or(Servers::of_launcher()?),
+            replicas: environment.read_within(variables::REPLICAS, 1..=2)?.or(self.replicas),
             timeline: timeline.map(PathBuf::from).or(self.timeline),
         })
     }
@@ -55,6 +57,13 @@ impl Settings {
             )));
         }
         Ok(Duration::from_secs_f64(seconds.min(LONGEST_TIMEOUT.as_secs_f64())))
+    }
+
+    pub fn checked_replicas(&self) -> Result<usize> {
+        match self.replicas.unwrap_or(1) {
+            replicas @ 1..=2 => Ok(replicas),
+            other => Err(Error::invalid(format!("a job has 1 or 2 replicas, not {other}"))),
+        }
     }
 
     pub(crate) fn checked_threads(&self) -> Result<Option<usize>> {

@@ -32,6 +32,10 @@ pub const CONNECT: &str = "ROWFERRY_CONNECT";
 pub const SERVER_TOKEN: &str = "ROWFERRY_SERVER_TOKEN";
 /// The PEM file of the authority that signed their certificates.
 pub const TLS_CA: &str = "ROWFERRY_TLS_CA";
+/// The addresses of the servers that the launcher has started, in a job with replicas.
+pub const OWN_SERVERS: &str = "ROWFERRY_OWN_SERVERS";
+/// On how many servers each shard is.
+pub const REPLICAS: &str = "ROWFERRY_REPLICAS";
 /// The route for dense gradients.
 pub const COLLECTIVE: &str = "ROWFERRY_COLLECTIVE";
 /// The longest wait for a live peer, in seconds.

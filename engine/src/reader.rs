@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -29,6 +30,7 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 pub struct Reader {
     client: Client,
     tables: Mutex<HashMap<String, Arc<proto::Table>>>,
+    is_replicated: AtomicBool,
     threads: Threads,
 }
 
@@ -37,13 +39,15 @@ impl Reader {
     pub fn connect(servers: &Servers) -> Result<Self> {
         let threads = start_threads(1)?;
         let client = servers.client(TIMEOUT, &threads)?;
-        let reader = Self { client, tables: Mutex::default(), threads };
+        let reader =
+            Self { client, tables: Mutex::default(), is_replicated: false.into(), threads };
         reader.refresh()?;
         Ok(reader)
     }
 
     fn refresh(&self) -> Result<()> {
         let tables = self.client.describe().wait().map_err(Error::from_client)?;
+        self.is_replicated.store(tables.iter().any(|it| !it.copies.is_empty()), Relaxed);
         let named = |Listed { table, .. }| (table.name.clone(), Arc::new(table));
         *self.tables.lock() = tables.into_iter().map(named).collect();
         Ok(())
@@ -67,6 +71,14 @@ impl Reader {
 
     /// The row of each id, in order, as one array. An id with no row reads as its initial value.
     pub fn lookup(&self, table: &str, ids: &[u64]) -> Result<Vec<f32>> {
+        match self.read(table, ids) {
+            // Another copy may be the newest now.
+            Err(_) if self.is_replicated.load(Relaxed) => self.read(table, ids),
+            outcome => outcome,
+        }
+    }
+
+    fn read(&self, table: &str, ids: &[u64]) -> Result<Vec<f32>> {
         let table = self.table(table)?;
         let selection = Arc::new(select(&table, ids, self.client.shards())?);
         let (lookup, pending) = Lookup::new(table.clone(), selection.clone(), Precision::F32);

@@ -50,8 +50,12 @@ impl Invocation {
 
     /// The job that `flags` describe, whose ranks run `program`.
     fn launch(&self, flags: &JobFlags, program: Vec<OsString>, output: Output) -> Result<Launch> {
-        let size =
-            JobSize { workers: flags.workers.unwrap_or(1), servers: flags.servers.unwrap_or(0) };
+        let size = JobSize { workers: flags.workers.unwrap_or(1), servers: flags.own_servers() };
+        anyhow::ensure!(
+            flags.min_workers.is_none_or(|least| least <= size.workers),
+            "--min-workers is more than the job's {} workers; lower it, or raise -n",
+            size.workers
+        );
         Ok(Launch {
             size,
             settings: flags.settings()?,
@@ -59,6 +63,7 @@ impl Invocation {
             rowferry: self.itself.clone(),
             output,
             max_restarts: flags.max_restarts,
+            min_workers: flags.min_workers,
             resume_command: self.quoted(&[]),
         })
     }

@@ -174,6 +174,17 @@ impl Observer for Progress {
         }
     }
 
+    fn rescued(&mut self, step: Result<u64, rowferry_ctr::Error>) {
+        match step {
+            Ok(step) => say(format_args!(
+                "a worker is lost; saved step {step}, the last that was committed"
+            )),
+            Err(error) => say(format_args!(
+                "warning: a worker is lost, and the last step cannot be saved: {error}"
+            )),
+        }
+    }
+
     fn warned(&mut self, warning: &str) {
         self.bar.suspend(|| scoring::warn(warning));
     }

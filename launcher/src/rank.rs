@@ -20,7 +20,7 @@ pub(crate) fn on_every_rank(
         let workers = *flags.workers.get_or_insert(default_workers);
         if workers > 1
             || flags.max_restarts > 0
-            || flags.servers.unwrap_or(0) > 0
+            || flags.own_servers() > 0
             || flags.collective == Some(Collective::Mpi)
         {
             let program =
@@ -86,6 +86,7 @@ fn join(mut flags: JobFlags) -> Result<Job> {
     // A flag counts for more than a variable.
     settings.timeout = flags.timeout.or(settings.timeout);
     settings.threads = flags.threads.or(settings.threads);
+    settings.replicas = flags.replicas.or(settings.replicas);
     settings.timeline = flags.timeline.or(settings.timeline.filter(|_| !flags.has_no_timeline));
     Ok(rowferry::internal::join(None, &settings)?)
 }

@@ -9,7 +9,7 @@ use rowferry::internal::{declare_table, join};
 use rowferry::{Error, Job, Servers};
 use rowferry_cluster::{Credentials, Settings, start_threads};
 use rowferry_pserver::proto::{Table, TableState};
-use rowferry_pserver::{Client, Listed, PendingCall};
+use rowferry_pserver::{Client, Copies, Listed, PendingCall};
 use serde_json::json;
 
 use crate::arguments::{Tables, TablesAction};
@@ -49,7 +49,7 @@ pub(crate) fn run(arguments: &Tables) -> Result<()> {
         TablesAction::Accept { tables } => {
             for Listed { table, state, .. } in list(&client, tables)? {
                 // Joining tells a server that has come back empty which shard it is.
-                let job = job_of_one(&servers)?;
+                let job = job_of_one(&servers, false)?;
                 let version =
                     getrandom::u64().map_err(Error::cannot("name the table's version"))?;
                 wait(client.accept(table.clone(), version))?;
@@ -63,9 +63,9 @@ pub(crate) fn run(arguments: &Tables) -> Result<()> {
             for Listed { table, .. } in &tables {
                 wait(client.drop_table(&table.name, true))?;
             }
-            for Listed { table, .. } in &tables {
-                let rows = wait(client.drop_table(&table.name, false))?.rows;
-                print(format_args!("dropped table {:?} with {rows} rows", table.name))?;
+            for Listed { table, state, .. } in &tables {
+                wait(client.drop_table(&table.name, false))?;
+                print(format_args!("dropped table {:?} with {} rows", table.name, state.rows))?;
             }
         }
     }
@@ -88,16 +88,18 @@ fn list(client: &Client, names: &[String]) -> Result<Vec<Listed>> {
 }
 
 /// It is alone even where a launcher has started this process.
-fn job_of_one(servers: &Servers) -> Result<Job> {
+fn job_of_one(servers: &Servers, has_replicas: bool) -> Result<Job> {
     let timeout = Settings::default().with_environment()?.timeout;
     let servers = Some(servers.clone());
-    let settings = Settings { servers, timeout, is_cpu_only: true, ..Settings::default() };
+    let replicas = has_replicas.then_some(2);
+    let settings =
+        Settings { servers, timeout, replicas, is_cpu_only: true, ..Settings::default() };
     Ok(join(Some(Credentials::for_first_rank(1, true)?), &settings)?)
 }
 
 /// Writes the tables as one checkpoint in a new `folder`. No job can train them meanwhile.
 fn save(servers: &Servers, tables: &[Listed], folder: &Path) -> Result<()> {
-    let job = job_of_one(servers)?;
+    let job = job_of_one(servers, tables.iter().any(|it| !it.copies.is_empty()))?;
     if job.checkpoints(folder).read_only(true).open()?.peek()?.is_some() {
         bail!("{} holds checkpoints already; save to a new folder", folder.display());
     }
@@ -109,18 +111,23 @@ fn save(servers: &Servers, tables: &[Listed], folder: &Path) -> Result<()> {
     Ok(job.finish()?)
 }
 
-fn as_json(Listed { table, state, loss }: &Listed) -> String {
+fn as_json(Listed { table, state, loss, copies }: &Listed) -> String {
     let Table { name, width, .. } = table;
     let TableState { rows, bytes, steps, holder, saved_in, .. } = state;
     json!({
         "name": name, "width": width, "optimizer": table.rule().label(), "rows": rows,
         "bytes": bytes, "steps": steps, "holder": holder, "saved_in": saved_in,
         "problem": loss.as_ref().map(ToString::to_string),
+        "copies": (!copies.is_empty()).then(|| Vec::from_iter(copies.iter().map(|it| match it {
+            Copies::Two => "two",
+            Copies::CatchingUp(..) => "catching up",
+            Copies::One => "one",
+        }))),
     })
     .to_string()
 }
 
-fn in_words(Listed { table, state, loss }: &Listed) -> String {
+fn in_words(Listed { table, state, loss, copies }: &Listed) -> String {
     let Table { name, width, .. } = table;
     let TableState { rows, steps, .. } = state;
     let optimizer = table.rule().label();
@@ -129,6 +136,22 @@ fn in_words(Listed { table, state, loss }: &Listed) -> String {
         format!("{name:?}: {rows} rows of width {width}, {optimizer}, {steps} steps, {bytes}");
     if let Some(holder) = &state.holder {
         text += &format!("\n  in use by {holder}");
+    }
+    if !copies.is_empty() && copies.iter().all(|&copies| copies == Copies::Two) {
+        text += "\n  every shard has two copies";
+    }
+    for (shard, copies) in copies.iter().enumerate() {
+        match copies {
+            Copies::Two => {}
+            Copies::CatchingUp(done, all) => {
+                text += &format!(
+                    "\n  shard {shard} has one copy, and the second has caught up with {done} of {all} rows"
+                );
+            }
+            Copies::One => {
+                text += &format!("\n  shard {shard} has only one copy that is up to date")
+            }
+        }
     }
     match &state.saved_in {
         Some(folder) => text += &format!("\n  saved in {folder}"),

@@ -20,7 +20,11 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
         arguments.job.collective != Some(Collective::Nccl),
         "`train` computes on the CPU, so it cannot use nccl; drop --collective"
     );
-    let flags = JobFlags { max_restarts: arguments.max_restarts, ..arguments.job.clone() };
+    let flags = JobFlags {
+        max_restarts: arguments.max_restarts,
+        min_workers: arguments.min_workers,
+        ..arguments.job.clone()
+    };
     if !invocation.is_rank && is_launcher(&flags)? {
         if arguments.max_restarts > 0 {
             options.source.check_repeatable()?;

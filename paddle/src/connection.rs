@@ -67,7 +67,9 @@ impl Connection {
         let name = message.varname.clone();
         let path = format!("/{SERVICE}/{method}");
         let exchange = async {
-            let body = unary::call(self.channel.clone(), &path, None, &ForPaddle(message)).await?;
+            let body =
+                unary::call(self.channel.clone(), &path, Default::default(), &ForPaddle(message))
+                    .await?;
             unary::receive_up_to(body, MESSAGE_BYTES).await
         };
         let Ok(answer) = tokio::time::timeout(self.timeout, exchange).await else {

@@ -3,7 +3,7 @@
 //!
 //! A [`Shard`] holds its part of every table in a `catalog`, and runs each `round` that updates them.
 //! [`Server`] puts a shard on a socket. A worker's [`Client`] splits its work over all shards, in
-//! the background.
+//! the background. `replica` keeps a shard on two servers.
 
 #![allow(missing_docs)]
 
@@ -12,6 +12,7 @@ mod client;
 mod host;
 pub mod limits;
 mod protocol;
+mod replica;
 mod round;
 mod server;
 mod shard;
@@ -19,12 +20,13 @@ pub mod transport;
 
 pub use catalog::out_of_range;
 pub use client::{
-    Address, BagGradient, Client, Contribution, Cursor, ExchangeChannel, Fetched, Gradient,
-    HeldNorms, Listed, LockstepRound, Lookup, Page, PendingCall, Selection, Settings, Summary,
-    Turn, run_scoped,
+    Address, BagGradient, Client, Contribution, Copies, Cursor, ExchangeChannel, Fetched, Gradient,
+    HeldNorms, Listed, LockstepRound, Lookup, Page, PendingCall, Replication, Selection, Settings,
+    Summary, Turn, run_scoped,
 };
 pub use host::{FolderLock, Threads, is_damage, sync_folder, usable_memory};
 pub use protocol::{MemoryCap, check_optimizer};
+pub use replica::{Arbiter, Event, Place, ReplicaMap};
 pub use rowferry_table::{Match, Norms, Optimizer, shard_of};
 pub use server::{Access, Server, serve_metrics, serve_neighbours};
 pub use shard::{Call, Shard, Snapshots, Storage};

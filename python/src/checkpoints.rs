@@ -29,6 +29,14 @@ impl Checkpoints {
         self.rank.call(py, |_| self.folder.lock().save(step, &[], extra))
     }
 
+    /// Whether this rank has saved. It has not if the job is running, or has no replicas.
+    fn rescue(&self, py: Python<'_>, step: u64, extra: &[u8]) -> PyResult<bool> {
+        self.rank.call(py, |job| match job.can_be_rescued() && job.has_ended() {
+            true => self.folder.lock().rescue(step, &[], extra),
+            false => Ok(false),
+        })
+    }
+
     fn peek(&self, py: Python<'_>) -> PyResult<Option<(Vec<u8>, Vec<SavedTable>)>> {
         let saved = self.rank.call(py, |_| self.folder.lock().peek())?;
         Ok(saved.map(|saved| (saved.extra, saved.tables.into_iter().map(SavedTable).collect())))

@@ -302,6 +302,11 @@ impl Job {
         if was_held { Ok(()) } else { Err(invalid("no gradients are held")) }
     }
 
+    #[getter]
+    fn has_ended(&self) -> bool {
+        self.rank.job().has_ended()
+    }
+
     #[pyo3(signature = (path, *, resume, read_only))]
     fn checkpoints(
         &self,

@@ -31,10 +31,16 @@ pub(crate) fn launcher() -> PyResult<Option<String>> {
 #[pymethods]
 impl Joining {
     #[new]
-    #[pyo3(signature = (collective, timeout, gpu = None))]
-    fn new(collective: Option<&str>, timeout: Option<f64>, gpu: Option<usize>) -> PyResult<Self> {
+    #[pyo3(signature = (collective, timeout, gpu = None, replicas = None))]
+    fn new(
+        collective: Option<&str>,
+        timeout: Option<f64>,
+        gpu: Option<usize>,
+        replicas: Option<usize>,
+    ) -> PyResult<Self> {
         let collective = collective.map(str::parse).transpose().map_err(to_exception)?;
-        let settings = Settings { collective, timeout, gpu, ..Settings::default() };
+        let settings = Settings { collective, timeout, gpu, replicas, ..Settings::default() };
+        settings.checked_replicas().map_err(to_exception)?;
         settings.checked_timeout().map_err(to_exception)?;
         Ok(Self { settings, credentials: None })
     }

@@ -24,6 +24,7 @@ pub use file::{Layer, RowFile, SortedRows, Source};
 pub use optimizer::{Optimizer, Rule};
 pub use pages::Pages;
 pub use placement::{PARTITIONS, partition_of, partitions_of, shard_of};
+pub use records::Piece;
 pub use spec::{NAME_BYTES, ROW_WIDTH, Spec, table_key};
 pub use store::{MemoryStore, RowStore};
-pub use table::{Increment, Match, Norms, PAGE_BYTES, Resources, Table, Written};
+pub use table::{Increment, Match, Norms, PAGE_BYTES, Resources, Table, Tail, Written};

@@ -68,9 +68,9 @@ impl Hosts {
         self.folder.path().join("enter")
     }
 
-    fn on_first_host(&self, words: &str) -> Command {
+    pub fn on(&self, host: usize, words: &str) -> Command {
         let mut command = Command::new(self.enter());
-        command.arg(Self::NAMES[0]).args(words.split_whitespace()).env("UCX_TLS", "self,sm,tcp");
+        command.arg(Self::NAMES[host]).args(words.split_whitespace()).env("UCX_TLS", "self,sm,tcp");
         command
     }
 
@@ -80,9 +80,14 @@ impl Hosts {
         run(&mut command(&format!("ip -n {south} address flush dev eth0"))).succeeded();
     }
 
+    pub fn mend_cable(&self) {
+        let (south, address) = (self.namespace(Self::NAMES[1]), Self::ADDRESSES[1]);
+        run(&mut command(&format!("ip -n {south} address add {address}/24 dev eth0"))).succeeded();
+    }
+
     /// Open MPI's `mpirun`, dealing `ranks` to the hosts in turn.
     pub fn open_mpi(&self, ranks: usize) -> Command {
-        self.on_first_host(&format!(
+        self.on(0, &format!(
             "{OPEN_MPI} --allow-run-as-root --mca plm_rsh_agent {} --mca pml ob1 --mca btl self,vader,tcp \
              --mca mpi_yield_when_idle 1 --host north:3,south:3 --map-by node --bind-to none -n {ranks}",
             self.enter().display()
@@ -92,10 +97,13 @@ impl Hosts {
     /// MPICH's `mpiexec`, likewise.
     pub fn mpich(&self, ranks: usize) -> Command {
         let agent = self.enter();
-        self.on_first_host(&format!(
-            "{MPICH} -launcher rsh -launcher-exec {} -hosts north,south -n {ranks}",
-            agent.display()
-        ))
+        self.on(
+            0,
+            &format!(
+                "{MPICH} -launcher rsh -launcher-exec {} -hosts north,south -n {ranks}",
+                agent.display()
+            ),
+        )
     }
 }
 

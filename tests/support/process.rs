@@ -66,6 +66,12 @@ impl Running {
             .unwrap_or_else(|| panic!("no {phrase:?} in:\n{}", self.log("err")))
     }
 
+    /// Waits until `is_there` finds what it needs in stderr, and returns that.
+    pub fn wait_until(&self, is_there: impl Fn(&str) -> bool) -> String {
+        poll_until(DEADLINE, || Some(self.log("err")).filter(|log| is_there(log)))
+            .unwrap_or_else(|| panic!("waited in vain on:\n{}", self.log("err")))
+    }
+
     /// Every process below this one, children first and in the order in which they started.
     pub fn descendants(&self) -> Vec<Pid> {
         let mut found = vec![self.pid()];

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 use rowferry_pserver::limits::{lengthen_backlog, reserve_descriptors};
+use rowferry_pserver::{Event, ReplicaMap};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use subtle::ConstantTimeEq;
 
@@ -98,6 +99,18 @@ impl Coordinator {
         let mut state = self.state.lock();
         let announcement = state.membership.fail(None, why);
         state.announce(announcement);
+    }
+
+    /// In a job with replicas, the others go on if they can.
+    pub(crate) fn lose_server(&self, server: usize, how: String) {
+        let mut state = self.state.lock();
+        let announcement = state.membership.move_replicas(Event::ServerEnded { server, how });
+        state.announce(announcement);
+    }
+
+    /// The servers that give no answer, and that the job has gone on without.
+    pub(crate) fn expendable_servers(&self) -> Vec<usize> {
+        self.state.lock().membership.replicas.as_ref().map_or(Vec::new(), ReplicaMap::expendable)
     }
 
     /// Ends the job because a participant's process has, unless the job has ended already.

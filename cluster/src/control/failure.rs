@@ -1,7 +1,7 @@
 //! Whether the job has failed or lost a rank, which cancels every wait.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rowferry_collective::Cancellation;
@@ -17,6 +17,8 @@ pub(crate) struct FailureState {
     pub(super) departure: Mutex<Option<(usize, Progress)>>,
     /// The last collective that this rank has reached. Heartbeats tell the coordinator.
     pub(super) reached: AtomicU64,
+    /// Whether the job has ended because a process has died or frozen.
+    pub has_lost_a_peer: AtomicBool,
     /// The signal that the launcher got, or 0.
     pub stop_signal: AtomicI32,
 }

@@ -1,5 +1,6 @@
 //! The coordinator's decisions. Events go in and messages come out; there is no I/O and no clock.
 
+use rowferry_pserver::{Event, ReplicaMap};
 use serde_json::Value;
 
 use super::deadlock::{self, Blocked, Progress};
@@ -52,6 +53,8 @@ pub(crate) struct Status {
     pub stops_on_signal: bool,
     /// The signal because of which the ranks stopped early.
     pub stopped_by: Option<i32>,
+    /// Whether a rank has begun to save after the failure.
+    pub is_rescuing: bool,
 }
 
 pub(super) struct Membership {
@@ -60,6 +63,8 @@ pub(super) struct Membership {
     entries: Vec<Entry>,
     earliest_departure: Option<Progress>,
     has_answered_who_is_behind: bool,
+    pub replicas: Option<ReplicaMap>,
+    replicating_ranks: usize,
     pub status: Status,
 }
 
@@ -72,6 +77,8 @@ impl Membership {
             entries,
             earliest_departure: None,
             has_answered_who_is_behind: false,
+            replicas: None,
+            replicating_ranks: 0,
             status: Status::default(),
         }
     }
@@ -159,9 +166,29 @@ impl Membership {
                 return self.fail(None, format!("{}: {why}", self.describe(participant)));
             }
             ToCoordinator::TimedOut { seconds } => return self.time_out(participant, seconds),
+            ToCoordinator::Replicate(servers) => {
+                // No rank may miss a change of the map.
+                self.replicating_ranks += 1;
+                if self.replicating_ranks == self.size.workers {
+                    self.replicas = Some(ReplicaMap::new(servers));
+                }
+            }
+            ToCoordinator::Replicas(event) => return self.move_replicas(event),
+            ToCoordinator::Rescuing => self.status.is_rescuing = true,
             ToCoordinator::Leave(progress) => return self.leave(participant, progress),
         }
         None
+    }
+
+    pub(super) fn move_replicas(&mut self, event: Event) -> Option<FromCoordinator> {
+        let is_running = self.status.cause.is_none() && !self.status.is_released;
+        let map = self.replicas.as_mut().filter(|_| is_running)?;
+        let before = map.places.clone();
+        match map.apply(event) {
+            Ok(news) if news.is_empty() && map.places == before => None,
+            Ok(news) => Some(FromCoordinator::Replicas { places: map.places.clone(), news }),
+            Err(why) => self.fail(None, why),
+        }
     }
 
     fn time_out(&mut self, participant: usize, seconds: f64) -> Option<FromCoordinator> {

@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
+use rowferry_pserver::{Event, Place};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -58,6 +59,11 @@ pub(crate) enum ToCoordinator {
     StopsOnSignal,
     /// The ranks have agreed to stop early, because of this signal.
     Stopping(i32),
+    /// The job has two replicas, on these servers.
+    Replicate(Vec<String>),
+    Replicas(Event),
+    /// The job has failed, and this rank may save what is left.
+    Rescuing,
     Leave(Progress),
 }
 
@@ -80,6 +86,11 @@ pub(super) enum FromCoordinator {
     Stop {
         signal: i32,
         reached: Option<i32>,
+    },
+    /// Where the shards are now, and what the user should hear of that.
+    Replicas {
+        places: Vec<Place>,
+        news: Vec<String>,
     },
     /// All ranks are done.
     Released,

@@ -4,10 +4,11 @@ use std::io;
 use std::net::{IpAddr, Shutdown, TcpStream, ToSocketAddrs};
 use std::ops::Deref;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rowferry_pserver::{Arbiter, Replication};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -18,6 +19,7 @@ use super::message::{self, FromCoordinator, Hello, Inbox, REPLY_TIMEOUT, ToCoord
 use super::waits::Waits;
 use crate::error::{Error, ErrorKind, Result};
 use crate::stop_signals;
+use crate::supervisor::log;
 
 const LONGEST_LINE: usize = 1 << 28;
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
@@ -41,6 +43,7 @@ pub(crate) struct Participant {
     /// Closes once the job has ended, in whichever way.
     answers: Mutex<mpsc::Receiver<FromCoordinator>>,
     timeout: Duration,
+    heartbeat: Heartbeat,
 }
 
 /// What a participant shares with the thread that listens to the coordinator.
@@ -49,6 +52,8 @@ pub(crate) struct Connection {
     writing: Mutex<()>,
     pub failure: Arc<FailureState>,
     pub waits: Waits,
+    /// In a job with replicas.
+    arbiter: OnceLock<Arc<Arbiter>>,
 }
 
 impl Connection {
@@ -81,6 +86,7 @@ impl Connection {
         &self,
         answers: &mpsc::Sender<FromCoordinator>,
         heartbeat: Heartbeat,
+        is_first: bool,
     ) -> io::Result<()> {
         let mut inbox = Inbox::default();
         let mut last_heartbeat = Instant::now();
@@ -101,6 +107,12 @@ impl Connection {
                     FromCoordinator::Gathered(_) | FromCoordinator::Behind(_) => {
                         drop(answers.send(message))
                     }
+                    FromCoordinator::Replicas { places, news } => {
+                        if let Some(arbiter) = self.arbiter.get() {
+                            arbiter.places.send_replace(places);
+                        }
+                        news.iter().filter(|_| is_first).for_each(log);
+                    }
                     FromCoordinator::Released => {
                         let _ = answers.send(message);
                         return Ok(());
@@ -110,6 +122,7 @@ impl Connection {
                         return Ok(());
                     }
                     FromCoordinator::Failed(cause) => {
+                        self.failure.has_lost_a_peer.store(cause.lost.is_some(), Relaxed);
                         self.failure.set(ErrorKind::Aborted, cause.message);
                         return Ok(());
                     }
@@ -145,6 +158,7 @@ impl Participant {
             writing: Mutex::new(()),
             failure: Arc::default(),
             waits: Waits::default(),
+            arbiter: OnceLock::new(),
         });
         connection.send(&ToCoordinator::Hello(Hello {
             token: login.token.clone(),
@@ -158,12 +172,13 @@ impl Participant {
         let (sender, answers) = mpsc::channel();
         let listening = connection.clone();
         let listen = move || {
-            let Err(loss) = listening.listen(&sender, heartbeat) else { return };
+            let Err(loss) = listening.listen(&sender, heartbeat, participant == 0) else { return };
             let was_running = listening.failure.cause().is_none();
             let cause = match loss.kind() {
                 io::ErrorKind::TimedOut => heartbeat.describe_silence(&coordinator),
                 _ => format!("{coordinator} ended before the job did"),
             };
+            listening.failure.has_lost_a_peer.store(was_running && !is_supervised, Relaxed);
             listening.failure.set(ErrorKind::Aborted, cause);
             drop(sender);
             if is_supervised && was_running {
@@ -174,7 +189,7 @@ impl Participant {
         };
         let thread = std::thread::Builder::new().name("rf-heartbeat".to_owned());
         thread.spawn(listen).map_err(Error::cannot("start a thread"))?;
-        Ok(Self { connection, answers: Mutex::new(answers), timeout })
+        Ok(Self { connection, answers: Mutex::new(answers), timeout, heartbeat })
     }
 
     /// The address of the interface by which this host reaches the coordinator.
@@ -191,6 +206,19 @@ impl Participant {
         };
         serde_json::from_value(message::restore(values).into())
             .map_err(Error::cannot("understand the other ranks"))
+    }
+
+    /// Has the coordinator keep a map of the replicas on these servers, once all ranks have asked.
+    pub(crate) fn replicate(&self, servers: &[String]) -> Replication {
+        let connection = Arc::downgrade(&self.connection);
+        let report = move |event| {
+            if let Some(connection) = connection.upgrade() {
+                connection.send(&ToCoordinator::Replicas(event));
+            }
+        };
+        let arbiter = self.arbiter.get_or_init(|| Arbiter::new(servers.len(), report)).clone();
+        self.send(&ToCoordinator::Replicate(servers.to_vec()));
+        Replication { arbiter, patience: self.heartbeat.longest_silence() / 2 }
     }
 
     /// The ranks that had not reached this collective at their last heartbeat.

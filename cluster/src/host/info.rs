@@ -32,6 +32,9 @@ pub(crate) struct HostInfo {
     pub requested: Collective,
     /// The running servers that this process was told to use.
     pub servers: Vec<String>,
+    /// Whether the launcher has started those for this job.
+    pub has_own_servers: bool,
+    pub has_replicas: bool,
     /// Why this process cannot use shared memory, if it cannot.
     pub no_shared_memory: Option<String>,
     /// Why this process cannot use MPI, if it cannot.

@@ -36,6 +36,7 @@ pub struct Worker {
     pub gpu: Option<usize>,
     /// The same on all ranks, and in all restarts of the job.
     pub run: u64,
+    pub restarts: u64,
     pub plan: Mutex<Plan>,
     pub communicator: Communicator,
     pub client: Client,
@@ -97,6 +98,7 @@ pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Wor
             size,
             local_rank: rendezvous.infos[..rank].iter().filter(is_local).count(),
             run: rendezvous.infos[0].run,
+            restarts: rendezvous.infos[0].restarts,
             gpu: plan.gpus[rank],
             plan: Mutex::new(plan),
             communicator: communicator.map_err(Error::from_collective)?,
@@ -111,6 +113,10 @@ pub fn join(credentials: Option<Credentials>, settings: &Settings) -> Result<Wor
     let timeline = settings.timeline.as_deref();
     let worker = Rendezvous::run(&credentials.login, &info, timeout, timeline, set_up)?;
     worker.monitor.wait_or_fail(&worker.client.join())?;
+    if settings.checked_replicas()? > 1 {
+        // A late rank's Join must not bring the job back to a server that has lost its rows.
+        worker.monitor.participant.allgather(&())?;
+    }
     if worker.rank == 0 {
         let failure = worker.monitor.participant.failure.clone();
         worker.client.keep_alive(move || failure.cause().is_none());
@@ -124,7 +130,9 @@ fn probe(login: &Login, settings: &Settings) -> Result<HostInfo> {
     info.gpus.chosen = settings.gpu;
     if let Some(servers) = &settings.servers {
         info.servers = servers.addresses.clone();
+        info.has_own_servers = servers.are_own;
     }
+    info.has_replicas = settings.checked_replicas()? > 1;
     if login.participant == 0 {
         info.run = getrandom::u64().unwrap_or_default();
     }
@@ -193,6 +201,8 @@ impl Rendezvous<'_> {
             let id = NcclLibrary::get().and_then(|nccl| nccl.unique_id());
             own.nccl = Some(id.map_err(Error::from_cuda)?.into());
         }
+        let replicated = settings.servers.as_ref().filter(|_| plan.replicas() > 1);
+        let replication = replicated.map(|it| self.participant.replicate(&it.addresses));
         let endpoints = self.participant.allgather(&own)?;
 
         let mut calls =
@@ -200,8 +210,11 @@ impl Rendezvous<'_> {
         calls.neighbours = neighbourhood.neighbours.clone();
         calls.host = neighbourhood.host;
         let client = if let Some(servers) = &settings.servers {
-            // Running servers pass nothing on to each other.
-            calls.hosts = (0..servers.addresses.len()).map(|server| vec![server]).collect();
+            if replication.is_none() {
+                // Running servers pass no bundles on to each other.
+                calls.hosts = (0..servers.addresses.len()).map(|server| vec![server]).collect();
+            }
+            calls.replication = replication;
             servers.client_with(calls, threads)?
         } else {
             calls.hosts = neighbourhood.other_hosts();

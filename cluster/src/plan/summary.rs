@@ -21,6 +21,7 @@ pub struct Plan {
     hosts: usize,
     servers: usize,
     is_connected: bool,
+    has_replicas: bool,
     pub(crate) route: Route,
     reason: String,
     /// The processes, in groups that share memory.
@@ -66,6 +67,7 @@ impl Plan {
                 "the job both starts servers and connects to running ones; drop --servers",
             ));
         }
+        check_replicas(workers, servers)?;
         let (route, reason) = route::choose(workers)?;
         let (uses_nccl, gpu_reason) = gpus::choose(workers)?;
         Ok(Self {
@@ -76,7 +78,8 @@ impl Plan {
             workers: workers.len(),
             hosts: route::count_hosts(workers),
             servers: servers.max(running.len()),
-            is_connected: !running.is_empty(),
+            is_connected: !running.is_empty() && !workers[0].has_own_servers,
+            has_replicas: workers[0].has_replicas,
             route,
             reason,
             neighbourhoods: neighbourhoods(infos),
@@ -101,10 +104,32 @@ impl Plan {
         self.servers
     }
 
+    /// On how many servers each shard is.
+    pub fn replicas(&self) -> usize {
+        1 + usize::from(self.has_replicas)
+    }
+
     /// Whether the servers were running before the job, so that their rows outlive it.
     pub fn is_connected(&self) -> bool {
         self.is_connected
     }
+}
+
+fn check_replicas(workers: &[HostInfo], own_servers: usize) -> Result<()> {
+    let HostInfo { has_replicas, servers, .. } = &workers[0];
+    if let Some(other) = workers.iter().position(|info| info.has_replicas != *has_replicas) {
+        let why =
+            format!("rank 0 and rank {other} ask for different replicas; give all ranks the same");
+        return Err(Error::invalid(why));
+    }
+    let distinct = servers.iter().collect::<HashSet<_>>().len();
+    if *has_replicas && (own_servers > 0 || distinct < servers.len().max(2)) {
+        return Err(Error::invalid(
+            "two replicas need at least two different servers; start the job with `rowferry run \
+             --replicas 2`, or start them with `rowferry serve` and connect to them",
+        ));
+    }
+    Ok(())
 }
 
 /// For rowferry's own crates.
@@ -172,6 +197,7 @@ impl Plan {
     fn way_to_shards(&self) -> &'static str {
         let has_neighbours = self.neighbourhoods.iter().any(|group| group.len() > 1);
         match (self.is_connected, has_neighbours, self.neighbourhoods.len()) {
+            _ if self.has_replicas => " with two copies of each shard, over gRPC",
             (false, false, 1) => "",
             (false, true, 1) => ", over shared memory",
             (false, true, _) => ", over shared memory within a host and gRPC between hosts",

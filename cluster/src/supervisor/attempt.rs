@@ -12,6 +12,7 @@ use signal_hook::low_level::signal_name;
 use super::launch::{Launch, Output, Role, Start};
 use super::processes::Processes;
 use super::relay::{Relays, log};
+use super::replicas::Replaceable;
 use crate::control::{Cause, Coordinator};
 use crate::error::{Error, Result};
 
@@ -31,16 +32,17 @@ pub(super) struct Failure {
     pub message: String,
     pub status: u8,
     pub may_restart: bool,
+    pub has_lost_a_worker: bool,
 }
 
 pub(super) fn interrupted(signal: i32) -> Failure {
     let message = format!("interrupted by {}", signal_name(signal).unwrap_or("a signal"));
-    Failure { message, status: 128 + signal as u8, may_restart: false }
+    Failure { message, status: 128 + signal as u8, may_restart: false, has_lost_a_worker: false }
 }
 
 pub(super) fn lost_output(relays: &Relays) -> Option<Failure> {
     let message = format!("cannot write the job's output: {}", relays.failure()?);
-    Some(Failure { message, status: 1, may_restart: false })
+    Some(Failure { message, status: 1, may_restart: false, has_lost_a_worker: false })
 }
 
 pub(super) struct Attempt<'a> {
@@ -52,6 +54,8 @@ pub(super) struct Attempt<'a> {
     pub roles: Vec<Role>,
     pub relays: Relays,
     pub coordinator: Coordinator,
+    pub replaceable: Vec<Replaceable>,
+    start: Start,
 }
 
 impl<'a> Attempt<'a> {
@@ -60,34 +64,43 @@ impl<'a> Attempt<'a> {
         let mut attempt = Self {
             launch,
             stopped_by: None,
-            coordinator: Coordinator::on_loopback(launch.size)?,
+            coordinator: Coordinator::on_loopback(launch.participants())?,
+            replaceable: Replaceable::listen(launch.size.servers - launch.participants().servers)?,
+            start,
             processes: Processes::new().map_err(Error::cannot("supervise processes"))?,
             roles: Vec::new(),
             relays: Relays::default(),
         };
         if let Some(mpirun) = mpirun {
-            attempt.spawn(&launch.through(&mpirun), Role::Mpirun, start)?;
+            attempt.spawn(&launch.through(&mpirun), Role::Mpirun)?;
         } else {
             for rank in 0..launch.size.workers {
-                attempt.spawn(&launch.program, Role::Participant(rank), start)?;
+                attempt.spawn(&launch.program, Role::Participant(rank))?;
             }
         }
-        for server in 0..launch.size.servers {
+        for server in 0..launch.participants().servers {
             let role = Role::Participant(launch.size.workers + server);
-            attempt.spawn(&launch.rowferry_with(&["shard"]), role, start)?;
+            attempt.spawn(&launch.rowferry_with(&["shard"]), role)?;
+        }
+        for server in 0..attempt.replaceable.len() {
+            attempt.start_server(server)?;
         }
         Ok(attempt)
     }
 
-    fn spawn(&mut self, words: &[OsString], role: Role, start: Start) -> Result<()> {
-        let mut command = self.launch.command(words, role, start, &self.coordinator)?;
+    pub(super) fn spawn(&mut self, words: &[OsString], role: Role) -> Result<()> {
+        let mut command = self.launch.command(words, role, self.start, &self.coordinator)?;
+        self.pass_servers(&mut command, role)?;
         let child = self.processes.spawn(&mut command);
         let Child { stdout, stderr, .. } =
             child.map_err(Error::cannot(format!("start {:?}", words[0])))?;
         self.roles.push(role);
-        let (Role::Participant(participant), Some(stdout), Some(stderr)) = (role, stdout, stderr)
-        else {
-            return Ok(());
+        let (participant, stdout, stderr) = match (role, stdout, stderr) {
+            (Role::Participant(participant), Some(out), Some(err)) => (participant, out, err),
+            (Role::Replaceable(it), Some(out), Some(err)) => {
+                (self.launch.size.workers + it, out, err)
+            }
+            _ => return Ok(()),
         };
         let size = self.launch.size;
         let is_rank = participant < size.workers;
@@ -98,11 +111,16 @@ impl<'a> Attempt<'a> {
     }
 
     pub(super) fn status(&self, role: Role) -> Option<ExitStatus> {
-        self.processes.status(self.roles.iter().position(|&known| known == role)?)
+        let is_replaceable = matches!(role, Role::Replaceable(_));
+        self.processes.status(self.roles.iter().position(|&it| it == role && !is_replaceable)?)
     }
 
     pub(super) fn have_ranks_ended(&self) -> bool {
-        self.processes.have_ended(self.roles.len() - self.launch.size.servers)
+        self.processes.have_ended(if self.roles[0] == Role::Mpirun {
+            1
+        } else {
+            self.launch.size.workers
+        })
     }
 
     pub(super) fn end_with(&self, failure: Failure) -> Failure {
@@ -113,6 +131,7 @@ impl<'a> Attempt<'a> {
     /// The processes that have ended badly, and ranks that ended without joining those that wait.
     pub(super) fn failed(&self) -> impl Iterator<Item = Role> {
         let has_failed = |role: Role, status: ExitStatus| match role {
+            Role::Replaceable(_) => false,
             _ if !status.success() => true,
             Role::Participant(rank) => {
                 !self.coordinator.has_joined(rank) && self.has_any_rank_joined()
@@ -132,6 +151,7 @@ impl<'a> Attempt<'a> {
         match failed {
             Role::Participant(participant) => self.coordinator.lose(participant),
             Role::Mpirun => self.coordinator.fail(MPIRUN_FAILED.to_owned()),
+            Role::Replaceable(_) => {}
         }
     }
 
@@ -144,8 +164,9 @@ impl<'a> Attempt<'a> {
                 format!("{} failed after the job had finished", self.launch.size.name(participant))
             }
             Some(Role::Mpirun) => MPIRUN_FAILED.to_owned(),
-            None => "the ranks ended before the job did".to_owned(),
+            Some(Role::Replaceable(_)) | None => "the ranks ended before the job did".to_owned(),
         };
+        self.end_servers();
         self.processes.wait_for_all(ANNOUNCE_AFTER);
         let are_slow = !self.processes.have_ended(usize::MAX);
         // The ranks of rowferry's own commands end soon unless one is lost, so the final error will do.
@@ -179,6 +200,13 @@ impl<'a> Attempt<'a> {
         let refusal = statuses.find(|status| status.code() == Some(DO_NOT_RESTART.into()));
         let status = status.or(refusal).or(failed.and_then(|role| self.status(role)));
         let code = status.and_then(|status| status.code());
-        Failure { message, status: code.map_or(1, |code| code.max(1) as u8), may_restart }
+        let has_lost_a_worker =
+            matches!(lost, Some(Role::Participant(it)) if it < self.launch.size.workers);
+        Failure {
+            message,
+            status: code.map_or(1, |code| code.max(1) as u8),
+            may_restart,
+            has_lost_a_worker,
+        }
     }
 }

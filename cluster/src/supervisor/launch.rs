@@ -22,6 +22,7 @@ pub enum Output {
 }
 
 /// A job to start on this host.
+#[derive(Clone)]
 pub struct Launch {
     pub size: JobSize,
     /// Those that are set reach the processes as variables.
@@ -33,6 +34,8 @@ pub struct Launch {
     pub output: Output,
     /// How often a job that has failed is started again.
     pub max_restarts: u32,
+    /// If set, a restart after the loss of a worker has one fewer, down to so many.
+    pub min_workers: Option<usize>,
     /// What a user must type to go on with a job that was stopped.
     pub resume_command: String,
 }
@@ -52,9 +55,20 @@ pub(super) enum Role {
     Participant(usize),
     /// It stands for all ranks.
     Mpirun,
+    /// A server of a job with replicas, which is replaced when it ends.
+    Replaceable(usize),
 }
 
 impl Launch {
+    pub fn has_replicas(&self) -> bool {
+        self.settings.replicas == Some(2)
+    }
+
+    /// Those that the job cannot do without.
+    pub(super) fn participants(&self) -> JobSize {
+        JobSize { servers: if self.has_replicas() { 0 } else { self.size.servers }, ..self.size }
+    }
+
     /// The `mpirun` that starts the ranks, if this job needs one.
     pub fn mpirun(&self) -> Result<Option<Mpirun>> {
         (self.settings.collective == Some(Collective::Mpi)).then(Mpirun::find).transpose()
@@ -100,14 +114,18 @@ impl Launch {
             command.env(variables::SHOW_PLAN, "1");
             command.envs(torch_variables::of_job(self.size.workers, port));
         }
-        let Role::Participant(participant) = role else {
-            // A signal to the launcher's group would make mpirun end the ranks before they can save.
-            processes::start_in_own_session(&mut command);
-            if self.output == Output::FirstRankDirect {
-                // So would one to every process of the job, as from a scheduler.
-                processes::block_stop_signals(&mut command);
+        let participant = match role {
+            Role::Participant(participant) => participant,
+            Role::Replaceable(server) => self.size.workers + server,
+            Role::Mpirun => {
+                // A signal to the launcher's group would make mpirun end the ranks before they can save.
+                processes::start_in_own_session(&mut command);
+                if self.output == Output::FirstRankDirect {
+                    // So would one to every process of the job, as from a scheduler.
+                    processes::block_stop_signals(&mut command);
+                }
+                return Ok(command);
             }
-            return Ok(command);
         };
         command.env(variables::RANK, participant.to_string());
         command.env(variables::SIZE, self.size.workers.to_string());
@@ -124,7 +142,11 @@ impl Launch {
     }
 
     fn pass_settings(&self, command: &mut Command) -> Result<()> {
-        let Settings { collective, timeout, threads, servers, timeline, .. } = &self.settings;
+        let Settings { collective, timeout, threads, servers, replicas, timeline, .. } =
+            &self.settings;
+        if let Some(replicas) = replicas {
+            command.env(variables::REPLICAS, replicas.to_string());
+        }
         if let Some(collective) = collective {
             command.env(variables::COLLECTIVE, collective.to_string());
         }

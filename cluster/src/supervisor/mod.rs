@@ -1,13 +1,15 @@
 //! Starts a job's processes on this host, holds its coordinator, and sees that they all end together.
 //!
 //! [`run`] makes one `attempt` after another. `launch` has what each process is started with,
-//! `processes` the operating system's side, and `stop` what follows a signal.
+//! `processes` the operating system's side, `stop` what follows a signal, and `replicas` what
+//! follows the loss of a process in a job that has those.
 
 mod attempt;
 mod launch;
 mod mpirun;
 mod processes;
 mod relay;
+mod replicas;
 mod restart;
 mod signals;
 mod stop;

@@ -10,6 +10,7 @@ use super::signals::Signals;
 use super::torch_variables;
 use crate::collective::Collective;
 use crate::error::{Error, Result};
+use crate::plan::count;
 
 enum Ending {
     Finished,
@@ -24,11 +25,12 @@ pub fn run(launch: &Launch) -> Result<u8> {
     let mut signals = Signals::watch(has_mpirun).map_err(Error::cannot("watch for signals"))?;
     let run = getrandom::u64().map_err(Error::cannot("name the run"))?;
     let mut start = Start { run, restarts: 0, torch_port: None };
+    let mut launch = launch.clone();
     loop {
         if launch.output == Output::Prefixed {
             start.torch_port = Some(torch_variables::free_port(run, start.restarts)?);
         }
-        match attempt(launch, start, &mut signals)? {
+        match attempt(&launch, start, &mut signals)? {
             Ending::Finished => return Ok(0),
             Ending::Stopped(signal) => {
                 // `train` says this itself, since it knows the step and the flag.
@@ -42,8 +44,15 @@ pub fn run(launch: &Launch) -> Result<u8> {
                 if failure.may_restart && start.restarts < launch.max_restarts =>
             {
                 start.restarts += 1;
+                let mut fewer = String::new();
+                if failure.has_lost_a_worker
+                    && launch.min_workers.is_some_and(|it| it < launch.size.workers)
+                {
+                    launch.size.workers -= 1;
+                    fewer = format!(" with {}", count(launch.size.workers, "worker"));
+                }
                 log(format_args!(
-                    "restart {} of {}, from the newest good checkpoint, because {}",
+                    "restart {} of {}{fewer}, from the newest good checkpoint, because {}",
                     start.restarts, launch.max_restarts, failure.message
                 ));
                 if let Some(signal) = back_off(start.restarts, &mut signals) {
@@ -62,6 +71,7 @@ pub fn run(launch: &Launch) -> Result<u8> {
 fn attempt(launch: &Launch, start: Start, signals: &mut Signals) -> Result<Ending> {
     let mut attempt = Attempt::start(launch, start)?;
     let mut failure = attempt.watch(signals);
+    attempt.end_servers();
     let Attempt { processes, relays, stopped_by, coordinator, .. } = attempt;
     drop(processes);
 

@@ -24,9 +24,10 @@ impl Attempt<'_> {
             if let Some(failure) = lost_output(&self.relays) {
                 return Some(self.end_with(failure));
             }
+            self.tend_servers();
             let failed = self.failed().next();
             if failed.is_some() || self.coordinator.status().cause.is_some() {
-                return Some(self.diagnose(failed));
+                return self.await_rescue(failed, signals).or_else(|| Some(self.diagnose(failed)));
             }
             if self.have_ranks_ended() {
                 return None;
@@ -51,6 +52,7 @@ impl Attempt<'_> {
         let mut failed;
         loop {
             self.processes.reap();
+            self.tend_servers();
             // The coordinator may still hear from a rank whose wrapper script the signal has killed.
             let may_be_wrapper = |role: &Role| {
                 matches!(*role, Role::Participant(rank) if told.get(rank) == Some(&true))

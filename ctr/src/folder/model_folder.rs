@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use rowferry::Checkpoint;
+
 use super::completion::check_run_finished;
 use crate::error::{Error, Result};
 
@@ -16,7 +18,14 @@ pub struct ModelFolder {
 impl ModelFolder {
     /// Whether its checkpoint with this step and these extra bytes may be used.
     pub(crate) fn accept(&self, step: u64, extra: &[u8]) -> Result<()> {
-        if self.allow_unfinished { Ok(()) } else { check_run_finished(&self.path, step, extra) }
+        if self.allow_unfinished {
+            return Ok(());
+        }
+        check_run_finished(&self.path, step, extra).or_else(|refusal| {
+            // The message names the step that `--unfinished` would get, whose rows are whole.
+            let good = Checkpoint::newest(&self.path)?;
+            check_run_finished(&self.path, good.step(), &good.extra()?).and(Err(refusal))
+        })
     }
 }
 

@@ -167,6 +167,13 @@ impl Checkpointer {
         Ok(self.checkpoints.save_best(progress.step, &Vec::from_iter(layers), &extra)?)
     }
 
+    /// Returns the step, if it is this rank that has saved it.
+    pub(super) fn rescue(&mut self, progress: &Progress, layers: &[Dense]) -> Result<Option<u64>> {
+        let extra = self.extra(progress)?;
+        let has_saved = self.checkpoints.rescue(progress.step, &Vec::from_iter(layers), &extra)?;
+        Ok(has_saved.then_some(progress.step))
+    }
+
     pub(super) fn load_best(&mut self, layers: &mut [Dense]) -> Result<()> {
         if self.checkpoints.load_best(&mut Vec::from_iter(layers))?.is_none() {
             let why = "it names no best checkpoint".to_owned();

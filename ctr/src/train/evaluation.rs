@@ -17,7 +17,7 @@ const BATCH: usize = 2048;
 const SAMPLE_ROWS: std::ops::Range<usize> = 256..4096;
 const SHUFFLED_ROWS: usize = 1 << 17;
 
-/// What the test rows have shown of the model. The last two fields are on rank 0 alone.
+/// What the test rows have shown of the model. Rank 0 alone finds the last two fields.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Outcome {
     pub scores: Scores,
@@ -25,6 +25,18 @@ pub(super) struct Outcome {
     pub calibration: Vec<[f64; 2]>,
     pub fields: Vec<FieldReport>,
     pub warnings: Vec<String>,
+}
+
+impl Outcome {
+    /// Gives all ranks that of rank 0, if any of them may have to save it.
+    pub(super) fn shared(self, job: &Job) -> Result<Outcome> {
+        if !job.can_be_rescued() {
+            return Ok(self);
+        }
+        let own = serde_json::to_vec(&self).unwrap_or_default();
+        let first = job.named("the outcome").bytes_of_first_rank(&own)?;
+        Ok(serde_json::from_slice(&first).unwrap_or(self))
+    }
 }
 
 /// Scores the rows of all ranks. `batches` gets the size of a global batch.

@@ -7,6 +7,7 @@ use rowferry::{DType, Plan};
 use rowferry_dataset::{Dataset, Order, Source};
 
 use super::search::Check;
+use crate::error::Error;
 use crate::folder::ModelFolder;
 use crate::folder::history::Epoch;
 use crate::reading::FieldReport;
@@ -72,6 +73,8 @@ pub trait Observer: Send {
     fn evaluated(&mut self, epoch: &Epoch);
     /// The data has values that the model of `--init` lacks. Only rank 0 hears of it.
     fn found_new_values(&mut self, fields: &[FieldReport]);
+    /// The job has lost a worker, and this rank has saved that step or has failed to.
+    fn rescued(&mut self, step: Result<u64, Error>);
     /// Something about the data looks wrong. Only rank 0 hears of it.
     fn warned(&mut self, warning: &str);
 }

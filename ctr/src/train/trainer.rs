@@ -81,6 +81,26 @@ pub(super) struct Trainer<'a> {
 
 impl Trainer<'_> {
     pub(super) fn run(mut self) -> Result<Report> {
+        if let Err(error) = self.train() {
+            self.rescue();
+            return Err(error);
+        }
+        self.report()
+    }
+
+    /// Saves the last committed step, if the job has lost only a worker.
+    fn rescue(&mut self) {
+        if let Keeper::Folder(checkpointer) = &mut self.keeper
+            && self.job.can_be_rescued()
+            && self.job.has_lost_a_peer()
+            && let Some(saved) =
+                checkpointer.rescue(&self.progress, &self.network.layers).transpose()
+        {
+            self.observer.rescued(saved);
+        }
+    }
+
+    fn train(&mut self) -> Result<()> {
         let plain_pass = self.search()?;
         let [set_aside, held_out] = self.course.last_passes(&self.progress.search);
         let is_untouched = self.progress.step == set_aside.start && held_out.end > set_aside.start;
@@ -96,7 +116,8 @@ impl Trainer<'_> {
             if self.course.is_plain_pass {
                 self.history.add(recorder.finish(self.job, 1, evaluation.scores(), None)?)?;
             }
-            self.progress.outcome = Some(self.examine(&evaluation)?);
+            let outcome = self.examine(&evaluation)?;
+            self.progress.outcome = Some(outcome.shared(self.job)?);
         }
         let mut recorder = Recorder::new(0..held_out.end, self.progress.step);
         self.fit(Pass::HeldOut, held_out.clone(), held_out.end, &mut recorder)?;
@@ -104,7 +125,7 @@ impl Trainer<'_> {
         if let Keeper::Folder(checkpointer) = &mut self.keeper {
             checkpointer.save(&self.progress, &self.network.layers, true)?;
         }
-        self.report()
+        Ok(())
     }
 
     /// Leaves the best weights in the network. A plain pass has yet to end, so it returns its recorder.
@@ -117,7 +138,7 @@ impl Trainer<'_> {
             return Ok(Some(recorder));
         }
         if self.start_may_win && self.progress.step == 0 && self.progress.search.checks.is_empty() {
-            self.check_start()?;
+            self.whole_or_undone(Self::check_start)?;
         }
         let mut recorder = None;
         // A step that was saved may not have had its check.
@@ -130,9 +151,15 @@ impl Trainer<'_> {
             let new = || Recorder::new(steps.clone(), self.progress.step);
             let mut current = recorder.take().unwrap_or_else(new);
             self.fit(Pass::Epoch(epoch), steps, end, &mut current)?;
-            recorder = self.check(epoch, current)?;
+            recorder = self.whole_or_undone(|this| this.check(epoch, current))?;
         }
         Ok(None)
+    }
+
+    /// A rescue must not save a check as done whose best weights were not kept or brought back.
+    fn whole_or_undone<T>(&mut self, check: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let before = self.progress.search.clone();
+        check(self).inspect_err(|_| self.progress.search = before)
     }
 
     fn check_start(&mut self) -> Result<()> {

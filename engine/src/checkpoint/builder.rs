@@ -115,6 +115,7 @@ impl<'job> CheckpointsBuilder<'job> {
             next_number,
             unpublished: Vec::new(),
             run,
+            successor: None,
         })
     }
 }

@@ -14,7 +14,8 @@ struct Refusal {
 }
 
 impl Group {
-    pub(super) fn bytes_of_first_rank(&self, bytes: &[u8]) -> Result<Vec<u8>> {
+    #[doc(hidden)]
+    pub fn bytes_of_first_rank(&self, bytes: &[u8]) -> Result<Vec<u8>> {
         let mut len = [bytes.len() as i64];
         self.broadcast(&mut len, 0)?;
         let mut words = vec![0i64; (len[0] as usize).div_ceil(size_of::<i64>())];

@@ -12,6 +12,8 @@ use super::manifest::Manifest;
 use crate::{Error, Result};
 
 const PREFIX: &str = "checkpoint-";
+/// Names the start of a job for which a rank has begun a rescue.
+pub(super) const RESCUED: &str = "rescued";
 
 #[derive(Clone)]
 pub(super) struct Folder(PathBuf);
@@ -69,6 +71,8 @@ impl Folder {
     /// Publishes a save that had written everything when it failed or was killed, and clears all
     /// else that was left half done.
     pub(super) fn recover(&self) -> Result<()> {
+        // One that stays names an earlier start, and so means nothing.
+        let _ = fs::remove_file(self.0.join(RESCUED));
         let entries = self.entries()?;
         let newest = self.numbers()?.first().copied();
         for number in &marked(&entries, PARTIAL) | &marked(&entries, INCOMPLETE) {

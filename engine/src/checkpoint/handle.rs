@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rowferry_cluster::SignalWatch;
-use rowferry_pserver::{FolderLock, proto};
+use rowferry_pserver::{Client, FolderLock, PendingCall, proto};
 
 use super::folder::Folder;
 use super::manifest::{Base, Manifest};
@@ -61,6 +61,8 @@ pub struct Checkpoints {
     pub(super) unpublished: Vec<u64>,
     /// That of the folder's checkpoints if the job goes on with them, and otherwise the job's own.
     pub(super) run: u64,
+    /// The way to the shards during a rescue.
+    pub(super) successor: Option<Client>,
 }
 
 /// What the caller gave to a checkpoint, from [`Checkpoints::load`] or [`Checkpoints::peek`].
@@ -105,6 +107,13 @@ impl Checkpoints {
         }
     }
 
+    pub(super) fn call_shards<T>(&self, call: impl FnOnce(&Client) -> PendingCall<T>) -> Result<T> {
+        match &self.successor {
+            Some(client) => call(client).wait().map_err(Error::from_client),
+            None => self.state.monitor().wait(&call(self.state.client())),
+        }
+    }
+
     /// The tables to save or load, each with its name in the files.
     pub(super) fn tables(&self) -> Vec<(String, Arc<proto::Table>)> {
         if let Some(selected) = &self.selected {
@@ -114,10 +123,8 @@ impl Checkpoints {
     }
 }
 
-/// Returns once every rank has come here with all its steps applied.
-pub(super) fn synchronize<'a>(
+pub(super) fn check_has_all<'a>(
     group: &Group,
-    call: &str,
     dense: impl Iterator<Item = &'a Dense>,
 ) -> Result<()> {
     let own = dense.filter(|dense| Arc::ptr_eq(&dense.state, &group.state));
@@ -128,6 +135,16 @@ pub(super) fn synchronize<'a>(
             "a checkpoint holds all {declared} dense variables of the job, but got {given:?}"
         )));
     }
+    Ok(())
+}
+
+/// Returns once every rank has come here with all its steps applied.
+pub(super) fn synchronize<'a>(
+    group: &Group,
+    call: &str,
+    dense: impl Iterator<Item = &'a Dense>,
+) -> Result<()> {
+    check_has_all(group, dense)?;
     if group.state.is_in_step.load(Relaxed) {
         return Err(Error::invalid(format!("the {call} is in the middle of a step; commit first")));
     }

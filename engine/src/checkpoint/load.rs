@@ -39,14 +39,15 @@ impl Checkpoints {
         dense: &mut [&mut Dense],
         options: LoadOptions,
     ) -> Result<Option<Saved>> {
-        self.load_one_of(|this| this.folder.numbers(), dense, options)
+        let all = |this: &Self| this.folder.numbers();
+        self.state.clone().while_loading(|| self.load_one_of(all, dense, options))
     }
 
     /// Like [`load`](Self::load), for the checkpoint of the last [`save_best`](Self::save_best) in
     /// this job or in the run that it has loaded. It returns `None` if there was none.
     pub fn load_best(&mut self, dense: &mut [&mut Dense]) -> Result<Option<Saved>> {
         let best = |this: &Self| Ok(Vec::from_iter(this.best.map(|best| best.number)));
-        self.load_one_of(best, dense, LoadOptions::default())
+        self.state.clone().while_loading(|| self.load_one_of(best, dense, LoadOptions::default()))
     }
 
     fn load_one_of(

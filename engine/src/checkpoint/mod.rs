@@ -17,6 +17,7 @@ mod load;
 mod manifest;
 mod options;
 mod reading;
+mod rescue;
 mod retention;
 mod save;
 mod saved_table;

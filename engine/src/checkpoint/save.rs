@@ -1,5 +1,6 @@
 //! A save, nearly all of which is rank 0's work.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use rowferry_pserver::FolderLock;
@@ -32,7 +33,7 @@ pub(super) fn try_saving(state: &JobState, folder: &Folder) -> Result<()> {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Occasion {
+pub(super) enum Occasion {
     Usual,
     Best,
     Last,
@@ -57,6 +58,13 @@ impl Checkpoints {
         self.save_as(step, dense, extra, Occasion::Last)
     }
 
+    pub(super) fn check_is_writable(&self) -> Result<()> {
+        if self.is_read_only {
+            return Err(Error::invalid(format!("{} was opened read-only", self.path().display())));
+        }
+        Ok(())
+    }
+
     fn save_as(
         &mut self,
         step: u64,
@@ -64,16 +72,14 @@ impl Checkpoints {
         extra: &[u8],
         occasion: Occasion,
     ) -> Result<()> {
-        if self.is_read_only {
-            return Err(Error::invalid(format!("{} was opened read-only", self.path().display())));
-        }
+        self.check_is_writable()?;
         synchronize(&self.group, &format!("save of step {step}"), dense.iter().copied())?;
         self.state.check_no_rows_are_lost()?;
         let dense = dense_file::gather(dense)?;
         self.group.clone().by_first_rank(|| self.write(step, &dense, extra, occasion))
     }
 
-    fn write(
+    pub(super) fn write(
         &mut self,
         step: u64,
         dense: &[Gathered],
@@ -112,7 +118,7 @@ impl Checkpoints {
         self.retention.unread.insert(number);
         if self.state.worker.plan.lock().is_connected() {
             let path = self.folder.path_of(number).display().to_string();
-            self.state.monitor().wait(&self.state.client().publish(manifest.id, path))?;
+            self.call_shards(|client| client.publish(manifest.id, path))?;
         }
         if manifest.base.is_none() {
             self.chain.clear();
@@ -168,13 +174,17 @@ impl Checkpoints {
                 checkpoint: id,
                 base: base.map(|base| base.id),
                 run: Some(self.run),
+                epoch: 0,
             };
-            match self.state.monitor().wait(&self.state.client().save(request))? {
+            match self.call_shards(|client| client.save(request))? {
                 Some(files) => break files,
                 None if base.take().is_some() => {}
                 None => return Err(Error::invalid("a shard would not write a full checkpoint")),
             }
         };
+        if self.state.worker.plan.lock().replicas() > 1 {
+            remove_strays(folder, &files);
+        }
         // Each shard lists its files in the order of the tables.
         let saved = declared.iter().enumerate().map(|(number, (name, table))| TableEntry {
             declared: proto::Table { name: name.clone(), ..(**table).clone() },
@@ -193,5 +203,15 @@ impl Checkpoints {
             dense_checksum,
         };
         manifest.write(folder).map(|()| manifest)
+    }
+}
+
+/// Removes what servers that were lost during the save have written. Any that stays only takes room.
+fn remove_strays(folder: &Path, files: &[proto::RowFile]) {
+    let listed: HashSet<&str> = files.iter().map(|file| &*file.name).chain([DENSE_FILE]).collect();
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        if !listed.contains(&*entry.file_name().to_string_lossy()) {
+            let _ = std::fs::remove_file(entry.path());
+        }
     }
 }

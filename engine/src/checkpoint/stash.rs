@@ -57,6 +57,10 @@ impl Stash {
 
     /// Puts back the rows, the dense weights and their optimizers' state. It can be repeated.
     pub fn load(&self, dense: &mut [&mut Dense]) -> Result<()> {
+        self.group.state.while_loading(|| self.put_back(dense))
+    }
+
+    fn put_back(&self, dense: &mut [&mut Dense]) -> Result<()> {
         synchronize(&self.group, "load of a stash", dense.iter().map(|dense| &**dense))?;
         let Some(copies) = self.dense.as_ref().filter(|copies| copies.len() == dense.len()) else {
             return Err(Error::invalid("the stash lacks the job's variables; call `save` first"));

@@ -23,6 +23,16 @@ impl Job {
         self.state.monitor().has_ended()
     }
 
+    /// Whether the job's steps allow [`Checkpoints::rescue`](crate::Checkpoints::rescue).
+    pub fn can_be_rescued(&self) -> bool {
+        self.state.can_be_rescued
+    }
+
+    /// Whether the job has ended because a process has died or frozen.
+    pub fn has_lost_a_peer(&self) -> bool {
+        self.state.monitor().has_lost_a_peer()
+    }
+
     /// Fails, as a step would, if the job has ended or this process is a fork of a rank.
     pub fn check_running(&self) -> Result<()> {
         self.state.monitor().check_running("a step")

@@ -85,6 +85,14 @@ impl JobBuilder {
         self
     }
 
+    /// Keeps each shard on this many servers, 1 or 2. With 2, the job goes on when a server is lost,
+    /// and [`Checkpoints::rescue`](crate::Checkpoints::rescue) can save when a rank is. It needs
+    /// [`connect`](Self::connect) with at least two servers, or `rowferry run --replicas 2`.
+    pub fn replicas(mut self, replicas: usize) -> Self {
+        self.settings.replicas = Some(replicas);
+        self
+    }
+
     /// Writes what this process computes, calls and waits for to a Chrome trace, which all processes
     /// of the job share. It replaces the timeline of an earlier job, and no other file.
     pub fn timeline(mut self, file: impl Into<PathBuf>) -> Self {

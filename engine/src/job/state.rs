@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 use rowferry_cluster::{Monitor, Worker};
@@ -24,6 +24,11 @@ pub(crate) struct JobState {
     pub last_round: Mutex<Option<PendingCall<()>>>,
     /// The ranks' stop signal or 0, as the last step's gradients carried it, until it is asked for.
     pub carried_signal: Mutex<Option<i32>>,
+    /// Set while rows are being replaced, and for good if the job ends meanwhile.
+    pub is_loading: AtomicBool,
+    /// Whether each rank keeps what it takes to save without the others: all of the dense optimizers'
+    /// state, and rows that are never ahead of its own dense weights.
+    pub can_be_rescued: bool,
     /// From the plan.
     pub shares_memory: bool,
     pub allows_lockstep: bool,
@@ -36,6 +41,8 @@ impl JobState {
     pub(super) fn new(worker: Worker) -> Self {
         let plan = worker.plan.lock().clone();
         Self {
+            is_loading: AtomicBool::new(false),
+            can_be_rescued: plan.replicas() > 1 && worker.size > 1,
             shares_memory: plan.shares_memory(),
             allows_lockstep: plan.allows_lockstep(),
             is_alone_on_its_core: plan.is_alone_on_its_core(),
@@ -59,6 +66,14 @@ impl JobState {
 
     pub(crate) fn executor(&self) -> &Executor {
         self.worker.threads.executor()
+    }
+
+    /// Runs `load`, in the middle of which the job's state is of no step.
+    pub(crate) fn while_loading<T>(&self, load: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.is_loading.store(true, Relaxed);
+        let outcome = load();
+        self.is_loading.store(outcome.is_err() && self.monitor().has_ended(), Relaxed);
+        outcome
     }
 
     pub(crate) fn check_no_rows_are_lost(&self) -> Result<()> {

@@ -132,6 +132,11 @@ impl Dense {
         Ok(arrays)
     }
 
+    /// As this rank has them. In a job that can be rescued, that is whole.
+    pub(crate) fn own_arrays(&self) -> Arrays<'_> {
+        [&self.weights, &self.first_moment, &self.squares].map(|array| array[..].into())
+    }
+
     fn gather_state<'a>(&self, state: &'a [f32]) -> Result<Cow<'a, [f32]>> {
         Ok(match self.own_slice.clone() {
             Some(own) if !state.is_empty() => self.group.allgather(&state[own])?.concat().into(),

@@ -115,6 +115,9 @@ impl<'a> Step<'a> {
     ///
     /// A `loss` or a gradient that is not finite ends the job before any row changes.
     pub fn commit(mut self, loss: f32) -> Result<()> {
+        if self.job.state.can_be_rescued {
+            return self.hold(loss)?.apply(1.0);
+        }
         self.prepare_to_end(loss)?;
         let mut round = self.has_tables().then_some(self.round);
         // In the background, the round runs beside the dense update.

@@ -94,6 +94,9 @@ impl Round {
 
     /// Sends the round. The shards may apply it in the background, and every later prefetch sees that.
     pub fn send(mut self) -> Result<()> {
+        if self.state.can_be_rescued {
+            return self.hold()?.commit(Some(1.0));
+        }
         self.start()?;
         let contribution = self.take_contribution();
         if let Some(group) = &self.lockstep {

@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand};
 
 use super::bench::Bench;
 use super::data::{Eval, Export, Predict};
-use super::job::JobFlags;
+use super::job::{JobFlags, within};
 use super::serve::{Score, Serve};
 use super::tables::Tables;
 use super::train::{Inspect, Train};
@@ -101,6 +101,9 @@ pub(crate) struct Run {
     /// Start the job again after a failure, up to this many times
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub max_restarts: u32,
+    /// After the loss of a worker, restart with one fewer, down to this many
+    #[arg(long, value_name = "N", requires = "max_restarts", value_parser = within(1..=1024))]
+    pub min_workers: Option<usize>,
     #[command(flatten)]
     pub job: JobFlags,
 }

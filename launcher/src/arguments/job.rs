@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use rowferry_cluster::variables::CONNECT;
 use rowferry_cluster::{Collective, Settings};
 
 use crate::token;
@@ -49,6 +50,9 @@ pub(crate) struct JobFlags {
     /// Use TLS to those servers, and trust the authority in this PEM file
     #[arg(long, value_name = "FILE", requires = "connect")]
     pub tls_ca: Option<PathBuf>,
+    /// Keep each shard on this many servers, 1 or 2; with 2, the job outlives the loss of a server [default: 1]
+    #[arg(long, value_name = "N", value_parser = within(1..=2))]
+    pub replicas: Option<usize>,
     /// The route for dense gradients: auto, shm, mpi, pserver or nccl [default: auto]
     #[arg(long, value_name = "ROUTE")]
     pub collective: Option<Collective>,
@@ -64,6 +68,8 @@ pub(crate) struct JobFlags {
     /// The commands that can resume have a flag for this.
     #[arg(skip)]
     pub max_restarts: u32,
+    #[arg(skip)]
+    pub min_workers: Option<usize>,
     /// Whether the command's plan is about GPUs too.
     #[arg(skip)]
     pub seeks_gpus: bool,
@@ -82,14 +88,28 @@ impl JobFlags {
             is_cpu_only: !self.seeks_gpus,
             gpu: None,
             servers: token::servers(connect, token_file.as_deref(), tls_ca.as_deref())?,
+            replicas: self.replicas,
             timeline: self.timeline.clone(),
         })
     }
 
-    /// Takes the route from the environment, unless a flag names it. The two must not differ.
+    /// The servers that a launcher starts.
+    pub(crate) fn own_servers(&self) -> usize {
+        let connects =
+            !self.connect.is_empty() || std::env::var(CONNECT).is_ok_and(|it| !it.is_empty());
+        self.servers.unwrap_or(if self.replicas == Some(2) && !connects { 2 } else { 0 })
+    }
+
+    /// Takes the replicas and the route from the environment, unless a flag names them. The routes
+    /// must not differ.
     pub(crate) fn with_environment(mut self) -> anyhow::Result<Self> {
         // A bad variable is reported here, once, and not by every rank.
-        Settings::default().with_environment()?;
+        let inherited = Settings::default().with_environment()?;
+        self.replicas = self.replicas.or(inherited.replicas);
+        anyhow::ensure!(
+            self.replicas != Some(2) || self.servers.is_none_or(|servers| servers >= 2),
+            "--replicas 2 needs at least 2 servers; raise --servers, or leave it out"
+        );
         let name = rowferry_cluster::variables::COLLECTIVE;
         let Some(text) = std::env::var(name).ok().filter(|text| !text.is_empty()) else {
             return Ok(self);

@@ -173,6 +173,9 @@ pub(crate) struct Train {
         help_heading = "Checkpoints"
     )]
     pub max_restarts: u32,
+    /// After the loss of a worker, restart with one fewer, down to this many
+    #[arg(long, value_name = "N", requires = "max_restarts", value_parser = within(1..=1024))]
+    pub min_workers: Option<usize>,
 
     /// Give an id a row only after it has appeared in this many steps [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 24), help_heading = "Memory")]

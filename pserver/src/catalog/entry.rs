@@ -12,6 +12,7 @@ use tonic::Status;
 use super::lease::Lease;
 use super::ownership::{Owner, Ownership, Refusal};
 use super::restored::{CHANGED, Restored};
+use super::standing::CopyStanding;
 use crate::host::usable_memory;
 use crate::proto::{self, Position, TableState};
 use crate::protocol::history::History;
@@ -31,6 +32,7 @@ pub(crate) struct Entry {
     /// As a job sent it. A later declaration may move its cap.
     pub declared: Mutex<proto::Table>,
     pub history: Mutex<History>,
+    pub standing: Mutex<CopyStanding>,
     /// Its file in the snapshot that the server started from, if it has one.
     pub restored: Mutex<Option<Restored>>,
     /// The workers of its job that have given it up.
@@ -128,6 +130,7 @@ impl Entry {
             is_stale,
             version,
             previous_version,
+            standing: Some(self.standing.lock().known),
         }
     }
 
@@ -156,6 +159,7 @@ impl Entry {
     pub(crate) fn begin_change(&self, job: Option<&Arc<Lease>>) -> Result<(), Status> {
         let outcome = self.ownership.lock().change(self.name(), job, Instant::now());
         outcome.map_err(|refusal| self.refused(refusal))?;
+        self.note_changer(job.map(|job| job.caller));
         if let Some(restored) = &mut *self.restored.lock()
             && !restored.is_changed
         {

@@ -11,6 +11,7 @@ mod ownership;
 pub(crate) mod queries;
 pub(crate) mod requests;
 mod restored;
+mod standing;
 mod tables;
 
 pub(crate) use entry::Entry;
@@ -18,4 +19,5 @@ pub use entry::out_of_range;
 pub(crate) use lease::Lease;
 pub(crate) use ownership::Owner;
 pub(crate) use restored::{CHANGED, DROPPED, Restored};
+pub(crate) use standing::CopyStanding;
 pub(crate) use tables::Catalog;

@@ -12,7 +12,7 @@ use super::entry::Entry;
 use super::lease::Lease;
 use super::restored::DROPPED;
 use crate::limits;
-use crate::proto::{self, Position, TableState};
+use crate::proto::{self, DescribeReply, Position, TableState};
 
 pub(crate) struct Catalog {
     pub resources: Resources,
@@ -45,6 +45,17 @@ impl Catalog {
         self.entries.read().values().cloned().collect()
     }
 
+    /// It waits for the tables' locks.
+    pub(crate) fn describe(&self) -> DescribeReply {
+        let entries = self.entries();
+        DescribeReply {
+            position: self.position(),
+            tables: entries.iter().map(|entry| entry.declared.lock().clone()).collect(),
+            states: entries.iter().map(|entry| entry.state()).collect(),
+            second: None,
+        }
+    }
+
     pub(crate) fn take_position(&self, wanted: Position, job: u64) -> Result<(), Status> {
         let Position { shard, shards } = wanted;
         if shard >= shards || shards as usize > PARTITIONS {
@@ -68,6 +79,15 @@ impl Catalog {
     }
 
     pub(crate) fn declare(&self, declared: proto::Table) -> Result<Arc<Entry>, Status> {
+        self.declare_with(declared, |_| {})
+    }
+
+    /// `prepare` gets a new entry before anyone can find it.
+    pub(crate) fn declare_with(
+        &self,
+        declared: proto::Table,
+        prepare: impl FnOnce(&mut Entry),
+    ) -> Result<Arc<Entry>, Status> {
         let spec = declared.to_spec().map_err(Status::invalid_argument)?;
         let position = self.position().ok_or_else(|| {
             Status::failed_precondition("no job has joined this server; it may have been restarted")
@@ -91,7 +111,7 @@ impl Catalog {
         }
         tracing::info!(table = ?spec.name, width = spec.width, "created a table");
         let table = Table::new(spec.clone(), partitions, self.resources.clone());
-        let entry = Entry {
+        let mut entry = Entry {
             may_refuse: table.may_refuse(),
             spec,
             declared: Mutex::new(declared),
@@ -99,10 +119,12 @@ impl Catalog {
             loading: Mutex::default(),
             ownership: Mutex::default(),
             history: Mutex::default(),
+            standing: Mutex::default(),
             restored: Mutex::default(),
             released_by: Mutex::default(),
             position,
         };
+        prepare(&mut entry);
         Ok(entries.entry(entry.name().to_owned()).or_insert(Arc::new(entry)).clone())
     }
 

@@ -54,8 +54,7 @@ impl Client {
         let has_own = addresses.iter().any(|address| matches!(address, Address::Local(_)));
         limits::reserve_descriptors(shards + if has_own { settings.workers } else { 0 })
             .map_err(|error| ClientError::new(Code::FailedPrecondition, error.to_string()))?;
-        let link = |(shard, address)| Link::new(shard, shards, address, &settings);
-        let links = addresses.into_iter().enumerate().map(link).collect::<Result<_, _>>()?;
+        let links = Link::to_all(addresses, &settings)?;
         let (queue, mut operations) = mpsc::unbounded_channel::<BoxFuture<'static, ()>>();
         runtime.spawn(async move {
             while let Some(operation) = operations.recv().await {
@@ -141,14 +140,23 @@ impl Client {
                 timeout_ms: milliseconds(timeout),
                 lease_ms: lease.map_or(0, milliseconds),
                 name: session.settings.name.clone(),
+                replicas: link.failover().map(|failover| failover.replicas.clone()),
             };
             session.on_all_shards(|link| link.call(request(link))).await.map(drop)
         })
     }
 
-    /// Keeps the lease, if the settings have one, while `is_running` says so and this client lives.
-    /// One worker does this for its job, once it has joined.
-    pub fn keep_alive(&self, is_running: impl Fn() -> bool + Clone + Send + 'static) {
+    /// Keeps the lease, if the settings have one, and replaces lost replicas, while `is_running` says
+    /// so. One worker does this for its job, once it has joined.
+    pub fn keep_alive(&self, is_running: impl Fn() -> bool + Clone + Send + Sync + 'static) {
+        for failover in self.session.links.iter().filter_map(|link| link.failover().cloned()) {
+            let is_running = is_running.clone();
+            self.runtime.spawn(async move { failover.guard(is_running).await });
+        }
+        self.keep_lease(is_running);
+    }
+
+    pub(super) fn keep_lease(&self, is_running: impl Fn() -> bool + Clone + Send + 'static) {
         let Settings { caller, lease: Some(lease), .. } = self.session.settings else { return };
         for shard in 0..self.shards() {
             let session = Arc::downgrade(&self.session);
@@ -183,7 +191,10 @@ impl Client {
     pub fn prefetch(&self, lookups: Vec<Lookup>) {
         // The look-ups have pending calls of their own.
         let _ = self.enqueue("a prefetch", |session| async move {
-            session.prefetch(lookups).await;
+            match lookups.first().and_then(|first| session.for_table(first.table())) {
+                Some(steered) => steered.prefetch(lookups).await,
+                None => session.prefetch(lookups).await,
+            }
             Ok(())
         });
     }

@@ -10,6 +10,7 @@ use super::relay::RelayRequest;
 use super::session::Session;
 use crate::limits;
 use crate::proto::{BundleReply, BundleRequest, BundledCall, Seat};
+use crate::replica::Replicated;
 use crate::shard::Call;
 use crate::transport::ClientError;
 
@@ -34,7 +35,7 @@ pub(super) struct Outgoing<C> {
 impl Session {
     /// Makes `calls`, to distinct shards, and returns the replies in the order of the shards. With a
     /// `seat`, all workers make such calls, and those of a host share them.
-    pub(super) async fn call_shards<C: Call>(
+    pub(super) async fn call_shards<C: Replicated>(
         &self,
         seat: Option<&Seat>,
         calls: Vec<Outgoing<C>>,
@@ -57,14 +58,14 @@ impl Session {
         Ok(replies)
     }
 
-    async fn call_each<C: Call>(&self, calls: Vec<Outgoing<C>>) -> Result<Replies<C>> {
+    async fn call_each<C: Replicated>(&self, calls: Vec<Outgoing<C>>) -> Result<Replies<C>> {
         let call = async |Outgoing { shard, request, .. }| {
             Ok((shard, self.links[shard].call::<C>(request).await?))
         };
         try_join_all(calls.into_iter().map(call).collect::<Vec<_>>()).await
     }
 
-    async fn call_host<C: Call>(
+    async fn call_host<C: Replicated>(
         &self,
         host: usize,
         seat: Option<&Seat>,
@@ -130,7 +131,11 @@ impl Session {
         })?
     }
 
-    fn unbundle<C: Call>(&self, calls: &[Outgoing<C>], reply: BundleReply) -> Result<Replies<C>> {
+    fn unbundle<C: Replicated>(
+        &self,
+        calls: &[Outgoing<C>],
+        reply: BundleReply,
+    ) -> Result<Replies<C>> {
         let mut replies = reply.replies.into_iter();
         let decode = |&Outgoing { shard, .. }: &Outgoing<C>| {
             let reply = replies.next().and_then(|reply| C::Reply::decode(reply).ok());
@@ -142,7 +147,7 @@ impl Session {
 }
 
 /// One worker's calls as a bundle, unless those of all `workers` would be too much for one.
-fn bundle_of<C: Call>(calls: &[Outgoing<C>], workers: usize) -> Option<BundleRequest> {
+fn bundle_of<C: Replicated>(calls: &[Outgoing<C>], workers: usize) -> Option<BundleRequest> {
     let reply_bytes: usize = calls.iter().map(|call| call.reply_bytes).sum();
     let request_bytes: usize = calls.iter().map(|call| call.request.encoded_len()).sum();
     if (request_bytes + reply_bytes) * workers > MOST_BUNDLED_BYTES

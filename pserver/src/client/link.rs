@@ -4,26 +4,23 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::HeaderValue;
 use rowferry_timeline::{Track, span};
-use tonic::transport::{Certificate, Channel, ClientTlsConfig};
 use tonic::{Code, Status};
 
+use super::failover::Failover;
+use super::remote::{Dialling, Remote, reason, unreachable};
 use super::settings::{Address, Settings};
 use crate::limits;
 use crate::proto::Position;
-use crate::shard::{Call, SERVICE, Shard};
+use crate::replica::{Replicated, Route, partner_of};
+use crate::shard::Shard;
 use crate::transport::outbox::Outbox;
-use crate::transport::{CONNECT_TIMEOUT, ClientError, endpoint, root_cause, unary};
+use crate::transport::{ClientError, unary};
 
 /// The parts of one operation that may be on their way to one shard.
 pub(super) const CALLS_IN_FLIGHT: usize = 4;
-/// A server that answers no ping during a call is frozen. The one retry then takes as long again.
-const PING_TIMEOUT: Duration = Duration::from_secs(5);
-/// Over all shards. While one rank is late, every other has a call open on every shard.
-const PINGS_PER_SECOND: usize = 8;
 /// How long after a lost connection a call is still sent again.
-const RETRY_WINDOW: Duration = Duration::from_secs(1);
+pub(super) const RETRY_WINDOW: Duration = Duration::from_secs(1);
 /// The same after a proxy or a server has said that it is unavailable just now.
 const UNAVAILABLE_WINDOW: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
@@ -43,12 +40,42 @@ pub(super) struct Link {
 enum Transport {
     Local(Arc<Shard>),
     Neighbour { outbox: Arc<Outbox>, process: usize },
-    Remote { channel: Channel, authorization: HeaderValue },
+    Remote(Remote, Option<Route>),
+    Replicas(Arc<Failover>),
 }
 
 impl Link {
-    /// Connects on first use. Must be called inside the runtime.
-    pub(super) fn new(
+    /// They connect on first use. Must be called inside the runtime.
+    pub(super) fn to_all(
+        addresses: Vec<Address>,
+        settings: &Settings,
+    ) -> Result<Vec<Self>, ClientError> {
+        let shards = addresses.len();
+        let Some(replication) = &settings.replication else {
+            let link = |(shard, address)| Link::new(shard, shards, address, settings);
+            return addresses.into_iter().enumerate().map(link).collect();
+        };
+        let remote =
+            |address| if let Address::Remote(address) = address { address } else { String::new() };
+        let addresses: Vec<String> = addresses.into_iter().map(remote).collect();
+        let link = |(shard, partner): (usize, usize)| {
+            let pair = [&addresses[shard], &addresses[partner]];
+            Ok(Self {
+                position: Position { shard: shard as u32, shards: shards as u32 },
+                name: format!("shard {shard}"),
+                transport: Transport::Replicas(Arc::new(Failover::new(
+                    shard,
+                    pair,
+                    replication,
+                    settings,
+                )?)),
+                timeout: settings.timeout.saturating_add(GRACE),
+            })
+        };
+        partner_of(&addresses).into_iter().enumerate().map(link).collect()
+    }
+
+    fn new(
         shard: usize,
         shards: usize,
         address: Address,
@@ -62,11 +89,30 @@ impl Link {
             (Address::Local(local), _) => (format!("shard {shard}"), Transport::Local(local)),
             (Address::Remote(_), Some(neighbour)) => (format!("shard {shard}"), neighbour),
             (Address::Remote(address), None) => {
-                (format!("shard {shard} at {address}"), remote(&address, shards, settings)?)
+                let dialling =
+                    Dialling::new(&settings.token, settings.authority.as_deref(), shards);
+                let remote = Remote::new(&address, &dialling)?;
+                (format!("shard {shard} at {address}"), Transport::Remote(remote, None))
             }
         };
         let position = Position { shard: shard as u32, shards: shards as u32 };
         Ok(Self { position, name, transport, timeout: settings.timeout.saturating_add(GRACE) })
+    }
+
+    /// The way to the replica at `position` that this link's server holds as its second.
+    pub(super) fn to_second(&self, position: Position) -> Self {
+        let transport = match &self.transport {
+            Transport::Remote(remote, _) => {
+                Transport::Remote(remote.clone(), Some(Route { replica: 1, duty: None }))
+            }
+            other => other.clone(),
+        };
+        let name = format!("the copy of shard {} beside {}", position.shard, self.name);
+        Self { position, name, transport, ..*self }
+    }
+
+    pub(super) fn failover(&self) -> Option<&Arc<Failover>> {
+        if let Transport::Replicas(failover) = &self.transport { Some(failover) } else { None }
     }
 
     /// The way to the same shard for a round in lockstep.
@@ -90,7 +136,9 @@ impl Link {
     pub(super) fn part_bytes(&self) -> usize {
         match self.transport {
             Transport::Local(_) | Transport::Neighbour { .. } => limits::MESSAGE_BYTES / 2,
-            Transport::Remote { .. } => 4 << 20,
+            #[cfg(test)]
+            Transport::Replicas(_) => crate::replica::simulation::PART_BYTES,
+            _ => 4 << 20,
         }
     }
 
@@ -98,27 +146,29 @@ impl Link {
         ClientError::new(code, format!("{}: {why}", self.name))
     }
 
-    async fn attempt<C: Call>(&self, message: &C) -> Result<C::Reply, Status> {
-        let (channel, authorization) = match &self.transport {
-            Transport::Local(shard) => return message.clone().answer(shard, None).await,
+    async fn attempt<C: Replicated>(&self, message: &C) -> Result<C::Reply, Status> {
+        match &self.transport {
+            Transport::Local(shard) => message.clone().answer(shard, None).await,
             Transport::Neighbour { outbox, process } => {
-                return outbox.call(*process, C::METHOD, message).await;
+                outbox.call(*process, C::METHOD, message).await
             }
-            Transport::Remote { channel, authorization } => (channel.clone(), authorization),
-        };
-        let path = format!("/{SERVICE}/{}", C::METHOD);
-        let reply = unary::call(channel, &path, Some(authorization), message).await?;
-        unary::receive_up_to(reply, limits::MESSAGE_BYTES).await?.ok_or_else(unary::ends_early)
+            Transport::Remote(remote, route) => remote.call(*route, message).await,
+            Transport::Replicas(failover) => failover.attempt(failover.place(), message).await,
+        }
     }
 
     /// Makes a call once, and leaves no trace in the timeline. Returns the status of a refusal.
-    pub(super) async fn call_once<C: Call>(&self, message: &C, timeout: Duration) -> Option<Code> {
+    pub(super) async fn call_once<C: Replicated>(
+        &self,
+        message: &C,
+        timeout: Duration,
+    ) -> Option<Code> {
         let refusal = tokio::time::timeout(timeout, self.attempt(message)).await.ok()?.err()?;
         refusal.source().is_none().then(|| refusal.code())
     }
 
     /// Every call of the protocol may be repeated, so one that did not get through is.
-    pub(super) async fn call<C: Call>(&self, message: C) -> Result<C::Reply, ClientError> {
+    pub(super) async fn call<C: Replicated>(&self, message: C) -> Result<C::Reply, ClientError> {
         let _span = span(Track::Calls, format_args!("{} to {}", C::METHOD, self.name));
         let answer = tokio::time::timeout(self.timeout, self.call_with_retries(&message)).await;
         answer.map_err(|_| {
@@ -127,7 +177,10 @@ impl Link {
         })?
     }
 
-    async fn call_with_retries<C: Call>(&self, message: &C) -> Result<C::Reply, ClientError> {
+    async fn call_with_retries<C: Replicated>(&self, message: &C) -> Result<C::Reply, ClientError> {
+        if let Some(failover) = self.failover() {
+            return failover.call(message).await;
+        }
         let mut first_loss = None;
         let mut unavailable_for = Duration::ZERO;
         loop {
@@ -137,9 +190,9 @@ impl Link {
                 Err(status) => status,
             };
             // Only a status made on this side, from a broken connection, has a source.
-            if let Some(source) = status.source() {
+            if status.source().is_some() {
                 if first_loss.get_or_insert_with(Instant::now).elapsed() >= RETRY_WINDOW {
-                    return Err(self.error(Code::Unavailable, unreachable(&root_cause(source))));
+                    return Err(self.error(Code::Unavailable, unreachable(&reason(&status))));
                 }
             } else if status.code() != Code::Unavailable || unavailable_for >= UNAVAILABLE_WINDOW {
                 return Err(self.error(status.code(), status.message()));
@@ -152,42 +205,4 @@ impl Link {
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }
-}
-
-/// rustls reaches this code only as the text of an I/O error.
-fn unreachable(cause: &str) -> String {
-    let advice = if cause.contains("CaUsedAsEndEntity") {
-        "the server's certificate is that of an authority, as `openssl req -x509` makes by default; \
-         make it again with `-addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:HOST` \
-         (or `IP:ADDRESS`)"
-    } else if cause.contains("not valid for name") || cause.contains("NotValidForName") {
-        "the server's certificate must name this host; make it with `-addext \
-         subjectAltName=DNS:HOST` (or `IP:ADDRESS`), or connect by a name that it has"
-    } else if cause.contains("invalid peer certificate") {
-        "check the dates of the server's certificate, and that --tls-ca is the authority that signed it"
-    } else {
-        "check that it runs, and that both sides use TLS or neither does"
-    };
-    format!("cannot be reached ({cause}); {advice}")
-}
-
-fn remote(address: &str, shards: usize, settings: &Settings) -> Result<Transport, ClientError> {
-    let invalid = |why: String| ClientError::new(Code::InvalidArgument, why);
-    let scheme = if settings.authority.is_some() { "https" } else { "http" };
-    let mut endpoint = endpoint(scheme, address)?;
-    if let Some(authority) = &settings.authority {
-        let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(authority));
-        endpoint = endpoint.tls_config(tls.timeout(CONNECT_TIMEOUT)).map_err(|error| {
-            invalid(format!("cannot use the TLS authority: {}", root_cause(&error)))
-        })?;
-    }
-    let channel = endpoint
-        .http2_keep_alive_interval(Duration::from_secs(shards.div_ceil(PINGS_PER_SECOND) as u64))
-        .keep_alive_timeout(PING_TIMEOUT)
-        .connect_lazy();
-    let mut authorization: HeaderValue = format!("Bearer {}", settings.token)
-        .parse()
-        .map_err(|_| invalid("the token must be printable ASCII on one line".to_owned()))?;
-    authorization.set_sensitive(true);
-    Ok(Transport::Remote { channel, authorization })
 }

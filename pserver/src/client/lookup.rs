@@ -16,7 +16,7 @@ use super::selection::Selection;
 use super::session::Session;
 use crate::proto::{self, Precision, PrefetchRequest, Seat};
 use crate::protocol::precision::floats;
-use crate::shard::Call;
+use crate::replica::Replicated;
 use crate::transport::ClientError;
 
 /// A request for some rows of one table. Its pending call ends once a call has carried it.
@@ -35,6 +35,10 @@ impl Lookup {
     ) -> (Self, PendingCall<Fetched>) {
         let (sender, pending) = PendingCall::channel("a prefetch");
         (Self { table, selection, precision, sender }, pending)
+    }
+
+    pub(super) fn table(&self) -> &str {
+        &self.table.name
     }
 }
 
@@ -139,7 +143,7 @@ impl Session {
 
     /// Sends each shard's first query in the call that `carry` makes of it, and any others by
     /// themselves. With a `seat`, that call ends a round, so every shard gets one.
-    pub(super) async fn fetch_with<C: Call>(
+    pub(super) async fn fetch_with<C: Replicated>(
         &self,
         seat: Option<&Seat>,
         lookups: &[Lookup],

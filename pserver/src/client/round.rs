@@ -50,6 +50,11 @@ impl Client {
         scale: Option<f32>,
         lookups: Vec<Lookup>,
     ) -> PendingCall<()> {
+        // Noted at once, since the caller now updates its dense weights.
+        let mut unconfirmed = self.session.unconfirmed.lock();
+        let round = self.session.rounds.lock().get(&optimizer).map_or(1, |held| held + 1);
+        let seat = Some(self.session.seat(&optimizer, round));
+        unconfirmed.insert(optimizer.clone(), CommitRequest { seat, scale, lookups: Vec::new() });
         self.enqueue("a row update", |session| async move {
             session.commit(&optimizer, scale, lookups).await
         })
@@ -89,6 +94,9 @@ impl Session {
         lookups: Vec<Lookup>,
     ) -> Result<()> {
         let answers = self.decide(optimizer, scale, &lookups).await;
+        if answers.is_ok() {
+            self.unconfirmed.lock().remove(optimizer);
+        }
         self.finish_round(lookups, answers)
     }
 
@@ -104,21 +112,32 @@ impl Session {
 
     async fn apply(&self, contribution: &Contribution, lookups: &[Lookup]) -> Result<Vec<Answers>> {
         let seat = &self.next_seat(&contribution.optimizer);
-        let mut last = self.send_all_but_last(contribution, seat, false).await?;
-        let carry =
-            |shard: usize, lookups| SendRequest { lookups, ..std::mem::take(&mut last[shard]) };
-        self.fetch_with(Some(seat), lookups, carry, |reply| reply.rows).await
+        loop {
+            let mut last = self.send_all_but_last(contribution, seat, false).await?;
+            let carry =
+                |shard: usize, lookups| SendRequest { lookups, ..std::mem::take(&mut last[shard]) };
+            match self.fetch_with(Some(seat), lookups, carry, |reply| reply.rows).await {
+                // A backup has come in since the first parts.
+                Err(error) if error.lacks_parts => {}
+                outcome => return outcome,
+            }
+        }
     }
 
     async fn merge(&self, contribution: &Contribution, wants_norms: bool) -> Result<HeldNorms> {
         let seat = &self.next_seat(&contribution.optimizer);
-        let last = self.send_all_but_last(contribution, seat, true).await?.into_iter().enumerate();
-        let calls = last.map(|(shard, request)| Outgoing {
-            shard,
-            request: SendRequest { wants_norms, ..request },
-            reply_bytes: 0,
-        });
-        let replies = self.call_shards(Some(seat), calls.collect()).await?;
+        let replies = loop {
+            let last = self.send_all_but_last(contribution, seat, true).await?;
+            let calls = last.into_iter().enumerate().map(|(shard, request)| Outgoing {
+                shard,
+                request: SendRequest { wants_norms, ..request },
+                reply_bytes: 0,
+            });
+            match self.call_shards(Some(seat), calls.collect()).await {
+                Err(error) if error.lacks_parts => {}
+                outcome => break outcome?,
+            }
+        };
         if let Some((shard, reply)) = replies.iter().find(|(_, reply)| !reply.refusal.is_empty()) {
             self.decide(&contribution.optimizer, None, &[]).await?;
             return Err(self.links[*shard].error(Code::ResourceExhausted, &reply.refusal));

@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use super::link::Link;
 use super::relay::Relay;
 use super::settings::Settings;
-use crate::proto::{PrefetchRequest, Seat, Version};
-use crate::shard::Call;
+use crate::proto::{CommitRequest, PrefetchRequest, Seat, Version};
+use crate::replica::Replicated;
 use crate::transport::ClientError;
 use crate::transport::outbox::Outbox;
 
@@ -28,6 +28,10 @@ pub(super) struct Session {
     pub failure: Arc<OnceLock<ClientError>>,
     /// Whether any table on any shard has a memory cap that refuses.
     pub may_refuse: Arc<AtomicBool>,
+    /// By optimizer, the last decision on held gradients, until all shards have confirmed it.
+    pub unconfirmed: Arc<Mutex<BTreeMap<String, CommitRequest>>>,
+    /// By table, the way to each shard's newest copy, if the last listing found some on second replicas.
+    pub newest_copies: Arc<Mutex<BTreeMap<String, Vec<Link>>>>,
 }
 
 impl Session {
@@ -47,12 +51,19 @@ impl Session {
             rounds: Arc::default(),
             failure: Arc::default(),
             may_refuse: Arc::default(),
+            unconfirmed: Arc::default(),
+            newest_copies: Arc::default(),
         }
     }
 
     /// The same session, whose calls to other workers' shards go to `outbox`.
     pub(super) fn through(&self, outbox: &Arc<Outbox>) -> Self {
         Self { links: self.links.iter().map(|link| link.through(outbox)).collect(), ..self.clone() }
+    }
+
+    /// The same session with links to a table's newest copies, if those are others.
+    pub(super) fn for_table(&self, table: &str) -> Option<Self> {
+        Some(Self { links: self.newest_copies.lock().get(table)?.clone(), ..self.clone() })
     }
 
     pub(super) fn check_no_failure(&self) -> Result<(), ClientError> {
@@ -72,7 +83,7 @@ impl Session {
     }
 
     /// Waits for all shards even if one fails, so that none is still at work afterwards.
-    pub(super) async fn broadcast<C: Call>(
+    pub(super) async fn broadcast<C: Replicated>(
         &self,
         request: &C,
     ) -> Result<Vec<C::Reply>, ClientError> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::proto::Caller;
+use crate::replica::Arbiter;
 use crate::shard::Shard;
 use crate::transport::Neighbours;
 
@@ -12,6 +13,14 @@ pub enum Address {
     Local(Arc<Shard>),
     /// At `host:port`, unless one of the client's neighbours holds it.
     Remote(String),
+}
+
+/// How a job keeps each shard on two of its servers.
+#[derive(Clone)]
+pub struct Replication {
+    pub arbiter: Arc<Arbiter>,
+    /// A server that answers no ping for this long is lost.
+    pub patience: Duration,
 }
 
 #[derive(Clone)]
@@ -38,6 +47,8 @@ pub struct Settings {
     pub hosts: Vec<Vec<usize>>,
     /// The number of this worker's host. Hosts send their calls through different shards by it.
     pub host: usize,
+    /// If set, all shards are remote, and calls go straight to them.
+    pub replication: Option<Replication>,
 }
 
 impl Settings {
@@ -57,6 +68,7 @@ impl Settings {
             neighbours: None,
             hosts: Vec::new(),
             host: 0,
+            replication: None,
         }
     }
 }

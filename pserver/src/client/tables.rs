@@ -1,29 +1,21 @@
-//! Calls outside any round: they declare, edit, scan, save and load tables.
+//! Calls outside any round: they edit, scan, save and load tables.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
-use futures_util::future::try_join_all;
 use rowferry_serialization::{Envelope, Shared};
 use rowferry_tensor::DType;
-use tonic::Code;
 
 use super::handle::Client;
 use super::link::Link;
 use super::parts::pack;
 use super::pending::PendingCall;
 use super::selection::Selection;
-use super::session::Session;
 use super::settings::Settings;
 use crate::proto::{
-    self, AcceptRequest, ContainsRequest, DeclareRequest, DeleteRequest, DescribeReply,
-    DescribeRequest, DropTableRequest, LoadRequest, PublishRequest, RowFile, SaveRequest,
-    ScanRequest, SetRequest, StashRequest, SummarizeRequest, TableState,
+    self, ContainsRequest, DeleteRequest, DropTableRequest, LoadRequest, PublishRequest, RowFile,
+    SaveRequest, ScanRequest, SetRequest, StashRequest, SummarizeRequest,
 };
-use crate::protocol::history::find_loss;
-use crate::transport::ClientError;
 
 /// A table's size and hash over all shards.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,68 +40,6 @@ pub struct Page {
     pub next: Option<Cursor>,
 }
 
-/// A table as all shards together have it.
-#[derive(Debug)]
-pub struct Listed {
-    pub table: proto::Table,
-    pub state: TableState,
-    /// If a shard has lost rows, the error for a job that would go on with the rest.
-    pub loss: Option<ClientError>,
-}
-
-impl Session {
-    fn listed(&self, table: proto::Table, shards: &[TableState]) -> Listed {
-        let state = combined(shards);
-        let loss = find_loss(shards).map(|shard| {
-            let name = &table.name;
-            let own = shards[shard].steps;
-            let most = state.steps;
-            let what = if shards[shard].is_stale {
-                format!("is back at step {own}")
-            } else {
-                format!("does not have the same steps as on other shards: {own} here, and up to {most} there")
-            };
-            let why = format!(
-                "this server was restarted and lost its rows, so table {name:?} {what}; resume from \
-                 a checkpoint, go on without them after `rowferry tables accept`, or remove the \
-                 table with `rowferry tables drop`"
-            );
-            self.links[shard].error(Code::FailedPrecondition, why)
-        });
-        Listed { table, state, loss }
-    }
-}
-
-/// A table's state on all shards together. It is in a checkpoint only if all of it is in the same.
-fn combined(shards: &[TableState]) -> TableState {
-    let mut folders = shards.iter().filter(|it| !it.is_empty).map(|it| it.saved_in.clone());
-    let first = folders.next().flatten();
-    TableState {
-        rows: shards.iter().map(|it| it.rows).sum(),
-        bytes: shards.iter().map(|it| it.bytes).sum(),
-        steps: shards.iter().map(|it| it.steps).max().unwrap_or(0),
-        is_empty: shards.iter().all(|it| it.is_empty),
-        holder: shards.iter().find_map(|it| it.holder.clone()),
-        saved_in: folders.all(|folder| folder == first).then_some(first).flatten(),
-        ..TableState::default()
-    }
-}
-
-async fn describe(link: &Link) -> Result<DescribeReply, ClientError> {
-    let reply = link.call(DescribeRequest {}).await?;
-    if let Some(held) = reply.position
-        && held != link.position
-        && !reply.tables.is_empty()
-    {
-        let why = format!(
-            "it holds shard {} of {}; list the same servers in the same order as the job did",
-            held.shard, held.shards
-        );
-        return Err(link.error(Code::InvalidArgument, why));
-    }
-    Ok(reply)
-}
-
 /// The rows of a selection that each message to one shard gets. There is at least one message.
 pub(super) fn messages(selection: &Selection, row_bytes: usize, link: &Link) -> Vec<Range<usize>> {
     let rows = (selection.of_shard(link.position.shard), row_bytes);
@@ -118,66 +48,6 @@ pub(super) fn messages(selection: &Selection, row_bytes: usize, link: &Link) -> 
 }
 
 impl Client {
-    /// Creates a table on every shard, or checks the one that is there. The job takes
-    /// hold of it, or shares it if it is frozen.
-    pub fn declare(&self, table: proto::Table) -> PendingCall<Listed> {
-        self.enqueue("a table's declaration", |session| async move {
-            let request =
-                DeclareRequest { table: Some(table.clone()), caller: session.settings.caller };
-            // The first shard decides between jobs that start together.
-            let mut replies = vec![session.links[0].call(request.clone()).await?];
-            let others: Vec<_> =
-                session.links[1..].iter().map(|it| it.call(request.clone())).collect();
-            replies.extend(try_join_all(others).await?);
-            session.may_refuse.fetch_or(replies.iter().any(|reply| reply.may_refuse), Relaxed);
-            let shards: Vec<_> =
-                replies.into_iter().map(|it| it.state.unwrap_or_default()).collect();
-            Ok(session.listed(table, &shards))
-        })
-    }
-
-    /// The tables that any shard holds, by name, once it is clear that the shards were listed in
-    /// their order.
-    pub fn describe(&self) -> PendingCall<Vec<Listed>> {
-        self.enqueue("a listing of tables", |session| async move {
-            let empty = TableState { is_empty: true, ..TableState::default() };
-            let mut tables = BTreeMap::new();
-            for (shard, reply) in session.on_all_shards(describe).await?.into_iter().enumerate() {
-                for (table, state) in reply.tables.into_iter().zip(reply.states) {
-                    let states = vec![empty.clone(); session.links.len()];
-                    tables.entry(table.name.clone()).or_insert((table, states)).1[shard] = state;
-                }
-            }
-            let list = |(table, shards): (_, Vec<_>)| {
-                let mut listed = session.listed(table, &shards);
-                // The shards of a table that is being trained have answered at different steps.
-                listed.loss.take_if(|_| listed.state.holder.is_some());
-                listed
-            };
-            Ok(tables.into_values().map(list).collect())
-        })
-    }
-
-    /// Has all shards take a table's rows to belong together, under this new `version`.
-    pub fn accept(&self, table: proto::Table, version: u64) -> PendingCall<()> {
-        let request = AcceptRequest { table: table.name.clone(), version };
-        self.enqueue("an acceptance of rows", |session| async move {
-            // A server that has come back empty lacks the table.
-            session.broadcast(&DeclareRequest { table: Some(table), caller: None }).await?;
-            session.broadcast(&request).await.map(drop)
-        })
-    }
-
-    /// Removes a table from all shards, or only checks that it could. The pending call has its state.
-    pub fn drop_table(&self, table: &str, only_check: bool) -> PendingCall<TableState> {
-        let request =
-            DropTableRequest { table: table.to_owned(), only_check, ..Default::default() };
-        self.enqueue("a drop of a table", |session| async move {
-            let replies = session.broadcast(&request).await?;
-            Ok(combined(&replies.into_iter().filter_map(|reply| reply.state).collect::<Vec<_>>()))
-        })
-    }
-
     /// Removes one of this job's tables, at once or when all workers have `released` it.
     pub fn drop_own_table(&self, table: &str, is_released: bool) -> PendingCall<()> {
         let Settings { caller, worker, .. } = self.session.settings;

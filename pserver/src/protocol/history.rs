@@ -14,7 +14,7 @@ pub(crate) struct History {
     pub is_stale: bool,
     /// The last job to step or load, and how often it has.
     #[serde(skip)]
-    changes: (Caller, u64),
+    pub changes: (Caller, u64),
 }
 
 impl History {

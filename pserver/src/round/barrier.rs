@@ -1,6 +1,6 @@
 //! Carries out the verdicts of [`Rounds`]: parks calls, closes rounds and wakes the parked.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -10,10 +10,11 @@ use rowferry_kernels::Executor;
 use tokio::sync::watch;
 use tonic::Status;
 
-use super::sequence::{Arrival, Rounds, Verdict};
+use super::sequence::{Arrival, Refusal, Rounds, Verdict};
 use crate::host::compute;
 use crate::limits;
 use crate::proto::Seat;
+use crate::replica::Fault;
 
 /// The last finished round and how it ended. It is kept for workers that lost their reply.
 type Outcome<R> = Option<(u64, Result<R, Status>)>;
@@ -22,7 +23,7 @@ type Outcome<R> = Option<(u64, Result<R, Status>)>;
 pub(crate) struct Barriers<P, R> {
     workers: usize,
     timeout: Duration,
-    by_name: Mutex<HashMap<String, Arc<Barrier<P, R>>>>,
+    by_name: Mutex<BTreeMap<String, Arc<Barrier<P, R>>>>,
 }
 
 impl<P: Send + 'static, R: Clone + Send + Sync + 'static> Barriers<P, R> {
@@ -38,6 +39,29 @@ impl<P: Send + 'static, R: Clone + Send + Sync + 'static> Barriers<P, R> {
     /// Frees what the rounds hold, and returns how many were half sent. Their numbers go on.
     pub(crate) fn abandon(&self) -> usize {
         self.by_name.lock().values().filter(|barrier| barrier.abandon()).count()
+    }
+
+    /// Whether a round has all its parts, and no outcome yet.
+    pub(crate) fn is_closing(&self) -> bool {
+        self.by_name.lock().values().any(|barrier| {
+            let published = barrier.outcome.borrow().as_ref().map_or(0, |(round, _)| *round);
+            barrier.rounds.lock().last_complete() != published
+        })
+    }
+
+    /// Whether the last outcome of some barrier is like this.
+    pub(crate) fn any(&self, is_like: impl Fn(&R) -> bool) -> bool {
+        let is_like = |last: &Outcome<R>| matches!(last, Some((_, Ok(left))) if is_like(left));
+        self.by_name.lock().values().any(|barrier| is_like(&barrier.outcome.borrow()))
+    }
+
+    /// Each barrier's name, and its last round with the outcome.
+    pub(crate) fn finished(&self) -> Result<Vec<(String, u64, R)>, Status> {
+        let last = |(name, barrier): (&String, &Arc<Barrier<P, R>>)| {
+            let (round, outcome) = barrier.outcome.borrow().clone()?;
+            Some(outcome.map(|outcome| (name.clone(), round, outcome)))
+        };
+        self.by_name.lock().iter().filter_map(last).collect()
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<Arc<Barrier<P, R>>, Status> {
@@ -91,6 +115,12 @@ impl<P: Send + 'static, R: Clone + Send + Sync + 'static> Barrier<P, R> {
         was_half_sent
     }
 
+    /// Has a new barrier go on where that of another replica is.
+    pub(crate) fn resume(&self, finished: u64, outcome: R) {
+        self.rounds.lock().resume(finished);
+        self.outcome.send_replace(Some((finished, Ok(outcome))));
+    }
+
     /// Hands in one part. For a last part, returns what `close` made of the round before
     /// and of all the parts of this one. `cost` is about how many values that takes for one part.
     pub(crate) async fn arrive(
@@ -105,7 +135,7 @@ impl<P: Send + 'static, R: Clone + Send + Sync + 'static> Barrier<P, R> {
         let Seat { round, part, is_last, .. } = *seat;
         let arrival = Arrival { round, worker: seat.worker as usize, part, is_last };
         let verdict = self.rounds.lock().arrive(arrival, payload);
-        match verdict.map_err(|refusal| Status::failed_precondition(refusal.to_string()))? {
+        match verdict.map_err(refused)? {
             Verdict::Noted => return Ok(None),
             Verdict::Wait => {}
             Verdict::Close(sends) => {
@@ -144,6 +174,14 @@ impl<P: Send + 'static, R: Clone + Send + Sync + 'static> Barrier<P, R> {
                 self.timeout
             ))
         })
+    }
+}
+
+fn refused(refusal: Refusal) -> Status {
+    let status = Status::failed_precondition(refusal.to_string());
+    match refusal {
+        Refusal::PartsMissing { .. } => Fault::LacksParts.mark(status),
+        _ => status,
     }
 }
 

@@ -37,6 +37,14 @@ impl ExchangeInput {
         Ok(Self { combine, share: request.share, dtype, bytes })
     }
 
+    /// What `check` makes this of.
+    pub(crate) fn to_request(&self) -> Result<ExchangeRequest, Status> {
+        let (shape, bytes) = ([self.bytes.len() / self.dtype.size()], 0..self.bytes.len());
+        let data = Envelope::dense("", self.dtype, &shape, self.bytes.bytes(bytes));
+        let data = Some(data.map_err(malformed)?);
+        Ok(ExchangeRequest { seat: None, combine: self.combine.into(), share: self.share, data })
+    }
+
     fn describe(&self) -> String {
         format!("{:?} of {} × {}", self.combine, self.bytes.len() / self.dtype.size(), self.dtype)
     }

@@ -1,12 +1,10 @@
 //! The jobs that have joined a shard, and each one's rounds.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rowferry_table::RowFile;
 use tonic::Status;
 
 use super::barrier::Barriers;
@@ -16,6 +14,8 @@ use crate::catalog::Lease;
 use crate::catalog::requests::SendPart;
 use crate::limits;
 use crate::proto::{Caller, JoinRequest};
+use crate::replica::Pair;
+use crate::shard::Stash;
 
 const FORGOTTEN_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 
@@ -25,12 +25,14 @@ pub(crate) struct Job {
     timeout: Duration,
     pub optimizers: Barriers<SendPart, MaybeHeld>,
     pub channels: Barriers<ExchangeInput, Combined>,
-    /// By table: a file with no name, and what is in it.
-    pub stashes: Mutex<HashMap<String, (File, RowFile)>>,
+    /// By table.
+    pub stashes: Mutex<HashMap<String, Arc<Stash>>>,
+    /// If the job has two replicas.
+    pub pair: Option<Arc<Pair>>,
 }
 
 impl Job {
-    fn new(request: &JoinRequest) -> Self {
+    fn new(request: &JoinRequest, pair: Option<Arc<Pair>>) -> Self {
         let caller = request.caller.unwrap_or_default();
         let workers = request.workers as usize;
         let timeout = Duration::from_millis(request.timeout_ms);
@@ -49,6 +51,7 @@ impl Job {
             optimizers: Barriers::new(workers, timeout),
             channels: Barriers::new(workers, timeout),
             stashes: Mutex::default(),
+            pair,
         }
     }
 
@@ -72,7 +75,13 @@ impl Job {
 pub(crate) struct Jobs(Mutex<HashMap<u64, Arc<Job>>>);
 
 impl Jobs {
-    pub(crate) fn join(&self, request: &JoinRequest) -> Result<(), Status> {
+    /// A job that is here already stays as it is, unless it joins `anew`.
+    pub(crate) fn join(
+        &self,
+        request: &JoinRequest,
+        pair: Option<Arc<Pair>>,
+        anew: bool,
+    ) -> Result<(), Status> {
         let caller = request.caller.unwrap_or_default();
         let workers = request.workers as usize;
         if !(1..=limits::WORKERS).contains(&workers) {
@@ -82,7 +91,7 @@ impl Jobs {
         let mut jobs = self.0.lock();
         if let Some(job) = jobs.get(&caller.job) {
             job.check_incarnation(caller)?;
-            if job.incarnation() == caller.incarnation {
+            if job.incarnation() == caller.incarnation && !anew {
                 if job.workers == workers {
                     return Ok(());
                 }
@@ -101,7 +110,7 @@ impl Jobs {
                 jobs.remove(&lease.caller.job);
             }
         }
-        let job = Job::new(request);
+        let job = Job::new(request, pair);
         tracing::info!(job = job.lease.name, workers, "a job joined");
         if let Some(earlier) = jobs.insert(caller.job, Arc::new(job)) {
             earlier.lease.end("it has restarted");
@@ -109,9 +118,14 @@ impl Jobs {
         Ok(())
     }
 
+    /// Unlike `find`, this is no sign of the job's life.
+    pub(crate) fn get(&self, job: u64) -> Option<Arc<Job>> {
+        self.0.lock().get(&job).cloned()
+    }
+
     pub(crate) fn find(&self, caller: Option<Caller>) -> Result<Arc<Job>, Status> {
         let caller = caller.unwrap_or_default();
-        let job = self.0.lock().get(&caller.job).cloned();
+        let job = self.get(caller.job);
         let job = job.filter(|job| caller.incarnation <= job.incarnation()).ok_or_else(|| {
             Status::failed_precondition(
                 "this server does not know the job, so it may have been restarted; start the job again",

@@ -92,6 +92,15 @@ impl<P> Rounds<P> {
         self.awaited = self.parts.len();
     }
 
+    /// The last round that has had all its parts.
+    pub(crate) fn last_complete(&self) -> u64 {
+        self.finished + u64::from(self.awaited == 0)
+    }
+
+    pub(crate) fn resume(&mut self, finished: u64) {
+        self.finished = finished.min(u64::MAX / 2);
+    }
+
     /// Drops the open round's parts, and says whether it had any. A round that is closing stays.
     pub(crate) fn abandon(&mut self) -> Option<bool> {
         if self.awaited == 0 {

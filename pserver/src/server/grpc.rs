@@ -17,6 +17,7 @@ use tonic::body::Body;
 use tonic::server::NamedService;
 use tonic::transport::{Identity, ServerTlsConfig};
 
+use crate::replica::{ROUTE, Route};
 use crate::shard::{SERVICE, Shard, answer_body};
 use crate::transport::{
     Acceptor, CallQuota, Connection, DRAIN, InFlight, http2_server, root_cause, unary,
@@ -140,24 +141,26 @@ impl GrpcService {
         let (head, body) = call.into_parts();
         let method = head.uri.path().rsplit('/').next().unwrap_or_default();
         let shown = head.headers.get(header::AUTHORIZATION).map_or(&[][..], HeaderValue::as_bytes);
-        if let Err(refusal) = self.authorize(method, shown) {
+        let route = Route::of_header(head.headers.get(ROUTE));
+        let is_read = READS.contains(&method) && route.as_ref().is_ok_and(|it| it.duty.is_none());
+        if let Err(refusal) = self.authorize(is_read, shown) {
             self.shard.calls.record("any", Duration::ZERO, Some(&refusal));
             return Err(refusal);
         }
         let connection: Arc<Connection> = head.extensions.get().cloned().unwrap_or_default();
         connection.trust();
         let quota = CallQuota::new(self.in_flight.clone(), connection);
-        answer_body(&self.shard, method, body, &quota).await
+        answer_body(&self.shard, route?, method, body, &quota).await
     }
 
-    fn authorize(&self, method: &str, shown: &[u8]) -> Result<(), Status> {
+    fn authorize(&self, is_read: bool, shown: &[u8]) -> Result<(), Status> {
         let is_shown = |due: &Arc<str>| bool::from(shown.ct_eq(due.as_bytes()));
         if self.writers.as_ref().is_none_or(is_shown) {
             Ok(())
         } else if !self.readers.as_ref().is_some_and(is_shown) {
             let why = "the token is wrong or missing; give the client the server's token";
             Err(Status::unauthenticated(why))
-        } else if READS.contains(&method) {
+        } else if is_read {
             Ok(())
         } else {
             Err(Status::permission_denied(

@@ -9,6 +9,7 @@ use axum::routing::get;
 use prometheus::{IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
 use tokio::runtime::Handle;
 
+use crate::proto::Standing;
 use crate::shard::Shard;
 use crate::transport::Acceptor;
 
@@ -22,15 +23,34 @@ fn render(shard: &Shard) -> prometheus::Result<String> {
         rows.with_label_values(&[entry.name()]).set(table.stored_rows() as i64);
         bytes.with_label_values(&[entry.name()]).set(table.bytes() as i64);
     }
+    let by_copy = |name, help| IntGaugeVec::new(Opts::new(name, help), &["table", "replica"]);
+    let copy_rows = by_copy("rowferry_replica_rows", "Rows in this server's copy of a table.")?;
+    let help = "2 if this copy is in step with the other, 1 if it is alone, 0 if it is catching up or behind.";
+    let copies = by_copy("rowferry_replica_copies", help)?;
+    for (replica, shard) in ["0", "1"].into_iter().zip(shard.replicas()) {
+        for entry in shard.catalog.entries() {
+            let count = match entry.standing.lock().known {
+                Standing { is_fenced: true, .. } => 0,
+                Standing { term: 0, .. } => continue,
+                Standing { is_alone, .. } => 2 - i64::from(is_alone),
+            };
+            let labels = [entry.name(), replica];
+            copies.with_label_values(&labels).set(count);
+            copy_rows.with_label_values(&labels).set(entry.table.read().stored_rows() as i64);
+        }
+    }
     let jobs = IntGauge::new("rowferry_jobs", "Jobs that have joined and not left.")?;
     jobs.set(shard.jobs.count() as i64);
     let help = "Calls that wait for other ranks to reach a round.";
     let waiting = IntGauge::new("rowferry_waiting_ranks", help)?;
-    waiting.set(shard.jobs.waiting_ranks() as i64);
+    waiting.set(shard.replicas().map(|it| it.jobs.waiting_ranks() as i64).sum());
 
     let registry = Registry::new();
     registry.register(Box::new(rows))?;
     registry.register(Box::new(bytes))?;
+    registry.register(Box::new(copy_rows))?;
+    registry.register(Box::new(copies))?;
+    registry.register(Box::new(shard.calls.copied.clone()))?;
     registry.register(Box::new(jobs))?;
     registry.register(Box::new(waiting))?;
     registry.register(Box::new(shard.calls.seconds.clone()))?;

@@ -14,5 +14,6 @@ mod storage;
 pub use service::Call;
 pub(crate) use service::{SERVICE, answer_body, answer_neighbour};
 pub use snapshot::Snapshots;
+pub(crate) use stash::Stash;
 pub use state::Shard;
 pub use storage::Storage;

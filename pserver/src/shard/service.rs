@@ -17,6 +17,7 @@ use crate::catalog::{Lease, edits, queries};
 use crate::host::compute;
 use crate::limits;
 use crate::proto::{self as rpc, Caller, Lookup, Rule, Seat};
+use crate::replica::{self, Route};
 use crate::round::exchange::{self, ExchangeInput};
 use crate::round::step::{self, MaybeHeld};
 use crate::transport::CallQuota;
@@ -27,8 +28,8 @@ type Result<T> = std::result::Result<T, Status>;
 pub(crate) const SERVICE: &str = "rowferry.v1.ParameterServer";
 
 /// A request of the protocol.
-pub trait Call: Message + Default + Clone {
-    type Reply: Message + Default;
+pub trait Call: Message + Default + Clone + 'static {
+    type Reply: Message + Default + 'static;
     const METHOD: &str;
 
     /// Has a `shard` in this process answer. Only a call that came over the network has a `quota`.
@@ -85,7 +86,8 @@ macro_rules! methods {
 
         /// Answers a call that came over the network.
         pub(crate) async fn answer_body(
-            $shard: &Shard,
+            $shard: &Arc<Shard>,
+            route: Route,
             method: &str,
             body: Body,
             quota: &CallQuota,
@@ -93,7 +95,7 @@ macro_rules! methods {
             match method {
                 $(stringify!($method) => {
                     let request: rpc::$input = quota.receive(method, body).await?;
-                    Ok(quota.send(&request.answer($shard, Some(quota)).await?))
+                    Ok(quota.send(&Box::pin(replica::answer($shard, route, request, Some(quota))).await?))
                 })*
                 _ => Err(Status::unimplemented("the service has no such method")),
             }
@@ -127,7 +129,14 @@ methods! {
     Publish(PublishRequest) -> PublishReply = shard.on_publish(request);
     Load(LoadRequest) -> LoadReply = shard.on_load(request);
     Stash(StashRequest) -> StashReply = shard.on_stash(request);
+    GetStanding(GetStandingRequest) -> GetStandingReply = async { Ok(shard.catalog.standing_of(&request.table)) };
+    CatchUp(CatchUpRequest) -> CatchUpReply = needs_route();
+    Copy(CopyRequest) -> CopyReply = needs_route();
     Terminate(TerminateRequest) -> TerminateReply = shard.on_terminate(request);
+}
+
+async fn needs_route<T>() -> Result<T> {
+    Err(Status::invalid_argument("only a job with replicas makes this call"))
 }
 
 fn only_part(seat: Option<Seat>) -> Seat {
@@ -136,7 +145,7 @@ fn only_part(seat: Option<Seat>) -> Seat {
 
 impl Shard {
     /// Runs `work` off the I/O thread, since it may be long or wait for a table's lock.
-    async fn offload<T: Send + 'static>(
+    pub(crate) async fn offload<T: Send + 'static>(
         &self,
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
@@ -161,7 +170,7 @@ impl Shard {
     async fn on_join(&self, request: rpc::JoinRequest) -> Result<rpc::JoinReply> {
         let job = request.caller.unwrap_or_default().job;
         self.catalog.take_position(request.position.unwrap_or_default(), job)?;
-        self.jobs.join(&request).map(|()| rpc::JoinReply {})
+        self.jobs.join(&request, None, false).map(|()| rpc::JoinReply {})
     }
 
     async fn on_leave(&self, request: rpc::LeaveRequest) -> Result<rpc::LeaveReply> {
@@ -187,12 +196,11 @@ impl Shard {
     }
 
     async fn on_describe(&self, _: rpc::DescribeRequest) -> Result<rpc::DescribeReply> {
-        let position = self.catalog.position();
-        let entries = self.catalog.entries();
+        let own = self.catalog.clone();
+        let second = self.second().map(|second| second.catalog.clone());
         let describe = move || {
-            let tables = entries.iter().map(|entry| entry.declared.lock().clone()).collect();
-            let states = entries.iter().map(|entry| entry.state()).collect();
-            Ok(rpc::DescribeReply { position, tables, states })
+            let second = second.map(|second| Box::new(second.describe()));
+            Ok(rpc::DescribeReply { second, ..own.describe() })
         };
         self.offload(describe).await
     }
@@ -209,13 +217,21 @@ impl Shard {
         if let Some(job) = job.filter(|_| table.rule() == Rule::None) {
             entry.ownership.lock().share(&job);
         }
+        let second_position = self.second().and_then(|second| second.catalog.position());
+        let second = self.second().map(|second| second.catalog.standing_of(&table.name));
         let declare = move || {
             if let Some(bytes) = new_cap {
                 entry.move_cap(bytes);
             }
             let state = entry.state();
             let may_refuse = entry.may_refuse;
-            Ok(rpc::DeclareReply { may_refuse, steps: state.steps, state: Some(state) })
+            Ok(rpc::DeclareReply {
+                may_refuse,
+                steps: state.steps,
+                state: Some(state),
+                second_position,
+                second,
+            })
         };
         self.offload(declare).await
     }
@@ -250,6 +266,7 @@ impl Shard {
     async fn on_accept(&self, request: rpc::AcceptRequest) -> Result<rpc::AcceptReply> {
         let entry = self.catalog.find(&request.table)?;
         self.unless_closed(entry.take(None)).await?;
+        entry.note_changer(None);
         entry.history.lock().restart(request.version);
         tracing::warn!(table = ?entry.name(), "a client accepted the rows as they are");
         Ok(rpc::AcceptReply {})

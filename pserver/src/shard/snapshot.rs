@@ -11,12 +11,15 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::state::Shard;
 use super::storage::{Leeway, SavedFiles, Storage, cannot_write, file_path};
-use crate::catalog::{CHANGED, DROPPED, Owner, Restored};
+use crate::catalog::{CHANGED, CopyStanding, DROPPED, Owner, Restored};
 use crate::host::{FolderLock, sync_folder};
-use crate::proto::{self, Layer, Position, RowFile};
+use crate::proto::{self, Layer, Position, RowFile, Standing};
 use crate::protocol::history::History;
 
-const VERSION: u64 = 1;
+/// Version 2 adds replicas, and is written only for a server that has any.
+const VERSION: u64 = 2;
+/// The folder of the second replica's files, within a snapshot.
+const SECOND: &str = "replica-1";
 const PREFIX: &str = "snapshot-";
 /// Written last.
 const INDEX: &str = "tables.json";
@@ -38,6 +41,10 @@ struct SavedTable {
     owner: Option<Owner>,
     saved_in: Vec<Layer>,
     history: History,
+    #[serde(default)]
+    standing: Standing,
+    #[serde(default)]
+    replica: usize,
 }
 
 /// The folder in which one server keeps its rows while it is stopped.
@@ -107,7 +114,7 @@ impl Snapshots {
 
     /// Writes all tables of a `shard` that has been closed, and then removes the earlier snapshots.
     pub fn save(self, shard: &Shard) -> io::Result<()> {
-        let has_tables = !shard.catalog.entries().is_empty();
+        let has_tables = shard.replicas().any(|replica| !replica.catalog.entries().is_empty());
         if has_tables {
             let path =
                 path_of(&self.folder, numbers(&self.folder)?.last().map_or(1, |newest| newest + 1));
@@ -136,28 +143,47 @@ impl Snapshots {
     }
 }
 
-fn write(folder: &Path, shard: &Shard) -> io::Result<()> {
+fn write_tables(folder: &Path, shard: &Shard, replica: usize) -> io::Result<Vec<SavedTable>> {
     let _between_rounds = shard.catalog.applying.write();
     let mut tables = Vec::new();
     for (number, entry) in shard.catalog.entries().iter().enumerate() {
         let _loaded = entry.loading.lock();
         let table = entry.table.read();
-        let path = file_path(folder, number, entry);
+        let path = file_path(folder, number, entry, 0);
         let Position { shard: own, shards } = entry.position;
         let file = table.save(&path, own, shards, false, shard.executor());
         let file = file.map_err(|why| refused(cannot_write(&path, why)))?;
         tracing::info!(table = ?entry.name(), rows = file.rows, to = ?folder, "saved a table");
+        let CopyStanding { known: mut standing, job } = *entry.standing.lock();
+        // A job that is still there goes on with the other copy.
+        standing.is_fenced |=
+            !standing.is_alone && job.is_some_and(|it| shard.jobs.get(it.job).is_some());
         tables.push(SavedTable {
             declared: entry.declared.lock().clone(),
             file: file.into(),
             owner: entry.ownership.lock().owner,
             saved_in: table.checkpoint.iter().cloned().map(Into::into).collect(),
             history: *entry.history.lock(),
+            standing,
+            replica,
         });
     }
+    Ok(tables)
+}
+
+fn write(folder: &Path, shard: &Shard) -> io::Result<()> {
+    let mut tables = write_tables(folder, shard, 0)?;
+    if let Some(second) = shard.second() {
+        let folder = folder.join(SECOND);
+        fs::create_dir(&folder)?;
+        tables.extend(write_tables(&folder, second, 1)?);
+        sync_folder(&folder)?;
+    }
+    let has_replicas = tables.iter().any(|it| it.replica > 0 || it.standing != Standing::default());
+    let version = if has_replicas { VERSION } else { 1 };
     let tables = RawValue::from_string(serde_json::to_string_pretty(&tables)?)?;
     let checksum = xxh3_64(tables.get().as_bytes());
-    let index = Index { rowferry_snapshot: VERSION, checksum, tables: Some(tables) };
+    let index = Index { rowferry_snapshot: version, checksum, tables: Some(tables) };
     let partial = folder.join(INDEX).with_extension("partial");
     let mut file = File::create_new(&partial)?;
     file.write_all(&serde_json::to_vec(&index)?).and_then(|()| file.sync_all())?;
@@ -180,7 +206,12 @@ fn read(folder: &Path, shard: &Shard) -> io::Result<()> {
     let path = folder.join(INDEX);
     let tables = read_index(&path)
         .map_err(|why| io::Error::new(why.kind(), format!("{}: {why}", path.display())))?;
-    for SavedTable { declared, file, owner, saved_in, mut history } in tables {
+    for SavedTable { declared, file, owner, saved_in, mut history, mut standing, replica } in tables
+    {
+        let (shard, folder) = match replica {
+            0 => (shard, folder.to_owned()),
+            _ => (&**shard.second_or_new(), folder.join(SECOND)),
+        };
         let path = folder.join(&file.name);
         if path.with_extension(DROPPED).try_exists()? {
             continue;
@@ -203,7 +234,9 @@ fn read(folder: &Path, shard: &Shard) -> io::Result<()> {
         if is_changed {
             tracing::error!(table = ?entry.name(), "lost the changes to rows since this snapshot");
             history.is_stale = true;
+            standing.is_fenced |= standing.term > 0;
         }
+        entry.standing.lock().known = standing;
         *entry.history.lock() = history;
         *entry.restored.lock() = Some(Restored { file: path, is_changed });
     }

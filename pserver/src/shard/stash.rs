@@ -1,8 +1,10 @@
 //! Copies of tables that a job can go back to. Unlike checkpoints, they need no shared folder.
 
 use std::fs::{self, File};
+use std::io;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use rowferry_kernels::Executor;
 use rowferry_table::{Layer, RowFile};
@@ -12,6 +14,40 @@ use super::storage::{Leeway, SavedFiles, Storage};
 use crate::catalog::Entry;
 use crate::proto::{Position, StashRequest};
 use crate::round::Job;
+
+/// A file with no name.
+pub(crate) struct Stash {
+    pub file: File,
+    pub contents: RowFile,
+    /// As the job gave it.
+    pub folder: String,
+}
+
+impl Stash {
+    pub(crate) fn create(
+        storage: &Storage,
+        folder: String,
+        fill: impl FnOnce(&File) -> io::Result<RowFile>,
+    ) -> Result<Self, Status> {
+        let path = match storage {
+            Storage::Anywhere => PathBuf::from(&folder),
+            Storage::Under(root) => root.clone(),
+            Storage::None => std::env::temp_dir(),
+        };
+        let write = || {
+            fs::create_dir_all(&path)?;
+            let file = tempfile::tempfile_in(&path)?;
+            let contents = RowFile { name: file.as_raw_fd().to_string(), ..fill(&file)? };
+            Ok(Self { file, contents, folder })
+        };
+        write().map_err(|why: io::Error| {
+            Status::permission_denied(format!(
+                "cannot keep a copy of a table in {}: {why}; make room there, or use checkpoints",
+                path.display()
+            ))
+        })
+    }
+}
 
 pub(super) fn answer(
     storage: &Storage,
@@ -26,16 +62,14 @@ pub(super) fn answer(
     let Some(version) = request.restore_as else {
         // The earlier copy goes first, to make room.
         stashes.remove(name);
-        let folder = match storage {
-            Storage::Anywhere => PathBuf::from(request.folder),
-            Storage::Under(root) => root.clone(),
-            Storage::None => std::env::temp_dir(),
-        };
-        stashes.insert(name.to_owned(), copy(entry, folder, executor)?);
+        let table = entry.read()?;
+        let Position { shard, shards } = entry.position;
+        let fill = |file: &File| table.write_to(file, shard, shards, false, executor);
+        stashes.insert(name.to_owned(), Arc::new(Stash::create(storage, request.folder, fill)?));
         return Ok(());
     };
     let lacking = || Status::failed_precondition(format!("table {name:?} was not stashed here"));
-    let (_, file) = stashes.get(name).ok_or_else(lacking)?;
+    let file = &stashes.get(name).ok_or_else(lacking)?.contents;
     let layers = [Layer { folder: "/proc/self/fd".to_owned(), files: vec![file.clone()] }];
     let declared = entry.declared.lock().clone();
     let saved = SavedFiles::open(&Storage::Anywhere, entry, &declared, &layers, Leeway::default())?;
@@ -45,23 +79,4 @@ pub(super) fn answer(
     entry.table.write().checkpoint.clear();
     entry.history.lock().restart(version);
     Ok(())
-}
-
-fn copy(entry: &Entry, folder: PathBuf, executor: &Executor) -> Result<(File, RowFile), Status> {
-    let table = entry.read()?;
-    let Position { shard, shards } = entry.position;
-    let write = || {
-        fs::create_dir_all(&folder)?;
-        let file = tempfile::tempfile_in(&folder)?;
-        let written = table.write_to(&file, shard, shards, false, executor)?;
-        let name = file.as_raw_fd().to_string();
-        Ok((file, RowFile { name, ..written }))
-    };
-    write().map_err(|why: std::io::Error| {
-        Status::permission_denied(format!(
-            "cannot keep a copy of table {:?} in {}: {why}; make room there, or use checkpoints",
-            entry.name(),
-            folder.display()
-        ))
-    })
 }

@@ -20,12 +20,14 @@ use crate::transport::Neighbours;
 pub struct Shard {
     pub(crate) catalog: Arc<Catalog>,
     pub(crate) jobs: Jobs,
-    pub(super) storage: Storage,
+    pub(crate) storage: Storage,
     pub(crate) calls: CallMetrics,
     /// Where the other shards of its host are, if it belongs to one job.
     pub(crate) neighbours: OnceLock<Arc<Neighbours>>,
+    /// The replica of another shard that the same server holds.
+    second: OnceLock<Arc<Shard>>,
     is_closed: watch::Sender<bool>,
-    pub(super) has_freed_memory: AtomicBool,
+    pub(super) has_freed_memory: Arc<AtomicBool>,
 }
 
 impl Shard {
@@ -42,9 +44,35 @@ impl Shard {
             storage,
             calls: CallMetrics::new().expect("its names and buckets are valid"),
             neighbours: OnceLock::new(),
+            second: OnceLock::new(),
             is_closed: watch::Sender::new(false),
-            has_freed_memory: AtomicBool::new(false),
+            has_freed_memory: Arc::default(),
         })
+    }
+
+    pub(crate) fn second(&self) -> Option<&Arc<Shard>> {
+        self.second.get()
+    }
+
+    /// It shares this one's memory cap, threads, metrics and end.
+    pub(crate) fn second_or_new(&self) -> &Arc<Shard> {
+        self.second.get_or_init(|| {
+            Arc::new(Self {
+                catalog: Arc::new(Catalog::new(self.catalog.resources.clone())),
+                jobs: Jobs::default(),
+                storage: self.storage.clone(),
+                calls: self.calls.clone(),
+                neighbours: OnceLock::new(),
+                second: OnceLock::new(),
+                is_closed: self.is_closed.clone(),
+                has_freed_memory: self.has_freed_memory.clone(),
+            })
+        })
+    }
+
+    /// Replica 0 of this shard, and then replica 1 of another if there is one.
+    pub(crate) fn replicas(&self) -> impl Iterator<Item = &Shard> {
+        [self].into_iter().chain(self.second().map(Arc::as_ref))
     }
 
     pub(super) fn executor(&self) -> &Executor {
@@ -53,7 +81,9 @@ impl Shard {
 
     /// Frees what jobs that have vanished by `now` left behind.
     pub fn sweep(&self, now: Instant) {
-        self.has_freed_memory.fetch_or(self.jobs.sweep(now), Relaxed);
+        for replica in self.replicas() {
+            self.has_freed_memory.fetch_or(replica.jobs.sweep(now), Relaxed);
+        }
     }
 
     /// Whether a round was abandoned or a table dropped since the last time that this was asked.
@@ -63,9 +93,11 @@ impl Shard {
 
     /// Logs the rows that are in no checkpoint, for a server that ends without saving them.
     pub fn log_lost_rows(&self) {
-        for entry in self.catalog.entries() {
+        for entry in self.replicas().flat_map(|replica| replica.catalog.entries()) {
             let state = entry.state();
-            if !state.is_empty && state.saved_in.is_none() {
+            let has_twin =
+                state.standing.is_some_and(|it| it.is_fenced || it.term > 0 && !it.is_alone);
+            if !state.is_empty && state.saved_in.is_none() && !has_twin {
                 tracing::error!(table = ?entry.name(), rows = state.rows, "lost rows that are in no checkpoint");
             }
         }
@@ -86,7 +118,7 @@ impl Shard {
         let _ = self.is_closed.subscribe().wait_for(|is_closed| *is_closed).await;
     }
 
-    pub(super) async fn unless_closed<T>(
+    pub(crate) async fn unless_closed<T>(
         &self,
         call: impl Future<Output = Result<T, Status>>,
     ) -> Result<T, Status> {

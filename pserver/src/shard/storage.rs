@@ -82,9 +82,10 @@ pub(super) async fn on_own_threads<T: Send + 'static>(
 }
 
 /// Where a shard's `number`-th table goes in `folder`.
-pub(super) fn file_path(folder: &Path, number: usize, entry: &Entry) -> PathBuf {
+pub(super) fn file_path(folder: &Path, number: usize, entry: &Entry, epoch: u64) -> PathBuf {
     let Position { shard, shards } = entry.position;
-    folder.join(format!("table-{number}.shard-{shard}-of-{shards}.safetensors"))
+    let epoch = if epoch == 0 { String::new() } else { format!(".epoch-{epoch}") };
+    folder.join(format!("table-{number}.shard-{shard}-of-{shards}{epoch}.safetensors"))
 }
 
 pub(super) fn save(
@@ -103,7 +104,12 @@ pub(super) fn save(
         probe().map_err(|why| cannot_write(&folder, why))?;
     }
     for (number, entry) in entries.iter().enumerate() {
-        match save_table(entry, file_path(&folder, number, entry), request, executor)? {
+        match save_table(
+            entry,
+            file_path(&folder, number, entry, request.epoch),
+            request,
+            executor,
+        )? {
             Some(file) => files.push(file.into()),
             None => return Ok(SaveReply { files: Vec::new(), needs_full: true }),
         }

@@ -10,11 +10,13 @@ use tonic::{Code, Status};
 pub struct ClientError {
     code: Code,
     message: String,
+    /// A replica lacks earlier parts of a send, so all of it must be sent again.
+    pub(crate) lacks_parts: bool,
 }
 
 impl ClientError {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        Self { code, message: message.into() }
+        Self { code, message: message.into(), lacks_parts: false }
     }
 
     /// Whether the request itself was refused, as opposed to lost or left waiting.
@@ -36,6 +38,10 @@ impl ClientError {
     /// Whether a checkpoint's file is not as it was saved.
     pub fn is_damage(&self) -> bool {
         self.code == Code::DataLoss
+    }
+
+    pub(crate) fn is_unreachable(&self) -> bool {
+        matches!(self.code, Code::Unavailable | Code::Aborted)
     }
 
     /// Whether the call waited for longer than the job's timeout.

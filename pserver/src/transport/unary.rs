@@ -63,18 +63,16 @@ fn body(message: &impl Message, trailers: Option<HeaderMap>) -> Body {
 pub async fn call(
     channel: Channel,
     path: &str,
-    authorization: Option<&HeaderValue>,
+    headers: HeaderMap,
     message: &impl Message,
 ) -> Result<Body, Status> {
     let mut request = Request::post(path)
         .version(Version::HTTP_2)
         .header(header::TE, "trailers")
-        .header(header::CONTENT_TYPE, CONTENT_TYPE);
-    if let Some(token) = authorization {
-        request = request.header(header::AUTHORIZATION, token);
-    }
-    let request =
-        request.body(body(message, None)).map_err(|error| Status::internal(error.to_string()))?;
+        .header(header::CONTENT_TYPE, CONTENT_TYPE)
+        .body(body(message, None))
+        .map_err(|error| Status::internal(error.to_string()))?;
+    request.headers_mut().extend(headers);
     let reply = channel.oneshot(request).await.map_err(|error| Status::from_error(error.into()))?;
     check_status(reply.headers())?;
     let status = reply.status();

@@ -12,7 +12,7 @@ A training step passes through `_tables` in forward, `_gradients` in backward, a
 from typing import TYPE_CHECKING, Any
 
 from . import _backend, _meta
-from ._checkpoint import load, save
+from ._checkpoint import load, rescue, save
 from ._clip import clip_grad_norm_
 from ._collection import EmbeddingCollection, KeyedRows
 from ._distribute import distribute
@@ -48,6 +48,7 @@ __all__ = [
     "ids",
     "init",
     "load",
+    "rescue",
     "save",
     "table",
     "undistribute",

@@ -1,20 +1,24 @@
 """Saving and loading a distributed model."""
 
+import contextlib
 import os
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from .._errors import InvalidError, NoCheckpointError
+from .. import _native
+from .._errors import Error, InvalidError, NoCheckpointError
 from ._comm.collectives import deserialize, serialize
 from ._distribute import optimizer_list
 from ._job import current
 from ._loading import VERSION, Loading
+from ._step.job_state import JobState
 from ._tables.proxies import TableParameter
+from ._tables.table import Table
 
 Folder = str | os.PathLike[str]
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -30,12 +34,63 @@ def save(
     of another run is refused, unless this job has loaded from it.
     """
     job = current()
-    path = os.path.abspath(dir)
     optimizers = optimizer_list(optimizer)
+    _check(model, extra, keep)
+    # After `job.join()`, ranks have taken different numbers of steps.
+    steps = torch.tensor(max(_steps(job, optimizers), default=0), device="cpu")
+    job.collectives.allreduce(steps, "max", job.checksum.call_name("rf.save", with_rates=False))
+    saved = _contents(job, int(steps), model, optimizers, extra)
+    checkpoints = _open(job, dir, model, keep)
+    checkpoints.save(int(steps), serialize(saved) if job.collectives.rank == 0 else b"")
+
+
+@contextlib.contextmanager
+def rescue(
+    dir: Folder,
+    model: nn.Module,
+    optimizer: Optimizers = None,
+    *,
+    extra: Callable[[int], Any] = lambda steps: {"step": steps},
+    keep: int = 3,
+) -> Iterator[None]:
+    """If a job with two replicas fails within this, a rank that is left saves the last step.
+
+    The error then goes on. `extra` gets the number of steps that the optimizers have taken, and
+    returns what `load` will. All ranks must enter this, after `load`.
+    """
+    job = current()
+    optimizers = optimizer_list(optimizer)
+    _check(model, extra(max(_steps(job, optimizers), default=0)), keep)
+    _open(job, dir, model, keep)
+    taken = _steps(job, optimizers)
+    try:
+        yield
+    except Exception as error:
+        # A collective of torch.distributed raises an error of torch's own.
+        if not job.native.has_ended:
+            raise
+        counts = _steps(job, optimizers)
+        if len({now - then for now, then in zip(counts, taken, strict=True)}) > 1:
+            error.add_note("Nothing was saved, since only some optimizers have taken the step.")
+            raise
+        steps = max(counts, default=0)
+        saved = serialize(_contents(job, steps, model, optimizers, extra(steps)))
+        try:
+            if _open(job, dir, model, keep).rescue(steps, saved):
+                error.add_note(f"This rank has saved step {steps} in {os.fspath(dir)}.")
+        except Error as failure:
+            error.add_note(f"Step {steps} could not be saved: {failure}")
+        raise
+
+
+def _tables(model: nn.Module) -> dict[str, Table]:
+    return {n: p.table for n, p in model.named_parameters() if isinstance(p, TableParameter)}
+
+
+def _check(model: nn.Module, extra: Any, keep: int) -> None:
     if keep < 1:
         raise InvalidError(f"keep is {keep}, but must be at least 1")
-    tables = {n: p.table for n, p in model.named_parameters() if isinstance(p, TableParameter)}
-    for table in tables.values():
+    for table in _tables(model).values():
         table.check_exists()
     try:
         deserialize(serialize(extra))
@@ -43,24 +98,34 @@ def save(
         raise InvalidError(
             "`extra` could not be loaded again; use tensors, numbers, strings, lists and dicts"
         ) from error
-    # After `job.join()`, ranks have taken different numbers of steps.
-    counts = [hook.steps for one, hook in job.optimizer_hooks.items() if one in optimizers]
-    steps = torch.tensor(max(counts, default=0), device="cpu")
-    job.collectives.allreduce(steps, "max", job.checksum.call_name("rf.save", with_rates=False))
-    saved = {
+
+
+def _steps(job: JobState, optimizers: list[Optimizer]) -> list[int]:
+    return [hook.steps for one, hook in job.optimizer_hooks.items() if one in optimizers]
+
+
+def _contents(
+    job: JobState, steps: int, model: nn.Module, optimizers: list[Optimizer], extra: Any
+) -> dict[str, Any]:
+    return {
         "rowferry_torch": VERSION,
-        "step": int(steps),
+        "step": steps,
         "model": job.dense_state(model),
         "optimizers": [(type(one).__name__, job.dense_state(one)) for one in optimizers],
         "extra": extra,
     }
+
+
+def _open(job: JobState, dir: Folder, model: nn.Module, keep: int) -> _native.Checkpoints:
+    """The first call for a folder is a collective."""
+    path = os.path.abspath(dir)
     if path not in job.checkpoints:
         resume = path in job.loaded_folders
         job.checkpoints[path] = job.native.checkpoints(path, resume=resume, read_only=False)
     checkpoints = job.checkpoints[path]
-    checkpoints.select([(name, table.native) for name, table in tables.items()])
+    checkpoints.select([(name, table.native) for name, table in _tables(model).items()])
     checkpoints.set_keep(keep)
-    checkpoints.save(int(steps), serialize(saved) if job.collectives.rank == 0 else b"")
+    return checkpoints
 
 
 def load(

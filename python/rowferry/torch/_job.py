@@ -206,18 +206,20 @@ def init(
     collective: Literal["auto", "shm", "mpi", "pserver", "nccl"] | None = None,
     timeout: float | None = None,
     process_group: bool = True,
+    replicas: int | None = None,
 ) -> Job:
     """Joins the job that this process was started in. With no launcher, it is a job of one.
 
     `collective` is the route for dense gradients. `timeout` is the longest wait, in seconds, for a
-    rank that is alive. The launcher's flags override both. Later calls return the same job.
+    rank that is alive. With 2 `replicas`, each shard is on two of the job's servers. The launcher's
+    flags override all three. Later calls return the same job.
 
     The job also becomes torch's default process group, unless there is one already or
     `process_group` is False.
     """
     global _job
     if _job is None:
-        _job = _inherited() or _join(collective, timeout)
+        _job = _inherited() or _join(collective, timeout, replicas)
         loader_workers.protect_from_signals()
         if process_group and _job._joined and not dist.is_initialized():
             _default_group.make(_job._joined.collectives, _store_timeout(timeout))
@@ -263,8 +265,10 @@ def _inherited() -> Job | None:
     return None
 
 
-def _join(collective: str | None, timeout: float | None) -> Job:
-    joining = _native.Joining(collective, timeout)
+def _join(collective: str | None, timeout: float | None, replicas: int | None) -> Job:
+    if replicas not in (None, 1, 2):
+        raise InvalidError(f"replicas is {replicas!r}, but must be 1 or 2")
+    joining = _native.Joining(collective, timeout, replicas=replicas)
     launcher = _native.launcher()
     store_timeout = _store_timeout(timeout)
     seconds = store_timeout.total_seconds()

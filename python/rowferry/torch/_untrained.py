@@ -38,7 +38,7 @@ def _signed(number: int) -> int:
 
 def _fold(x: Tensor, bits: int) -> Tensor:
     # torch shifts the sign in.
-    return x ^ ((x >> bits) & (2 ** (64 - bits) - 1))
+    return x ^ ((x >> bits) & ((1 << 64 - bits) - 1))
 
 
 def _mix64(x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use rowferry_kernels::{ABSENT, Executor, gather};
 
+use super::marks::Marks;
 use crate::index::{HASHES, Index};
 use crate::pages::Pages;
 use crate::store::RowStore;
@@ -13,6 +14,9 @@ use crate::store::RowStore;
 const AGE_SAMPLES: usize = 512;
 /// A sweep looks at about this many records at a time.
 const SWEEP_RECORDS: usize = 2048;
+
+/// With more removals to pass on, a copy begins again.
+const MOST_UNSENT_REMOVALS: usize = 1 << 19;
 
 /// The ids that are looked up at a time.
 const FIND_IDS: usize = 1024;
@@ -28,25 +32,12 @@ pub(crate) struct Ageing {
     pub evicts: bool,
 }
 
-/// What has happened to records since their last checkpoint.
+/// The slots that were written since the last checkpoint, or that a replica has as they are. Either
+/// way, with the ids that were removed since.
 #[derive(Default)]
 pub(super) struct Changes {
-    /// A bit for each slot that was written.
-    marks: Vec<u64>,
+    pub marks: Marks,
     pub removed: Vec<u64>,
-}
-
-impl Changes {
-    fn mark(&mut self, slots: &[u32], slot_count: usize) {
-        self.marks.resize(slot_count.div_ceil(64), 0);
-        for &slot in slots.iter().filter(|&&slot| slot != ABSENT) {
-            self.marks[slot as usize / 64] |= 1 << (slot % 64);
-        }
-    }
-
-    pub(super) fn has(&self, slot: u32) -> bool {
-        self.marks.get(slot as usize / 64).is_some_and(|marks| marks >> (slot % 64) & 1 == 1)
-    }
 }
 
 pub(crate) struct Records {
@@ -66,6 +57,8 @@ pub(crate) struct Records {
     pub removals: u64,
     /// Absent before the first checkpoint, and once listing them would cost more than it saves.
     pub(super) changes: Option<Changes>,
+    /// Present while the records are being copied to a replica.
+    pub(super) sent: Option<Changes>,
     /// Where the next sweep starts.
     pub(super) sweep_cursor: u64,
     /// The slots that the running step has touched.
@@ -92,6 +85,7 @@ impl Records {
             free: Vec::new(),
             removals: 0,
             changes: None,
+            sent: None,
             sweep_cursor: 0,
             touches: 0,
             is_exhausted: false,
@@ -126,7 +120,7 @@ impl Records {
         self.now.wrapping_sub(self.touched[slot as usize]) as i32
     }
 
-    pub(super) fn has_expired(&self, slot: u32) -> bool {
+    pub(crate) fn has_expired(&self, slot: u32) -> bool {
         slot != ABSENT && self.ageing.max_age.is_some_and(|most| self.age(slot) >= most as i32)
     }
 
@@ -174,7 +168,10 @@ impl Records {
     /// Marks slots as changed, and as touched by the running step or, between steps, by the next.
     pub(crate) fn touch(&mut self, slots: &[u32]) {
         if let Some(changes) = &mut self.changes {
-            changes.mark(slots, self.slots);
+            changes.marks.set(slots, self.slots);
+        }
+        if let Some(sent) = &mut self.sent {
+            sent.marks.clear(slots);
         }
         if self.tracks_age() {
             self.touches += slots.len();
@@ -218,7 +215,8 @@ impl Records {
         self.free.push(slot);
         self.removals += 1;
         self.changes.take_if(|changes| changes.removed.len() > self.slots / 2 + SWEEP_RECORDS);
-        if let Some(changes) = &mut self.changes {
+        self.sent.take_if(|sent| sent.removed.len() > MOST_UNSENT_REMOVALS);
+        for changes in [&mut self.changes, &mut self.sent].into_iter().flatten() {
             changes.removed.push(id);
         }
     }
@@ -228,9 +226,18 @@ impl Records {
         start..HASHES.min(start + (HASHES * records as u64).div_ceil(self.slots.max(1) as u64))
     }
 
-    /// The ids and slots in a part of the walk over all records.
-    pub(crate) fn entries_in(&self, span: Range<u64>) -> (Vec<u64>, Vec<u32>) {
-        self.index.entries_in(span).into_iter().filter(|&(_, slot)| !self.has_expired(slot)).unzip()
+    /// About so many `records` of the walk over all, expired or not, and the next page's cursor. That
+    /// is 0 after the last.
+    pub(crate) fn page(&self, cursor: u64, records: usize) -> (Vec<(u64, u32)>, u64) {
+        let mut span = self.span(cursor.min(HASHES - 1), records);
+        let mut entries = self.index.entries_in(span.clone());
+        // A direct index is walked in the order of the ids, which may all lie close together.
+        while entries.len() > 4 * records && span.end - span.start > 1 {
+            let length = (span.end - span.start) / (entries.len() / records) as u64;
+            span.end = span.start + length.max(1);
+            entries = self.index.entries_in(span.clone());
+        }
+        (entries, span.end % HASHES)
     }
 
     /// The ids of all records that have not expired, in no order.

@@ -2,6 +2,9 @@
 //! counts of ids that have no row yet in another.
 
 mod map;
+mod marks;
+mod mirror;
 mod saving;
 
 pub(crate) use map::{Ageing, Records, absent_ids};
+pub use mirror::Piece;

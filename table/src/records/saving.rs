@@ -6,6 +6,7 @@ use std::ops::Range;
 use rowferry_kernels::{ABSENT, Executor};
 
 use super::map::{Changes, Records, absent_ids};
+use super::marks::Marks;
 use crate::index::HASHES;
 use crate::placement::partition_of;
 
@@ -18,6 +19,9 @@ impl Records {
     /// The next checkpoint will be a full one.
     pub(crate) fn note_all_changed(&mut self) {
         self.changes = None;
+        if let Some(sent) = &mut self.sent {
+            sent.marks = Marks::default();
+        }
     }
 
     pub(crate) fn knows_changes(&self) -> bool {
@@ -47,7 +51,7 @@ impl Records {
     ) {
         let changes = self.changes.as_ref().filter(|_| only_changed);
         self.index.visit(run, |id, slot| {
-            if changes.is_none_or(|changes| changes.has(slot)) {
+            if changes.is_none_or(|changes| changes.marks.has(slot)) {
                 each(id, slot);
             }
         });

@@ -15,7 +15,7 @@ use super::slot_cache::SlotCache;
 use crate::budget::{Budget, MemoryCap, Pool, WhenFull};
 use crate::file::{Layer, RowFile};
 use crate::history::History;
-use crate::index::{HASHES, Index};
+use crate::index::Index;
 use crate::placement::PARTITIONS;
 use crate::records::{Ageing, Records, absent_ids};
 use crate::spec::Spec;
@@ -41,6 +41,11 @@ impl Resources {
     pub fn new(cap: Option<MemoryCap>, executor: Arc<Executor>) -> Self {
         let pool = Arc::new(Pool { cap, ..Pool::default() });
         Self { pool, executor, new_store: Arc::new(|stride| Box::new(MemoryStore::new(stride))) }
+    }
+
+    /// Whether a table's rows depend on how much memory the others take.
+    pub fn evicts(&self) -> bool {
+        self.pool.cap.is_some_and(|cap| cap.when_full == WhenFull::Evict)
     }
 }
 
@@ -295,19 +300,14 @@ impl Table {
     /// One page of ids and weights, and the cursor of the next, which is 0 after the last.
     pub fn scan(&self, cursor: u64) -> io::Result<(Vec<u64>, Vec<f32>, u64)> {
         let width = self.spec.width;
-        let records = PAGE_VALUES / (width + 2);
-        let mut span = self.rows.span(cursor.min(HASHES - 1), records);
-        let (mut ids, mut slots) = self.rows.entries_in(span.clone());
-        // A direct index is walked in the order of the ids, which may all lie close together.
-        while ids.len() > 4 * records && span.end - span.start > 1 {
-            span.end = span.start + ((span.end - span.start) / (ids.len() / records) as u64).max(1);
-            (ids, slots) = self.rows.entries_in(span.clone());
-        }
+        let (entries, next) = self.rows.page(cursor, PAGE_VALUES / (width + 2));
+        let unexpired = entries.into_iter().filter(|&(_, slot)| !self.rows.has_expired(slot));
+        let (ids, slots): (Vec<u64>, Vec<u32>) = unexpired.unzip();
         let mut weights = vec![0.0; ids.len() * width];
         self.rows
             .store
             .read(&slots, &mut |values, places| self.copy_weights(values, places, &mut weights))?;
-        Ok((ids, weights, span.end % HASHES))
+        Ok((ids, weights, next))
     }
 }
 
