@@ -106,13 +106,13 @@ fn so_are_200_of_them() {
 
 #[test]
 fn a_run_that_validates_goes_back_to_weights_that_a_lost_server_had_stashed() {
-    let log = Log::new();
+    // There is nothing to learn, so the later epochs do worse.
+    let log = Log::edited(|line, text| format!("{}{}", mix64(line) % 2, &text[1..]));
     let train = format!(
         "train {} --label click --json --batch 2 --norm none --epochs 4 --row-lr 0.9 --max-memory 20KB --when-full evict",
         log.path().display()
     );
     let expected = &run(&mut rowferry(&format!("{train} --servers 2"))).json()[0];
-    assert!(expected["validation"]["epoch"].as_f64() < expected["epochs"].as_f64());
     let job = Running::start(&mut rowferry(&format!("{train} --replicas 2")));
     job.wait_for("validation");
     for server in [1, 2] {

@@ -16,8 +16,7 @@ use crate::host::{FolderLock, sync_folder};
 use crate::proto::{self, Layer, Position, RowFile, Standing};
 use crate::protocol::history::History;
 
-/// Version 2 adds replicas, and is written only for a server that has any.
-const VERSION: u64 = 2;
+const VERSION: u64 = 1;
 /// The folder of the second replica's files, within a snapshot.
 const SECOND: &str = "replica-1";
 const PREFIX: &str = "snapshot-";
@@ -179,11 +178,9 @@ fn write(folder: &Path, shard: &Shard) -> io::Result<()> {
         tables.extend(write_tables(&folder, second, 1)?);
         sync_folder(&folder)?;
     }
-    let has_replicas = tables.iter().any(|it| it.replica > 0 || it.standing != Standing::default());
-    let version = if has_replicas { VERSION } else { 1 };
     let tables = RawValue::from_string(serde_json::to_string_pretty(&tables)?)?;
     let checksum = xxh3_64(tables.get().as_bytes());
-    let index = Index { rowferry_snapshot: version, checksum, tables: Some(tables) };
+    let index = Index { rowferry_snapshot: VERSION, checksum, tables: Some(tables) };
     let partial = folder.join(INDEX).with_extension("partial");
     let mut file = File::create_new(&partial)?;
     file.write_all(&serde_json::to_vec(&index)?).and_then(|()| file.sync_all())?;
