@@ -112,7 +112,9 @@ fn a_run_that_validates_goes_back_to_weights_that_a_lost_server_had_stashed() {
         "train {} --label click --json --batch 2 --norm none --epochs 4 --row-lr 0.9 --max-memory 20KB --when-full evict",
         log.path().display()
     );
-    let expected = &run(&mut rowferry(&format!("{train} --servers 2"))).json()[0];
+    let unbroken = run(&mut rowferry(&format!("{train} --servers 2")));
+    assert!(unbroken.stderr.contains("back to"), "{unbroken:#?}");
+    let expected = &unbroken.json()[0];
     let job = Running::start(&mut rowferry(&format!("{train} --replicas 2")));
     job.wait_for("validation");
     for server in [1, 2] {

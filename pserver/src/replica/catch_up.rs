@@ -171,7 +171,12 @@ impl Copier {
     /// Sends all that the other replica lacks just now, and returns the bytes of that.
     async fn pass(&mut self) -> Result<usize> {
         for entry in self.lacking().await? {
+            let own = entry.clone();
+            let [rows, counts] =
+                self.called.shard.offload(move || Ok(own.table.read().lengths())).await?;
             let new = NewTable {
+                rows,
+                counts,
                 table: Some(entry.declared.lock().clone()),
                 term: entry.standing.lock().known.term,
                 owner: to_json(&entry.ownership.lock().owner),

@@ -92,7 +92,10 @@ fn take(piece: Piece, called: &Called, attempt: u64) -> Result<()> {
     }
 }
 
-fn new_table(NewTable { table, term, owner }: NewTable, called: &Called) -> Result<()> {
+fn new_table(
+    NewTable { table, term, owner, rows, counts }: NewTable,
+    called: &Called,
+) -> Result<()> {
     let Called { shard, job, duty, .. } = called;
     let table = table.unwrap_or_default();
     if let Ok(old) = shard.catalog.find(&table.name) {
@@ -112,7 +115,7 @@ fn new_table(NewTable { table, term, owner }: NewTable, called: &Called) -> Resu
     })?;
     entry.begin_change(Some(&job.lease))?;
     entry.ownership.lock().owner = serde_json::from_slice(&owner).map_err(malformed)?;
-    Ok(())
+    entry.table.write().expect_copy([rows, counts]).map_err(|why| entry.failed(why))
 }
 
 fn take_records(records: &Records, called: &Called) -> Result<()> {
@@ -127,9 +130,7 @@ fn take_records(records: &Records, called: &Called) -> Result<()> {
     };
     let entry = called.shard.catalog.find(&records.table)?;
     entry.check_ids(&piece.ids).and(entry.check_ids(&piece.removed))?;
-    let mut table = entry.table.write();
-    table.check_room_for(table.stored_rows() as u64).map_err(Status::resource_exhausted)?;
-    table.take_piece(records.are_counts, &piece).map_err(|why| entry.failed(why))
+    entry.table.write().take_piece(records.are_counts, &piece).map_err(|why| entry.failed(why))
 }
 
 fn take_stashed(Stashed { file, folder, offset, data }: Stashed, called: &Called) -> Result<()> {

@@ -6,6 +6,7 @@ use rowferry_kernels::dedupe;
 
 use super::rows::Table;
 use crate::history::{History, IdleStep, MOST_STEPS};
+use crate::placement::PARTITIONS;
 use crate::records::Piece;
 
 /// All of a table but its rows and counts.
@@ -36,6 +37,25 @@ impl Table {
     /// `cursor` is 0 before the first piece and after the last.
     pub fn next_piece(&mut self, of_counts: bool, cursor: &mut u64) -> io::Result<Option<Piece>> {
         if of_counts { &mut self.counts } else { &mut self.rows }.next_piece(cursor)
+    }
+
+    /// The rows and the counts.
+    pub fn lengths(&self) -> [u64; 2] {
+        [&self.rows, &self.counts].map(|records| records.len() as u64)
+    }
+
+    /// Sizes an empty table's indexes. Pieces come in the order of the hashes, and would crowd into
+    /// one end of an index that grew with them.
+    pub fn expect_copy(&mut self, lengths: [u64; 2]) -> io::Result<()> {
+        self.check_room_for(lengths[0])
+            .map_err(|why| io::Error::new(io::ErrorKind::OutOfMemory, why))?;
+        for (records, length) in [&mut self.rows, &mut self.counts].into_iter().zip(lengths) {
+            let length = length.min(u32::MAX.into()) as usize;
+            records
+                .index
+                .prepare(&[(length + length / 4).div_ceil(self.partitions.len()); PARTITIONS])?;
+        }
+        Ok(())
     }
 
     pub fn take_piece(&mut self, of_counts: bool, piece: &Piece) -> io::Result<()> {
