@@ -16,6 +16,7 @@ mod scratch;
 mod serve;
 mod signals;
 mod snapshots;
+mod spill;
 mod supervision;
 mod support;
 mod surface;

@@ -96,6 +96,8 @@ fn lose_servers(faults: u64, flags: &str) {
 fn servers_that_die_or_freeze_are_replaced_and_no_bit_changes() {
     lose_servers(6, "");
     lose_servers(3, "--collective pserver");
+    let dir = TempDir::new().unwrap();
+    lose_servers(3, &format!("--max-memory 120KB --spill-dir {}", dir.path().display()));
 }
 
 #[test]
@@ -306,6 +308,52 @@ fn later_jobs_go_on_with_the_newest_copy_also_after_the_servers_were_stopped() -
     fleet.tables("drop rows").succeeded();
     assert_eq!(fleet.tables("list").succeeded().stdout, "");
     Ok(())
+}
+
+#[test]
+fn copies_that_a_job_with_one_replica_has_left_behind_are_never_read() -> Result<()> {
+    let mut fleet = Fleet::start(&["", ""]);
+    let (job, rows) = replicated(&fleet)?;
+    step(&job, &rows)?;
+    job.finish()?;
+    let job = fleet.job();
+    step(&job, &table(&job, "rows", 1)?)?;
+    job.finish()?;
+
+    kill_process(fleet.processes[0].pid(), Signal::KILL).unwrap();
+    for is_back in [false, true] {
+        if is_back {
+            fleet.restart(0, "");
+        }
+        let read = Reader::connect(&fleet.servers()).and_then(|it| it.lookup("rows", &IDS));
+        assert!(read.unwrap_err().to_string().contains("out of date"));
+        assert!(fleet.tables("list").stdout.contains("known to be up to date"));
+    }
+    assert!(replicated(&fleet).unwrap_err().to_string().contains("lost its rows"));
+    Ok(())
+}
+
+#[test]
+fn either_copy_knows_its_checkpoint_and_the_one_that_stayed_up_is_read() -> Result<()> {
+    let (log, root) = (Log::of_24_steps(), TempDir::new().unwrap());
+    let flags = format!("--checkpoint-root {}", root.path().display());
+    let mut fleet = Fleet::start(&[&flags, &flags]);
+    let train = format!("--replicas 2 {}", fleet.flags());
+    let [first, second] = ["first", "second"].map(|name| root.path().join(name));
+    run(&mut log.saving_to(&first, &train)).succeeded();
+    assert!(fleet.tables("accept embeddings").succeeded().stdout.contains("lost nothing"));
+    assert_eq!(copies(&fleet), serde_json::json!(["two", "two"]));
+    kill_process(fleet.processes[0].pid(), Signal::KILL).unwrap();
+    fleet.restart(0, &flags);
+    run(&mut log.saving_to(&second, &format!("{train} --init {}", first.display()))).succeeded();
+    fleet.tables("drop embeddings").succeeded();
+
+    let (job, rows) = replicated(&fleet)?;
+    step(&job, &rows)?;
+    kill_process(fleet.processes[0].pid(), Signal::TERM).unwrap();
+    fleet.restart(0, &flags);
+    assert_eq!(Reader::connect(&fleet.servers())?.lookup("rows", &IDS)?, [1.0; 8]);
+    job.finish()
 }
 
 #[test]

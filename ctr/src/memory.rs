@@ -1,5 +1,6 @@
 //! The memory that training takes, estimated from a model's shape and its data.
 
+use bytesize::ByteSize;
 use rowferry_dataset::{Profile, SHUFFLE_WINDOW};
 use serde::Serialize;
 
@@ -7,6 +8,8 @@ use crate::folder::config::ModelConfig;
 
 /// The most that a table's index takes for one row. A test holds it to what the servers count.
 const INDEX_BYTES: u64 = 26;
+/// The most memory that a row takes while it is on the disk.
+const SPILLED_ROW_BYTES: u64 = INDEX_BYTES + 5;
 /// A process that has read its first batch: code, threads and buffers.
 const PROCESS_BYTES: u64 = 16 << 20;
 /// Small batches take more memory for their bookkeeping than for their ids.
@@ -44,6 +47,30 @@ impl Estimate {
             + config.architecture().training_bytes(rows.min(config.settings.batch as u64)) as u64;
         Estimate { table, window, worker, total: table + window + worker }
     }
+
+    /// What to do if a table of so many `rows` does not fit in `usable` bytes.
+    pub fn advice(&self, usable: u64, rows: u64) -> Option<String> {
+        if self.total <= usable {
+            return None;
+        }
+        let [total, all] = [self.total, usable].map(ByteSize);
+        let problem = format!("training needs about {total}, and this machine has {all}");
+        // A third stays for the system, and for what the estimate has missed.
+        let cap = usable.saturating_sub(self.window + self.worker) / 3 * 2;
+        let index = rows * SPILLED_ROW_BYTES;
+        if index > cap - cap / 8 {
+            return Some(format!(
+                "{problem}, too little even if rows spill to a disk, since their index takes {}; \
+                 use more hosts, --min-count, or a smaller --batch",
+                ByteSize(index)
+            ));
+        }
+        Some(format!(
+            "{problem}; add --max-memory {}MiB --when-full spill --spill-dir DIR, on a local disk with {} free",
+            cap >> 20,
+            ByteSize(self.table / 2 * 5)
+        ))
+    }
 }
 
 #[cfg(test)]
@@ -65,5 +92,16 @@ mod tests {
         };
         fill(table_bytes(rows, width)).unwrap();
         assert_eq!(fill(table_bytes(rows, width) - 1).unwrap_err().kind(), ErrorKind::Full);
+    }
+
+    #[test]
+    fn a_table_beyond_memory_gets_the_flags_for_spilling() {
+        use super::Estimate;
+        let gib = 1 << 30;
+        let estimate = Estimate { table: 40 * gib, window: gib, worker: gib, total: 42 * gib };
+        assert_eq!(estimate.advice(64 * gib, 100_000_000), None);
+        let flags = "--max-memory 4096MiB --when-full spill --spill-dir DIR, on a local disk with 100.0 GiB";
+        assert!(estimate.advice(8 * gib, 100_000_000).unwrap().contains(flags));
+        assert!(estimate.advice(4 * gib, 100_000_000).unwrap().contains("use more hosts"));
     }
 }

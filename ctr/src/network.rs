@@ -1,6 +1,6 @@
 //! A model together with its weights, as variables of a job.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rowferry::{Checkpoints, DType, Dense, Job, Optimizer, Rows, Saved, Table, WhenFull};
 use rowferry_dataset::{Batch, Coverage, DataError, Dataset};
@@ -26,6 +26,7 @@ pub(crate) struct Declaration<'a> {
     /// The table's name on the servers.
     pub table: &'a str,
     pub wire: DType,
+    pub spill: Option<&'a (u64, PathBuf)>,
     /// The most that a batch has on this rank.
     pub examples: u64,
     pub expects_load: bool,
@@ -49,7 +50,7 @@ impl Network {
         config: &ModelConfig,
         declaration: Declaration,
     ) -> Result<Network> {
-        let Declaration { table, wire, examples, expects_load, base_logit } = declaration;
+        let Declaration { table, wire, spill, examples, expects_load, base_logit } = declaration;
         let architecture = config.architecture();
         let settings = &config.settings;
         let needed = architecture.training_bytes(examples);
@@ -64,7 +65,14 @@ impl Network {
         if let Some(steps) = settings.max_age {
             table = table.max_age(steps);
         }
-        if let Some(bytes) = settings.max_memory {
+        if let Some((bytes, dir)) = spill {
+            if settings.evicts {
+                let why =
+                    "this model evicts rows at its cap, so it cannot spill them; drop --spill-dir";
+                return Err(Error::Refused(why.to_owned()));
+            }
+            table = table.max_memory(*bytes, WhenFull::Spill).spill_dir(dir);
+        } else if let Some(bytes) = settings.max_memory {
             let when_full = if settings.evicts { WhenFull::Evict } else { WhenFull::Refuse };
             table = table.max_memory(bytes, when_full);
         }

@@ -38,7 +38,8 @@ mod table;
 mod wire;
 
 pub use checkpoint::{
-    Checkpoint, Checkpoints, CheckpointsBuilder, FrozenTable, Increments, Saved, SavedTable, Stash,
+    Checkpoint, Checkpoints, CheckpointsBuilder, FrozenTable, Increments, Saved, SavedTable,
+    SpillCap, Stash,
 };
 pub use cuda::{CudaRows, CudaSum, CudaTensor, Gpu};
 pub use job::{Group, Job, JobBuilder, Pending};
@@ -54,8 +55,8 @@ pub use rowferry_tensor::{
 pub use rows::{Bags, Prefetch, PreparedIds, Rows};
 pub use step::{Dense, HeldStep, Step};
 pub use table::{
-    Initializer, Match, Metric, Norms, Page, Table, TableBuilder, TableState, TableSummary,
-    WhenFull,
+    DiskUsage, Initializer, Match, Metric, Norms, Page, Table, TableBuilder, TableState,
+    TableSummary, WhenFull,
 };
 
 /// For the `rowferry` command and the Python package. No compatibility promise.

@@ -83,6 +83,7 @@ fn show_data(arguments: &Inspect) -> Result<u8> {
     if let Some(warning) = data.drift_warning(profile.test_weight) {
         warnings.push(warning);
     }
+    warnings.extend(memory.advice(rowferry_pserver::usable_memory(), profile.ids));
     for warning in &warnings {
         scoring::warn(warning);
     }

@@ -14,14 +14,14 @@ use crate::tuning::return_freed_memory;
 pub(crate) fn run(arguments: &Score) -> Result<u8> {
     arguments.server.start_log();
     let (listener, access) = arguments.server.open("query the model")?;
-    let folder = arguments.model.folder();
+    let folder = arguments.model.folder_within(&arguments.memory)?;
     let (follower, model) = if arguments.follow {
         let mut warn = |notice| {
             if let Notice::PassedOver(why) = notice {
                 tracing::warn!("{why}");
             }
         };
-        let (follower, model) = Follower::start(&folder.path, &mut warn)?;
+        let (follower, model) = Follower::start(&folder, &mut warn)?;
         (Some(follower), model)
     } else {
         (None, TrainedModel::load(&folder, &ModelConfig::read(&folder.path)?)?)

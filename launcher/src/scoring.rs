@@ -22,7 +22,7 @@ pub(crate) fn predict(arguments: &Predict) -> Result<u8> {
     columns.flags.keep = arguments.keep.iter().map(|name| ("--keep", name.clone())).collect();
     columns.flags.allow_unseen = arguments.allow_unseen.clone();
     let scan = Scan::open(&arguments.data, &columns, Purpose::Predict)?;
-    let model = TrainedModel::load(&arguments.model.folder(), &config)?;
+    let model = TrainedModel::load(&arguments.model.folder_within(&arguments.memory)?, &config)?;
     for warning in model.judge(&scan)?.1 {
         warn(warning);
     }
@@ -51,7 +51,7 @@ pub(crate) fn evaluate(arguments: &Eval) -> Result<u8> {
     let mut breakdown = Breakdown::new(arguments.group_by.clone(), &arguments.slice);
     columns.flags.keep = breakdown.columns();
     let scan = Scan::open(&arguments.data, &columns, Purpose::Evaluate)?;
-    let model = TrainedModel::load(&arguments.model.folder(), &config)?;
+    let model = TrainedModel::load(&arguments.model.folder_within(&arguments.memory)?, &config)?;
     let (fields, mut warnings) = model.judge(&scan)?;
     let (scores, ignored) = model.evaluate(&scan, &mut breakdown)?;
     if let Some(report) = ignored.skipped.report() {

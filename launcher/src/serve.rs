@@ -37,13 +37,22 @@ pub(crate) fn run(arguments: &Serve) -> Result<u8> {
         start_timeline(file, listener.local_addr()?)?;
     }
 
-    let evicts = arguments.memory.when_full == WhenFullName::Evict;
-    let when_full = if evicts { WhenFull::Evict } else { WhenFull::Refuse };
+    arguments.memory.check()?;
+    let when_full = match arguments.memory.when_full() {
+        WhenFullName::Refuse => WhenFull::Refuse,
+        WhenFullName::Evict => WhenFull::Evict,
+        WhenFullName::Spill => WhenFull::Spill,
+    };
     let cap = arguments.memory.max_memory.map(|size| MemoryCap { bytes: size.as_u64(), when_full });
     let root = arguments.checkpoint_root.as_deref().map(checkpoint_root).transpose()?;
     let storage = root.clone().map_or(Storage::None, Storage::Under);
     let threads = Threads::start(threads(arguments.threads))?;
-    let shard = Shard::new(cap, storage, threads.executor().clone());
+    let shard = Shard::with_spill_dir(
+        cap,
+        arguments.memory.spill_dir.clone(),
+        storage,
+        threads.executor().clone(),
+    );
     let runtime = threads.handle();
     if let Some(address) = &arguments.metrics {
         let listener = bind(address)?;

@@ -47,7 +47,12 @@ pub(crate) fn run(arguments: &Tables) -> Result<()> {
             }
         }
         TablesAction::Accept { tables } => {
-            for Listed { table, state, .. } in list(&client, tables)? {
+            for Listed { table, state, loss, copies } in list(&client, tables)? {
+                // It would cost the second copies.
+                if loss.is_none() && !copies.is_empty() {
+                    print(format_args!("table {:?} has lost nothing", table.name))?;
+                    continue;
+                }
                 // Joining tells a server that has come back empty which shard it is.
                 let job = job_of_one(&servers, false)?;
                 let version =
@@ -148,9 +153,7 @@ fn in_words(Listed { table, state, loss, copies }: &Listed) -> String {
                     "\n  shard {shard} has one copy, and the second has caught up with {done} of {all} rows"
                 );
             }
-            Copies::One => {
-                text += &format!("\n  shard {shard} has only one copy that is up to date")
-            }
+            Copies::One => text += &format!("\n  shard {shard} has only one copy"),
         }
     }
     match &state.saved_in {

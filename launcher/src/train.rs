@@ -68,13 +68,20 @@ pub(crate) fn run(arguments: &Train, invocation: &Invocation) -> Result<u8> {
 
 fn options(arguments: &Train) -> Result<Options> {
     let choices = arguments.choices();
+    let memory = &arguments.memory;
+    ensure!(
+        memory.spill_dir.is_none() || memory.max_memory.is_some(),
+        "--spill-dir needs --max-memory SIZE"
+    );
+    memory.check()?;
     let mut columns = Columns::default();
     let mut init = None;
     if let Some(path) = &arguments.init {
         let trained = ModelConfig::read(path)?;
         choices.over(trained.settings.clone()).check_matches(&trained.settings)?;
         columns = trained.columns;
-        let folder = ModelFolder { path: path.clone(), allow_unfinished: arguments.unfinished };
+        let folder =
+            ModelFolder { path: path.clone(), allow_unfinished: arguments.unfinished, cap: None };
         init = Some((folder, trained.settings));
     }
     let timeout = rowferry_cluster::Settings::default().with_environment()?.timeout;
@@ -93,6 +100,7 @@ fn options(arguments: &Train) -> Result<Options> {
         epochs: arguments.epochs.0,
         sets_aside: !arguments.no_valid,
         table: arguments.table.clone(),
+        spill: memory.max_memory.map(|size| size.as_u64()).zip(memory.spill_dir.clone()),
         init,
         checkpoints: arguments.out.clone().map(|out| CheckpointOptions {
             out,
@@ -117,6 +125,7 @@ fn describe(report: &Report) -> String {
         let [best, all] = [best.epoch, report.epochs].map(progress::epochs);
         lines.push(format!("the weights are those of epoch {best} of {all}"));
     }
+    lines.extend(report.disk.map(|disk| disk.to_string()));
     lines.push(format!(
         "{steps} steps at {examples_per_second} examples/s, {rows} rows, digest {digest}"
     ));

@@ -52,7 +52,11 @@ class Reader:
 
 class Joining:
     def __new__(
-        cls, collective: str | None, timeout: float | None, gpu: int | None = None, replicas: int | None = None
+        cls,
+        collective: str | None,
+        timeout: float | None,
+        gpu: int | None = None,
+        replicas: int | None = None,
     ) -> Self: ...
     def host(self, size: int, is_one_host: bool) -> str: ...
     def accept(self, rank: int, size: int, invitation: str) -> None: ...
@@ -99,6 +103,7 @@ class Job:
         min_count: int,
         max_age: int | None,
         optimizer: Optimizer | None,
+        spill: tuple[int, str, str] | None,
     ) -> Table: ...
     def prefetch(self, table: Table, ids: Tensor) -> None: ...
     def forget_prefetches(self, table: Table) -> None: ...

@@ -3,7 +3,8 @@
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
-use rowferry::{Initializer, Place, ReduceOp, bf16, f16};
+use rowferry::{Initializer, Place, ReduceOp, WhenFull, bf16, f16};
+use std::path::PathBuf;
 
 use crate::bucket::Bucket;
 use crate::checkpoints::Checkpoints;
@@ -210,7 +211,7 @@ impl Job {
         self.rank.call(py, |_| allocate(&self.rank, name, length))
     }
 
-    #[pyo3(signature = (name, *, origin, width, height, initializer, seed, min_count, max_age, optimizer))]
+    #[pyo3(signature = (name, *, origin, width, height, initializer, seed, min_count, max_age, optimizer, spill))]
     #[allow(clippy::too_many_arguments)]
     fn table(
         &self,
@@ -224,6 +225,7 @@ impl Job {
         min_count: u32,
         max_age: Option<u32>,
         optimizer: Option<&Optimizer>,
+        spill: Option<(u64, PathBuf, String)>,
     ) -> PyResult<Table> {
         let initializer = match (initializer.0.as_str(), initializer.1, initializer.2) {
             ("normal", mean, std) => Initializer::normal(mean, std),
@@ -243,6 +245,9 @@ impl Job {
             }
             if let Some(optimizer) = optimizer {
                 table = table.optimizer(optimizer.0);
+            }
+            if let Some((bytes, dir, cap_name)) = &spill {
+                table = table.max_memory(*bytes, WhenFull::Spill).spill_dir(dir).cap_name(cap_name);
             }
             table.build()
         })?;

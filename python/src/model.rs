@@ -32,7 +32,7 @@ fn raise(error: Error) -> PyErr {
 impl Model {
     #[new]
     fn new(py: Python<'_>, path: PathBuf, allow_unfinished: bool) -> PyResult<Self> {
-        let folder = ModelFolder { path, allow_unfinished };
+        let folder = ModelFolder { path, allow_unfinished, cap: None };
         let load = || TrainedModel::load(&folder, &ModelConfig::read(&folder.path)?);
         py.detach(load).map(Self).map_err(raise)
     }

@@ -11,6 +11,8 @@ const COUNTS_SHARE: u64 = 4;
 pub enum WhenFull {
     Refuse,
     Evict,
+    /// A budget knows no such cap, since it limits no table's rows.
+    Spill,
 }
 
 /// A limit on the memory of rows, their optimizer state, counts and indexes.

@@ -2,8 +2,8 @@
 //! promise, except for the files.
 //!
 //! Start at [`Table`]. It keeps its rows in `records`, whose `index` gives each id a slot in a
-//! [`RowStore`]. `file` writes records to row files and reads them back. `history` lets rows
-//! follow a dense optimizer without being touched.
+//! [`RowStore`], which is memory or, with `spill`, memory and a disk. `file` writes records to row
+//! files and reads them back. `history` lets rows follow a dense optimizer without being touched.
 
 #![allow(missing_docs)]
 
@@ -15,7 +15,9 @@ mod optimizer;
 mod pages;
 mod placement;
 mod records;
+mod resources;
 mod spec;
+mod spill;
 mod store;
 mod table;
 
@@ -25,6 +27,8 @@ pub use optimizer::{Optimizer, Rule};
 pub use pages::Pages;
 pub use placement::{PARTITIONS, partition_of, partitions_of, shard_of};
 pub use records::Piece;
+pub use resources::Resources;
 pub use spec::{NAME_BYTES, ROW_WIDTH, Spec, table_key};
+pub use spill::{DiskUsage, LookAhead, check_spill_dir};
 pub use store::{MemoryStore, RowStore};
-pub use table::{Increment, Match, Norms, PAGE_BYTES, Resources, Table, Tail, Written};
+pub use table::{Increment, Match, Norms, PAGE_BYTES, Table, Tail, Written};

@@ -10,7 +10,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::Pod;
-use memmap2::{Advice, MmapMut, RemapOptions};
+use memmap2::{Advice, MmapMut, RemapOptions, UncheckedAdvice};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -65,6 +65,17 @@ impl<T: Pod> Pages<T> {
         }
         self.len = bytes / size_of::<T>();
         Ok(())
+    }
+
+    /// Gives back the memory of all whole pages from `len` on.
+    pub(crate) fn zero_from(&mut self, len: usize) {
+        let start = (len * size_of::<T>()).next_multiple_of(rustix::param::page_size());
+        if let Some(map) = self.map.as_mut().filter(|map| start < map.len()) {
+            // SAFETY: nothing borrows the array, and zeros are valid values of it.
+            let _ = unsafe {
+                map.unchecked_advise_range(UncheckedAdvice::DontNeed, start, map.len() - start)
+            };
+        }
     }
 
     /// Lets forked children read the array, until it next grows.

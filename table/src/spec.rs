@@ -1,5 +1,7 @@
 //! A table's declaration.
 
+use std::path::PathBuf;
+
 use rowferry_kernels::{Distribution, initial_rows, scatter};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128_with_seed};
 
@@ -32,6 +34,8 @@ pub struct Spec {
     pub max_age: Option<u32>,
     pub max_bytes: Option<u64>,
     pub when_full: WhenFull,
+    pub spill_dir: Option<PathBuf>,
+    pub cap_name: Option<String>,
 }
 
 impl Spec {
@@ -50,6 +54,8 @@ impl Spec {
             max_age: None,
             max_bytes: None,
             when_full: WhenFull::Refuse,
+            spill_dir: None,
+            cap_name: None,
         }
     }
 
@@ -91,6 +97,14 @@ impl Spec {
             ));
         }
         Ok(self)
+    }
+
+    /// Spilling changes no row, so checkpoints know nothing of it.
+    pub fn without_spill(self) -> Self {
+        if self.when_full != WhenFull::Spill {
+            return self;
+        }
+        Self { max_bytes: None, when_full: WhenFull::Refuse, ..self }
     }
 
     /// The values of a record: a row's weights, its optimizer state, and its stamp if it has one.

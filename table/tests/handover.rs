@@ -17,7 +17,7 @@ fn adam() -> Spec {
 }
 
 fn empty(spec: &Spec, partitions: Range<usize>) -> Table {
-    Table::new(spec.clone(), partitions, Resources::new(None, Arc::new(Executor::serial())))
+    Table::new(spec.clone(), partitions, Resources::new(Arc::new(Executor::serial())))
 }
 
 /// Takes these steps, with the ids of each that are in `partitions`.

@@ -28,6 +28,8 @@ pub enum Track {
     Answers,
     /// A shard's own work on rows.
     Shard,
+    /// The reads and writes of rows that do not fit in memory.
+    Disk,
 }
 
 /// Who records.

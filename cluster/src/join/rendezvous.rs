@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rowferry_collective::Mailbox;
-use rowferry_pserver::{Access, Server, Shard, Storage, Threads};
+use rowferry_pserver::{Access, Server, Shard, Threads};
 use rowferry_shm::InboxAddress;
 use serde::{Deserialize, Serialize};
 
@@ -41,7 +41,7 @@ pub fn start_threads(budget: usize) -> Result<Threads> {
 
 /// A shard that ends with its job.
 pub(super) fn new_shard(threads: &Threads) -> Arc<Shard> {
-    Shard::new(None, Storage::Anywhere, threads.executor().clone())
+    Shard::of_job(threads.executor().clone())
 }
 
 impl<'a> Rendezvous<'a> {

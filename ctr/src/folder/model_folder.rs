@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rowferry::Checkpoint;
+use rowferry::{Checkpoint, SpillCap};
 
 use super::completion::check_run_finished;
 use crate::error::{Error, Result};
@@ -13,6 +13,8 @@ pub struct ModelFolder {
     pub path: PathBuf,
     /// Whether a run that did not finish is accepted.
     pub allow_unfinished: bool,
+    /// Limits the memory of its rows, when they are loaded for scoring.
+    pub cap: Option<SpillCap>,
 }
 
 impl ModelFolder {

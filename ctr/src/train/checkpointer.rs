@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use rowferry::{Checkpoints, DType, Dense, Job, Saved};
+use rowferry::{Checkpoints, Dense, Job, Saved};
 use rowferry_dataset::{DATA_OF_VERSION_1, Dataset, Order, Source};
 use serde::{Deserialize, Serialize};
 
 use super::course::Progress;
-use super::options::CheckpointOptions;
+use super::options::{CheckpointOptions, Options};
 use crate::error::{Error, Result};
 use crate::network::Network;
 use crate::settings::Settings;
@@ -102,18 +102,23 @@ impl Checkpointer {
     pub(super) fn check(
         &mut self,
         settings: &Settings,
-        wire: DType,
+        options: &Options,
         order: Order,
         data: &Dataset,
     ) -> Result<()> {
-        let more = [("--wire", wire.to_string()), (ORDER, name_of(order))];
+        let more = [("--wire", options.wire.to_string()), (ORDER, name_of(order))];
         // Defaults follow from the data, so a change of that is named first.
         let entries = data.identity().into_iter().chain(settings.flags()).chain(more);
         let entries: Vec<_> = entries.map(|(key, value)| (key.to_owned(), value)).collect();
         self.config = entries.iter().cloned().collect();
         let Some((then, _, path)) = &self.resumed else { return Ok(()) };
+        // A run that its cap has refused may go on by spilling.
+        let is_free = |key: &str, then: &str| {
+            options.spill.is_some() && (key, then) == ("--when-full", "refuse")
+        };
         for (key, now) in entries {
-            if let Some(then) = then.get(&key).filter(|then| **then != now) {
+            if let Some(then) = then.get(&key).filter(|then| **then != now && !is_free(&key, then))
+            {
                 let mut why = format!("{key} was {then}, but is now {now}");
                 if then.contains("training rows")
                     && then.rsplit(' ').next() == now.rsplit(' ').next()

@@ -27,6 +27,8 @@ pub struct Options {
     pub wire: DType,
     /// The table's name on the servers.
     pub table: String,
+    /// The most memory for the table, and the folder for its other rows. It changes no result.
+    pub spill: Option<(u64, PathBuf)>,
     /// A model to start from, and its settings.
     pub init: Option<(ModelFolder, Settings)>,
     pub checkpoints: Option<CheckpointOptions>,

@@ -64,6 +64,7 @@ impl Page<'_> {
                     (time_table(epochs))
                     h2 { "Sizes" }
                     (size_table(self.network, report.rows))
+                    @if let Some(disk) = report.disk { p { (disk) "." } }
                     h2 { "Plan" }
                     pre { (self.plan) }
                     div.grid3 {

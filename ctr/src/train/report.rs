@@ -1,6 +1,9 @@
 //! The result of a run, as `--json` prints it.
 
-use rowferry::{Dense, Job};
+use std::fmt;
+
+use bytesize::ByteSize;
+use rowferry::{Dense, DiskUsage, Job};
 use serde::Serialize;
 
 use super::search::Check;
@@ -29,6 +32,9 @@ pub struct Report {
     pub collective: String,
     pub rows: u64,
     pub digest: String,
+    /// If the table spills.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub disk: Option<Disk>,
     pub skipped_rows: u64,
     /// The rates and the warnings are on rank 0 alone.
     pub fields: Vec<FieldReport>,
@@ -36,6 +42,27 @@ pub struct Report {
     /// For the demo, what the true click probabilities score.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best_auc: Option<f64>,
+}
+
+/// How a table that spills has used the disk, since it was last loaded.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Disk {
+    pub hit_rate: f64,
+    #[serde(flatten)]
+    pub usage: DiskUsage,
+}
+
+impl fmt::Display for Disk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let DiskUsage { file_bytes, read_bytes, written_bytes, wait_seconds, .. } = self.usage;
+        let [file, read, written] = [file_bytes, read_bytes, written_bytes].map(ByteSize);
+        write!(
+            f,
+            "{:.1}% of the look-ups found their row in memory; the spill files have {file}, with \
+             {read} read, {written} written and {wait_seconds:.1} s of waiting",
+            100.0 * self.hit_rate
+        )
+    }
 }
 
 /// The weights that the validation rows chose.

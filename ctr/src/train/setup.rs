@@ -36,7 +36,7 @@ fn set_up<'a>(
     let (mut data, order) = read(job, options, checkpointer.as_ref())?;
     let settings = settings(options, checkpointer.as_ref(), &data)?;
     if let Some(checkpointer) = &mut checkpointer {
-        checkpointer.check(&settings, options.wire, order, &data)?;
+        checkpointer.check(&settings, options, order, &data)?;
     }
     let batch = settings.batch as u64;
     let mut config = ModelConfig::new(&settings, data.columns());
@@ -189,6 +189,7 @@ fn declare(job: &Job, options: &Options, config: &ModelConfig, data: &Dataset) -
     let declaration = Declaration {
         table: &options.table,
         wire: options.wire,
+        spill: options.spill.as_ref(),
         examples: data.train_rows().min(config.settings.batch as u64).div_ceil(job.size() as u64),
         expects_load: options.init.is_some(),
         base_logit: ((positives + half_row) / (negatives + half_row)).ln() as f32,

@@ -45,6 +45,7 @@ impl Steps<'_> {
             let rows = fetching.wait()?;
             self.recorder.lap(Phase::WaitForRows);
             let ids = ids.map_or_else(|| self.network.table.prepare(&[]), Ok)?;
+            ids.look_ahead();
             let loss;
             (loss, fetching) = self.step(&batch, &rows, ids)?;
             self.taken += 1;

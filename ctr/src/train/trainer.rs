@@ -15,7 +15,7 @@ use super::options::{Observer, Pass};
 use super::page::{PAGE_FILE, Page};
 use super::rates::Rates;
 use super::recorder::Recorder;
-use super::report::{Report, Validation, rows_and_digest};
+use super::report::{Disk, Report, Validation, rows_and_digest};
 use super::search::Check;
 use super::steps::Steps;
 use crate::error::Result;
@@ -316,6 +316,11 @@ impl Trainer<'_> {
         let Progress { step, search, outcome, .. } = &self.progress;
         let outcome = outcome.clone().unwrap_or_default();
         let plan = self.job.plan();
+        let disk = self
+            .network
+            .table
+            .disk_usage()?
+            .map(|usage| Disk { hit_rate: usage.hit_rate(), usage });
         let (rows, digest) = rows_and_digest(self.job, &self.network)?;
         let truth = self.data.true_test_logits();
         let report = Report {
@@ -331,6 +336,7 @@ impl Trainer<'_> {
             collective: plan.collective().to_string(),
             rows,
             digest: format!("{digest:032x}"),
+            disk,
             skipped_rows: self.data.skipped_rows(),
             fields: outcome.fields.clone(),
             warnings: [&self.warnings[..], &outcome.warnings].concat(),

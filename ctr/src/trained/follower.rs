@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::RwLock;
-use rowferry::{Checkpoint, Increments};
+use rowferry::{Checkpoint, Increments, SpillCap};
 use rowferry_dataset::MODEL_CONFIG_FILE;
 
 use super::model::{Head, TrainedModel};
 use crate::error::{Error, Result};
 use crate::folder::completion::defers_to_best;
 use crate::folder::config::ModelConfig;
-use crate::folder::no_checkpoint;
+use crate::folder::{ModelFolder, no_checkpoint};
 use crate::network::TABLE;
 
 /// What seems damaged may still be being copied, so it is tried again, at ever longer intervals.
@@ -31,6 +31,7 @@ pub enum Notice {
 
 pub struct Follower {
     path: PathBuf,
+    cap: Option<SpillCap>,
     /// Where `path` led at the last look, and when the config there was written.
     place: Option<(PathBuf, SystemTime)>,
     /// The id of the checkpoint whose model is being served.
@@ -53,10 +54,15 @@ enum Update {
 
 impl Follower {
     /// With the newest good model, whether or not its run has finished.
-    pub fn start(path: &Path, notify: &mut dyn FnMut(Notice)) -> Result<(Follower, TrainedModel)> {
+    pub fn start(
+        folder: &ModelFolder,
+        notify: &mut dyn FnMut(Notice),
+    ) -> Result<(Follower, TrainedModel)> {
+        let path = &folder.path;
         ModelConfig::read(path)?;
         let mut follower = Follower {
             path: path.to_owned(),
+            cap: folder.cap.clone(),
             place: None,
             settled: None,
             failures: HashMap::new(),
@@ -72,7 +78,7 @@ impl Follower {
         }
     }
 
-    /// Looks once. It fails only if memory runs out in the middle of a change, and `model` is then
+    /// Looks once. It fails only if memory or the disk runs out in the middle of a change, and `model` is then
     /// of no use, so `give_up` is called before anyone can read it.
     pub fn poll(
         &mut self,
@@ -176,20 +182,26 @@ impl Follower {
             (served.run(), served.path().parent()) == (wanted.run(), Some(folder))
                 && wanted.number() < served.number()
         });
-        let update = if is_older { None } else { Some(read(folder, wanted, served)?) };
+        let update =
+            if is_older { None } else { Some(read(folder, wanted, served, self.cap.clone())?) };
         self.settled = Some(id);
         Ok(update)
     }
 }
 
-fn read(folder: &Path, wanted: Checkpoint, served: Option<&Checkpoint>) -> Result<Update> {
+fn read(
+    folder: &Path,
+    wanted: Checkpoint,
+    served: Option<&Checkpoint>,
+    cap: Option<SpillCap>,
+) -> Result<Update> {
     let config = ModelConfig::read(folder)?;
     let increments = match served {
-        Some(served) => wanted.table(TABLE)?.increments_since(served.id())?,
+        Some(served) => wanted.table(TABLE)?.within(cap.clone()).increments_since(served.id())?,
         None => None,
     };
     Ok(match increments {
         Some(increments) => Update::Increments(Box::new(Head::read(wanted, config)?), increments),
-        None => Update::Whole(Box::new(TrainedModel::of(wanted, config)?)),
+        None => Update::Whole(Box::new(TrainedModel::of(wanted, config, cap)?)),
     })
 }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use rowferry::{Checkpoint, FrozenTable, Increments};
+use rowferry::{Checkpoint, FrozenTable, Increments, SpillCap};
 use rowferry_dataset::{Batch, RequestReader};
 use rowferry_kernels::dedupe;
 
@@ -76,7 +76,9 @@ impl TrainedModel {
         let found = Checkpoint::read_newest(&folder.path, |checkpoint| {
             let accepted = folder.accept(checkpoint.step(), &checkpoint.extra()?);
             // Only damage to the checkpoint leads on to an earlier one.
-            match accepted.and_then(|()| TrainedModel::of(checkpoint, config.clone())) {
+            match accepted
+                .and_then(|()| TrainedModel::of(checkpoint, config.clone(), folder.cap.clone()))
+            {
                 Err(Error::Job(error)) => Err(error),
                 outcome => Ok(outcome),
             }
@@ -84,9 +86,13 @@ impl TrainedModel {
         found.ok_or_else(|| no_checkpoint(&folder.path))?
     }
 
-    pub(super) fn of(checkpoint: Checkpoint, config: ModelConfig) -> Result<TrainedModel> {
+    pub(super) fn of(
+        checkpoint: Checkpoint,
+        config: ModelConfig,
+        cap: Option<SpillCap>,
+    ) -> Result<TrainedModel> {
         let head = Head::read(checkpoint, config)?;
-        Ok(TrainedModel { table: head.checkpoint.table(TABLE)?.load()?, head })
+        Ok(TrainedModel { table: head.checkpoint.table(TABLE)?.within(cap).load()?, head })
     }
 
     pub(super) fn advance(&mut self, head: Head, increments: &Increments) -> Result<()> {

@@ -27,5 +27,5 @@ pub use builder::CheckpointsBuilder;
 pub use handle::{Checkpoints, Saved};
 pub use options::{LoadOptions, TableInCheckpoint};
 pub use reading::Checkpoint;
-pub use saved_table::{FrozenTable, Increments, SavedTable};
+pub use saved_table::{FrozenTable, Increments, SavedTable, SpillCap};
 pub use stash::Stash;

@@ -187,7 +187,7 @@ impl Checkpoints {
         }
         // Each shard lists its files in the order of the tables.
         let saved = declared.iter().enumerate().map(|(number, (name, table))| TableEntry {
-            declared: proto::Table { name: name.clone(), ..(**table).clone() },
+            declared: proto::Table { name: name.clone(), ..(**table).clone().without_spill() },
             files: files.iter().skip(number).step_by(declared.len()).cloned().collect(),
         });
         let manifest = Manifest {

@@ -8,7 +8,8 @@ use std::{fmt, io};
 use rowferry_kernels::Executor;
 use rowferry_pserver::is_damage;
 use rowferry_table::{
-    self as table, Increment, PARTITIONS, Resources, Rule, SortedRows, Source, Spec,
+    self as table, Increment, MemoryCap, PARTITIONS, Resources, Rule, SortedRows, Source, Spec,
+    WhenFull,
 };
 
 use super::files::damaged;
@@ -22,6 +23,34 @@ pub struct SavedTable<'a> {
     checkpoint: &'a Checkpoint,
     spec: Spec,
     rows: u64,
+    cap: Option<SpillCap>,
+}
+
+/// A limit on the memory of all [`FrozenTable`]s that are loaded under it. Their other rows lie in
+/// a scratch file, which forked processes must not use.
+#[derive(Clone)]
+pub struct SpillCap {
+    bytes: u64,
+    resources: Resources,
+}
+
+impl SpillCap {
+    /// It makes `spill_dir` if that is missing.
+    pub fn new(bytes: u64, spill_dir: &Path) -> Result<Self> {
+        table::check_spill_dir(spill_dir).map_err(Error::invalid)?;
+        let cap = MemoryCap { bytes, when_full: WhenFull::Spill };
+        let executor = Arc::new(Executor::serial());
+        Ok(Self {
+            bytes,
+            resources: Resources::of_server(Some(cap), Some(spill_dir.to_owned()), executor),
+        })
+    }
+}
+
+impl fmt::Debug for SpillCap {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "SpillCap({} bytes)", self.bytes)
+    }
 }
 
 /// The weights of a [`SavedTable`] in memory. Any number of threads and forked processes may read them.
@@ -66,7 +95,17 @@ impl<'a> SavedTable<'a> {
             return Err(Error::invalid(format!("{path} has no table {name:?}; it has {names:?}")));
         };
         let spec = entry.declared.to_spec().map_err(|why| damaged(&path, why))?;
-        Ok(Self { checkpoint, spec, rows: entry.files.iter().map(|file| file.rows).sum() })
+        Ok(Self {
+            checkpoint,
+            spec,
+            rows: entry.files.iter().map(|file| file.rows).sum(),
+            cap: None,
+        })
+    }
+
+    /// Has `load` and `increments_since` stay within `cap`, if there is one.
+    pub fn within(self, cap: Option<SpillCap>) -> Self {
+        Self { cap, ..self }
     }
 
     /// The number of values in a row.
@@ -125,7 +164,8 @@ impl<'a> SavedTable<'a> {
     pub fn load(&self) -> Result<FrozenTable> {
         let (layers, steps) = self.layers()?;
         let spec = Spec { rule: Rule::None, max_bytes: None, ..self.spec.clone() };
-        let resources = Resources::new(None, Arc::new(Executor::serial()));
+        let in_memory = || Resources::new(Arc::new(Executor::serial()));
+        let resources = self.cap.as_ref().map_or_else(in_memory, |cap| cap.resources.clone());
         let mut table = table::Table::new(spec, 0..PARTITIONS, resources);
         table.load_weights(&layers, steps, &all_cores()?).map_err(unreadable)?;
         table.show_to_forks();
@@ -133,13 +173,19 @@ impl<'a> SavedTable<'a> {
     }
 
     /// Reads and checks only what has changed since the checkpoint with this [id](Checkpoint::id). It
-    /// returns `None` if this one does not build on that, or if rows also move with no gradient.
+    /// returns `None` if this one does not build on that, if rows also move with no gradient, or if
+    /// the changes are too large to hold beside a cap.
     pub fn increments_since(&self, checkpoint: u64) -> Result<Option<Increments>> {
         let chain = &self.checkpoint.chain;
         let place = chain.iter().position(|manifest| manifest.id == checkpoint);
         let Some(place) = place.filter(|_| !self.spec.rule.moves_idle_rows()) else {
             return Ok(None);
         };
+        let entries = chain[place + 1..].iter().filter_map(|it| it.table(&self.spec.name));
+        let bytes: u64 = entries.flat_map(|entry| &entry.files).map(|file| file.bytes).sum();
+        if self.cap.as_ref().is_some_and(|cap| bytes > cap.bytes / 8) {
+            return Ok(None);
+        }
         let read = |manifest| {
             let (sources, steps) = self.layer(manifest)?;
             Increment::read(&sources, self.width(), steps, &Executor::serial()).map_err(unreadable)

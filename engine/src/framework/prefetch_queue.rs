@@ -44,6 +44,7 @@ impl PrefetchQueue {
     /// Announces a batch.
     pub fn push(&mut self, table: &Table, ids: &[u64]) -> Result<()> {
         let prepared = table.prepare(ids)?;
+        prepared.look_ahead();
         let mut newest_first = (0..self.0.len()).rev().filter(|&at| self.0[at].is_of(table));
         if let Some(oldest) = newest_first.nth(MOST_PER_TABLE - 1) {
             self.0.remove(oldest);

@@ -37,6 +37,11 @@ impl PreparedIds {
         self.selection.index()
     }
 
+    /// Like [`Table::look_ahead`].
+    pub fn look_ahead(&self) {
+        self.table.look_ahead_to(&self.selection);
+    }
+
     /// The number of rows in `layout`. It fails if that has bags which do not fit the ids.
     pub fn count(&self, layout: Layout<'_>) -> Result<usize> {
         let len = self.index().len();

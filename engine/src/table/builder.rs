@@ -1,6 +1,7 @@
 //! The options with which a table is declared.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -21,6 +22,9 @@ pub enum WhenFull {
     Refuse,
     /// Rows that have not been updated for long make room.
     Evict,
+    /// Rows that have not been read for long move to a file in the [`spill_dir`](TableBuilder::spill_dir).
+    /// Every result has the same bits as with no cap.
+    Spill,
 }
 
 /// How a row starts. Its value depends only on the seed, the table's name and the id.
@@ -145,7 +149,22 @@ impl<'job> TableBuilder<'job> {
         self.spec.set_when_full(match when_full {
             WhenFull::Refuse => proto::WhenFull::Refuse,
             WhenFull::Evict => proto::WhenFull::Evict,
+            WhenFull::Spill => proto::WhenFull::Spill,
         });
+        self
+    }
+
+    /// The folder for [`WhenFull::Spill`], on a local disk of each shard's host. Running servers use
+    /// their own `--spill-dir` instead.
+    pub fn spill_dir(mut self, dir: impl AsRef<Path>) -> Self {
+        let dir = std::path::absolute(&dir).unwrap_or_else(|_| dir.as_ref().to_owned());
+        self.spec.spill_dir = dir.display().to_string();
+        self
+    }
+
+    /// Has all tables that spill, and give the same `name` here, share one `max_memory`.
+    pub fn cap_name(mut self, name: &str) -> Self {
+        self.spec.cap_name = name.to_owned();
         self
     }
 
@@ -178,7 +197,7 @@ impl<'job> TableBuilder<'job> {
         state.worker.plan.lock().add_table(&spec)?;
         let spec = Arc::new(spec);
         state.tables.lock().push(spec.clone());
-        let proto::TableState { rows, steps, is_empty, saved_in, .. } = found;
+        let proto::TableState { rows, steps, is_empty, saved_in, disk, .. } = found;
         let when_declared =
             Arc::new(TableState { rows, steps, is_empty, saved_in: saved_in.map(Into::into) });
         Ok(Table {
@@ -187,6 +206,7 @@ impl<'job> TableBuilder<'job> {
             optimizer: Arc::new(Mutex::new(optimizer)),
             wire,
             when_declared,
+            spills: disk.is_some(),
             is_gone: Arc::default(),
         })
     }

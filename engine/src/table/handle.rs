@@ -36,6 +36,8 @@ pub struct Table {
     pub(crate) optimizer: Arc<Mutex<Option<Optimizer>>>,
     pub(crate) wire: proto::Precision,
     pub(super) when_declared: Arc<TableState>,
+    /// Under its own cap, or that of a server.
+    pub(super) spills: bool,
     /// Set once this rank has dropped or released it.
     pub(crate) is_gone: Arc<AtomicBool>,
 }

@@ -46,7 +46,7 @@ pub struct Match {
 
 impl Table {
     /// Makes a call that sees this rank's committed steps.
-    fn query<T>(&self, call: impl FnOnce() -> PendingCall<T>) -> Result<T> {
+    pub(super) fn query<T>(&self, call: impl FnOnce() -> PendingCall<T>) -> Result<T> {
         self.state.monitor().check_running("a read of a table")?;
         self.check_exists()?;
         self.state.check_no_rows_are_lost()?;

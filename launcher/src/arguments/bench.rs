@@ -7,6 +7,7 @@ use clap::{Args, Subcommand};
 
 use super::data::DataFlags;
 use super::job::{JobFlags, within};
+use super::serve::SpillFlags;
 
 #[derive(Subcommand)]
 pub(crate) enum Bench {
@@ -78,9 +79,20 @@ pub(crate) struct BenchRows {
     /// The steps to time
     #[arg(long, default_value_t = 20, value_parser = within(1..=1000))]
     pub steps: usize,
+    /// The steps before those
+    #[arg(long, default_value_t = 3, value_parser = within(1..=1000))]
+    pub warm_up: usize,
+    /// Draw all ids equally often, and not by Zipf's law
+    #[arg(long)]
+    pub uniform: bool,
+    /// Afterwards, save the table in this folder and load it again
+    #[arg(long, value_name = "DIR")]
+    pub checkpoint: Option<PathBuf>,
     /// Print the result as one JSON object
     #[arg(long)]
     pub json: bool,
+    #[command(flatten)]
+    pub memory: SpillFlags,
     #[command(flatten)]
     pub job: JobFlags,
 }

@@ -4,10 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
+use rowferry::SpillCap;
 use rowferry_ctr::ModelFolder;
 use rowferry_dataset::{Columns, DateOrder, Encoding, Files, Flags, LineStart, Source};
 
 use super::job::share;
+use super::serve::SpillFlags;
 
 fn separator(text: &str) -> Result<char, &'static str> {
     let found = if matches!(text, "\\t" | "tab") { Some('\t') } else { text.parse().ok() };
@@ -194,7 +196,12 @@ pub(crate) struct ModelFlags {
 
 impl ModelFlags {
     pub(crate) fn folder(&self) -> ModelFolder {
-        ModelFolder { path: self.model_dir.clone(), allow_unfinished: self.unfinished }
+        ModelFolder { path: self.model_dir.clone(), allow_unfinished: self.unfinished, cap: None }
+    }
+
+    pub(crate) fn folder_within(&self, memory: &SpillFlags) -> rowferry::Result<ModelFolder> {
+        let cap = memory.cap().map(|(bytes, dir)| SpillCap::new(bytes, dir)).transpose()?;
+        Ok(ModelFolder { cap, ..self.folder() })
     }
 }
 
@@ -213,6 +220,8 @@ pub(crate) struct Predict {
     pub allow_unseen: Vec<String>,
     #[command(flatten)]
     pub files: FileFlags,
+    #[command(flatten)]
+    pub memory: SpillFlags,
 }
 
 #[derive(Args)]
@@ -238,6 +247,8 @@ pub(crate) struct Eval {
     pub target: TargetFlags,
     #[command(flatten)]
     pub files: FileFlags,
+    #[command(flatten)]
+    pub memory: SpillFlags,
 }
 
 #[derive(Args)]

@@ -1,9 +1,11 @@
-//! The flags of `rowferry serve` and `score`, and the cap on memory that `train` has too.
+//! The flags of `rowferry serve` and `score`, and the caps on memory that other commands have too.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
+use rowferry_pserver::check_spill_dir;
 
 use super::data::ModelFlags;
 use super::job::within;
@@ -14,6 +16,8 @@ pub(crate) enum WhenFullName {
     Refuse,
     /// Drop rows that have not been updated for long
     Evict,
+    /// Move rows that have not been read for long to --spill-dir; no result changes
+    Spill,
 }
 
 #[derive(Args)]
@@ -22,9 +26,47 @@ pub(crate) struct MemoryFlags {
     /// The most memory for rows, their optimizer state and their index, such as 8GiB
     #[arg(long, value_name = "SIZE")]
     pub max_memory: Option<ByteSize>,
-    /// What happens at --max-memory
-    #[arg(long, value_enum, default_value = "refuse", requires = "max_memory")]
-    pub when_full: WhenFullName,
+    /// What happens at --max-memory [default: spill with --spill-dir, and otherwise refuse]
+    #[arg(long, value_enum, requires = "max_memory")]
+    when_full: Option<WhenFullName>,
+    /// A folder on a local disk, for the rows that do not fit in memory
+    #[arg(long, value_name = "DIR", required_if_eq("when_full", "spill"))]
+    pub spill_dir: Option<PathBuf>,
+}
+
+impl MemoryFlags {
+    pub(crate) fn when_full(&self) -> WhenFullName {
+        let default =
+            if self.spill_dir.is_some() { WhenFullName::Spill } else { WhenFullName::Refuse };
+        self.when_full.unwrap_or(default)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let Some(dir) = &self.spill_dir else { return Ok(()) };
+        ensure!(
+            self.when_full() == WhenFullName::Spill,
+            "--spill-dir is only for --when-full spill; drop one of them"
+        );
+        check_spill_dir(dir).map_err(anyhow::Error::msg)
+    }
+}
+
+/// A cap that can only spill.
+#[derive(Args)]
+#[command(next_help_heading = "Memory")]
+pub(crate) struct SpillFlags {
+    /// The most memory for rows and their index, such as 8GiB
+    #[arg(long, value_name = "SIZE", requires = "spill_dir")]
+    max_memory: Option<ByteSize>,
+    /// A folder on a local disk, for the rows that do not fit in memory
+    #[arg(long, value_name = "DIR", requires = "max_memory")]
+    spill_dir: Option<PathBuf>,
+}
+
+impl SpillFlags {
+    pub(crate) fn cap(&self) -> Option<(u64, &Path)> {
+        Some((self.max_memory?.as_u64(), self.spill_dir.as_deref()?))
+    }
 }
 
 /// Where a server listens, and who may call it.
@@ -62,6 +104,8 @@ pub(crate) struct Score {
     pub threads: Option<usize>,
     #[command(flatten)]
     pub server: ListenFlags,
+    #[command(flatten)]
+    pub memory: SpillFlags,
 }
 
 #[derive(Args)]
@@ -78,7 +122,7 @@ pub(crate) struct Serve {
     #[arg(long, requires = "checkpoint_root", value_parser = plain_name)]
     pub name: Option<String>,
     /// Stand in for a PaddlePaddle Fluid server, with the job that this JSON file describes
-    #[arg(long, value_name = "CONFIG", conflicts_with_all = ["token_file", "tls_cert", "metrics", "max_memory", "timeline", "name"])]
+    #[arg(long, value_name = "CONFIG", conflicts_with_all = ["token_file", "tls_cert", "metrics", "max_memory", "spill_dir", "timeline", "name"])]
     pub paddle: Option<PathBuf>,
     /// Compute threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = within(1..=1024), conflicts_with = "paddle")]

@@ -198,7 +198,8 @@ pub(crate) struct Train {
 
 impl Train {
     pub(crate) fn choices(&self) -> Choices {
-        let evicts = self.memory.when_full == WhenFullName::Evict;
+        let evicts = self.memory.when_full() == WhenFullName::Evict;
+        let cap = self.memory.max_memory.filter(|_| self.memory.spill_dir.is_none());
         Choices {
             dropout: self.dropout,
             l2: self.l2,
@@ -207,7 +208,7 @@ impl Train {
             dense_lr: self.dense_lr,
             min_count: self.min_count,
             max_age: self.max_age,
-            max_memory: self.memory.max_memory.map(|size| (size.as_u64(), evicts)),
+            max_memory: cap.map(|size| (size.as_u64(), evicts)),
             ..self.shape.choices()
         }
     }

@@ -42,8 +42,7 @@ impl LookupTable {
             Init::Normal { normal: [mean, std] } => Distribution::Normal { mean, std },
         };
         let spec = Spec::new(&declared.name, width, Rule::Sgd, distribution).checked()?;
-        let table =
-            Table::new(spec, 0..PARTITIONS, Resources::new(None, Arc::new(Executor::serial())));
+        let table = Table::new(spec, 0..PARTITIONS, Resources::new(Arc::new(Executor::serial())));
         let optimizer = Optimizer { rule: Rule::Sgd, lr: lr.into(), ..Optimizer::default() };
         let mut own = Self { table, height, width, optimizer };
         let Some(folder) = folder else { return Ok(own) };

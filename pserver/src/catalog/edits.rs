@@ -31,6 +31,7 @@ pub(crate) fn set(assignment: &Assignment, job: Option<&Arc<Lease>>) -> Result<(
         let job = job.map_or(0, |job| job.caller.job);
         entry.check_may_replace(&table, Owner::new(job, job))?;
     }
+    table.prepare([&ids[..]].into_iter()).map_err(|why| entry.failed(why))?;
     entry.begin_edit(&table, job, *is_initial)?;
     if let Some(steps) = *steps {
         table.set_steps(steps).map_err(Status::invalid_argument)?;
@@ -40,6 +41,7 @@ pub(crate) fn set(assignment: &Assignment, job: Option<&Arc<Lease>>) -> Result<(
         (false, true) => table.set_weights(&ids, &distinct),
         (false, false) => table.set(&ids, &distinct),
     };
+    table.end_change();
     outcome.map_err(|error| entry.failed(error))
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
@@ -13,6 +13,7 @@ use super::lease::Lease;
 use super::ownership::{Owner, Ownership, Refusal};
 use super::restored::{CHANGED, Restored};
 use super::standing::CopyStanding;
+use super::tables::Catalog;
 use crate::host::usable_memory;
 use crate::proto::{self, Position, TableState};
 use crate::protocol::history::History;
@@ -37,9 +38,11 @@ pub(crate) struct Entry {
     pub restored: Mutex<Option<Restored>>,
     /// The workers of its job that have given it up.
     pub released_by: Mutex<BTreeSet<u32>>,
-    /// Whether a memory cap may refuse a round.
+    /// Whether a memory cap or a disk may refuse a round.
     pub may_refuse: bool,
     pub position: Position,
+    /// The tables of the server's second replica, if this is of its first.
+    pub beside: Arc<OnceLock<Arc<Catalog>>>,
 }
 
 /// The message for an id past a table's height. A negative i64 is shown as such.
@@ -131,6 +134,7 @@ impl Entry {
             version,
             previous_version,
             standing: Some(self.standing.lock().known),
+            disk: table.disk_usage().map(Into::into),
         }
     }
 
@@ -160,6 +164,11 @@ impl Entry {
         let outcome = self.ownership.lock().change(self.name(), job, Instant::now());
         outcome.map_err(|refusal| self.refused(refusal))?;
         self.note_changer(job.map(|job| job.caller));
+        self.mark_snapshot()
+    }
+
+    /// A server that comes back with this snapshot has lost something.
+    pub(super) fn mark_snapshot(&self) -> Result<(), Status> {
         if let Some(restored) = &mut *self.restored.lock()
             && !restored.is_changed
         {
@@ -172,6 +181,7 @@ impl Entry {
     /// Comes before a step, after which the rows are `job`'s.
     pub(crate) fn begin_step(&self, job: &Arc<Lease>) -> Result<(), Status> {
         self.begin_change(Some(job))?;
+        self.leave_second_behind(job)?;
         self.ownership.lock().adopt(job.caller.job).is_initial = false;
         self.history.lock().step(job.caller);
         Ok(())
@@ -186,6 +196,7 @@ impl Entry {
     ) -> Result<(), Status> {
         self.check_is_not_loading()?;
         self.begin_change(job)?;
+        job.map_or(Ok(()), |job| self.leave_second_behind(job))?;
         let is_free = table.is_empty() || table.saved_in().is_some();
         let mut ownership = self.ownership.lock();
         if let Some(job) = job.filter(|_| is_free) {

@@ -1,8 +1,11 @@
 //! Which of a table's two copies is the newer. `Standing` in the protocol explains the fields.
 
+use tonic::Status;
+
 use super::entry::Entry;
+use super::lease::Lease;
 use super::tables::Catalog;
-use crate::proto::{Caller, GetStandingReply, Standing, TableState};
+use crate::proto::{Caller, GetStandingReply, SavedAs, Standing, TableState};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct CopyStanding {
@@ -47,6 +50,31 @@ impl Entry {
     pub(crate) fn go_alone(&self) {
         let known = &mut self.standing.lock().known;
         *known = Standing { term: known.term + 1, is_alone: true, ..Standing::default() };
+    }
+
+    pub(crate) fn saved_as(&self) -> SavedAs {
+        let table = self.table.read();
+        let layers = table.checkpoint.iter().cloned().map(Into::into).collect();
+        SavedAs { table: self.name().to_owned(), version: self.history.lock().version, layers }
+    }
+
+    /// Takes what the other copy has said, if that was about just these rows.
+    pub(crate) fn take_saved_as(&self, saved: &SavedAs) {
+        if saved.table == self.name() {
+            let mut table = self.table.write();
+            if saved.version == self.history.lock().version {
+                table.checkpoint = saved.layers.iter().cloned().map(Into::into).collect();
+            }
+        }
+    }
+
+    /// A job with one replica changes every server's own shard, and so outdates every second copy.
+    pub(crate) fn leave_second_behind(&self, job: &Lease) -> Result<(), Status> {
+        let beside = self.beside.get().filter(|_| !self.is_open_for(job.caller));
+        let Some(second) = beside.and_then(|it| it.find(self.name()).ok()) else { return Ok(()) };
+        second.standing.lock().known.is_fenced = true;
+        second.history.lock().is_stale = true;
+        second.mark_snapshot()
     }
 
     /// Comes before any change. Only the job that has opened the table passes them on.

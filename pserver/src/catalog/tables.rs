@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::{Mutex, RwLock};
 use rowferry_table::{PARTITIONS, Resources, Table, partitions_of};
@@ -18,6 +18,8 @@ pub(crate) struct Catalog {
     pub resources: Resources,
     /// Shared by rounds as they update their tables, so that a snapshot has each whole or not at all.
     pub applying: RwLock<()>,
+    /// The tables of the server's second replica, if these are of its first.
+    pub beside: Arc<OnceLock<Arc<Catalog>>>,
     /// With the job that gave it.
     position: Mutex<Option<(Position, u64)>>,
     entries: RwLock<BTreeMap<String, Arc<Entry>>>,
@@ -28,6 +30,7 @@ impl Catalog {
         Self {
             resources,
             applying: RwLock::default(),
+            beside: Arc::default(),
             position: Mutex::default(),
             entries: RwLock::default(),
         }
@@ -109,6 +112,7 @@ impl Catalog {
             let most = limits::TABLES;
             return Err(Status::resource_exhausted(format!("a shard holds at most {most} tables")));
         }
+        self.resources.check(&spec).map_err(Status::invalid_argument)?;
         tracing::info!(table = ?spec.name, width = spec.width, "created a table");
         let table = Table::new(spec.clone(), partitions, self.resources.clone());
         let mut entry = Entry {
@@ -123,6 +127,7 @@ impl Catalog {
             restored: Mutex::default(),
             released_by: Mutex::default(),
             position,
+            beside: self.beside.clone(),
         };
         prepare(&mut entry);
         Ok(entries.entry(entry.name().to_owned()).or_insert(Arc::new(entry)).clone())

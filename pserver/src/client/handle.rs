@@ -7,12 +7,13 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::runtime::Handle;
-use tokio::sync::{Mutex, OwnedMutexGuard, mpsc};
+use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, mpsc};
 use tonic::Code;
 
 use super::exchange::ExchangeChannel;
 use super::link::Link;
 use super::lockstep::Lockstep;
+use super::look_ahead::LOOK_AHEADS_PER_SHARD;
 use super::lookup::Lookup;
 use super::pending::PendingCall;
 use super::relay::Relay;
@@ -29,6 +30,7 @@ pub struct Client {
     pub(super) session: Arc<Session>,
     pub(super) lockstep: OnceLock<Lockstep>,
     pub(super) runtime: Handle,
+    pub(super) look_aheads: Arc<Semaphore>,
     queue: mpsc::UnboundedSender<BoxFuture<'static, ()>>,
     /// The operations in the queue, or under way.
     unfinished: Arc<AtomicUsize>,
@@ -65,6 +67,7 @@ impl Client {
             session: Arc::new(Session::new(links, settings)),
             lockstep: OnceLock::new(),
             runtime: runtime.clone(),
+            look_aheads: Arc::new(Semaphore::new(LOOK_AHEADS_PER_SHARD * shards)),
             queue,
             unfinished: Arc::default(),
             turn: Arc::default(),

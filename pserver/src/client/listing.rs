@@ -1,5 +1,6 @@
 //! Tables as all shards and their replicas together have them: declared, listed, accepted, dropped.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,7 +12,7 @@ use super::link::Link;
 use super::pending::PendingCall;
 use super::session::Session;
 use crate::proto::{
-    self, AcceptRequest, DeclareReply, DeclareRequest, DescribeReply, DescribeRequest,
+    self, AcceptRequest, DeclareReply, DeclareRequest, DescribeReply, DescribeRequest, DiskUsage,
     DropTableRequest, TableState,
 };
 use crate::protocol::history::find_loss;
@@ -39,6 +40,10 @@ pub enum Copies {
 
 /// One replica's part of a table.
 type Copy = (Link, TableState);
+
+fn is_fenced(state: &TableState) -> bool {
+    state.standing.is_some_and(|it| it.is_fenced)
+}
 
 impl Copies {
     /// The newest comes first.
@@ -88,6 +93,16 @@ fn combined(shards: &[TableState]) -> TableState {
         is_empty: shards.iter().all(|it| it.is_empty),
         holder: shards.iter().find_map(|it| it.holder.clone()),
         saved_in: folders.all(|folder| folder == first).then_some(first).flatten(),
+        disk: shards.iter().filter_map(|it| it.disk).reduce(|sum, it| DiskUsage {
+            memory_bytes: sum.memory_bytes + it.memory_bytes,
+            file_bytes: sum.file_bytes + it.file_bytes,
+            lookups: sum.lookups + it.lookups,
+            misses: sum.misses + it.misses,
+            read_bytes: sum.read_bytes + it.read_bytes,
+            written_bytes: sum.written_bytes + it.written_bytes,
+            // Shards wait side by side.
+            wait_seconds: sum.wait_seconds.max(it.wait_seconds),
+        }),
         ..TableState::default()
     }
 }
@@ -146,7 +161,8 @@ impl Session {
             }
         }
         for copies in tables.values_mut().flat_map(|(_, copies)| copies) {
-            copies.sort_by_key(|(_, it)| (std::cmp::Reverse(it.rank()), it.saved_in.is_none()));
+            copies
+                .sort_by_key(|(_, it)| (Reverse(it.rank()), is_fenced(it), it.saved_in.is_none()));
         }
         Ok(tables)
     }
@@ -203,6 +219,14 @@ impl Client {
                 });
                 let (links, states): (Vec<_>, Vec<_>) = newest.unzip();
                 let mut listed = session.listed(table, &states);
+                if let Some(shard) = states.iter().position(is_fenced) {
+                    let why = format!(
+                        "no copy of table {name:?} on this shard is known to be up to date; start all \
+                         servers and run a job with --replicas 2, or go on with these rows after \
+                         `rowferry tables accept`"
+                    );
+                    listed.loss = Some(links[shard].error(Code::FailedPrecondition, why));
+                }
                 // The shards of a table that is being trained have answered at different steps.
                 listed.loss.take_if(|_| listed.state.holder.is_some());
                 if states

@@ -12,6 +12,7 @@ mod hosts;
 mod link;
 mod listing;
 mod lockstep;
+mod look_ahead;
 mod lookup;
 mod parts;
 mod pending;

@@ -202,7 +202,12 @@ impl Client {
     /// Tells every shard that the files saved for `checkpoint` are now part of a whole one in `folder`.
     pub fn publish(&self, checkpoint: u64, folder: String) -> PendingCall<()> {
         self.enqueue("a save", |session| async move {
-            let request = PublishRequest { caller: session.settings.caller, checkpoint, folder };
+            let request = PublishRequest {
+                caller: session.settings.caller,
+                checkpoint,
+                folder,
+                saved: Vec::new(),
+            };
             session.broadcast(&request).await.map(drop)
         })
     }

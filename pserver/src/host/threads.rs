@@ -25,7 +25,7 @@ impl Threads {
     pub fn start(budget: usize) -> io::Result<Self> {
         let runtime = Builder::new_multi_thread()
             .worker_threads(budget.div_ceil(THREADS_PER_IO_THREAD))
-            // Only names of hosts and the metrics page are looked up there.
+            // Only names of hosts, the metrics page and look-aheads go there, the last in their order.
             .max_blocking_threads(1)
             .thread_name("rf-io")
             .enable_all()

@@ -84,6 +84,7 @@ impl From<WhenFull> for table::WhenFull {
         match when_full {
             WhenFull::Refuse => Self::Refuse,
             WhenFull::Evict => Self::Evict,
+            WhenFull::Spill => Self::Spill,
         }
     }
 }
@@ -112,6 +113,15 @@ impl proto::Table {
         table::Rule::from(self.rule()).state_widths(self.width as usize).0
     }
 
+    /// Spilling changes no row, so checkpoints know nothing of it.
+    pub fn without_spill(mut self) -> Self {
+        if self.when_full() == WhenFull::Spill {
+            self.max_bytes = None;
+            self.set_when_full(WhenFull::Refuse);
+        }
+        Self { spill_dir: String::new(), cap_name: String::new(), ..self }
+    }
+
     pub fn to_spec(&self) -> Result<Spec, String> {
         use initializer::Distribution::{Constant, Normal, Uniform};
         let distribution = match self.initializer.unwrap_or_default().distribution {
@@ -133,12 +143,29 @@ impl proto::Table {
             max_age: self.max_age,
             max_bytes: self.max_bytes,
             when_full: self.when_full().into(),
+            spill_dir: (!self.spill_dir.is_empty()).then(|| self.spill_dir.clone().into()),
+            cap_name: (!self.cap_name.is_empty()).then(|| self.cap_name.clone()),
         };
         let spec = spec.checked()?;
         // The getters above read an unknown value as the default.
         let unknown = |error| format!("table {:?}: {error}", self.name);
         Rule::try_from(self.rule).and(WhenFull::try_from(self.when_full)).map_err(unknown)?;
         Ok(spec)
+    }
+}
+
+impl From<table::DiskUsage> for proto::DiskUsage {
+    fn from(usage: table::DiskUsage) -> Self {
+        let table::DiskUsage {
+            memory_bytes,
+            file_bytes,
+            lookups,
+            misses,
+            read_bytes,
+            written_bytes,
+            wait_seconds,
+        } = usage;
+        Self { memory_bytes, file_bytes, lookups, misses, read_bytes, written_bytes, wait_seconds }
     }
 }
 

@@ -86,6 +86,7 @@ reads! {
     DescribeRequest: Vec::new();
     GetStandingRequest: Vec::new();
     HeartbeatRequest: Vec::new();
+    LookAheadRequest: Vec::new();
 }
 
 macro_rules! answers {
@@ -112,7 +113,7 @@ answers! {
     ExchangeRequest => exchange(request, at);
     // Only the primary writes files. A backup that takes over writes a full checkpoint.
     SaveRequest => at.called()?.read(SaveRequest { epoch: at.duty.epoch, ..request }, None);
-    PublishRequest => at.called()?.read(request, None);
+    PublishRequest => at.called()?.in_turn(|called| publish(request, called));
     CatchUpRequest => catch_up::answer(at.called()?);
     CopyRequest => receive::answer(request, at);
     BundleRequest, TerminateRequest =>
@@ -199,6 +200,26 @@ async fn compare(table: &str, called: &Called) -> Result<u64> {
         return Err(Fault::BackupBehind.because(format!("it must first get table {table:?}")));
     }
     Ok(other.standing.map_or(0, |other| other.term))
+}
+
+/// The backup learns where the rows are saved, so that it can say so once it is alone.
+async fn publish(request: PublishRequest, called: Called) -> Result<PublishReply> {
+    let reply = request.clone().answer(&called.shard, None).await?;
+    let (tables, given) = (called.tables(), request.saved.clone());
+    let exchange = move || {
+        for (entry, saved) in
+            tables.iter().flat_map(|entry| given.iter().map(move |it| (entry, it)))
+        {
+            entry.take_saved_as(saved);
+        }
+        Ok(tables.iter().map(|entry| entry.saved_as()).collect())
+    };
+    let saved = called.shard.offload(exchange).await?;
+    if called.duty.role == Role::Primary {
+        let request = PublishRequest { saved, ..request };
+        called.pair.call(Some(called.duty), &request).await.map_err(fault_of_backup)?;
+    }
+    Ok(reply)
 }
 
 async fn send(request: SendRequest, at: At<'_>) -> Result<SendReply> {

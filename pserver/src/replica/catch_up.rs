@@ -33,6 +33,7 @@ pub(super) struct TableEnd {
     pub history: History,
     pub changes: (proto::Caller, u64),
     pub released_by: Vec<u32>,
+    pub checkpoint: Vec<proto::Layer>,
 }
 
 pub(super) async fn answer(called: Called) -> Result<CatchUpReply> {
@@ -255,10 +256,13 @@ impl Copier {
         let mut ends = Vec::new();
         for entry in self.called.tables() {
             let history = *entry.history.lock();
+            let saved = entry.clone();
+            let checkpoint = shard.offload(move || Ok(saved.saved_as().layers)).await?;
             ends.push(TableEnd {
                 declared: entry.declared.lock().clone(),
                 term: entry.standing.lock().known.term,
                 owner: entry.ownership.lock().owner,
+                checkpoint,
                 history,
                 changes: history.changes,
                 released_by: entry.released_by.lock().iter().copied().collect(),

@@ -23,8 +23,8 @@ pub(super) async fn check(shard: &Shard, tables: Vec<&str>) -> Result<(), Status
         }
         if let Standing { is_fenced: true, .. } = entry.standing.lock().known {
             return Err(Status::failed_precondition(format!(
-                "this copy of table {name:?} may be out of date; read the other, or if that is \
-                 lost, run `rowferry tables accept`"
+                "this copy of table {name:?} may be out of date; start all servers, and \
+                 `rowferry tables list` says what to do"
             )));
         }
     }

@@ -156,6 +156,7 @@ fn end(tables: Vec<TableEnd>, called: &Called) -> Result<()> {
         if let Some(bytes) = end.declared.max_bytes {
             entry.move_cap(bytes);
         }
+        entry.table.write().checkpoint = end.checkpoint.iter().cloned().map(Into::into).collect();
         entry.ownership.lock().owner = end.owner;
         *entry.released_by.lock() = end.released_by.iter().copied().collect();
         let mut history = entry.history.lock();

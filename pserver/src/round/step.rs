@@ -129,7 +129,7 @@ fn scaled(merged: &Merged, scale: f32) -> Result<Merged, Status> {
     scaled.checked()
 }
 
-/// Why a memory cap forbids this step, if one does.
+/// Why a memory cap forbids this step, if one does. Otherwise, no disk can fail it any more.
 fn refusal(tables: &[Merged]) -> Result<Option<String>, Status> {
     for merged in tables.iter().filter(|merged| merged.sweeps()) {
         merged.entry.check_pass(&merged.entry.table.read())?;
@@ -145,6 +145,9 @@ fn refusal(tables: &[Merged]) -> Result<Option<String>, Status> {
             return Ok(Some(why));
         }
         reserved += growth;
+        table
+            .prepare(merged.pieces().map(|(ids, _)| ids))
+            .map_err(|why| merged.entry.failed(why))?;
     }
     Ok(None)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use axum::http::{StatusCode, header};
 use axum::routing::get;
-use prometheus::{IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{Counter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
 use tokio::runtime::Handle;
 
 use crate::proto::Standing;
@@ -15,9 +15,9 @@ use crate::transport::Acceptor;
 
 fn render(shard: &Shard) -> prometheus::Result<String> {
     let by_table = |name, help| IntGaugeVec::new(Opts::new(name, help), &["table"]);
-    let rows = by_table("rowferry_table_rows", "Rows in memory.")?;
+    let rows = by_table("rowferry_table_rows", "Rows that are stored.")?;
     let bytes =
-        by_table("rowferry_table_bytes", "Memory of rows, optimizer state, counts and indexes.")?;
+        by_table("rowferry_table_bytes", "Size of rows, optimizer state, counts and indexes.")?;
     for entry in shard.catalog.entries() {
         let table = entry.table.read();
         rows.with_label_values(&[entry.name()]).set(table.stored_rows() as i64);
@@ -46,6 +46,7 @@ fn render(shard: &Shard) -> prometheus::Result<String> {
     waiting.set(shard.replicas().map(|it| it.jobs.waiting_ranks() as i64).sum());
 
     let registry = Registry::new();
+    add_disk_usage(shard, &registry)?;
     registry.register(Box::new(rows))?;
     registry.register(Box::new(bytes))?;
     registry.register(Box::new(copy_rows))?;
@@ -56,6 +57,40 @@ fn render(shard: &Shard) -> prometheus::Result<String> {
     registry.register(Box::new(shard.calls.seconds.clone()))?;
     registry.register(Box::new(shard.calls.errors.clone()))?;
     TextEncoder::new().encode_to_string(&registry.gather())
+}
+
+fn add_disk_usage(shard: &Shard, registry: &Registry) -> prometheus::Result<()> {
+    for (replica, shard) in ["0", "1"].into_iter().zip(shard.replicas()) {
+        for entry in shard.catalog.entries() {
+            let Some(usage) = entry.table.read().disk_usage() else { continue };
+            let named = |name: &str, help: &str| {
+                let opts = Opts::new(format!("rowferry_spill_{name}"), help);
+                opts.const_label("table", entry.name()).const_label("replica", replica)
+            };
+            let sizes = [
+                ("memory_bytes", "Memory of hot rows and the index.", usage.memory_bytes),
+                ("file_bytes", "Size of the spill file.", usage.file_bytes),
+            ];
+            for (name, help, bytes) in sizes {
+                let gauge = IntGauge::with_opts(named(name, help))?;
+                gauge.set(bytes as i64);
+                registry.register(Box::new(gauge))?;
+            }
+            let totals = [
+                ("lookups_total", "Stored rows that were looked up.", usage.lookups as f64),
+                ("misses_total", "Those of them that came from the disk.", usage.misses as f64),
+                ("read_bytes_total", "Bytes read from the disk.", usage.read_bytes as f64),
+                ("written_bytes_total", "Bytes written to the disk.", usage.written_bytes as f64),
+                ("wait_seconds_total", "Time that calls waited for the disk.", usage.wait_seconds),
+            ];
+            for (name, help, total) in totals {
+                let counter = Counter::with_opts(named(name, help))?;
+                counter.inc_by(total);
+                registry.register(Box::new(counter))?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Serves `GET /metrics` on `listener` for as long as `runtime` lives.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use prost::Message;
 use rowferry_serialization::{Envelope, Rope};
-use rowferry_table::PAGE_BYTES;
+use rowferry_table::{LookAhead, PAGE_BYTES};
 use rowferry_timeline::Track;
 use tonic::Status;
 use tonic::body::Body;
@@ -113,6 +113,7 @@ methods! {
     DropTable(DropTableRequest) -> DropTableReply = shard.on_drop_table(request);
     Accept(AcceptRequest) -> AcceptReply = shard.on_accept(request);
     Prefetch(PrefetchRequest) -> PrefetchReply = shard.on_prefetch(request, quota);
+    LookAhead(LookAheadRequest) -> LookAheadReply = shard.on_look_ahead(request);
     Send(SendRequest) -> SendReply = shard.on_send(request, quota);
     Commit(CommitRequest) -> CommitReply = shard.on_commit(request, quota);
     Set(SetRequest) -> SetReply = shard.on_set(request);
@@ -165,6 +166,17 @@ impl Shard {
         }
         let answer = move || reads.iter().map(|read| read.answer(worker)).collect();
         compute(self.executor(), values, answer).await
+    }
+
+    async fn on_look_ahead(&self, request: rpc::LookAheadRequest) -> Result<rpc::LookAheadReply> {
+        let (entry, ids) = requests::check_ids(&self.catalog, &request.ids.unwrap_or_default())?;
+        // It mostly waits, so it takes no thread from the steps.
+        let read = tokio::task::spawn_blocking(move || {
+            let rows = entry.table.read().look_ahead(bytemuck::cast_slice(&ids));
+            rows.map(LookAhead::run)
+        });
+        read.await.map_err(|why| Status::internal(why.to_string()))?;
+        Ok(rpc::LookAheadReply {})
     }
 
     async fn on_join(&self, request: rpc::JoinRequest) -> Result<rpc::JoinReply> {

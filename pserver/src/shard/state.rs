@@ -1,5 +1,6 @@
 //! A shard, from its start to its close.
 
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -33,10 +34,27 @@ pub struct Shard {
 impl Shard {
     /// An empty shard. It learns its position from the first job that joins.
     pub fn new(cap: Option<MemoryCap>, storage: Storage, executor: Arc<Executor>) -> Arc<Self> {
-        Self::with_resources(Resources::new(cap.map(Into::into), executor), storage)
+        Self::with_spill_dir(cap, None, storage, executor)
     }
 
-    /// Like `new`, for tables whose rows may be in another store than memory.
+    /// Like `new`, for a server whose tables may spill.
+    pub fn with_spill_dir(
+        cap: Option<MemoryCap>,
+        spill_dir: Option<PathBuf>,
+        storage: Storage,
+        executor: Arc<Executor>,
+    ) -> Arc<Self> {
+        Self::with_resources(
+            Resources::of_server(cap.map(Into::into), spill_dir, executor),
+            storage,
+        )
+    }
+
+    /// A shard that only its own job can call, which may have it write anywhere.
+    pub fn of_job(executor: Arc<Executor>) -> Arc<Self> {
+        Self::with_resources(Resources::new(executor), Storage::Anywhere)
+    }
+
     pub fn with_resources(resources: Resources, storage: Storage) -> Arc<Self> {
         Arc::new(Self {
             catalog: Arc::new(Catalog::new(resources)),
@@ -57,8 +75,9 @@ impl Shard {
     /// It shares this one's memory cap, threads, metrics and end.
     pub(crate) fn second_or_new(&self) -> &Arc<Shard> {
         self.second.get_or_init(|| {
+            let catalog = || Arc::new(Catalog::new(self.catalog.resources.clone()));
             Arc::new(Self {
-                catalog: Arc::new(Catalog::new(self.catalog.resources.clone())),
+                catalog: self.catalog.beside.get_or_init(catalog).clone(),
                 jobs: Jobs::default(),
                 storage: self.storage.clone(),
                 calls: self.calls.clone(),

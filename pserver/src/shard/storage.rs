@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLockUpgradableReadGuard;
 use rowferry_kernels::Executor;
-use rowferry_table::{Layer, RowFile, Rule, Source, Table, Written, partitions_of};
+use rowferry_table::{Layer, RowFile, Rule, Source, Table, WhenFull, Written, partitions_of};
 use tonic::{Code, Status};
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -206,7 +206,13 @@ impl SavedFiles {
         if leeway.may_grow && saved.height.is_some() {
             needed.height = entry.spec.height.max(saved.height);
         }
-        if let Some((then, now)) = needed.difference(&entry.spec) {
+        // A table that a cap has refused may go on by spilling.
+        if entry.spec.when_full == WhenFull::Spill && needed.when_full == WhenFull::Refuse {
+            needed.max_bytes = None;
+        }
+        if let Some((then, now)) =
+            needed.without_spill().difference(&entry.spec.clone().without_spill())
+        {
             return Err(Status::invalid_argument(format!(
                 "table {:?} was saved with {then}, but now has {now}; declare it as it was",
                 entry.name()
@@ -275,6 +281,7 @@ pub(super) fn load(
         return sources.try_for_each(|source| source.verify(executor)).map_err(cannot_read);
     }
     entry.begin_change(Some(job))?;
+    entry.leave_second_behind(job)?;
     entry.ownership.lock().owner = Some(Owner { is_borrowed: true, ..owner });
     entry.history.lock().restart(0);
     saved.replace(entry, executor)?;

@@ -39,7 +39,7 @@ impl RowStore for FailingStore {
 fn a_read_that_fails_names_its_table_and_its_cause_and_changes_no_row() {
     let fails = Arc::new(AtomicBool::new(false));
     let switch = fails.clone();
-    let mut resources = Resources::new(None, Arc::new(Executor::new(2).unwrap()));
+    let mut resources = Resources::new(Arc::new(Executor::new(2).unwrap()));
     resources.new_store = Arc::new(move |stride| {
         Box::new(FailingStore { rows: MemoryStore::new(stride), fails: fails.clone() })
     });

@@ -1,6 +1,7 @@
 """Moves a model's tables to the servers, and has the rest averaged over the ranks."""
 
 import json
+import os
 from collections.abc import Iterator, Sequence
 from typing import Literal, TypeVar
 
@@ -41,6 +42,8 @@ def distribute(
     *,
     tables: Tables = None,
     reduce: Reduce = "mean",
+    max_memory: int | None = None,
+    spill_dir: str | os.PathLike[str] | None = None,
 ) -> tuple[Model, Optimizers]:
     """Makes `model` and its optimizers, one or a list, part of the job. All ranks must call this.
 
@@ -49,11 +52,15 @@ def distribute(
     "all" or "sparse". `job.plan` has each reason. Gradients are averaged during backward or, with
     `reduce="sum"`, summed. Everything starts from rank 0's values, except for rows that running
     servers have already. It changes its arguments in place, and returns them.
+
+    With `max_memory` and `spill_dir`, these tables together take at most so many bytes on all
+    shards, and keep their other rows in that folder. No result changes.
     """
     job = current()
     optimizers = optimizer_list(optimizer)
     is_known = any(model is known for known in job.models)
     _check_arguments(job, model, reduce)
+    _check_cap(max_memory, spill_dir)
     if is_known and all(one in job.optimizer_hooks for one in optimizers):
         raise InvalidError(
             "this model is distributed already; pass it again only with a new optimizer, and a "
@@ -68,11 +75,15 @@ def distribute(
     loss_scale = job.collectives.size if reduce == "sum" else 1
     for one in optimizers:
         job.add_optimizer(one)
+    spill = None
+    if max_memory and spill_dir:
+        first = next((choice for choice in choices if choice.is_table), None)
+        spill = first and (max_memory, os.fspath(spill_dir), prefix + _origin(first))
     for choice in choices:
         for reason in [] if is_known and not choice.is_table else choice.reasons:
             job.native.explain_in_plan(prefix + choice.name, reason)
         if choice.is_table:
-            _create_table(job, choice, prefix, loss_scale)
+            _create_table(job, choice, prefix, loss_scale, spill)
             continue
         for module in choice.modules:
             if isinstance(module, Sized):
@@ -106,6 +117,15 @@ def _check_arguments(job: JobState, model: nn.Module, reduce: str) -> None:
         raise InvalidError(f'reduce is {reduce!r}, but must be "mean" or "sum"')
     if reduce == "sum" and job.reducer.weight != 1 and job.collectives.size > 1:
         raise InvalidError('job.weight shapes a mean, and cannot go with reduce="sum"; drop it')
+
+
+def _check_cap(max_memory: object, spill_dir: object) -> None:
+    if max_memory is None and spill_dir is None:
+        return
+    if max_memory is None or not spill_dir or not isinstance(spill_dir, str | os.PathLike):
+        raise InvalidError("max_memory and spill_dir go together; give a size and a folder")
+    if not isinstance(max_memory, int) or not 0 < max_memory < 2**63:
+        raise InvalidError(f"max_memory is {max_memory!r}, but must be bytes, such as 8 * 2**30")
 
 
 def _find_handovers(
@@ -168,13 +188,19 @@ def _initial_rows(choice: Choice) -> Iterator[tuple[torch.Tensor, torch.Tensor]]
         yield torch.tensor([row], device="cpu"), values
 
 
-def _create_table(job: JobState, choice: Choice, prefix: str, loss_scale: int) -> None:
+def _origin(choice: Choice) -> str:
+    return (choice.unsized and choice.unsized.name) or choice.name
+
+
+def _create_table(
+    job: JobState, choice: Choice, prefix: str, loss_scale: int, spill: tuple[int, str, str] | None
+) -> None:
     weight = choice.weight
     unsized = choice.unsized
     training = choice.training
     initializer = choice.initializer()
     assert initializer.distribution
-    origin = (unsized and unsized.name) or choice.name
+    origin = _origin(choice)
     name = prefix + choice.name
     native = job.native.table(
         prefix + origin,
@@ -186,6 +212,7 @@ def _create_table(job: JobState, choice: Choice, prefix: str, loss_scale: int) -
         min_count=unsized.min_count if unsized else 1,
         max_age=unsized.max_age if unsized else None,
         optimizer=_native.Optimizer(*training.rule) if training else None,
+        spill=spill,
     )
     if job.collectives.rank == 0:
         rows, steps = native.when_declared

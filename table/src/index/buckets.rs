@@ -121,6 +121,10 @@ impl Buckets {
         self.buckets.show_to_forks();
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        size_of_val(&*self.buckets)
+    }
+
     pub(super) const fn empty() -> Self {
         Self { buckets: Pages::empty(), len: 0, room: 0 }
     }

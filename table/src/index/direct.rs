@@ -27,6 +27,10 @@ impl Direct {
         (places <= MOST_PLACES).then_some(Self { partitions, places: places as usize, slots })
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        size_of_val(&*self.slots)
+    }
+
     /// Each block of consecutive ids has one id in every partition.
     #[inline]
     fn place(&self, id: u64) -> usize {

@@ -32,6 +32,14 @@ impl Index {
         }
     }
 
+    /// What it takes now.
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Hashed(index) => index.bytes(),
+            Self::Direct(index) => index.bytes(),
+        }
+    }
+
     /// Writes the slot of each id, or `ABSENT`.
     pub(crate) fn find(&self, ids: &[u64], slots: &mut [u32]) {
         match self {

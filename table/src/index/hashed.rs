@@ -44,6 +44,10 @@ impl Hashed {
         Self { segments, segment_of_partition: Box::new([0; PARTITIONS]), has_rebuilt: false }
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        self.segments.iter().map(|segment| segment.buckets.bytes()).sum()
+    }
+
     #[inline]
     fn segment_of(&self, id: u64) -> usize {
         self.segment_of_partition[partition_of(id)].into()

@@ -2,12 +2,14 @@
 
 use std::io;
 use std::ops::Range;
+use std::sync::Arc;
 
 use rowferry_kernels::{ABSENT, Executor, gather};
 
 use super::marks::Marks;
 use crate::index::{HASHES, Index};
 use crate::pages::Pages;
+use crate::spill::SpillStore;
 use crate::store::RowStore;
 
 /// The records whose ages stand for all, when the oldest must go.
@@ -43,6 +45,8 @@ pub(super) struct Changes {
 pub(crate) struct Records {
     pub index: Index,
     pub store: Box<dyn RowStore>,
+    /// The store, if it spills.
+    pub spill: Option<Arc<SpillStore>>,
     pub stride: usize,
     pub(super) ageing: Ageing,
     /// For each slot, the step that last touched it, wrapping. Empty if ages do not matter.
@@ -77,6 +81,7 @@ impl Records {
         Self {
             index,
             store,
+            spill: None,
             stride,
             ageing,
             touched: Pages::empty(),
@@ -90,6 +95,15 @@ impl Records {
             touches: 0,
             is_exhausted: false,
         }
+    }
+
+    pub(crate) fn spilling(
+        store: Arc<SpillStore>,
+        stride: usize,
+        index: Index,
+        ageing: Ageing,
+    ) -> Self {
+        Self { spill: Some(store.clone()), ..Self::new(Box::new(store), stride, index, ageing) }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -207,11 +221,19 @@ impl Records {
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, why));
         }
         self.store.grow_to(slots)?;
-        self.touched.grow_to(if self.tracks_age() { slots } else { 0 })
+        let ages = if self.tracks_age() { slots } else { 0 };
+        if let Some(spill) = &self.spill {
+            let words = ages + self.free.len();
+            spill.note_index_bytes(false, (self.index.bytes() + words * size_of::<u32>()) as u64);
+        }
+        self.touched.grow_to(ages)
     }
 
     pub(crate) fn remove(&mut self, id: u64, slot: u32) {
         self.index.remove(id);
+        if let Some(spill) = &self.spill {
+            spill.discard(slot);
+        }
         self.free.push(slot);
         self.removals += 1;
         self.changes.take_if(|changes| changes.removed.len() > self.slots / 2 + SWEEP_RECORDS);

@@ -81,6 +81,7 @@ impl Records {
         values: &[f32],
         touched: &[u32],
     ) -> io::Result<()> {
+        self.spill.iter().try_for_each(|spill| spill.pool.check_room())?;
         let mut slots = self.locate(ids, &Executor::serial());
         let (positions, absent) = absent_ids(ids, &slots);
         for (position, slot) in positions.into_iter().zip(self.create(&absent, |_, _| {})?) {

@@ -10,12 +10,15 @@ use crate::records::{Records, absent_ids};
 
 impl Table {
     /// The bytes that the table would grow by to give the distinct `ids` their rows or, if
-    /// `is_update`, their counts.
+    /// `is_update`, their counts. It is 0 where no cap would refuse them.
     pub fn growth<'a>(
         &self,
         ids: impl Iterator<Item = &'a [u64]>,
         is_update: bool,
     ) -> io::Result<u64> {
+        if !self.budget.has(WhenFull::Refuse) {
+            return Ok(0);
+        }
         let mut rows = 0;
         let mut counts = 0usize;
         for ids in ids.flat_map(|ids| ids.chunks(self.block_rows())) {
@@ -44,7 +47,7 @@ impl Table {
         (growth > room).then(|| {
             format!(
                 "table {name:?} is full: it needs {growth} more bytes on this shard, and the memory \
-                 cap leaves {room}; raise the cap, let it evict, or set a min_count or a max_age"
+                 cap leaves {room}; raise the cap, let it spill or evict, or set a min_count or a max_age"
             )
         })
     }

@@ -3,51 +3,29 @@
 use std::io;
 use std::ops::Range;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use rowferry_kernels::{
-    ABSENT, Drift, Executor, block_rows, catch_up_rows, gather, read_caught_up, scale, scatter,
+    ABSENT, Drift, block_rows, catch_up_rows, gather, read_caught_up, scale, scatter,
 };
 
 use super::passes::Norms;
 use super::slot_cache::SlotCache;
-use crate::budget::{Budget, MemoryCap, Pool, WhenFull};
+use crate::budget::{Budget, MemoryCap, WhenFull};
 use crate::file::{Layer, RowFile};
 use crate::history::History;
 use crate::index::Index;
-use crate::placement::PARTITIONS;
 use crate::records::{Ageing, Records, absent_ids};
+use crate::resources::{Resources, share_of_cap};
 use crate::spec::Spec;
-use crate::store::{MemoryStore, RowStore};
+use crate::spill::SpillStore;
+use crate::store::MemoryStore;
 
 /// About the values on one page of a scan.
 const PAGE_VALUES: usize = 1 << 18;
 /// The most that a page takes.
 pub const PAGE_BYTES: usize = 4 * PAGE_VALUES * size_of::<f32>();
-
-/// What the tables of one shard share.
-#[derive(Clone)]
-pub struct Resources {
-    pool: Arc<Pool>,
-    /// Shares a pass over many rows.
-    pub executor: Arc<Executor>,
-    /// Makes a table's store, for records of so many values.
-    pub new_store: Arc<dyn Fn(usize) -> Box<dyn RowStore> + Send + Sync>,
-}
-
-impl Resources {
-    /// For tables in memory, which together stay under `cap`.
-    pub fn new(cap: Option<MemoryCap>, executor: Arc<Executor>) -> Self {
-        let pool = Arc::new(Pool { cap, ..Pool::default() });
-        Self { pool, executor, new_store: Arc::new(|stride| Box::new(MemoryStore::new(stride))) }
-    }
-
-    /// Whether a table's rows depend on how much memory the others take.
-    pub fn evicts(&self) -> bool {
-        self.pool.cap.is_some_and(|cap| cap.when_full == WhenFull::Evict)
-    }
-}
 
 /// What a save wrote, for a repeat of its call.
 pub struct Written {
@@ -87,18 +65,30 @@ pub struct Table {
 impl Table {
     /// An empty table. `spec` must have been [checked](Spec::checked).
     pub fn new(spec: Spec, partitions: Range<usize>, resources: Resources) -> Self {
-        let own = spec.max_bytes.map(|bytes| MemoryCap {
-            bytes: share_of_cap(bytes, &partitions),
-            when_full: spec.when_full,
+        let own = spec.max_bytes.filter(|_| spec.when_full != WhenFull::Spill).map(|bytes| {
+            MemoryCap { bytes: share_of_cap(bytes, &partitions), when_full: spec.when_full }
         });
         let budget = Budget { own, pool: resources.pool.clone() };
         let ageing = Ageing { max_age: spec.max_age, evicts: budget.has(WhenFull::Evict) };
         // A direct index costs memory and sweeps for every id, which suits no table that limits rows.
         let is_limited = spec.max_age.is_some() || ageing.evicts || budget.has(WhenFull::Refuse);
-        let index = Index::new(partitions.clone(), spec.height.filter(|_| !is_limited));
+        let spill_pool = resources.spill_pool(&spec, &partitions);
+        // With 4 bytes for each id, it may take a quarter of a cap that spills.
+        let fits = |&height: &u64| {
+            spill_pool
+                .as_ref()
+                .is_none_or(|pool| share_of_cap(height, &partitions) <= pool.cap() / 16)
+        };
+        let index =
+            Index::new(partitions.clone(), spec.height.filter(|_| !is_limited).filter(fits));
+        let stride = spec.stride();
+        let rows = match spill_pool {
+            Some(pool) => Records::spilling(SpillStore::new(pool, stride), stride, index, ageing),
+            None => Records::new((resources.new_store)(stride), stride, index, ageing),
+        };
         let counts_index = Index::new(partitions.clone(), None);
         Self {
-            rows: Records::new((resources.new_store)(spec.stride()), spec.stride(), index, ageing),
+            rows,
             counts: Records::new(Box::new(MemoryStore::new(1)), 1, counts_index, ageing),
             spec,
             partitions,
@@ -136,9 +126,9 @@ impl Table {
         self.rows.touched.show_to_forks();
     }
 
-    /// Whether a memory cap may refuse new rows.
+    /// Whether a memory cap, or a disk, may refuse a step.
     pub fn may_refuse(&self) -> bool {
-        self.budget.has(WhenFull::Refuse)
+        self.budget.has(WhenFull::Refuse) || self.rows.spill.is_some()
     }
 
     /// Refuses to load far more rows than a cap allows. At another number of shards, a full table
@@ -165,7 +155,7 @@ impl Table {
         self.steps == 0 && self.rows.len() + self.counts.len() == 0
     }
 
-    /// The rows in memory, with those that have expired but are not yet reclaimed.
+    /// The rows that are stored, with those that have expired but are not yet reclaimed.
     pub fn stored_rows(&self) -> usize {
         self.rows.len()
     }
@@ -179,6 +169,11 @@ impl Table {
     pub fn move_cap(&mut self, bytes: u64) {
         if let Some(cap) = &mut self.budget.own {
             cap.bytes = share_of_cap(bytes, &self.partitions);
+            self.spec.max_bytes = Some(bytes);
+        } else if let Some(spill) =
+            self.rows.spill.as_ref().filter(|_| !self.resources.spills_all())
+        {
+            spill.pool.move_cap(share_of_cap(bytes, &self.partitions));
             self.spec.max_bytes = Some(bytes);
         }
     }
@@ -201,6 +196,7 @@ impl Table {
 
     /// Like `read`, for a `worker` whose gradients the next update will have.
     pub fn read_for(&self, worker: u32, ids: &[u64]) -> io::Result<Vec<f32>> {
+        self.fetch(ids);
         let (weights, slots) = self.read_uncached(ids)?;
         self.slot_cache.lock().insert(&self.rows, worker, ids, slots);
         Ok(weights)
@@ -208,6 +204,7 @@ impl Table {
 
     /// Like `read`, and for each id whether it has a row.
     pub fn read_and_find(&self, ids: &[u64]) -> io::Result<(Vec<f32>, Vec<bool>)> {
+        self.fetch(ids);
         let (weights, slots) = self.read_uncached(ids)?;
         Ok((weights, slots.into_iter().map(|slot| slot != ABSENT).collect()))
     }
@@ -309,9 +306,4 @@ impl Table {
             .read(&slots, &mut |values, places| self.copy_weights(values, places, &mut weights))?;
         Ok((ids, weights, next))
     }
-}
-
-/// The part of a table's cap that falls to `partitions`.
-fn share_of_cap(bytes: u64, partitions: &Range<usize>) -> u64 {
-    (u128::from(bytes) * partitions.len() as u128 / PARTITIONS as u128) as u64
 }

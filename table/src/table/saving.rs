@@ -100,6 +100,9 @@ impl Table {
         let outcome = read([&mut self.rows, &mut self.counts]);
         self.budget.charge(self.rows.bytes() - rows_before);
         self.budget.charge_counts(self.counts.bytes() - counts_before);
+        if let Some(spill) = &self.rows.spill {
+            spill.note_index_bytes(true, self.counts.bytes());
+        }
         outcome
     }
 

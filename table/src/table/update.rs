@@ -43,6 +43,17 @@ impl Table {
         adjustment: Adjustment,
         pieces: impl Iterator<Item = (&'a [u64], &'a [f32])> + Clone,
     ) -> io::Result<()> {
+        let outcome = self.step(optimizer, adjustment, pieces).inspect_err(|_| self.spoil());
+        self.end_change();
+        outcome
+    }
+
+    fn step<'a>(
+        &mut self,
+        optimizer: &Optimizer,
+        adjustment: Adjustment,
+        pieces: impl Iterator<Item = (&'a [u64], &'a [f32])> + Clone,
+    ) -> io::Result<()> {
         let Some(rule) = optimizer.at_step(self.steps + 1) else { return Ok(()) };
         self.note_change();
         let adjustment = Adjustment { decay: optimizer.coupled_decay(), ..adjustment };
