@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import rocksdict
@@ -18,8 +19,8 @@ ZIPF_EXPONENT = 1.05
 SCATTER = 2_654_435_761
 
 
-def keys_of(ids: np.ndarray) -> list[bytes]:
-    keys: list[bytes] = ids.astype(">u8").view("V8").tolist()
+def keys_of(ids: np.ndarray) -> list[Any]:
+    keys: list[Any] = ids.astype(">u8").view("V8").tolist()
     return keys
 
 
@@ -48,7 +49,7 @@ def main() -> None:
     shares = np.cumsum(np.arange(1, arguments.rows + 1) ** -ZIPF_EXPONENT)
     options = options_for(arguments.max_memory)
     unlogged = rocksdict.WriteOptions()
-    unlogged.disable_wal = True
+    unlogged.disable_wal = True  # type: ignore[method-assign, assignment]
     reading = rocksdict.ReadOptions()
     reading.set_async_io(True)
 
@@ -68,7 +69,7 @@ def main() -> None:
             keys = keys_of(np.unique(ranks * SCATTER % arguments.rows))
             start = time.perf_counter()
             batch = rocksdict.WriteBatch(raw_mode=True)
-            for key, value in zip(keys, store[keys], strict=True):
+            for key, value in zip(keys, store[keys] or [], strict=True):
                 batch.put(key, value)
             store.write(batch, unlogged)
             times.append(time.perf_counter() - start)

@@ -34,7 +34,8 @@ TRAIN = """
             rf.save(folder + "/saved", model, optimizers)
             rf.load(folder + "/saved", model, optimizers)
     with torch.no_grad():
-        print("result", [table(torch.arange(4000)).double().square().sum().item() for table in model])
+        rows = [table(torch.arange(4000)).double() for table in model]
+    print("result", [values.square().sum().item() for values in rows])
     files = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
     print("spill files", sum("/spill/" in os.path.realpath(file) for file in files))
 """

@@ -77,8 +77,9 @@ def distribute(
         job.add_optimizer(one)
     spill = None
     if max_memory and spill_dir:
-        first = next((choice for choice in choices if choice.is_table), None)
-        spill = first and (max_memory, os.fspath(spill_dir), prefix + _origin(first))
+        # The cap that they share is named after the first of the tables.
+        first = next((_origin(choice) for choice in choices if choice.is_table), "")
+        spill = (max_memory, os.fspath(spill_dir), prefix + first)
     for choice in choices:
         for reason in [] if is_known and not choice.is_table else choice.reasons:
             job.native.explain_in_plan(prefix + choice.name, reason)

@@ -3,13 +3,14 @@
 //! No lock that a step needs is held during I/O. A thread keeps some frames free by writing cold rows
 //! ahead of need, and a caller that still finds none free does that work itself.
 
+use std::collections::HashSet;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use rowferry_kernels::ABSENT;
 use rowferry_timeline::{Track, span};
 
@@ -19,8 +20,8 @@ use super::pool::SpillPool;
 use crate::pages::Pages;
 use crate::store::RowStore;
 
-/// The rows that are read from the disk before others get a turn.
-const LOAD_ROWS: usize = 2048;
+/// The rows that a thread claims and reads at a time.
+const LOAD_ROWS: usize = 512;
 /// The frames that are kept free: one part in so many, up to that many bytes.
 const RESERVE_SHARE: usize = 8;
 const RESERVE_BYTES: u64 = 32 << 20;
@@ -69,9 +70,10 @@ pub(crate) struct SpillStore {
     disk: Disk,
     frames: Mutex<Frames>,
     prepared: Mutex<Prepared>,
-    /// Held while rows come into memory, so that none is read twice.
-    loading: Mutex<()>,
-    /// Held while rows leave it, with the buffer for that.
+    /// The slots that are being read, and a lock that those who read them share.
+    claimed: Mutex<HashSet<u32>>,
+    loading: RwLock<()>,
+    /// Held while rows leave memory, with the buffer for that.
     evicting: Mutex<Pages<u8>>,
     evictor: OnceLock<SyncSender<()>>,
     /// The frames that the pool allows.
@@ -97,7 +99,8 @@ impl SpillStore {
             frames: Mutex::new(Frames::new(stride, disk.per_segment)),
             disk,
             prepared: Mutex::default(),
-            loading: Mutex::default(),
+            claimed: Mutex::default(),
+            loading: RwLock::default(),
             evicting: Mutex::new(Pages::empty()),
             evictor: OnceLock::new(),
             limit: 0.into(),
@@ -155,8 +158,12 @@ impl SpillStore {
         self.lookups.fetch_add(slots.iter().filter(|&&it| it != ABSENT).count() as u64, Relaxed);
         let others = self.frames.lock().touch(slots, 1);
         if !others.is_empty() {
-            // `read` gets the rest from the disk, which works even if that is full.
-            let _ = self.waiting(|| self.cache(&others));
+            self.waiting(|| {
+                // After an error, `read` gets the rest from the disk, which works even if that is full.
+                if self.cache(&others).unwrap_or(false) {
+                    drop(self.loading.write());
+                }
+            });
         }
     }
 
@@ -222,25 +229,41 @@ impl SpillStore {
         Ok(records)
     }
 
-    /// The table may change meanwhile, so a record is kept only if its position has not been reused.
-    fn cache(&self, slots: &[u32]) -> io::Result<()> {
+    /// Threads that want the same rows share the reading. Returns whether it left some to another.
+    fn cache(&self, slots: &[u32]) -> io::Result<bool> {
         let fitting = slots.len().min(self.limit.load(Relaxed) / 2);
+        let mut has_left_some = false;
         for slots in slots[..fitting].chunks(LOAD_ROWS) {
-            let turn = self.loading.lock();
-            let misses = self.misses_among(slots);
-            let records = self.load(&misses)?;
-            self.misses.fetch_add(misses.len() as u64, Relaxed);
-            self.make_room(misses.len())?;
-            let mut frames = self.frames.lock();
-            for (miss, record) in misses.iter().zip(records.chunks(self.stride)) {
-                if frames.miss(miss.slot) == Some(*miss) {
-                    frames.admit(miss.slot, Some((miss.position, record)))?;
-                }
+            let _loading = self.loading.read();
+            let mut claimed = self.claimed.lock();
+            let mut misses = self.misses_among(slots);
+            let wanted = misses.len();
+            misses.retain(|miss| claimed.insert(miss.slot));
+            drop(claimed);
+            has_left_some |= misses.len() < wanted;
+            let outcome = if misses.is_empty() { Ok(()) } else { self.admit(&misses) };
+            let mut claimed = self.claimed.lock();
+            for miss in &misses {
+                claimed.remove(&miss.slot);
             }
-            drop(frames);
-            MutexGuard::unlock_fair(turn);
-            self.wake_evictor();
+            outcome?;
         }
+        Ok(has_left_some)
+    }
+
+    /// The table may change meanwhile, so a record is kept only if its position has not been reused.
+    fn admit(&self, misses: &[Miss]) -> io::Result<()> {
+        self.misses.fetch_add(misses.len() as u64, Relaxed);
+        self.make_room(misses.len())?;
+        let records = self.load(misses)?;
+        let mut frames = self.frames.lock();
+        for (miss, record) in misses.iter().zip(records.chunks(self.stride)) {
+            if frames.miss(miss.slot) == Some(*miss) {
+                frames.admit(miss.slot, Some((miss.position, record)))?;
+            }
+        }
+        drop(frames);
+        self.wake_evictor();
         Ok(())
     }
 
