@@ -16,6 +16,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         config.type_attribute(format!(".rowferry.v1.{message}"), derive);
         config.message_attribute(format!(".rowferry.v1.{message}"), "#[serde(default)]");
     }
+    // Checkpoints know nothing of spilling.
+    for field in ["spill_dir", "cap_name"] {
+        let unless_empty = r#"#[serde(skip_serializing_if = "String::is_empty")]"#;
+        config.field_attribute(format!(".rowferry.v1.Table.{field}"), unless_empty);
+    }
     config
         .bytes(["."])
         .extern_path(".sendrecv", "::rowferry_serialization::sendrecv")

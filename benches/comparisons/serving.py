@@ -185,7 +185,7 @@ def headlines(figures: Figures) -> list[Headline]:
     rates = medians(figures["256"], "rows_per_s")
     task = "Scoring DeepFM over HTTP, 256 rows a request"
     return [
-        Headline(task, against, [rates[OURS] / rates[peer]])
+        Headline(task, against, [rates[OURS] / rates[peer]], in_readme=True)
         for peer, against in [
             (BY_IDS, "onnxruntime in process, on ready-made ids"),
             (BY_NUMBERS, "onnxruntime in process, on row numbers"),

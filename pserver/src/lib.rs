@@ -27,9 +27,9 @@ pub use client::{
 pub use host::{FolderLock, Threads, is_damage, sync_folder, usable_memory};
 pub use protocol::{MemoryCap, check_optimizer};
 pub use replica::{Arbiter, Event, Place, ReplicaMap};
-pub use rowferry_table::check_spill_dir;
+pub use rowferry_table::{DiskUsage, check_spill_dir};
 pub use rowferry_table::{Match, Norms, Optimizer, shard_of};
-pub use server::{Access, Server, serve_metrics, serve_neighbours};
+pub use server::{Access, Server, register_disk_usage, serve_metrics, serve_neighbours};
 pub use shard::{Call, Shard, Snapshots, Storage};
 pub use transport::{ClientError, Neighbours};
 

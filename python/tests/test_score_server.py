@@ -207,6 +207,18 @@ def test_a_run_that_validates_is_followed_by_its_best_and_a_new_model_replaces_i
         assert np.array_equal(server.scores(rows.drop(columns="user").to_dict("records")), expected)
 
 
+def test_a_model_beyond_its_cap_is_followed_with_the_same_scores():
+    train = "train log.csv --label click --model fm --dim 255 --batch 50 --no-valid --out wide"
+    result(f"{train} --epochs 1")
+    rows = pd.read_csv("log.csv", dtype=str).to_dict("records")
+    with ScoreServer("wide --follow --max-memory 300KB --spill-dir spill") as server:
+        assert np.array_equal(server.scores(rows), scores_at(checkpoints("wide")[-1]))
+        assert re.search(r"rowferry_spill_misses_total [1-9]", str(server.call("GET", "/metrics")))
+        steps = result(f"{train} --epochs 2 --checkpoint-every 10 --resume")["steps"]
+        wait_until(lambda: step_of(server) == steps)
+        assert np.array_equal(server.scores(rows), scores_at(checkpoints("wide")[-1]))
+
+
 def test_a_restored_backup_is_taken_up_and_a_half_copied_model_is_not():
     early = result(f"{TRAIN} --epochs 1 --out run")["steps"]
     shutil.copytree("run", "backup")

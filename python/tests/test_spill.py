@@ -24,8 +24,7 @@ TRAIN = """
     rf.distribute(model, optimizers, tables="all", **cap)
     batches = torch.randint(4000, (41, job.size, 200))[:, job.rank]
     for step, ids in enumerate(batches[:-1]):
-        for table in model:
-            job.prefetch(table, batches[step + 1])
+        job.prefetch(dict.fromkeys(model, batches[step + 1]))
         sum(table(ids) for table in model).sub(1).square().mean().backward()
         for optimizer in optimizers:
             optimizer.step()
@@ -55,5 +54,5 @@ def test_tables_under_one_cap_end_with_the_same_weights(tmp_path):
     "cap", [{"max_memory": 1000}, {"spill_dir": "spill"}, {"max_memory": "1GB", "spill_dir": "s"}]
 )
 def test_half_a_cap_is_refused(job, cap):
-    with pytest.raises(rf.InvalidError, match="max_memory"):
+    with pytest.raises(ValueError, match="max_memory"):
         rf.distribute(torch.nn.Embedding(10, 2, sparse=True), **cap)

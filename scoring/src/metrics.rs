@@ -8,6 +8,7 @@ use prometheus::{
     TextEncoder, exponential_buckets,
 };
 use rowferry_dataset::{Field, Rates};
+use rowferry_pserver::{DiskUsage, register_disk_usage};
 
 pub(crate) struct Metrics {
     registry: Registry,
@@ -20,6 +21,8 @@ pub(crate) struct Metrics {
     empty: CounterVec,
     /// What those two have yet to count. Finding a label's counter costs more than scoring a cell.
     uncounted: Mutex<BTreeMap<String, Rates>>,
+    /// As of the last request, if the model's rows spill.
+    pub disk: Mutex<Option<DiskUsage>>,
 }
 
 impl Metrics {
@@ -49,6 +52,7 @@ impl Metrics {
             )?,
             empty: CounterVec::new(opts("empty_total", "Rows that have no value."), &["column"])?,
             uncounted: Mutex::default(),
+            disk: Mutex::default(),
         };
         let Self { registry, seconds, requests, rows, step, loads, unseen, empty, .. } = &metrics;
         registry.register(Box::new(seconds.clone()))?;
@@ -81,6 +85,10 @@ impl Metrics {
             self.unseen.with_label_values(&[&name]).inc_by(sums.unseen);
             self.empty.with_label_values(&[&name]).inc_by(sums.empty);
         }
-        TextEncoder::new().encode_to_string(&self.registry.gather())
+        let of_disk = Registry::new();
+        if let Some(usage) = *self.disk.lock() {
+            register_disk_usage(&of_disk, usage, &[])?;
+        }
+        TextEncoder::new().encode_to_string(&[self.registry.gather(), of_disk.gather()].concat())
     }
 }

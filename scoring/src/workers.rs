@@ -96,6 +96,7 @@ fn score(body: &[u8], model: &TrainedModel, scorer: &mut Scorer, metrics: &Metri
         let mut coverage = Coverage::new(columns);
         coverage.add(&batch, &has_rows);
         metrics.add_coverage(&columns.fields, coverage.sums());
+        *metrics.disk.lock() = model.table().disk_usage();
         metrics.rows.inc_by(logits.len() as u64);
         logits.into_iter().map(to_score).collect()
     });

@@ -18,12 +18,19 @@ const HUGE_PAGE: usize = 2 << 20;
 pub struct Pages<T> {
     map: Option<MmapMut>,
     len: usize,
+    /// The size from which it is worth up to a huge page of unused memory.
+    least_huge: usize,
     element: PhantomData<T>,
 }
 
 impl<T: Pod> Pages<T> {
     pub(crate) const fn empty() -> Self {
-        Self { map: None, len: 0, element: PhantomData }
+        Self { map: None, len: 0, least_huge: HUGE_PAGE / 2, element: PhantomData }
+    }
+
+    /// An empty array whose memory stays close to what is written of it.
+    pub(crate) fn tight() -> Self {
+        Self { least_huge: 16 * HUGE_PAGE, ..Self::empty() }
     }
 
     /// An array of at least `len` that will be used to its end at once.
@@ -44,7 +51,8 @@ impl<T: Pod> Pages<T> {
         }
         let len = len.max(self.len + self.len / 4);
         let mut bytes = len * size_of::<T>();
-        if bytes >= HUGE_PAGE / 2 {
+        let is_huge = bytes >= self.least_huge;
+        if is_huge {
             // The kernel aligns a mapping to huge pages only if its size is a multiple of them.
             bytes = bytes.next_multiple_of(HUGE_PAGE);
         }
@@ -60,9 +68,7 @@ impl<T: Pod> Pages<T> {
         };
         // While a forked child shared the pages, every write would copy one.
         let _ = map.advise(Advice::DontFork);
-        if bytes >= HUGE_PAGE {
-            let _ = map.advise(Advice::HugePage);
-        }
+        let _ = map.advise(if is_huge { Advice::HugePage } else { Advice::NoHugePage });
         self.len = bytes / size_of::<T>();
         Ok(())
     }

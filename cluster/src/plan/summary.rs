@@ -188,7 +188,11 @@ impl Plan {
         let name = self.claim(&table.name)?;
         let ids = table.height.map_or("any id".to_owned(), |height| format!("ids below {height}"));
         let width = count(table.width as usize, "value");
-        self.variables.tables.push((name, format!("{width} a row, for {ids}")));
+        let mut about = format!("{width} a row, for {ids}");
+        if let (Some(bytes), proto::WhenFull::Spill) = (table.max_bytes, table.when_full()) {
+            about += &format!(", spilling beyond {}", bytesize::ByteSize(bytes));
+        }
+        self.variables.tables.push((name, about));
         Ok(())
     }
 }

@@ -104,6 +104,10 @@ impl TrainedModel {
         self.head.checkpoint.step()
     }
 
+    pub fn table(&self) -> &FrozenTable {
+        &self.table
+    }
+
     pub fn config(&self) -> &ModelConfig {
         &self.head.config
     }

@@ -207,6 +207,11 @@ impl FrozenTable {
         self.table.read_and_find(ids).map_err(unreadable)
     }
 
+    #[doc(hidden)]
+    pub fn disk_usage(&self) -> Option<table::DiskUsage> {
+        self.table.disk_usage()
+    }
+
     /// Moves on to the later checkpoint. If memory runs out, the table is left with a part of that.
     pub fn apply(&mut self, increments: &Increments) -> Result<()> {
         if increments.from != self.checkpoint {

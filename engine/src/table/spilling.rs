@@ -27,6 +27,18 @@ pub struct DiskUsage {
 }
 
 impl DiskUsage {
+    fn of(usage: proto::DiskUsage) -> Self {
+        Self {
+            memory_bytes: usage.memory_bytes,
+            file_bytes: usage.file_bytes,
+            lookups: usage.lookups,
+            misses: usage.misses,
+            read_bytes: usage.read_bytes,
+            written_bytes: usage.written_bytes,
+            wait_seconds: usage.wait_seconds,
+        }
+    }
+
     /// The share of the look-ups that found their row in memory.
     pub fn hit_rate(&self) -> f64 {
         (1.0 - self.misses as f64 / self.lookups.max(1) as f64).max(0.0)
@@ -56,25 +68,6 @@ impl Table {
         }
         let tables = self.query(|| self.state.client().describe())?;
         let own = tables.into_iter().find(|listed| listed.table.name == self.name());
-        Ok(own.and_then(|own| own.state.disk).map(|usage| {
-            let proto::DiskUsage {
-                memory_bytes,
-                file_bytes,
-                lookups,
-                misses,
-                read_bytes,
-                written_bytes,
-                wait_seconds,
-            } = usage;
-            DiskUsage {
-                memory_bytes,
-                file_bytes,
-                lookups,
-                misses,
-                read_bytes,
-                written_bytes,
-                wait_seconds,
-            }
-        }))
+        Ok(own.and_then(|own| own.state.disk).map(DiskUsage::of))
     }
 }

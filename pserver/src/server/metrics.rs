@@ -7,6 +7,7 @@ use std::sync::Arc;
 use axum::http::{StatusCode, header};
 use axum::routing::get;
 use prometheus::{Counter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use rowferry_table::DiskUsage;
 use tokio::runtime::Handle;
 
 use crate::proto::Standing;
@@ -46,7 +47,12 @@ fn render(shard: &Shard) -> prometheus::Result<String> {
     waiting.set(shard.replicas().map(|it| it.jobs.waiting_ranks() as i64).sum());
 
     let registry = Registry::new();
-    add_disk_usage(shard, &registry)?;
+    for (replica, shard) in ["0", "1"].into_iter().zip(shard.replicas()) {
+        for entry in shard.catalog.entries() {
+            let Some(usage) = entry.table.read().disk_usage() else { continue };
+            register_disk_usage(&registry, usage, &[("table", entry.name()), ("replica", replica)])?;
+        }
+    }
     registry.register(Box::new(rows))?;
     registry.register(Box::new(bytes))?;
     registry.register(Box::new(copy_rows))?;
@@ -59,14 +65,12 @@ fn render(shard: &Shard) -> prometheus::Result<String> {
     TextEncoder::new().encode_to_string(&registry.gather())
 }
 
-fn add_disk_usage(shard: &Shard, registry: &Registry) -> prometheus::Result<()> {
-    for (replica, shard) in ["0", "1"].into_iter().zip(shard.replicas()) {
-        for entry in shard.catalog.entries() {
-            let Some(usage) = entry.table.read().disk_usage() else { continue };
-            let named = |name: &str, help: &str| {
-                let opts = Opts::new(format!("rowferry_spill_{name}"), help);
-                opts.const_label("table", entry.name()).const_label("replica", replica)
-            };
+/// Adds the metrics of a table that spills, with these labels.
+pub fn register_disk_usage(registry: &Registry, usage: DiskUsage, labels: &[(&str, &str)]) -> prometheus::Result<()> {
+    let named = |name: &str, help: &str| {
+        let opts = Opts::new(format!("rowferry_spill_{name}"), help);
+        labels.iter().fold(opts, |opts, &(label, value)| opts.const_label(label, value))
+    };
             let sizes = [
                 ("memory_bytes", "Memory of hot rows and the index.", usage.memory_bytes),
                 ("file_bytes", "Size of the spill file.", usage.file_bytes),
@@ -88,8 +92,6 @@ fn add_disk_usage(shard: &Shard, registry: &Registry) -> prometheus::Result<()> 
                 counter.inc_by(total);
                 registry.register(Box::new(counter))?;
             }
-        }
-    }
     Ok(())
 }
 

@@ -5,5 +5,5 @@ mod metrics;
 mod neighbours;
 
 pub use grpc::{Access, Server};
-pub use metrics::serve_metrics;
+pub use metrics::{register_disk_usage, serve_metrics};
 pub use neighbours::serve_neighbours;

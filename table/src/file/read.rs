@@ -192,7 +192,7 @@ pub(crate) fn load(
         records[group.store as usize][group.partition as usize] = group.records as usize;
     }
     for (store, records) in stores.iter_mut().zip(&records) {
-        store.index.prepare(records)?;
+        store.prepare_for(records)?;
     }
     for sources in layers {
         apply(&mut stores, sources, convert, executor)?;

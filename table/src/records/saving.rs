@@ -8,7 +8,7 @@ use rowferry_kernels::{ABSENT, Executor};
 use super::map::{Changes, Records, absent_ids};
 use super::marks::Marks;
 use crate::index::HASHES;
-use crate::placement::partition_of;
+use crate::placement::{PARTITIONS, partition_of};
 
 impl Records {
     /// Starts to note changes afresh.
@@ -72,6 +72,13 @@ impl Records {
     /// All that decides what a cap evicts next, besides the records and their ages.
     pub(crate) fn eviction_state(&self) -> [u64; 3] {
         [self.slots as u64, self.sweep_cursor, self.touches as u64]
+    }
+
+    /// Gives an empty index room for this many records in each partition.
+    pub(crate) fn prepare_for(&mut self, records: &[usize; PARTITIONS]) -> io::Result<()> {
+        self.index.prepare(records)?;
+        // A cap that is too small for them all then says so at once.
+        if self.spill.is_some() { self.grow_to(records.iter().sum()) } else { Ok(()) }
     }
 
     /// Writes the records of the distinct `ids`. With no `touched`, they count as new.

@@ -60,8 +60,7 @@ struct Reader {
 pub(super) fn read(file: &File, spans: &[Span], take: impl FnOnce(&[u8])) -> io::Result<()> {
     assert!(spans.len() <= MOST_READS);
     assert!(spans.iter().map(|span| span.bytes).sum::<usize>() <= BUFFER_BYTES);
-    let idle = IDLE.lock().pop();
-    let mut reader = idle.map_or_else(Reader::new, Ok)?;
+    let mut reader = Reader::idle_or_new()?;
     let outcome = if reader.context == 0 || spans.len() == 1 {
         reader.read_in_turn(file, spans)
     } else {
@@ -79,12 +78,23 @@ pub(super) fn read(file: &File, spans: &[Span], take: impl FnOnce(&[u8])) -> io:
     outcome
 }
 
+/// Lends one of the buffers, which suit direct I/O.
+pub(super) fn with_buffer(work: impl FnOnce(&mut [u8]) -> io::Result<()>) -> io::Result<()> {
+    let mut reader = Reader::idle_or_new()?;
+    let outcome = work(&mut reader.buffer);
+    IDLE.lock().push(reader);
+    outcome
+}
+
 fn checked(result: libc::c_long) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
 impl Reader {
-    fn new() -> io::Result<Self> {
+    fn idle_or_new() -> io::Result<Self> {
+        if let Some(idle) = IDLE.lock().pop() {
+            return Ok(idle);
+        }
         let buffer = Pages::filled(BUFFER_BYTES)?;
         let mut context = 0;
         // SAFETY: the kernel writes one word to `context`, and only if it succeeds.

@@ -13,7 +13,6 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rustix::fs::{Advice, AtFlags, OFlags, StatxFlags, fadvise, fcntl_setfl, statx};
 
 use super::aio::{self, BUFFER_BYTES, MOST_READS, Span};
-use crate::pages::Pages;
 
 const PAGE: usize = 4096;
 /// Records this close together are read as one, up to a span of that length.
@@ -22,7 +21,8 @@ const SPAN_BYTES: usize = 128 << 10;
 
 /// Makes the folder if it is missing, and tries out a file in it.
 pub fn check_spill_dir(dir: &Path) -> Result<(), String> {
-    let tried = fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
+    let made = if dir.exists() { Ok(()) } else { fs::create_dir_all(dir) };
+    let tried = made.and_then(|()| tempfile::tempfile_in(dir));
     tried.map(drop).map_err(|why| {
         format!("cannot spill rows to {}: {why}; name a folder on a local disk", dir.display())
     })
@@ -154,10 +154,8 @@ impl Disk {
         positions: &[u32],
         records: &[f32],
         has_others: bool,
-        buffer: &mut Pages<u8>,
     ) -> io::Result<()> {
-        let mut write = || {
-            buffer.grow_to(self.segment_bytes)?;
+        let write = |buffer: &mut [u8]| {
             let buffer = &mut buffer[..self.segment_bytes];
             let opened = match self.opened.get() {
                 Some(opened) => opened,
@@ -177,6 +175,6 @@ impl Disk {
             self.written_bytes.fetch_add(buffer.len() as u64, Relaxed);
             opened.leave_page_cache()
         };
-        write().map_err(|why| self.failed("write", &why))
+        aio::with_buffer(write).map_err(|why| self.failed("write", &why))
     }
 }

@@ -64,8 +64,8 @@ impl Frames {
     pub(super) fn new(stride: usize, per_segment: usize) -> Self {
         Self {
             stride,
-            places: Pages::empty(),
-            values: Pages::empty(),
+            places: Pages::tight(),
+            values: Pages::tight(),
             frames: Vec::new(),
             free: Vec::new(),
             hand: 0,

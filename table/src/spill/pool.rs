@@ -6,8 +6,10 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, OnceLock, Weak};
 
+use bytesize::ByteSize;
 use parking_lot::Mutex;
 
 use super::store::SpillStore;
@@ -21,12 +23,14 @@ pub(crate) struct SpillPool {
     /// What the tables take besides their rows.
     overhead: AtomicU64,
     members: Mutex<Vec<Weak<SpillStore>>>,
+    /// Started once a table overflows. It ends with the pool.
+    evictor: OnceLock<Sender<Weak<SpillStore>>>,
 }
 
 impl SpillPool {
     pub(crate) fn new(dir: PathBuf, cap: u64) -> Arc<Self> {
         let (cap, overhead) = (cap.into(), 0.into());
-        Arc::new(Self { dir, cap, overhead, members: Mutex::default() })
+        Arc::new(Self { dir, cap, overhead, members: Mutex::default(), evictor: OnceLock::new() })
     }
 
     pub(crate) fn cap(&self) -> u64 {
@@ -43,6 +47,19 @@ impl SpillPool {
         self.share_out();
     }
 
+    pub(super) fn ask_evictor(&self, store: Weak<SpillStore>) {
+        let start = || {
+            let (sender, stores) = channel::<Weak<SpillStore>>();
+            let run = move || {
+                stores.iter().filter_map(|it| it.upgrade()).for_each(|it| it.keep_frames_free());
+            };
+            // Without the thread, callers make their own room.
+            let _ = std::thread::Builder::new().name("rf-spill".to_owned()).spawn(run);
+            sender
+        };
+        let _ = self.evictor.get_or_init(start).send(store);
+    }
+
     /// Refuses to grow once the indexes leave too little for rows.
     pub(crate) fn check_room(&self) -> io::Result<()> {
         let fits = || self.overhead.load(Relaxed) <= self.cap() - self.cap() / ROWS_SHARE;
@@ -53,10 +70,15 @@ impl SpillPool {
         if fits() {
             return Ok(());
         }
-        let (overhead, cap) = (self.overhead.load(Relaxed), self.cap());
+        let needed = self.overhead.load(Relaxed) / (ROWS_SHARE - 1) * ROWS_SHARE;
+        let [needed, cap] = [needed + needed / 64, self.cap()].map(ByteSize);
+        let whose = match self.members.lock().len() {
+            ..=1 => "this table".to_owned(),
+            tables => format!("the {tables} tables that share the cap"),
+        };
         let why = format!(
-            "the index of spilled rows stays in memory, and takes {overhead} bytes of the {cap} \
-             that the cap gives this shard; raise the cap, or set a min_count or a max_age"
+            "the index of spilled rows stays in memory, so by now the rows of {whose} need a cap of \
+             {needed} on this shard, which has {cap}; raise the cap"
         );
         Err(io::Error::new(io::ErrorKind::OutOfMemory, why))
     }

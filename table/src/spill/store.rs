@@ -1,13 +1,12 @@
 //! A store that moves records between memory and the disk.
 //!
-//! No lock that a step needs is held during I/O. A thread keeps some frames free by writing cold rows
-//! ahead of need, and a caller that still finds none free does that work itself.
+//! No lock that a step needs is held during I/O. The pool's thread keeps some frames free by writing
+//! cold rows ahead of need, and a caller that still finds none free does that work itself.
 
 use std::collections::HashSet;
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc::{SyncSender, sync_channel};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use parking_lot::{Mutex, MutexGuard, RwLock};
@@ -17,7 +16,6 @@ use rowferry_timeline::{Track, span};
 use super::disk::Disk;
 use super::frames::{Frames, Miss};
 use super::pool::SpillPool;
-use crate::pages::Pages;
 use crate::store::RowStore;
 
 /// The rows that a thread claims and reads at a time.
@@ -73,9 +71,9 @@ pub(crate) struct SpillStore {
     /// The slots that are being read, and a lock that those who read them share.
     claimed: Mutex<HashSet<u32>>,
     loading: RwLock<()>,
-    /// Held while rows leave memory, with the buffer for that.
-    evicting: Mutex<Pages<u8>>,
-    evictor: OnceLock<SyncSender<()>>,
+    /// Held while rows leave memory.
+    evicting: Mutex<()>,
+    awaits_evictor: AtomicBool,
     /// The frames that the pool allows.
     limit: AtomicUsize,
     slots: AtomicU64,
@@ -101,8 +99,8 @@ impl SpillStore {
             prepared: Mutex::default(),
             claimed: Mutex::default(),
             loading: RwLock::default(),
-            evicting: Mutex::new(Pages::empty()),
-            evictor: OnceLock::new(),
+            evicting: Mutex::default(),
+            awaits_evictor: false.into(),
             limit: 0.into(),
             slots: 0.into(),
             index_bytes: Default::default(),
@@ -318,21 +316,21 @@ impl SpillStore {
 
     fn make_room(&self, wanted: usize) -> io::Result<()> {
         while self.lacks_room(wanted) {
-            let mut buffer = self.evicting.lock();
+            let turn = self.evicting.lock();
             if self.lacks_room(wanted) {
-                self.evict(&mut buffer)?;
+                self.evict()?;
             }
-            MutexGuard::unlock_fair(buffer);
+            MutexGuard::unlock_fair(turn);
         }
         Ok(())
     }
 
-    fn evict(&self, buffer: &mut Pages<u8>) -> io::Result<()> {
+    fn evict(&self) -> io::Result<()> {
         let batch = self.frames.lock().evict(self.disk.per_segment)?;
         if let Some(batch) = batch {
             let _span = span(Track::Disk, "write rows");
             let outcome =
-                self.disk.write(&batch.positions, &batch.records, batch.has_others, buffer);
+                self.disk.write(&batch.positions, &batch.records, batch.has_others);
             self.frames.lock().end_batch(&batch, outcome.is_ok());
             outcome?;
         }
@@ -345,25 +343,17 @@ impl SpillStore {
     }
 
     fn wake_evictor(&self) {
-        let limit = self.limit.load(Relaxed);
-        if self.slots.load(Relaxed) <= limit as u64 {
-            return;
+        let overflows = self.slots.load(Relaxed) > self.limit.load(Relaxed) as u64;
+        if overflows && !self.awaits_evictor.swap(true, Relaxed) {
+            self.pool.ask_evictor(self.this.clone());
         }
-        let start = || {
-            let (sender, wakings) = sync_channel(1);
-            let this = self.this.clone();
-            let run = move || {
-                for store in wakings.iter().map_while(|()| this.upgrade()) {
-                    let most = (RESERVE_BYTES / Frames::frame_bytes(store.stride)) as usize;
-                    // Whoever needs the room will meet an error again.
-                    let _ = store.make_room(most.min(store.limit.load(Relaxed) / RESERVE_SHARE));
-                }
-            };
-            // Without the thread, callers make their own room.
-            let _ = std::thread::Builder::new().name("rowferry-spill".into()).spawn(run);
-            sender
-        };
-        let _ = self.evictor.get_or_init(start).try_send(());
+    }
+
+    /// The evictor's work. Whoever needs the room will meet an error again.
+    pub(super) fn keep_frames_free(&self) {
+        self.awaits_evictor.store(false, Relaxed);
+        let most = (RESERVE_BYTES / Frames::frame_bytes(self.stride)) as usize;
+        let _ = self.make_room(most.min(self.limit.load(Relaxed) / RESERVE_SHARE));
     }
 }
 
