@@ -41,11 +41,11 @@ impl Steps<'_> {
         let mut fetching = ids.prefetch()?;
         loop {
             let (next, ids) = take()?.unzip();
+            ids.iter().for_each(PreparedIds::look_ahead);
             self.recorder.lap(Phase::Read);
             let rows = fetching.wait()?;
             self.recorder.lap(Phase::WaitForRows);
             let ids = ids.map_or_else(|| self.network.table.prepare(&[]), Ok)?;
-            ids.look_ahead();
             let loss;
             (loss, fetching) = self.step(&batch, &rows, ids)?;
             self.taken += 1;

@@ -85,8 +85,9 @@ fn step(
     gradients: &[f32],
 ) -> Result<(f64, usize)> {
     let start = Instant::now();
-    let rows = table.prefetch(ids)?.wait()?;
+    let fetching = table.prefetch(ids)?;
     table.look_ahead(next)?;
+    let rows = fetching.wait()?;
     black_box(rows.expand());
     let mut step = job.step(1.0)?;
     step.rows(&rows, &gradients[..ids.len() * table.width()])?;

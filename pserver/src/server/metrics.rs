@@ -50,7 +50,11 @@ fn render(shard: &Shard) -> prometheus::Result<String> {
     for (replica, shard) in ["0", "1"].into_iter().zip(shard.replicas()) {
         for entry in shard.catalog.entries() {
             let Some(usage) = entry.table.read().disk_usage() else { continue };
-            register_disk_usage(&registry, usage, &[("table", entry.name()), ("replica", replica)])?;
+            register_disk_usage(
+                &registry,
+                usage,
+                &[("table", entry.name()), ("replica", replica)],
+            )?;
         }
     }
     registry.register(Box::new(rows))?;
@@ -66,32 +70,36 @@ fn render(shard: &Shard) -> prometheus::Result<String> {
 }
 
 /// Adds the metrics of a table that spills, with these labels.
-pub fn register_disk_usage(registry: &Registry, usage: DiskUsage, labels: &[(&str, &str)]) -> prometheus::Result<()> {
+pub fn register_disk_usage(
+    registry: &Registry,
+    usage: DiskUsage,
+    labels: &[(&str, &str)],
+) -> prometheus::Result<()> {
     let named = |name: &str, help: &str| {
         let opts = Opts::new(format!("rowferry_spill_{name}"), help);
         labels.iter().fold(opts, |opts, &(label, value)| opts.const_label(label, value))
     };
-            let sizes = [
-                ("memory_bytes", "Memory of hot rows and the index.", usage.memory_bytes),
-                ("file_bytes", "Size of the spill file.", usage.file_bytes),
-            ];
-            for (name, help, bytes) in sizes {
-                let gauge = IntGauge::with_opts(named(name, help))?;
-                gauge.set(bytes as i64);
-                registry.register(Box::new(gauge))?;
-            }
-            let totals = [
-                ("lookups_total", "Stored rows that were looked up.", usage.lookups as f64),
-                ("misses_total", "Those of them that came from the disk.", usage.misses as f64),
-                ("read_bytes_total", "Bytes read from the disk.", usage.read_bytes as f64),
-                ("written_bytes_total", "Bytes written to the disk.", usage.written_bytes as f64),
-                ("wait_seconds_total", "Time that calls waited for the disk.", usage.wait_seconds),
-            ];
-            for (name, help, total) in totals {
-                let counter = Counter::with_opts(named(name, help))?;
-                counter.inc_by(total);
-                registry.register(Box::new(counter))?;
-            }
+    let sizes = [
+        ("memory_bytes", "Memory of hot rows and the index.", usage.memory_bytes),
+        ("file_bytes", "Size of the spill file.", usage.file_bytes),
+    ];
+    for (name, help, bytes) in sizes {
+        let gauge = IntGauge::with_opts(named(name, help))?;
+        gauge.set(bytes as i64);
+        registry.register(Box::new(gauge))?;
+    }
+    let totals = [
+        ("lookups_total", "Stored rows that were looked up.", usage.lookups as f64),
+        ("misses_total", "Those of them that came from the disk.", usage.misses as f64),
+        ("read_bytes_total", "Bytes read from the disk.", usage.read_bytes as f64),
+        ("written_bytes_total", "Bytes written to the disk.", usage.written_bytes as f64),
+        ("wait_seconds_total", "Time that calls waited for the disk.", usage.wait_seconds),
+    ];
+    for (name, help, total) in totals {
+        let counter = Counter::with_opts(named(name, help))?;
+        counter.inc_by(total);
+        registry.register(Box::new(counter))?;
+    }
     Ok(())
 }
 

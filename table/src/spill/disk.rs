@@ -10,11 +10,14 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{Advice, AtFlags, OFlags, StatxFlags, fadvise, fcntl_setfl, statx};
+use rustix::fs::{
+    Advice, AtFlags, FallocateFlags, OFlags, StatxFlags, fadvise, fallocate, fcntl_setfl, statx,
+};
 
 use super::aio::{self, BUFFER_BYTES, MOST_READS, Span};
 
 const PAGE: usize = 4096;
+const MOST_RESERVED: u64 = 256 << 20;
 /// Records this close together are read as one, up to a span of that length.
 const GAP_BYTES: u64 = 4096;
 const SPAN_BYTES: usize = 128 << 10;
@@ -33,6 +36,7 @@ struct Opened {
     /// What the offset and the length of a read must be a multiple of.
     alignment: usize,
     is_direct: bool,
+    reserved: AtomicU64,
 }
 
 impl Opened {
@@ -41,7 +45,23 @@ impl Opened {
         let is_direct = fcntl_setfl(&file, OFlags::DIRECT).is_ok();
         let facts = statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN);
         let alignment = facts.ok().and_then(|it| NonZero::new(it.stx_dio_offset_align as usize));
-        Ok(Self { file, alignment: alignment.map_or(PAGE, NonZero::get), is_direct })
+        Ok(Self {
+            file,
+            alignment: alignment.map_or(PAGE, NonZero::get),
+            is_direct,
+            reserved: 0.into(),
+        })
+    }
+
+    /// A write that lengthens the file holds up all reads, so the file grows ahead of the writes.
+    fn reserve(&self, end: u64) {
+        let reserved = self.reserved.load(Relaxed);
+        if end > reserved {
+            let wanted = end + (end / 16).min(MOST_RESERVED);
+            // Without room for that, the write may still fit.
+            let _ = fallocate(&self.file, FallocateFlags::empty(), reserved, wanted - reserved);
+            self.reserved.store(wanted, Relaxed);
+        }
     }
 
     /// Without direct I/O, this keeps the page cache from becoming a second cache.
@@ -162,6 +182,7 @@ impl Disk {
                 None => Opened::new(&self.dir).map(|it| self.opened.get_or_init(|| it))?,
             };
             let start = (positions[0] as usize / self.per_segment * self.segment_bytes) as u64;
+            opened.reserve(start + buffer.len() as u64);
             if has_others {
                 opened.file.read_exact_at(buffer, start)?;
                 self.read_bytes.fetch_add(buffer.len() as u64, Relaxed);

@@ -329,8 +329,7 @@ impl SpillStore {
         let batch = self.frames.lock().evict(self.disk.per_segment)?;
         if let Some(batch) = batch {
             let _span = span(Track::Disk, "write rows");
-            let outcome =
-                self.disk.write(&batch.positions, &batch.records, batch.has_others);
+            let outcome = self.disk.write(&batch.positions, &batch.records, batch.has_others);
             self.frames.lock().end_batch(&batch, outcome.is_ok());
             outcome?;
         }
