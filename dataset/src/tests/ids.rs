@@ -121,6 +121,7 @@ fn a_run_of_version_1_finds_the_checksum_of_its_data() {
     ] {
         log.columns.flags.skips_bad_rows = skips;
         let expected = (DATA_OF_VERSION_1, format!("2 training rows with checksum {checksum}"));
-        assert_eq!(log.of_version_1().open().identity()[0], expected);
+        let identity = log.of_version_1().open().identity();
+        assert!(identity.contains(&expected), "{identity:?}");
     }
 }

@@ -319,6 +319,7 @@ impl SpillStore {
             let turn = self.evicting.lock();
             if self.lacks_room(wanted) {
                 self.evict()?;
+                self.give_back_memory();
             }
             MutexGuard::unlock_fair(turn);
         }
@@ -333,12 +334,16 @@ impl SpillStore {
             self.frames.lock().end_batch(&batch, outcome.is_ok());
             outcome?;
         }
+        Ok(())
+    }
+
+    /// For a limit that has fallen. The caller holds `evicting`.
+    fn give_back_memory(&self) {
         let limit = self.limit.load(Relaxed);
         let mut frames = self.frames.lock();
         if frames.len() > limit.max(frames.used()) + limit / 128 {
             frames.shrink_to(limit);
         }
-        Ok(())
     }
 
     fn wake_evictor(&self) {
@@ -353,6 +358,8 @@ impl SpillStore {
         self.awaits_evictor.store(false, Relaxed);
         let most = (RESERVE_BYTES / Frames::frame_bytes(self.stride)) as usize;
         let _ = self.make_room(most.min(self.limit.load(Relaxed) / RESERVE_SHARE));
+        let _turn = self.evicting.lock();
+        self.give_back_memory();
     }
 }
 
