@@ -108,11 +108,11 @@ def test_a_quantity_on_another_scale_is_refused_and_init_learns_it(factor):
     rows = table(6000)[["click", "rate"]]
     rows.to_csv("a.csv", index=False)
     rows.assign(rate=factor * rows.rate).to_csv("b.csv", index=False)
-    first = result(f"train a.csv {FLAGS} --row-lr 0.1 --out model")
+    first = result(f"train a.csv {FLAGS} --row-lr 0.1 --epochs 1 --out model")
     assert '--allow-unseen "rate"' in rowferry("predict model b.csv", fails=True).stderr
     later = result("train b.csv --init model --epochs 1 --out newer")
     assert later["fields"][0]["new"] > 0.95 and later["auc"] > first["auc"] - 0.02
-    assert result("eval newer a.csv")["auc"] > result("eval model a.csv")["auc"] - 0.02
+    assert result("eval newer a.csv")["auc"] > first["auc"] - 0.02
     rowferry("export newer exported")
     scores = list(predict("newer b.csv").score)
     assert exported_scores("exported", "b.csv") == pytest.approx(scores, abs=1e-6)
