@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 
 import harness
 from comparison import (
@@ -94,15 +95,14 @@ def tables(figures: Figures) -> list[Table]:
     steps = []
     for workload in WORKLOADS:
         case = figures[workload]
-        step = medians({name: case[name] for name in [MEMORY, SPILL]}, "step_ms")
-        spill = {field: medians({SPILL: case[SPILL]}, field)[SPILL] for field in case[SPILL]}
-        fio = medians({FIO: case[FIO]}, "reads_per_s")[FIO]
+        spill = {field: median(values) for field, values in case[SPILL].items()}
+        fio = median(case[FIO]["reads_per_s"])
         steps.append(
             {
                 "ids": workload,
                 "step in memory, ms": format_median(case[MEMORY]["step_ms"]),
                 "spilling, ms": format_median(case[SPILL]["step_ms"]),
-                "ratio": f"{step[SPILL] / step[MEMORY]:.1f}×",
+                "ratio": f"{spill['step_ms'] / median(case[MEMORY]['step_ms']):.1f}×",
                 "hit rate": f"{spill['hit_rate']:.0%}",
                 "misses/s": format_median(case[SPILL]["misses_per_s"]),
                 "fio, reads/s": format_median(case[FIO]["reads_per_s"]),
